@@ -4,7 +4,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 READY := $(VENV)/.ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 demo: $(READY)
 	rm -rf build/demo
@@ -12,6 +12,9 @@ demo: $(READY)
 
 test: $(READY)
 	TOLBOT_DEVICE=cpu $(BIN)/pytest -n 2 --dist loadfile -q
+
+quick: $(READY)
+	$(BIN)/pytest -q -m quick
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,91 +28,4 @@ $(READY): requirements-dev.txt pyproject.toml
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
 
-# The scripts' tests also need curl and jq. hadolint is in neither Debian 12 nor conda-forge, so it comes from PyPI.
-RUNNER_TOOLS := $(CURDIR)/.tools/runners
-RUNNER_PROGRAMS := curl jq shellcheck systemd-analyze
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
-
-.PHONY: lint-runners
-lint-runners: $(RUNNER_TOOLS)/.ready
-	which $(RUNNER_PROGRAMS) >/dev/null || \
-		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends $(RUNNER_PROGRAMS:-analyze=); }
-	PATH="$(RUNNER_TOOLS)/bin:$$PATH" runners/lint.sh
-
-$(RUNNER_TOOLS)/.ready: runners/requirements-lint.txt
-	$(PYTHON) -m venv $(RUNNER_TOOLS)
-	$(RUNNER_TOOLS)/bin/pip install --quiet --requirement $<
-	touch $@
-
-# The HTML report's tests skip without a browser.
-.PHONY: browser
-browser:
-	@command -v chromium || command -v chromium-browser || ! command -v apt-get || \
-		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends chromium; }
-
-# The GitHub bot. Programs come from the PATH, or else from conda-forge.
-OPENAPI := .tools/openapi/api.github.com.json
-WORKFLOW_TOOLS := $(CURDIR)/.tools/workflows
-CONDA_CLIENT := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
-WITH_WORKFLOW_TOOLS := PATH="$$PATH:$(WORKFLOW_TOOLS)/bin"
-
-.PHONY: openapi workflow-tools lint-workflows act own-workflows comment-image
-openapi: $(OPENAPI)
-
-$(OPENAPI):
-	@command -v npm >/dev/null || { echo "Install npm: GitHub's OpenAPI description is an npm package."; exit 1; }
-	mkdir -p $(@D)/download
-	cd $(@D)/download && npm pack --silent @octokit/openapi@24.0.0 && tar xzf *.tgz package/generated/$(@F)
-	mv $(@D)/download/package/generated/$(@F) $@
-	rm -r $(@D)/download
-
-workflow-tools:
-	@$(WITH_WORKFLOW_TOOLS) which act actionlint shellcheck >/dev/null || $(if $(CONDA_CLIENT),\
-		$(CONDA_CLIENT) create -q -y -p $(WORKFLOW_TOOLS) -c conda-forge act=0.2.87 actionlint=1.7.12 shellcheck,\
-		{ echo "Put act and actionlint and shellcheck on the PATH; or install micromamba to have them fetched."; exit 1; })
-
-lint-workflows: $(READY) workflow-tools
-	$(WITH_WORKFLOW_TOOLS) tests/github/lint_workflows.sh
-
-act: $(READY) workflow-tools
-	$(WITH_WORKFLOW_TOOLS) unshare --map-root-user --net $(BIN)/pytest -q tests/github/act_story.py
-
-comment-image: $(READY) browser
-	$(BIN)/pytest -q tests/github/comment_image.py
-
-own-workflows: $(READY)
-	rm -f .github/workflows/accuracy*.yml
-	$(BIN)/tolbot init --repository . --branch main --install "python -m pip install --quiet --requirement requirements-dev.txt" -- tests/accuracy
-
-# The tests that lean on private APIs, on other releases. Each TORCH_PYTEST pair gets a venv of several GB.
-VERSIONS ?= 2.9.1_8.3.4 2.14.1_9.2.0
-VERSION_TESTS ?= tests/measure tests/diagnose tests/devices tests/comparators tests/models
-VERSION_VENVS := $(VERSIONS:%=.venv-%/.ready)
-
-.PHONY: test-versions clean-versions
-test-versions: $(VERSION_VENVS)
-	@failed=; for pair in $(VERSIONS); do \
-		echo "torch and pytest: $$pair"; \
-		PATH="$(CURDIR)/.venv-$$pair/bin:$$PATH" TOLBOT_DEVICE=cpu pytest -q $(VERSION_TESTS) || failed="$$failed $$pair"; \
-	done; test -z "$$failed" || { echo "Failed on:$$failed"; exit 1; }
-
-$(VERSION_VENVS): .venv-%/.ready: requirements-dev.txt
-	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	grep -Ev '^(torch|pytest)==' $< >$(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[torch]' \
-		torch==$(word 1,$(subst _, ,$*)) pytest==$(word 2,$(subst _, ,$*)) expecttest hypothesis pytest-xdist PyYAML
-	touch $@
-
-clean-versions:
-	rm -rf .venv-*_*
-
-# Other pytest plugins, kept out of the venv, where pytest-randomly would shuffle every test. Their test skips without.
-PLUGINS := .tools/plugins
-
-.PHONY: plugins
-plugins: $(PLUGINS)/.ready
-
-$(PLUGINS)/.ready: tests/measure/requirements-plugins.txt | $(READY)
-	rm -rf $(PLUGINS)
-	$(BIN)/pip install --quiet --no-deps --target $(PLUGINS) --requirement $<
-	touch $@
+include .ci/extras.mk

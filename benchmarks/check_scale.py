@@ -10,8 +10,10 @@ import tempfile
 from pathlib import Path
 
 from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
+from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
-from tolbot.model.results import Check, Diagnosis, Failure, Machine, Results, Run, TestResult
+from tolbot.model.results import Failure, Machine, Results, Run, TestResult
 from tolbot.model.results_file import append_results, save_results
 from tolbot.model.stats import Point, Stats
 from tolbot.model.tolerances import Tolerances

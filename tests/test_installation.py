@@ -129,7 +129,7 @@ def test_judging_needs_no_torch(without_torch, tmp_path):
     call(tolbot, "apply", "results.json", cwd=root)
     assert len(json.loads((root / "tolerances.json").read_text())["entries"]) == 1
     assert '"verdict": "pass"' in call(tolbot, "audit", "results.json", "--format", "json", cwd=root)
-    log = REPOSITORY / "tests/logs/samples/numpy1-a100.log"
+    log = REPOSITORY / "tests/triage/samples/numpy1-a100.log"
     assert json.loads(call(tolbot, "triage", log, "--format", "json", cwd=root, code=1))["findings"]
 
 

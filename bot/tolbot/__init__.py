@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tolbot.testing.accurate import assert_accurate
-    from tolbot.testing.errors import CannotCheckError
+    from tolbot.testing.cannot_check import CannotCheckError
     from tolbot.testing.fallbacks import fall_back
     from tolbot.testing.metrics import record_metric
     from tolbot.testing.models import check_model
@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 # Imported on first use, since most of them need torch.
 _HOMES = {
     "assert_accurate": "accurate",
-    "CannotCheckError": "errors",
+    "CannotCheckError": "cannot_check",
     "check_model": "models",
     "fall_back": "fallbacks",
     "record_metric": "metrics",

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tolbot.measure.devices.select import select_device
+from tolbot.devices.select import select_device
 
 
 @pytest.fixture(scope="session")

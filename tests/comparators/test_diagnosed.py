@@ -1,5 +1,7 @@
 """The promise holds for every comparator: rounding gets an offer, and a 1% fault gets none."""
 
+import textwrap
+
 import pytest
 
 from support.project import Project
@@ -73,6 +75,7 @@ def test_rounding_under_a_bound_gets_a_confirmed_edit(diagnosed, comparator):
     finding = diagnosed[f"{comparator}-1"]
     assert (finding["cause"], finding["suggestion"], finding["diagnosis"]["confirmed"]) == ("rounding", None, True)
     assert "In the source, change" in finding["diagnosis"]["advice"]
+    assert "bound-in-code" in finding["reasons"]
 
 
 @pytest.mark.parametrize("comparator", COMPARATORS)
@@ -84,7 +87,11 @@ def test_a_fault_gets_nothing(diagnosed, comparator):
 
 def test_an_edit_warns_of_a_fault_that_shares_the_bound(diagnosed):
     assert diagnosed["bound-1"]["diagnosis"]["advice"].startswith("Don't widen this bound as it is")
+    assert (diagnosed["bound-1"]["edit"], diagnosed["bound-1"]["reasons"]) == (None, ["shared-bound", "bound-in-code"])
     assert diagnosed["joined"]["diagnosis"]["advice"].startswith("No entry reaches")
+    edit = diagnosed["joined"]["edit"]
+    assert edit["old"] in textwrap.dedent(SUITE).splitlines()[edit["line"] - 1]
+    assert float(edit["new"]) == diagnosed["joined"]["diagnosis"]["proposed"]["atol"]
 
 
 def test_a_bound_on_the_worst_of_several_errors_vouches_for_them_all(diagnosed):

@@ -14,7 +14,7 @@ import tolbot
 from support.project import REPOSITORY, Project
 from tolbot.cli.app import app
 from tolbot.github import grants
-from tolbot.judge.verdict import judge
+from tolbot.judge.judging import judge
 from tolbot.model.results_file import dump_results, load_results
 from tolbot.model.settings import Settings, Target
 from tolbot.model.tolerances import Tolerances
@@ -85,7 +85,7 @@ def test_stored_files_are_judged_as_before(command):
 
 @pytest.mark.parametrize(("log", "ids"), INTERFACE["triage"].items())
 def test_triage_ids(log, ids):
-    _, report = report_of("triage", REPOSITORY / "tests" / "logs" / "samples" / log)
+    _, report = report_of("triage", REPOSITORY / "tests" / "triage" / "samples" / log)
     assert sorted(finding["id"] for finding in report["findings"]) == sorted(ids)
 
 

@@ -3,13 +3,13 @@ import json
 import pytest
 
 from support.project import Project
-from tolbot.measure.devices.select import select_device
+from tolbot.devices.select import select_device
 from tolbot.model.errors import NothingMeasuredError
 
 ACCELERATORS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "npu")]
 ON_HARDWARE = """
     import sys, torch
-    from tolbot.measure.devices.select import mode_in_force, select_device
+    from tolbot.devices.select import mode_in_force, select_device
 
     device = select_device(sys.argv[1])
     device.configure("strict")
@@ -17,8 +17,8 @@ ON_HARDWARE = """
     before = device.allocations()
     tensor = torch.ones(8, device=device.name)
     assert device.allocations() > before
-    assert (tensor.double().dtype == torch.float64) == device.has_float64
-    assert torch._C._dispatch_keys(tensor).has(getattr(torch._C.DispatchKey, device.dispatch_key))
+    assert (tensor.double().dtype == torch.float64) == device.spec.has_float64
+    assert torch._C._dispatch_keys(tensor).has(getattr(torch._C.DispatchKey, device.spec.dispatch_key))
     assert device.describe().chip in device.describe().name.lower().replace(" ", "").replace("-", "")
 """
 

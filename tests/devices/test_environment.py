@@ -1,7 +1,7 @@
 import pytest
 
 from support.project import Project
-from tolbot.measure.devices.environment import environment
+from tolbot.run.environment import environment
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_an_inherited_value_stays_only_if_it_suits_the_run(mode, name, inherited
 
 @pytest.mark.parametrize("seed", [-1, 2**63])
 def test_python_starts_under_any_seed_and_the_variables_need_no_torch(tmp_path, seed):
-    script = "import sys, tolbot.measure.devices.environment, tolbot.measure.devices.select; print(*sys.modules)"
+    script = "import sys, tolbot.run.environment, tolbot.devices.select; print(*sys.modules)"
 
     done = Project(tmp_path).python("-c", script, env=environment("auto", "strict", seed, {}))
 

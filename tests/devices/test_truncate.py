@@ -2,7 +2,7 @@ import math
 
 import torch
 
-from tolbot.measure.devices.tf32 import truncate
+from tolbot.devices.tf32 import truncate
 
 
 def test_any_normal_number_keeps_ten_bits_and_moves_toward_zero():

@@ -15,7 +15,7 @@ from support.builders import (
     tolerances,
 )
 from tolbot.judge.baseline import base_tolerances
-from tolbot.judge.verdict import judge
+from tolbot.judge.judging import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Failure, Metric
 from tolbot.model.settings import Settings
@@ -133,7 +133,11 @@ def bumped(cause, **fields):
         (bumped(None), "unverified", "not diagnosed"),
         (bumped("rounding", metrics=[Metric("top-1", 0.7, 0.76)]), "unverified", "top-1"),
         (case(check(0.004, atol=0.05)), None, "the old tolerance still passes"),
-        (case(check(0.004, atol=0.05, diagnosis=diagnosis(failing_inputs=3))), "rounding", "TF32"),
+        (
+            case(check(0.004, atol=0.05, diagnosis=diagnosis(failing_inputs=3, spread=[0.004, 0.02]))),
+            "rounding",
+            "TF32",
+        ),
         (case(check(0.004, atol=50)), None, "all-zero output"),
         (case(check(0.0324, atol=4, diagnosis=diagnosis())), "rounding", "0.4 of the reference's RMS"),
     ],

@@ -1,7 +1,7 @@
 import pytest
 
 from support.builders import case, check, results, tolerances
-from tolbot.judge.verdict import judge
+from tolbot.judge.judging import judge
 
 
 def passing(name="t.py::a", **run):

@@ -14,11 +14,13 @@ from support.builders import (
     stats,
     tolerances,
 )
-from tolbot.judge.verdict import judge
+from tolbot.judge.judging import judge
 from tolbot.model.entries import Scope, Tolerance
 from tolbot.model.results import Failure, Metric
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import Tolerances
+
+pytestmark = pytest.mark.quick
 
 
 def report_of(test, *entries, **options):

@@ -1,11 +1,13 @@
 import pytest
 
 from support.builders import case, check, diagnosis, entry, failing, machine, results, stats, tolerances
-from tolbot.judge.edits import choose, entries_for
-from tolbot.judge.verdict import judge
+from tolbot.judge.choosing import choose, entries_for
+from tolbot.judge.judging import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
 from tolbot.model.results import Failure
+
+pytestmark = pytest.mark.quick
 
 
 def parameters(*sizes):
@@ -59,10 +61,10 @@ def test_no_pattern_while_a_target_is_absent_or_an_exact_entry_would_beat_it():
 
 def test_two_targets_with_one_scope_get_an_entry_that_serves_both():
     one = results(case(failing(proposed=Tolerance(0.05, 0))))
-    other = results(case(failing(error=0.04, proposed=Tolerance(0.01, 0.1))), target="newer-torch")
+    other = results(case(failing(error=0.04, proposed=Tolerance(0.01, 0.01))), target="newer-torch")
     for runs in ([one, other], [other, one]):
         (both,) = written(*runs)
-        assert (both.tolerance, both.evidence["max_abs"]) == (Tolerance(0.05, 0.1), 0.04)
+        assert (both.tolerance, both.evidence["max_abs"]) == (Tolerance(0.05, 0.01), 0.04)
 
 
 @pytest.mark.parametrize("cause", ["logic", "excess", "unverified"])

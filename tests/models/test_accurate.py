@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tolbot
-from tolbot.measure.ratio import measure_ratio
+from tolbot.tensors.ratio import measure_ratio
 
 
 @pytest.fixture(autouse=True)
@@ -122,5 +122,5 @@ def test_bad_arguments_are_explained(arguments, error, message):
 
 
 def test_importing_tolbot_and_recording_a_metric_import_no_torch():
-    code = "import sys, tolbot.measure.plugin; tolbot.record_metric('top-1', 1, 1); sys.exit('torch' in sys.modules)"
+    code = "import sys, tolbot.plugin.entry; tolbot.record_metric('top-1', 1, 1); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

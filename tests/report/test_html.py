@@ -9,7 +9,7 @@ from support import builders
 from support.browser import CHROMIUM, Browser
 from support.logs import SAMPLES, report_of
 from tolbot.judge.audit import audit
-from tolbot.judge.verdict import judge
+from tolbot.judge.judging import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Picture
 from tolbot.report import charts

@@ -1,11 +1,9 @@
 import re
 import shlex
 
-import pytest
-
 from support.builders import TEST, case, check, diagnosis, failing, results, tolerances
 from tolbot.judge.audit import audit
-from tolbot.judge.verdict import judge
+from tolbot.judge.judging import judge
 from tolbot.model.results import Failure, Metric
 from tolbot.report.terminal import print_report, render_text
 
@@ -85,9 +83,8 @@ def test_a_tolerance_stays_with_its_name_at_any_width():
         assert all(words in text for words in ("atol 0.005,", "rtol 0", "atol 0.005 -> 0.05"))
 
 
-@pytest.mark.parametrize(("inputs", "words"), [(1, "own input alone."), (3, "3 inputs; the test gave no others")])
-def test_sizing_that_no_other_input_confirmed(inputs, words):
-    assert words in text_of(case(failing(diagnosis=diagnosis(inputs=inputs, confirmations=0))))
+def test_sizing_that_no_other_input_confirmed():
+    assert "3 inputs; the test gave no others" in text_of(case(failing(diagnosis=diagnosis(inputs=3, confirmations=0))))
 
 
 def test_a_run_of_skipped_tests_does_not_read_as_a_pass():

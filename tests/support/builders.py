@@ -3,8 +3,10 @@
 import math
 
 from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
+from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
-from tolbot.model.results import Check, Diagnosis, Failure, Machine, Results, Run, TestResult
+from tolbot.model.results import Failure, Machine, Results, Run, TestResult
 from tolbot.model.stats import Point, Stats
 from tolbot.model.tolerances import Tolerances
 

@@ -3,10 +3,10 @@
 import io
 from pathlib import Path
 
-from tolbot.judge.triage import triage
-from tolbot.logs.read import read_log
+from tolbot.triage.logs.read import read_log
+from tolbot.triage.triaging import triage
 
-SAMPLES = sorted((Path(__file__).parents[1] / "logs" / "samples").glob("*.log"))
+SAMPLES = sorted((Path(__file__).parents[1] / "triage" / "samples").glob("*.log"))
 FIGURES = ("mismatched", "total", "max_abs", "max_rel", "atol", "rtol", "rmse", "ref_rmse", "multiplier")
 
 

@@ -5,6 +5,11 @@ from pathlib import Path
 
 from support.project import Project
 
+# Sample cases that only replays, other inputs or the judge decide. The shadow alone decides the rest.
+NEEDS_A_RUN = re.compile(
+    r"test_(nondeterministic|nonfinite|exact|error)__|other_inputs|other_bits|rare_bug|golden_file"
+)
+
 
 def project_of(root, sample, files=None):
     return Project(root, {"test_sample.py": Path(sample).read_text(), **(files or {})})

@@ -20,8 +20,8 @@ def apply(
     tolerances: options.TolerancesOption = None,
 ) -> None:
     """Write suggestions into tolerances.json. A candidate needs --only and --reason."""
-    from tolbot.judge.edits import choose, entries_for
-    from tolbot.judge.verdict import judge
+    from tolbot.judge.choosing import choose, entries_for
+    from tolbot.judge.judging import judge
     from tolbot.model.tolerances import Tolerances
     from tolbot.model.tolerances_file import update_tolerances
 

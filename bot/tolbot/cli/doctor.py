@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from tolbot.model.device_specs import DeviceName
 from tolbot.model.entries import Mode
 
 
 def doctor(
-    device: Annotated[Literal["auto", "cpu", "cuda", "npu"], typer.Option(help="The device to check.")] = "auto",
+    device: Annotated[DeviceName, typer.Option(help="The device to check.")] = "auto",
     mode: Annotated[Mode, typer.Option(help="The precision mode that this runner must support.")] = "strict",
     chip: Annotated[
         str | None, typer.Option(metavar="PATTERN", help="Fail on any other chip than this: a100, 'ascend910b*'.")
@@ -19,13 +20,13 @@ def doctor(
     """Check a runner: device, driver, flags, repeatability, a known answer, and TF32 or HF32 off and on."""
     import msgspec
 
-    from tolbot.measure.devices.environment import environment
-    from tolbot.measure.devices.select import select_device
+    from tolbot.devices.select import select_device
+    from tolbot.run.environment import environment
 
     # The variables come first: torch reads some of them as it loads.
     os.environ.update(environment(device, mode, 0, os.environ))
     selected = select_device(device)
-    from tolbot.measure.doctor import examine
+    from tolbot.devices.doctor import examine
 
     checkup = examine(selected, mode, chip)
     if output == "json":

@@ -1,21 +1,17 @@
 """`tolbot run`."""
 
 import re
-import signal
-import sys
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tolbot.cli import options
+from tolbot.model.device_specs import DeviceName
 from tolbot.model.entries import Mode
-from tolbot.model.errors import InputError, NothingMeasuredError, TolbotError
+from tolbot.model.errors import InputError, NothingMeasuredError
 
 if TYPE_CHECKING:
-    from tolbot.measure.job import Job
-    from tolbot.model.results import Results
     from tolbot.model.settings import Settings, Target
 
 _UNSEEN = "If the tests compare in code of their own, name it under `helpers` or `comparators` in [tool.tolbot]."
@@ -26,9 +22,7 @@ def run(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the results.")] = Path(
         "tolbot-results.json"
     ),
-    device: Annotated[
-        Literal["auto", "cpu", "cuda", "npu"] | None, typer.Option(help="[default: the target's, or auto]")
-    ] = None,
+    device: Annotated[DeviceName | None, typer.Option(help="[default: the target's, or auto]")] = None,
     target: Annotated[str | None, typer.Option(metavar="NAME", help="[default: named after the chip]")] = None,
     mode: Annotated[Mode | None, typer.Option(help="[default: the target's, or strict]")] = None,
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Tests are seeded from this.")] = 0,
@@ -42,13 +36,16 @@ def run(
     format: options.FormatOption = "text",
 ) -> None:
     """Run a pytest suite deterministically, diagnose its failures, and write the results."""
-    from tolbot.judge.verdict import judge
-    from tolbot.measure.job import Job
-    from tolbot.measure.suite import current_commit, tolerances_by_test
+    from msgspec.structs import replace
+
+    from tolbot.judge.judging import judge
     from tolbot.model.results import Results, Run
     from tolbot.model.results_file import load_results
     from tolbot.model.tolerances import FILE_NAME
     from tolbot.model.tolerances_file import load_tolerances
+    from tolbot.protocol.job import Job
+    from tolbot.run.measuring import measure
+    from tolbot.run.suite import current_commit, tolerances_by_test
 
     project = options.find_project(None)
     tolerances = load_tolerances(project.tolerances)
@@ -64,7 +61,8 @@ def run(
     about = Run(target=target or "", mode=mode, seed=seed, shard=part, twice=twice, commit=current_commit(), args=args)
     results = Results(complete=False, run=about, tests=[])
 
-    _measure(job, results, bases, out, project, timeout, diagnose=not no_diagnose)
+    settings = replace(project.settings, timeout=timeout or project.settings.timeout)
+    measure(job, results, bases, out, project.root, settings, diagnose=not no_diagnose)
 
     elsewhere = project.root / about.root / FILE_NAME if about.root else None
     report = judge(
@@ -73,56 +71,14 @@ def run(
         base=[run for run in bases if run.run.target == about.target] or None,
         settings=project.settings,
         alone=True,
+        expect_base=bool(bases),
     )
-    report.notes = [note for note in report.notes if bases or "no base results" not in note]
     if not (report.counts.observed or report.counts.failed) and part == (1, 1):
         options.show(report, format, results=None)
         raise NothingMeasuredError(f"no check was seen. {_UNSEEN if report.counts.passed else 'No test ran.'}")
     options.emit(
         report, format, results=options.results_arguments([out], elsewhere if about.root.startswith("..") else None)
     )
-
-
-def _measure(
-    job: "Job",
-    results: "Results",
-    bases: "list[Results]",
-    out: Path,
-    project: options.Project,
-    timeout: float | None,
-    diagnose: bool,
-) -> None:
-    """Whatever happens, `out` ends up saying what was measured, and never holds an earlier run's pass."""
-    from tolbot.diagnose import driver
-    from tolbot.measure.compatibility import require_torch
-    from tolbot.measure.suite import default_target, measure_suite
-    from tolbot.model.files import write_atomically
-    from tolbot.model.results_file import save_results
-
-    log = out.with_name(f"{out.stem}.pytest.log")
-    save_results(out, results)
-    write_atomically(log, b"")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    try:
-        require_torch()
-        with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as scratch:
-            measure_suite(job, results, project.root, out, Path(scratch), log, timeout or project.settings.timeout)
-            if diagnose:
-                driver.diagnose(results, bases, job, project.settings, Path(scratch))
-        results.complete = True
-    except TolbotError as error:
-        results.problem = str(error)
-        raise
-    except OSError as error:
-        results.problem = f"{error.filename or 'the run'}: {error.strerror}. Check the space and the permissions there."
-        raise InputError(results.problem) from None
-    except (KeyboardInterrupt, SystemExit):
-        results.problem = "The run was interrupted."
-        print(f"tolbot: interrupted. {out} holds the tests that ended, and is marked incomplete.", file=sys.stderr)
-        raise
-    finally:
-        results.run.target = results.run.target or default_target(results)
-        save_results(out, results)
 
 
 def _named(target: str | None, settings: "Settings", device: str | None) -> "Target":

@@ -19,9 +19,9 @@ def triage(
     mode: Annotated[Literal["strict", "tf32", "emulated-tf32"] | None, typer.Option(help="Its precision mode.")] = None,
 ) -> None:
     """Read failures from a CI log or JUnit XML, and size a candidate where rounding is possible."""
-    from tolbot.judge import triage as judge
-    from tolbot.judge.triage_scope import Given
-    from tolbot.logs.read import load_log, read_log
+    from tolbot.triage import triaging as judge
+    from tolbot.triage.logs.read import load_log, read_log
+    from tolbot.triage.scopes import Given
 
     given = Given(_word("--device", device, r"[a-z]+", "cuda"), _word("--chip", chip, r"[a-z0-9_.*-]+", "a100"), mode)
     paths = dict.fromkeys(logs)

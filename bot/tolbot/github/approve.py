@@ -13,7 +13,7 @@ from tolbot.github.connection import ApiError
 from tolbot.github.objects import Comment, Pull
 from tolbot.github.request import Refusal, Request
 from tolbot.github.thread import Record, hash_of
-from tolbot.judge.edits import entries_for
+from tolbot.judge.choosing import entries_for
 from tolbot.model.entries import Entry
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Finding
@@ -35,10 +35,7 @@ def approve(request: Request, command: Approve) -> None:
     approver = snapshot.thread.approver(comment.author)
     entries = {entry.key: replace(entry, approved_by=approver) for entry in entries_for(chosen, command.reason)}
     granted = {grant for finding in chosen for grant in grants.grants_for(finding, snapshot.code)}
-    # Where two targets share a scope, the entry that is written is the wider of their offers.
-    for finding in chosen:
-        if offer := grants.offer(finding):
-            granted.update(grants.grants_for(replace(finding, suggestion=entries[offer.key]), snapshot.code))
+    granted.update(map(grants.grant_as_written, entries.values()))
     record = Record(to=comment.id, said=hash_of(comment), grants=tuple(sorted(granted)))
     ids = {finding.id for finding in chosen}
     left = sum(finding.blocking and finding.id not in ids for finding in assessment.report.findings)

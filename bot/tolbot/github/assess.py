@@ -11,10 +11,11 @@ from tolbot.github.artifacts import Collected, collect
 from tolbot.github.client import Client
 from tolbot.github.objects import WorkflowRun
 from tolbot.github.snapshot import Snapshot
-from tolbot.judge.verdict import base_gaps, judge
+from tolbot.judge.judging import base_gaps, judge
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts, Finding, Report, finding_id
+from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
 from tolbot.model.settings import Settings, Target
 from tolbot.model.tolerances import FILE_NAME, Tolerances
@@ -116,7 +117,14 @@ def unknown_targets(problem: str) -> Finding:
 
 
 def _error(file: str, message: str) -> Finding:
-    return Finding(id=finding_id(Cause.ERROR, file), test=None, cause=Cause.ERROR, message=message, file=file)
+    return Finding(
+        id=finding_id(Cause.ERROR, file),
+        test=None,
+        cause=Cause.ERROR,
+        reasons=[Reason.BAD_FILE],
+        message=message,
+        file=file,
+    )
 
 
 def _difference(results: Results, target: Target | None) -> str | None:

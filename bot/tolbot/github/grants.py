@@ -6,14 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from tolbot.judge.offers import too_wide
+from tolbot.judge.policy.power import too_wide
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding, Report
-from tolbot.model.stats import round_up
-
-# Causes whose error has a steady size. A waiver of one lapses when that size changes.
-_SIZED = (Cause.LOGIC, Cause.EXCESS, Cause.UNVERIFIED, Cause.DRIFT, Cause.ROUNDING, Cause.REFERENCE)
+from tolbot.numerics.sizing import round_up
 
 
 def offer(finding: Finding) -> Entry | None:
@@ -25,6 +22,11 @@ def grants_for(finding: Finding, code: str) -> list[str]:
     if entry := offer(finding):
         return sorted({_for_entry(entry, None), _for_entry(entry, _covered_by_offer(finding))})
     return sorted({_for_finding(finding, code, None), _for_finding(finding, code, _grave(finding.because))})
+
+
+def grant_as_written(entry: Entry) -> str:
+    """Where two targets share a scope, the entry that is written is the wider of their offers."""
+    return _for_entry(entry, None)
 
 
 def digest(repository: str, pull: int, head: str, findings: Sequence[Finding], code: str) -> str:
@@ -110,7 +112,7 @@ def _for_finding(finding: Finding, code: str, covers: Cause | None) -> str:
     if finding.cause is Cause.LOOSENED:
         tolerances = finding.atol, finding.rtol, finding.multiplier, finding.previous
         return _fingerprint(finding.id, tolerances, _values(finding.entry), covers)
-    size = round_up(finding.max_abs) if finding.cause in _SIZED and isinstance(finding.max_abs, float) else None
+    size = round_up(finding.max_abs) if finding.cause.traits.steady and isinstance(finding.max_abs, float) else None
     # A result that was excused for one commit has to arrive for the next.
     absent = finding.test is None or (finding.cause is Cause.MISSING and not finding.dropped)
     return _fingerprint(finding.id, size, code if absent else None)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from tolbot.github import actions
 from tolbot.github.names import HOSTED, SELF_HOSTED
-from tolbot.judge.verdict import judge
-from tolbot.model.causes import Cause
+from tolbot.judge.judging import judge
+from tolbot.model.causes import Subject
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Finding
 from tolbot.model.results import Results
@@ -70,7 +70,7 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
         if finding.blocking and finding.file and finding.line:
             worst_on_line.setdefault((finding.file, finding.line), finding)
     for finding in list(worst_on_line.values())[:MAX_ANNOTATIONS]:
-        mild = finding.cause in (Cause.LOOSENED, Cause.DRIFT) and not wording.hides_a_failure(finding)
+        mild = finding.cause.traits.subject is Subject.CHANGE and not wording.hides_a_failure(finding)
         level = "warning" if mild else "error"
         change = "".join(f" {name} {before} → {after}." for name, before, after in wording.changes(finding))
         message = "\n".join(map(escape.terminal, (finding.test or "", finding.message + change)))

@@ -7,19 +7,25 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from tolbot.judge import offers, slack
+from tolbot.judge import slack
 from tolbot.judge.file_changes import as_scope
-from tolbot.judge.outcomes import JudgedCheck, JudgedTest, judge_tests
+from tolbot.judge.judged import JudgedCheck, JudgedTest, judge_tests
 from tolbot.judge.pasted import pasted_entries
+from tolbot.judge.policy import drafting
+from tolbot.judge.policy.offers import tighten
 from tolbot.judge.reach import Reach
 from tolbot.judge.summary import about_entry, summarise
 from tolbot.model.causes import Cause
+from tolbot.model.device_specs import TOOLKITS
 from tolbot.model.entries import Entry
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Finding, Report
+from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import FILE_NAME, Resolution, Tolerances
+from tolbot.numerics.criteria import criterion_of, passes
+from tolbot.numerics.sizing import scaled
 
 _DEFAULTS = Settings()
 _MOST_NAMED = 5
@@ -123,8 +129,8 @@ class _Entries:
         worst = max(live, key=lambda one: one.check.stats.max_abs if one.check.stats else 0)
         message = f"The entry is far looser than its checks need: {tolerance} would do."
         finding = about_entry(Cause.SLACK, entry, message, like=worst.finding(Cause.SLACK, message))
-        finding.suggestion = replace(entry, **tolerance.fields(), evidence=_lowered(entry, worst, margin))
-        offers.price(finding, entry.tolerance, tolerance)
+        tighter = replace(entry, **tolerance.fields(), evidence=_lowered(entry, worst, margin))
+        tighten(finding, tighter, entry.tolerance)
         return _waive(finding, checks, self._tolerances)
 
     def _heirs(self, entry: Entry, checks: list[JudgedCheck], margin: float) -> list[Resolution] | None:
@@ -139,7 +145,7 @@ class _Entries:
             if not slack.no_wider(heir.tolerance, one.tolerance, one.check.stats):
                 return None
             unaffected = one.entry is None and heir.entry is None
-            if not unaffected and (one.fails or not one.check.passes(slack.scaled(heir.tolerance, 1 / margin))):
+            if not unaffected and (one.fails or not passes(one.check, scaled(heir.tolerance, 1 / margin))):
                 return None
             heirs.append(heir)
         return heirs
@@ -162,18 +168,25 @@ def _lowered(entry: Entry, worst: JudgedCheck, margin: float) -> dict[str, objec
     """Evidence that is out of date gives way to today's. No figure rises, for that would be a loosening."""
     if not entry.evidence or margin > 1:
         return entry.evidence
-    old, new = entry.evidence, offers.evidence(worst)
-    figures = {name: min(old[name], new.get(name, old[name])) for name in offers.ERROR_FIGURES if name in old}
-    return old | {name: value for name, value in new.items() if name not in offers.ERROR_FIGURES} | figures
+    old, new = entry.evidence, drafting.evidence(worst)
+    figures = {name: min(old[name], new.get(name, old[name])) for name in drafting.ERROR_FIGURES if name in old}
+    return old | {name: value for name, value in new.items() if name not in drafting.ERROR_FIGURES} | figures
 
 
 def _blind(one: JudgedCheck) -> Finding | None:
     stats = one.check.stats
     if one.check.discarded:
-        return one.finding(Cause.BLIND, "The test discards this comparison's result. Assert it.", blocking=False)
-    if one.asserted and not one.check.exact and stats and stats.zeros_pass(one.tolerance):
+        return one.finding(
+            Cause.BLIND,
+            "The test discards this comparison's result. Assert it.",
+            blocking=False,
+            reasons=[Reason.BLIND],
+        )
+    if one.asserted and not one.check.exact and stats and criterion_of(one.check).cost(stats, one.tolerance).zeros_pass:
         message = f"An all-zero output would pass, though the reference reaches {stats.expected_max:.3g}."
-        return one.finding(Cause.BLIND, f"{message} Tighten the tolerance or scale the inputs.", blocking=False)
+        return one.finding(
+            Cause.BLIND, f"{message} Tighten the tolerance or scale the inputs.", blocking=False, reasons=[Reason.BLIND]
+        )
     return None
 
 
@@ -186,9 +199,8 @@ def _code_slack(one: JudgedCheck) -> Finding | None:
     ):
         return None
     message = f"The tolerance in the code is far looser than this input needs: {tolerance} would do."
-    suggestion = offers.entry_for(one, tolerance, "Tighter than the code's own")
-    finding = one.finding(Cause.SLACK, message, blocking=False, suggestion=suggestion)
-    offers.price(finding, one.tolerance, tolerance)
+    finding = one.finding(Cause.SLACK, message, blocking=False)
+    tighten(finding, drafting.entry_for(one, tolerance, "Tighter than the code's own"), one.tolerance)
     return finding
 
 
@@ -202,7 +214,7 @@ def _age(entry: Entry, checks: Sequence[JudgedCheck]) -> str:
     """The software that has moved on since the entry's evidence was taken."""
     machines = list({id(m): m for one in checks if (m := one.results.run.machine)}.values())
     moved = []
-    for name in ("torch", "driver", "cuda", "cann"):
+    for name in ("torch", "driver", *TOOLKITS):
         then = (entry.evidence or {}).get(name)
         now = max(filter(None, (getattr(machine, name) for machine in machines)), key=_version, default=None)
         if then and now and _version(then) < _version(now):

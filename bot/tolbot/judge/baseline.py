@@ -3,11 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from tolbot.judge.outcomes import JudgedCheck, JudgedTest
+from tolbot.judge.judged import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
+from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.findings import Finding
-from tolbot.model.results import Check, CheckKey, TestResult
+from tolbot.model.reasons import Reason
+from tolbot.model.results import TestResult
 
 # From the surest likeness to the weakest. What is left at the end pairs in order, so a rename hides nothing.
 _LIKENESS: tuple[Callable[[Check], Hashable], ...] = (
@@ -56,7 +58,7 @@ def lost_checks(
     judged: JudgedTest, base: JudgedTest, pairs: Sequence[tuple[JudgedCheck, JudgedCheck | None]]
 ) -> Iterator[Finding]:
     if judged.test.outcome == "skipped" and _ran(base):
-        finding = judged.finding(Cause.MISSING, "The test ran on the base, and is now skipped or expected to fail.")
+        finding = judged.finding(Reason.DROPPED, "The test ran on the base, and is now skipped or expected to fail.")
         finding.dropped = True
         yield finding
     elif judged.ran_to_end:
@@ -66,14 +68,17 @@ def lost_checks(
             if before.asserted and id(before) not in kept and not _absorbed(before, grown):
                 finding = before.finding(Cause.MISSING, "The base asserts this check, and this change no longer does.")
                 yield Finding(
-                    **{name: getattr(finding, name) for name in _IDENTITY}, line=judged.test.line, dropped=True
+                    **{name: getattr(finding, name) for name in _IDENTITY},
+                    line=judged.test.line,
+                    dropped=True,
+                    reasons=[Reason.DROPPED],
                 )
 
 
 def lost_test(base: JudgedTest) -> Finding | None:
     if not _ran(base):
         return None
-    finding = base.finding(Cause.MISSING, "The test ran on the base, and is now removed, renamed or deselected.")
+    finding = base.finding(Reason.DROPPED, "The test ran on the base, and is now removed, renamed or deselected.")
     finding.line, finding.metrics, finding.dropped = None, [], True
     return finding
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tolbot.judge.failures import sentence
-from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding, finding_id
+from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
 
 _SELECTING = ("-k", "-m", "-x", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise", "--maxfail", "--exitfirst")
@@ -41,9 +41,9 @@ def is_selection(results: Results) -> bool:
     )
 
 
-def missing(target: str | None, what: object, message: str) -> Finding:
-    cause = Cause.MISSING
-    return Finding(id=finding_id(cause, target, what), test=None, target=target, cause=cause, message=message)
+def missing(reason: Reason, target: str | None, what: object, message: str) -> Finding:
+    name = finding_id(reason.cause, target, what)
+    return Finding(id=name, test=None, target=target, cause=reason.cause, reasons=[reason], message=message)
 
 
 def unfinished(runs: Iterable[Results]) -> Iterator[Finding]:
@@ -52,25 +52,34 @@ def unfinished(runs: Iterable[Results]) -> Iterator[Finding]:
             index, count = shard = results.run.shard
             name = f"Shard {index}/{count}" if count > 1 else "The run"
             why = f": {sentence(results.problem)}" if results.problem else ". It was stopped early; run it again."
-            yield missing(results.run.target, ("incomplete", shard), f"{name} is incomplete{why}")
+            yield missing(
+                Reason.INCOMPLETE_RUN, results.run.target, ("incomplete", shard), f"{name} is incomplete{why}"
+            )
 
 
 def unreported(runs: Sequence[Results], targets: Collection[str]) -> Iterator[Finding]:
     grouped = by_target(runs)
     if not runs and not targets:
-        yield missing(None, "results", "There are no results to judge.")
+        yield missing(Reason.NO_RESULTS, None, "results", "There are no results to judge.")
     for target in sorted(set(targets) - grouped.keys()):
-        yield missing(target, "target", "This target sent no results. Check its runner, then run it again.")
+        yield missing(
+            Reason.NO_RESULTS, target, "target", "This target sent no results. Check its runner, then run it again."
+        )
     for target, own in grouped.items():
         for index, count in absent_shards(own):
-            yield missing(target, ("shard", index, count), f"Shard {index}/{count} sent no results. Run it again.")
+            yield missing(
+                Reason.NO_RESULTS,
+                target,
+                ("shard", index, count),
+                f"Shard {index}/{count} sent no results. Run it again.",
+            )
 
 
 def unmeasured(runs: Sequence[Results]) -> Iterator[Finding]:
     for target, own in by_target(runs).items():
         tests = [test for results in own for test in results.tests]
         if is_whole(own) and not any(test.checks or test.outcome == "failed" for test in tests):
-            yield missing(target, "checks", _why_unmeasured({test.outcome for test in tests}))
+            yield missing(Reason.NOTHING_MEASURED, target, "checks", _why_unmeasured({test.outcome for test in tests}))
 
 
 def _why_unmeasured(outcomes: Collection[str]) -> str:

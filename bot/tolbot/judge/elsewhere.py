@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tolbot.judge.outcomes import JudgedTest
+from tolbot.judge.judged import JudgedTest
 from tolbot.model.findings import Finding, Passing
 
 

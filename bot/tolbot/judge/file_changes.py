@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from tolbot.judge.judged import JudgedCheck, JudgedTest
 from tolbot.judge.loosening import how_much
-from tolbot.judge.offers import ERROR_FIGURES
-from tolbot.judge.outcomes import JudgedCheck, JudgedTest
+from tolbot.judge.policy.drafting import ERROR_FIGURES
 from tolbot.model import patterns
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry, Scope, Tolerance
 from tolbot.model.findings import Finding, finding_id
+from tolbot.model.reasons import Reason
 from tolbot.model.stats import figure
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
@@ -105,6 +106,7 @@ def _about(
         check=subject.check,
         dtype=subject.dtype,
         cause=Cause.LOOSENED,
+        reasons=[Reason.LOOSENED],
         message=message,
         file=FILE_NAME,
         atol=limits.get("atol"),
@@ -137,7 +139,7 @@ def _raised_evidence(entry: Entry, old: Entry) -> str | None:
 def _alike(tolerances: Tolerances, entry: Entry) -> list[Entry]:
     """The entries of the same kind that reach every test of this one's."""
     found = tolerances.for_test(_as_text(entry.test))
-    return [e for e in found if e.waive == entry.waive and (e.multiplier is None) == (entry.multiplier is None)]
+    return [e for e in found if e.waive == entry.waive and e.tolerance.same_rule(entry.tolerance)]
 
 
 def _covering(tolerances: Tolerances, entry: Entry) -> Entry | None:

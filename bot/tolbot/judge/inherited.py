@@ -4,10 +4,9 @@ import re
 
 from tolbot.judge.drift import beyond_base
 from tolbot.judge.failures import Found, cause_of, error_of
-from tolbot.judge.outcomes import JudgedCheck, JudgedTest
+from tolbot.judge.judged import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
 
-_FINITE = {Cause.ROUNDING, Cause.REFERENCE, Cause.LOGIC, Cause.EXCESS, Cause.UNVERIFIED}
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception|Warning)\b")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
@@ -20,7 +19,7 @@ def mark_inherited(found: Found, base: JudgedTest, before: JudgedCheck | None) -
         same = _same_error(found.test, base) if finding.cause is Cause.ERROR else bool(base.test.unrepeatable)
         finding.on_base = same
     elif before and before.fails:
-        if not _same_kind(cause_of(found.check)[0], was := cause_of(before)[0]):
+        if not _same_kind(cause_of(found.check).cause, was := cause_of(before).cause):
             finding.message += f" It fails on the base too, but there the cause is {was}."
         elif worse := beyond_base(found.check, before) or _spread(found.check, before):
             finding.message += f" It fails on the base too, but {worse}."
@@ -30,8 +29,8 @@ def mark_inherited(found: Found, base: JudgedTest, before: JudgedCheck | None) -
 
 def _same_kind(now: Cause, was: Cause) -> bool:
     """A side that was not diagnosed cannot show that the kind changed."""
-    both = {now, was}
-    return now is was or (now.is_rounding and was.is_rounding) or (Cause.UNVERIFIED in both and both <= _FINITE)
+    undiagnosed = Cause.UNVERIFIED in (now, was) and now.traits.diagnosed and was.traits.diagnosed
+    return now is was or (now.is_rounding and was.is_rounding) or undiagnosed
 
 
 def _spread(one: JudgedCheck, before: JudgedCheck) -> str | None:

@@ -2,12 +2,15 @@
 
 import math
 
-from tolbot.judge import offers
-from tolbot.judge.failures import cause_of
-from tolbot.judge.outcomes import JudgedCheck, passes_under
+from tolbot.judge.failures import Why, cause_of
+from tolbot.judge.judged import JudgedCheck, passes_under
+from tolbot.judge.policy.offers import price
+from tolbot.judge.policy.power import too_wide
+from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Tolerance
 from tolbot.model.findings import Finding
+from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import FILE_NAME, Resolution, Tolerances
 
@@ -24,18 +27,20 @@ def loosened(
         return None
     if one.check.discarded or one.tolerance == old.tolerance or not one.tolerance.looser_than(old.tolerance):
         return None
-    because, covers = _covers(one, old.tolerance, settings)
+    covered = _covers(one, old.tolerance, settings)
+    because, reasons, covers = covered or (None, [], "the old tolerance still passes.")
     in_code = one.entry is None and before is not None and not one.check.code.same_as(before.check.code)
     where = "the test's code" if in_code else FILE_NAME
     message = f"{how_much(old.tolerance, one.tolerance)}; {covers} The change is in {where}."
     if before and before.check.name != one.check.name:
         message += f" On the base the check is {before.check.name}."
-    if warning := offers.too_wide(one.check.stats, old.tolerance, one.tolerance):
+    if warning := too_wide(one.check.stats, old.tolerance, one.tolerance):
         message += f" {warning}"
     finding = one.finding(Cause.LOOSENED, message, because=because, previous=old.tolerance, previous_entry=old.entry)
+    finding.reasons = [Reason.LOOSENED, *reasons]
     if because and because.is_rounding and (diagnosis := one.check.diagnosis) and diagnosis.confirmed:
         finding.enough = diagnosis.proposed
-    offers.price(finding, old.tolerance, one.tolerance)
+    price(finding, old.tolerance, one.tolerance)
     return finding
 
 
@@ -44,27 +49,30 @@ def how_much(old: Tolerance, new: Tolerance) -> str:
     return f"{float(f'{growth:.3g}'):,g}× looser" if growth < math.inf else "Looser"
 
 
-def _covers(one: JudgedCheck, old: Tolerance, settings: Settings) -> tuple[Cause | None, str]:
+def _covers(one: JudgedCheck, old: Tolerance, settings: Settings) -> Why | None:
+    """The failure that the old tolerance would show. It counts as rounding only where the policy would vouch for it."""
     diagnosis = one.check.diagnosis
     if passes_under(one.check, old) and not one.fails_elsewhere(old):
-        return None, "the old tolerance still passes."
-    cause, why = cause_of(one)
+        return None
+    cause, reasons, why = cause_of(one)
     if cause is Cause.UNVERIFIED and not diagnosis:
-        return cause, "what it covers was not diagnosed. `tolbot run --base` does that."
+        return Why(cause, reasons, "what it covers was not diagnosed. `tolbot run --base` does that.")
     if cause is Cause.UNVERIFIED:
-        return cause, f"what it covers could not be verified. {why}"
-    if diagnosis and diagnosis.withheld and cause.is_rounding:
-        return Cause.UNVERIFIED, f"what it covers is too large to vouch for. {why}"
+        return Why(cause, reasons, f"what it covers could not be verified. {why}")
     if not diagnosis or not cause.is_rounding:
-        return cause, f"it covers a failure that is not rounding ({cause}). {why}"
-    if doubt := offers.metric_doubt(one.test.metrics, settings.metric_loss):
-        return Cause.UNVERIFIED, f"it looks like rounding, but {doubt}"
+        return Why(cause, reasons, f"it covers a failure that is not rounding ({cause}). {why}")
+    if vetoes := own_vetoes(one, settings):
+        doubt = vetoes[0].why or why
+        words = (
+            "what it covers is too large to vouch for." if vetoes[0].reason in TOO_LARGE else "it looks like rounding."
+        )
+        return Why(Cause.UNVERIFIED, [veto.reason for veto in vetoes], f"{words} {doubt}")
     words = f"the cause is {diagnosis.precision or one.check.dtype or 'floating-point'} rounding"
     if cause is Cause.REFERENCE:
         words += ", mostly in the reference"
     if diagnosis.proposed and diagnosis.confirmed:
         words += f"; {would_do(old, diagnosis.proposed)} would do"
-    return cause, f"{words}."
+    return Why(cause, [], f"{words}.")
 
 
 def would_do(old: Tolerance, new: Tolerance) -> str:

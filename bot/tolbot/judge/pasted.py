@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from tolbot.judge.outcomes import JudgedTest
+from tolbot.judge.judged import JudgedTest
 from tolbot.judge.summary import about_entry
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from tolbot.judge import coverage
-from tolbot.judge.outcomes import JudgedTest
+from tolbot.judge.judged import JudgedTest
 from tolbot.model import patterns
+from tolbot.model.device_specs import TOOLKITS
 from tolbot.model.entries import Entry
 from tolbot.model.results import Results
 from tolbot.model.setting_values import Settings
@@ -43,9 +44,8 @@ class Reach:
         return self._tests.get(entry.key, [])
 
     def reaches_a_check(self, entry: Entry) -> bool:
-        ratio = entry.multiplier is not None
         return any(
-            one.check.governed and (one.tolerance.multiplier is not None) == ratio and entry.reaches(one.scope)
+            one.check.governed and one.tolerance.same_rule(entry.tolerance) and entry.reaches(one.scope)
             for judged in self.tests_of(entry)
             for one in judged.checks
         )
@@ -74,7 +74,7 @@ class Reach:
     def _same_hardware(self, entry: Entry) -> bool:
         """An entry with a wide scope may still say in its evidence what it was written for."""
         machines = [results.run.machine for runs in self._targets.values() for results in runs]
-        needed = {"cuda", "cann"} & (entry.evidence or {}).keys()
+        needed = set(TOOLKITS) & (entry.evidence or {}).keys()
         return all(any(getattr(machine, name, None) for machine in machines) for name in needed)
 
     def _collected(self, entry: Entry, target: str) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tolbot.judge.baseline import counterparts
 from tolbot.judge.failures import Found
+from tolbot.judge.judged import JudgedTest
 from tolbot.judge.loosening import loosened
-from tolbot.judge.outcomes import JudgedTest
 from tolbot.model.setting_values import Settings
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tolbot.judge.outcomes import JudgedTest
+from tolbot.judge.judged import JudgedTest
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Counts, Finding, Report, finding_id
+from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
 from tolbot.model.tolerances import FILE_NAME
-
-_RANK = {cause: rank for rank, cause in enumerate(Cause)}
 
 
 def summarise(
@@ -51,6 +50,7 @@ def about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None =
         "check": entry.check,
         "target": None,
         "cause": cause,
+        "reasons": [Reason.STALE] if cause is Cause.STALE else [],
         "message": message,
         "blocking": False,
         "file": FILE_NAME,
@@ -63,6 +63,6 @@ def about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None =
 
 def _order(finding: Finding) -> tuple[object, ...]:
     """A loosening that covers a bug ranks with that bug."""
-    rank = min(_RANK[finding.cause], _RANK[finding.because or finding.cause])
+    rank = min(finding.cause.rank, (finding.because or finding.cause).rank)
     place = finding.test or "", finding.check or "", finding.target or ""
     return not finding.blocking, rank, *place, finding.id, finding.message, finding.rmse or 0

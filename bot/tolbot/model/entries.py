@@ -29,6 +29,9 @@ class Tolerance(Struct, frozen=True, omit_defaults=True):
             return {"multiplier": self.multiplier}
         return {"atol": self.atol, "rtol": self.rtol}
 
+    def same_rule(self, other: "Tolerance") -> bool:
+        return (self.multiplier is None) == (other.multiplier is None)
+
     def same_as(self, other: "Tolerance") -> bool:
         """Equal but for the last bits, which differ between `3 * 0.1` and a typed `0.3`."""
         if self == other:

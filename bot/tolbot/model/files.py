@@ -1,6 +1,6 @@
 """Reading files as people save them, and writing them so that a failure loses nothing."""
 
-import codecs
+import json
 import os
 import re
 import shutil
@@ -28,10 +28,8 @@ def check_size(size: int, source: str, limit: int) -> None:
 
 
 def decode(data: bytes, source: str) -> str:
-    """Accepts UTF-8 with or without a byte-order mark, and UTF-16 as PowerShell writes it."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None

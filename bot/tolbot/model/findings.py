@@ -6,8 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from tolbot.model.causes import Cause
+from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
-from tolbot.model.results import Diagnosis, Metric, Run
+from tolbot.model.reasons import TOO_LARGE, Reason
+from tolbot.model.results import Metric, Run
+from tolbot.model.spans import Edit
 from tolbot.model.stats import Figure, Stats
 
 
@@ -48,6 +51,10 @@ class Finding(Struct, kw_only=True):
     ref_rmse: Figure | None = None
     suggestion: Entry | None = None
     candidate: Entry | None = None
+    # The offer for a bound that no entry reaches. It is vouched for, as a suggestion is.
+    edit: Edit | None = None
+    # Why there is no suggestion.
+    reasons: list[Reason] = []
     # The factor by which the offer, or a loosening, widens the tolerance.
     growth: Figure | None = None
     # The smallest uniform relative error that the check catches, before and after that change.
@@ -73,6 +80,11 @@ class Finding(Struct, kw_only=True):
     # For `missing`: the change itself removes or skips it, as against a result that failed to arrive.
     dropped: bool = False
     passes_on: list[Passing] = []
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether it is about rounding that no tolerance can pass and still check much."""
+        return not TOO_LARGE.isdisjoint(self.reasons)
 
 
 class Counts(Struct, kw_only=True):

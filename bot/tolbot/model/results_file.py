@@ -1,6 +1,6 @@
 """Reads and writes results files: one JSON document, one test a line."""
 
-import codecs
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +10,7 @@ import msgspec
 
 from tolbot.model import files
 from tolbot.model.errors import InputError
+from tolbot.model.migrations import migrate
 from tolbot.model.results import Results, TestResult
 from tolbot.model.schema import refuse_newer
 
@@ -25,7 +26,7 @@ class _Header(msgspec.Struct):
 
 
 def parse_results(data: bytes, source: str) -> Results:
-    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if json.detect_encoding(data) != "utf-8":
         data = files.decode(data, source).encode()
     try:
         try:
@@ -39,9 +40,11 @@ def parse_results(data: bytes, source: str) -> Results:
         if header.tolbot_results is None:
             raise InputError(f"{source}: is not a results file. {_REMEDY}")
         refuse_newer(header.tolbot_results, VERSION, source)
-        return msgspec.json.decode(data, type=Results)
+        results = msgspec.json.decode(data, type=Results)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise InputError(f"{source}: is not a valid results file: {str(error)[:300]}. {_REMEDY}") from None
+    migrate(results)
+    return results
 
 
 def load_results(path: Path) -> Results:

@@ -1,22 +1,17 @@
 """The settings and their defaults, as plain data. `settings.py` reads them from a file."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from tolbot.model.device_specs import DEVICES, DeviceName
 from tolbot.model.entries import Mode
 from tolbot.model.results import ShardNumber
 
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
-DeviceName = Literal["auto", "cpu", "cuda", "npu"]
 TargetName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}\Z")]
 MODE_SUFFIXES: dict[str, Mode] = {"-emulated-tf32": "emulated-tf32", "-tf32": "tf32", "-hf32": "tf32"}
-_STARTS: dict[DeviceName, str] = {
-    "cpu": r"cpu",
-    "npu": r"ascend|npu|atlas",
-    "cuda": r"cuda|gpu|nvidia|rtx|g?[abhlvt][0-9]{1,3}(?![0-9])",
-}
 
 
 class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rename="kebab"):
@@ -30,7 +25,7 @@ class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rena
 
 def implied_by(name: str) -> tuple[DeviceName, Mode | None]:
     """The device from how a target's name starts, and the mode from how it ends: `a100-tf32`, `ascend-910b`."""
-    device: DeviceName = next((device for device, start in _STARTS.items() if re.match(start, name.lower())), "auto")
+    device = next((spec.name for spec in DEVICES.values() if re.match(spec.target_names, name.lower())), "auto")
     return device, next((mode for suffix, mode in MODE_SUFFIXES.items() if name.endswith(suffix)), None)
 
 

@@ -8,10 +8,11 @@ from typing import Any, get_args
 import msgspec
 
 from tolbot.model import files
+from tolbot.model.device_specs import DeviceName
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError
 from tolbot.model.schema import did_you_mean
-from tolbot.model.setting_values import DeviceName, Settings, Target, TargetName
+from tolbot.model.setting_values import Settings, Target, TargetName
 from tolbot.model.tolerances import FILE_NAME
 
 __all__ = ["MAX_BYTES", "Settings", "Target", "TargetName", "find_root", "load_settings", "parse_settings"]

@@ -5,15 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tolbot.model.entries import Amount, Tolerance
+from tolbot.model.entries import Amount
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 # JSON has no NaN or infinity. `float()` reads either form.
 Figure = float | Literal["nan", "inf"]
-# A tolerance above this share of the reference's RMS checks little, whatever made the error.
-LARGEST_SHARE = 0.3
-# A tolerance is sized to pass this many times the largest error seen.
-MARGIN = 1.5
 
 
 def figure(value: float) -> Figure:
@@ -89,42 +85,3 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
         for point in filter(None, (self.abs_at, self.rel_at)):
             low = max(low, abs(point.actual - point.expected) - rtol * abs(point.expected))
         return min(max(low, 0.0), high), high
-
-    def passes(self, tolerance: Tolerance) -> bool | None:
-        """Whether these operands are within a tolerance, or None where the figures cannot tell."""
-        if self.nonfinite:
-            return False
-        if tolerance.multiplier is not None:
-            return None if self.needed_multiplier is None else float(self.needed_multiplier) <= tolerance.multiplier
-        low, high = self.needed_atol(tolerance.rtol)
-        if high <= tolerance.atol:
-            return True
-        return False if low > tolerance.atol else None
-
-    def zeros_pass(self, tolerance: Tolerance) -> bool:
-        """Whether an all-zero first operand would pass although the second isn't zero."""
-        if tolerance.multiplier is not None:
-            return 0 < self.expected_rms <= tolerance.multiplier * (self.ref_rmse or 0)
-        return self.expected_max > 0 and self.expected_max * (1 - tolerance.rtol) <= tolerance.atol
-
-    def typical_limit(self, tolerance: Tolerance, rms: float) -> float:
-        """The error that a tolerance allows at a value of this size."""
-        if tolerance.multiplier is not None:
-            return tolerance.multiplier * (self.ref_rmse or 0)
-        return tolerance.atol + tolerance.rtol * rms
-
-    def smallest_error_caught(self, tolerance: Tolerance) -> float:
-        """The least uniform relative error of the output that fails the check. Infinite against zeros."""
-        if not self.expected_max or not self.expected_rms:
-            return math.inf
-        if tolerance.multiplier is not None:
-            return tolerance.multiplier * (self.ref_rmse or 0) / self.expected_rms
-        return tolerance.rtol + tolerance.atol / self.expected_max
-
-
-def round_up(value: float) -> float:
-    """To one significant digit, as people write tolerances."""
-    if value <= 0:
-        return 0.0
-    mantissa, exponent = f"{value:.9e}".split("e")
-    return float(f"{math.ceil(float(mantissa))}e{exponent}")

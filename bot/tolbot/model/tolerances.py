@@ -61,11 +61,10 @@ class Tolerances:
 
     def resolve(self, scope: Scope, code: Tolerance) -> Resolution:
         """The tolerance for a check whose code asks for `code`."""
-        ratio = code.multiplier is not None
         rivals = [
             entry
             for entry in self.for_test(scope.test)
-            if entry.waive is None and (entry.multiplier is not None) == ratio and entry.reaches(scope)
+            if entry.waive is None and entry.tolerance.same_rule(code) and entry.reaches(scope)
         ]
         if not rivals:
             return Resolution(code)
@@ -112,8 +111,11 @@ class Tolerances:
 
 def _overlap(one: Entry, other: Entry) -> Scope | None:
     """The scope in which two entries of equal rank ask for different tolerances."""
-    same_rule = (one.multiplier is None) == (other.multiplier is None)
-    if not same_rule or one.precedence != other.precedence or one.tolerance == other.tolerance:
+    if (
+        not one.tolerance.same_rule(other.tolerance)
+        or one.precedence != other.precedence
+        or one.tolerance == other.tolerance
+    ):
         return None
     pairs = list(zip(one.scope[1:], other.scope[1:], strict=True))
     if any(mine and theirs and mine != theirs for mine, theirs in pairs):

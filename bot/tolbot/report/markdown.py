@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from tolbot.model.causes import Cause
+from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.report import escape, wording
 
 OPEN_ROWS = 10
 _MOST_IN_A_CELL = 4
-_NO_TOLERANCE = (Cause.MISSING, Cause.ERROR, Cause.DRIFT, Cause.LOOSENED, Cause.STALE)
 
 
 class Row(NamedTuple):
@@ -103,7 +102,7 @@ def _row(group: Sequence[Finding], targets: Sequence[str]) -> Row:
 def _change(finding: Finding) -> str:
     changes = ", ".join(f"{name} {before} → **{after}**" for name, before, after in wording.changes(finding))
     if not changes:
-        return "" if finding.cause in _NO_TOLERANCE else "no change"
+        return "no change" if finding.cause.traits.subject is Subject.COMPARISON else ""
     size = wording.growth(finding)
     flag = " ⚠️" if wording.is_large(finding) else ""
     return f"{'candidate: ' if finding.candidate else ''}{changes}{size and f' ({size})'}{flag}"

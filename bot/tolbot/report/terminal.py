@@ -9,14 +9,13 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tolbot.model.causes import Cause
+from tolbot.model.causes import Cause, Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.report import escape, wording
 
 MOST_OF_A_CAUSE = 20
 _MESSAGE_LINES = 8
 _UNOBSERVED = 5
-_NOT_FAILURES = (Cause.MISSING, Cause.LOOSENED, Cause.DRIFT)
 # A quoted command or expression, or a tolerance with its name.
 _UNBROKEN = re.compile(r"`[^`]*`|\b(?:atol|rtol|multiplier) [\d?][\w.+-]*(?: -> [\w.+-]+)?|\bid [0-9a-f]{10}\b")
 _ENDS_IN_A_COMMAND = re.compile(r"(.*:) `((?:tolbot|pytest) .*)`")
@@ -108,7 +107,10 @@ def _next_step(report: Report, results: str) -> Iterator[Line]:
     findings = [finding for finding in report.findings if not finding.waived]
     blocking = [finding for finding in findings if finding.blocking]
     candidate = next((finding for finding in blocking if finding.candidate), None)
-    failing = next((f for f in blocking if f.test and f.target and f.cause not in _NOT_FAILURES), None)
+    failing = next(
+        (f for f in blocking if f.test and f.target and f.cause.traits.subject in (Subject.COMPARISON, Subject.ERROR)),
+        None,
+    )
     if any(finding.suggestion and finding.cause.is_rounding for finding in findings):
         step = "To write the suggestions into tolerances.json:", f"tolbot apply {results}"
     elif not blocking and any(f.entry and f.cause in (Cause.SLACK, Cause.STALE) for f in findings):

@@ -5,39 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tolbot.judge.loosening import would_do
-from tolbot.model.causes import Cause
+from tolbot.model.causes import Cause, Subject
+from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding, Report
-from tolbot.model.results import Diagnosis
 from tolbot.model.stats import Figure
 
 LARGE_GROWTH = 10
-_CAUSES = {
-    Cause.LOGIC: "not rounding: differs in float64 too",
-    Cause.EXCESS: "more error than rounding explains",
-    Cause.NONFINITE: "NaN or infinity",
-    Cause.NONDETERMINISTIC: "two identical runs differ",
-    Cause.EXACT: "an exact comparison",
-}
-_COVERED = {
-    Cause.LOGIC: "a difference that isn't rounding",
-    Cause.NONDETERMINISTIC: "runs that differ",
-    Cause.EXACT: "a failed exact comparison",
-    Cause.UNVERIFIED: "an unverified failure",
-}
-# How the headline counts each cause: one, and many.
-_KINDS = {
-    Cause.MISSING: ("missing result", "missing results"),
-    Cause.ERROR: ("error", "errors"),
-    Cause.UNVERIFIED: ("unverified failure", "unverified failures"),
-    Cause.DRIFT: ("check that lost accuracy", "checks that lost accuracy"),
-    Cause.BLIND: ("blind check", "blind checks"),
-    Cause.STALE: ("stale entry", "stale entries"),
-    Cause.SLACK: ("slack tolerance", "slack tolerances"),
-    **dict.fromkeys(
-        (Cause.LOOSENED, Cause.ROUNDING, Cause.REFERENCE), ("tolerance change to review", "tolerance changes to review")
-    ),
-}
 
 
 def plural(count: int, one: str, many: str = "") -> str:
@@ -63,7 +37,7 @@ def headline(report: Report) -> str:
 
 
 def _identity(finding: Finding) -> tuple[tuple[str, str], object]:
-    kind = _KINDS.get(finding.cause, ("failure that isn't rounding", "failures that aren't rounding"))
+    kind = finding.cause.traits.counted
     if finding.cause.is_rounding and not finding.suggestion:
         kind = "rounding failure to settle by hand", "rounding failures to settle by hand"
     elif hides_a_failure(finding):
@@ -85,7 +59,7 @@ def sameness(finding: Finding) -> object:
     """Equal for findings that differ only in their target and figures."""
     if not finding.test or not finding.target:
         return finding.id
-    standing = finding.blocking, finding.on_base, bool(finding.suggestion), _is_withheld(finding)
+    standing = finding.blocking, finding.on_base, bool(finding.suggestion), finding.is_too_large
     return finding.test, finding.check, finding.dtype, finding.cause, finding.because, standing
 
 
@@ -106,9 +80,9 @@ def unobserved(report: Report, most: int) -> tuple[list[str], str]:
 
 def cause(finding: Finding) -> str:
     if because := finding.because:
-        if because.is_rounding or _is_withheld(finding):
+        if because.is_rounding or finding.is_too_large:
             return f"loosened for {_cause(because if because.is_rounding else Cause.ROUNDING, finding)}"
-        return f"loosening hides {_COVERED.get(because) or _cause(because, finding)}"
+        return f"loosening hides {because.traits.hidden or _cause(because, finding)}"
     if finding.cause is Cause.DRIFT:
         return f"drift: the error grew {_times(finding.error_growth or math.inf)}"
     if finding.cause is Cause.MISSING and finding.test:
@@ -122,15 +96,11 @@ def cause(finding: Finding) -> str:
 
 def _cause(which: Cause, finding: Finding) -> str:
     if not which.is_rounding:
-        return _CAUSES.get(which, which.value)
+        return which.traits.words or which.value
     precision = (finding.diagnosis and finding.diagnosis.precision) or finding.dtype
-    if _is_withheld(finding):
+    if finding.is_too_large:
         return f"{precision or ''} rounding, too large to vouch for".strip()
     return f"{precision or ''} rounding{' in the reference' if which is Cause.REFERENCE else ''}".strip()
-
-
-def _is_withheld(finding: Finding) -> bool:
-    return finding.diagnosis is not None and finding.diagnosis.withheld
 
 
 def _first_words(message: str) -> str:
@@ -199,12 +169,12 @@ def scope(entry: Entry) -> str:
 def remarks(finding: Finding) -> Iterator[str]:
     """What a reviewer needs besides the message, a sentence at a time."""
     diagnosis, offer = finding.diagnosis, finding.suggestion or finding.candidate
-    if diagnosis and finding.cause not in (Cause.DRIFT, Cause.BLIND, Cause.SLACK):
-        if diagnosis.advice and diagnosis.advice not in finding.message:
+    if diagnosis and (finding.cause.traits.subject is Subject.COMPARISON or finding.cause is Cause.LOOSENED):
+        if diagnosis.advice:
             yield diagnosis.advice
         if diagnosis.fallbacks:
             yield f"Fallbacks: {', '.join(diagnosis.fallbacks)}."
-        if finding.suggestion:
+        if finding.suggestion or finding.edit:
             yield from _sizing(diagnosis)
     if entry := offer or (finding.entry if finding.cause in (Cause.LOOSENED, Cause.STALE, Cause.SLACK) else None):
         pattern = f"{entry.test}, " if entry.test != finding.test else ""
@@ -223,9 +193,8 @@ def remarks(finding: Finding) -> Iterator[str]:
 
 
 def _sizing(diagnosis: Diagnosis) -> Iterator[str]:
+    """For a lone input, the explanation says why."""
     if diagnosis.confirmations:
         yield f"Sized on {plural(diagnosis.inputs, 'input')}, confirmed on {diagnosis.confirmations:,} more."
     elif diagnosis.inputs > 1:
         yield f"Sized on {diagnosis.inputs:,} inputs; the test gave no others to confirm it on."
-    elif "Sized on" not in diagnosis.explanation:
-        yield "Sized on the test's own input alone."

@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tolbot.measure import current
-from tolbot.measure.comparison import PRECISION, Comparison, dense, dtype_name, unobserved
-from tolbot.measure.ratio import WORST_ALLOWANCE, Ratio, measure_ratio
+from tolbot.capture import current
+from tolbot.capture.comparison import Comparison
 from tolbot.model.entries import Tolerance
+from tolbot.numerics.formats import FLOAT32, FLOAT64, bits_of
+from tolbot.tensors.conversion import dense, dtype_name
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.ratio import WORST_ALLOWANCE, Ratio, measure_ratio
 from tolbot.testing.trees import Path, leaves, spell
 
 MULTIPLIER, MULTIPLIER_FOR_16_BITS = 2.0, 3.0
@@ -39,7 +42,7 @@ def compare(name: str, actual: Leaves, expected: Leaves, golden: Leaves, multipl
     found = []
     for path in {**expected, **actual}:
         mine, theirs = actual.get(path), expected.get(path)
-        narrow = PRECISION.get(dtype_name(mine), 64) < PRECISION["float32"]
+        narrow = bits_of(dtype_name(mine), 64) < FLOAT32.bits
         code = Tolerance(multiplier=float(multiplier or (MULTIPLIER_FOR_16_BITS if narrow else MULTIPLIER)))
         found.append(Comparison(name, mine, theirs, code, item=path, golden=golden.get(path)))
         with unobserved():
@@ -55,7 +58,7 @@ def _measure(comparison: Comparison) -> None:
     mine, theirs, truth = map(dense, (comparison.actual, comparison.expected, comparison.golden))
     kinds = [dtype_name(value) for value in (comparison.actual, comparison.expected, comparison.golden)]
     inexact = [kind.startswith(("float", "bfloat", "complex")) for kind in kinds]
-    if inexact[1] and PRECISION.get(kinds[2], 0) < PRECISION["float64"]:
+    if inexact[1] and bits_of(kinds[2], 0) < FLOAT64.bits:
         raise TypeError(
             f"The golden value{spell(comparison.item)} is {kinds[2]}, not float64. Compute it in float64, on the CPU "
             "if the device has none: an NPU's `.double()` gives float32."

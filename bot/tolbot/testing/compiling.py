@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tolbot.testing.errors import CannotCheckError
+from tolbot.testing.cannot_check import CannotCheckError
 
 _last_call: Hashable = None
 

@@ -1,11 +1,12 @@
-"""Makes Inductor call an operator's eager kernel, in place of its decomposition or lowering."""
+"""`fall_back`: has compiled code run some operators eagerly."""
 
 import re
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+
+from tolbot.compiler.inductor import set_fallbacks
 
 
 def fall_back(*operators: str) -> ExitStack:
@@ -21,48 +22,9 @@ def fall_back(*operators: str) -> ExitStack:
     return undo
 
 
-def set_fallbacks(overloads: Iterable[Any]) -> ExitStack:
-    """What `inductor_setting` spells out. Closing the result undoes it."""
-    from torch._inductor import decomposition, lowering
-
-    undo = ExitStack()
-    undo.callback(decomposition.fast_random_decomps.cache_clear)
-    undo.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
-    for overload in overloads:
-        if overload not in lowering.fallbacks:
-            undo.callback(lowering.fallbacks.discard, overload)
-        for table in (decomposition.decompositions, lowering.lowerings):
-            undo.callback(_restore, table, overload, table.pop(overload, None))
-        lowering.make_fallback(overload, warn=False)
-        # The compile caches know nothing of these tables, and would return the old code.
-        if (tag := f"+{overload}") not in torch.compiler.config.cache_key_tag:
-            torch.compiler.config.cache_key_tag += tag
-    decomposition.fast_random_decomps.cache_clear()
-    return undo
-
-
-def inductor_setting(operators: Iterable[str]) -> str:
-    """One line of Python with the same effect, for code that doesn't depend on tolbot."""
-    steps = ["from torch._inductor import decomposition as d, lowering"]
-    for name in operators:
-        steps += [
-            f"op = torch.ops.{name}",
-            "d.decompositions.pop(op, None)",
-            "lowering.make_fallback(op, warn=False)",
-            "torch.compiler.config.cache_key_tag += f'+{op}'",
-        ]
-    return "; ".join([*steps, "d.fast_random_decomps.cache_clear()"])
-
-
 def _overloads(name: str) -> list[Any]:
     found = re.fullmatch(r"(?:torch\.ops\.)?(\w+)\.(\w+)(?:\.(\w+))?", str(name))
     packet = found and getattr(getattr(torch.ops, found[1], None), found[2], None)
     if not found or packet is None or (found[3] and found[3] not in packet.overloads()):
         raise ValueError(f'{name!r} is no operator. Give a name such as "aten.gelu" or "aten.gelu.default".')
     return [getattr(packet, overload) for overload in ([found[3]] if found[3] else packet.overloads())]
-
-
-def _restore(table: dict[Any, Any], key: object, value: object) -> None:
-    table.pop(key, None)
-    if value is not None:
-        table[key] = value

@@ -2,7 +2,7 @@
 
 from typing import SupportsFloat
 
-from tolbot.measure import current
+from tolbot.capture import current
 from tolbot.model.results import Metric
 from tolbot.model.stats import figure
 

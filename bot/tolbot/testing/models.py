@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from tolbot.measure import current
-from tolbot.measure.comparison import Comparison
-from tolbot.measure.ratio import Ratio
+from tolbot.capture import current
+from tolbot.capture.comparison import Comparison
+from tolbot.tensors.ratio import Ratio
 from tolbot.testing.accurate import MULTIPLIER_FOR_16_BITS, assert_all, compare
 from tolbot.testing.compiling import compiling
+from tolbot.testing.model_runs import MakeOptimizer, Model, Task
 from tolbot.testing.references import References
-from tolbot.testing.runs import MakeOptimizer, Model, Task
 from tolbot.testing.trees import leaves, spell
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from tolbot.measure.ratio import is_inexact
+from tolbot.tensors.ratio import is_inexact
 
 _CASTS = frozenset(("float", "half", "bfloat16"))
 _DRAWS = frozenset(("rand", "randn", "rand_like", "randn_like"))

@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tolbot.measure import current
-from tolbot.measure.chunks import digest
-from tolbot.measure.comparison import PRECISION, Comparison, dense, dtype_name, unobserved
-from tolbot.measure.ratio import measure_ratio
+from tolbot.capture import current
+from tolbot.capture.comparison import Comparison
+from tolbot.model.device_specs import has_float64
 from tolbot.model.entries import Tolerance
-from tolbot.testing.errors import CannotCheckError
+from tolbot.numerics.formats import FLOAT64, bits_of
+from tolbot.tensors.chunks import digest
+from tolbot.tensors.conversion import dense, dtype_name
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.ratio import measure_ratio
+from tolbot.testing.cannot_check import CannotCheckError
+from tolbot.testing.model_runs import Convert, Model, Run, Task
 from tolbot.testing.precisions import InFloat64, RoundedProducts, round_through, widen
-from tolbot.testing.runs import Convert, Model, Run, Task
 from tolbot.testing.trees import Path, spell
 
 # One run shows the reference's error poorly where a value has few elements, or all of them err together.
@@ -76,12 +80,11 @@ class References:
         return RoundedProducts(self._autocast) if self._emulated else torch.autocast(self._home.type, self._autocast)
 
     def _in_float64(self, first: Convert) -> Run:
-        """On the CPU unless the device is a GPU: an NPU's "double" is float32, and MPS has none."""
-        place = self._home if self._home.type == "cuda" else "cpu"
+        place = self._home if has_float64(self._home.type) else "cpu"
         with _disable_current_modes(), torch.autocast(self._home.type, enabled=False):
             run = self._task.run(self._model, lambda tensor: widen(first(tensor).to(place)), InFloat64())
         for path, value in run.values.items():
-            if PRECISION.get(dtype_name(value), 64) < PRECISION["float64"]:
+            if bits_of(dtype_name(value), 64) < FLOAT64.bits:
                 raise TypeError(f"{spell(path)} comes out as {dtype_name(value)}")
         return run
 

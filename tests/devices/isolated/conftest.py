@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from tolbot.measure.devices import switches, tf32
-from tolbot.measure.devices.environment import environment
+from tolbot.devices import switches, tf32
+from tolbot.run.environment import environment
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from support.project import Project
-from tolbot.measure.devices.cpu import CpuDevice
-from tolbot.measure.devices.select import mode_in_force, select_device
+from tolbot.devices.cpu import CpuDevice
+from tolbot.devices.select import mode_in_force, select_device
 from tolbot.model.errors import InputError, NothingMeasuredError
 
 
@@ -37,7 +37,7 @@ def test_the_mode_wins_over_what_a_conftest_set_and_both_apis_stay_readable(mode
 def test_it_configures_after_the_flags_are_frozen_and_leaves_inductor_to_the_environment(tmp_path):
     script = """if True:
         import sys, torch
-        from tolbot.measure.devices.cpu import CpuDevice
+        from tolbot.devices.cpu import CpuDevice
         torch.backends.disable_global_flags()
         CpuDevice().configure("strict")
         print(torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32, "torch._inductor" in sys.modules)

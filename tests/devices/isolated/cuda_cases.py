@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tolbot.measure.devices.cuda import CudaDevice, chip_of
-from tolbot.measure.devices.select import mode_in_force, select_device
+from tolbot.devices.cuda import CudaDevice, chip_of
+from tolbot.devices.select import mode_in_force, select_device
 from tolbot.model.errors import InputError, NothingMeasuredError
 
 

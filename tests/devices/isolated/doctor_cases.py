@@ -6,9 +6,9 @@ import msgspec
 import pytest
 import torch
 
-from tolbot.measure.devices import switches, tf32
-from tolbot.measure.devices.cpu import CpuDevice
-from tolbot.measure.doctor import examine
+from tolbot.devices import switches, tf32
+from tolbot.devices.cpu import CpuDevice
+from tolbot.devices.doctor import examine
 from tolbot.model.errors import InputError
 
 

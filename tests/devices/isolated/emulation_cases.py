@@ -6,9 +6,9 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from tolbot.measure.devices.cpu import CpuDevice
-from tolbot.measure.devices.select import mode_in_force
-from tolbot.measure.devices.tf32 import truncate
+from tolbot.devices.cpu import CpuDevice
+from tolbot.devices.select import mode_in_force
+from tolbot.devices.tf32 import truncate
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tolbot.measure.devices.npu import NpuDevice
-from tolbot.measure.devices.select import mode_in_force, select_device
+from tolbot.devices.npu import NpuDevice
+from tolbot.devices.select import mode_in_force, select_device
 from tolbot.model.errors import InputError, NothingMeasuredError
 
 SOC_VERSIONS = {"Ascend910B": 104, "Ascend310P3": 202, "Ascend910B1": 220, "Ascend910_9391": 250, "Ascend950PR": 260}

@@ -1,0 +1,69 @@
+"""One call of a comparator, in the same terms for all of them."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from tolbot.model.entries import Tolerance
+from tolbot.model.spans import SourceSpan
+from tolbot.numerics.formats import FORMATS
+from tolbot.tensors.conversion import dtype_name
+from tolbot.tensors.ratio import Ratio
+
+
+class WrittenBound(NamedTuple):
+    """What the source says of a bound written by hand. Its comparison holds the error against zero."""
+
+    # The limit or its factor, in words and as a place, and the number that gives it its value.
+    words: str
+    limit: SourceSpan
+    number: SourceSpan | None
+    # The two sides of the difference that it bounds.
+    subtracted: tuple[str, str] | None
+
+
+@dataclass
+class Comparison:
+    comparator: str
+    # Tensors, numpy arrays or numbers.
+    actual: Any
+    expected: Any
+    code: Tolerance
+    # The comparator's name if it returns its verdict; None if it raises.
+    returns: str | None = None
+    equal_nan: bool = False
+    # The path to the operands inside a container.
+    item: tuple[object, ...] = ()
+    # False where entries must not reach it.
+    governed: bool = True
+    # Set where the operands differ in shape, dtype or indices, which no tolerance can mend.
+    mismatch: str | None = None
+    # The comparator takes no tolerance at all.
+    bitwise: bool = False
+    # Under the ratio rule: the float64 result, and the errors of both operands against it.
+    golden: Any = None
+    ratio: Ratio | None = None
+    # What to call the operands, where they are not the call's first two arguments in that order.
+    sides: tuple[str, str] | None = None
+    swapped: bool = False
+    bound: WrittenBound | None = None
+
+    @property
+    def dtype(self) -> str | None:
+        """The least precise floating-point dtype of the operands."""
+        return _least_precise(dtype_name(self.actual), dtype_name(self.expected))
+
+    @property
+    def inexact(self) -> bool:
+        """Whether a tolerance has a meaning here. PyTorch compares float8 bit for bit."""
+        return _are_inexact(dtype_name(self.actual), dtype_name(self.expected))
+
+
+@cache
+def _least_precise(*names: str) -> str | None:
+    return min((name for name in names if name in FORMATS), key=lambda name: FORMATS[name].bits, default=None)
+
+
+@cache
+def _are_inexact(*names: str) -> bool:
+    return _least_precise(*names) is not None and not any(name.startswith(("float8", "float4", "q")) for name in names)

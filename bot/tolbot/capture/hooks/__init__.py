@@ -1,0 +1,23 @@
+"""Hooks on the comparators, placed where importing one by name cannot miss them."""
+
+from contextlib import ExitStack
+
+from tolbot.capture import current
+from tolbot.capture.hooks import allclose, arrays, ascend, bounds, dynamo_same, equal, isclose, own, pairs, scalars
+from tolbot.capture.watcher import Watcher
+from tolbot.tensors.internals.modes import unobserved
+
+
+def install(watcher: Watcher, comparators: tuple[str, ...] = (), *, recording: bool = False) -> ExitStack:
+    """Closing the returned stack removes the hooks. Those that no entry reaches are only for `recording`."""
+    # The private APIs of `unobserved` are tried here, so that one that is gone doesn't fail each test in turn.
+    with unobserved():
+        pass
+    with ExitStack() as stack:
+        governed = (pairs, allclose, isclose, arrays, dynamo_same, ascend, scalars)
+        for family in (*governed, bounds, equal) if recording else governed:
+            family.install(watcher, stack)
+        own.install(watcher, stack, comparators)
+        stack.callback(setattr, current, "watcher", current.watcher)
+        current.watcher = watcher
+        return stack.pop_all()

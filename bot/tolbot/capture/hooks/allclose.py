@@ -1,0 +1,40 @@
+"""`torch.allclose` and `Tensor.allclose`, hooked at the kernel.
+
+A Python wrapper would break TorchScript, FX and `__torch_function__` tables.
+"""
+
+import warnings
+from contextlib import ExitStack
+
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import never_compiled, require
+
+
+def install(watcher: Watcher, stack: ExitStack) -> None:
+    call_kernel = require(torch.ops.aten.allclose.default, "_op_dk")
+
+    def kernel(
+        actual: torch.Tensor, expected: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> bool:
+        __tracebackhide__ = True
+
+        def decide(tolerance: Tolerance) -> bool:
+            key = torch._C.DispatchKey.CompositeExplicitAutograd
+            with unobserved():
+                return bool(call_kernel(key, actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
+
+        code = Tolerance(atol, rtol)
+        if not watcher.active:
+            return decide(code)
+        return watcher.observe(Comparison("allclose", actual, expected, code, "allclose", equal_nan), decide)
+
+    library = torch.library.Library("aten", "IMPL")
+    stack.callback(require(library, "_destroy"))
+    with warnings.catch_warnings(action="ignore"):
+        for key in {"CPU", watcher.device.spec.dispatch_key}:
+            library.impl("allclose", never_compiled(kernel), key)

@@ -1,0 +1,109 @@
+"""numpy's `allclose`, and `assert_allclose` with its relatives in `numpy.testing`."""
+
+import importlib
+import importlib.util
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.patching import Function, replace
+
+
+def install(watcher: Watcher, stack: ExitStack) -> None:
+    if importlib.util.find_spec("numpy") is None:
+        return
+    import numpy
+
+    core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
+    # `allclose` looks `isclose` up in this module on each call. The public `numpy.isclose` stays as it is.
+    replace(stack, importlib.import_module(f"{core}.numeric"), "isclose", lambda f: _wrap_isclose(watcher, f))
+    testing = importlib.import_module("numpy.testing._private.utils")
+    replace(stack, testing, "assert_array_compare", lambda f: _wrap_assertion(watcher, f))
+
+
+def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
+    def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+        __tracebackhide__ = True
+        wanted = watcher.active and sys._getframe(1).f_code.co_name == "allclose"
+        comparison = _comparison("numpy.allclose", a, b, atol, rtol, equal_nan) if wanted else None
+        if comparison is None:
+            return original(a, b, rtol=rtol, atol=atol, equal_nan=equal_nan)
+        comparison.returns = "allclose"
+
+        def decide(tolerance: Tolerance) -> bool:
+            limits = {"atol": atol, "rtol": rtol} if tolerance is comparison.code else tolerance.fields()
+            return bool(original(a, b, equal_nan=equal_nan, **limits).all())
+
+        return watcher.observe(comparison, decide)
+
+    return isclose
+
+
+def _wrap_assertion(watcher: Watcher, original: Function) -> Function:
+    """The assertions sort out shapes and NaN before they compare values, so the hook stands ahead of that."""
+
+    def assert_array_compare(compare: Function, x: Any, y: Any, *args: Any, **options: Any) -> None:
+        __tracebackhide__ = True
+        caller = sys._getframe(1)
+        limits = _limits(caller.f_code.co_name, caller.f_locals) if watcher.active else None
+        equal_nan = options.get("equal_nan", True)
+        comparison = limits and _comparison(f"numpy.{caller.f_code.co_name}", x, y, *limits, equal_nan)
+        if not comparison:
+            return original(compare, x, y, *args, **options)  # type: ignore[no-any-return]
+        raised = []
+
+        def decide(tolerance: Tolerance) -> bool:
+            import numpy
+
+            def by_entry(a: Any, b: Any) -> Any:
+                return numpy.isclose(a, b, rtol=tolerance.rtol, atol=tolerance.atol, equal_nan=equal_nan)
+
+            own = tolerance is comparison.code
+            header = (
+                {} if own else {"header": f"Not equal to tolerance rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"}
+            )
+            try:
+                original(compare if own else by_entry, x, y, *args, **(options | header))
+            except AssertionError as error:
+                raised.append(error)
+                lines = str(error).splitlines()
+                comparison.mismatch = next((s.strip("()") for s in lines if s.startswith(("(shapes", "(dtypes"))), None)
+            return not raised
+
+        if not watcher.observe(comparison, decide):
+            raise raised.pop()
+        return None
+
+    return assert_array_compare
+
+
+def _limits(assertion: str, variables: dict[str, Any]) -> tuple[Any, Any] | None:
+    match assertion:
+        case "assert_allclose":
+            return variables["atol"], variables["rtol"]
+        case "assert_array_almost_equal":
+            return 1.5 * 10.0 ** -variables["decimal"], 0.0
+        case "assert_array_equal":
+            return 0.0, 0.0
+    return None
+
+
+def _comparison(name: str, a: Any, b: Any, atol: Any, rtol: Any, equal_nan: bool) -> Comparison | None:
+    """None for what is not plain numbers: objects, dates, masked arrays, or input that numpy will refuse."""
+    import numpy
+
+    try:
+        arrays = [numpy.asanyarray(value) for value in (a, b, atol, rtol)]
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if any(array.dtype.kind not in "biufc" or hasattr(array, "mask") for array in arrays):
+        return None
+    actual, expected, absolute, relative = arrays
+    if not absolute.size or not relative.size:
+        return None
+    code = Tolerance(float(absolute.min()), float(relative.min()))
+    # One number cannot stand in for a tolerance that differs from element to element.
+    return Comparison(name, actual, expected, code, equal_nan=equal_nan, governed=absolute.size == relative.size == 1)

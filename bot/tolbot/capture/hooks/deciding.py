@@ -1,0 +1,54 @@
+"""What several hooks need in order to pass on a comparator's own verdict."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.conversion import dense
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.statistics import aligned, mismatches
+
+
+def is_numeric(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | int | float | complex):
+        return True
+    return type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
+
+
+def is_watching(watcher: Watcher) -> bool:
+    """Dynamo may trace into a hook, and must find only the original there."""
+    return not torch.compiler.is_dynamo_compiling() and watcher.active
+
+
+def within(comparison: Comparison, tolerance: Tolerance) -> bool:
+    """An entry's own rule, for comparators whose parameters cannot express it."""
+    with unobserved():
+        operands = aligned(dense(comparison.actual), dense(comparison.expected))
+        return not mismatches(*operands, tolerance, comparison.equal_nan).any()
+
+
+def shapes_differ(comparison: Comparison, *, broadcast: bool = False) -> str | None:
+    first, second = (tuple(getattr(value, "shape", ())) for value in (comparison.actual, comparison.expected))
+    fit = broadcast and all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
+    return None if fit or first == second else f"the shapes differ: {first} and {second}"
+
+
+def observe_assertion(watcher: Watcher, comparison: Comparison, call: Callable[[Tolerance], object]) -> None:
+    """For a comparator that fails by raising. The test gets that very exception."""
+    __tracebackhide__ = True
+    raised = []
+
+    def decide(tolerance: Tolerance) -> bool:
+        __tracebackhide__ = True
+        try:
+            call(tolerance)
+        except AssertionError as error:
+            raised.append(error)
+        return not raised
+
+    if not watcher.observe(comparison, decide):
+        raise raised.pop()

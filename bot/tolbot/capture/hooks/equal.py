@@ -1,0 +1,41 @@
+"""`torch.equal` and `Tensor.equal`, hooked at the kernel as `allclose` is. No entry reaches them."""
+
+import sys
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.hooks.deciding import shapes_differ
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import Function, never_compiled, require
+
+
+def install(watcher: Watcher, stack: ExitStack) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    stack.callback(require(library, "_destroy"))
+    with warnings.catch_warnings(action="ignore"):
+        for key in {"CPU", watcher.device.spec.dispatch_key}:
+            if torch._C._dispatch_has_kernel_for_dispatch_key("aten::equal", key):
+                original = require(torch.library, "get_kernel")("aten::equal", key)
+                library.impl("equal", never_compiled(_wrap(watcher, original)), key, with_keyset=True)
+
+
+def _wrap(watcher: Watcher, original: Any) -> Function:
+    def kernel(keys: Any, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+        __tracebackhide__ = True
+        with unobserved():
+            equal = bool(original.call_boxed(keys, actual, expected))
+        # The float64 replay compares tensors of its own while the test's frame waits.
+        if not watcher.active or str(sys._getframe(1).f_globals.get("__name__")).startswith("tolbot."):
+            return equal
+        comparison = Comparison("equal", actual, expected, Tolerance(), "equal", governed=False, bitwise=True)
+        with unobserved():
+            comparison.mismatch = shapes_differ(comparison)
+        return watcher.observe(comparison, lambda _: equal)
+
+    return kernel

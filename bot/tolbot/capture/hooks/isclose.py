@@ -1,0 +1,60 @@
+"""`assert torch.isclose(a, b)`, also through `.all()`.
+
+The hook stands at the autograd key, where PyTorch takes the operator apart, so dispatch modes see what they always saw.
+"""
+
+import ast
+import sys
+import warnings
+from contextlib import ExitStack
+from types import FrameType
+
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.sites.syntax import parent, running_node
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import never_compiled, require
+
+# A mask that is kept or handed on may be changed before it is asserted.
+_KEPT = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.Lambda)
+
+
+def install(watcher: Watcher, stack: ExitStack) -> None:
+    call_kernel = require(torch.ops.aten.isclose.default, "_op_dk")
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def kernel(
+        actual: torch.Tensor, expected: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> torch.Tensor:
+        __tracebackhide__ = True
+        # Reading a verdict waits for the device, which a library's mask must not be made to do.
+        if not watcher.active or not _is_check(watcher, sys._getframe(1)) or actual.is_meta:
+            return call_kernel(key, actual, expected, rtol, atol, equal_nan)  # type: ignore[no-any-return]
+        masks: list[torch.Tensor] = []
+
+        def decide(tolerance: Tolerance) -> bool:
+            with unobserved():
+                masks.append(call_kernel(key, actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
+                return bool(masks[0].all())
+
+        comparison = Comparison("isclose", actual, expected, Tolerance(atol, rtol), "isclose", equal_nan)
+        passed = watcher.observe(comparison, decide)
+        with unobserved():
+            return masks[0].fill_(True) if passed else masks[0]
+
+    library = torch.library.Library("aten", "IMPL")
+    stack.callback(require(library, "_destroy"))
+    with warnings.catch_warnings(action="ignore"):
+        for backend in {"CPU", watcher.device.spec.dispatch_key}:
+            if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend):
+                library.impl("isclose", never_compiled(kernel), f"Autograd{backend}")
+
+
+def _is_check(watcher: Watcher, caller: FrameType) -> bool:
+    if watcher.test is None or watcher.locator.find(watcher.test.code, "isclose") is None:
+        return False
+    node = running_node(caller)
+    return node is not None and not isinstance(parent(node), _KEPT)

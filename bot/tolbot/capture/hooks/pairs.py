@@ -1,0 +1,51 @@
+"""`torch.testing.assert_close` and PyTorch's `TestCase.assertEqual`, which both compare through `Pair` classes."""
+
+import re
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.testing import _comparison
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.patching import Function, replace, require
+
+# How torch words a difference in values. Every other failure is about shape, dtype, layout or indices.
+_VALUES_DIFFER = re.compile(r"(Tensor-likes|Scalars|Quantized \S+|Sparse \w+ values) are not (close|equal)!")
+
+
+def install(watcher: Watcher, stack: ExitStack) -> None:
+    failure = require(_comparison, "ErrorMeta")
+
+    def wrap(original: Function) -> Function:
+        def compare(pair: Any) -> None:
+            __tracebackhide__ = True
+            if torch.compiler.is_dynamo_compiling() or not watcher.active:
+                return original(pair)  # type: ignore[no-any-return]
+            code = Tolerance(float(pair.atol), float(pair.rtol))
+            comparison = Comparison(
+                "assert_close", pair.actual, pair.expected, code, equal_nan=pair.equal_nan, item=pair.id
+            )
+            raised = []
+
+            def decide(tolerance: Tolerance) -> bool:
+                if tolerance is not code:
+                    pair.atol, pair.rtol = tolerance.atol, tolerance.rtol
+                try:
+                    original(pair)
+                except failure as error:
+                    raised.append(error.with_traceback(None))
+                    if not _VALUES_DIFFER.match(error.msg):
+                        comparison.mismatch = error.msg.partition("\n")[0]
+                return not raised
+
+            if not watcher.observe(comparison, decide):
+                raise raised.pop()
+            return None
+
+        return compare
+
+    for name in ("TensorLikePair", "NumberPair"):
+        replace(stack, require(_comparison, name), "compare", wrap)

@@ -1,0 +1,117 @@
+"""`pytest.approx` and unittest's `assertAlmostEqual`."""
+
+import sys
+import unittest
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.hooks.deciding import is_numeric, is_watching, observe_assertion, shapes_differ, within
+from tolbot.capture.watcher import Watcher
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import Function, replace
+
+_APPROX_ABS, _APPROX_REL, _PLACES = 1e-12, 1e-6, 7
+
+
+def install(watcher: Watcher, stack: ExitStack) -> None:
+    base: Any = type(pytest.approx(0.0)).__mro__[1]
+    for kind in base.__subclasses__():
+        if "__eq__" in vars(kind):
+            replace(stack, kind, "__eq__", lambda original: _wrap_approx(watcher, original))
+    replace(stack, unittest.TestCase, "assertAlmostEqual", lambda original: _wrap_almost_equal(watcher, original))
+
+
+def _wrap_approx(watcher: Watcher, original: Function) -> Function:
+    def __eq__(self: Any, actual: Any) -> Any:
+        __tracebackhide__ = True
+        # pytest compares each element again to explain a failure.
+        wanted = is_watching(watcher) and not str(sys._getframe(1).f_globals.get("__name__")).startswith("_pytest.")
+        comparison = _approx_comparison(self, actual) if wanted else None
+        if comparison is None:
+            return original(self, actual)
+
+        def decide(tolerance: Tolerance) -> bool:
+            __tracebackhide__ = True
+            own = tolerance is comparison.code or comparison.mismatch
+            return bool(original(self, actual)) if own else within(comparison, tolerance)
+
+        return watcher.observe(comparison, decide)
+
+    return __eq__
+
+
+def _approx_comparison(approx: Any, actual: Any) -> Comparison | None:
+    expected, limits = approx.expected, (approx.abs, approx.rel)
+    if not all(limit is None or (isinstance(limit, int | float) and limit >= 0) for limit in limits):
+        return None
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    elif isinstance(actual, torch.Tensor) and actual.requires_grad:
+        return None  # pytest refuses it.
+    operands = list(_numbers(actual, expected))
+    if len(operands) < 2:
+        return None
+    rtol = (_APPROX_REL if approx.abs is None else 0.0) if approx.rel is None else approx.rel
+    code = Tolerance(float(_APPROX_ABS if approx.abs is None else approx.abs), float(rtol))
+    comparison = Comparison("approx", operands[0], operands[1], code, "==", bool(approx.nan_ok))
+    # A number stands for every element of an array, but not of a list.
+    spread = is_numeric(actual) and is_numeric(expected) and not all(getattr(o, "shape", ()) for o in operands)
+    comparison.mismatch = None if spread else shapes_differ(comparison)
+    comparison.governed = _is_float(operands[0])
+    return comparison
+
+
+def _numbers(*values: Any) -> Iterator[Any]:
+    for value in values:
+        if is_numeric(value) and not isinstance(value, bool):
+            yield value
+        elif isinstance(value, list | tuple) and value and find_spec("numpy") and all(map(_is_real, value)):
+            import numpy
+
+            with unobserved():
+                yield numpy.array([item if isinstance(item, int) else float(item) for item in value])
+
+
+def _is_real(value: Any) -> bool:
+    """Booleans are compared exactly, and so is a list that holds one."""
+    if type(value) is int:
+        return abs(value) < 2**53
+    return (
+        is_numeric(value) and not getattr(value, "shape", ()) and "float" in str(getattr(value, "dtype", type(value)))
+    )
+
+
+def _is_float(value: Any) -> bool:
+    return Comparison("", value, value, Tolerance()).inexact
+
+
+def _wrap_almost_equal(watcher: Watcher, original: Function) -> Function:
+    def assertAlmostEqual(
+        self: Any, first: Any, second: Any, places: Any = None, msg: Any = None, delta: Any = None
+    ) -> None:
+        __tracebackhide__ = True
+        plain = is_numeric(first) and is_numeric(second) and (delta is None or (places is None and _is_real(delta)))
+        if not is_watching(watcher) or not plain or not isinstance(places, int | None):
+            return original(self, first, second, places, msg, delta)  # type: ignore[no-any-return]
+        atol = float(f"5e{-1 - (_PLACES if places is None else places)}") if delta is None else float(delta)
+        comparison = Comparison("assertAlmostEqual", first, second, Tolerance(atol))
+
+        def call(tolerance: Tolerance) -> None:
+            __tracebackhide__ = True
+            if tolerance is comparison.code:
+                original(self, first, second, places, msg, delta)
+            else:
+                size = float(abs(second))
+                limit = tolerance.atol + (tolerance.rtol * size if size < float("inf") else 0.0)
+                original(self, first, second, None, msg, limit)
+
+        return observe_assertion(watcher, comparison, call)
+
+    return assertAlmostEqual

@@ -1,0 +1,169 @@
+"""Turns the outcomes of one test's comparisons into the checks of a results file."""
+
+import hashlib
+import math
+import sys
+from collections.abc import Collection
+
+import torch
+from msgspec.structs import replace
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.watcher import Outcome
+from tolbot.model.checks import Check, CheckKey
+from tolbot.model.entries import Tolerance
+from tolbot.model.stats import Stats, figure
+from tolbot.numerics.criteria import criterion_of
+from tolbot.tensors import statistics
+from tolbot.tensors.chunks import digest
+from tolbot.tensors.conversion import as_tensor, dtype_name
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.picture import draw
+
+Digests = tuple[str, str]
+
+
+class Recorder:
+    def __init__(self, *, hash_all: bool = False, pictures: bool = True, also: Collection[Tolerance] = ()) -> None:
+        """`also` are tolerances that the figures should be able to judge, such as the base's."""
+        self.checks: dict[CheckKey, Check] = {}
+        # With `hash_all`: a hash of each side over every call of a check.
+        self.trails: dict[CheckKey, Digests] = {}
+        self._hash_all = hash_all
+        self._pictures = pictures
+        self._also = also
+
+    def __call__(self, outcome: Outcome) -> None:
+        comparison, (tolerance, entry, _) = outcome.comparison, outcome.resolution
+        check = Check(
+            name=outcome.name,
+            comparator=comparison.comparator,
+            file=outcome.site.file,
+            line=outcome.site.line,
+            dtype=outcome.dtype,
+            device=outcome.device,
+            mode=outcome.mode,
+            passed=outcome.passed,
+            tolerance=_storable(tolerance),
+            origin="entry" if entry else "code",
+            replaced=None if tolerance is comparison.code else _storable(comparison.code),
+            exact=_why_exact(comparison, tolerance),
+            governed=outcome.governed,
+            discarded=outcome.site.discarded,
+        )
+        if bound := comparison.bound:
+            check.bound, check.limit = bound.words, bound.limit
+            check.numbers = {criterion_of(check).component: bound.number} if bound.number else {}
+        if not comparison.mismatch and (self._hash_all or not (comparison.bitwise and check.passed)):
+            with unobserved():
+                self._measure(check, comparison)
+        earlier = self.checks.get(check.key)
+        self.checks[check.key] = _merged(earlier, check) if earlier else check
+
+    def _measure(self, check: Check, comparison: Comparison) -> None:
+        operands = values_of(comparison)
+        if operands is None:
+            return
+        rtols = [t.rtol for t in (check.tolerance, check.code, *self._also)][:16]
+        measured, limit = operands, check.tolerance
+        if ratio := comparison.ratio:
+            measured = statistics.aligned(operands[0], as_tensor(comparison.golden))
+            limit = _storable(Tolerance(ratio.element_limit(limit.multiplier or 0.0)))
+        stats = check.stats = statistics.measure(*measured, rtols)
+        if ratio:
+            stats.ref_rmse, stats.ref_max_abs = (_finite(error) for error in (ratio.ref_rmse, ratio.ref_max_abs))
+            stats.needed_multiplier, stats.cosine = figure(ratio.needed), ratio.cosine
+        if not check.passed:
+            statistics.count_mismatches(stats, *measured, limit, comparison.equal_nan)
+            if self._pictures and stats.total:
+                stats.picture = draw(*measured, limit, comparison.equal_nan)
+        if self._hash_all or not check.passed:
+            # A bound's second operand is zero, which must not pass for a golden value.
+            check.digests = digest(operands[0]), digest(operands[0 if comparison.bound else 1])
+            self.trails[check.key] = _chained(self.trails.get(check.key), check.digests)
+
+
+def values_of(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Both operands as plain tensors, or None where they hold no values to read, as on the meta device."""
+    try:
+        operands = [as_tensor(comparison.actual), as_tensor(comparison.expected)]
+        same_layout = operands[0].layout == operands[1].layout
+        actual, expected = (_plain(operand, same_layout) for operand in operands)
+        if any(t.is_meta or (t.numel() and not t.data_ptr()) for t in (actual, expected)):
+            return None
+        return statistics.aligned(actual, expected)
+    except (RuntimeError, TypeError, OverflowError):
+        return None
+
+
+def _plain(tensor: torch.Tensor, same_layout: bool) -> torch.Tensor:
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout == torch.strided:
+        return tensor
+    if not same_layout or tensor.is_mkldnn:
+        return tensor.to_dense()
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def _why_exact(comparison: Comparison, tolerance: Tolerance) -> str | None:
+    if comparison.mismatch:
+        return comparison.mismatch
+    if not comparison.inexact:
+        return f"{dtype_name(comparison.actual)} values are compared exactly"
+    bitwise = comparison.bitwise or (comparison.governed and tolerance == Tolerance())
+    return "the comparison is bitwise" if bitwise else None
+
+
+def _finite(error: float) -> float:
+    return error if math.isfinite(error) else sys.float_info.max
+
+
+def _storable(tolerance: Tolerance) -> Tolerance:
+    """Tests switch a component off with infinity, which JSON lacks."""
+    if 0 <= tolerance.atol < math.inf and 0 <= tolerance.rtol < math.inf:
+        return tolerance
+    atol, rtol = (min(v, sys.float_info.max) if v > 0 else 0.0 for v in (tolerance.atol, tolerance.rtol))
+    return Tolerance(atol, rtol)
+
+
+def _chained(earlier: Digests | None, later: Digests) -> Digests:
+    if earlier is None:
+        return later
+    first, second = (hashlib.sha256((a + b).encode()).hexdigest()[:16] for a, b in zip(earlier, later, strict=True))
+    return first, second
+
+
+def _merged(earlier: Check, later: Check) -> Check:
+    """A loop keeps the figures of its worst iteration, and the hashes of the first that failed."""
+    worst = replace(max(earlier, later, key=_badness), calls=earlier.calls + 1)
+    if earlier.stats and later.stats and worst.stats:
+        worst.stats = _with_maxima(worst.stats, earlier.stats, later.stats)
+    if not earlier.passed:
+        worst.digests = earlier.digests
+    elif later.passed and later.digests:
+        worst.digests = _chained(earlier.digests, later.digests)
+    return worst
+
+
+def _badness(check: Check) -> tuple[bool, bool, bool, float, float]:
+    stats = check.stats
+    if stats is None:
+        return not check.passed, not check.passed, False, -1.0, -1.0
+    need = criterion_of(check).need(stats, check.tolerance)
+    return not check.passed, False, stats.nonfinite > 0, need.plain if need else 0.0, stats.max_abs
+
+
+def _with_maxima(worst: Stats, *both: Stats) -> Stats:
+    """A tolerance passes the loop only if it passes every iteration."""
+    absolute = max(both, key=lambda stats: stats.max_abs)
+    relative = max(both, key=lambda stats: float(stats.max_rel))
+    return replace(
+        worst,
+        max_abs=absolute.max_abs,
+        abs_at=absolute.abs_at,
+        max_rel=relative.max_rel,
+        rel_at=relative.rel_at,
+        expected_max=max(stats.expected_max for stats in both),
+        needs=[(rtol, max(stats.needed_atol(rtol)[1] for stats in both)) for rtol, _ in worst.needs],
+    )

@@ -1,0 +1,96 @@
+"""A check's name: the callee and its operands, without tolerances or messages."""
+
+import ast
+import re
+from copy import deepcopy
+from types import CodeType
+
+from tolbot.capture.sites.inequalities import ordered_sides
+from tolbot.capture.sites.syntax import callee, enclosing_function
+
+MAX_OPERAND = 120
+# A helper may take a whole configuration. Operands after the second are named only while they fit in this.
+MAX_OPERANDS = 60
+_NOT_AN_OPERAND = re.compile(
+    r"(^|_)([ar]?tols?|tolerances?|eps|epsilon|prec\d*|precision|decimals?|places|delta|threshold|multiplier"
+    r"|msg|message|equal_nan|verbose)(_|$)|^(check|exact)_",
+    re.IGNORECASE,
+)
+_COMPARES = re.compile(r"assert|close", re.IGNORECASE)
+_MODULES = re.compile(r"(torch|th|np|numpy|ma)$")
+
+
+def call_name(call: ast.Call, called: CodeType | None) -> str:
+    """`called` is the helper that the call entered, or None if it is the comparator itself."""
+    name = callee(call) or ast.unparse(call.func)
+    keywords = [k for k in call.keywords if k.arg and not _NOT_AN_OPERAND.search(k.arg)]
+    if called is None:
+        operands = [*_receiver(call), *call.args, *(keyword.value for keyword in keywords)]
+        return f"{name}({', '.join(map(text_of, operands[: 2 + _takes_a_test_case(call)]))})"
+    parameters = parameters_filled(call, called) + [""] * len(call.args)
+    positional = [
+        argument
+        for argument, parameter in zip(call.args, parameters, strict=False)
+        if not _NOT_AN_OPERAND.search(parameter or getattr(argument, "id", ""))
+    ]
+    named = [keyword.value for keyword in keywords if not isinstance(keyword.value, ast.Constant)]
+    texts = [text_of(operand) for operand in (*positional, *named)]
+    fit = sum(index < 2 or len(", ".join(texts[: index + 1])) <= MAX_OPERANDS for index in range(len(texts)))
+    return f"{name}({', '.join(texts if fit == len(texts) else [*texts[:fit], '...'])})"
+
+
+def is_method(code: CodeType) -> bool:
+    return code.co_qualname.split(".")[-2:-1] not in ([], ["<locals>"])
+
+
+def parameters_filled(call: ast.Call, called: CodeType) -> list[str]:
+    """Those that the call's arguments go to, in order. A plain function is handed even one named `self`."""
+    bound = is_method(called) or ast.unparse(call.func).startswith(("self.", "cls."))
+    return [name for name in called.co_varnames[: called.co_argcount] if not (bound and name in ("self", "cls"))]
+
+
+def as_call(node: ast.AST | None) -> ast.AST | None:
+    """`x == approx(y, rel=r)` reads as `approx(x, y)`, and `err < tol` or `assertLess(err, tol)` as `bound(err)`."""
+    if node and (sides := ordered_sides(node)):
+        return ast.copy_location(ast.Call(ast.Name("bound"), [sides[0]], []), node)
+    if not isinstance(node, ast.Compare):
+        return node
+    operands = sorted((node.left, node.comparators[0]), key=lambda side: callee(side) == "approx")
+    plain = [_Unwrapping().visit(deepcopy(operand)) for operand in operands]
+    return ast.copy_location(ast.Call(ast.Name("approx"), plain, []), node)
+
+
+class _Unwrapping(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return node.args[0] if callee(node) == "approx" and node.args else self.generic_visit(node)
+
+
+def operand_texts(call: ast.Call) -> tuple[str, str] | None:
+    operands = [*_receiver(call), *call.args, *(keyword.value for keyword in call.keywords)]
+    operands = operands[_takes_a_test_case(call) :]
+    return (text_of(operands[0]), text_of(operands[1])) if len(operands) > 1 else None
+
+
+def is_one_of_several(call: ast.Call) -> bool:
+    """Whether the helper that makes this call compares other operands too, so that its own name says too little."""
+    calls = (node for node in ast.walk(enclosing_function(call)) if isinstance(node, ast.Call))
+    compared = {operand_texts(other) for other in calls if other is call or _COMPARES.search(callee(other))}
+    return len(compared - {None}) > 1
+
+
+def text_of(node: ast.AST) -> str:
+    text = ast.unparse(node)
+    return text if len(text) <= MAX_OPERAND else text[: MAX_OPERAND - 3] + "..."
+
+
+def _takes_a_test_case(call: ast.Call) -> bool:
+    """As in `compare(self, a, b)`, where the operands come second and third."""
+    return len(call.args) > 2 and ast.unparse(call.args[0]) in ("self", "cls", "None")
+
+
+def _receiver(call: ast.Call) -> list[ast.expr]:
+    """The tensor in `tensor.allclose(other)`."""
+    match call.func:
+        case ast.Attribute(owner, "allclose" | "isclose" | "equal") if not _MODULES.fullmatch(ast.unparse(owner)):
+            return [owner]
+    return []

@@ -1,0 +1,129 @@
+"""Follows a tolerance back through variables, arguments and parameter lists, to the number that a person would edit."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from tolbot.capture.sites.check_names import parameters_filled
+from tolbot.capture.sites.origins import Origins
+from tolbot.capture.sites.syntax import callee, enclosing_function, node_at, parent
+from tolbot.model.spans import SourceSpan
+
+_MOST_CALLERS, _MOST_STEPS = 4, 8
+# The code and the running instruction of a frame, then of its callers in test code. Equal code may be of two files.
+Calls = tuple[tuple[CodeType, int, str], ...]
+
+
+def find_number(expression: ast.expr, value: float, frame: FrameType, origins: Origins) -> SourceSpan | None:
+    """The one literal of this value that the expression, running in `frame`, can come from."""
+    calls: list[tuple[CodeType, int, str]] = []
+    caller: FrameType | None = frame
+    while caller and len(calls) <= _MOST_CALLERS and (not calls or origins.is_test_file(caller.f_code.co_filename)):
+        calls.append((caller.f_code, caller.f_lasti, caller.f_code.co_filename))
+        caller = caller.f_back
+    return _find(expression, value, tuple(calls), origins)
+
+
+def span_of(node: ast.expr, filename: str, origins: Origins) -> SourceSpan:
+    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    on_one_line = linecache.getline(filename, start[0]).encode()[start[1] : end[1]].decode(errors="replace")
+    return SourceSpan(origins.relative(filename), start, end, on_one_line if start[0] == end[0] else ast.unparse(node))
+
+
+@lru_cache(maxsize=4096)
+def _find(expression: ast.expr, value: float, calls: Calls, origins: Origins) -> SourceSpan | None:
+    found = {(node, file) for node, file in _sources(expression, calls, _MOST_STEPS) if node.value == value}
+    return span_of(*found.pop(), origins) if len(found) == 1 else None
+
+
+def _sources(node: ast.AST, calls: Calls, steps: int) -> Iterator[tuple[ast.Constant, str]]:
+    """Only through what passes a number on unchanged: choices and containers, and no arithmetic."""
+    match node:
+        case ast.Constant(int() | float() as value) if not isinstance(value, bool):
+            yield node, calls[0][2]
+        case ast.Name() if steps:
+            for source, its_calls in _bindings(node, calls):
+                yield from _sources(source, its_calls, steps - 1)
+        case _:
+            for choice in _choices(node):
+                yield from _sources(choice, calls, steps)
+
+
+def _choices(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.IfExp(body=body, orelse=orelse):
+            return [body, orelse]
+        case ast.Dict(values=items) | ast.BoolOp(values=items) | ast.Tuple(items) | ast.List(items):
+            return items
+        case ast.Subscript(container) | ast.Starred(container):
+            return [container]
+        case ast.Call(ast.Attribute(container, "get"), arguments):
+            return [container, *arguments[1:]]
+        case ast.Call(args=arguments, keywords=keywords) if callee(node) in ("dict", "param", "float"):
+            return [*arguments, *(keyword.value for keyword in keywords)]
+    return []
+
+
+def _bindings(name: ast.Name, calls: Calls) -> list[tuple[ast.expr, Calls]]:
+    """What the variable may have been given: in its function, as an argument, or else in its module."""
+    function = enclosing_function(name)
+    found = [(value, calls) for value in _assigned(name.id, list(ast.walk(function)))]
+    if isinstance(function, ast.FunctionDef) and name.id in (
+        a.arg for a in ast.walk(function.args) if type(a) is ast.arg
+    ):
+        return found + _arguments(name.id, function, calls)
+    module = function
+    while outer := parent(module):
+        module = outer
+    return found or [(value, calls) for value in _assigned(name.id, list(ast.iter_child_nodes(module)))]
+
+
+def _assigned(name: str, nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    for node in nodes:
+        match node:
+            case ast.Assign(targets, value) if any(_binds(target, name) for target in targets):
+                yield _own_part(name, targets[0], value)
+            case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value) if _binds(target, name):
+                yield value
+
+
+def _binds(target: ast.expr, name: str) -> bool:
+    return any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in ast.walk(target))
+
+
+def _own_part(name: str, target: ast.expr, value: ast.expr) -> ast.expr:
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+        return next((part for one, part in zip(target.elts, value.elts, strict=True) if _binds(one, name)), value)
+    return value
+
+
+def _arguments(name: str, function: ast.FunctionDef, calls: Calls) -> list[tuple[ast.expr, Calls]]:
+    """The caller's argument, else the parameter lists that name it, else its default."""
+    call = node_at(*calls[1][:2]) if len(calls) > 1 else None
+    if isinstance(call, ast.Call):
+        given = dict(zip(parameters_filled(call, calls[0][0]), call.args, strict=False))
+        given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
+        if name in given:
+            return [(given[name], calls[1:])]
+        if "" in given or any(isinstance(argument, ast.Starred) for argument in call.args):
+            return []
+    lists = (mark for mark in function.decorator_list if isinstance(mark, ast.Call) and callee(mark) == "parametrize")
+    listed = [value for mark in lists if len(mark.args) > 1 for value in _column(name, *mark.args[:2])]
+    parameters = function.args
+    defaults = [
+        *zip((*parameters.posonlyargs, *parameters.args)[::-1], parameters.defaults[::-1], strict=False),
+        *zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True),
+    ]
+    return [(value, calls) for value in listed or (d for p, d in defaults if d and p.arg == name)]
+
+
+def _column(name: str, header: ast.expr, rows: ast.expr) -> list[ast.expr]:
+    texts = (str(node.value) for node in ast.walk(header) if isinstance(node, ast.Constant))
+    names = ",".join(texts).replace(" ", "").split(",")
+    if name not in names:
+        return []
+    if len(names) == 1 or not isinstance(rows, ast.List | ast.Tuple):
+        return [rows]
+    return [cells[names.index(name)] for cells in map(_choices, rows.elts) if len(cells) >= len(names)]

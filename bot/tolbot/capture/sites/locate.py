@@ -1,0 +1,158 @@
+"""Walks from a comparator up to the test, to find the check that a comparison belongs to."""
+
+import ast
+import re
+import sys
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from tolbot.capture.sites import check_names
+from tolbot.capture.sites.origins import Origin, Origins
+from tolbot.capture.sites.roles import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
+from tolbot.capture.sites.syntax import callee, running_node
+
+_COMPREHENSION = re.compile(r"<(genexpr|listcomp|dictcomp|setcomp)>")
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One path through test code to a comparator."""
+
+    name: str
+    file: str
+    line: int
+    # The operands as written, in the comparator's order.
+    sides: tuple[str, str]
+    discarded: bool
+    # The test function and the helpers between it and the comparator.
+    functions: tuple[CodeType, ...]
+    # (frame, variable) for each `with variable:` around it. These may hold `pytest.raises` in some tests only.
+    managers: tuple[tuple[int, str], ...]
+
+
+class Locator:
+    def __init__(self, origins: Origins) -> None:
+        self.origins = origins
+        # The file of the last library frame that kept a comparison from being a check.
+        self.blocked_by: str | None = None
+        self._sites: dict[tuple[object, ...], tuple[Site | None, list[CodeType]]] = {}
+
+    def find(self, test: CodeType | None, returns: str | None) -> Site | None:
+        """`returns` is the name of a comparator that returns its verdict; None for one that raises."""
+        frames = self._frames(test)
+        if not frames:
+            return None
+        key = (returns, *((id(frame.f_code), frame.f_lasti) for frame in frames))
+        if key not in self._sites:
+            # Holding the code objects keeps their ids from being reused.
+            self._sites[key] = self._site(frames, returns), [frame.f_code for frame in frames]
+        site = self._sites[key][0]
+        if site and any(_expects_failure(frames[index], name) for index, name in site.managers):
+            return None
+        return site
+
+    def _frames(self, test: CodeType | None) -> list[FrameType]:
+        """From the comparator's caller out to the test, or nothing unless all of them are test code."""
+        stack: list[tuple[FrameType, Origin]] = []
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            stack.append((frame, Origin.TEST if frame.f_code is test else self.origins.of(frame)))
+            if frame.f_code is test:
+                break
+            frame = frame.f_back
+        else:
+            stack = _up_to_outermost_test_frame(stack, test)
+        for frame, origin in stack:
+            if origin in (Origin.LIBRARY, Origin.RUNNER):
+                self.blocked_by = frame.f_code.co_filename
+                return []
+        return [frame for frame, origin in stack if origin is Origin.TEST]
+
+    def _site(self, frames: list[FrameType], returns: str | None) -> Site | None:
+        nodes = [running_node(frame) for frame in frames]
+        if any(node and failure_is_caught(node) for node in nodes):
+            return None
+        if returns:
+            nodes[0] = _call_to(returns, nodes[0], frames[0])
+        # A comprehension's own frame already points into the source of the frame that runs it.
+        steps = [
+            step
+            for index, step in enumerate(zip(frames, nodes, strict=True))
+            if not (index and _COMPREHENSION.fullmatch(frames[index - 1].f_code.co_name))
+        ]
+        role = _role([node for _, node in steps]) if returns else Role.ASSERTED
+        if role is Role.OTHER:
+            return None
+        steps[0] = steps[0][0], check_names.as_call(steps[0][1])
+        outer, _ = steps[-1]
+        calls = [node for _, node in steps if isinstance(node, ast.Call)]
+        return Site(
+            name=_name(steps),
+            file=self.origins.relative(outer.f_code.co_filename),
+            line=getattr(steps[-1][1], "lineno", None) or outer.f_lineno or 0,
+            sides=_sides(calls, [frame for frame, node in steps if isinstance(node, ast.Call)]),
+            discarded=role is Role.DISCARDED,
+            functions=tuple(frame.f_code for frame in frames),
+            managers=tuple(
+                (index, manager.id)
+                for index, node in enumerate(nodes)
+                for manager in (context_managers(node) if node else ())
+                if isinstance(manager, ast.Name)
+            ),
+        )
+
+
+def _up_to_outermost_test_frame(
+    stack: list[tuple[FrameType, Origin]], test: CodeType | None
+) -> list[tuple[FrameType, Origin]]:
+    """For fixtures, threads, and tests behind a decorator that hides them."""
+    end = next((i for i, (_, origin) in enumerate(stack) if origin is Origin.RUNNER), len(stack))
+    in_tests = [i for i in range(end) if stack[i][1] is Origin.TEST]
+    in_file = [i for i in in_tests if test and stack[i][0].f_code.co_filename == test.co_filename]
+    own = [i for i in in_tests if not str(stack[i][0].f_globals.get("__name__")).startswith("torch.")]
+    return stack[: max(in_file or own or in_tests, default=-1) + 1]
+
+
+def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST | None:
+    """None unless the frame calls the comparator itself: TorchScript and C++ call it without a frame of their own."""
+    if comparator in ("==", "<"):
+        wanted = isinstance(node, ast.Compare) and (comparator == "<" or all(type(op) is ast.Eq for op in node.ops))
+        return node if wanted else None
+    if isinstance(node, ast.Assert):  # Older pytest gives all of a rewritten assertion one position.
+        calls = [inner for inner in ast.walk(node.test) if callee(inner) == comparator]
+        return calls[0] if calls and len({role_of(call) for call in calls}) == 1 else None
+    if not isinstance(node, ast.Call):
+        return node
+    name = callee(node)
+    target = frame.f_locals.get(name, frame.f_globals.get(name))
+    known = name == comparator or getattr(getattr(target, "func", target), "__name__", None) == comparator
+    return node if known else None
+
+
+def _role(nodes: list[ast.AST | None]) -> Role:
+    roles = (role_of(node) if node else Role.OTHER for node in nodes)
+    return next((role for role in roles if role is not Role.RETURNED), Role.DISCARDED)
+
+
+def _name(steps: list[tuple[FrameType, ast.AST | None]]) -> str:
+    parts = []
+    for index, (_, node) in enumerate(steps):
+        called = steps[index - 1][0].f_code if index else None
+        if isinstance(node, ast.Call) and (index == len(steps) - 1 or check_names.is_one_of_several(node)):
+            parts.append(check_names.call_name(node, called))
+    return " > ".join(reversed(parts)) or f"comparison in {steps[0][0].f_code.co_name}"
+
+
+def _sides(calls: list[ast.Call], frames: list[FrameType]) -> tuple[str, str]:
+    """Follows each operand out through the helpers that received it as a parameter."""
+    sides = list((calls and check_names.operand_texts(calls[0])) or ("the first operand", "the second operand"))
+    for helper, call in zip(frames, calls[1:], strict=False):
+        parameters = check_names.parameters_filled(call, helper.f_code)
+        given = dict(zip(parameters, call.args, strict=False)) | {k.arg or "": k.value for k in call.keywords}
+        sides = [check_names.text_of(given[side]) if side in given else side for side in sides]
+    return sides[0], sides[1]
+
+
+def _expects_failure(frame: FrameType, variable: str) -> bool:
+    manager = frame.f_locals.get(variable, frame.f_globals.get(variable))
+    return EXPECTS_FAILURE.search(type(manager).__name__) is not None

@@ -1,0 +1,100 @@
+"""Tells test code from library code."""
+
+import re
+import sysconfig
+from collections.abc import Sequence
+from enum import Enum, auto
+from fnmatch import fnmatch
+from pathlib import Path
+from types import CodeType, FrameType
+
+from tolbot.tensors.internals.late import HOOK_FILE
+
+_TEST_FOLDER = re.compile(r"_?(unit_?)?(tests?|testing)(_?(utils?|helpers?))?")
+_TEST_MODULE = re.compile(r"conftest|_?tests?(_.*|utils?|helpers?|case)?|.*_tests?|_?testing(_.*)?")
+# Counts only beside the tests: inside a package, a module of this name is the library's.
+_HELPER_MODULE = re.compile(r"(.*_)?(helpers?|asserts?|assertions?)")
+_COMPARATOR_MODULE = re.compile(
+    r"tolbot(\..*)?|torch\.(testing\._comparison|_tensor|_ops|overrides|_compile|utils\._device)"
+    r"|numpy\.(_?core\.numeric|testing\..*)"
+)
+_WRAPPER_MODULE = re.compile(
+    r"contextlib|functools|unittest\.mock|torch\.(utils\._contextlib|amp\.autocast_mode|utils\._pytree)"
+)
+_OVERRIDES = ("__torch_function__", "__torch_dispatch__", "__array_function__")
+
+
+class Origin(Enum):
+    TEST = auto()
+    LIBRARY = auto()
+    COMPARATOR = auto()
+    WRAPPER = auto()  # Passes a call through unchanged, as `torch.no_grad()` does.
+    RUNNER = auto()
+
+
+class Origins:
+    def __init__(self, root: Path, helpers: Sequence[str]) -> None:
+        self.root = root
+        self._helpers = helpers
+        self._test_files: set[str] = set()
+        self._known: dict[str, Origin] = {HOOK_FILE: Origin.COMPARATOR}
+        self._declared: dict[tuple[str, int], Origin] = {}
+
+    def declare(self, code: CodeType, origin: Origin) -> None:
+        """For one function and those nested in it, whatever the rest of its file is."""
+        self._declared[code.co_filename, code.co_firstlineno] = origin
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                self.declare(constant, origin)
+
+    def is_test_file(self, filename: str) -> bool:
+        return self._known.get(filename) is Origin.TEST or filename in self._test_files
+
+    def add_test_file(self, filename: str) -> None:
+        if filename not in self._test_files:
+            self._test_files.add(filename)
+            self._known.pop(filename, None)
+
+    def of(self, frame: FrameType) -> Origin:
+        code = frame.f_code
+        if code.co_name in _OVERRIDES:
+            return Origin.COMPARATOR
+        origin = self._declared.get((code.co_filename, code.co_firstlineno)) or self._known.get(code.co_filename)
+        if origin is None:
+            origin = self._known[code.co_filename] = self._classify(code.co_filename, frame.f_globals.get("__name__"))
+        if origin is Origin.TEST and code.co_name == "assertEqual" and _in_torch(frame):
+            return Origin.COMPARATOR
+        return origin
+
+    def relative(self, filename: str) -> str:
+        """For reports: from the project's root, or from the installed package's name on."""
+        installed = re.split(r"[/\\](?:site|dist)-packages[/\\]", filename)
+        path = Path(installed[-1])
+        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+
+    def _classify(self, filename: str, module: object) -> Origin:
+        name = module if isinstance(module, str) else ""
+        if name.startswith(("_pytest.", "pluggy.")):
+            return Origin.RUNNER
+        if _COMPARATOR_MODULE.fullmatch(name):
+            return Origin.COMPARATOR
+        if _WRAPPER_MODULE.fullmatch(name):
+            return Origin.WRAPPER
+        return Origin.TEST if filename in self._test_files or self._is_test_code(filename, name) else Origin.LIBRARY
+
+    def _is_test_code(self, filename: str, module: str) -> bool:
+        path = Path(self.relative(filename))
+        for helper in self._helpers:
+            within = helper.replace("\\", "/").removeprefix("./").rstrip("/")
+            if f"{module}.".startswith(f"{helper}.") or any(fnmatch(str(p), within) for p in (path, *path.parents)):
+                return True
+        if path.is_absolute() and path.is_relative_to(sysconfig.get_path("stdlib")):
+            return False
+        folders = module.split(".")[:-1] if path.is_absolute() else path.parts[:-1] or (self.root.name,)
+        if _TEST_MODULE.fullmatch(path.stem) or any(map(_TEST_FOLDER.fullmatch, folders)):
+            return True
+        return "." not in module and _HELPER_MODULE.fullmatch(path.stem) is not None
+
+
+def _in_torch(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.testing.")

@@ -1,0 +1,120 @@
+"""What the code around a comparison does with its outcome."""
+
+import ast
+import re
+from enum import Enum, auto
+
+from tolbot.capture.sites.syntax import ancestors, callee, enclosing_function, parent
+
+EXPECTS_FAILURE = re.compile(r"raises|suppress|expect\w*(fail|error|exception)", re.IGNORECASE)
+_CATCHES_ASSERTIONS = re.compile(r"\b(AssertionError|Exception|BaseException|failureException)\b")
+
+
+class Role(Enum):
+    ASSERTED = auto()  # The test fails if the operands are not close.
+    RETURNED = auto()  # The caller decides.
+    DISCARDED = auto()
+    OTHER = auto()  # Negated, or control flow.
+
+
+def role_of(node: ast.AST, close: bool = True) -> Role:
+    """The role of an expression that is true when the operands are close, or with `close` false when they aren't."""
+    outer = parent(node)
+    match outer:
+        case ast.UnaryOp(op=ast.Not()):
+            return role_of(outer, not close)
+        case ast.BoolOp(op, values) if isinstance(op, ast.And) == close or node is values[-1]:
+            return role_of(outer, close)
+        case ast.Compare(left, [ast.Is() | ast.Eq()], [ast.Constant(bool(value))]) if left is node:
+            return role_of(outer, close == value)
+        case ast.GeneratorExp(element) | ast.ListComp(element) if element is node:
+            around = parent(outer)
+            joined = around is not None and callee(around) == ("all" if close else "any")
+            return role_of(around, close) if around and joined else Role.OTHER
+        case ast.Attribute(attr="all" | "item") if close and isinstance(call := parent(outer), ast.Call):
+            return Role.OTHER if call.args or call.keywords else role_of(call, close)
+        case ast.Call(args=[first, *_]) if first is node:
+            return _role_as_argument(outer, close)
+        case ast.Assert(test) if test is node and close:
+            return Role.ASSERTED
+        case ast.Return() | ast.Lambda() if close:
+            return Role.RETURNED
+        case ast.Expr():
+            return Role.DISCARDED
+        case ast.If(test) if test is node:
+            return _role_as_condition(outer, close)
+        case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
+            return _role_as_variable(outer, name, close)
+        case ast.NamedExpr():
+            return role_of(outer, close)
+    return Role.OTHER
+
+
+def _role_as_argument(call: ast.Call, close: bool) -> Role:
+    name = callee(call)
+    if name == "bool" or (name == "all" and close and len(call.args) == 1 and not call.keywords):
+        return role_of(call, close)
+    return Role.ASSERTED if name in (("assertTrue", "assert_") if close else ("assertFalse",)) else Role.OTHER
+
+
+def _role_as_condition(branch: ast.If, close: bool) -> Role:
+    when_apart = branch.orelse if close else branch.body
+    if close and not when_apart and isinstance(branch.body[-1], ast.Return):
+        block = getattr(parent(branch), "body", [])
+        when_apart = block[block.index(branch) + 1 :] if branch in block else []
+    match when_apart:
+        case [*_, ast.Return(ast.Constant(False))]:
+            return Role.RETURNED
+    return Role.ASSERTED if _ends_in_failure(when_apart) else Role.OTHER
+
+
+def _role_as_variable(assignment: ast.stmt, name: str, close: bool) -> Role:
+    later = sorted(
+        (
+            node
+            for node in ast.walk(enclosing_function(assignment))
+            if isinstance(node, ast.Name) and node.id == name and node.lineno > (assignment.end_lineno or 0)
+        ),
+        key=lambda node: (node.lineno, isinstance(node.ctx, ast.Store)),
+    )
+    roles = set()
+    for use in later:
+        if isinstance(use.ctx, ast.Store):
+            break
+        roles.add(role_of(use, close))
+    return next((role for role in (Role.ASSERTED, Role.RETURNED) if role in roles), Role.OTHER)
+
+
+def _ends_in_failure(block: list[ast.stmt]) -> bool:
+    match block[-1:]:
+        case [ast.Raise(exception)]:
+            return exception is None or "skip" not in (callee(exception) or ast.unparse(exception)).lower()
+        case [ast.Assert(ast.Constant(value))]:
+            return not value
+        case [ast.Expr(call)]:
+            return callee(call) == "fail"
+        case [ast.If(body=body, orelse=orelse)]:
+            return _ends_in_failure(body) and _ends_in_failure(orelse)
+    return False
+
+
+def failure_is_caught(node: ast.AST) -> bool:
+    """Whether the node stands under `pytest.raises` or the like, or in a `try` that swallows a failed assertion."""
+    if any(EXPECTS_FAILURE.search(_called_names(manager)) for manager in context_managers(node)):
+        return True
+    return any(
+        (handler.type is None or _CATCHES_ASSERTIONS.search(ast.unparse(handler.type)))
+        and not _ends_in_failure(handler.body)
+        for outer, child in ancestors(node)
+        if isinstance(outer, ast.Try | ast.TryStar) and child in outer.body
+        for handler in outer.handlers
+    )
+
+
+def context_managers(node: ast.AST) -> list[ast.expr]:
+    withs = (outer for outer, child in ancestors(node) if isinstance(outer, ast.With) and child in outer.body)
+    return [item.context_expr for outer in withs for item in outer.items]
+
+
+def _called_names(expression: ast.expr) -> str:
+    return " ".join(callee(node) for node in ast.walk(expression))

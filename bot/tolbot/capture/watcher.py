@@ -1,0 +1,146 @@
+"""Stands between the hooks and the running test: names each check and gives it its tolerance."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from types import CodeType
+
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.capture.sites.locate import Locator, Site
+from tolbot.devices.base import Device
+from tolbot.devices.select import mode_in_force
+from tolbot.model.checks import CheckKey
+from tolbot.model.entries import Mode, Scope, Tolerance
+from tolbot.model.errors import TolbotError
+from tolbot.model.results import Metric
+from tolbot.model.tolerances import Resolution, Tolerances
+
+
+@dataclass
+class Outcome:
+    """One comparison that was a check."""
+
+    comparison: Comparison
+    site: Site
+    name: str
+    dtype: str | None
+    device: str
+    mode: Mode
+    governed: bool
+    resolution: Resolution
+    passed: bool = False
+
+    @property
+    def key(self) -> CheckKey:
+        return self.name, self.dtype, self.device, self.mode
+
+
+@dataclass
+class WatchedTest:
+    id: str
+    code: CodeType | None
+    # An entry that made an expected failure pass would change the test's outcome.
+    expects_failure: bool = False
+    listeners: list[Callable[[Outcome], None]] = field(default_factory=list)
+    # Replays only: tolerances to use in place of those in force, and whether a failing check lets the test go on.
+    overrides: Mapping[CheckKey, Tolerance] = field(default_factory=dict)
+    go_on: bool = False
+    allocations: int = 0
+    # What the test helpers report.
+    metrics: list[Metric] = field(default_factory=list)
+    unrepeatable: str | None = None
+    _names: dict[tuple[object, ...], str] = field(default_factory=dict)
+    _uses: Counter[str] = field(default_factory=Counter)
+
+    def name(self, site: Site, comparison: Comparison) -> str:
+        """Another assertion of the same text, or another tolerance in a loop, gets an ordinal."""
+        key = (site, comparison.item, comparison.code)
+        if key not in self._names:
+            text = site.name + "".join(f"[{step!r}]" for step in comparison.item)
+            self._uses[text] += 1
+            self._names[key] = text if self._uses[text] == 1 else f"{text} #{self._uses[text]}"
+        return self._names[key]
+
+
+class Watcher:
+    def __init__(self, tolerances: Tolerances, locator: Locator, device: Device) -> None:
+        self.tolerances = tolerances
+        self.locator = locator
+        self.device = device
+        self.test: WatchedTest | None = None
+        # A tie between entries, found only when a check is reached by both.
+        self.error: TolbotError | None = None
+        # The library file in which a comparison failed last, to explain a failure that was no check.
+        self.failed_in_library: str | None = None
+        # The project's own comparators whose module has not been imported.
+        self.awaited: list[str] = []
+        self.checks_seen = 0
+        self._chip: str | None = None
+        self._thread = threading.local()
+
+    def begin(self, test: WatchedTest) -> None:
+        test.allocations = self.device.allocations()
+        self.test, self.failed_in_library = test, None
+
+    def end(self) -> None:
+        self.test = None
+
+    @property
+    def active(self) -> bool:
+        """False between tests, and inside a comparator that is already being watched."""
+        return self.test is not None and not getattr(self._thread, "busy", False)
+
+    def observe(self, comparison: Comparison, decide: Callable[[Tolerance], bool]) -> bool:
+        """Runs the real comparator, `decide`, under the right tolerance. Returns the verdict that the test sees."""
+        __tracebackhide__ = True
+        test, self.locator.blocked_by = self.test, None
+        self._thread.busy = True
+        try:
+            site = self.locator.find(test.code, comparison.returns) if test else None
+            if test is None or site is None:
+                passed = decide(comparison.code)
+                self.failed_in_library = None if passed else self.locator.blocked_by
+                return passed
+            self.checks_seen += 1
+            outcome = self._prepare(test, site, comparison)
+            outcome.passed = decide(outcome.resolution.tolerance)
+            for listener in test.listeners:
+                listener(outcome)
+            return outcome.passed or (test.go_on and not site.discarded and not comparison.mismatch)
+        finally:
+            self._thread.busy = False
+
+    def _prepare(self, test: WatchedTest, site: Site, comparison: Comparison) -> Outcome:
+        dtype, device = comparison.dtype, self._device_of(test, comparison)
+        mode = mode_in_force(self.device) if device == self.device.name else "strict"
+        governed = comparison.governed and comparison.inexact and not test.expects_failure
+        name = test.name(site, comparison)
+        if comparison.sides or comparison.swapped:
+            site = replace(site, sides=comparison.sides or (site.sides[1], site.sides[0]))
+        outcome = Outcome(comparison, site, name, dtype, device, mode, governed, Resolution(comparison.code))
+        if outcome.key in test.overrides:
+            outcome.resolution = Resolution(test.overrides[outcome.key])
+        elif governed and self.tolerances.for_test(test.id):
+            scope = Scope(test.id, name, dtype, device, self._chip_of(device), mode)
+            try:
+                outcome.resolution = self.tolerances.resolve(scope, comparison.code)
+            except TolbotError as error:
+                self.error = error
+        return outcome
+
+    def _device_of(self, test: WatchedTest, comparison: Comparison) -> str:
+        """Tests often copy a result to the CPU to compare it, so any use of the accelerator counts."""
+        with torch._C.DisableTorchFunction():
+            for operand in (comparison.actual, comparison.expected):
+                if isinstance(operand, torch.Tensor) and not operand.is_cpu:
+                    return operand.device.type
+        return self.device.name if self.device.allocations() > test.allocations else "cpu"
+
+    def _chip_of(self, device: str) -> str | None:
+        if device != self.device.name:
+            return None
+        self._chip = self._chip or self.device.describe().chip
+        return self._chip

@@ -1,0 +1,134 @@
+"""Checks that a runner computes as its flags say, before any test depends on it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+from msgspec import Struct
+
+from tolbot.devices import probes
+from tolbot.devices.base import Device
+from tolbot.model import patterns
+from tolbot.model.device_specs import CPU, DEVICES
+from tolbot.model.entries import Mode
+from tolbot.model.errors import InputError
+from tolbot.model.results import Machine
+from tolbot.numerics.formats import HF32, TF32
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+Outcome = tuple[Status, str]
+
+_RUNS = 3
+_PRODUCTS: dict[str, probes.Product] = {"matmul": torch.matmul, "convolution": probes.as_convolution}
+# The values that each flag may have, on the devices that report it.
+_WANTED_FLAGS: dict[str, tuple[object, ...]] = {
+    "deterministic_algorithms": (True,),
+    "mkldnn.deterministic": (True,),
+    "cudnn.deterministic": (True,),
+    "cudnn.benchmark": (False,),
+    **{name: values for spec in DEVICES.values() for name, values in spec.environment.items()},
+}
+
+
+class Probe(Struct, frozen=True):
+    name: str
+    status: Status
+    detail: str
+
+
+class Checkup(Struct, frozen=True):
+    verdict: Literal["pass", "fail"]
+    machine: Machine
+    probes: list[Probe]
+
+
+def examine(device: Device, mode: Mode = "strict", chip: str | None = None) -> Checkup:
+    """Examines a runner that is meant for `mode`. Both precisions are tried, since a test may ask for either."""
+    device.configure(mode)
+    machine = device.describe()
+    found = [
+        _probe("device", partial(_chip, machine, chip)),
+        _probe("driver", partial(_driver, machine)),
+        _probe("repeatability", partial(_repeatability, device)),
+        _probe("known answer", partial(_known_answer, device)),
+        _probe("flags", partial(_flags, device, mode)),
+    ]
+    reduced = _reduced_format(device)
+    found += [_probe(f"{reduced} off: {name}", partial(_full_precision, device, name)) for name in _PRODUCTS]
+    found += [_probe(f"{reduced} on: {name}", partial(_reduced_precision, device, name, mode)) for name in _PRODUCTS]
+    return Checkup("fail" if any(probe.status == "failed" for probe in found) else "pass", machine, found)
+
+
+def _reduced_format(device: Device) -> str:
+    return f"{'emulated ' * (device.spec is CPU)}{device.spec.reduced_format}"
+
+
+def _probe(name: str, measure: Callable[[], Outcome]) -> Probe:
+    try:
+        return Probe(name, *measure())
+    except RuntimeError as error:
+        first_line = str(error).strip().partition("\n")[0]
+        return Probe(name, "failed", f"{type(error).__name__}: {first_line}. Check that torch suits the driver.")
+
+
+def _chip(machine: Machine, wanted: str | None) -> Outcome:
+    if wanted is not None and not patterns.matches(wanted.lower(), machine.chip):
+        return "failed", f"{machine.name} is chip {machine.chip}, not {wanted}. Correct --chip, or use another machine."
+    return "ok", f"{machine.name}, chip {machine.chip}, torch {machine.torch}"
+
+
+def _driver(machine: Machine) -> Outcome:
+    spec = DEVICES[machine.device]
+    if spec.toolkit is None:
+        return "skipped", "a CPU needs none"
+    toolkit = f"{spec.toolkit.upper()} {getattr(machine, spec.toolkit) or 'unknown'}"
+    if machine.driver is None:
+        return "warning", f"version unknown, {toolkit}. {spec.driver_remedy}, so that results record it."
+    return "ok", f"{machine.driver}, {toolkit}"
+
+
+def _repeatability(device: Device) -> Outcome:
+    if differing := probes.unrepeatable(device, _RUNS):
+        return "failed", f"runs from one seed differ in: {', '.join(differing)}. Check the driver and the hardware."
+    return "ok", f"{_RUNS} runs from one seed agree in every bit"
+
+
+def _known_answer(device: Device) -> Outcome:
+    for name in "float32", "float16", "bfloat16":
+        if wrong := probes.wrong_elements(device, getattr(torch, name)):
+            return "failed", f"an exact {name} matmul is wrong in {wrong} element(s). Take this runner out of service."
+    return "ok", "matmul is exact in float32, float16 and bfloat16"
+
+
+def _flags(device: Device, mode: Mode) -> Outcome:
+    """Runs after the workloads, so it also sees a flag that a library resets when it starts."""
+    flags = device.flags()
+    wrong = [f"{name} is {value}" for name, value in flags.items() if value not in _WANTED_FLAGS.get(name, (value,))]
+    for product, reduced in zip(_PRODUCTS, device.reduced_precision(), strict=True):
+        if reduced != (mode != "strict"):
+            wrong.append(f"{_reduced_format(device)} is {'on' if reduced else 'off'} for {product}")
+    if wrong:
+        return "failed", f"in mode {mode}, {', '.join(wrong)}. Look for a plugin or a sitecustomize that sets them."
+    return "ok", f"read back as mode {mode} sets them"
+
+
+def _full_precision(device: Device, product: str) -> Outcome:
+    device.configure("strict")
+    bits = probes.mantissa_bits(device, _PRODUCTS[product])
+    if bits < probes.FLOAT32_BITS:
+        return "failed", f"keeps {bits} of 23 mantissa bits. Look for a library setting that overrides the flags."
+    return "ok", "keeps all 23 mantissa bits"
+
+
+def _reduced_precision(device: Device, product: str, mode: Mode) -> Outcome:
+    try:
+        device.configure("emulated-tf32" if device.name == "cpu" else "tf32")
+    except InputError as error:
+        return "skipped", str(error)
+    bits = probes.mantissa_bits(device, _PRODUCTS[product])
+    if bits + 1 in (TF32.bits, HF32.bits):
+        return "ok", f"keeps {bits} mantissa bits"
+    # A convolution library may choose a float32 algorithm although it is allowed a faster one.
+    harmless = mode == "strict" or (product == "convolution" and bits == probes.FLOAT32_BITS)
+    return "warning" if harmless else "failed", f"keeps {bits} mantissa bits, not 10 or 11: the flag is not obeyed."

@@ -1,1 +1,0 @@
-"""Replays failing tests to find each failure's cause and the tolerance that it needs."""

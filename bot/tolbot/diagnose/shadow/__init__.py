@@ -1,1 +1,0 @@
-"""The float64 shadow: records a test's operators, then works out what rounding explains."""

@@ -1,0 +1,174 @@
+"""Each measured check, judged again under the tolerances of today. The file may have changed since the run."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from msgspec import Struct
+
+from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
+from tolbot.model.entries import Entry, Scope, Tolerance
+from tolbot.model.findings import Finding, finding_id
+from tolbot.model.reasons import Reason
+from tolbot.model.results import Results, TestResult
+from tolbot.model.tolerances import Tolerances
+from tolbot.numerics import criteria
+
+
+class JudgedCheck(Struct, gc=False):
+    results: Results
+    test: TestResult
+    check: Check
+    tolerance: Tolerance
+    entry: Entry | None
+    suspended: Entry | None
+    # None where only a rerun can tell.
+    passes: bool | None
+
+    @property
+    def scope(self) -> Scope:
+        return self.results.scope(self.test, self.check)
+
+    @property
+    def asserted(self) -> bool:
+        """Whether the test's outcome hangs on it. A failure that the test caught or expected doesn't count."""
+        outcome = self.test.outcome
+        return not self.check.discarded and (outcome == "failed" or (outcome == "passed" and self.check.passed))
+
+    @property
+    def fails(self) -> bool:
+        """On this input, or on others that diagnosis tried."""
+        if not self.asserted:
+            return False
+        return self.passes is False or (self.test.outcome == "failed" and self.fails_elsewhere(self.tolerance))
+
+    def fails_elsewhere(self, tolerance: Tolerance) -> bool:
+        diagnosis = self.check.diagnosis
+        return diagnosis is not None and diagnosis.failing_inputs > 0 and diagnosis.against.same_as(tolerance)
+
+    def finding(self, cause: Cause, message: str, **fields: Any) -> Finding:
+        check, stats, target = self.check, self.check.stats, self.results.run.target
+        figures: dict[str, Any] = self.tolerance.fields()
+        if stats:
+            figures |= {
+                "mismatched": stats.mismatched if self.passes == check.passed else 0 if self.passes else None,
+                "total": stats.total,
+                "max_abs": (stats.nonfinite_kind or "nan") if stats.nonfinite else stats.max_abs,
+                "max_rel": (stats.nonfinite_kind or "nan") if stats.nonfinite else stats.max_rel,
+                "rmse": stats.rmse,
+                "ref_rmse": stats.ref_rmse,
+            }
+        return Finding(
+            id=finding_id(cause, target, self.test.id, *check.key),
+            test=self.test.id,
+            check=check.name,
+            target=target,
+            cause=cause,
+            message=message,
+            file=check.file,
+            line=check.line,
+            dtype=check.dtype,
+            entry=self.entry,
+            stats=stats,
+            diagnosis=check.diagnosis,
+            metrics=self.test.metrics,
+            **figures,
+            **fields,
+        )
+
+
+class JudgedTest(Struct, gc=False):
+    results: Results
+    test: TestResult
+    checks: list[JudgedCheck]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.results.run.target, self.test.id
+
+    @property
+    def ran_to_end(self) -> bool:
+        """Whether every check of the test is on record."""
+        failure = self.test.failure
+        if self.test.outcome != "failed":
+            return self.test.outcome == "passed"
+        return failure is not None and failure.kind == "check" and failure.finished and not failure.then
+
+    @property
+    def stopped_by_check(self) -> bool:
+        failure = self.test.failure
+        return (
+            self.test.outcome == "failed"
+            and failure is not None
+            and failure.kind == "check"
+            and any(one.asserted and not one.check.passed for one in self.checks)
+        )
+
+    @property
+    def outcome(self) -> str:
+        """As recorded, unless the figures prove otherwise."""
+        if any(one.fails for one in self.checks):
+            return "failed"
+        if self.stopped_by_check and self.ran_to_end and all(one.passes for one in self.checks if one.asserted):
+            return "passed"
+        return self.test.outcome
+
+    def finding(self, reason: Reason, message: str) -> Finding:
+        return Finding(
+            id=finding_id(reason.cause, *self.key),
+            test=self.test.id,
+            target=self.results.run.target,
+            cause=reason.cause,
+            reasons=[reason],
+            message=message,
+            file=self.test.id.partition("::")[0],
+            line=self.test.line,
+            metrics=self.test.metrics,
+        )
+
+
+def judge_tests(runs: Iterable[Results], tolerances: Tolerances | None) -> list[JudgedTest]:
+    """With no `tolerances`, each check keeps the one that it ran with."""
+    return _Judging(tolerances).tests(runs)
+
+
+def judge_both(
+    runs: Iterable[Results], tolerances: Tolerances, base: Iterable[Results], base_tolerances: Tolerances | None
+) -> tuple[list[JudgedTest], list[JudgedTest]]:
+    """Most changes leave the file alone, and then nothing need be looked up twice."""
+    judging = _Judging(tolerances)
+    same = base_tolerances is not None and base_tolerances.entries == tolerances.entries
+    return judging.tests(runs), (judging if same else _Judging(base_tolerances)).tests(base)
+
+
+def passes_under(check: Check, tolerance: Tolerance) -> bool | None:
+    diagnosis = check.diagnosis
+    if diagnosis and diagnosis.confirmed and diagnosis.proposed and not diagnosis.proposed.looser_than(tolerance):
+        return not (check.stats and check.stats.nonfinite)
+    return criteria.passes(check, tolerance)
+
+
+class _Judging:
+    def __init__(self, tolerances: Tolerances | None) -> None:
+        self._tolerances = tolerances
+        self._has_entries: dict[str, bool] = {}
+        self._resolve = cache(tolerances.resolve) if tolerances else None
+
+    def tests(self, runs: Iterable[Results]) -> list[JudgedTest]:
+        return [self._test(results, test) for results in runs for test in results.tests]
+
+    def _test(self, results: Results, test: TestResult) -> JudgedTest:
+        tolerances, checks = self._tolerances, []
+        if tolerances and test.id not in self._has_entries:
+            self._has_entries[test.id] = bool(tolerances.for_test(test.id))
+        resolve = self._resolve if self._has_entries.get(test.id) else None
+        for check in test.checks:
+            tolerance, entry, suspended = check.tolerance, None, None
+            if tolerances is not None and check.governed:
+                tolerance = check.code
+                if resolve:
+                    tolerance, entry, suspended = resolve(results.scope(test, check), tolerance)
+            passes = check.passed if tolerance == check.tolerance else passes_under(check, tolerance)
+            checks.append(JudgedCheck(results, test, check, tolerance, entry, suspended, passes))
+        return JudgedTest(results, test, checks)

@@ -1,0 +1,61 @@
+"""Decides what each failing check is offered. A runner measures and may veto; it never grants."""
+
+from collections.abc import Sequence
+
+from tolbot.judge.failures import Found, cause_of
+from tolbot.judge.judged import JudgedCheck, JudgedTest
+from tolbot.judge.policy.drafting import entry_for
+from tolbot.judge.policy.merging import Pending, merge_edits, merge_parameters
+from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto, fill
+from tolbot.judge.policy.power import newly_blind
+from tolbot.judge.policy.suspects import Suspects
+from tolbot.judge.policy.vetoes import own_vetoes
+from tolbot.model.causes import Cause
+from tolbot.model.reasons import TOO_LARGE, Reason
+from tolbot.model.setting_values import Settings
+from tolbot.numerics.sizing import size_on_the_run
+
+
+def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Settings, *, saw_all: bool) -> None:
+    """Fills the offers in. With `saw_all`, `tests` holds every parameter of each test, on every target."""
+    failing = [(item.finding, item.check) for item in found if item.check and item.finding.cause.traits.offer]
+    if not failing:
+        return
+    suspects = Suspects(tests, settings)
+    pending = [Pending(finding, one, suspects.cleared(offer(one, settings), one)) for finding, one in failing]
+    merge_edits(pending)
+    if saw_all:
+        merge_parameters(pending, tests)
+    for item in pending:
+        fill(item.finding, item.offer, item.one.tolerance)
+        entry = None if item.finding.is_too_large else item.finding.candidate
+        if entry and newly_blind(item.one.check.stats, item.one.tolerance, entry.tolerance):
+            item.finding.message += " With the candidate, an all-zero output would pass."
+
+
+def offer(one: JudgedCheck, settings: Settings) -> Offer:
+    """For one failing check, taken alone."""
+    (cause, reasons, _), check, diagnosis = cause_of(one), one.check, one.check.diagnosis
+    vetoes = own_vetoes(one, settings) if cause.is_rounding else tuple(map(Veto, reasons))
+    if not cause.traits.offer:
+        return Offer(None, vetoes)
+    if not check.governed and not check.bound:
+        return Offer(None, (*vetoes, Veto(Reason.OUT_OF_REACH)))
+    proposed = diagnosis.proposed if diagnosis else size_on_the_run(check, one.tolerance)
+    untried = cause.is_rounding and diagnosis is not None and not (diagnosis.confirmed or diagnosis.withheld)
+    if untried or not proposed or not proposed.same_rule(one.tolerance) or not proposed.looser_than(one.tolerance):
+        return Offer(None, vetoes or (Veto(Reason.UNCONFIRMED),))
+    if check.bound:
+        return Offer(EditSource(check, proposed), vetoes)
+    return Offer(PutEntry(entry_for(one, proposed, _grounds(one, cause, vetoes))), vetoes)
+
+
+def _grounds(one: JudgedCheck, cause: Cause, vetoes: Sequence[Veto]) -> str:
+    """The entry's `reason`."""
+    if not cause.is_rounding:
+        return "Not verified as rounding"
+    if any(veto.reason in TOO_LARGE for veto in vetoes):
+        return "Rounding, but the check then catches little"
+    diagnosis = one.check.diagnosis
+    precision = (diagnosis and diagnosis.precision) or one.check.dtype or "Floating-point"
+    return f"{precision} rounding{', mostly in the reference' if cause is Cause.REFERENCE else ''}"

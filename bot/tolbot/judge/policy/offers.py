@@ -1,0 +1,114 @@
+"""An offer, and how it goes into a finding."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
+from tolbot.model.diagnosis import Diagnosis
+from tolbot.model.entries import Entry, Tolerance
+from tolbot.model.findings import Finding
+from tolbot.model.migrations import without_edit
+from tolbot.model.reasons import Reason
+from tolbot.model.spans import Edit, SourceSpan
+from tolbot.model.stats import figure
+from tolbot.numerics.criteria import criterion_of
+
+
+class Veto(NamedTuple):
+    reason: Reason
+    # A sentence to open the finding's message with. Empty where the message already says it.
+    why: str = ""
+
+
+class PutEntry(NamedTuple):
+    entry: Entry
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.entry.tolerance
+
+
+class EditSource(NamedTuple):
+    """For a bound written by hand."""
+
+    check: Check
+    tolerance: Tolerance
+
+    @property
+    def number(self) -> SourceSpan | None:
+        return self.check.numbers.get(criterion_of(self.check).component)
+
+    def text(self, tolerance: Tolerance) -> str:
+        """As the source would spell this tolerance."""
+        return f"{tolerance.fields()[criterion_of(self.check).component]:g}"
+
+
+Fix = PutEntry | EditSource
+
+
+class Offer(NamedTuple):
+    """With no veto it is vouched for. With one, an entry is a candidate, and an edit is advice at most."""
+
+    fix: Fix | None
+    vetoes: tuple[Veto, ...] = ()
+
+    @property
+    def granted(self) -> Fix | None:
+        return None if self.vetoes else self.fix
+
+    def vetoed(self, veto: Veto) -> "Offer":
+        return self._replace(vetoes=(*self.vetoes, veto))
+
+
+def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
+    fix, vetoes = offer
+    finding.reasons = list(dict.fromkeys((*finding.reasons, *(veto.reason for veto in vetoes))))
+    if fix is None:
+        return
+    finding.message = " ".join((*(veto.why for veto in vetoes if veto.why), finding.message))
+    if finding.cause.is_rounding and not all(veto.reason.cause.is_rounding for veto in vetoes):
+        finding.cause = Cause.UNVERIFIED
+    if isinstance(fix, EditSource):
+        _fill_edit(finding, fix, vouched=not vetoes)
+        return
+    finding.suggestion, finding.candidate = (None, fix.entry) if vetoes else (fix.entry, None)
+    if in_force:
+        price(finding, in_force, fix.tolerance)
+
+
+def tighten(finding: Finding, entry: Entry, in_force: Tolerance) -> None:
+    """The audit's offer. It is vouched for only because it loosens nothing."""
+    looser = entry.tolerance.looser_than(in_force)
+    fill(finding, Offer(PutEntry(entry), (Veto(Reason.UNCONFIRMED),) * looser), in_force)
+
+
+def from_a_log(finding: Finding, entry: Entry, in_force: Tolerance | None) -> None:
+    fill(finding, Offer(PutEntry(entry), (Veto(Reason.FROM_A_LOG),)), in_force)
+
+
+def price(finding: Finding, before: Tolerance, after: Tolerance) -> None:
+    finding.growth = figure(after.growth_from(before))
+    if stats := finding.stats:
+        old, new = (criterion_of(one).cost(stats, one).smallest_error_caught for one in (before, after))
+        finding.cost = figure(old), figure(new)
+
+
+def _fill_edit(finding: Finding, fix: EditSource, vouched: bool) -> None:
+    check, number, new = fix.check, fix.number, fix.text(fix.tolerance)
+    finding.reasons.append(Reason.BOUND_IN_CODE)
+    if vouched and number:
+        finding.edit = Edit(number.file, number.line, number.text, new)
+    if finding.is_too_large or not finding.cause.traits.offer:
+        return
+    was = "" if number and number == check.limit else f" from {fix.text(check.tolerance)}"
+    when = "In the source" if finding.cause.is_rounding else "Only if you have verified that this is rounding"
+    shared = "Don't widen this bound as it is: give this check one of its own first."
+    diagnosis = finding.diagnosis or Diagnosis(cause=finding.cause, explanation="", against=check.tolerance)
+    advice = (
+        shared * (Reason.SHARED_BOUND in finding.reasons),
+        without_edit(diagnosis.advice or ""),
+        f"No entry reaches a bound written by hand. {when}, change {check.bound}{was} to {new}.",
+    )
+    finding.diagnosis = replace(diagnosis, advice=" ".join(filter(None, advice)))

@@ -1,0 +1,56 @@
+"""Whether a wider tolerance leaves a check the power to catch a fault."""
+
+from tolbot.judge.policy.offers import Veto
+from tolbot.model.checks import Check
+from tolbot.model.diagnosis import Diagnosis
+from tolbot.model.entries import Tolerance
+from tolbot.model.reasons import Reason
+from tolbot.model.stats import Stats
+from tolbot.numerics.criteria import ELEMENTWISE, criterion_of
+from tolbot.numerics.sizing import is_purely_relative
+
+# A tolerance above this share of the reference's RMS checks little, whatever made the error.
+LARGEST_SHARE = 0.3
+
+
+def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
+    stats, before, criterion = check.stats, diagnosis.against, criterion_of(check)
+    if stats is None or diagnosis.is_about_zero:
+        return None
+    if diagnosis.faintest is not None and criterion is ELEMENTWISE:
+        blind = criterion.allowed(stats, proposed, diagnosis.faintest) >= diagnosis.faintest
+    else:
+        blind = newly_blind(stats, before, proposed)
+    if blind:
+        return _veto(Reason.ZEROS_PASS, f"with {proposed}, an all-zero output would pass")
+    rms = diagnosis.reference_rms or stats.expected_rms
+    if rms and (share := criterion.allowed(stats, proposed, rms) / rms) > LARGEST_SHARE:
+        why = f"{proposed} is {share:.2g} of the reference's RMS, so the check would catch little"
+        return _veto(Reason.TOO_WIDE, why)
+    if proposed.atol and is_purely_relative(check, before):
+        return _veto(
+            Reason.NO_LONGER_RELATIVE, f"the check is purely relative, and {proposed} would hide its small values"
+        )
+    return None
+
+
+def newly_blind(stats: Stats | None, before: Tolerance, after: Tolerance) -> bool:
+    if stats is None:
+        return False
+    old, new = (criterion_of(one).cost(stats, one).zeros_pass for one in (before, after))
+    return new and not old
+
+
+def too_wide(stats: Stats | None, before: Tolerance, after: Tolerance) -> str | None:
+    """Why a check that could catch something under `before` hardly can under `after`, if that is so."""
+    if newly_blind(stats, before, after):
+        return "An all-zero output would now pass."
+    if stats and (rms := stats.expected_rms):
+        old, new = (criterion_of(one).allowed(stats, one, rms) / rms for one in (before, after))
+        if old <= LARGEST_SHARE < new:
+            return f"That is {new:.2g} of the reference's RMS, so the check now catches little."
+    return None
+
+
+def _veto(reason: Reason, why: str) -> Veto:
+    return Veto(reason, f"No tolerance is suggested: {why}.")

@@ -1,1 +1,0 @@
-"""Runs a pytest suite deterministically and records each comparison that it asserts."""

@@ -1,0 +1,55 @@
+"""One asserted comparison, as a run measured it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tolbot.model.diagnosis import Diagnosis
+from tolbot.model.entries import Mode, Tolerance
+from tolbot.model.spans import SourceSpan
+from tolbot.model.stats import Count, Stats
+
+CheckKey = tuple[str, str | None, str, str]
+
+
+class Check(Struct, kw_only=True, omit_defaults=True):
+    """The iterations of a loop are one check, with the figures of the worst."""
+
+    name: str
+    comparator: str
+    file: str
+    line: Count
+    dtype: str | None
+    device: str
+    mode: Mode
+    passed: bool
+    # The tolerance in force, where it came from, and the code's own where an entry replaced it.
+    tolerance: Tolerance
+    origin: Literal["code", "entry"]
+    replaced: Tolerance | None = None
+    calls: Count = 1
+    # None where the operands could not be subtracted, as with different shapes.
+    stats: Stats | None = None
+    # Why no tolerance bears on this check: shape, dtype, integers, a bitwise comparison.
+    exact: str | None = None
+    # False where entries cannot reach it: integers, a bound written by hand, an expected failure.
+    governed: bool = True
+    # For a bound written by hand: its limit, or the factor in it, in words and as a place.
+    bound: str | None = None
+    limit: SourceSpan | None = None
+    # The number in test code that sets each component of the code's tolerance, where one does.
+    numbers: dict[str, SourceSpan] = {}
+    # The test throws the result away, so the check cannot fail it.
+    discarded: bool = False
+    # A hash of each operand, kept for failures and under --twice.
+    digests: tuple[str, str] | None = None
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def key(self) -> CheckKey:
+        """Identifies the check within its test."""
+        return self.name, self.dtype, self.device, self.mode
+
+    @property
+    def code(self) -> Tolerance:
+        return self.replaced or self.tolerance

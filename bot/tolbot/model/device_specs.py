@@ -1,0 +1,68 @@
+"""What tolbot knows of each kind of device without asking it. `devices/` has the classes that ask."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+
+class DeviceSpec(NamedTuple):
+    # As `torch.device.type`, `--device` and entries spell it.
+    name: str
+    # Where `aten::allclose` is hooked for this device.
+    dispatch_key: str
+    has_float64: bool
+    # What it may cut float32 multiplicands down to.
+    reduced_format: str
+    # How the name of a target starts that implies this device.
+    target_names: str
+    # Variables for repeatable runs, with the values that will do. The first is set if none is inherited.
+    environment: Mapping[str, tuple[str, ...]] = {}
+    # Variables that hide the device when they are empty.
+    visibility: tuple[str, ...] = ()
+    # The field of a results file's machine that holds its toolkit's version, and how to reveal the driver's.
+    toolkit: str | None = None
+    driver_remedy: str = ""
+
+
+CPU = DeviceSpec("cpu", "CPU", has_float64=True, reduced_format="TF32", target_names="cpu")
+CUDA = DeviceSpec(
+    "cuda",
+    "CUDA",
+    has_float64=True,
+    reduced_format="TF32",
+    target_names=r"cuda|gpu|nvidia|rtx|g?[abhlvt][0-9]{1,3}(?![0-9])",
+    # The two settings under which cuBLAS repeats itself. The first is faster, the second takes less memory.
+    environment={"CUBLAS_WORKSPACE_CONFIG": (":4096:8", ":16:8")},
+    visibility=("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    toolkit="cuda",
+    driver_remedy="Put nvidia-smi on PATH",
+)
+NPU = DeviceSpec(
+    "npu",
+    "PrivateUse1",
+    has_float64=False,  # A cast to float64 gives float32.
+    reduced_format="HF32",
+    target_names="ascend|npu|atlas",
+    environment={
+        "HCCL_DETERMINISTIC": ("true",),
+        "LCCL_DETERMINISTIC": ("1",),
+        "CLOSE_MATMUL_K_SHIFT": ("1",),
+        "ATB_LLM_LCOC_ENABLE": ("0",),
+    },
+    visibility=("ASCEND_RT_VISIBLE_DEVICES",),
+    toolkit="cann",
+    driver_remedy="Mount the driver's version.info",
+)
+
+# `auto` takes the first that is present.
+DEVICES = {spec.name: spec for spec in (CUDA, NPU, CPU)}
+TOOLKITS = tuple(spec.toolkit for spec in DEVICES.values() if spec.toolkit)
+
+if TYPE_CHECKING:
+    DeviceName = str
+else:
+    DeviceName = Literal["auto", *sorted(DEVICES)]
+
+
+def has_float64(device: str) -> bool:
+    """False for a device that tolbot doesn't know, such as MPS."""
+    return device in DEVICES and DEVICES[device].has_float64

@@ -1,0 +1,71 @@
+"""What replays showed about one check."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from tolbot.model.causes import Cause, Subject
+from tolbot.model.entries import Amount, Tolerance
+from tolbot.model.reasons import Reason, usual_reason
+from tolbot.model.stats import Count
+
+
+class Diagnosis(Struct, kw_only=True, omit_defaults=True):
+    """Of a check that fails `against`: the tolerance in force, or the base's. It grants nothing; the policy does."""
+
+    cause: Cause
+    explanation: str
+    against: Tolerance
+    # Plain strings, so that any release can read them. `codes` gives them as reasons.
+    reasons: Annotated[list[str], Meta(max_length=32)] = []
+    # The tolerance that would pass, and whether the real comparator did pass it.
+    proposed: Tolerance | None = None
+    confirmed: bool = False
+    # It is rounding, but the runner vetoes `proposed` for its `reasons`: a candidate at most.
+    withheld: bool = False
+    # Distinct inputs used for sizing, and others on which the real comparator passed `proposed`.
+    inputs: Count = 0
+    confirmations: Count = 0
+    # The greatest difference on each distinct input (the needed multiplier, under the ratio rule), original first.
+    spread: Annotated[list[Amount], Meta(max_length=256)] = []
+    # How many of those inputs fail `against`. A check can pass in the run and still fail on others.
+    failing_inputs: Count = 0
+    # The RMS error of each side against float64, and the greatest difference in units of the last place.
+    actual_error: Amount | None = None
+    reference_error: Amount | None = None
+    ulps: Amount | None = None
+    # The true result's RMS, and whether that is zero, so that the reference's size is only noise.
+    reference_rms: Amount | None = None
+    truth_is_zero: bool = False
+    # The least of the second operand's largest values, over the calls of a loop that an all-zero output fails.
+    faintest: Amount | None = None
+    # The precision that explains the error, such as "bfloat16" or "TF32".
+    precision: str | None = None
+    # The operator that adds the most error, and its "file:line".
+    operator: str | None = None
+    location: str | None = None
+    # Something to do in place of a wider tolerance, or before one: a source edit, a compiler fallback.
+    advice: str | None = None
+    fallbacks: list[str] = []
+    seconds: Amount = 0.0
+
+    @property
+    def codes(self) -> list[Reason]:
+        if self.reasons:
+            return list(dict.fromkeys(map(Reason, self.reasons)))
+        if self.cause.is_rounding:
+            return [Reason.WITHHELD] if self.withheld else []
+        return [usual_reason(self.cause)] if self.cause.traits.subject is not Subject.AUDIT else [Reason.UNVERIFIED]
+
+    @property
+    def conclusion(self) -> Cause:
+        """The cause to judge by. A code can only make it graver."""
+        causes = (self.cause, *(code.cause for code in self.codes))
+        return min(causes, key=lambda cause: cause.rank)
+
+    @property
+    def is_about_zero(self) -> bool:
+        """Results without `reference_rms` show a true result of zero by giving errors, but no ulps."""
+        return self.truth_is_zero or (
+            self.reference_rms is None and self.ulps is None and self.actual_error is not None
+        )

@@ -1,0 +1,101 @@
+"""Why a finding has no suggestion. The codes are stable, and `docs/reasons.md` explains each."""
+
+from enum import StrEnum
+
+from tolbot.model.causes import Cause
+
+
+class Reason(StrEnum):
+    _cause: Cause | None
+
+    NO_RESULTS = "no-results", Cause.MISSING
+    INCOMPLETE_RUN = "incomplete-run", Cause.MISSING
+    NOTHING_MEASURED = "nothing-measured", Cause.MISSING
+    NEEDS_RERUN = "needs-rerun", Cause.MISSING
+    DROPPED = "dropped", Cause.MISSING
+    NO_BASE = "no-base", Cause.MISSING
+
+    TWINS_DIFFER = "twins-differ", Cause.LOGIC
+    FAR_FROM_REFERENCE = "far-from-reference", Cause.LOGIC
+
+    BROKEN_OPERATOR = "broken-operator", Cause.EXCESS
+    KERNEL_AT_FAULT = "kernel-at-fault", Cause.EXCESS
+    MISCOMPILED = "miscompiled", Cause.EXCESS
+    LARGE_IN_LOG = "large-in-log", Cause.EXCESS
+
+    NONFINITE = "nonfinite", Cause.NONFINITE
+
+    UNREPEATABLE = "unrepeatable", Cause.NONDETERMINISTIC
+    TEST_ORDER = "test-order", Cause.NONDETERMINISTIC
+
+    EXACT = "exact", Cause.EXACT
+
+    TEST_ERROR = "test-error", Cause.ERROR
+    BAD_FILE = "bad-file", Cause.ERROR
+
+    UNVERIFIED = "unverified", Cause.UNVERIFIED
+    NOT_DIAGNOSED = "not-diagnosed", Cause.UNVERIFIED
+    FROM_A_LOG = "from-a-log", Cause.UNVERIFIED
+    OUT_OF_TIME = "out-of-time", Cause.UNVERIFIED
+    OUT_OF_MEMORY = "out-of-memory", Cause.UNVERIFIED
+    REPLAY_FAILED = "replay-failed", Cause.UNVERIFIED
+    NOT_REPRODUCED = "not-reproduced", Cause.UNVERIFIED
+    NO_TWIN = "no-twin", Cause.UNVERIFIED
+    NO_FINITE_TWIN = "no-finite-twin", Cause.UNVERIFIED
+    FEW_DIGITS = "few-digits", Cause.UNVERIFIED
+    FAINT_DIFFERENCE = "faint-difference", Cause.UNVERIFIED
+    CARRIED_ROUNDING = "carried-rounding", Cause.UNVERIFIED
+    KERNEL_IN_DOUBT = "kernel-in-doubt", Cause.UNVERIFIED
+    COARSE_KERNEL = "coarse-kernel", Cause.UNVERIFIED
+    STRAY_CAST = "stray-cast", Cause.UNVERIFIED
+    NARROW_CONSTANT = "narrow-constant", Cause.UNVERIFIED
+    LOST_INTEGERS = "lost-integers", Cause.UNVERIFIED
+    FLIPPED_MASK = "flipped-mask", Cause.UNVERIFIED
+    OVERFLOW = "overflow", Cause.UNVERIFIED
+    UNEXPLAINED_ERROR = "unexplained-error", Cause.UNVERIFIED
+    OTHER_DIFFERENCE = "other-difference", Cause.UNVERIFIED
+    UNCONFIRMED = "unconfirmed", Cause.UNVERIFIED
+    METRIC_LOSS = "metric-loss", Cause.UNVERIFIED
+    COVERS_A_FAULT = "covers-a-fault", Cause.UNVERIFIED
+
+    DRIFT = "drift", Cause.DRIFT
+
+    LOOSENED = "loosened", Cause.LOOSENED
+
+    BLIND = "blind", Cause.BLIND
+
+    STALE = "stale", Cause.STALE
+
+    # The policy's vetoes of an offer for rounding. They leave the cause as it is.
+    ZEROS_PASS = "zeros-pass"
+    TOO_WIDE = "too-wide"
+    OVERSIZED = "oversized"
+    WITHHELD = "withheld"
+    NO_LONGER_RELATIVE = "no-longer-relative"
+    BOUND_IN_CODE = "bound-in-code"
+    SHARED_BOUND = "shared-bound"
+    OUT_OF_REACH = "out-of-reach"
+
+    def __new__(cls, code: str, cause: Cause | None = None) -> "Reason":
+        reason = str.__new__(cls, code)
+        reason._value_, reason._cause = code, cause
+        return reason
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason":
+        """A newer runner may know more codes."""
+        return cls.UNVERIFIED
+
+    @property
+    def cause(self) -> Cause:
+        """The cause of a finding that has this reason."""
+        return self._cause or Cause.ROUNDING
+
+
+# Rounding so large that a tolerance for it would leave little of the check.
+TOO_LARGE = frozenset({Reason.ZEROS_PASS, Reason.TOO_WIDE, Reason.OVERSIZED, Reason.WITHHELD})
+
+
+def usual_reason(cause: Cause) -> Reason:
+    """For results that give a cause without a code: the first that is listed for it."""
+    return next(reason for reason in Reason if reason.cause is cause)

@@ -1,0 +1,48 @@
+"""The floating-point formats that tolbot knows. Files and keys hold their names."""
+
+from typing import NamedTuple
+
+
+class NumberFormat(NamedTuple):
+    name: str
+    # In the significand, with the implicit one.
+    bits: int
+    # The smallest normal number.
+    tiny: float
+
+    @property
+    def eps(self) -> float:
+        return 2.0 ** (1 - self.bits)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.bits < FLOAT32.bits
+
+    @property
+    def drift_floor(self) -> float:
+        """Relative errors up to this are noise.
+
+        Narrow formats accumulate in float32, so a new order of summation moves a result by one unit in the last
+        place. Wider ones accumulate in themselves, and are allowed 16.
+        """
+        return self.eps * (1 if self.is_narrow else 16)
+
+
+BFLOAT16 = NumberFormat("bfloat16", 8, 2.0**-126)
+FLOAT16 = NumberFormat("float16", 11, 2.0**-14)
+FLOAT32 = NumberFormat("float32", 24, 2.0**-126)
+FLOAT64 = NumberFormat("float64", 53, 2.0**-1022)
+_EXTENDED = NumberFormat("float128", 64, 0.0)
+# What accelerators cut float32 multiplicands down to.
+TF32 = NumberFormat("TF32", 11, FLOAT32.tiny)
+HF32 = NumberFormat("HF32", 12, FLOAT32.tiny)
+
+_REAL = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64, _EXTENDED)
+_COMPLEX = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64, "complex256": _EXTENDED}
+# A complex dtype has the format of its parts.
+FORMATS = {one.name: one for one in (*_REAL, TF32, HF32)} | _COMPLEX
+
+
+def bits_of(dtype: str | None, default: int) -> int:
+    known = FORMATS.get(dtype or "")
+    return known.bits if known else default

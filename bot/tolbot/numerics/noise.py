@@ -1,0 +1,17 @@
+"""How large an error means nothing."""
+
+import math
+
+from tolbot.model.stats import Stats
+from tolbot.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS
+
+
+def noise(dtype: str | None, stats: Stats) -> float:
+    """Tests often widen both sides before they compare them. The digits of the values show the real precision."""
+    floor = FORMATS.get(dtype or "", FLOAT32).drift_floor
+    values = [value for point in (stats.abs_at, stats.rel_at) if point for value in (point.actual, point.expected)]
+    if stats.max_abs and values:
+        for narrower in (BFLOAT16, FLOAT16, FLOAT32):
+            if all(math.ldexp(math.frexp(value)[0], narrower.bits).is_integer() for value in values):
+                return max(floor, narrower.drift_floor)
+    return floor

@@ -1,0 +1,79 @@
+"""The one formula for the size of a tolerance."""
+
+import math
+from collections.abc import Sequence
+
+from tolbot.model.checks import Check
+from tolbot.model.entries import Tolerance
+from tolbot.model.stats import Stats
+from tolbot.numerics.criteria import Need, criterion_of
+
+# A tolerance is sized to pass this many times the largest error seen.
+MARGIN = 1.5
+# `rtol` is chosen only where error follows magnitude: it is small, steady from input to input, and much the tighter.
+LARGEST_RTOL, STEADY, _TIGHTER = 0.1, 3.0, 0.5
+_ENOUGH_ELEMENTS = 16
+# Where the worst relative error is this many times the typical one, it lies at a value that cancels to almost nothing.
+_BY_CANCELLATION = 100
+
+
+def size(
+    needs: Sequence[Need], like: Tolerance, stats: Stats | None = None, *, stay_relative: bool = False
+) -> Tolerance | None:
+    """`like`, with one component raised to meet every need. None where no number would do.
+
+    `stats` are of one of the inputs, and show which component costs less. Without them, the one that grows least does.
+    """
+    criterion, fields = criterion_of(like), like.fields()
+    plain, relative = max(need.plain for need in needs), [need.relative for need in needs]
+    if not plain < 1e300:
+        return None
+    by_plain = Tolerance(**fields | {criterion.component: max(round_up(plain), fields[criterion.component])})
+    if not max(relative) <= LARGEST_RTOL:
+        return by_plain
+    by_rtol = Tolerance(like.atol, max(round_up(max(relative)), like.rtol))
+    if stay_relative:
+        return by_rtol
+    if stats is None:
+        return min(by_plain, by_rtol, key=lambda new: new.growth_from(like))
+    steady = max(relative) <= STEADY * min(relative) and stats.total >= _ENOUGH_ELEMENTS
+    allowed = [criterion.allowed(stats, new, stats.expected_rms) for new in (by_rtol, by_plain)]
+    return by_rtol if steady and allowed[0] <= _TIGHTER * allowed[1] else by_plain
+
+
+def size_on_the_run(check: Check, like: Tolerance) -> Tolerance | None:
+    """With no replay, one input's figures are all there is, and they can't show that an `rtol` is steady."""
+    stats = check.stats
+    need = criterion_of(check).need(stats, like, MARGIN) if stats and not stats.nonfinite and not check.exact else None
+    if need is None:
+        return None
+    relative = is_purely_relative(check, like)
+    return size([need if relative else Need(need.plain)], like, stay_relative=relative)
+
+
+def is_purely_relative(check: Check, tolerance: Tolerance) -> bool:
+    """Such a test is about its small values, which an `atol` would hide.
+
+    numpy's `atol` is zero by default, so there it shows no such intent unless the error does follow the magnitude.
+    """
+    stats = check.stats
+    if tolerance.atol or not tolerance.rtol or not stats:
+        return False
+    follows = float(stats.max_rel) * stats.expected_rms <= _BY_CANCELLATION * stats.rmse
+    return follows or check.comparator != "numpy.assert_allclose"
+
+
+def scaled(tolerance: Tolerance, factor: float) -> Tolerance:
+    return Tolerance(**{name: value * factor for name, value in tolerance.fields().items()})
+
+
+def rounded(tolerance: Tolerance) -> Tolerance:
+    return Tolerance(**{name: round_up(value) for name, value in tolerance.fields().items()})
+
+
+def round_up(value: float) -> float:
+    """To one significant digit, as people write tolerances."""
+    if value <= 0:
+        return 0.0
+    mantissa, exponent = f"{value:.9e}".split("e")
+    return float(f"{math.ceil(float(mantissa))}e{exponent}")

@@ -1,0 +1,39 @@
+"""The pytest plugin's entry point. Every session loads it, so it imports nothing until it has work."""
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("tolbot")
+    group.addoption(
+        "--tolbot-seed", type=int, metavar="N", help="Seed each test as `tolbot run --seed N` does, to reproduce it."
+    )
+    group.addoption("--tolbot-job", type=Path, metavar="FILE", help="Used by `tolbot run`.")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    """Runs before any conftest, since those may make inputs as they are imported, and before pytest-cov starts."""
+    options = early_config.known_args_namespace
+    if options.tolbot_job:
+        from tolbot.plugin.session import start_job
+
+        start_job(early_config, options.tolbot_job)
+    elif options.tolbot_seed is not None:
+        from tolbot.plugin.stopping import stopping_pytest
+
+        with stopping_pytest():
+            from tolbot.plugin.seeds import Seeder
+
+            early_config.pluginmanager.register(Seeder(options.tolbot_seed))
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.tolbot_job is None and (config.rootpath / "tolerances.json").is_file():
+        from tolbot.plugin.applying import start_applying
+
+        start_applying(config)

@@ -1,0 +1,82 @@
+"""Records a suite: picks this process's tests, and writes each one's result as it ends."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Generator
+
+import pytest
+
+from tolbot.capture.recorder import Recorder
+from tolbot.capture.watcher import WatchedTest
+from tolbot.model.results import Failure, TestResult
+from tolbot.plugin.observation import Observation, describe_failure
+from tolbot.plugin.observing import ObserverPlugin
+from tolbot.plugin.watching import WatchPlugin
+from tolbot.protocol.job import Job
+from tolbot.protocol.journal import Began, Collected, Ended, JournalWriter
+
+
+def shard_of(test: str, shards: int) -> int:
+    """By hash, so that a test stays in its shard when others are added."""
+    return zlib.crc32(test.encode(errors="replace")) % shards + 1
+
+
+class JournalPlugin:
+    def __init__(self, job: Job, journal: JournalWriter, watch: WatchPlugin) -> None:
+        self.job, self.journal, self._device = job, journal, watch.watcher.device
+        self._check_failed_before = False
+        # Ahead of the observer, which forgets the attempt before.
+        watch.on_test.append(self._note_attempt)
+        self.observer = ObserverPlugin(watch, lambda test: Recorder(hash_all=job.hash_all, also=job.also.get(test, ())))
+
+    def _is_mine(self, test: str) -> bool:
+        return shard_of(test, self.job.shard[1]) == self.job.shard[0]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+        yield
+        done, in_suite = set(self.job.done), len(items)
+        wanted = {item.nodeid: None for item in items if self._is_mine(item.nodeid) and item.nodeid not in done}
+        if others := [item for item in items if item.nodeid not in wanted]:
+            config.hook.pytest_deselected(items=others)
+            items[:] = [item for item in items if item.nodeid in wanted]
+        self.journal.write(Collected(list(wanted), in_suite))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        name = report.nodeid or "."
+        if report.failed:
+            failure = Failure(kind="collection", message=describe_failure(report))
+            self.journal.write(Ended(TestResult(id=name, outcome="failed", failure=failure)))
+        elif report.skipped and self._is_mine(name):
+            self.journal.write(Ended(TestResult(id=name, outcome="skipped")))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self.observer.current = Observation(item.nodeid, Recorder())
+        self._check_failed_before = False
+        self.journal.write(Began(item.nodeid, os.getpid()))
+        allocations = self._device.allocations()
+        handled = yield
+        self.journal.write(Ended(self._result(item), self._device.allocations() > allocations))
+        return handled
+
+    def _note_attempt(self, test: WatchedTest) -> None:
+        """pytest-rerunfailures sets a failed test up again. Each attempt has the same seed, and the last one counts."""
+        before = self.observer.current
+        failure = before.result(None).failure if before.id == test.id else None
+        self._check_failed_before |= failure is not None and failure.kind == "check"
+
+    def _result(self, item: pytest.Item) -> TestResult:
+        result = self.observer.result(item)
+        if result.outcome == "passed" and self._check_failed_before:
+            result.unrepeatable = "A check failed, then passed in a rerun with the same seed."
+        return result
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """A plugin that runs tests elsewhere makes no report here, but still logs one."""
+        if report.nodeid == self.observer.current.id:
+            self.observer.current.note(report)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        self.observer.current.note_warning(str(warning_message.message))

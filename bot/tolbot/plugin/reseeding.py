@@ -1,0 +1,50 @@
+"""Shifts the seeds that a suite sets for itself, so that a replay can draw other inputs."""
+
+import functools
+import random
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from tolbot.model.device_specs import CPU, DEVICES
+
+_STRIDE = 0x9E3779B1
+
+
+class Reseeding:
+    """Installed before the project is imported, so that names imported from torch are shifted too."""
+
+    def __init__(self, variant: int) -> None:
+        self.variant = variant
+        torch.manual_seed = torch.random.manual_seed = self._shifting(torch.manual_seed)
+        for module in (getattr(torch, name) for name in DEVICES if name != CPU.name and hasattr(torch, name)):
+            module.manual_seed = self._shifting(module.manual_seed)
+            module.manual_seed_all = self._shifting(module.manual_seed_all)
+        random.seed = self._shifting(random.seed)
+        _subclass(torch, "Generator", "manual_seed", self._shifting(torch.Generator.manual_seed, position=1))
+        if find_spec("numpy"):
+            numpy: Any = import_module("numpy.random")
+            numpy.seed, numpy.default_rng = self._shifting(numpy.seed), self._shifting(numpy.default_rng)
+            _subclass(numpy, "RandomState", "__init__", self._shifting(numpy.RandomState.__init__, position=1))
+
+    def _shifting(self, original: Callable[..., Any], position: int = 0) -> Any:
+        def shift(seed: Any) -> Any:
+            return (int(seed) + self.variant * _STRIDE) % 2**32 if self.variant and isinstance(seed, Integral) else seed
+
+        @functools.wraps(original)
+        def seeded(*args: Any, **kwargs: Any) -> Any:
+            shifted = (shift(value) if index == position else value for index, value in enumerate(args))
+            return original(*shifted, **{name: shift(v) if name == "seed" else v for name, v in kwargs.items()})
+
+        return seeded
+
+
+def _subclass(module: Any, name: str, method: str, replacement: Callable[..., Any]) -> None:
+    """Classes written in C cannot be patched. The stand-in still accepts the original's instances."""
+    original = getattr(module, name)
+    meta: Any = type(name, (type(original),), {"__instancecheck__": lambda _, thing: isinstance(thing, original)})
+    setattr(module, name, meta(name, (original,), {method: replacement, "__module__": module.__name__}))

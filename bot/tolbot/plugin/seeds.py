@@ -1,0 +1,64 @@
+"""Seeds each test from its id, so that order, sharding and xdist don't change its inputs."""
+
+import hashlib
+import random
+from collections.abc import Generator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+import torch
+
+from tolbot.devices.base import Device
+
+
+class Seeder:
+    def __init__(self, seed: int, variant: int = 0) -> None:
+        self.seed = seed
+        # Replays draw other inputs by counting this up.
+        self.variant = variant
+        self.device: Device | None = None
+        self._numpy = import_module("numpy.random") if find_spec("numpy") else None
+        self._test = ""
+        self._reseed("conftest")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> None:
+        """pytest-randomly may still shuffle, from this seed unless it was given one. It may not reseed the tests."""
+        if hasattr(config.option, "randomly_seed"):
+            config.option.randomly_reset_seed = False
+            if config.option.randomly_seed == "default":
+                config.option.randomly_seed = self.seed % 2**32
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        self._reseed(f"collect {collector.nodeid}")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        self._test = item.nodeid
+        self._reseed(self._test)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+        """A shared fixture is made for whichever test comes first, and must not disturb that test's draws."""
+        if fixturedef.scope == "function":
+            return (yield)
+        self._reseed(f"fixture {fixturedef.argname}")
+        try:
+            return (yield)
+        finally:
+            self._reseed(self._test)
+
+    def _reseed(self, name: str) -> None:
+        text = f"{self.seed} {self.variant} {name}".encode(errors="replace")
+        seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
+        random.seed(seed)
+        if self._numpy:
+            self._numpy.seed(seed)
+        if self.device:
+            self.device.seed(seed)
+        else:
+            torch.manual_seed(seed)

@@ -1,0 +1,152 @@
+"""The pytest plugin of a replay process: collects the failing tests, then runs them on request."""
+
+import os
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import pytest
+from _pytest.runner import runtestprotocol
+from msgspec.structs import replace
+
+from tolbot.capture.demands import Demands
+from tolbot.capture.recorder import Recorder, values_of
+from tolbot.capture.watcher import Outcome, WatchedTest
+from tolbot.compiler.ascend_kernels import uses_ascend_backend
+from tolbot.compiler.search import FallbackSearch, InductorRuns
+from tolbot.model.causes import Cause
+from tolbot.model.checks import CheckKey
+from tolbot.model.reasons import Reason
+from tolbot.plugin.observing import ObserverPlugin
+from tolbot.plugin.reseeding import Reseeding
+from tolbot.plugin.seeds import Seeder
+from tolbot.plugin.watching import WatchPlugin
+from tolbot.protocol.job import Job
+from tolbot.protocol.replays import Replay, Request
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.inspector import Inspector, Operands
+from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.storages import note_existing_tensors
+from tolbot.tensors.internals.modes import unobserved
+
+Listener = Callable[[Outcome], None]
+
+
+class ReplayPlugin:
+    _request: Request
+    _listeners: list[Listener]
+    observer: ObserverPlugin
+
+    def __init__(self, job: Job) -> None:
+        """Runs before any of the project's code is imported."""
+        self.job = job
+        self._reseeding, self._inductor = Reseeding(job.variant), InductorRuns()
+        self._scanned = False
+
+    def listen(self, watch: WatchPlugin, seeder: Seeder) -> None:
+        self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
+        self.observer = ObserverPlugin(watch, self._recorder)
+        watch.on_test.append(self._begin)
+
+    def _recorder(self, test: str) -> Recorder:
+        return Recorder(hash_all=True, pictures=self._request.pictures, also=self.job.also.get(test, ()))
+
+    def _begin(self, test: WatchedTest) -> None:
+        test.overrides, test.go_on = self._request.overrides, True
+        test.listeners += self._listeners
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Collects only the files of the wanted tests, where their ids name files."""
+        paths = dict.fromkeys(session.config.rootpath / test.partition("::")[0] for test in self.job.only)
+        if all(path.is_file() for path in paths):
+            session.config.args = [str(path) for path in paths]
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        assert self.job.channel is not None
+        items = {item.nodeid: item for item in session.items}
+        channel = Connection(self.job.channel)
+        channel.send(None)
+        with suppress(EOFError, ConnectionError):
+            while True:
+                request: Request = channel.recv()
+                item = items.get(request.test)
+                channel.send(item and self._answer(item, request))
+        # Ending the session would let other plugins write their reports over those of the real run.
+        sys.stdout.flush()
+        os._exit(0)
+
+    def _answer(self, item: pytest.Item, request: Request) -> Replay:
+        if request.bisect:
+            return FallbackSearch(lambda: self._replay(item, request), request.bisect).run()
+        before = self._inductor.count
+        replay = self._shadow(item, request) if request.shadow else self._replay(item, request)
+        replay.compiled = self._inductor.count > before or uses_ascend_backend()
+        return replay
+
+    def _replay(self, item: pytest.Item, request: Request, *listeners: Listener) -> Replay:
+        demands = Demands()
+        self._request, self._listeners = request, [demands, *listeners]
+        self.seeder.variant = self._reseeding.variant = request.variant
+        if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
+            del item._instance  # pytest gives each run of a method its own instance.
+            item._obj = None
+        with warnings.catch_warnings(record=True) as caught:
+            # With no next item, every fixture is torn down, and the next replay makes them from its own seed.
+            runtestprotocol(item, log=False, nextitem=None)
+        for warning in caught:
+            self.observer.current.note_warning(str(warning.message))
+        item._report_sections.clear()
+        trails = self.observer.current.recorder.trails
+        return Replay(
+            result=self.observer.result(item), error=self.observer.current.message, trails=trails, demands=demands.found
+        )
+
+    def _shadow(self, item: pytest.Item, request: Request) -> Replay:
+        """A replay counts only if its operands are the failing ones bit for bit. A side that isn't is opaque."""
+        if not self._scanned:
+            note_existing_tensors()
+            self._scanned = True
+        replay = self._record(item, request, {})
+        if disturbed := [key for key, trail in request.shadow.items() if replay.trails.get(key) != trail]:
+            calls: dict[CheckKey, list[tuple[bool, Operands]]] = defaultdict(list)
+            plain = self._replay(item, request, lambda outcome: _keep(outcome, disturbed, calls))
+            again = self._record(item, request, calls)
+            for key in disturbed:
+                made = [[c.calls for c in r.result.checks if c.key == key] for r in (plain, again)]
+                if plain.trails.get(key) == request.shadow[key] and made[0] == made[1] and key in again.verdicts:
+                    replay.verdicts[key] = _unless_doubted(again.verdicts[key], replay.verdicts.get(key))
+                else:
+                    replay.verdicts[key] = because(
+                        Reason.NOT_REPRODUCED, "the float64 replay did not reproduce the failing values"
+                    )
+        return replay
+
+    def _record(
+        self, item: pytest.Item, request: Request, calls: dict[CheckKey, list[tuple[bool, Operands]]]
+    ) -> Replay:
+        recording = Recording(self.watcher.device, self.settings.diagnose_memory * 2**20)
+        inspector = Inspector(recording, self.watcher.locator.origins, request.shadow, request.seconds, calls)
+        with recording.running():
+            replay = self._replay(item, request, inspector)
+        replay.verdicts = inspector.verdicts
+        return replay
+
+
+def _unless_doubted(opaque: Verdict, seen: Verdict | None) -> Verdict:
+    """A replay with other bits vouches for nothing, but what it found amiss still counts."""
+    if seen is None or seen.cause.is_rounding or not opaque.cause.is_rounding:
+        return opaque
+    explanation = f"In a replay whose last bits differ: {seen.explanation}"
+    return replace(seen, cause=Cause.UNVERIFIED, reason=Reason.NOT_REPRODUCED, explanation=explanation)
+
+
+def _keep(outcome: Outcome, wanted: list[CheckKey], calls: dict[CheckKey, list[tuple[bool, Operands]]]) -> None:
+    with unobserved():
+        if outcome.key in wanted and (operands := values_of(outcome.comparison)):
+            calls[outcome.key].append((outcome.passed, (operands[0].clone(), operands[1].clone())))

@@ -1,0 +1,124 @@
+"""Inside the pytest process of `tolbot run`: sets the device up, then registers the plugins that the job needs."""
+
+import gc
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tolbot.devices.base import Device
+from tolbot.devices.select import select_device
+from tolbot.model.errors import TolbotError
+from tolbot.model.settings import Settings, load_settings
+from tolbot.model.tolerances import FILE_NAME
+from tolbot.model.tolerances_file import load_tolerances
+from tolbot.plugin.stopping import stopping_pytest
+from tolbot.protocol.job import Job, read_job
+from tolbot.protocol.journal import Finished, JournalWriter, Refused, Started, WorkerDied
+
+_FOR_REPLAYS = {
+    **dict.fromkeys(("numprocesses", "xmlpath", "report_log", "htmlpath"), None),
+    **dict.fromkeys(("lf", "stepwise", "cacheclear", "distload"), False),
+    "dist": "no",
+    "log_file": os.devnull,
+}
+
+
+def start_job(config: pytest.Config, path: Path) -> None:
+    job = read_job(path)
+    if job.replays:
+        # pytest-cov is about to start, which erases the real run's data.
+        config.known_args_namespace.cov_source = []
+    config.pluginmanager.register(SessionPlugin(job))
+
+
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """For importing torch. What that makes is never garbage, so the collector need not walk it, now or later."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if collecting:
+            gc.enable()
+
+
+class SessionPlugin:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.journal = JournalWriter(job.folder)
+        with stopping_pytest(self._refuse), _lasting():
+            from tolbot.plugin.seeds import Seeder
+
+            self._server = None
+            if job.replays:
+                from tolbot.plugin.server import ReplayPlugin
+
+                self._server = ReplayPlugin(job)
+            self.seeder = Seeder(job.seed, job.variant)
+
+    def _refuse(self, error: TolbotError) -> None:
+        self.journal.write(Refused(str(error), error.exit_code))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        """A replay runs in this one process, and leaves the reports of the real run alone."""
+        if self.job.replays:
+            for name, value in _FOR_REPLAYS.items():
+                if hasattr(config.option, name):
+                    setattr(config.option, name, value)
+        self.seeder.pytest_cmdline_main(config)
+        return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool | None:
+        """A replay is slower than the test, and has a budget of its own, so pytest-timeout sets it no timer."""
+        return True if self.job.replays else None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        """Runs after the conftest files, which may choose the visible GPUs, and may not undo the mode."""
+        if config.pluginmanager.has_plugin("dsession"):
+            config.pluginmanager.register(_XdistController(self.journal))
+            return
+        with stopping_pytest(self._refuse):
+            device = self.seeder.device = select_device(self.job.device)
+            device.configure(self.job.mode)
+            os.environ["TOLBOT_DEVICE"] = device.name
+            root, settings = config.rootpath, load_settings(config.rootpath)
+            if not settings.deterministic_algorithms:
+                from tolbot.devices.switches import allow_nondeterministic_algorithms
+
+                allow_nondeterministic_algorithms()
+            plugins = self._plugins(config, settings, device)
+            self.journal.write(Started(str(root), device.describe()))
+        for plugin in plugins:
+            config.pluginmanager.register(plugin)
+
+    def _plugins(self, config: pytest.Config, settings: Settings, device: Device) -> list[object]:
+        from tolbot.plugin.journalling import JournalPlugin
+        from tolbot.plugin.watching import WatchPlugin
+
+        watch = WatchPlugin(config, load_tolerances(config.rootpath / FILE_NAME), settings, device, recording=True)
+        watch.on_error.append(self._refuse)
+        if self._server:
+            self._server.listen(watch, self.seeder)
+        listener = self._server or JournalPlugin(self.job, self.journal, watch)
+        return [self.seeder, watch, listener.observer, listener]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not hasattr(session.config, "workerinput"):
+            self.journal.write(Finished(int(exitstatus)))
+
+
+class _XdistController:
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        self._journal.write(WorkerDied(crashitem))

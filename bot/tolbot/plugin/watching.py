@@ -1,0 +1,87 @@
+"""The pytest hooks that tell the watcher which test is running."""
+
+import inspect
+from collections.abc import Callable, Generator
+from types import CodeType
+
+import pytest
+from _pytest.skipping import evaluate_xfail_marks
+
+from tolbot.capture import hooks
+from tolbot.capture.sites.locate import Locator
+from tolbot.capture.sites.origins import Origins
+from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
+from tolbot.devices.base import Device
+from tolbot.model.errors import TolbotError
+from tolbot.model.settings import Settings
+from tolbot.model.tolerances import FILE_NAME, Tolerances
+
+
+class WatchPlugin:
+    """Applies entries to the tests that have some. When `recording`, it watches every test, for its listeners."""
+
+    def __init__(
+        self, config: pytest.Config, tolerances: Tolerances, settings: Settings, device: Device, *, recording: bool
+    ) -> None:
+        self.settings = settings
+        self.watcher = Watcher(tolerances, Locator(Origins(config.rootpath, settings.helpers)), device)
+        # Called in order as a test is set up, and with an error that ends the session.
+        self.on_test: list[Callable[[WatchedTest], None]] = []
+        self.on_error: list[Callable[[TolbotError], None]] = []
+        self._recording = recording
+        self._remarks: dict[str, None] = {}
+        config.add_cleanup(hooks.install(self.watcher, settings.comparators, recording=recording).close)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        self.watcher.locator.origins.add_test_file(str(item.path))
+        self._remarks.clear()
+        test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._remark])
+        for listener in self.on_test:
+            listener(test)
+        if self._recording or self.watcher.tolerances.for_test(test.id):
+            self.watcher.begin(test)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            item.add_report_section("call", "tolbot", "\n".join(self._remarks))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            self.watcher.end()
+            if error := self.watcher.error:
+                for listener in self.on_error:
+                    listener(error)
+                pytest.exit(f"tolbot: {error}", pytest.ExitCode.USAGE_ERROR)
+
+    def _remark(self, outcome: Outcome) -> None:
+        """Explains a failure under a tolerance that the test's source doesn't show."""
+        tolerance, entry, suspended = outcome.resolution
+        if outcome.passed:
+            return
+        if entry:
+            self._remarks[f"{outcome.name}: {FILE_NAME} sets {tolerance} in place of {outcome.comparison.code}."] = None
+        elif suspended:
+            self._remarks[
+                f"{outcome.name}: its entry in {FILE_NAME} is suspended. It replaced {suspended.replaced}, "
+                f"but the code now has {tolerance}."
+            ] = None
+
+
+def _code_of(item: pytest.Item) -> CodeType | None:
+    function = getattr(item, "function", None)
+    return getattr(inspect.unwrap(function), "__code__", None) if function else None
+
+
+def _expects_failure(item: pytest.Item) -> bool:
+    owners = (getattr(item, "function", None), getattr(item, "cls", None))
+    if any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners):
+        return True
+    return item.get_closest_marker("xfail") is not None and evaluate_xfail_marks(item) is not None

@@ -1,0 +1,36 @@
+"""What `tolbot run` asks of one pytest process."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tolbot.model.entries import Mode, Tolerance
+
+
+class Job(Struct, kw_only=True):
+    args: list[str]
+    device: str
+    mode: Mode
+    seed: int
+    shard: tuple[int, int] = (1, 1)
+    # Hash every operand, to compare two runs.
+    hash_all: bool = False
+    # For each test, the base's tolerances, which its figures should be able to judge.
+    also: dict[str, list[Tolerance]] = {}
+    # Tests that an earlier process of this run has dealt with.
+    done: list[str] = []
+    # For a replay process: which inputs it draws at import, its tests, and the socket that requests come through.
+    variant: int = 0
+    only: list[str] = []
+    channel: int | None = None
+    # Set by `launch`.
+    folder: str = ""
+
+    @property
+    def replays(self) -> bool:
+        return self.channel is not None
+
+
+def read_job(path: Path) -> Job:
+    return msgspec.json.decode(path.read_bytes(), type=Job)

@@ -1,0 +1,73 @@
+"""What passes between `tolbot run` and a replay process."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tolbot.model.checks import CheckKey
+from tolbot.model.entries import Tolerance
+from tolbot.model.reasons import Reason
+from tolbot.model.results import TestResult
+from tolbot.protocol.verdict import Verdict, because
+
+Trails = dict[CheckKey, tuple[str, str]]
+
+
+class Request(Struct, kw_only=True):
+    test: str
+    # Which inputs to draw. The run's own are 0.
+    variant: int = 0
+    # The variant applies from the first import on, which takes a process of its own.
+    from_import: bool = False
+    overrides: dict[CheckKey, Tolerance] = {}
+    pictures: bool = False
+    # The checks to shadow, each with the hashes that its operands must have.
+    shadow: Trails = {}
+    # The failing checks for which to look for a compiler fallback.
+    bisect: list[CheckKey] = []
+    seconds: float = 0.0
+
+
+class Demand(NamedTuple):
+    """What would pass with the margin: either component alone, with the other as it is."""
+
+    atol: float
+    rtol: float
+    # The least of the second operand's largest values, over the calls that an all-zero output fails.
+    faintest: float
+
+
+class Fallback(NamedTuple):
+    """Operators or kernels that, run eagerly, made these checks pass in a rerun."""
+
+    mends: list[CheckKey]
+    names: list[str]
+    # In words: what is at fault, and what to run before compiling.
+    fault: str
+    setting: str
+
+
+class Replay(Struct, kw_only=True):
+    result: TestResult
+    # The exception that ended the test, if it got past its checks to one.
+    error: str | None
+    trails: Trails
+    demands: dict[CheckKey, Demand]
+    verdicts: dict[CheckKey, Verdict] = {}
+    # Whether the test ran code that Inductor made.
+    compiled: bool = False
+    fallback: Fallback | None = None
+
+
+class ReplayError(Exception):
+    """A replay gave no result. The message completes "The cause is unverified:"."""
+
+    reason = Reason.REPLAY_FAILED
+
+    @property
+    def verdict(self) -> Verdict:
+        return because(self.reason, str(self))
+
+
+class OutOfBudgetError(ReplayError):
+    reason = Reason.OUT_OF_TIME

@@ -1,0 +1,43 @@
+"""What the shadow concludes about one check on one input."""
+
+from msgspec import Struct
+
+from tolbot.model.causes import Cause
+from tolbot.model.reasons import Reason
+
+
+class Verdict(Struct, kw_only=True):
+    cause: Cause
+    # None for rounding that nothing speaks against.
+    reason: Reason | None = None
+    explanation: str
+    precision: str | None = None
+    actual_error: float | None = None
+    reference_error: float | None = None
+    ulps: float | None = None
+    operator: str | None = None
+    location: str | None = None
+    advice: str | None = None
+    fallbacks: list[str] = []
+    # The true result is zero, so that the reference's size is only noise and limits no tolerance.
+    truth_is_zero: bool = False
+    # The reference's RMS. In a loop, the least over the iterations that fail.
+    reference_rms: float | None = None
+
+
+_OPENINGS = {
+    Cause.UNVERIFIED: "The cause is unverified: ",
+    Cause.LOGIC: "Not rounding: ",
+    Cause.EXCESS: "More error than rounding explains: ",
+}
+
+
+def because(reason: Reason, found: str) -> Verdict:
+    """`found` completes the opening words of the reason's cause, if it has some."""
+    return Verdict(cause=reason.cause, reason=reason, explanation=f"{_OPENINGS.get(reason.cause, '')}{found}.")
+
+
+def graver(one: Verdict, other: Verdict) -> Verdict:
+    """The one that supports less; `one` if they are alike."""
+    alike = one.cause.is_rounding and other.cause.is_rounding
+    return one if alike or one.cause.rank <= other.cause.rank else other

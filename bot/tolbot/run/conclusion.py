@@ -1,0 +1,90 @@
+"""Joins a verdict and the inputs tried into a diagnosis."""
+
+import math
+
+from msgspec.structs import replace
+
+from tolbot.judge.policy.power import lost_power
+from tolbot.model.checks import Check
+from tolbot.model.diagnosis import Diagnosis
+from tolbot.model.entries import Tolerance
+from tolbot.model.reasons import Reason
+from tolbot.model.stats import Stats
+from tolbot.numerics.criteria import RATIO_RULE, criterion_of
+from tolbot.numerics.sizing import size_on_the_run
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.run.sampling import LARGEST_RATIO, Sampling
+
+
+def conclude(
+    check: Check, against: Tolerance, verdict: Verdict, sampling: Sampling | None, seconds: float
+) -> Diagnosis:
+    stats = sampling.samples[0].stats if sampling else check.stats
+    diagnosis = Diagnosis(
+        cause=verdict.cause,
+        reasons=[verdict.reason.value] if verdict.reason else [],
+        explanation=verdict.explanation + _by_ratio(check.stats) + _where(stats),
+        against=against,
+        actual_error=verdict.actual_error,
+        reference_error=verdict.reference_error,
+        ulps=verdict.ulps,
+        reference_rms=_finite(verdict.reference_rms),
+        truth_is_zero=verdict.truth_is_zero,
+        precision=verdict.precision,
+        operator=verdict.operator,
+        location=verdict.location,
+        advice=verdict.advice,
+        fallbacks=verdict.fallbacks,
+        seconds=round(seconds, 3),
+    )
+    if not verdict.cause.traits.offer:
+        return diagnosis
+    if sampling is None:
+        return replace(diagnosis, proposed=size_on_the_run(check, against), inputs=1)
+    _add_inputs(diagnosis, check, sampling)
+    if verdict.cause.is_rounding:
+        _add_veto(diagnosis, check, sampling)
+    return diagnosis
+
+
+def _add_inputs(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
+    samples, criterion = sampling.samples, criterion_of(check)
+    diagnosis.proposed, diagnosis.confirmed = sampling.proposal(), sampling.confirmed
+    diagnosis.inputs, diagnosis.confirmations = len(samples), len(sampling.held_out)
+    diagnosis.failing_inputs = sum(not sample.check.passed for sample in samples)
+    diagnosis.faintest = _finite(samples[0].demand.faintest)
+    most = LARGEST_RATIO if criterion is RATIO_RULE else math.inf
+    diagnosis.spread = [min(criterion.error(sample.stats) or 0.0, most) for sample in samples]
+    if len(samples) == 1 and sampling.confirmed:
+        diagnosis.explanation += " Sized on the test's own input alone, since an operand doesn't follow the seed."
+    if check.mode == "emulated-tf32" and diagnosis.precision in ("TF32", None):
+        diagnosis.explanation += " This TF32 is emulated on a CPU."
+
+
+def _add_veto(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
+    """The judge decides again. The runner's veto is for a reporter of an earlier release, which takes it as given."""
+    proposed = sampling.proposal()
+    if (check.governed or check.bound) and not sampling.confirmed:
+        doubt = because(Reason.UNCONFIRMED, f"{proposed} failed when tried")
+        diagnosis.cause, diagnosis.reasons = doubt.cause, [Reason.UNCONFIRMED.value]
+        diagnosis.explanation = f"{doubt.explanation} {diagnosis.explanation}"
+    elif veto := lost_power(sampling.samples[0].check, diagnosis, proposed):
+        diagnosis.withheld, diagnosis.reasons = True, [*diagnosis.reasons, veto.reason.value]
+        diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _by_ratio(stats: Stats | None) -> str:
+    if stats is None or (needed := RATIO_RULE.error(stats)) is None:
+        return ""
+    cosine = "" if stats.cosine is None else f", at a cosine similarity to float64 of {stats.cosine:.6f}"
+    return f" It needs multiplier {needed:.3g}{cosine}."
+
+
+def _where(stats: Stats | None) -> str:
+    if stats and stats.picture and stats.mismatched and stats.total > 1:
+        return f" The {'mismatch is' if stats.mismatched == 1 else 'mismatches are'} {stats.picture.where}."
+    return ""

@@ -1,0 +1,127 @@
+"""Diagnoses the failures of a run, within its budgets."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tolbot.judge.baseline import base_tolerances
+from tolbot.model.checks import CheckKey
+from tolbot.model.entries import Tolerance
+from tolbot.model.results import Results, TestResult
+from tolbot.model.settings import Settings
+from tolbot.numerics.criteria import passes
+from tolbot.protocol.job import Job
+from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
+from tolbot.run.investigation import Investigation, Steps
+from tolbot.run.progress import progress
+from tolbot.run.replayer import Replayer
+
+Waiting = tuple[Investigation, Steps, Request]
+
+
+def diagnose(results: Results, base: Sequence[Results], job: Job, settings: Settings, scratch: Path) -> None:
+    """Puts a diagnosis on each check that fails, or that passes only because its tolerance was widened."""
+    before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
+    cases = []
+    for test in results.tests:
+        bumped = _bumped(test, before.get(test.id))
+        if not test.unrepeatable and (bumped or (test.failure and test.failure.kind == "check")):
+            cases.append(Investigation(test, bumped))
+    if cases:
+        with progress("Diagnosing") as update:
+            job = replace(job, shard=(1, 1), only=[case.test.id for case in cases])
+            _Driver(job, settings, scratch, lambda done: update(done, len(cases), "")).run(cases)
+
+
+def _bumped(test: TestResult, base: TestResult | None) -> dict[CheckKey, Tolerance]:
+    old = base_tolerances(test, base) if base and test.outcome != "skipped" else {}
+    return {
+        check.key: old[check.key]
+        for check in test.checks
+        if check.passed and not check.discarded and check.key in old and not passes(check, old[check.key])
+    }
+
+
+class _Driver:
+    def __init__(self, job: Job, settings: Settings, scratch: Path, on_done: Callable[[int], None]) -> None:
+        self._job, self._settings, self._scratch, self._on_done = job, settings, scratch, on_done
+        self._deadline = time.monotonic() + settings.diagnose_seconds
+        self._done = 0
+        # The shadow disturbs torch.compile for good, so nothing is sized in its process.
+        self._plain, self._shadow = self._replayer(job), self._replayer(job)
+        # Those that need their inputs drawn from the first import on, by variant and kind of process.
+        self._waiting: dict[tuple[int, bool], list[Waiting]] = defaultdict(list)
+
+    def run(self, cases: Iterable[Investigation]) -> None:
+        with ExitStack() as stack:
+            for replayer in (self._plain, self._shadow):
+                stack.callback(replayer.close)
+                replayer.start()
+            for case in cases:
+                self._advance(case, case.steps(), None)
+            self._serve_waiting(stack)
+
+    def _serve_waiting(self, stack: ExitStack) -> None:
+        """Starting a process is most of the cost, so the next variant's starts while this one's does."""
+        tests = [case.test.id for batch in self._waiting.values() for case, _, _ in batch]
+        started: dict[int, Replayer] = {}
+        while self._waiting:
+            variant, shadow = min(self._waiting)
+            batch = self._waiting.pop((variant, shadow))
+            for wanted in {variant, variant if shadow else variant + 1} - started.keys():
+                job = replace(self._job, variant=wanted, only=tests)
+                started[wanted] = stack.enter_context(closing(self._replayer(job)))
+                started[wanted].start()
+            with closing(started.pop(variant)) as fresh:
+                answers = [self._answer(case, request, fresh) for case, _, request in batch]
+            for (case, steps, _), answer in zip(batch, answers, strict=True):
+                self._advance(case, steps, answer)
+
+    def _replayer(self, job: Job) -> Replayer:
+        return Replayer(job, self._scratch, self._deadline)
+
+    def _advance(self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None) -> None:
+        """Goes on until the investigation ends, or needs a fresh process."""
+        try:
+            while True:
+                if answer is None:
+                    request = next(steps)
+                else:
+                    request = steps.throw(answer) if isinstance(answer, ReplayError) else steps.send(answer)
+                if request.from_import:
+                    self._waiting[request.variant, bool(request.shadow)].append((case, steps, request))
+                    return
+                if request.bisect:
+                    with closing(self._replayer(replace(self._job, only=[case.test.id]))) as own:
+                        answer = self._answer(case, request, own)
+                    continue
+                answer = self._answer(case, request, self._shadow if request.shadow else self._plain)
+        except StopIteration:
+            self._done += 1
+            self._on_done(self._done)
+
+    def _answer(self, case: Investigation, request: Request, replayer: Replayer) -> Replay | ReplayError:
+        try:
+            self._time_left(case)
+            replayer.wait_until_ready()
+            seconds, setting = self._time_left(case)
+            began = time.monotonic()
+            try:
+                return replayer.replay(replace(request, seconds=seconds), setting)
+            finally:
+                case.seconds += time.monotonic() - began
+        except ReplayError as error:
+            return error
+
+    def _time_left(self, case: Investigation) -> tuple[float, str]:
+        seconds, setting = min(
+            (self._deadline - time.monotonic(), "diagnose-seconds"),
+            (self._settings.diagnose_test_seconds - case.seconds, "diagnose-test-seconds"),
+        )
+        if seconds <= 0:
+            raise OutOfBudgetError(f"diagnosis ran out of time (`{setting}`)")
+        return seconds, setting

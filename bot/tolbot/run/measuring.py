@@ -1,0 +1,46 @@
+"""A whole run: the suite, then the diagnosis of its failures."""
+
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from tolbot.model.errors import InputError, TolbotError
+from tolbot.model.files import write_atomically
+from tolbot.model.results import Results
+from tolbot.model.results_file import save_results
+from tolbot.model.settings import Settings
+from tolbot.protocol.job import Job
+from tolbot.protocol.requirements import require_torch
+from tolbot.run import driver
+from tolbot.run.suite import default_target, measure_suite
+
+
+def measure(
+    job: Job, results: Results, bases: list[Results], out: Path, root: Path, settings: Settings, *, diagnose: bool
+) -> None:
+    """Whatever happens, `out` ends up saying what was measured, and never holds an earlier run's pass."""
+    log = out.with_name(f"{out.stem}.pytest.log")
+    save_results(out, results)
+    write_atomically(log, b"")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        require_torch()
+        with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as scratch:
+            measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
+            if diagnose:
+                driver.diagnose(results, bases, job, settings, Path(scratch))
+        results.complete = True
+    except TolbotError as error:
+        results.problem = str(error)
+        raise
+    except OSError as error:
+        results.problem = f"{error.filename or 'the run'}: {error.strerror}. Check the space and the permissions there."
+        raise InputError(results.problem) from None
+    except (KeyboardInterrupt, SystemExit):
+        results.problem = "The run was interrupted."
+        print(f"tolbot: interrupted. {out} holds the tests that ended, and is marked incomplete.", file=sys.stderr)
+        raise
+    finally:
+        results.run.target = results.run.target or default_target(results)
+        save_results(out, results)

@@ -1,0 +1,49 @@
+"""Adds the outcome of a search for a compiler fallback to a verdict."""
+
+from msgspec.structs import replace
+
+from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
+from tolbot.model.reasons import Reason
+from tolbot.numerics.criteria import RATIO_RULE
+from tolbot.protocol.replays import Replay, ReplayError
+from tolbot.protocol.verdict import Verdict
+
+# If a fallback cuts the error against float64 by this factor, that error was no rounding.
+_TELLING_DROP = 10.0
+
+
+def may_be_miscompiled(verdict: Verdict | None) -> bool:
+    """A failing check has no verdict if it is exact, or not finite."""
+    return verdict is None or (verdict.cause.traits.diagnosed and not verdict.cause.is_rounding)
+
+
+def with_fallback(check: Check, verdict: Verdict | None, search: Replay | ReplayError) -> Verdict | None:
+    if isinstance(search, ReplayError):
+        stopped = f"The search for a compiler fallback did not finish: {search}."
+        return verdict and replace(verdict, advice=" ".join(filter(None, (verdict.advice, stopped))))
+    fallback = search.fallback
+    if fallback is None or check.key not in fallback.mends:
+        return verdict
+    found = f"The fault is in {fallback.fault}: with a fallback to eager kernels there, a rerun passes."
+    if verdict is None:
+        reason = Reason.EXACT if check.exact else Reason.NONFINITE
+        verdict = Verdict(cause=reason.cause, reason=reason, explanation="")
+    elif verdict.cause is Cause.UNVERIFIED and _dropped(check, search):
+        verdict = replace(
+            verdict, cause=Cause.EXCESS, reason=Reason.MISCOMPILED, explanation="More error than rounding explains."
+        )
+    return replace(
+        verdict,
+        operator=fallback.names[0],
+        location=None,
+        advice=f"{found} Keep the tolerance, and before compiling run {fallback.setting}.",
+        fallbacks=fallback.names,
+    )
+
+
+def _dropped(check: Check, search: Replay) -> bool:
+    """Only the ratio rule measures against float64. Elsewhere a fallback also removes harmless differences."""
+    mended = next((other.stats for other in search.result.checks if other.key == check.key), None)
+    before, after = (RATIO_RULE.error(stats) if stats else None for stats in (check.stats, mended))
+    return before is not None and after is not None and before > _TELLING_DROP * max(after, 1.0)

@@ -1,0 +1,84 @@
+"""Starts a replay process and asks it for replays."""
+
+import time
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from msgspec.structs import replace
+
+from tolbot.protocol.job import Job
+from tolbot.protocol.journal import JournalReader, Refused
+from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
+from tolbot.run.launch import launch
+from tolbot.run.processes import GuardedProcess
+from tolbot.run.supervisor import describe_exit
+
+# The shadow stops by itself at the deadline. This is for it to say so.
+_GRACE_SECONDS = 5
+
+
+class Replayer:
+    """Starts its process on first use, and again after a replay has crashed it or hung."""
+
+    def __init__(self, job: Job, scratch: Path, deadline: float) -> None:
+        self._job, self._scratch, self._deadline = job, scratch, deadline
+        self._live: tuple[GuardedProcess, Path, Connection] | None = None
+        self._ready = False
+        self._broken: ReplayError | None = None
+
+    def start(self) -> None:
+        """Returns at once, so that two processes can start side by side."""
+        if self._live is None and self._broken is None:
+            ours, theirs = Pipe()
+            job = replace(self._job, channel=theirs.fileno())
+            extra = ["--tb=no", f"--basetemp={mkdtemp(dir=self._scratch)}"]
+            self._live = *launch(job, self._scratch, self._scratch / "replays.log", extra), ours
+            self._ready = False
+            theirs.close()
+
+    def wait_until_ready(self) -> None:
+        self.start()
+        if not self._ready and self._broken is None:
+            try:
+                self._receive(self._deadline - time.monotonic(), "diagnose-seconds")
+                self._ready = True
+            except ReplayError as error:
+                self._broken = error
+        if self._broken:
+            raise self._broken
+
+    def replay(self, request: Request, setting: str) -> Replay:
+        """`setting` names the budget that `request.seconds` is the rest of."""
+        self.wait_until_ready()
+        answer: Replay | None = self._receive(request.seconds + _GRACE_SECONDS, setting, request)
+        if answer is None:
+            raise ReplayError("a replay did not collect the test again under the same id")
+        return answer
+
+    def close(self) -> None:
+        if self._live:
+            process, _, channel = self._live
+            self._live = None
+            channel.close()
+            process.kill()
+            process.wait()
+
+    def _receive(self, seconds: float, setting: str, request: Request | None = None) -> Any:
+        assert self._live
+        process, folder, channel = self._live
+        try:
+            if request:
+                channel.send(request)
+            if channel.poll(max(seconds, 0)):
+                return channel.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            for event in JournalReader(folder).news():
+                if isinstance(event, Refused):
+                    raise ReplayError(f"a replay did not start: {event.message.rstrip('.')}") from None
+            raise ReplayError(f"a replay ended its process ({describe_exit(process.returncode)})") from None
+        self.close()
+        raise OutOfBudgetError(f"diagnosis ran out of time (`{setting}`)")

@@ -1,0 +1,107 @@
+"""The inputs that one check was tried on, and the tolerance that they ask for."""
+
+import math
+from dataclasses import dataclass, field
+
+from tolbot.model.checks import Check, CheckKey
+from tolbot.model.entries import Tolerance
+from tolbot.model.stats import Stats
+from tolbot.numerics.criteria import RATIO_RULE, Need
+from tolbot.numerics.sizing import LARGEST_RTOL, MARGIN, STEADY, is_purely_relative, size
+from tolbot.protocol.replays import Demand, Replay
+
+# Against an exact reference the ratio is infinite, which JSON lacks.
+LARGEST_RATIO = 1e9
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One check on one input."""
+
+    variant: int
+    trail: tuple[str, str]
+    check: Check
+    stats: Stats
+    demand: Demand
+
+    @classmethod
+    def of(cls, replay: Replay, key: CheckKey, variant: int) -> "Sample | None":
+        check = next((check for check in replay.result.checks if check.key == key), None)
+        if check is None or check.stats is None or key not in replay.demands or key not in replay.trails:
+            return None
+        return cls(variant, replay.trails[key], check, check.stats, replay.demands[key])
+
+    @property
+    def need(self) -> Need:
+        """With the margin. The elements give it more closely than the figures do, but only the figures hold a ratio."""
+        if self.stats.nonfinite:
+            return Need(math.inf)
+        ratio = RATIO_RULE.error(self.stats)
+        return Need(self.demand.atol, self.demand.rtol) if ratio is None else Need(min(ratio, LARGEST_RATIO) * MARGIN)
+
+
+@dataclass
+class Sampling:
+    """The distinct inputs of one check, the run's own first."""
+
+    against: Tolerance
+    samples: list[Sample]
+    # Inputs that took no part in sizing, on which the real comparator passed the proposal.
+    held_out: set[tuple[str, str]] = field(default_factory=set)
+    # The variants on which it did not.
+    missed: list[int] = field(default_factory=list)
+    _on_trial: Tolerance | None = None
+    _passed_original: bool = False
+
+    def is_new(self, sample: Sample) -> bool:
+        return all(sample.trail != other.trail for other in self.samples)
+
+    def add(self, sample: Sample | None) -> None:
+        if sample and self.is_new(sample):
+            self.samples.append(sample)
+
+    def propose(self) -> Tolerance:
+        """Starts a trial of the tolerance that the inputs so far ask for."""
+        self._on_trial, self._passed_original, self.held_out, self.missed = self.proposal(), False, set(), []
+        return self._on_trial
+
+    def try_on(self, sample: Sample | None) -> None:
+        """Takes the outcome of a replay under that tolerance."""
+        if sample is None or (sample.variant and len(self.samples) == 1):
+            return
+        if not sample.check.passed:
+            self.missed.append(sample.variant)
+        elif sample.variant == 0:
+            self._passed_original = True
+        elif self.is_new(sample):
+            self.held_out.add(sample.trail)
+
+    @property
+    def confirmed(self) -> bool:
+        return self._passed_original and not self.missed and self._on_trial == self.proposal()
+
+    @property
+    def one_sided(self) -> bool:
+        """Only one operand follows the seed, as against a golden value."""
+        return any(len({sample.trail[side] for sample in self.samples}) == 1 for side in (0, 1))
+
+    @property
+    def worst(self) -> Sample:
+        """The input that sets the size."""
+        finite = all(not sample.stats.nonfinite for sample in self.samples)
+        by_rtol = finite and self.proposal().rtol > self.against.rtol
+        failing = [sample for sample in self.samples if not sample.check.passed] or self.samples
+        return max(failing, key=lambda sample: sample.demand.rtol if by_rtol else sample.need.plain)
+
+    @property
+    def odd(self) -> Sample:
+        """An input that errs far more in proportion than the others, as under a rare bug. Else the run's own."""
+        by_rtol = sorted(self.samples, key=lambda sample: sample.demand.rtol)
+        usual, most = by_rtol[len(by_rtol) // 2].demand.rtol, by_rtol[-1]
+        stands_out = usual <= LARGEST_RTOL and most.demand.rtol > STEADY * usual and not most.check.passed
+        return most if stands_out else self.samples[0]
+
+    def proposal(self) -> Tolerance:
+        first, needs = self.samples[0], [sample.need for sample in self.samples if not sample.stats.nonfinite]
+        relative = is_purely_relative(first.check, self.against)
+        return size(needs, self.against, first.stats, stay_relative=relative) or self.against

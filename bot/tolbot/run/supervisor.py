@@ -1,0 +1,155 @@
+"""Runs pytest to the end of a suite, starting it again after a test crashes or hangs."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from tolbot.model.errors import InputError, NothingMeasuredError
+from tolbot.model.results import Failure, Machine, TestResult
+from tolbot.protocol import journal
+from tolbot.protocol.job import Job
+from tolbot.run.launch import launch
+
+_POLL_SECONDS = 0.2
+_SECONDS_TO_EXIT = 30
+_SECONDS_TO_TEAR_DOWN = 3
+# Start-up and collection get at least this long, however short the limit for a test is.
+SECONDS_TO_START = 600
+_USAGE_ERROR, _NO_TESTS = 4, 5
+
+
+class Supervisor:
+    def __init__(self, job: Job, scratch: Path, log: Path, timeout: float) -> None:
+        self.tests: dict[str, TestResult] = {}
+        self.planned: dict[str, None] = {}
+        self.machine: Machine | None = None
+        self.root: Path | None = None
+        self.in_suite = 0
+        self.used_device = False
+        # Why the suite did not run to its end.
+        self.problem: str | None = None
+        self._job, self._scratch, self._log, self._timeout = job, scratch, log, timeout
+        self._running: dict[str, tuple[int, float]] = {}
+        self._status: int | None = None
+        self._fresh: list[TestResult] = []
+
+    def run(self, on_news: Callable[[list[TestResult]], None]) -> None:
+        while True:
+            known = len(self.tests)
+            code = self._run_process(on_news)
+            left = [test for test in self.planned if test not in self.tests]
+            lost_a_test = any(_is_lost(test) for test in list(self.tests.values())[known:])
+            if not (left and lost_a_test):
+                break
+        self.tests.update((test, TestResult(id=test, outcome="missing")) for test in left)
+        self._explain(code if self._status is None else self._status, len(left), lost_a_test)
+
+    def _run_process(self, on_news: Callable[[list[TestResult]], None]) -> int:
+        process, folder = launch(replace(self._job, done=list(self.tests)), self._scratch, self._log)
+        reader, heard, self._status = journal.JournalReader(folder), time.monotonic(), None
+        code = None
+        # `wait` with a time-out wakes every few milliseconds, and each time stalls the test's threads.
+        waiter = threading.Thread(target=process.wait, daemon=True)
+        try:
+            waiter.start()
+            while code is None:
+                waiter.join(_POLL_SECONDS)
+                code = process.returncode
+                for event in reader.news():
+                    self._handle(event)
+                    heard = time.monotonic()
+                self._enforce_timeouts(process, time.monotonic() - heard)
+                for test in list(self._running) if code is not None else ():
+                    self._lose(test, "crash", f"The test ended its process: {describe_exit(code or 0)}.")
+                on_news(self._fresh)
+                self._fresh = []
+            return code
+        except (KeyboardInterrupt, SystemExit):
+            process.interrupt(_SECONDS_TO_TEAR_DOWN)
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+    def _handle(self, event: journal.Event) -> None:
+        match event:
+            case journal.Started(root, machine):
+                self.root, self.machine = Path(root), machine
+            case journal.Collected(tests, in_suite):
+                self.planned.update(dict.fromkeys(tests))
+                self.in_suite = in_suite
+            case journal.Began(test, pid):
+                self._running[test] = pid, time.monotonic()
+            case journal.Ended(result, used_device):
+                self.used_device |= used_device
+                self._record(result)
+            case journal.WorkerDied(test):
+                self._lose(test, "crash", "The test ended its pytest-xdist worker.")
+            case journal.Finished(status):
+                self._status = status
+                self._running.clear()  # Stopped by `pytest.exit` or an interrupt, which is no crash.
+            case journal.Refused(message, exit_code):
+                raise (InputError if exit_code == InputError.exit_code else NothingMeasuredError)(message)
+
+    def _enforce_timeouts(self, process: subprocess.Popen[bytes], silence: float) -> None:
+        for test, (pid, began) in list(self._running.items()):
+            if time.monotonic() - began > self._timeout:
+                _kill(pid)
+                message = f"The test was stopped after {self._timeout:g} s. `timeout` in [tool.tolbot] sets the limit."
+                self._lose(test, "timeout", message)
+        if silence > (max(self._timeout, SECONDS_TO_START) if self._status is None else _SECONDS_TO_EXIT):
+            process.kill()
+
+    def _lose(self, test: str, kind: Literal["crash", "timeout"], message: str) -> None:
+        self._record(TestResult(id=test, outcome="failed", failure=Failure(kind=kind, message=message)))
+
+    def _record(self, result: TestResult) -> None:
+        self._running.pop(result.id, None)
+        earlier = self.tests.get(result.id)
+        if earlier is None or (result.outcome == "failed" and earlier.outcome != "failed"):
+            self.tests[result.id] = result
+            self._fresh.append(result)
+
+    def _explain(self, status: int, left: int, lost_a_test: bool) -> None:
+        failed = any(test.outcome == "failed" for test in self.tests.values())
+        if status == _USAGE_ERROR and not self.tests:
+            raise InputError(f"pytest did not start. Correct what it says:\n{log_tail(self._log)}")
+        if not self.tests and not self.in_suite:
+            why = "collected no test" if status == _NO_TESTS else f"ended before any test ran ({describe_exit(status)})"
+            raise NothingMeasuredError(f"pytest {why}. Check the arguments after `--`.\n{log_tail(self._log)}")
+        if left:
+            self.problem = f"pytest stopped before {left} of the tests ran. See {self._log}."
+        elif status not in (0, _NO_TESTS) and not (failed and (status == 1 or lost_a_test)):
+            self.problem = f"pytest ended with {describe_exit(status)}, which no test explains. See {self._log}."
+
+
+def describe_exit(code: int) -> str:
+    with suppress(ValueError):
+        if code < 0:
+            return f"signal {signal.Signals(-code).name}"
+    return f"exit code {code}"
+
+
+def log_tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 4000, 0))
+        text = re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f]", "", file.read().decode(errors="replace"))
+    return "\n".join(f"  | {line}" for line in text.strip().splitlines()[-12:])
+
+
+def _is_lost(test: TestResult) -> bool:
+    return test.failure is not None and test.failure.kind in ("crash", "timeout")
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))

@@ -1,0 +1,37 @@
+"""The shadow's verdicts on one function, in this process. For tables of cases and for trying a rule out."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+
+from tolbot.capture import hooks
+from tolbot.capture.sites.locate import Locator
+from tolbot.capture.sites.origins import Origins
+from tolbot.capture.watcher import WatchedTest, Watcher
+from tolbot.devices.select import select_device
+from tolbot.model.setting_values import Settings
+from tolbot.model.tolerances import Tolerances
+from tolbot.protocol.verdict import Verdict
+from tolbot.shadow.inspector import Inspector
+from tolbot.shadow.tape.recording import Recording
+
+_DEFAULTS = Settings()
+
+
+def diagnose(function: Callable[[], object], settings: Settings = _DEFAULTS) -> list[Verdict]:
+    """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated or sized.
+
+    Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
+    """
+    code = inspect.unwrap(getattr(function, "func", function)).__code__
+    device, origins = select_device("cpu"), Origins(Path(code.co_filename).parent, settings.helpers)
+    origins.add_test_file(code.co_filename)
+    watcher, recording = (
+        Watcher(Tolerances(), Locator(origins), device),
+        Recording(device, settings.diagnose_memory * 2**20),
+    )
+    inspector = Inspector(recording, origins, None, settings.diagnose_test_seconds, {})
+    with hooks.install(watcher, settings.comparators), recording.running():
+        watcher.begin(WatchedTest(code.co_name, code, listeners=[inspector], go_on=True))
+        function()
+    return list(inspector.verdicts.values())

@@ -1,0 +1,1 @@
+"""Runs a record again, exactly or with rounding, and gathers the evidence."""

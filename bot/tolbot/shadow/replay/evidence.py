@@ -1,0 +1,176 @@
+"""Measures both sides of a check against their float64 twins, and how much error rounding explains."""
+
+import math
+from collections.abc import Collection
+from functools import cached_property, reduce
+
+import torch
+
+from tolbot.model.entries import Tolerance
+from tolbot.numerics.criteria import RATIO_RULE, criterion_of
+from tolbot.shadow.replay.lanes import BY_CHANCE, Lane, Program
+from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.sizes import Size, between, difference, size_of, spread, typical
+from tolbot.shadow.replay.vetting import Standing, Vetter
+from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
+
+
+class Evidence:
+    """Each figure is worked out when it is first asked for. Lists hold one item for each side."""
+
+    def __init__(
+        self,
+        sides: list[Side],
+        tolerance: Tolerance,
+        inputs: Collection[Op],
+        vetter: Vetter,
+        deadline: float,
+        adopted: Collection[Op] = (),
+    ) -> None:
+        """`adopted` came from outside the record, and count as data all the same."""
+        self._adopted = adopted
+        self._tolerance = tolerance
+        self.sides, self.inputs, self.vetter = sides, inputs, vetter
+        self.program = Program([side.ref for side in sides], inputs, vetter, deadline)
+        self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
+        self.real = [widened(side.ref.real) for side in sides]
+        self._count = 4 if self.real[0].numel() > 1024 else 8 if self.real[0].numel() > 32 else 16
+        # Elements that are infinite or NaN on both sides match, and take no part.
+        finite = self.real[0].isfinite() & self.real[1].isfinite()
+        self._ignored = None if finite.all() else ~finite
+
+    def kind(self, op: Op) -> Kind:
+        """As recorded, unless analysis has learnt better."""
+        if op in self._adopted:
+            return Kind.DATA
+        return op.kind if op in self.inputs or self.vetter.vet(op).runs else Kind.OPAQUE
+
+    def minus(self, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        gap = difference(one, other)
+        return gap if self._ignored is None else gap.masked_fill(self._ignored, 0)
+
+    @cached_property
+    def limit(self) -> torch.Tensor:
+        """The difference that the check allows at each element. The ratio rule sets none."""
+        atol = math.inf if criterion_of(self._tolerance) is RATIO_RULE else self._tolerance.atol
+        return atol + self._tolerance.rtol * self.real[1].abs().double()
+
+    @cached_property
+    def failing(self) -> torch.Tensor:
+        return self.minus(*self.real).abs() > self.limit
+
+    @cached_property
+    def twins(self) -> list[torch.Tensor]:
+        """With the real masks and indices."""
+        return self.program.run(Lane("twin"))
+
+    @cached_property
+    def free_twins(self) -> list[torch.Tensor] | None:
+        """With masks and indices of their own. None if those lead to other shapes."""
+        decides = any(
+            op.traits.steps or op.traits.gate or op.traits.modulus is not None or not all(r.inexact for r in op.outputs)
+            for op in self.program.ops
+            if self.program.computes(op) and any(ref.inexact for ref in op.inputs)
+        )
+        try:
+            return self.program.run(Lane("free", frozen=False)) if decides else self.twins
+        except (RuntimeError, IndexError):
+            return None
+
+    @cached_property
+    def errors(self) -> list[torch.Tensor]:
+        return [self.minus(real, twin) for real, twin in zip(self.real, self.twins, strict=True)]
+
+    def deviations(self, lane: Lane, draw: int = 0) -> list[torch.Tensor]:
+        return [self.minus(value, twin) for value, twin in zip(self.program.run(lane, draw), self.twins, strict=True)]
+
+    def draws(self, lane: Lane) -> list[list[torch.Tensor]]:
+        """Several deviations of each side, scaled to rounding to nearest."""
+        scale = BY_CHANCE if lane.rounding == "chance" else 1.0
+        runs = [self.deviations(lane, draw) for draw in range(self._count)]
+        return [[run[index] / scale for run in runs] for index in range(len(self.sides))]
+
+    @cached_property
+    def _rounding_draws(self) -> list[list[torch.Tensor]]:
+        return self.draws(Lane("rounding", "chance"))
+
+    @cached_property
+    def noise(self) -> list[Size]:
+        """The error that each side's rounding explains."""
+        return [typical(draws) for draws in self._rounding_draws]
+
+    @cached_property
+    def joint_noise(self) -> Size:
+        """The same for their difference, in which the rounding of operators that they share cancels."""
+        return typical(between(self._rounding_draws))
+
+    def local_noise(self) -> torch.Tensor:
+        """The same at each element, and no less than the last rounding."""
+        return spread(between(self._rounding_draws)).hypot(self.spacing(0).hypot(self.spacing(1)) / 12**0.5)
+
+    @cached_property
+    def ideal_errors(self) -> list[Size]:
+        """With every operator correctly rounded. This shows errors that don't average out, such as a stalled sum."""
+        return [size_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in self.deviations(Lane("ideal", "nearest"))]
+
+    @cached_property
+    def twin_noise(self) -> Size:
+        return reduce(Size.plus, map(typical, self.twin_draws), Size())
+
+    @cached_property
+    def twin_draws(self) -> list[list[torch.Tensor]]:
+        """How far equal twins may lie apart: constants were rounded when made, and float64 rounds too."""
+        constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA}
+        in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
+        lanes = [Lane("constants", loose_constants=constants)] if constants else []
+        if in_float64 and all(bits(side.ref.dtype) >= 53 for side in self.sides):
+            slack = {ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()}
+            lanes.append(Lane("float64", "chance", slack=slack, only_float64=True))
+        return [between(self.draws(lane)) for lane in lanes]
+
+    def opaque(self, index: int) -> list[Op]:
+        return [op for op in self.ops[index] if self.kind(op) is Kind.OPAQUE]
+
+    def literal(self, index: int) -> tuple[float, int] | None:
+        """For a side that is only typed-in values: half a unit of their last digit, and how many digits they have."""
+        ops = self.ops[index]
+        if self.sides[index].ops & set(self.inputs) or any(op.is_arithmetic for op in ops):
+            return None
+        typed = [typed_precision(ref.real) for op in ops if self.kind(op) is not Kind.COMPUTED for ref in op.outputs]
+        return min(filter(None, typed)) if typed and all(typed) else None
+
+    def suspects(self, index: int, standing: Standing) -> tuple[Op, Size] | None:
+        """The worst of a side's operators with this standing, and the error that they add to it together."""
+        ops = [op for op in self.ops[index] if self.vetter.vet(op).standing is standing]
+        if not ops:
+            return None
+        worst = self.noisiest(index, ops) or ops[0]
+        lost = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.vet(op).residuals.values())
+        return worst, size_of(self.errors[index] if lost else self.deviations(Lane("blame", real_errors=ops))[index])
+
+    def noisiest(self, index: int, among: Collection[Op] | None = None) -> Op | None:
+        """The operator and line that add the most error to a side, found by halving."""
+        lines: dict[object, list[Op]] = {}
+        for op in self.ops[index] if among is None else among:
+            if self.vetter.vet(op).residuals:
+                lines.setdefault((op.name, op.code, op.line), []).append(op)
+        groups = list(lines.values())
+        while len(groups) > 1:
+            halves = groups[: len(groups) // 2], groups[len(groups) // 2 :]
+            lanes = [Lane("blame", real_errors={op for group in half for op in group}) for half in halves]
+            left, right = (size_of(self.deviations(lane)[index]).rms for lane in lanes)
+            groups = halves[right > left]
+        return groups[0][0] if groups else None
+
+    def spacing(self, index: int) -> torch.Tensor:
+        """One ulp of a side's own dtype, at each element."""
+        dtype = self.sides[index].ref.dtype
+        return ulp(self.real[index].to(torch.complex128), dtype if self.sides[index].ref.inexact else torch.float64)
+
+    def scale(self, index: int) -> float:
+        return size_of(self.minus(self.twins[index], torch.zeros_like(self.twins[index]))).rms
+
+
+def _is_float64(op: Op) -> bool:
+    return any(ref.inexact and bits(ref.dtype) == 53 for ref in op.outputs)

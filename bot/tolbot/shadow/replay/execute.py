@@ -1,0 +1,71 @@
+"""Runs one recorded operator again, in float64 on the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tolbot.devices.tf32 import truncate
+from tolbot.shadow.tape.ops import Op, Ref, Version
+from tolbot.tensors.dtypes import wide, widened
+
+Buffers = dict[Version, torch.Tensor]
+# Gets an argument's name and value, and returns the value to use.
+Tweak = Callable[[str, torch.Tensor], torch.Tensor]
+_ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
+
+
+def execute(op: Op, value_of: Callable[[Version], torch.Tensor], tweak: Tweak | None = None) -> Buffers:
+    """`value_of` gives the flat contents of each input. Returns those of the versions that the operator makes."""
+    made: Buffers = {}
+    for version in filter(None, (ref.version for ref in op.written)):
+        before = version.before
+        usable = before is not None and len(before.real) == len(version.real)
+        made[version] = value_of(before).clone() if before and usable else widened(version.real)
+
+    def build(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [build(name, item) for item in value]
+        if not isinstance(value, Ref):
+            return wide(value) if isinstance(value, torch.dtype) else _ON_THE_CPU.get(name, value)
+        if value.version is None:
+            return torch.zeros(value.size, dtype=wide(value.dtype))
+        written = value.version in made
+        tensor = value.view(made[value.version] if written else value_of(value.version))
+        if tweak and value.inexact:
+            tensor = tensor.copy_(tweak(name, tensor)) if written else tweak(name, tensor)
+        return tensor.item() if value.number else tensor
+
+    assert op.kernel
+    results = op.kernel.in_float64({name: build(name, value) for name, value in op.arguments.items()})
+    for index, ref in enumerate(op.returned):
+        if ref and ref.version:
+            _store(made, ref, ref.version, results[index] if index < len(results) else None)
+    return made
+
+
+def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | None) -> None:
+    # Some kernels return scratch tensors, whose shape differs from device to device.
+    if tensor is None or (tuple(tensor.shape) != ref.size and 0 in (tensor.numel(), len(version.real))):
+        made.setdefault(version, widened(version.real))
+        return
+    if tuple(tensor.shape) != ref.size:
+        raise RuntimeError("the result has another shape in float64")
+    dtype = wide(version.real.dtype)
+    in_place = tensor.stride() == ref.stride and not (ref.offset or ref.negative or tensor.is_neg())
+    if in_place and tensor.dtype == dtype and tensor.is_contiguous() and tensor.numel() == len(version.real):
+        made[version] = tensor.view(-1)
+    elif 0 in ref.stride and tensor.numel() > len(version.real):
+        raise RuntimeError("the result overlaps itself")
+    else:
+        ref.view(made.setdefault(version, widened(version.real))).copy_(tensor)
+
+
+def real_value(version: Version) -> torch.Tensor:
+    return widened(version.real)
+
+
+def as_tf32(op: Op) -> Tweak:
+    """Hardware may cut the multiplicands short, which errs more than rounding them, and to one side."""
+    names = op.traits.multiplicands
+    return lambda name, tensor: truncate(tensor.float()).double() if name in names else tensor

@@ -1,0 +1,68 @@
+"""Measures a kernel that has no twin.
+
+The other side's twin is the truth, and the other side replayed at the kernel's precision is the yardstick.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.lanes import Lane
+from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.sizes import Size, between, size_of, typical
+from tolbot.shadow.tape.ops import Kind, Op, descendants
+from tolbot.tensors.dtypes import bits
+
+# A yardstick is a typical error. The limit on top of it leaves room for the worst order of summation.
+_TYPICAL_SHARE = 0.6
+
+
+class OpaqueError(NamedTuple):
+    error: torch.Tensor
+    yardstick: Size
+    # The part of the yardstick that allows for no other order of summation.
+    least: Size
+    # Errors that rounding could have made, and how they were drawn.
+    draws: list[torch.Tensor]
+    lane: Lane
+
+
+def kernel_dtype(ops: list[Op], result: torch.dtype) -> torch.dtype:
+    return min((ref.dtype for op in ops for ref in op.outputs if ref.inexact), key=bits, default=result)
+
+
+def is_own_twin(dtype: torch.dtype, other: Side) -> bool:
+    """A much wider opaque side, such as a numpy reference, is as good as a twin."""
+    return bits(dtype) >= 2 * bits(other.working_dtype)
+
+
+def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: torch.dtype) -> OpaqueError:
+    """`dtype` is the kernel's precision. If the other side's, `others`, is no wider, its widenings are respected."""
+    other = 1 - index
+    error = evidence.minus(evidence.real[index], evidence.twins[other])
+    recast = _to_recast(evidence, other, dtype) if bits(others) > bits(dtype) else {}
+    computed = (op for op in evidence.ops[other] if evidence.kind(op) is Kind.COMPUTED)
+    slack = {
+        ref: most * (1.0 if op.tf32 else _TYPICAL_SHARE)
+        for op in computed
+        for ref, most in evidence.vetter.inner_errors(op, dtype).items()
+    }
+    constants = {op for op in evidence.ops[other] if evidence.kind(op) is Kind.DATA}
+    lane = Lane("opaque", "chance", recast=recast, slack=slack, loose_constants=constants)
+    draws = between(evidence.draws(lane))
+    ideal = evidence.deviations(Lane("ideal", "nearest", recast=recast))[other].nan_to_num(0.0, 0.0, 0.0)
+    last_rounding = size_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
+    # The other side's operators were each vetted, so what it really errs is rounding too.
+    least = last_rounding.at_least(size_of(ideal)).at_least(size_of(evidence.errors[other]))
+    return OpaqueError(error, typical(draws).at_least(least), least, [*draws, ideal], lane)
+
+
+def _to_recast(evidence: Evidence, other: int, dtype: torch.dtype) -> dict[Op, torch.dtype]:
+    """The operators of a wider reference that work on data. Tables made from nothing, like positions, stay wide."""
+    ops = [op for op in evidence.program.ops if op in evidence.sides[other].ops]
+    on_data = descendants(ops, [op for op in ops if evidence.kind(op) is Kind.DATA or op in evidence.inputs])
+    return {
+        op: dtype for op in on_data if all(bits(ref.dtype) > bits(dtype) for ref in op.outputs) and not op.traits.steps
+    }

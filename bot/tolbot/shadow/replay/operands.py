@@ -1,0 +1,129 @@
+"""Finds a check's operands in the record, and which of the operators behind them only made its inputs."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors, in_order
+from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.storages import is_plain
+from tolbot.tensors.chunks import digest
+from tolbot.tensors.dtypes import bits, typed_precision
+
+_NAMED_LIKE_A_REFERENCE = re.compile(r"expect|(?<![a-z])ref(?![a-z])|reference|desired|golden|truth|baseline", re.I)
+
+
+@dataclass
+class Side:
+    text: str
+    ref: Ref
+    ops: set[Op]
+
+    @classmethod
+    def of(cls, text: str, ref: Ref) -> "Side":
+        return cls(f"`{text}`", ref, ancestors([ref.version]))
+
+    def computed_on(self) -> set[Op]:
+        """The operators whose results go into arithmetic on this side."""
+        return ancestors(version for op in self.ops if op.is_arithmetic for version in op.reads)
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        """The result's dtype, looking back through final casts such as `.float()`."""
+        dtype, version = self.ref.dtype, self.ref.version
+        while version and version.op.traits.moves and version.op.reads:
+            version = version.op.reads[-1]
+            dtype = min(dtype, version.real.dtype, key=bits)
+        return dtype
+
+
+def find_operand(recording: Recording, operand: Any, values: torch.Tensor) -> Ref:
+    """`values` is the operand as a plain tensor. It is used where the operand has no history."""
+    if isinstance(operand, torch.Tensor) and is_plain(operand):
+        return recording.storages.read(operand)
+    if not isinstance(operand, torch.Tensor) and not getattr(operand, "shape", ()) and values.dtype == torch.float64:
+        operand = float(operand)  # numpy's comparators wrap a number in an array.
+    if (
+        isinstance(operand, float | complex)
+        and operand in recording.numbers
+        and float(f"{abs(operand):.3g}") != abs(operand)
+    ):
+        return recording.numbers[operand]
+    if isinstance(operand, float) and float(values.float()) == operand and typed_precision(values) is None:
+        values = values.float()  # A number that fits float32 to the last bit came from there.
+    typed = not isinstance(operand, torch.Tensor) and typed_precision(values) is not None
+    known = (
+        ref
+        for ref in reversed(recording.escaped)
+        if math.prod(ref.size) == values.numel() and ref.dtype == values.dtype
+    )
+    same = next((ref for ref in known if ref.size == values.shape and digest(ref.real) == digest(values)), None)
+    return same or recording.storages.source(
+        values.clone(), *((Kind.DATA, "data") if typed else (Kind.OPAQUE, "code outside torch"))
+    )
+
+
+def reference_of(sides: list[Side]) -> Side:
+    """The operand named like one, else the wider one, else the second."""
+    return max(reversed(sides), key=lambda s: (bool(_NAMED_LIKE_A_REFERENCE.search(s.text)), bits(s.ref.dtype)))
+
+
+def shared_inputs(first: Side, second: Side) -> set[Op]:
+    """What both sides consume is input data. So are equal tensors that each side made for itself."""
+    own = first.ops - second.ops, second.ops - first.ops
+    contents = [{op: _contents(op) for op in ops if op.kind in (Kind.DATA, Kind.OPAQUE)} for ops in own]
+    twice = set(contents[0].values()) & set(contents[1].values())
+    return (first.ops & second.ops) | {op for found in contents for op, key in found.items() if key in twice}
+
+
+def are_numpy_inputs(side: Side, unseen: list[Op]) -> bool:
+    """Whether these are arrays that the test made in numpy, and that the side computes on."""
+    computed_on = side.computed_on()
+    return bool(unseen) and all(op.imported and op in computed_on for op in unseen)
+
+
+def handed_out(recording: Recording, visible: Side) -> list[Ref]:
+    """Results that left for numpy or Python and that `visible` doesn't use. An opaque side may be made of them."""
+    left = (*recording.escaped, *recording.numbers.values())
+    return [ref for ref in left if any(op.is_arithmetic for op in ancestors([ref.version]) - visible.ops)]
+
+
+def likely_inputs(recording: Recording, visible: Side, dtype: torch.dtype) -> set[Op]:
+    """What an opaque kernel of this precision was probably given, since its reads cannot be seen.
+
+    That is whatever left for numpy, each first cast down to its precision, and each first cast up from it.
+    """
+    escaped = (ancestors([ref.version]) for ref in recording.escaped)
+    result = visible.ref.version and visible.ref.version.op
+    computed_on = visible.computed_on()
+    inputs = {op for ops in escaped if result not in ops for op in ops} & computed_on
+    coarsest: dict[Op, int] = {}
+    for op in in_order(visible.ops):
+        before = min((coarsest[version.op] for version in op.reads), default=64)
+        coarsest[op] = min(before, *(bits(ref.dtype) for ref in op.outputs), 64)
+        if op.traits.casts and op in computed_on and not op.autocast and op.outputs:
+            down = before > coarsest[op] >= bits(dtype)
+            up = before == bits(dtype) < min(bits(op.outputs[0].dtype), bits(visible.ref.dtype))
+            inputs |= {op} if down else ancestors(op.reads) if up and _reads_once(op, dtype) else set()
+    return inputs
+
+
+def _reads_once(cast: Op, dtype: torch.dtype) -> bool:
+    """False where the value was wider before, as in a reference that imitates a kernel's rounding."""
+    earlier = (op for op in ancestors(cast.reads) if op.traits.casts and op.outputs)
+    return not any(
+        bits(op.outputs[0].dtype) > bits(dtype) >= min(bits(r.dtype) for r in op.inputs) for op in earlier if op.inputs
+    )
+
+
+def _contents(op: Op) -> tuple[str, ...]:
+    return tuple(digest(ref.version.real) for ref in op.outputs if ref.version)
+
+
+def broadcast(ref: Ref, shape: tuple[int, ...]) -> Ref:
+    padding = len(shape) - len(ref.size)
+    steps = (step if size > 1 else 0 for size, step in zip(ref.size, ref.stride, strict=True))
+    return ref if ref.size == shape else replace(ref, size=shape, stride=(0,) * padding + tuple(steps))

@@ -1,0 +1,162 @@
+"""Holds each operator's real result against float64 on its real inputs. A kernel is never its own yardstick."""
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import torch
+
+from tolbot.shadow.replay.dice import Dice
+from tolbot.shadow.replay.execute import Buffers, as_tf32, execute, real_value
+from tolbot.shadow.replay.limits import EXPLAINED_FOR_ONE_OPERATOR
+from tolbot.shadow.replay.sizes import difference, lean, size_of
+from tolbot.shadow.tape.ops import Kind, Op, Ref
+from tolbot.tensors.dtypes import bits, ulp, widened
+
+_UNIFORM = 1 / math.sqrt(3)
+_HALF_ULP = _UNIFORM / 2
+
+
+class Standing(IntEnum):
+    SOUND = 0
+    DOUBTFUL = 1  # Explained only if the kernel rounds its intermediate values coarsely.
+    BROKEN = 2
+
+
+@dataclass
+class Vetting:
+    # False for an operator that cannot run in float64.
+    runs: bool = True
+    standing: Standing = Standing.SOUND
+    # How many times the expected error it made, and the dtype of the output in which it did.
+    times: float = 0.0
+    dtype: torch.dtype = torch.float64
+    # For each output: the real result less the exact one.
+    residuals: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    # For each output that isn't correctly rounded: the standard deviation of what the kernel may add inside.
+    slack: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    overflowed: bool = False
+    # It rounded whole numbers, such as positions.
+    lost_integers: bool = False
+
+    def fault(self, standing: Standing, times: float, dtype: torch.dtype) -> None:
+        self.standing = max(self.standing, standing)
+        if times >= self.times:
+            self.times, self.dtype = times, dtype
+
+
+class Vetter:
+    def __init__(self) -> None:
+        self._known: dict[Op, Vetting] = {}
+
+    def vet(self, op: Op) -> Vetting:
+        if op not in self._known:
+            vetting = self._known[op] = Vetting()
+            try:
+                if op.kind is Kind.COMPUTED:
+                    self._vet(op, vetting)
+            except (RuntimeError, TypeError, ValueError, IndexError):
+                vetting.runs = False
+        return self._known[op]
+
+    def inner_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
+        """What some other correct kernel, working in `dtype`, might add to each output before rounding it."""
+        outputs = [ref for ref in op.outputs if ref.inexact]
+        if not op.is_arithmetic or op.traits.basic or (bits(dtype) < 24 and not op.tf32):
+            return {}
+        exact = execute(op, real_value)
+        return {ref: self._inner_error(op, ref, exact, _fine_jitter(op, ref, dtype)) for ref in outputs}
+
+    def _vet(self, op: Op, vetting: Vetting) -> None:
+        exact = execute(op, real_value)
+        for ref in op.outputs:
+            if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.steps:
+                self._vet_output(op, ref, exact, vetting)
+
+    def _vet_output(self, op: Op, ref: Ref, buffers: Buffers, vetting: Vetting) -> None:
+        assert ref.version
+        exact, real = ref.view(buffers[ref.version]), widened(ref.real)
+        residual = difference(real, exact)
+        if not residual.sum().isfinite():
+            overflow = real.isinf() & exact.isfinite() & (real == widened(exact.to(ref.dtype)))
+            vetting.overflowed |= bool(overflow.any())
+            residual = residual.masked_fill(overflow, 0)
+        if not residual.any():
+            return
+        if op.traits.ambiguous:
+            vetting.slack[ref] = ulp(exact.abs().amax(), ref.dtype).expand(ref.size) * _inner_ulps(op, ref)
+            return
+        vetting.residuals[ref] = residual
+        if op.traits.counts and not exact.is_complex():
+            vetting.lost_integers |= bool((exact == exact.round()).all()) and exact.numel() > 1
+        spacing = ulp(exact, ref.dtype)
+        worst = float((residual.abs() / spacing).amax())
+        if worst <= 1:
+            if worst > 0.51:
+                vetting.slack[ref] = spacing * _HALF_ULP
+            return
+        rounding = spacing * _HALF_ULP
+        coarse = op.traits.rounds_inside
+        allowed = self._inner_error(op, ref, buffers, (_coarse_jitter if coarse else _fine_jitter)(op, ref, ref.dtype))
+        error, expected = size_of(residual), size_of(allowed.hypot(rounding))
+        # What the kernel was allowed but did not use must not excuse other errors.
+        vetting.slack[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
+        if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
+            lenient = self._inner_error(op, ref, buffers, _lenient_jitter(op, ref)).hypot(rounding)
+            doubtful = error.within(size_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
+                coarse and error.times(expected) < 10
+            )
+            vetting.fault(Standing.DOUBTFUL if doubtful else Standing.BROKEN, error.times(expected), ref.dtype)
+        elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, 2 * _half_ulp(op, ref)):
+            vetting.fault(Standing.DOUBTFUL, error.times(size_of(rounding)), ref.dtype)
+
+    def _inner_error(self, op: Op, ref: Ref, exact: Buffers, jitter: float) -> torch.Tensor:
+        """Moves the inputs and the result by a relative `jitter`, which shows cancellation and ill-conditioning."""
+        version = ref.version
+        assert version
+        result = ref.view(exact[version])
+        dice = Dice("vetting", op.index, jitter)
+        draws = 2 if result.numel() > 256 else 6
+        # In a matrix product, the partial sums of a large result are large all the way, and each is rounded.
+        share = 1.0 if op.traits.multiplicands and not op.traits.rounds_inside else _UNIFORM
+        total = (result.abs() * (jitter * share)).nan_to_num_(0.0, 0.0, 0.0)
+
+        def shake(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            return dice.shake(tensor, jitter)
+
+        trials = [(shake, draws**-0.5)] * draws + ([(as_tf32(op), 1.0)] if op.tf32 else [])
+        for tweak, weight in trials:
+            try:
+                moved = ref.view(execute(op, real_value, tweak)[version])
+            except RuntimeError:
+                continue  # Moved out of the operator's domain.
+            total = total.hypot((moved - result).abs().nan_to_num_(0.0, 0.0, 0.0) * weight)
+        return total
+
+
+def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:
+    """The wide allowance of a kernel that rounds inside is for scatter, and must not cover a wrong factor."""
+    factor = abs(lean(residual, exact))
+    return exact.numel() >= 32 and factor > one_ulp and factor * size_of(exact).rms > 0.8 * error
+
+
+def _fine_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
+    """For a kernel that works in at least float32."""
+    return _inner_ulps(op, ref) * 2.0 ** (1 - max(bits(dtype), 24))
+
+
+def _inner_ulps(op: Op, ref: Ref) -> float:
+    return op.kernel.inner_ulps(op, ref) if op.kernel else 1.0
+
+
+def _coarse_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
+    return max(2 * _half_ulp(op, ref), _fine_jitter(op, ref, dtype))
+
+
+def _lenient_jitter(op: Op, ref: Ref) -> float:
+    return max(_half_ulp(op, ref), 4 * _fine_jitter(op, ref, ref.dtype))
+
+
+def _half_ulp(op: Op, ref: Ref) -> float:
+    """Of the coarsest of the inputs and this output, in proportion."""
+    return 2.0 ** -min(bits(other.dtype) for other in (ref, *op.inputs))

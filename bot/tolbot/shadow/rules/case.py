@@ -1,0 +1,61 @@
+"""One failing comparison, as the rules see it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+
+from tolbot.model.reasons import Reason
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.naming import Naming
+from tolbot.shadow.replay.sizes import Size, size_of
+from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.shadow.tape.recording import Recording
+
+
+class OpaqueSide(NamedTuple):
+    """The side that an opaque kernel of the precision in use made."""
+
+    side: int
+    dtype: torch.dtype
+
+
+@dataclass
+class Case:
+    evidence: Evidence
+    naming: Naming
+    recording: Recording
+    # The test function, and the helpers between it and the comparator.
+    test_code: Collection[CodeType]
+    reference: int
+    opaque: OpaqueSide | None = None
+    # Both sides have a twin, and the twins don't agree.
+    apart: bool = False
+
+    @property
+    def followed(self) -> list[int]:
+        """The sides that have a twin."""
+        return [index for index in (0, 1) if not self.opaque or index != self.opaque.side]
+
+    @cached_property
+    def failure(self) -> Size:
+        return size_of(self.evidence.minus(*self.evidence.real))
+
+    def text(self, index: int) -> str:
+        return self.evidence.sides[index].text
+
+    def source(self, index: int) -> str:
+        unseen = self.evidence.opaque(index)
+        return f"comes from {self.naming.place(unseen[0])}" if unseen else "is plain data"
+
+    def blame(self, op: Op | None, reason: Reason, found: str) -> Verdict:
+        return self.naming.blame(because(reason, found), op)
+
+
+def follows_a_side(evidence: Evidence) -> bool:
+    computed = (any(evidence.kind(op) is Kind.COMPUTED for op in side.ops) for side in evidence.sides)
+    return any(is_computed and not evidence.opaque(index) for index, is_computed in enumerate(computed))

@@ -1,0 +1,68 @@
+"""Rules for kernels that err more than their arithmetic allows."""
+
+import math
+
+import torch
+
+from tolbot.model.reasons import Reason
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED, MATTERS
+from tolbot.shadow.replay.naming import amount
+from tolbot.shadow.replay.opaque import measure_opaque
+from tolbot.shadow.replay.sizes import Size, size_of
+from tolbot.shadow.replay.vetting import Standing
+from tolbot.shadow.rules.case import Case
+from tolbot.shadow.rules.doubts import NO_FINITE_TWIN
+from tolbot.shadow.rules.oddities import Oddities
+from tolbot.shadow.tape.ops import Op
+from tolbot.tensors.dtypes import name_of
+
+
+def broken_operator(case: Case) -> Verdict | None:
+    op, found = _unsound(case, Standing.BROKEN)
+    return case.blame(op, Reason.BROKEN_OPERATOR, found) if op else None
+
+
+def coarse_kernel(case: Case) -> Verdict | None:
+    op, found = _unsound(case, Standing.DOUBTFUL)
+    found = f"{found}. A kernel that rounds coarsely inside could do that"
+    return case.blame(op, Reason.COARSE_KERNEL, found) if op else None
+
+
+def _unsound(case: Case, standing: Standing) -> tuple[Op | None, str]:
+    """The worst operator of this standing, if such operators make a real part of the failure."""
+    for index in (0, 1):
+        op, added = case.evidence.suspects(index, standing) or (None, Size())
+        if op and not added.within(case.failure.scaled(MATTERS)):
+            vetting = case.evidence.vetter.vet(op)
+            times, dtype = vetting.times, name_of(vetting.dtype)
+            how = f"errs {amount(times)}× as much as {dtype} explains" if times < math.inf else "is not finite"
+            return op, f"in {case.text(index)}, {case.naming.place(op)} {how}, on its own real inputs"
+    return None, ""
+
+
+def kernel_at_fault(case: Case) -> Verdict | None:
+    if case.opaque is None:
+        return None
+    evidence, (index, dtype) = case.evidence, case.opaque
+    other, op = evidence.sides[1 - index], evidence.opaque(index)[0]
+    measured = measure_opaque(evidence, index, dtype, other.working_dtype)
+    error, yardstick = size_of(measured.error), measured.yardstick
+    if not math.isfinite(error.worst):
+        return NO_FINITE_TWIN
+    oddity = Oddities(evidence, index, dtype, measured).first()
+    if not oddity and error.within(yardstick.scaled(*EXPLAINED)):
+        return None
+    found = (
+        f"{case.text(index)} comes from an opaque kernel, and lies up to {error.worst:.2g} from {other.text} in "
+        f"float64. That is {amount(error.times(yardstick))}× what {name_of(dtype)} explains"
+    )
+    if error.within(yardstick.scaled(*CLEARLY_EXCESS)):
+        doubt = f"but {oddity}" if oddity else "which is too near the limit to call"
+    elif error.within(measure_opaque(evidence, index, dtype, torch.float64).yardstick.scaled(*EXPLAINED)):
+        doubt = f"unless the kernel keeps values in {name_of(dtype)} that {other.text} widens"
+    elif index == case.reference:
+        return because(Reason.FAR_FROM_REFERENCE, found)
+    else:
+        return case.blame(op, Reason.KERNEL_AT_FAULT, found)
+    return case.blame(op, Reason.KERNEL_IN_DOUBT, f"{found}, {doubt}")

@@ -1,0 +1,122 @@
+"""Rules for bugs that are themselves only rounding: a value in a dtype that is too narrow for it."""
+
+from collections.abc import Collection
+from itertools import permutations
+from types import CodeType
+
+from tolbot.model.reasons import Reason
+from tolbot.protocol.verdict import Verdict
+from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.rules.case import Case
+from tolbot.shadow.tape.ops import Kind, Op, ancestors, in_order
+from tolbot.tensors.dtypes import bits, looks_rounded, name_of
+
+_BELOW = "below both its inputs and its result"
+
+
+def stray_cast(case: Case) -> Verdict | None:
+    for index in case.followed:
+        side = case.evidence.sides[index]
+        if op := _stray_cast(side, case.evidence, case.recording.storages.ops, case.test_code):
+            return _narrowed(case, side, op)
+    return None
+
+
+def narrow_buffer(case: Case) -> Verdict | None:
+    for side, other in permutations(case.evidence.sides):
+        if op := _narrow_buffer(side, other, case.evidence, case.test_code):
+            return _narrowed(case, side, op)
+    return None
+
+
+def narrow_constant(case: Case) -> Verdict | None:
+    for index in case.followed:
+        if op := _narrow_constant(case.evidence.sides[index], case.evidence):
+            found = f"{case.text(index)} uses {case.naming.place(op)} in {_dtype(op)}, {_BELOW}"
+            return case.blame(
+                op, Reason.NARROW_CONSTANT, f"{found}. The error is rounding, but that dtype may be a mistake"
+            )
+    return None
+
+
+def lost_integers(case: Case) -> Verdict | None:
+    ops = (op for index in case.followed for op in case.evidence.ops[index])
+    if op := next((op for op in ops if case.evidence.vetter.vet(op).lost_integers), None):
+        found = f"{case.naming.place(op)} holds whole numbers, such as positions, that are too large for {_dtype(op)}"
+        return case.blame(op, Reason.LOST_INTEGERS, f"{found}. The error is rounding, but that may be a mistake")
+    return None
+
+
+def _narrowed(case: Case, side: Side, op: Op) -> Verdict:
+    found = f"{side.text} passes through {_dtype(op)} at {case.naming.place(op)}, {_BELOW}"
+    return case.blame(op, Reason.STRAY_CAST, f"{found}. The error is rounding, but the cast may be a mistake")
+
+
+def _dtype(op: Op) -> str:
+    return name_of(op.outputs[0].dtype)
+
+
+def _stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Collection[CodeType]) -> Op | None:
+    """A cast below both the side's input and output precision, outside autocast.
+
+    A test may cast its inputs down and its result up again: that is how it asks for the lower precision.
+    """
+    inputs = evidence.inputs
+    data = [op for op in side.ops if op in inputs] or [op for op in side.ops if evidence.kind(op) is Kind.DATA]
+    given = min((bits(ref.dtype) for op in data for ref in op.outputs if ref.inexact), default=64)
+    floor = min(given, bits(side.ref.dtype))
+    asked_for = _precision_before_final_casts(side, test_code)
+    for op in in_order(side.ops):
+        if op in inputs or op.autocast or not _narrows(op) or bits(op.outputs[0].dtype) >= floor:
+            continue
+        if op.backward:  # It mirrors a forward cast, which is the one to judge.
+            forward = (other for other in tape if _narrows(other) and not other.backward)
+            alike = [other for other in forward if other.outputs[0].dtype == op.outputs[0].dtype]
+            if all(other.autocast or other.code in test_code for other in alike):
+                continue
+        before = ancestors(op.reads, inputs)
+        on_inputs = not any(o.is_arithmetic and o.reads and o not in inputs for o in before)
+        if not (op.code in test_code and on_inputs and asked_for <= bits(op.outputs[0].dtype)):
+            return op
+    return None
+
+
+def _narrow_constant(side: Side, evidence: Evidence) -> Op | None:
+    """A constant or a table that was made below the side's input and output precision, where no cast asks for that."""
+    inputs = evidence.inputs
+    own = [op for op in in_order(side.ops) if op not in inputs]
+    shared = {version.op for op in own for version in op.reads if version.op in inputs}
+    given = [bits(ref.dtype) for op in shared for ref in op.outputs if ref.inexact]
+    if not given or any(map(_narrows, own)):
+        return None
+    floor = min(*given, bits(side.ref.dtype))
+    narrow = (op for op in own if op.outputs and bits(op.outputs[0].dtype) < floor)
+    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.vet(op).residuals), None)
+
+
+def _may_be_rounded(op: Op, evidence: Evidence) -> bool:
+    return evidence.kind(op) is Kind.DATA and any(looks_rounded(ref.version.real) for ref in op.outputs if ref.version)
+
+
+def _narrow_buffer(side: Side, other: Side, evidence: Evidence, test_code: Collection[CodeType]) -> Op | None:
+    """An opaque kernel's result in a precision that neither its side's result nor the other side ever has."""
+    coarsest = min((bits(ref.dtype) for op in other.ops for ref in op.outputs), default=64)
+    floor = min(coarsest, _precision_before_final_casts(side, test_code))
+    unseen = (op for op in in_order(side.ops - other.ops) if evidence.kind(op) is Kind.OPAQUE)
+    return next((op for op in unseen if any(bits(ref.dtype) < floor for ref in op.outputs)), None)
+
+
+def _narrows(op: Op) -> bool:
+    source = op.arguments.get("src", op.arguments.get("self")) if op.traits.casts else None
+    if source is None or not op.outputs or not getattr(source, "inexact", False):
+        return False
+    return bits(op.outputs[0].dtype) < bits(source.dtype)
+
+
+def _precision_before_final_casts(side: Side, test_code: Collection[CodeType]) -> int:
+    precision, version = bits(side.ref.dtype), side.ref.version
+    while version and version.op.traits.moves and version.op.code in test_code and version.op.reads:
+        version = version.op.reads[-1]
+        precision = min(precision, bits(version.real.dtype))
+    return precision

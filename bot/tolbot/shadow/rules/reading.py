@@ -1,0 +1,75 @@
+"""Decides which of the operators behind a comparison only made its inputs, and so what the rules are asked."""
+
+from collections.abc import Iterator
+from itertools import permutations
+
+from tolbot.capture.watcher import Outcome
+from tolbot.shadow.replay import operands
+from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.naming import Naming
+from tolbot.shadow.replay.opaque import is_own_twin, kernel_dtype
+from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.vetting import Vetter
+from tolbot.shadow.rules import twins
+from tolbot.shadow.rules.case import Case, OpaqueSide, follows_a_side
+from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.shadow.tape.recording import Recording
+from tolbot.tensors.dtypes import bits
+
+
+class Reading:
+    def __init__(
+        self, recording: Recording, vetter: Vetter, outcome: Outcome, sides: list[Side], naming: Naming, deadline: float
+    ) -> None:
+        self._recording, self._vetter, self._outcome, self._sides = recording, vetter, outcome, sides
+        self._naming, self._deadline = naming, deadline
+        self._reference = sides.index(operands.reference_of(sides))
+        self._adopted: list[Op] = []
+
+    def case(self) -> Case:
+        evidence = self._evidence(operands.shared_inputs(*self._sides))
+        if not follows_a_side(evidence):
+            evidence = self._with_numpy_inputs(evidence)
+        if not follows_a_side(evidence):
+            return self._case(evidence)
+        for index in (0, 1):
+            if unseen := evidence.opaque(index):
+                other, dtype = self._sides[1 - index], kernel_dtype(unseen, self._sides[index].ref.dtype)
+                given = operands.likely_inputs(self._recording, other, min(dtype, other.working_dtype, key=bits))
+                evidence = self._evidence({*evidence.inputs, *given})
+                if not is_own_twin(dtype, other):
+                    return self._case(evidence, OpaqueSide(index, dtype))
+        agreeing = next(filter(twins.agree, self._readings(evidence)), None)
+        return self._case(agreeing or evidence, apart=agreeing is None)
+
+    def _with_numpy_inputs(self, evidence: Evidence) -> Evidence:
+        for index in (1 - self._reference, self._reference):
+            if operands.are_numpy_inputs(self._sides[index], evidence.opaque(index)):
+                self._adopted = evidence.opaque(index)
+                return self._evidence(set(evidence.inputs))
+        return evidence
+
+    def _readings(self, evidence: Evidence) -> Iterator[Evidence]:
+        """The same check with other choices of what is input data, the likeliest first."""
+        yield evidence
+        # A property such as `q @ r == a` holds for the exact values of what the sides share, not the rounded ones.
+        again = self._evidence({op for op in evidence.inputs if not self._is_computed(op)})
+        if len(again.inputs) < len(evidence.inputs):
+            yield again
+        # A golden value may have been made from inputs that were already cast down.
+        for side, golden in permutations(self._sides):
+            if all(evidence.kind(op) is Kind.DATA or op.traits.moves for op in golden.ops):
+                casts = operands.likely_inputs(self._recording, side, side.working_dtype)
+                if own := {op for op in casts if op.code in self._outcome.site.functions}:
+                    yield self._evidence({*evidence.inputs, *own})
+
+    def _is_computed(self, op: Op) -> bool:
+        return op.kind is Kind.COMPUTED and self._vetter.vet(op).runs
+
+    def _evidence(self, inputs: set[Op]) -> Evidence:
+        tolerance = self._outcome.resolution.tolerance
+        return Evidence(self._sides, tolerance, inputs, self._vetter, self._deadline, self._adopted)
+
+    def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, apart: bool = False) -> Case:
+        test_code = self._outcome.site.functions
+        return Case(evidence, self._naming, self._recording, test_code, self._reference, opaque, apart)

@@ -1,0 +1,1 @@
+"""The kinds of step that can run again in float64."""

@@ -1,0 +1,98 @@
+"""PyTorch's own operators, and the traits of those that have any."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tolbot.shadow.tape.kernels.kernel import Traits
+from tolbot.shadow.tape.kernels.stand_ins import stand_in
+from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.shadow.tape.schemas import base_name
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_CASTS = _names("_to_copy copy")
+_MOVES = _CASTS | _names(
+    "clone cat stack flip roll repeat index index_select gather constant_pad_nd tril triu lift_fresh_copy "
+    "select_backward slice_backward"
+)
+_BASIC = _names("add sub mul div neg sqrt abs where masked_fill maximum minimum amax amin clamp relu")
+_STEPS = _names("floor ceil round trunc sign floor_divide heaviside")
+_WRAPS = {"remainder": "other", "fmod": "other", "frac": ""}
+_GATES = dict.fromkeys(("threshold_backward", "hardtanh_backward", "leaky_relu_backward"), "self")
+_AMBIGUOUS = _names("_linalg_svd _linalg_eigh linalg_eig linalg_qr geqrf linalg_lu linalg_lu_factor_ex")
+# Parts of names, since each family has a form for every backend, direction and number of dimensions.
+_ROUND_INSIDE = _names(
+    "attention transformer grid_sampler upsample batch_norm avg_pool3d _loss logit index_add index_put scatter_add "
+    "scatter_reduce embedding col2im unfold_backward linspace logspace arange addbmm addr prod linalg_cross"
+)
+_MULTIPLICANDS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "_addmm_activation": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+    "addbmm": ("batch1", "batch2"),
+    "convolution": ("input", "weight"),
+    "_convolution": ("input", "weight"),
+    "convolution_backward": ("grad_output", "input", "weight"),
+}
+# Kernels add long sums up in blocks, so their error stops growing with the length.
+_LONGEST_CHAIN = 4096
+
+
+class AtenKernel:
+    def __init__(self, func: Any, arguments: Mapping[str, Any]) -> None:
+        self.name = str(func.overloadpacket)
+        self._func, self._base = func, base_name(func)
+        self.traits = _traits(self._base, arguments)
+
+    def in_float64(self, arguments: Mapping[str, Any]) -> Sequence[torch.Tensor | None]:
+        result = (stand_in(self._base) or self._func)(**arguments)
+        return [leaf for leaf in tree_leaves(result) if leaf is None or isinstance(leaf, torch.Tensor)]
+
+    def inner_ulps(self, op: Op, output: Ref) -> float:
+        """One, and more for a long sum or several steps."""
+        steps = 2.0 if self.traits.rounds_inside else 1.0
+        if "upsample" in self._base and "nearest" not in self._base:
+            # The weights are the fractions of rounded coordinates, which lose a bit with each doubling of the size.
+            steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / 4)
+        length = min(max(self._chain_length(op, output), 1), _LONGEST_CHAIN)
+        return length if self.traits.ambiguous else steps * max(math.sqrt(length) / 8, 1.0)
+
+    def _chain_length(self, op: Op, output: Ref) -> float:
+        """About how many terms are added up for one element of the result."""
+        inputs, multiplicands = [ref for ref in op.inputs if ref.inexact], self.traits.multiplicands
+        if not inputs or torch.Tag.pointwise in self._func.tags or self.traits.moves:
+            return 1
+        if not multiplicands:
+            per_result = max(math.prod(ref.size) for ref in inputs) / max(math.prod(output.size), 1)
+            return max(per_result, *(max(ref.size, default=1) for ref in inputs))
+        if "weight" not in op.arguments:
+            return int(op.arguments[multiplicands[0]].size[-1])
+        given, weight = op.arguments.get("grad_output", output).size, op.arguments["weight"].size
+        return float(math.prod(given) / max(given[1], 1) if output.size == weight else math.prod(weight[1:]))
+
+
+def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
+    real_sign = name == "sgn" and not arguments["self"].is_complex()
+    overlapping = name.endswith("_backward") and ("pool" in name or "pad" in name)
+    transposed = name == "convolution_backward" or bool(arguments.get("transposed"))
+    return Traits(
+        moves=name in _MOVES,
+        casts=name in _CASTS,
+        counts=name in _CASTS or name == "arange",
+        basic=name in _BASIC,
+        steps=name in _STEPS or real_sign or arguments.get("rounding_mode") is not None,
+        modulus=_WRAPS.get(name),
+        gate=_GATES.get(name),
+        ambiguous=name in _AMBIGUOUS,
+        rounds_inside=any(part in name for part in _ROUND_INSIDE) or overlapping or transposed,
+        multiplicands=_MULTIPLICANDS.get(name, ()),
+    )

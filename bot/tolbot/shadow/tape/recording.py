@@ -1,0 +1,219 @@
+"""A dispatch mode that runs each operator as usual, and records it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tolbot.devices.base import Device
+from tolbot.model.reasons import Reason
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.tape import caller, schemas
+from tolbot.shadow.tape.kernels.aten import AtenKernel
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, refs_in
+from tolbot.shadow.tape.storages import OverBudgetError, Storages, fills_storage, is_plain, poison, ref_to
+from tolbot.tensors.dtypes import typed_precision
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import never_compiled
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
+
+
+class Recording(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, device: Device, budget: float) -> None:
+        TorchDispatchMode.__init__(self)
+        self.storages = Storages(budget)
+        # Why the record cannot be used.
+        self.trouble: Verdict | None = None
+        # Tensors that left for numpy or Python, and single values that left through `.item()`.
+        self.escaped: list[Ref] = []
+        self.arrays: list[tuple[Any, Ref]] = []
+        self.numbers: dict[float | complex, Ref] = {}
+        self._device = device
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise the mode switches `torch.compile` off, and a miscompile vanishes."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does the same without importing the compiler, which takes seconds."""
+        return False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.storages.close)
+            for name in ("numpy", "tolist"):
+                stack.enter_context(patch.object(torch.Tensor, name, self._noting_escape(getattr(torch.Tensor, name))))
+            stack.enter_context(self)
+            yield
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.trouble or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if not types and _is_composite(func, self._device.spec.dispatch_key):
+            with self:  # Inference mode hands composite operators over whole.
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        finish: Callable[[Any], None] | None = None
+        with self._guarded():
+            finish = self._begin(func, given)
+        result = func(*args, **kwargs)
+        if finish:
+            with self._guarded():
+                finish(result)
+        return result
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault in recording must not become a failure of the test."""
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except OverBudgetError:
+            self.trouble = OUT_OF_MEMORY
+        except Exception as error:
+            why = f"its operators could not be recorded ({type(error).__name__}: {str(error)[:120]})"
+            self.trouble = because(Reason.REPLAY_FAILED, why)
+
+    def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
+        """Reads the inputs. Returns what to do with the result."""
+        name = schemas.base_name(func)
+        if name in schemas.EMPTY:
+            return self._note_empty
+        if name in ("lift_fresh", "set"):
+            return lambda result: self._note_new_data(name, result)
+        if name == "resize" and is_plain(given["self"]) and not given["self"].untyped_storage().nbytes():
+            return self._note_empty
+        if name == "_local_scalar_dense":
+            return lambda result: self._note_number(given["self"], result)
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return None
+        if name == "copy" and (version := self._copied_storage(given["self"], given["src"])):
+            return lambda result: self.storages.alias(result, version)
+        return self._begin_operator(func, name, given)
+
+    def _begin_operator(self, func: Any, name: str, given: dict[str, Any]) -> Callable[[Any], None]:
+        written = schemas.written_names(func, given)
+        outs = {argument.name for argument in func._schema.arguments if argument.is_out}
+        tensors = [leaf for leaf in tree_leaves(list(given.values())) if isinstance(leaf, torch.Tensor)]
+
+        def read(key: str, value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [read(key, item) for item in value]
+            if type(value) is float and value in self.numbers and float(f"{value:.3g}") != value:
+                return replace(self.numbers[value], number=True)
+            if not isinstance(value, torch.Tensor) or not is_plain(value):
+                return None if isinstance(value, torch.Tensor) else value
+            overwritten = key in outs or (key == "self" and key in written and name in schemas.OVERWRITE)
+            unread = (overwritten and fills_storage(value)) or (key == "self" and name in schemas.SHAPE_ONLY)
+            return ref_to(value, None) if unread else self.storages.read(value)
+
+        arguments = {key: read(key, value) for key, value in given.items()}
+        kind = Kind.DATA if schemas.is_random(func, given) else Kind.COMPUTED
+        if func.namespace not in ("aten", "prims") or not all(map(is_plain, tensors)) or given.get("dropout_p"):
+            kind = Kind.OPAQUE
+        kernel = AtenKernel(func, given)
+        known = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
+
+        def finish(result: Any) -> None:
+            if given.get("non_blocking") and torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            op = self.storages.new_op(kind, name if func.namespace == "aten" else str(func.overloadpacket))
+            op.kernel, op.arguments = kernel, arguments
+            op.reads = [ref.version for ref in refs_in(arguments.values()) if ref.version]
+            if kind is Kind.DATA and not written:
+                op.reads = []
+            for key in written:
+                arguments[key] = self._write(op, given[key], arguments[key])
+            fresh = (t for t in tree_leaves(result) if t is None or isinstance(t, torch.Tensor))
+            op.returned = [
+                self.storages.write(t, op)
+                if t is not None and is_plain(t) and t.untyped_storage() not in known
+                else None
+                for t in fresh
+            ]
+            self._note_setting(op, tensors)
+
+        return finish
+
+    def _write(self, op: Op, value: Any, before: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._write(op, *pair) for pair in zip(value, before, strict=True)]
+        if before is None:
+            return None
+        op.written.append(self.storages.write(value, op, before.version))
+        return op.written[-1]
+
+    def _note_setting(self, op: Op, tensors: list[torch.Tensor]) -> None:
+        if frame := caller.users_frame():
+            op.code, op.line = frame.f_code, frame.f_lineno
+        op.autocast = op.traits.casts and caller.under_autocast(tensors[0].device.type)
+        op.backward = torch._C._current_autograd_node() is not None
+        if op.traits.multiplicands and tensors[0].dtype == torch.float32:
+            reduced = self._device.reduced_precision()["convolution" in op.name]
+            op.tf32 = reduced and tensors[0].device.type == self._device.name
+
+    def _note_empty(self, tensor: torch.Tensor) -> None:
+        if is_plain(tensor):
+            poison(tensor)
+            self._locate(self.storages.source(tensor, Kind.EMPTY, "empty"))
+
+    def _note_new_data(self, name: str, tensor: torch.Tensor) -> None:
+        """`torch.tensor` and `from_numpy` announce their result with `lift_fresh`, and `torch.load` with `set_`."""
+        if not is_plain(tensor) or self.storages.version(tensor):
+            return
+        from_numpy = not tensor.untyped_storage().resizable() or bool(self.escaped and caller.is_given_a_variable())
+        opaque = name == "lift_fresh" and from_numpy and typed_precision(tensor) is None
+        self._locate(self.storages.source(tensor, *((Kind.OPAQUE, "numpy") if opaque else (Kind.DATA, "data"))))
+        self.storages.ops[-1].imported = opaque and not self.escaped
+
+    def _note_number(self, tensor: torch.Tensor, value: object) -> None:
+        if isinstance(value, float | complex) and is_plain(tensor):
+            self.numbers[value] = self.storages.read(tensor)
+
+    def _copied_storage(self, target: torch.Tensor, source: object) -> Version | None:
+        """`deepcopy` copies a whole storage as bytes."""
+        whole = all(
+            isinstance(t, torch.Tensor) and t.dtype == torch.uint8 and is_plain(t) and fills_storage(t)
+            for t in (target, source)
+        )
+        version = self.storages.version(source) if whole and isinstance(source, torch.Tensor) else None
+        return version if version and version.real.dtype != torch.uint8 else None
+
+    def _noting_escape(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = original(tensor, *args, **kwargs)
+            if not self.trouble and not torch.compiler.is_compiling():
+                with unobserved(), self._guarded():
+                    if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
+                        self.escaped.append(self.storages.read(tensor))
+                        self.arrays.append((result, self.escaped[-1]))
+            return result
+
+        return method
+
+    def _locate(self, ref: Ref) -> None:
+        if ref.version and (frame := caller.users_frame()):
+            ref.version.op.code, ref.version.op.line = frame.f_code, frame.f_lineno
+
+
+@cache
+def _is_composite(func: Any, backend: str) -> bool:
+    name, has_kernel = func.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, _COMPOSITE):
+        return False
+    return not any(has_kernel(name, key) for key in (backend, "CompositeExplicitAutograd"))

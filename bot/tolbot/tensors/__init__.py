@@ -1,0 +1,1 @@
+"""Inside the test's process: figures of tensors, whatever they are for."""

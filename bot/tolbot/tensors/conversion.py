@@ -1,0 +1,35 @@
+"""Takes tensors, numpy arrays and numbers alike."""
+
+from typing import Any
+
+import torch
+
+from tolbot.numerics.formats import FLOAT64, bits_of
+
+
+def dtype_name(value: Any) -> str:
+    if type(value) in (float, complex):
+        return "float64" if type(value) is float else "complex128"
+    return str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, int | float | complex):
+        return torch.tensor(
+            value, dtype=torch.complex128 if isinstance(value, complex) else torch.float64, device="cpu"
+        )
+    import numpy
+
+    array = numpy.asarray(value)
+    if array.dtype.kind not in "fc" or bits_of(array.dtype.name, 64) > FLOAT64.bits:
+        array = array.astype(complex if array.dtype.kind == "c" else float)
+    elif not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
+        array = array.astype(array.dtype.name, order="C")
+    return torch.from_numpy(array)
+
+
+def dense(value: Any) -> torch.Tensor:
+    tensor = as_tensor(value)
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -1,0 +1,1 @@
+"""Patching other libraries, and the private torch calls that several packages share."""

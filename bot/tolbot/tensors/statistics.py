@@ -1,0 +1,140 @@
+"""Measures the difference of two tensors on their own device, with one transfer of a few numbers."""
+
+import math
+import sys
+from collections.abc import Collection
+
+import torch
+
+from tolbot.model.device_specs import has_float64
+from tolbot.model.entries import Tolerance
+from tolbot.model.stats import Point, Stats, figure
+from tolbot.tensors.chunks import pieces, unravel
+from tolbot.tensors.small_statistics import SMALL, in_range, measure_small
+
+
+def aligned(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if actual.device != expected.device:
+        actual, expected = actual.cpu(), expected.cpu()
+    if actual.shape != expected.shape:
+        actual, expected = torch.broadcast_tensors(actual, expected)
+    return actual, expected
+
+
+def measure(actual: torch.Tensor, expected: torch.Tensor, rtols: Collection[float] = ()) -> Stats:
+    """The figures that hold whatever the outcome. `count_mismatches` adds those of a failure."""
+    actual, expected = aligned(actual, expected)
+    wanted = sorted(set(rtols) - {0.0})
+    stats = measure_small(actual, expected, wanted)
+    stats = stats or _measure(actual, expected, wanted, careful=False)
+    return stats or _measure(actual, expected, wanted, careful=True) or _empty(actual)
+
+
+def mismatches(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool) -> torch.Tensor:
+    """By the comparators' own rule, in the precision that they use."""
+    usual = all(t.is_floating_point() and t.element_size() > 1 for t in (actual, expected))
+    dtype = torch.promote_types(actual.dtype, expected.dtype) if usual else _working_dtype(actual, expected, True)
+    return ~torch.isclose(actual.to(dtype), expected.to(dtype), tolerance.rtol, tolerance.atol, equal_nan)
+
+
+def count_mismatches(
+    stats: Stats, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool
+) -> None:
+    for _, parts in pieces(*aligned(actual, expected)):
+        first, second = (part.cpu() for part in parts)
+        wrong = mismatches(first, second, tolerance, equal_nan)
+        stats.mismatched += int(wrong.count_nonzero())
+        first, second = (part.to(_working_dtype(first, second, True)) for part in (first, second))
+        if not (first.sum() + second.sum()).isfinite():
+            stats.nonfinite += int((wrong & ~(first.isfinite() & second.isfinite())).count_nonzero())
+            if (wrong & (first.isnan() | second.isnan())).any():
+                stats.nonfinite_kind = "nan"
+    if stats.nonfinite and not stats.nonfinite_kind:
+        stats.nonfinite_kind = "inf"
+
+
+def _measure(actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], careful: bool) -> Stats | None:
+    """The quick pass gives up on NaN, infinity, overflow and underflow; the careful one copies pieces to the CPU."""
+    total = actual.numel()
+    # Large operands of 32 bits or fewer are subtracted in float32, which is exact where they are close.
+    dtype = _working_dtype(actual, expected, careful or (actual.is_cpu and total <= SMALL))
+    rows, offsets, best = [], [], [-1.0, -1.0]
+    for offset, parts in pieces(actual, expected):
+        first, second = ((part.cpu() if careful else part).to(dtype) for part in parts)
+        if careful:
+            finite = first.isfinite() & second.isfinite()
+            first, second = first.where(finite, 0), second.where(finite, 0)
+        rows.append(_summarise(first, second, rtols, best, careful))
+        offsets.append(offset)
+    if not rows:
+        return None
+    table = torch.stack(rows).tolist() if len(rows) > 1 else [rows[0].tolist()]
+    rmse, expected_rms = (math.hypot(*(row[column] for row in table)) / math.sqrt(total) for column in (0, 1))
+    expected_max, max_abs, max_rel = (max(row[column] for row in table) for column in (2, 3, 7))
+    if not careful and not in_range(rmse + expected_rms, max_abs, expected_max):
+        return None
+
+    def point(column: int) -> Point | None:
+        row, offset = max(zip(table, offsets, strict=True), key=lambda pair: pair[0][column])
+        index, first, second = row[column + 1 : column + 4]
+        return Point(unravel(offset + int(index), actual.shape), _cap(first), _cap(second)) if row[column] else None
+
+    return Stats(
+        shape=tuple(actual.shape),
+        total=total,
+        mismatched=0,
+        max_abs=_cap(max_abs),
+        max_rel=figure(max_rel),
+        rmse=_cap(rmse),
+        expected_rms=_cap(expected_rms),
+        expected_max=_cap(expected_max),
+        abs_at=point(3),
+        rel_at=point(7),
+        needs=[(rtol, _cap(max(0.0, *(row[11 + i] for row in table)))) for i, rtol in enumerate(rtols)],
+    )
+
+
+def _summarise(
+    actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], best: list[float], careful: bool
+) -> torch.Tensor:
+    """Two norms and the largest expected value; (peak, index, actual, expected) twice; a need for each rtol."""
+    difference, size = (actual - expected).abs(), expected.abs()
+    if actual.is_complex():
+        actual, expected = actual.abs(), size
+    row = [_norm(difference, careful), _norm(size, careful), size.amax()]
+    relative = (difference / size).nan_to_num_(nan=0.0, posinf=math.inf)
+    for slot, values in enumerate((difference, relative)):
+        peak = values.amax()
+        # Finding the place is the slow part on a CPU, where looking at the peak first costs no wait.
+        if values.is_cpu and float(peak) <= max(best[slot], 0.0):
+            row += [peak] * 4
+            continue
+        best[slot] = float(peak) if values.is_cpu else 0.0
+        index = values.argmax()
+        row += [peak, index.to(peak.dtype), actual.take(index), expected.take(index)]
+    row += [torch.add(difference, size, alpha=-rtol, out=relative).amax() for rtol in rtols]
+    return torch.stack(row)
+
+
+def _norm(values: torch.Tensor, careful: bool) -> torch.Tensor:
+    if careful and (scale := float(values.amax())):
+        return _norm(values / scale, False) * scale
+    # A matrix product may run in TF32 or HF32 on an accelerator.
+    return (values.dot(values) if values.is_cpu else values.square().sum()).sqrt()
+
+
+def _working_dtype(actual: torch.Tensor, expected: torch.Tensor, wide: bool) -> torch.dtype:
+    narrow = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32)
+    if wide or (has_float64(actual.device.type) and not (actual.dtype in narrow and expected.dtype in narrow)):
+        return torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
+    return torch.complex64 if actual.is_complex() or expected.is_complex() else torch.float32
+
+
+def _cap(value: float) -> float:
+    """Differences of finite values can still overflow."""
+    return value if math.isfinite(value) else math.copysign(sys.float_info.max, 1.0 if math.isnan(value) else value)
+
+
+def _empty(tensor: torch.Tensor) -> Stats:
+    shape = tuple(tensor.shape)
+    return Stats(shape=shape, total=0, mismatched=0, max_abs=0, max_rel=0, rmse=0, expected_rms=0, expected_max=0)

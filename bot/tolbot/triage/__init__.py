@@ -1,0 +1,1 @@
+"""A CI log in, findings out. Needs no torch."""

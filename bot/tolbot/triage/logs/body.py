@@ -1,0 +1,112 @@
+"""The text that belongs to one test, or to none: read as it arrives, so that its size doesn't matter."""
+
+import re
+
+from tolbot.triage.logs.logged import LoggedFailure, Message, Runner
+from tolbot.triage.logs.messages import PHRASES, distinct, read_messages, regions
+from tolbot.triage.logs.phrases import Phrase
+from tolbot.triage.logs.readers import dynamo
+
+# Stands for the name of a test under --tb=line, which prints neither names nor source code.
+UNNAMED = "?"
+_LARGEST = 1 << 18
+# pytest marks the exception's lines with E. Lines below one, up to an empty line, are its hard wraps.
+_MARKED = re.compile(r"\n {0,8}E(?: {3}.*| *$)(?:\n *\S.*)*+", re.MULTILINE)
+_MARK = re.compile(r"\n {0,8}E(?: {3,}| *$)", re.MULTILINE)
+_EXCEPTION = re.compile(r"\n *+((?:[\w.]{0,100}(?:Error|Exception|Exit|Interrupt)\b|Failed:|assert ).{0,200})")
+_FRAMES = (
+    re.compile(r'\n *+File "(?P<file>[^"\n]{1,300})", line (?P<line>\d{1,9}), in test'),
+    re.compile(r"\n *+(?P<file>[^\s:]{1,300}\.(?:py|cc|cpp|cu|h)):(?P<line>\d{1,9}):(?: (?!in (?!test))|\n)"),
+)
+_STATUSES = (*dynamo.PASSED, *dynamo.UNREPEATABLE, *dynamo.FAILED)
+_STATUS = re.compile(rf"(?:\n ?|  |\A )({'|'.join(_STATUSES)}) *(?=\n|\Z)")
+
+
+class Body:
+    def __init__(self, test: str | None = None, runner: Runner = "pytest", device: str | None = None) -> None:
+        self.test, self.runner, self.device = test, runner, device
+        self.status: str | None = None
+        self._texts: list[str] = []
+        self._size = 0
+        self._marked = self._captured = False
+        self._messages: list[Message] = []
+        self._error: str | None = None
+        self._frame: tuple[str, int] | None = None
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+        self._size += len(text)
+        if self._size > _LARGEST:
+            text = self._take()
+            cut = _quiet_place(text)
+            self._read(text[:cut])
+            self._texts, self._size = [text[cut:]], len(text) - cut
+
+    def start_captured_output(self) -> None:
+        """What a test printed is no failure of its, except for dynamo, which logs its figures and returns False."""
+        self._read(self._take())
+        self._captured = True
+
+    def messages(self) -> list[Message]:
+        """Those read so far, which are then forgotten. For text that belongs to no test."""
+        found, self._messages = self._messages, []
+        return found
+
+    def close(self) -> LoggedFailure:
+        self._read(self._take())
+        file, line = self._frame or (None, None)
+        return LoggedFailure(
+            test=self.test,
+            runner=self.runner,
+            messages=distinct(self._messages) if self.test else tuple(self._messages),
+            error=self._error,
+            file=file,
+            line=line,
+            device=self.device,
+        )
+
+    def _take(self) -> str:
+        text, self._texts, self._size = "".join(self._texts), [], 0
+        return text
+
+    def _read(self, text: str) -> None:
+        if not text or text.isspace():
+            return
+        if self._captured:
+            if not any(message.max_abs is not None for message in self._messages):
+                self._keep(text, dynamo.PHRASES)
+            return
+        if self.runner == "dynamo":
+            self.status = next(reversed(_STATUS.findall(text)), self.status)
+        if self.test is None:
+            self._keep(_MARK.sub("\n", text), PHRASES)
+            return
+        frames = (pattern.search(text) for pattern in _FRAMES)
+        self._frame = self._frame or next(((frame["file"], int(frame["line"])) for frame in frames if frame), None)
+        # Beside marked lines, the rest is source code and local variables, which may quote any message.
+        if self.test == UNNAMED:
+            text = _MARK.sub("\n", text)
+        elif self.runner == "pytest" and (marked := _MARKED.findall(text)):
+            if not self._marked:
+                self._marked, self._messages = True, []
+            text = _MARK.sub("\n", "\n".join(marked))
+        elif self._marked:
+            return
+        self._error = next(reversed(_EXCEPTION.findall(text)), self._error)
+        self._keep(text, PHRASES)
+
+    def _keep(self, text: str, phrases: list[Phrase]) -> None:
+        self._messages += read_messages(text, phrases)
+        if self.test:
+            self._messages = list(distinct(self._messages))
+
+
+def _quiet_place(text: str) -> int:
+    """Where to cut a long text without cutting a message."""
+    tail = len(text) - _LARGEST // 4
+    start, end = (regions(text[tail:]) or [(0, 0)])[-1]
+    if tail + end < len(text):
+        return len(text)
+    if start:
+        return max(text.rfind("\n", tail, tail + start), tail)
+    return max(text.rfind("\nAssertionError", tail), text.rfind("\n\n\n", tail), tail)

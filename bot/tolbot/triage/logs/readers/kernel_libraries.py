@@ -1,0 +1,35 @@
+"""Kernel libraries' own comparators: nvFuser, Liger-Kernel and torch_npu."""
+
+from tolbot.model.causes import Cause
+from tolbot.triage.logs.phrases import Fields, Phrase, refusal
+
+
+def _element(fields: Fields) -> Fields:
+    return {"elements": [(fields["actual"], fields["expected"])]}
+
+
+_NVFUSER = [
+    Phrase("Validation error in output", "opens"),
+    Phrase("Detected max abs error of: {max_abs}"),
+    Phrase("Detected abs error of: {max_abs}"),
+    Phrase("absolute tolerance was set to {atol}", "adds"),
+    Phrase("relative tolerance set to {rtol}", "adds"),
+    refusal("Values are not equal and are not a floating type", Cause.EXACT, "The comparison is exact.", "part"),
+    Phrase("Max error: {max_abs}, Absolute tolerance: {atol}, Relative tolerance: {rtol}", "opens"),
+    Phrase("Max error: tensor({max_abs}{_:text}), Absolute tolerance: {atol}, Relative tolerance: {rtol}", "opens"),
+    refusal("Mismatch in reference and fusion output values", Cause.EXACT, "The comparison is exact."),
+]
+
+_LIGER = [
+    Phrase("Number of mismatched elements: {mismatched}", "opens"),
+    Phrase("tensor1[{_:text}] = {actual}, tensor2[{_:text}] = {expected}", "adds", _element),
+    refusal("Input tensors must have the same shape", Cause.EXACT, "The shape of the two sides differs."),
+]
+
+_TORCH_NPU = [
+    refusal("Error: result error", Cause.UNVERIFIED, "torch_npu's assertRtolEqual prints no figures."),
+    refusal("Error: shape error", Cause.EXACT, "The shape of the two sides differs."),
+    refusal("Error: dtype error", Cause.EXACT, "The dtype of the two sides differs."),
+]
+
+PHRASES = [*_NVFUSER, *_LIGER, *_TORCH_NPU]

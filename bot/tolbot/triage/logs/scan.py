@@ -1,0 +1,206 @@
+"""Walks a text log from marker to marker, and gives each stretch of text to the test that it belongs to."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from tolbot.model.findings import Counts
+from tolbot.triage.logs import markers
+from tolbot.triage.logs.body import UNNAMED, Body
+from tolbot.triage.logs.ledger import MOST_FAILURES, OVERFLOW, Ledger, Run
+from tolbot.triage.logs.logged import Log, LoggedFailure
+from tolbot.triage.logs.readers import dynamo
+
+Marker = re.Match[str]
+Keep = Callable[[LoggedFailure], None]
+_IGNORED_PARTS = ("PASSES", "XPASSES", "XFAILURES", "warnings summary")
+_REST_OF_ID = re.compile(r"\n *(\S{1,500}+)(?=( -\s)| *$)", re.MULTILINE)
+
+
+def scan(blocks: Iterable[str], source: str) -> Log:
+    scanner = _Scanner()
+    for block in blocks:
+        scanner.feed(block)
+    return scanner.finish(source)
+
+
+def _discard(failure: LoggedFailure) -> None:
+    pass
+
+
+def _sum(one: Counts, other: Counts) -> Counts:
+    return Counts(**{name: getattr(one, name) + getattr(other, name) for name in Counts.__struct_fields__})
+
+
+class _Scanner:
+    def __init__(self) -> None:
+        self._found, self._run, self._counts = Ledger(), Run(), Counts()
+        self._part = ""
+        self._running = self._cut_off = self._overflowed = False
+        self._body: Body | None = Body()
+        self._keep: Keep = self._keep_loose
+
+    def feed(self, block: str) -> None:
+        position = 0
+        for marker in markers.find_markers(block):
+            kind = markers.kind_of(marker)
+            if marker.start() < position or not self._believes(kind, marker):
+                continue
+            self._add(block[position : marker.start()])
+            position = getattr(self, f"_on_{kind}")(marker) or marker.end()
+        self._add(block[position:])
+        if self._body and self._body.test is None:
+            self._keep(LoggedFailure(messages=tuple(self._body.messages())))
+
+    def finish(self, source: str) -> Log:
+        self._end_run(None)
+        notes = [OVERFLOW] if self._overflowed or self._found.overflowed else []
+        complete = self._counts.tests > 0 and not self._cut_off
+        return Log(source=source, failures=list(self._found), counts=self._counts, complete=complete, notes=notes)
+
+    def _believes(self, kind: str, marker: Marker) -> bool:
+        """Under -s, FAILED stands alone above the next test's name, just as if a summary line had been wrapped."""
+        if kind == "summary" and marker[0].lstrip().startswith(("FAILED\n", "ERROR\n")):
+            return self._part != "test session starts"
+        return kind != "crash" or (self._body is not None and self._body.test == UNNAMED)
+
+    def _add(self, text: str) -> None:
+        if self._body:
+            self._body.add(text)
+
+    def _begin(self, body: Body | None, keep: Keep = _discard) -> None:
+        if self._body:
+            self._keep(self._body.close())
+        self._body, self._keep = body, keep
+
+    def _begin_loose(self) -> None:
+        self._begin(Body(), self._keep_loose)
+
+    def _keep_loose(self, failure: LoggedFailure) -> None:
+        for message in failure.messages:
+            self._run.loose.add(LoggedFailure(test=message.test, messages=(message,)))
+
+    def _end_run(self, counts: Counts | None) -> None:
+        self._begin_loose()
+        for failure in self._run.failures(counts.failed if counts else None):
+            self._found.add(failure)
+        self._overflowed |= self._run.overflowed
+        self._cut_off |= self._running and counts is None
+        self._counts = _sum(self._counts, counts or self._run.counts)
+        self._run, self._part, self._running = Run(), "", False
+
+    def _count(self, counts: Counts) -> None:
+        self._run.counts = _sum(self._run.counts, counts)
+
+    # pytest
+
+    def _on_part(self, marker: Marker) -> None:
+        if marker["part"] == "test session starts":
+            self._end_run(None)
+            self._running = True
+        self._part = marker["part"]
+        if self._part == "FAILURES":
+            self._begin_unnamed()
+        elif self._part in _IGNORED_PARTS:
+            self._begin(None)
+        else:
+            self._begin_loose()
+
+    def _on_header(self, marker: Marker) -> None:
+        ledger = self._run.reruns if self._part == "RERUNS" else self._run.tracebacks
+        if self._part in _IGNORED_PARTS or ledger.overflowed:
+            self._begin(None)
+        else:
+            sure = self._part in ("FAILURES", "ERRORS", "RERUNS")
+            self._begin(Body(markers.header_name(marker["header"])), lambda f: self._keep_traceback(f, ledger, sure))
+
+    def _keep_traceback(self, failure: LoggedFailure, ledger: Ledger, sure: bool) -> None:
+        """Other tools print such headers too, and pytest ends a test with failed subtests with an empty one."""
+        if failure.messages or failure.error or (sure and failure.file):
+            ledger.add(failure)
+
+    def _on_captured(self, marker: Marker) -> None:
+        if self._body and self._body.test:
+            self._body.start_captured_output()
+
+    def _begin_unnamed(self) -> None:
+        self._begin(Body(UNNAMED), self._keep_loose)
+
+    def _on_crash(self, marker: Marker) -> int:
+        end = marker.string.find("\n", marker.end())
+        end = len(marker.string) if end < 0 else end
+        self._add(f"\n{marker.string[marker.end() : end]}")
+        self._keep = self._run.unnamed.append if len(self._run.unnamed) < MOST_FAILURES else _discard
+        self._begin_unnamed()
+        return end
+
+    def _on_summary(self, marker: Marker) -> int:
+        test, end, text = markers.unwrapped(marker["summary"]), marker.end(), marker.string
+        self._begin(None)
+        rest = _REST_OF_ID.match(text, end)
+        if rest and (rest[2] or (test + rest[1]).partition("::")[2] in self._run.tracebacks.names):
+            test, end = test + rest[1], rest.end()
+        self._begin(Body(test), self._run.summaries.add)
+        if "ERROR" not in marker[0][:16] and "contains " not in text[end : end + 12]:
+            self._run.summary_order += [test] * (len(self._run.summary_order) < MOST_FAILURES)
+        first = text[end : end + 2000].partition("\n")[0]
+        self._add(f"\n{markers.summary_message(first)}")
+        return end + len(first)
+
+    def _on_progress(self, marker: Marker) -> None:
+        self._run.progress.add(LoggedFailure(test=markers.unwrapped(marker["progress"] or marker["worker"])))
+
+    _on_worker = _on_progress
+
+    def _on_tally(self, marker: Marker) -> None:
+        self._end_run(markers.pytest_counts(marker["tally"]))
+
+    def _on_stopped(self, marker: Marker) -> None:
+        self._cut_off = True
+
+    # unittest
+
+    def _on_case(self, marker: Marker) -> None:
+        self._begin(Body(markers.case_name(marker["case"]), "unittest"), self._run.tracebacks.add)
+
+    def _on_ran(self, marker: Marker) -> None:
+        if not self._running:
+            self._end_run(markers.unittest_counts(marker))
+
+    # GoogleTest
+
+    def _on_gtest(self, marker: Marker) -> None:
+        test, state = marker["gtest"], marker["state"]
+        if state == "RUN":
+            self._begin(Body(test, "gtest"), self._keep_unfinished)
+        elif self._body and self._body.test == test:
+            outcome = {"OK": "passed", "FAILED": "failed", "SKIPPED": "skipped"}[state]
+            self._count(Counts(tests=1, **{outcome: 1}))
+            self._keep = self._run.tracebacks.add if state == "FAILED" else _discard
+            self._begin_loose()
+        elif state == "FAILED":
+            self._begin_loose()
+            self._run.progress.add(LoggedFailure(test=test, runner="gtest"))
+
+    def _on_gtests(self, marker: Marker) -> None:
+        self._running = bool(marker["starting"])
+
+    def _keep_unfinished(self, failure: LoggedFailure) -> None:
+        self._run.tracebacks.add(replace(failure, error=failure.error or "It began and never ended."))
+
+    # The dynamo benchmarks
+
+    def _on_model(self, marker: Marker) -> None:
+        body = Body(marker["model"], "dynamo", marker["device"])
+        self._begin(body, lambda failure: self._keep_model(failure, body.status))
+
+    def _keep_model(self, failure: LoggedFailure, status: str | None) -> None:
+        if status in dynamo.PASSED:
+            self._count(Counts(tests=1, passed=1))
+        elif status or failure.messages:
+            self._count(Counts(tests=1, failed=1))
+            unrepeatable = "Two eager runs differ." if status in dynamo.UNREPEATABLE else None
+            self._run.tracebacks.add(replace(failure, error=failure.error or status, unrepeatable=unrepeatable))
+        else:
+            self._cut_off = True

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+
+from support.builders import check, stats
+from tolbot.model.entries import Tolerance
+from tolbot.model.stats import Point
+from tolbot.numerics.criteria import Need
+from tolbot.numerics.sizing import size, size_on_the_run
+
+pytestmark = pytest.mark.quick
+CODE = Tolerance(1e-5, 1e-4)
+# Values of about 10, in 288 elements.
+STATS = stats()
+
+
+@pytest.mark.parametrize(
+    ("needs", "like", "figures", "sized"),
+    [
+        ([Need(0.011), Need(0.021)], CODE, STATS, Tolerance(0.03, 1e-4)),
+        ([Need(0.04, 0.0011), Need(0.04, 0.0015)], CODE, STATS, Tolerance(1e-5, 0.002)),
+        ([Need(0.04, 0.0003), Need(0.04, 0.0015)], CODE, STATS, Tolerance(0.04, 1e-4)),
+        ([Need(0.02, 0.0015)], CODE, STATS, Tolerance(0.02, 1e-4)),
+        ([Need(0.04, 0.0015)], CODE, stats(total=4), Tolerance(0.04, 1e-4)),
+        ([Need(40, 0.2)], CODE, STATS, Tolerance(40, 1e-4)),
+        ([Need(0.04, 0.0015)], CODE, None, Tolerance(1e-5, 0.002)),
+        ([Need(2e-5, 0.0015)], CODE, None, Tolerance(2e-5, 1e-4)),
+        ([Need(1e-9)], CODE, STATS, CODE),
+        ([Need(12.15)], Tolerance(multiplier=2), STATS, Tolerance(multiplier=20)),
+        ([Need(math.inf)], CODE, STATS, None),
+    ],
+    ids=[
+        *("the worst input", "steady and tighter", "unsteady", "not much tighter", "few elements", "a large rtol"),
+        *("rtol grows least", "atol grows least", "never tighter", "ratio", "no number"),
+    ],
+)
+def test_size(needs, like, figures, sized):
+    assert size(needs, like, figures) == sized
+
+
+def test_the_margin_is_on_the_error_and_not_on_what_rtol_leaves_of_it():
+    point, like = Point((), 10.0102, 10.0), Tolerance(0, 0.001)
+    figures = stats(0.0102, max_rel=0.00102, abs_at=point, rel_at=point, expected_max=10.0, total=1)
+    like = Tolerance(1e-8, 0.001)
+    assert size_on_the_run(check(1, tolerance=like, stats=figures), like) == Tolerance(0.006, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("comparator", "max_rel", "sized"),
+    [
+        ("assert_close", 2e-6, Tolerance(0, 3e-6)),
+        ("assert_close", 0.01, Tolerance(0, 0.02)),
+        ("numpy.assert_allclose", 2e-6, Tolerance(0, 3e-6)),
+        ("numpy.assert_allclose", 0.01, Tolerance(3e-5, 1e-7)),
+    ],
+)
+def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
+    like = Tolerance(0, 1e-7)
+    failing = check(1, comparator=comparator, tolerance=like, stats=stats(2e-5, max_rel=max_rel))
+    assert size_on_the_run(failing, like) == sized

@@ -1,0 +1,100 @@
+"""The steps of a diagnosis, against scripted replays."""
+
+import pytest
+from msgspec.structs import replace
+
+from support.builders import CODE, case, check
+from tolbot.model.causes import Cause
+from tolbot.model.reasons import Reason
+from tolbot.protocol.replays import Demand, OutOfBudgetError, Replay, ReplayError
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.run.investigation import Investigation
+
+pytestmark = pytest.mark.quick
+ROUNDING = Verdict(cause=Cause.ROUNDING, explanation="Rounding.", reference_rms=10.0)
+LOGIC = because(Reason.TWINS_DIFFER, "they differ")
+
+
+def investigate(error=lambda variant: 0.02, verdict=lambda variant: ROUNDING, bits=str, stop=lambda request: None):
+    """Each argument says what a replay of that variant shows. Returns the diagnosis and the requests."""
+    test = case(check(error(0), digests=("0", "0")))
+    key, requests = test.checks[0].key, []
+
+    def replay(request):
+        size, trail = error(request.variant), (bits(request.variant),) * 2
+        measured = check(size, atol=request.overrides.get(key, CODE).atol, digests=trail)
+        return Replay(
+            result=case(measured),
+            error=None,
+            trails={key: trail},
+            demands={key: Demand(1.5 * size, float("inf"), 40.0)},
+            verdicts={key: replace(verdict(request.variant))} if request.shadow else {},
+        )
+
+    steps = Investigation(test, {}).steps()
+    try:
+        request = next(steps)
+        while True:
+            requests.append(request)
+            request = steps.throw(failure) if (failure := stop(request)) else steps.send(replay(request))
+    except StopIteration:
+        return test.checks[0].diagnosis, requests
+
+
+def test_rounding_is_sized_on_the_worst_input_and_confirmed_on_others():
+    found, _ = investigate(error=lambda variant: 0.04 if variant == 2 else 0.02)
+    assert (found.cause, found.proposed.atol, found.confirmed, found.confirmations > 0) == (
+        "rounding",
+        0.06,
+        True,
+        True,
+    )
+
+
+def test_a_fault_is_not_sized():
+    found, requests = investigate(verdict=lambda variant: LOGIC)
+    assert (found.cause, found.reasons, found.proposed) == ("logic", ["twins-differ"], None)
+    assert {request.variant for request in requests} == {0}
+
+
+def test_the_input_that_sets_the_size_must_be_rounding_too():
+    found, _ = investigate(
+        lambda variant: 0.2 if variant == 2 else 0.02, lambda variant: LOGIC if variant == 2 else ROUNDING
+    )
+    assert (found.cause, found.proposed) == ("logic", None)
+
+
+def test_a_miss_in_confirming_joins_the_inputs():
+    found, _ = investigate(error=lambda variant: 0.1 if variant == 17 else 0.02)
+    assert (found.proposed.atol, found.confirmed) == (0.2, True)
+
+
+def test_an_error_that_keeps_growing_is_unconfirmed():
+    found, _ = investigate(error=lambda variant: 0.01 * 1.2**variant)
+    assert (found.cause, found.reasons) == ("unverified", ["unconfirmed"])
+
+
+def test_fixed_inputs_are_sized_alone():
+    found, _ = investigate(bits=lambda variant: "0")
+    assert (found.inputs, found.confirmed, found.confirmations) == (1, True, 0)
+
+
+def test_the_runner_vetoes_what_would_blind_the_check():
+    found, _ = investigate(error=lambda variant: 30.0)
+    assert (found.cause, found.withheld, found.reasons) == ("rounding", True, ["zeros-pass"])
+
+
+def test_other_bits_than_the_runs_point_to_test_order():
+    assert investigate(bits=lambda variant: "other")[0].reasons == ["test-order"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "reason"),
+    [
+        (lambda request: request.variant == 3 and OutOfBudgetError("no time"), "out-of-time"),
+        (lambda request: request.shadow and ReplayError("it crashed"), "replay-failed"),
+    ],
+)
+def test_an_interrupted_diagnosis_vouches_for_nothing(stop, reason):
+    found, _ = investigate(stop=stop)
+    assert (found.cause, found.reasons) == ("unverified", [reason])

@@ -1,0 +1,89 @@
+"""Each rule's cases, through real torch and the real hooks, in this process."""
+
+import inspect
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.samples import NEEDS_A_RUN
+from tolbot.shadow.direct import diagnose
+from tolbot.shadow.rules import order
+from tolbot.shadow.tape.storages import note_existing_tensors
+
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:Warning only once for all operators")]
+SAMPLE = runpy.run_path(str(Path(__file__).parent / "samples" / "causes.py"), run_name="causes")
+CASES = [
+    name
+    for name, case in SAMPLE.items()
+    if name.startswith("test_")
+    and "__" in name
+    and not NEEDS_A_RUN.search(name)
+    and not inspect.signature(case).parameters
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def inputs_made_at_import():
+    note_existing_tensors()
+
+
+def verdict_on(name):
+    torch.manual_seed(0)
+    (verdict,) = diagnose(SAMPLE[name])
+    return verdict
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cause(name):
+    verdict = verdict_on(name)
+    assert verdict.cause == name.removeprefix("test_").partition("__")[0], verdict.explanation
+    assert (verdict.reason is None) == verdict.cause.is_rounding
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "words"),
+    [
+        ("unverified__both_sides_opaque", "no-twin", "neither has a float64 twin"),
+        ("excess__broken_backend", "broken-operator", "in `out`, `aten.mm` (causes.py:"),
+        ("logic__small_row_never_written", "twins-differ", "at [15, "),
+        ("logic__write_through_the_wrong_view", "twins-differ", "differ by up to"),
+        ("unverified__faint_bug", "faint-difference", "a faint bug"),
+        ("unverified__literal_too_coarse", "few-digits", "too few digits"),
+        ("unverified__sum_of_items", "carried-rounding", "may carry the rounding of float16"),
+        ("excess__custom_operator", "kernel-at-fault", "comes from an opaque kernel"),
+        ("unverified__kernel_never_writes_a_small_row", "kernel-in-doubt", "element [15, "),
+        ("unverified__float32_kernel_with_a_faint_fault", "kernel-in-doubt", "PyTorch's own float32 kernels"),
+        ("unverified__broken_backend_of_a_coarse_kernel", "coarse-kernel", "rounds coarsely inside"),
+        ("unverified__opaque_kernel_with_a_half_buffer", "stray-cast", "passes through float16"),
+        ("unverified__stray_half", "stray-cast", "passes through float16"),
+        ("unverified__stray_cast_where_autocast_is_off", "stray-cast", "passes through bfloat16"),
+        (
+            "unverified__constant_made_in_bfloat16",
+            "narrow-constant",
+            "in bfloat16, below both its inputs and its result",
+        ),
+        ("unverified__positions_in_bfloat16", "lost-integers", "whole numbers"),
+        ("unverified__flipped_mask", "flipped-mask", "`aten.gt`"),
+        ("unverified__flipped_floor", "flipped-mask", "`aten.floor`"),
+        ("reference__passed_first", None, "The reference should be computed wider"),
+        ("rounding__float64", None, "The sides differ by"),
+        ("rounding__complex", None, "float32 rounding explains it"),
+    ],
+)
+def test_reason_and_message(name, reason, words):
+    verdict = verdict_on(f"test_{name}")
+    assert verdict.reason == reason
+    assert words in verdict.explanation
+
+
+def test_a_new_rule_does_not_change_the_noise_that_the_others_see(monkeypatch):
+    from tolbot.shadow.replay.lanes import Lane
+
+    def curious(case):
+        case.evidence.draws(Lane("curious", "chance"))
+
+    before = verdict_on("test_excess__custom_operator")
+    monkeypatch.setattr(order, "RULES", (curious, *order.RULES))
+    assert verdict_on("test_excess__custom_operator") == before
