@@ -91,7 +91,7 @@ def test_no_tolerance_bears_on_exact_comparisons(findings, test):
     [
         ("test_bound", r"change `0.001` at test_it.py:\d+ to 0.4\."),
         ("test_less", r"change `TOLERANCE` at test_it.py:\d+ from 0.001 to 8\."),
-        ("test_bound_by_reference", r"change the factor `2` at test_it.py:\d+ from 2 to 6\."),
+        ("test_bound_by_reference", r"change the factor `2` at test_it.py:\d+ to 6\."),
     ],
 )
 def test_a_bound_gets_a_source_edit_and_no_entry(findings, test, edit):

@@ -72,6 +72,8 @@ class JudgedCheck(Struct, gc=False):
             entry=self.entry,
             stats=stats,
             diagnosis=check.diagnosis,
+            remedy=check.diagnosis.remedy if check.diagnosis else None,
+            parts_at=check.diagnosis.parts_at if check.diagnosis else None,
             metrics=self.test.metrics,
             **figures,
             **fields,

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.entries import Amount, Tolerance
 from tolbot.model.reasons import Reason, usual_reason
+from tolbot.model.spans import Parting, Remedy
 from tolbot.model.stats import Count
 
 
@@ -44,7 +45,10 @@ class Diagnosis(Struct, kw_only=True, omit_defaults=True):
     # The operator that adds the most error, and its "file:line".
     operator: str | None = None
     location: str | None = None
-    # Something to do in place of a wider tolerance, or before one: a source edit, a compiler fallback.
+    # The fewest lines that, run wider, pass `against`.
+    remedy: Remedy | None = None
+    parts_at: Parting | None = None
+    # Something else to do in place of a wider tolerance, or before one, such as a compiler fallback.
     advice: str | None = None
     fallbacks: list[str] = []
     seconds: Amount = 0.0

@@ -10,7 +10,7 @@ from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.results import Metric, Run
-from tolbot.model.spans import Edit
+from tolbot.model.spans import Edit, Parting, Remedy
 from tolbot.model.stats import Figure, Stats
 
 
@@ -53,6 +53,11 @@ class Finding(Struct, kw_only=True):
     candidate: Entry | None = None
     # The offer for a bound that no entry reaches. It is vouched for, as a suggestion is.
     edit: Edit | None = None
+    # What to change in the code, in place of a wider tolerance.
+    remedy: Remedy | None = None
+    parts_at: Parting | None = None
+    # A shell command that repeats the failure on a like machine.
+    reproduce: str | None = None
     # Why there is no suggestion.
     reasons: list[Reason] = []
     # The factor by which the offer, or a loosening, widens the tolerance.

@@ -10,6 +10,7 @@ class Reason(StrEnum):
 
     NO_RESULTS = "no-results", Cause.MISSING
     INCOMPLETE_RUN = "incomplete-run", Cause.MISSING
+    MIXED_RESULTS = "mixed-results", Cause.MISSING
     NOTHING_MEASURED = "nothing-measured", Cause.MISSING
     NEEDS_RERUN = "needs-rerun", Cause.MISSING
     DROPPED = "dropped", Cause.MISSING

@@ -18,6 +18,25 @@ class SourceSpan(Struct, frozen=True):
         return self.start[0]
 
 
+class Remedy(Struct, frozen=True):
+    """The first line to change, and what to do there and at any other line."""
+
+    file: str
+    line: Count
+    text: str
+
+
+class Parting(Struct, frozen=True):
+    """Where two sides first differ. `module` is the path in `named_modules()`, if any."""
+
+    module: str | None
+    file: str
+    line: Count
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.module, f"{self.file}:{self.line}")))
+
+
 class Edit(Struct, frozen=True):
     """A change to one number in test code."""
 

@@ -59,7 +59,8 @@ def is_purely_relative(check: Check, tolerance: Tolerance) -> bool:
     stats = check.stats
     if tolerance.atol or not tolerance.rtol or not stats:
         return False
-    follows = float(stats.max_rel) * stats.expected_rms <= _BY_CANCELLATION * stats.rmse
+    worst = float(stats.max_rel)
+    follows = worst * stats.expected_rms <= _BY_CANCELLATION * stats.rmse and worst * MARGIN * STEADY <= LARGEST_RTOL
     return follows or check.comparator != "numpy.assert_allclose"
 
 

@@ -166,6 +166,15 @@ def scope(entry: Entry) -> str:
     return ", ".join(field for field in entry.scope[2:] if field) or "every dtype and device"
 
 
+def fix(finding: Finding) -> str:
+    """The change in the code that a report leads with, if one is known."""
+    if remedy := finding.remedy:
+        return remedy.text
+    if edit := finding.edit:
+        return f"Change `{edit.old}` to `{edit.new}` at {edit.file}:{edit.line}."
+    return f"The sides part at {finding.parts_at}." if finding.parts_at else ""
+
+
 def remarks(finding: Finding) -> Iterator[str]:
     """What a reviewer needs besides the message, a sentence at a time."""
     diagnosis, offer = finding.diagnosis, finding.suggestion or finding.candidate
