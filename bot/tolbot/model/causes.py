@@ -27,6 +27,8 @@ class CauseTraits(NamedTuple):
     # For a table's cell, and after "loosening hides". By default the cause's name, and those words.
     words: str | None = None
     hidden: str | None = None
+    # What results hold in its place, since an earlier reporter refuses a cause that it doesn't know.
+    stored_as: "Cause | None" = None
 
 
 class Cause(StrEnum):
@@ -35,6 +37,7 @@ class Cause(StrEnum):
     MISSING = "missing"
     LOGIC = "logic"
     EXCESS = "excess"
+    UNSTABLE = "unstable"
     NONFINITE = "nonfinite"
     NONDETERMINISTIC = "nondeterministic"
     EXACT = "exact"
@@ -77,6 +80,12 @@ TRAITS = {
         words="not rounding: differs in float64 too", hidden="a difference that isn't rounding"
     ),
     Cause.EXCESS: _DIFFERS._replace(words="more error than rounding explains"),
+    Cause.UNSTABLE: _DIFFERS._replace(
+        counted=("unstable formula", "unstable formulas"),
+        offer="candidate",
+        words="an unstable formula",
+        stored_as=Cause.UNVERIFIED,
+    ),
     Cause.NONFINITE: _FAILS._replace(words="NaN or infinity"),
     Cause.NONDETERMINISTIC: _FAILS._replace(words="two identical runs differ", hidden="runs that differ"),
     Cause.EXACT: _FAILS._replace(words="an exact comparison", hidden="a failed exact comparison"),

@@ -24,6 +24,9 @@ class Reason(StrEnum):
     MISCOMPILED = "miscompiled", Cause.EXCESS
     LARGE_IN_LOG = "large-in-log", Cause.EXCESS
 
+    CANCELLATION = "cancellation", Cause.UNSTABLE
+    NARROW_SUM = "narrow-sum", Cause.UNSTABLE
+    NARROW_POSITIONS = "narrow-positions", Cause.UNSTABLE
     NONFINITE = "nonfinite", Cause.NONFINITE
 
     UNREPEATABLE = "unrepeatable", Cause.NONDETERMINISTIC
@@ -45,6 +48,7 @@ class Reason(StrEnum):
     NO_FINITE_TWIN = "no-finite-twin", Cause.UNVERIFIED
     FEW_DIGITS = "few-digits", Cause.UNVERIFIED
     FAINT_DIFFERENCE = "faint-difference", Cause.UNVERIFIED
+    ROUNDS_ON_PURPOSE = "rounds-on-purpose", Cause.UNVERIFIED
     CARRIED_ROUNDING = "carried-rounding", Cause.UNVERIFIED
     KERNEL_IN_DOUBT = "kernel-in-doubt", Cause.UNVERIFIED
     COARSE_KERNEL = "coarse-kernel", Cause.UNVERIFIED
@@ -68,6 +72,7 @@ class Reason(StrEnum):
     STALE = "stale", Cause.STALE
 
     # The policy's vetoes of an offer for rounding. They leave the cause as it is.
+    LOSSY_FORMULA = "lossy-formula"
     ZEROS_PASS = "zeros-pass"
     TOO_WIDE = "too-wide"
     OVERSIZED = "oversized"

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
+from tolbot.model.spans import Parting, Remedy
 
 
 class Verdict(Struct, kw_only=True):
@@ -17,6 +18,8 @@ class Verdict(Struct, kw_only=True):
     ulps: float | None = None
     operator: str | None = None
     location: str | None = None
+    remedy: Remedy | None = None
+    parts_at: Parting | None = None
     advice: str | None = None
     fallbacks: list[str] = []
     # The true result is zero, so that the reference's size is only noise and limits no tolerance.
@@ -28,6 +31,8 @@ class Verdict(Struct, kw_only=True):
 _OPENINGS = {
     Cause.UNVERIFIED: "The cause is unverified: ",
     Cause.LOGIC: "Not rounding: ",
+    Cause.UNSTABLE: "An unstable formula: ",
+    Cause.ROUNDING: "No tolerance is suggested: ",
     Cause.EXCESS: "More error than rounding explains: ",
 }
 
@@ -39,5 +44,6 @@ def because(reason: Reason, found: str) -> Verdict:
 
 def graver(one: Verdict, other: Verdict) -> Verdict:
     """The one that supports less; `one` if they are alike."""
-    alike = one.cause.is_rounding and other.cause.is_rounding
-    return one if alike or one.cause.rank <= other.cause.rank else other
+    if one.cause.is_rounding and other.cause.is_rounding:
+        return other if other.reason and not one.reason else one
+    return one if one.cause.rank <= other.cause.rank else other

@@ -21,7 +21,8 @@ def conclude(
 ) -> Diagnosis:
     stats = sampling.samples[0].stats if sampling else check.stats
     diagnosis = Diagnosis(
-        cause=verdict.cause,
+        cause=verdict.cause.traits.stored_as or verdict.cause,
+        withheld=verdict.cause.is_rounding and verdict.reason is not None,
         reasons=[verdict.reason.value] if verdict.reason else [],
         explanation=verdict.explanation + _by_ratio(check.stats) + _where(stats),
         against=against,
@@ -33,6 +34,8 @@ def conclude(
         precision=verdict.precision,
         operator=verdict.operator,
         location=verdict.location,
+        remedy=verdict.remedy,
+        parts_at=verdict.parts_at,
         advice=verdict.advice,
         fallbacks=verdict.fallbacks,
         seconds=round(seconds, 3),
@@ -66,10 +69,10 @@ def _add_veto(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     proposed = sampling.proposal()
     if (check.governed or check.bound) and not sampling.confirmed:
         doubt = because(Reason.UNCONFIRMED, f"{proposed} failed when tried")
-        diagnosis.cause, diagnosis.reasons = doubt.cause, [Reason.UNCONFIRMED.value]
+        diagnosis.cause, diagnosis.reasons, diagnosis.withheld = doubt.cause, [Reason.UNCONFIRMED.value], False
         diagnosis.explanation = f"{doubt.explanation} {diagnosis.explanation}"
-    elif veto := lost_power(sampling.samples[0].check, diagnosis, proposed):
-        diagnosis.withheld, diagnosis.reasons = True, [*diagnosis.reasons, veto.reason.value]
+    elif not diagnosis.withheld and (veto := lost_power(sampling.samples[0].check, diagnosis, proposed)):
+        diagnosis.withheld, diagnosis.reasons = True, [veto.reason.value]
         diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
 
 

@@ -18,14 +18,17 @@ from tolbot.shadow.replay import differences, operands
 from tolbot.shadow.replay.lanes import OutOfTimeError
 from tolbot.shadow.replay.naming import Naming
 from tolbot.shadow.replay.vetting import Vetter
+from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.order import verdict_of
 from tolbot.shadow.rules.reading import Reading
-from tolbot.shadow.tape.ops import Kind, Op, Ref
+from tolbot.shadow.tape.kernels.kernel import TracedKernel
+from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
 from tolbot.shadow.tape.recording import OUT_OF_MEMORY, Recording
 from tolbot.shadow.tape.storages import OverBudgetError
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.conversion import as_tensor
 from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.ratio import quotient
 
 Operands = tuple[torch.Tensor, torch.Tensor]
 
@@ -48,12 +51,15 @@ class Inspector:
         self._deadline = time.monotonic() + seconds
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
         self._vetter, self._naming = Vetter(), Naming(origins.relative)
+        self._sampler = Vetter(samples=True)
+        self._overshoot: float | None = None
         self._rivals: dict[Op, Verdict] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         passed, true_operands = next(self._unshadowed.get(outcome.key, iter(())), (outcome.passed, None))
         if passed or (self._wanted is not None and outcome.key not in self._wanted):
             return
+        self._overshoot = _overshoot(outcome)
         outcome = differences.unfold(outcome, self._recording, self._origins)
         verdict = self._verdict(outcome, true_operands)
         if outcome.comparison.bound and verdict.cause.is_rounding:
@@ -84,8 +90,7 @@ class Inspector:
             with unobserved(), _in_float64():
                 refs = self._refs(outcome, true_operands)
                 sides = [operands.Side.of(*pair) for pair in zip(outcome.site.sides, refs, strict=True)]
-                reading = Reading(self._recording, self._vetter, outcome, sides, self._naming, self._deadline)
-                return verdict_of(reading.case())
+                return self._on_a_sample(outcome, sides) or verdict_of(self._case(self._vetter, outcome, sides))
         except OutOfTimeError:
             return because(Reason.OUT_OF_TIME, "the float64 replay ran out of time (`diagnose-test-seconds`)")
         except (OverBudgetError, MemoryError):
@@ -94,6 +99,20 @@ class Inspector:
             return because(
                 Reason.REPLAY_FAILED, f"the float64 replay failed ({type(error).__name__}: {str(error)[:160]})"
             )
+
+    def _on_a_sample(self, outcome: Outcome, sides: list[operands.Side]) -> Verdict | None:
+        """A launch that is too large to follow whole stays opaque, but some of its programs can still convict it."""
+        own = in_order(sides[0].ops ^ sides[1].ops)
+        sample = next(
+            filter(None, (self._vetter.vet(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
+        )
+        case = self._case(self._sampler, outcome, sides) if sample else None
+        if not case or case.evidence.is_empty or (verdict := verdict_of(case)).reason is None:
+            return None
+        return replace(verdict, explanation=f"{verdict.explanation} The launch was followed in {sample}.")
+
+    def _case(self, vetter: Vetter, outcome: Outcome, sides: list[operands.Side]) -> Case:
+        return Reading(self._recording, vetter, outcome, sides, self._naming, self._deadline, self._overshoot).case()
 
     def _refs(self, outcome: Outcome, true_operands: Operands | None) -> list[Ref]:
         values = values_of(outcome.comparison)
@@ -110,6 +129,16 @@ class Inspector:
                 ref = operands.find_operand(self._recording, operand, plain)
             refs.append(operands.broadcast(ref, tuple(values[index].shape)))
         return refs
+
+
+def _overshoot(outcome: Outcome) -> float | None:
+    """How many times its limit the error is, for a check that sets no limit on each element."""
+    comparison, tolerance = outcome.comparison, outcome.resolution.tolerance
+    if comparison.ratio:
+        return quotient(comparison.ratio.needed, tolerance.multiplier or 0.0)
+    with unobserved():
+        values = values_of(comparison) if comparison.bound else None
+        return quotient(float(values[0].max()), tolerance.atol) if values else None
 
 
 @contextmanager

@@ -41,6 +41,13 @@ def to_nearest(flat: torch.Tensor, significand: int) -> torch.Tensor:
     return (flat.view(torch.int64) + (1 << dropped >> 1)).bitwise_and_(-1 << dropped).view(torch.float64)
 
 
+def held_in(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Float64 values, rounded to `dtype`. A cast to float8 saturates, as kernels make it."""
+    if dtype.itemsize == 1:
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return values.to(dtype).to(wide(dtype))
+
+
 def looks_rounded(values: torch.Tensor) -> bool:
     """False if all fill only half of their dtype's bits, like 3 or 0.25."""
     exact = widened(values).nan_to_num_(0.0, 0.0, 0.0)

@@ -1,10 +1,15 @@
 """Rounding by chance to a given precision, carried out on float64 values."""
 
+import math
 import zlib
 from functools import cache
 
 import torch
 
+from tolbot.tensors.dtypes import bits
+
+# Rounding by chance errs this many times as much as rounding to nearest.
+BY_CHANCE = math.sqrt(2)
 _POOL = 1 << 20
 
 
@@ -24,6 +29,10 @@ class Dice:
     def shake(self, tensor: torch.Tensor, share: float) -> torch.Tensor:
         """Moves each value by up to this share of itself."""
         return tensor * (1 + share * self.uniform(tensor))
+
+    def round_to(self, flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        tiny = torch.finfo(dtype).tiny
+        return self.round(flat, bits(dtype), tiny if tiny > 1e-30 else 0.0)
 
     def round(self, flat: torch.Tensor, significand: int, tiny: float = 0.0) -> torch.Tensor:
         """Up or down, by chance in proportion. Values that the precision holds stay as they are.

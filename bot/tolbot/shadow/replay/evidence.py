@@ -8,7 +8,9 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
-from tolbot.shadow.replay.lanes import BY_CHANCE, Lane, Program
+from tolbot.shadow.replay.dice import BY_CHANCE
+from tolbot.shadow.replay.lanes import Lane, Program, decides_inside
+from tolbot.shadow.replay.numbers import looseness, numbers_in
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.sizes import Size, between, difference, size_of, spread, typical
 from tolbot.shadow.replay.vetting import Standing, Vetter
@@ -30,14 +32,18 @@ class Evidence:
     ) -> None:
         """`adopted` came from outside the record, and count as data all the same."""
         self._adopted = adopted
-        self._tolerance = tolerance
+        self.tolerance = tolerance
         self.sides, self.inputs, self.vetter = sides, inputs, vetter
         self.program = Program([side.ref for side in sides], inputs, vetter, deadline)
+        self._alone = [Program([side.ref], inputs, vetter, deadline) for side in sides]
         self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
         self.real = [widened(side.ref.real) for side in sides]
         self._count = 4 if self.real[0].numel() > 1024 else 8 if self.real[0].numel() > 32 else 16
         # Elements that are infinite or NaN on both sides match, and take no part.
         finite = self.real[0].isfinite() & self.real[1].isfinite()
+        if vetter.samples:
+            finite &= ~(self.twins[0].isnan() | self.twins[1].isnan())
+        self.is_empty = not finite.any()
         self._ignored = None if finite.all() else ~finite
 
     def kind(self, op: Op) -> Kind:
@@ -53,8 +59,8 @@ class Evidence:
     @cached_property
     def limit(self) -> torch.Tensor:
         """The difference that the check allows at each element. The ratio rule sets none."""
-        atol = math.inf if criterion_of(self._tolerance) is RATIO_RULE else self._tolerance.atol
-        return atol + self._tolerance.rtol * self.real[1].abs().double()
+        atol = math.inf if criterion_of(self.tolerance) is RATIO_RULE else self.tolerance.atol
+        return atol + self.tolerance.rtol * self.real[1].abs().double()
 
     @cached_property
     def failing(self) -> torch.Tensor:
@@ -69,12 +75,12 @@ class Evidence:
     def free_twins(self) -> list[torch.Tensor] | None:
         """With masks and indices of their own. None if those lead to other shapes."""
         decides = any(
-            op.traits.steps or op.traits.gate or op.traits.modulus is not None or not all(r.inexact for r in op.outputs)
+            op.traits.steps or decides_inside(op) or not all(r.inexact for r in op.outputs)
             for op in self.program.ops
             if self.program.computes(op) and any(ref.inexact for ref in op.inputs)
         )
         try:
-            return self.program.run(Lane("free", frozen=False)) if decides else self.twins
+            return self.program.run(Lane("free", frozen=False)) if decides and not self.vetter.samples else self.twins
         except (RuntimeError, IndexError):
             return None
 
@@ -84,6 +90,9 @@ class Evidence:
 
     def deviations(self, lane: Lane, draw: int = 0) -> list[torch.Tensor]:
         return [self.minus(value, twin) for value, twin in zip(self.program.run(lane, draw), self.twins, strict=True)]
+
+    def run_side(self, index: int, lane: Lane) -> torch.Tensor:
+        return self._alone[index].run(lane)[0]
 
     def draws(self, lane: Lane) -> list[list[torch.Tensor]]:
         """Several deviations of each side, scaled to rounding to nearest."""
@@ -123,11 +132,18 @@ class Evidence:
         """How far equal twins may lie apart: constants were rounded when made, and float64 rounds too."""
         constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA}
         in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
-        lanes = [Lane("constants", loose_constants=constants)] if constants else []
+        numbers = self._loose_numbers()
+        lanes = [Lane("constants", loose_constants=constants, loose_numbers=numbers)] if constants or numbers else []
         if in_float64 and all(bits(side.ref.dtype) >= 53 for side in self.sides):
             slack = {ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()}
             lanes.append(Lane("float64", "chance", slack=slack, only_float64=True))
         return [between(self.draws(lane)) for lane in lanes]
+
+    def _loose_numbers(self) -> dict[float, float]:
+        """Those that only one side has. In a side that works in float64, a rounded one is a defect."""
+        own = [numbers_in(filter(self.program.computes, ops)) for ops in self.ops]
+        narrow = (index for index, side in enumerate(self.sides) if bits(side.working_dtype) <= bits(torch.float32))
+        return {n: step for index in narrow for n in own[index] - own[1 - index] if (step := looseness(n))}
 
     def opaque(self, index: int) -> list[Op]:
         return [op for op in self.ops[index] if self.kind(op) is Kind.OPAQUE]

@@ -1,22 +1,33 @@
 """Runs one recorded operator again, in float64 on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from tolbot.devices.tf32 import truncate
+from tolbot.shadow.tape.kernels.trace import Inside
 from tolbot.shadow.tape.ops import Op, Ref, Version
 from tolbot.tensors.dtypes import wide, widened
 
 Buffers = dict[Version, torch.Tensor]
 # Gets an argument's name and value, and returns the value to use.
 Tweak = Callable[[str, torch.Tensor], torch.Tensor]
+_EXACTLY = Inside()
 _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
 
 
-def execute(op: Op, value_of: Callable[[Version], torch.Tensor], tweak: Tweak | None = None) -> Buffers:
-    """`value_of` gives the flat contents of each input. Returns those of the versions that the operator makes."""
+def execute(
+    op: Op,
+    value_of: Callable[[Version], torch.Tensor],
+    tweak: Tweak | None = None,
+    inside: Inside = _EXACTLY,
+    numbers: Mapping[float, float] = {},
+) -> Buffers:
+    """`value_of` gives the flat contents of each input. Returns those of the versions that the operator makes.
+
+    `numbers` stand in for Python scalars.
+    """
     made: Buffers = {}
     for version in filter(None, (ref.version for ref in op.written)):
         before = version.before
@@ -26,6 +37,8 @@ def execute(op: Op, value_of: Callable[[Version], torch.Tensor], tweak: Tweak | 
     def build(name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [build(name, item) for item in value]
+        if type(value) is float:
+            return numbers.get(value, value)
         if not isinstance(value, Ref):
             return wide(value) if isinstance(value, torch.dtype) else _ON_THE_CPU.get(name, value)
         if value.version is None:
@@ -37,7 +50,7 @@ def execute(op: Op, value_of: Callable[[Version], torch.Tensor], tweak: Tweak | 
         return tensor.item() if value.number else tensor
 
     assert op.kernel
-    results = op.kernel.in_float64({name: build(name, value) for name, value in op.arguments.items()})
+    results = op.kernel.in_float64({name: build(name, value) for name, value in op.arguments.items()}, inside)
     for index, ref in enumerate(op.returned):
         if ref and ref.version:
             _store(made, ref, ref.version, results[index] if index < len(results) else None)

@@ -8,14 +8,13 @@ from typing import Literal
 
 import torch
 
-from tolbot.shadow.replay.dice import Dice
+from tolbot.shadow.replay import insides
+from tolbot.shadow.replay.dice import BY_CHANCE, Dice
 from tolbot.shadow.replay.execute import Buffers, Tweak, as_tf32, execute, real_value
 from tolbot.shadow.replay.vetting import Vetter
+from tolbot.shadow.tape.kernels.trace import Inside, as_declared, exactly
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
-from tolbot.tensors.dtypes import bits, looks_rounded, to_nearest, ulp, widened
-
-# Rounding by chance errs this many times as much as rounding to nearest.
-BY_CHANCE = math.sqrt(2)
+from tolbot.tensors.dtypes import bits, held_in, looks_rounded, to_nearest, ulp, widened
 
 
 class OutOfTimeError(Exception):
@@ -43,6 +42,11 @@ class Lane:
     in_float32: bool = False
     # Every operator's inputs move by up to this share, which shows how large the terms behind each element are.
     shake: float = 0.0
+    # These Python scalars move up or down by this much, since they may have been rounded.
+    loose_numbers: Mapping[float, float] = field(default_factory=dict)
+    # Each step is exact, and rounded once to the dtype that this gives it. See `insides.by_plan` for `rereads`.
+    plan: insides.Plan | None = None
+    rereads: bool = False
 
 
 class Program:
@@ -63,28 +67,44 @@ class Program:
     def computes(self, op: Op) -> bool:
         return op.kind is Kind.COMPUTED and op not in self.inputs and self.vetter.vet(op).runs
 
-    def run(self, lane: Lane, draw: int = 0) -> list[torch.Tensor]:
+    def run(self, lane: Lane, draw: int = 0, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
         values: Buffers = {}
+        signs = {number: Dice(lane.name, draw, number).uniform(torch.empty(1)).sign() for number in lane.loose_numbers}
+        numbers = {number: number + step * float(signs[number]) for number, step in lane.loose_numbers.items()}
         for op in self.ops:
             if time.monotonic() > self._deadline:
                 raise OutOfTimeError
             dice = Dice(lane.name, draw, op.index)
-            values |= self._results(op, lane, dice, values.__getitem__) if self.computes(op) else _data(op, lane, dice)
+            made = (
+                self._results(op, lane, dice, values.__getitem__, numbers)
+                if self.computes(op)
+                else _data(op, lane, dice)
+            )
+            values |= made
+            if watch:
+                watch(op, made)
             for version in op.reads:
                 if self._last_use.get(version) is op:
                     values.pop(version, None)
         return [ref.view(values[ref.version]) for ref in self.targets if ref.version]
 
-    def _results(self, op: Op, lane: Lane, dice: Dice, value_of: Callable[[Version], torch.Tensor]) -> Buffers:
+    def _results(
+        self,
+        op: Op,
+        lane: Lane,
+        dice: Dice,
+        value_of: Callable[[Version], torch.Tensor],
+        numbers: Mapping[float, float],
+    ) -> Buffers:
         decisions = [ref for ref in op.outputs if op.traits.steps or not ref.inexact]
         if lane.frozen and len(decisions) == len(op.outputs):
             return _as_it_was(op)
-        made = execute(op, value_of, _tweak(op, lane, dice))
+        made = execute(op, value_of, _tweak(op, lane, dice), _inside(lane, numbers), numbers)
         if not lane.frozen:
             differs = any(
                 ref.version and not torch.equal(ref.view(made[ref.version]), widened(ref.real)) for ref in decisions
             )
-            if differs or op.traits.gate or op.traits.modulus is not None:
+            if differs or decides_inside(op):
                 self.flipped.append(op)
             return made
         for ref in op.outputs:
@@ -101,6 +121,9 @@ class Program:
             _unwrap(op, ref, flat)
         if op in lane.real_errors and ref in vetting.residuals:
             ref.view(flat).add_(vetting.residuals[ref].nan_to_num(0.0, 0.0, 0.0))
+        if lane.plan and not op.trace:
+            own = ref.version.real.dtype
+            return insides.planned(flat, own, lane.plan(op, own))
         if lane.rounding == "none" or (lane.only_float64 and bits(ref.dtype) < 53):
             return flat
         slack = lane.slack.get(ref, None if op in lane.recast else vetting.slack.get(ref))
@@ -128,15 +151,27 @@ def _data(op: Op, lane: Lane, dice: Dice) -> Buffers:
 def _rounded(flat: torch.Tensor, version: Version, lane: Lane, dice: Dice, recast: torch.dtype | None) -> torch.Tensor:
     dtype = version.real.dtype
     if lane.rounding == "nearest":
-        return flat.to(dtype).double() if recast is None else to_nearest(flat, bits(recast))
+        return held_in(flat, dtype) if recast is None else to_nearest(flat, bits(recast))
     if lane.rounding == "chance":
-        tiny = torch.finfo(dtype).tiny if recast is None and dtype.itemsize < 4 else 0.0
-        return dice.round(flat, bits(recast or dtype), tiny if tiny > 1e-30 else 0.0)
+        return dice.round(flat, bits(recast)) if recast else dice.round_to(flat, dtype)
     return flat
 
 
 def _as_it_was(op: Op) -> Buffers:
     return {ref.version: real_value(ref.version) for ref in op.outputs if ref.version}
+
+
+def decides_inside(op: Op) -> bool:
+    return bool(op.traits.gate or op.traits.modulus is not None or (op.trace and op.trace.decides))
+
+
+def _inside(lane: Lane, numbers: Mapping[float, float]) -> Inside:
+    """Rounding by chance is added afterwards, as the slack that vetting found."""
+    if lane.plan:
+        return Inside(insides.by_plan(lane.plan, lane.rereads))
+    if numbers:
+        return Inside(insides.with_numbers(numbers))
+    return Inside(as_declared if lane.rounding == "nearest" else exactly, lane.frozen)
 
 
 def _tweak(op: Op, lane: Lane, dice: Dice) -> Tweak | None:
@@ -148,6 +183,10 @@ def _tweak(op: Op, lane: Lane, dice: Dice) -> Tweak | None:
         return lambda _, tensor: tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     if lane.frozen and (gate := op.traits.gate):
         return lambda name, tensor: widened(op.arguments[gate].real) if name == gate else tensor
+    if lane.plan and lane.rereads and op.outputs and op.is_arithmetic and not op.trace:
+        own, held = op.outputs[0].dtype, {k: v.dtype for k, v in op.arguments.items() if isinstance(v, Ref)}
+        if op.outputs[0].inexact and lane.plan(op, own) == own:
+            return lambda name, tensor: insides.reread(tensor, held.get(name), own)
     return None
 
 

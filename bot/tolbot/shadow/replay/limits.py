@@ -2,6 +2,8 @@
 
 # Twins agree if their gap is at most this share of the rounding error, and differ if it is this many times as much.
 AGREE, DIFFER = 0.05, 2.0
+# The same where both sides are followed all the way from their inputs, so that right code leaves no gap at all.
+DIFFER_IF_FOLLOWED = 0.2
 # How many times its yardstick a side's error may be, in RMS and at the worst element. Then the same for one operator.
 EXPLAINED = (3.5, 4.0)
 EXPLAINED_FOR_ONE_OPERATOR = (2.5, 5.0)
@@ -19,3 +21,13 @@ BEYOND_CHANCE = 64.0
 MATTERS = 0.3
 # A literal with fewer digits could hide a real difference.
 ENOUGH_DIGITS = 3
+# A formula loses too much from this many times its floor: with a 16-bit step, and without.
+UNSTABLE = (6.0, 32.0)
+# The same where errors are weighed as a check with both `atol` and `rtol` weighs them.
+UNSTABLE_WHERE_SMALL = 100.0
+# The same where most of the error comes from a narrow table, or from a 16-bit running sum of this many terms or more.
+AGAINST_CONVENTION, MANY_TERMS = 3.0, 48
+# The other side proves that it can be done better if it errs this many times less at the same precision.
+WITNESS = 6.0
+# A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
+SMALL_REMEDY, LARGEST_REMEDY = 3, 8

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from tolbot.model.causes import Cause
+from tolbot.model.spans import Parting
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.tape.ops import Op
 from tolbot.tensors.chunks import unravel
@@ -11,7 +13,7 @@ from tolbot.tensors.chunks import unravel
 
 class Naming:
     def __init__(self, relative: Callable[[str], str]) -> None:
-        self._relative = relative
+        self.relative = relative
 
     def place(self, op: Op) -> str:
         name = f"`{_operator(op)}`" if op.kernel else op.name
@@ -19,12 +21,26 @@ class Naming:
         return f"{name} ({location})" if location else name
 
     def blame(self, verdict: Verdict, op: Op | None) -> Verdict:
-        return replace(verdict, operator=_operator(op), location=self._location(op)) if op else verdict
+        if op is None:
+            return verdict
+        parts_at = self.parting(op) if verdict.cause is Cause.EXCESS else None
+        return replace(verdict, operator=_operator(op), location=self._location(op), parts_at=parts_at)
+
+    def parting(self, op: Op | None) -> Parting | None:
+        known = op and _with_a_line(op)
+        if not known or not known.code:
+            return None
+        outer, inner = known.modules or (None, None)
+        path = (
+            next((name for name, module in outer.named_modules() if module is inner), None)
+            if outer is not None
+            else None
+        )
+        return Parting(path or None, self.relative(known.code.co_filename), known.line)
 
     def _location(self, op: Op) -> str | None:
-        # An unseen write has no line of its own, but its buffer has.
-        known = op.reads[0].op if op.code is None and op.reads else op
-        return f"{self._relative(known.code.co_filename)}:{known.line}" if known.code else None
+        known = _with_a_line(op)
+        return f"{self.relative(known.code.co_filename)}:{known.line}" if known.code else None
 
 
 def amount(value: float) -> str:
@@ -33,6 +49,11 @@ def amount(value: float) -> str:
 
 def element(index: int, shape: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, unravel(index, shape)))}]"
+
+
+def _with_a_line(op: Op) -> Op:
+    """An unseen write has no line of its own, but its buffer has."""
+    return op.reads[0].op if op.code is None and op.reads else op
 
 
 def _operator(op: Op) -> str:

@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
+from tolbot.shadow.tape.kernels.kernel import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors, in_order
 from tolbot.shadow.tape.recording import Recording
 from tolbot.shadow.tape.storages import is_plain
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.dtypes import bits, typed_precision
 
-_NAMED_LIKE_A_REFERENCE = re.compile(r"expect|(?<![a-z])ref(?![a-z])|reference|desired|golden|truth|baseline", re.I)
+_NAMED_LIKE_A_REFERENCE = re.compile(
+    r"expect|(?<![a-z])ref(?![a-z])|reference|desired|golden|truth|baseline|(?<![a-z])want", re.I
+)
 
 
 @dataclass
@@ -67,8 +70,14 @@ def find_operand(recording: Recording, operand: Any, values: torch.Tensor) -> Re
 
 
 def reference_of(sides: list[Side]) -> Side:
-    """The operand named like one, else the wider one, else the second."""
-    return max(reversed(sides), key=lambda s: (bool(_NAMED_LIKE_A_REFERENCE.search(s.text)), bits(s.ref.dtype)))
+    """The operand named like one, else the wider one, else one without a kernel of the user's, else the second."""
+    shared = sides[0].ops & sides[1].ops
+
+    def likeness(side: Side) -> tuple[bool, int, bool]:
+        plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
+        return bool(_NAMED_LIKE_A_REFERENCE.search(side.text)), bits(side.ref.dtype), plain
+
+    return max(reversed(sides), key=likeness)
 
 
 def shared_inputs(first: Side, second: Side) -> set[Op]:

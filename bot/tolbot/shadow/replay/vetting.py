@@ -1,15 +1,19 @@
 """Holds each operator's real result against float64 on its real inputs. A kernel is never its own yardstick."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 
 import torch
 
-from tolbot.shadow.replay.dice import Dice
+from tolbot.shadow.replay.dice import BY_CHANCE, Dice
 from tolbot.shadow.replay.execute import Buffers, as_tf32, execute, real_value
-from tolbot.shadow.replay.limits import EXPLAINED_FOR_ONE_OPERATOR
-from tolbot.shadow.replay.sizes import difference, lean, size_of
+from tolbot.shadow.replay.insides import by_chance
+from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED_FOR_ONE_OPERATOR
+from tolbot.shadow.replay.sizes import difference, lean, size_of, spread
+from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, as_declared
 from tolbot.shadow.tape.ops import Kind, Op, Ref
 from tolbot.tensors.dtypes import bits, ulp, widened
 
@@ -25,8 +29,11 @@ class Standing(IntEnum):
 
 @dataclass
 class Vetting:
-    # False for an operator that cannot run in float64.
+    # False for an operator that cannot run in float64. A traced kernel says why.
     runs: bool = True
+    why_not: str | None = None
+    # Which of its programs were traced, if not all.
+    sample: str | None = None
     standing: Standing = Standing.SOUND
     # How many times the expected error it made, and the dtype of the output in which it did.
     times: float = 0.0
@@ -46,7 +53,9 @@ class Vetting:
 
 
 class Vetter:
-    def __init__(self) -> None:
+    def __init__(self, *, samples: bool = False) -> None:
+        """With `samples`, a launch runs even if only some of its programs were traced. The others' results are NaN."""
+        self.samples = samples
         self._known: dict[Op, Vetting] = {}
 
     def vet(self, op: Op) -> Vetting:
@@ -55,6 +64,8 @@ class Vetter:
             try:
                 if op.kind is Kind.COMPUTED:
                     self._vet(op, vetting)
+            except NoTwinError as error:
+                vetting.runs, vetting.why_not = False, str(error)
             except (RuntimeError, TypeError, ValueError, IndexError):
                 vetting.runs = False
         return self._known[op]
@@ -68,15 +79,24 @@ class Vetter:
         return {ref: self._inner_error(op, ref, exact, _fine_jitter(op, ref, dtype)) for ref in outputs}
 
     def _vet(self, op: Op, vetting: Vetting) -> None:
+        vetting.sample = op.trace.sample if op.trace else None
+        if vetting.sample and not self.samples:
+            raise NoTwinError(f"it is too large; only {vetting.sample} were followed")
         exact = execute(op, real_value)
+        vetting.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
+        trials = cache(lambda: _trials(op))
         for ref in op.outputs:
             if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.steps:
-                self._vet_output(op, ref, exact, vetting)
+                self._vet_output(op, ref, exact, vetting, trials)
 
-    def _vet_output(self, op: Op, ref: Ref, buffers: Buffers, vetting: Vetting) -> None:
+    def _vet_output(
+        self, op: Op, ref: Ref, buffers: Buffers, vetting: Vetting, trials: Callable[[], list[Buffers]]
+    ) -> None:
         assert ref.version
         exact, real = ref.view(buffers[ref.version]), widened(ref.real)
         residual = difference(real, exact)
+        if op.trace and op.trace.sample:
+            residual.masked_fill_(exact.isnan(), 0)
         if not residual.sum().isfinite():
             overflow = real.isinf() & exact.isfinite() & (real == widened(exact.to(ref.dtype)))
             vetting.overflowed |= bool(overflow.any())
@@ -96,6 +116,11 @@ class Vetter:
                 vetting.slack[ref] = spacing * _HALF_ULP
             return
         rounding = spacing * _HALF_ULP
+        if op.trace:
+            _vet_program(
+                op, ref, residual, [ref.view(trial[ref.version]) - exact for trial in trials()], rounding, vetting
+            )
+            return
         coarse = op.traits.rounds_inside
         allowed = self._inner_error(op, ref, buffers, (_coarse_jitter if coarse else _fine_jitter)(op, ref, ref.dtype))
         error, expected = size_of(residual), size_of(allowed.hypot(rounding))
@@ -132,6 +157,29 @@ class Vetter:
                 continue  # Moved out of the operator's domain.
             total = total.hypot((moved - result).abs().nan_to_num_(0.0, 0.0, 0.0) * weight)
         return total
+
+
+def _trials(op: Op) -> list[Buffers]:
+    """A traced kernel on its real inputs: correctly rounded, then rounded by chance."""
+    draws = 3 if max(math.prod(ref.size) for ref in op.outputs) > 256 else 6
+    ways = [as_declared, *(by_chance(Dice("vetting", op.index, draw)) for draw in range(draws))]
+    return [execute(op, real_value, inside=Inside(way)) for way in ways]
+
+
+def _vet_program(
+    op: Op, ref: Ref, residual: torch.Tensor, errors: list[torch.Tensor], rounding: torch.Tensor, vetting: Vetting
+) -> None:
+    """Its twin shows that the source is right. Only this shows a race, or wrong generated code."""
+    allowed = torch.maximum(spread(errors[:1]), spread(errors[1:]) / BY_CHANCE)
+    error, expected = size_of(residual), size_of(torch.maximum(allowed, rounding * (residual != 0)))
+    beyond_the_last = (allowed.square() - rounding.square()).clamp_(min=0).sqrt_()
+    vetting.slack[ref] = beyond_the_last * min(error.rms / expected.rms, 1.0)
+    if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
+        assert op.trace and op.kernel
+        # The real kernel may have decided a near tie the other way.
+        flips = op.trace.decides and float((residual.abs() > 2 * expected.worst).double().mean()) < 0.01
+        clear = error.times(expected) > CLEARLY_EXCESS[1] and not op.kernel.caveat and not flips
+        vetting.fault(Standing.BROKEN if clear else Standing.DOUBTFUL, error.times(expected), ref.dtype)
 
 
 def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:

@@ -13,6 +13,7 @@ from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming
 from tolbot.shadow.replay.sizes import Size, size_of
+from tolbot.shadow.replay.stability import Stability
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.recording import Recording
 
@@ -32,6 +33,8 @@ class Case:
     # The test function, and the helpers between it and the comparator.
     test_code: Collection[CodeType]
     reference: int
+    # For a check that sets no limit on each element: how many times its limit the error is.
+    overshoot: float | None = None
     opaque: OpaqueSide | None = None
     # Both sides have a twin, and the twins don't agree.
     apart: bool = False
@@ -44,6 +47,16 @@ class Case:
     @cached_property
     def failure(self) -> Size:
         return size_of(self.evidence.minus(*self.evidence.real))
+
+    @cached_property
+    def stability(self) -> Stability:
+        """Of the side under test."""
+        return Stability(self.evidence, 1 - self.reference, self.test_code)
+
+    def why_opaque(self, index: int) -> str:
+        """A sentence, for a kernel that says why it has no twin."""
+        unseen = ((op, self.evidence.vetter.vet(op).why_not) for op in self.evidence.opaque(index))
+        return next((f" {self.naming.place(op)} has no twin, since {why}." for op, why in unseen if why), "")
 
     def text(self, index: int) -> str:
         return self.evidence.sides[index].text

@@ -2,10 +2,13 @@
 
 import torch
 
+from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay import operands
 from tolbot.shadow.replay.limits import BEYOND_CHANCE
+from tolbot.shadow.replay.numbers import is_meant, numbers_in
+from tolbot.shadow.replay.parting import parting_operator
 from tolbot.shadow.rules import doubts, twins
 from tolbot.shadow.rules.case import Case, follows_a_side
 from tolbot.shadow.tape.ops import Kind
@@ -27,7 +30,18 @@ def twins_differ(case: Case) -> Verdict | None:
         return doubts.flipped(case)
     if not evidence.minus(*evidence.free_twins).isfinite().all():
         return doubts.NO_FINITE_TWIN
-    return _carried_rounding(case) or twins.disagreement(evidence)
+    verdict = _carried_rounding(case) or twins.disagreement(evidence, _are_followed(case))
+    if verdict.cause is Cause.LOGIC and not evidence.vetter.samples:
+        verdict.parts_at = case.naming.parting(parting_operator(evidence, 1 - case.reference))
+    return verdict
+
+
+def _are_followed(case: Case) -> bool:
+    """A number that went through Python, and a stored or opaque result, may carry rounding that no twin undoes."""
+    computed = all(any(op.is_arithmetic and op.reads for op in ops) for ops in case.evidence.ops)
+    given = (op for ops in case.evidence.ops for op in ops)
+    numbers = not all(map(is_meant, numbers_in(filter(case.evidence.program.computes, given))))
+    return computed and not any(map(case.evidence.opaque, (0, 1))) and not (case.recording.numbers and numbers)
 
 
 def _carried_rounding(case: Case) -> Verdict | None:

@@ -37,7 +37,8 @@ def _unsound(case: Case, standing: Standing) -> tuple[Op | None, str]:
             vetting = case.evidence.vetter.vet(op)
             times, dtype = vetting.times, name_of(vetting.dtype)
             how = f"errs {amount(times)}× as much as {dtype} explains" if times < math.inf else "is not finite"
-            return op, f"in {case.text(index)}, {case.naming.place(op)} {how}, on its own real inputs"
+            caveat = f". {op.kernel.caveat}" if op.kernel and op.kernel.caveat else ""
+            return op, f"in {case.text(index)}, {case.naming.place(op)} {how}, on its own real inputs{caveat}"
     return None, ""
 
 

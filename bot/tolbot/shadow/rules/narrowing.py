@@ -4,11 +4,14 @@ from collections.abc import Collection
 from itertools import permutations
 from types import CodeType
 
+import torch
+
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.rules.case import Case
+from tolbot.shadow.tape.kernels.trace import Node
 from tolbot.shadow.tape.ops import Kind, Op, ancestors, in_order
 from tolbot.tensors.dtypes import bits, looks_rounded, name_of
 
@@ -20,6 +23,10 @@ def stray_cast(case: Case) -> Verdict | None:
         side = case.evidence.sides[index]
         if op := _stray_cast(side, case.evidence, case.recording.storages.ops, case.test_code):
             return _narrowed(case, side, op)
+        for op in filter(case.evidence.program.computes, case.evidence.ops[index]):
+            if (node := _stray_inside(op)) and node.dtype and not _has_too(case.evidence, side, node.dtype):
+                place = f"{case.naming.relative(node.file)}:{node.line}"
+                return _narrowed(case, side, op, f"{name_of(node.dtype)} at {place}")
     return None
 
 
@@ -48,8 +55,8 @@ def lost_integers(case: Case) -> Verdict | None:
     return None
 
 
-def _narrowed(case: Case, side: Side, op: Op) -> Verdict:
-    found = f"{side.text} passes through {_dtype(op)} at {case.naming.place(op)}, {_BELOW}"
+def _narrowed(case: Case, side: Side, op: Op, inside: str | None = None) -> Verdict:
+    found = f"{side.text} passes through {inside or f'{_dtype(op)} at {case.naming.place(op)}'}, {_BELOW}"
     return case.blame(op, Reason.STRAY_CAST, f"{found}. The error is rounding, but the cast may be a mistake")
 
 
@@ -66,9 +73,11 @@ def _stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Colle
     data = [op for op in side.ops if op in inputs] or [op for op in side.ops if evidence.kind(op) is Kind.DATA]
     given = min((bits(ref.dtype) for op in data for ref in op.outputs if ref.inexact), default=64)
     floor = min(given, bits(side.ref.dtype))
-    asked_for = _precision_before_final_casts(side, test_code)
+    asked_for = bits(dtype_before_final_casts(side, test_code))
     for op in in_order(side.ops):
         if op in inputs or op.autocast or not _narrows(op) or bits(op.outputs[0].dtype) >= floor:
+            continue
+        if _has_too(evidence, side, op.outputs[0].dtype):
             continue
         if op.backward:  # It mirrors a forward cast, which is the one to judge.
             forward = (other for other in tape if _narrows(other) and not other.backward)
@@ -80,6 +89,19 @@ def _stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Colle
         if not (op.code in test_code and on_inputs and asked_for <= bits(op.outputs[0].dtype)):
             return op
     return None
+
+
+def _stray_inside(op: Op) -> Node | None:
+    """A cast in a traced kernel, below every tensor that the kernel is given."""
+    floor = min((bits(ref.dtype) for ref in (*op.inputs, *op.outputs)), default=64)
+    nodes = op.trace.nodes if op.trace else ()
+    return next((n for n in nodes if n.casts and n.dtype and n.literal is None and bits(n.dtype) < floor), None)
+
+
+def _has_too(evidence: Evidence, side: Side, dtype: torch.dtype) -> bool:
+    """Whether it is a float8 that the other side quantises to as well, which makes it the point of the test."""
+    others = (op for other, ops in zip(evidence.sides, evidence.ops, strict=True) if other is not side for op in ops)
+    return dtype.itemsize == 1 and any(ref.dtype == dtype for op in others for ref in op.outputs)
 
 
 def _narrow_constant(side: Side, evidence: Evidence) -> Op | None:
@@ -102,7 +124,7 @@ def _may_be_rounded(op: Op, evidence: Evidence) -> bool:
 def _narrow_buffer(side: Side, other: Side, evidence: Evidence, test_code: Collection[CodeType]) -> Op | None:
     """An opaque kernel's result in a precision that neither its side's result nor the other side ever has."""
     coarsest = min((bits(ref.dtype) for op in other.ops for ref in op.outputs), default=64)
-    floor = min(coarsest, _precision_before_final_casts(side, test_code))
+    floor = min(coarsest, bits(dtype_before_final_casts(side, test_code)))
     unseen = (op for op in in_order(side.ops - other.ops) if evidence.kind(op) is Kind.OPAQUE)
     return next((op for op in unseen if any(bits(ref.dtype) < floor for ref in op.outputs)), None)
 
@@ -114,9 +136,10 @@ def _narrows(op: Op) -> bool:
     return bits(op.outputs[0].dtype) < bits(source.dtype)
 
 
-def _precision_before_final_casts(side: Side, test_code: Collection[CodeType]) -> int:
-    precision, version = bits(side.ref.dtype), side.ref.version
+def dtype_before_final_casts(side: Side, test_code: Collection[CodeType]) -> torch.dtype:
+    """What the code under test gave, before the test cast it."""
+    dtype, version = side.ref.dtype, side.ref.version
     while version and version.op.traits.moves and version.op.code in test_code and version.op.reads:
         version = version.op.reads[-1]
-        precision = min(precision, bits(version.real.dtype))
-    return precision
+        dtype = min(dtype, version.real.dtype, key=bits)
+    return dtype

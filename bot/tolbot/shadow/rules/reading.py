@@ -19,10 +19,17 @@ from tolbot.tensors.dtypes import bits
 
 class Reading:
     def __init__(
-        self, recording: Recording, vetter: Vetter, outcome: Outcome, sides: list[Side], naming: Naming, deadline: float
+        self,
+        recording: Recording,
+        vetter: Vetter,
+        outcome: Outcome,
+        sides: list[Side],
+        naming: Naming,
+        deadline: float,
+        overshoot: float | None,
     ) -> None:
         self._recording, self._vetter, self._outcome, self._sides = recording, vetter, outcome, sides
-        self._naming, self._deadline = naming, deadline
+        self._naming, self._deadline, self._overshoot = naming, deadline, overshoot
         self._reference = sides.index(operands.reference_of(sides))
         self._adopted: list[Op] = []
 
@@ -72,4 +79,4 @@ class Reading:
 
     def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, apart: bool = False) -> Case:
         test_code = self._outcome.site.functions
-        return Case(evidence, self._naming, self._recording, test_code, self._reference, opaque, apart)
+        return Case(evidence, self._naming, self._recording, test_code, self._reference, self._overshoot, opaque, apart)

@@ -8,7 +8,16 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.evidence import Evidence
-from tolbot.shadow.replay.limits import AGREE, AGREE_LOCALLY, BEYOND_CHANCE, DIFFER, ENOUGH_DIGITS, EXPLAINED, MATTERS
+from tolbot.shadow.replay.limits import (
+    AGREE,
+    AGREE_LOCALLY,
+    BEYOND_CHANCE,
+    DIFFER,
+    DIFFER_IF_FOLLOWED,
+    ENOUGH_DIGITS,
+    EXPLAINED,
+    MATTERS,
+)
 from tolbot.shadow.replay.naming import element
 from tolbot.shadow.replay.opaque import kernel_dtype
 from tolbot.shadow.replay.sizes import Size, size_of, spread
@@ -28,13 +37,13 @@ def agree(evidence: Evidence) -> bool:
     return _agree_as_a_whole(evidence) and _apart_locally(evidence) is None
 
 
-def disagreement(evidence: Evidence) -> Verdict:
-    """For twins that don't agree."""
+def disagreement(evidence: Evidence, followed: bool) -> Verdict:
+    """For twins that don't agree. Both sides are `followed` if no rounded value can have entered them unseen."""
     gap = size_of(_gap(evidence))
     whole = _Apart(
         size_of(_gap(evidence, digits=math.inf)).worst,
         evidence.joint_noise.plus(evidence.twin_noise).worst,
-        not gap.within(_allowance(evidence, DIFFER)),
+        not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if followed else DIFFER)),
     )
     local = None if whole.clearly else _apart_locally(evidence)
     apart = local if local and (local.clearly or _agree_as_a_whole(evidence)) else whole
@@ -44,9 +53,13 @@ def disagreement(evidence: Evidence) -> Verdict:
     allowed = _allowance(evidence, AGREE)
     if not gap.within(allowed) and size_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
+    if gap.rms > 3 * size_of(evidence.minus(*evidence.real)).rms and gap.within(_allowance(evidence, DIFFER)):
+        return because(Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than they really do. One may round on purpose")
     found = f"{differ}, where rounding explains about {apart.noise:.2g}"
     if not apart.clearly:
         return because(Reason.FAINT_DIFFERENCE, f"{found}. That may be an intended approximation or a faint bug")
+    if apart.gap < DIFFER * apart.noise:
+        found = f"{differ}. That is small beside their rounding, but the same mathematics would leave no gap"
     why = "They compute different things, through a bug or an intended approximation"
     return because(Reason.TWINS_DIFFER, f"{found}. {why}")
 

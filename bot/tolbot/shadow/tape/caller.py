@@ -3,21 +3,43 @@
 import ast
 import os
 import sys
+from functools import cache
+from importlib.util import find_spec
 from types import FrameType
 
 import torch
 
-import tolbot
 from tolbot.capture.sites.syntax import running_node
+from tolbot.shadow.tape.ops import Op
 
-_NOT_THE_USERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, tolbot))
+_SPECS = filter(None, map(find_spec, ("torch", "triton", "tolbot")))
+_NOT_THE_USERS = tuple(os.path.dirname(spec.origin) + os.sep for spec in _SPECS if spec.origin)
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def users_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+@cache
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_NOT_THE_USERS)
+
+
+def locate(op: Op) -> None:
+    frame, modules = users_frame(), []
+    if frame:
+        op.code, op.line = frame.f_code, frame.f_lineno
+    frame = sys._getframe(1)
+    while frame:
+        if frame.f_code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    op.modules = (modules[-1], modules[0]) if modules else None
+    op.backward = torch._C._current_autograd_node() is not None
 
 
 def is_given_a_variable() -> bool:

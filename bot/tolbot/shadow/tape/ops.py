@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tolbot.shadow.tape.kernels.kernel import Kernel, Traits
+from tolbot.shadow.tape.kernels.trace import Trace
 
 _NO_TRAITS = Traits()
 
@@ -77,6 +78,8 @@ class Op:
     # The nearest frame outside PyTorch.
     code: CodeType | None = None
     line: int = 0
+    # The modules that were running: the outermost, and the innermost.
+    modules: tuple[torch.nn.Module, torch.nn.Module] | None = None
     autocast: bool = False
     backward: bool = False
     tf32: bool = False
@@ -86,6 +89,11 @@ class Op:
     @property
     def traits(self) -> Traits:
         return self.kernel.traits if self.kernel else _NO_TRAITS
+
+    @property
+    def trace(self) -> Trace | None:
+        """Only for an operator that vetting has seen run."""
+        return self.kernel.trace if self.kernel else None
 
     @property
     def is_arithmetic(self) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -14,15 +13,16 @@ from torch.utils._pytree import tree_leaves
 from tolbot.devices.base import Device
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.tape import caller, schemas
+from tolbot.shadow.tape import caller, compiled, schemas
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, refs_in
+from tolbot.shadow.tape.programs import Programs
 from tolbot.shadow.tape.storages import OverBudgetError, Storages, fills_storage, is_plain, poison, ref_to
+from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.dtypes import typed_precision
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.patching import never_compiled
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
 
 
@@ -56,6 +56,9 @@ class Recording(TorchDispatchMode):
             stack.callback(self.storages.close)
             for name in ("numpy", "tolist"):
                 stack.enter_context(patch.object(torch.Tensor, name, self._noting_escape(getattr(torch.Tensor, name))))
+            programs = Programs(self, self.storages, self._guarded)
+            launches.install(programs, stack)
+            compiled.install(programs, stack, self._device.reduced_precision)
             stack.enter_context(self)
             yield
 
@@ -64,14 +67,21 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.trouble or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        if not types and _is_composite(func, self._device.spec.dispatch_key):
+        if not types and schemas.is_composite(func, self._device.spec.dispatch_key):
             with self:  # Inference mode hands composite operators over whole.
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(schemas.COMPOSITE, *args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         finish: Callable[[Any], None] | None = None
         with self._guarded():
             finish = self._begin(func, given)
-        result = func(*args, **kwargs)
+        if not types and (key := schemas.python_kernel(func, self._device.spec.dispatch_key, given)):
+            made = len(self.storages.ops)
+            with self:  # A custom operator often only wraps a Triton launch.
+                result = func._op_dk(key, *args, **kwargs)
+            with self._guarded():
+                finish = None if self._saw_all(made, [result, given]) else finish
+        else:
+            result = func(*args, **kwargs)
         if finish:
             with self._guarded():
                 finish(result)
@@ -88,6 +98,12 @@ class Recording(TorchDispatchMode):
         except Exception as error:
             why = f"its operators could not be recorded ({type(error).__name__}: {str(error)[:120]})"
             self.trouble = because(Reason.REPLAY_FAILED, why)
+
+    def _saw_all(self, since: int, values: Any) -> bool:
+        """Whether the operators recorded since then account for these tensors."""
+        tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+        opaque = any(op.kind is Kind.OPAQUE for op in self.storages.ops[since:])
+        return not opaque and all(is_plain(tensor) and self.storages.holds(tensor) for tensor in tensors)
 
     def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
         """Reads the inputs. Returns what to do with the result."""
@@ -159,10 +175,8 @@ class Recording(TorchDispatchMode):
         return op.written[-1]
 
     def _note_setting(self, op: Op, tensors: list[torch.Tensor]) -> None:
-        if frame := caller.users_frame():
-            op.code, op.line = frame.f_code, frame.f_lineno
+        caller.locate(op)
         op.autocast = op.traits.casts and caller.under_autocast(tensors[0].device.type)
-        op.backward = torch._C._current_autograd_node() is not None
         if op.traits.multiplicands and tensors[0].dtype == torch.float32:
             reduced = self._device.reduced_precision()["convolution" in op.name]
             op.tf32 = reduced and tensors[0].device.type == self._device.name
@@ -207,13 +221,5 @@ class Recording(TorchDispatchMode):
         return method
 
     def _locate(self, ref: Ref) -> None:
-        if ref.version and (frame := caller.users_frame()):
-            ref.version.op.code, ref.version.op.line = frame.f_code, frame.f_lineno
-
-
-@cache
-def _is_composite(func: Any, backend: str) -> bool:
-    name, has_kernel = func.name(), torch._C._dispatch_has_kernel_for_dispatch_key
-    if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, _COMPOSITE):
-        return False
-    return not any(has_kernel(name, key) for key in (backend, "CompositeExplicitAutograd"))
+        if ref.version:
+            caller.locate(ref.version.op)

@@ -1,9 +1,12 @@
-"""What an operator reads and writes, beyond what its schema says."""
+"""What an operator reads and writes, and how it is implemented."""
 
+from functools import cache
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # These read only the shape of `self`.
 SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
@@ -26,3 +29,23 @@ def written_names(func: Any, arguments: dict[str, Any]) -> list[str]:
     if base_name(func).endswith("_batch_norm") and arguments.get("training"):
         names += ["running_mean", "running_var"]  # Their schemas don't say so.
     return [name for name in dict.fromkeys(names) if arguments.get(name) is not None]
+
+
+def python_kernel(func: Any, backend: str, given: dict[str, Any]) -> torch._C.DispatchKey | None:
+    """The key under which Python code implements a custom operator for these arguments, if it does."""
+    if func.namespace in ("aten", "prims"):
+        return None
+    on_cpu = all(leaf.is_cpu for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
+    for key in ("CPU" if on_cpu else backend, "CompositeExplicitAutograd"):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key):
+            in_python = f"{func.name().replace('::', '/')}/{key}" in torch.library._impls
+            return getattr(torch._C.DispatchKey, key) if in_python else None
+    return None
+
+
+@cache
+def is_composite(func: Any, backend: str) -> bool:
+    name, has_kernel = func.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, COMPOSITE):
+        return False
+    return not any(has_kernel(name, key) for key in (backend, "CompositeExplicitAutograd"))

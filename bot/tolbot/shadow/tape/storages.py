@@ -68,20 +68,26 @@ class Storages:
         if version is None:
             older = tensor.untyped_storage() in _older or not tensor.numel()
             return self.source(tensor, *((Kind.DATA, "data") if older else (Kind.OPAQUE, "an unseen kernel")))
-        flat = _flat(tensor)
+        flat = flat_view(tensor)
         if flat.dtype != version.real.dtype:
             ref = self.source(tensor, Kind.OPAQUE, "a reinterpretation of bits", version)
             self.alias(tensor, version)
             return ref
-        span = _span(tensor)
-        if len(flat) != len(version.real) or not torch.equal(_bits(flat[span].cpu()), _bits(version.real[span])):
+        if not self.holds(tensor):
             return self.source(tensor, Kind.OPAQUE, "an unseen kernel", version)
         return ref_to(tensor, version)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the record has the tensor's present values."""
+        version, flat, span = self.version(tensor), flat_view(tensor), _span(tensor)
+        if version is None or (flat.dtype, len(flat)) != (version.real.dtype, len(version.real)):
+            return False
+        return torch.equal(_bits(flat[span].cpu()), _bits(version.real[span]))
 
     def write(self, tensor: torch.Tensor, op: Op, before: Version | None = None) -> Ref:
         version = self.version(tensor)
         if version is None or version.op is not op:
-            flat = _flat(tensor)
+            flat = flat_view(tensor)
             self._left -= flat.nbytes + len(flat) * _EXTRA_BYTES_PER_ELEMENT
             if self._left < 0:
                 raise OverBudgetError
@@ -105,10 +111,11 @@ def fills_storage(tensor: torch.Tensor) -> bool:
 def poison(tensor: torch.Tensor) -> None:
     """A recycled buffer may already hold the right answer, which would hide a kernel's write."""
     if tensor.is_floating_point() or tensor.is_complex():
-        _flat(tensor).fill_(math.nan)
+        flat_view(tensor).fill_(math.nan)
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
+def flat_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its whole storage."""
     dtype = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
     storage = tensor.untyped_storage()
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(

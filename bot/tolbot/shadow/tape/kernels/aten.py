@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from tolbot.shadow.tape.kernels.kernel import Traits
 from tolbot.shadow.tape.kernels.stand_ins import stand_in
+from tolbot.shadow.tape.kernels.trace import Inside
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.schemas import base_name
 
@@ -24,6 +25,8 @@ _MOVES = _CASTS | _names(
 )
 _BASIC = _names("add sub mul div neg sqrt abs where masked_fill maximum minimum amax amin clamp relu")
 _STEPS = _names("floor ceil round trunc sign floor_divide heaviside")
+_ADDS = _names("add sub addmm baddbmm addcmul addcdiv lerp index_add index_put scatter_add fma")
+_SOLVERS = _names("solve cholesky linalg_inv linalg_lu linalg_qr linalg_svd linalg_eig linalg_lstsq linalg_pinv det")
 _WRAPS = {"remainder": "other", "fmod": "other", "frac": ""}
 _GATES = dict.fromkeys(("threshold_backward", "hardtanh_backward", "leaky_relu_backward"), "self")
 _AMBIGUOUS = _names("_linalg_svd _linalg_eigh linalg_eig linalg_qr geqrf linalg_lu linalg_lu_factor_ex")
@@ -48,12 +51,14 @@ _LONGEST_CHAIN = 4096
 
 
 class AtenKernel:
+    trace = caveat = None
+
     def __init__(self, func: Any, arguments: Mapping[str, Any]) -> None:
         self.name = str(func.overloadpacket)
         self._func, self._base = func, base_name(func)
         self.traits = _traits(self._base, arguments)
 
-    def in_float64(self, arguments: Mapping[str, Any]) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
         result = (stand_in(self._base) or self._func)(**arguments)
         return [leaf for leaf in tree_leaves(result) if leaf is None or isinstance(leaf, torch.Tensor)]
 
@@ -63,8 +68,8 @@ class AtenKernel:
         if "upsample" in self._base and "nearest" not in self._base:
             # The weights are the fractions of rounded coordinates, which lose a bit with each doubling of the size.
             steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / 4)
-        length = min(max(self._chain_length(op, output), 1), _LONGEST_CHAIN)
-        return length if self.traits.ambiguous else steps * max(math.sqrt(length) / 8, 1.0)
+        length = self._chain_length(op, output)
+        return min(max(length, 1), _LONGEST_CHAIN) if self.traits.ambiguous else steps * ulps_of_a_sum(length)
 
     def _chain_length(self, op: Op, output: Ref) -> float:
         """About how many terms are added up for one element of the result."""
@@ -78,6 +83,10 @@ class AtenKernel:
             return int(op.arguments[multiplicands[0]].size[-1])
         given, weight = op.arguments.get("grad_output", output).size, op.arguments["weight"].size
         return float(math.prod(given) / max(given[1], 1) if output.size == weight else math.prod(weight[1:]))
+
+
+def ulps_of_a_sum(terms: float) -> float:
+    return max(math.sqrt(min(terms, _LONGEST_CHAIN)) / 8, 1.0)
 
 
 def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
@@ -94,5 +103,7 @@ def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
         gate=_GATES.get(name),
         ambiguous=name in _AMBIGUOUS,
         rounds_inside=any(part in name for part in _ROUND_INSIDE) or overlapping or transposed,
+        adds=name in _ADDS,
+        solves=any(part in name for part in _SOLVERS),
         multiplicands=_MULTIPLICANDS.get(name, ()),
     )

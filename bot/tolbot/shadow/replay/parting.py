@@ -1,0 +1,85 @@
+"""Finds the first operator at which two sides that share a structure stop agreeing in float64."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+
+import torch
+
+from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.execute import Buffers
+from tolbot.shadow.replay.lanes import Lane
+from tolbot.shadow.tape.ops import Op, Version, ancestors
+
+# The count of a tensor's values, and the sums of their magnitudes and their squares. No order changes them.
+Print = tuple[int, float, float]
+_LAST_BITS = 1e-11
+# Sides are built alike if they have this share of their operators in common.
+_ALIKE = 0.7
+
+
+def parting_operator(evidence: Evidence, index: int) -> Op | None:
+    """Of this side. None where that would be a guess."""
+    prints = _prints(evidence)
+    mine, theirs = ([op for op in evidence.ops[i] if evidence.program.computes(op)] for i in (index, 1 - index))
+    others = evidence.sides[1 - index].ops
+    scale = evidence.scale(index)
+    known = _Known(
+        [found for version, found in prints.items() if version.op in others], 4 * evidence.twin_noise.rms / (scale or 1)
+    )
+    agreed = [
+        op for op in mine if any(known.has(prints[ref.version]) for ref in op.outputs[:1] if ref.version in prints)
+    ]
+    settled = ancestors(ref.version for op in agreed if op.is_arithmetic and op.reads for ref in op.outputs)
+    apart = [
+        op for op in mine if op not in settled and op.is_arithmetic and op.reads and any(r.inexact for r in op.outputs)
+    ]
+    if not apart:
+        return None
+    first = apart[0]
+    # The sides agree on values that each computed for itself, or they run the same operators.
+    if any(version.op in settled and version.op in mine for version in first.reads):
+        return first
+    names = [Counter(op.name for op in ops if op.is_arithmetic) for ops in (mine, theirs)]
+    alike = (names[0] & names[1]).total() >= _ALIKE * max(counts.total() for counts in names)
+    return first if alike and _has_a_counterpart(first, theirs, prints, known) else None
+
+
+class _Known:
+    def __init__(self, prints: list[Print], looseness: float) -> None:
+        self._share = max(looseness, _LAST_BITS)
+        self._by_count: dict[int, list[Print]] = defaultdict(list)
+        for found in sorted(prints):
+            self._by_count[found[0]].append(found)
+
+    def has(self, wanted: Print) -> bool:
+        count, size, _ = wanted
+        same = self._by_count[count]
+        near = same[
+            bisect_left(same, (count, size * (1 - self._share))) : bisect_right(
+                same, (count, size * (1 + self._share), torch.inf)
+            )
+        ]
+        return size > 0 and any(self.alike(wanted, other) for other in near)
+
+    def alike(self, one: Print, other: Print) -> bool:
+        return all(abs(a - b) <= 2 * self._share * a for a, b in zip(one, other, strict=True))
+
+
+def _has_a_counterpart(op: Op, theirs: list[Op], prints: dict[Version, Print], known: _Known) -> bool:
+    """The same operator, on an input that is the same."""
+    given = [prints[version] for version in op.reads if version in prints]
+    same = (other for other in theirs if other.name == op.name)
+    return any(known.alike(one, prints[v]) for other in same for v in other.reads if v in prints for one in given)
+
+
+def _prints(evidence: Evidence) -> dict[Version, Print]:
+    prints: dict[Version, Print] = {}
+
+    def note(op: Op, made: Buffers) -> None:
+        for version, flat in made.items():
+            if flat.is_floating_point():
+                sizes = flat.abs().nan_to_num_(0.0, 0.0, 0.0).clamp_(max=1e4)  # A mask's value would drown the rest.
+                prints[version] = len(flat), float(sizes.sum()), float(sizes.dot(sizes))
+
+    evidence.program.run(Lane("twin"), watch=note)
+    return prints

@@ -1,0 +1,50 @@
+"""Records each call of a function that Inductor compiled."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from tolbot.shadow.tape.kernels.graphs import CompiledGraph
+from tolbot.shadow.tape.programs import Programs
+from tolbot.shadow.tape.storages import is_plain
+from tolbot.tensors.internals.late import when_imported
+from tolbot.tensors.internals.patching import Function, replace
+
+
+def install(programs: Programs, stack: ExitStack, has_tf32: Function) -> None:
+    """`has_tf32` says whether matrix products, and convolutions, run in TF32 now."""
+
+    def hook(module: Any) -> None:
+        from torch._functorch import config as autograd_config
+        from torch._inductor import config
+
+        # A graph from either cache comes without the module that it was made from.
+        stack.enter_context(config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
+        stack.enter_context(autograd_config.patch(enable_autograd_cache=False))
+        replace(stack, module.CompiledFxGraph, "__init__", _keeping)
+        replace(stack, module.CompiledFxGraph, "__call__", partial(_recorded, programs, has_tf32))
+
+    when_imported(stack, "torch._inductor.output_code", hook)
+
+
+def _keeping(original: Function) -> Function:
+    def init(compiled: Any, *args: Any, **kwargs: Any) -> None:
+        original(compiled, *args, **kwargs)
+        compiled._tolbot_graph = next(
+            (a for a in (*args, *kwargs.values()) if isinstance(a, torch.fx.GraphModule)), None
+        )
+
+    return init
+
+
+def _recorded(programs: Programs, has_tf32: Function, original: Function) -> Function:
+    def call(compiled: Any, inputs: Any) -> Any:
+        graph, given = getattr(compiled, "_tolbot_graph", None), list(inputs)
+        if graph is None or not all(is_plain(x) for x in given if isinstance(x, torch.Tensor)):
+            return original(compiled, inputs)
+        kernel = partial(CompiledGraph, graph, has_tf32())
+        return programs.record(lambda: original(compiled, inputs), given, kernel, set(compiled.mutated_input_idxs))
+
+    return call

@@ -1,0 +1,163 @@
+"""Functions that Inductor compiled, as kernels. Their twin is the graph that the code was generated from."""
+
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
+
+from tolbot.shadow.tape import schemas
+from tolbot.shadow.tape.caller import is_users
+from tolbot.shadow.tape.kernels.aten import AtenKernel, ulps_of_a_sum
+from tolbot.shadow.tape.kernels.kernel import TracedKernel
+from tolbot.shadow.tape.kernels.trace import Inside, Node, NoTwinError, Trace, as_declared
+from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.tensors.dtypes import wide, widened
+from tolbot.tensors.internals.patching import Function
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_CPU = torch.device("cpu")
+
+
+class CompiledGraph(TracedKernel):
+    name = "torch.compile"
+
+    def __init__(self, graph: torch.fx.GraphModule, tf32: tuple[bool, bool], op: Op, before: Sequence[Any]) -> None:
+        self._graph, self._tf32, self._before = graph, tf32, before
+        self._written = [now is not was for now, was in zip(op.arguments["inputs"], before, strict=True)]
+
+    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+        given = zip(arguments["inputs"], self._written, strict=True)
+        inputs = [x.clone() if self._mutates and isinstance(x, torch.Tensor) and not own else x for x, own in given]
+        return [x if isinstance(x, torch.Tensor) else None for x in self.trace.run(inputs, inside)]
+
+    @property
+    def _mutates(self) -> bool:
+        return any(
+            getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in self._graph.graph.nodes
+        )
+
+    def _follow(self) -> Trace:
+        trace, steps, values = Trace([]), {}, {}
+        given = (widened(ref.version.real) if isinstance(ref, Ref) and ref.version else ref for ref in self._before)
+        real = (ref.view(x) if isinstance(ref, Ref) else x for ref, x in zip(self._before, given, strict=True))
+        for node in self._graph.graph.nodes:
+            if node.op == "placeholder":
+                steps[node], values[node] = Node(None), next(real)
+                trace.inputs.append(steps[node])
+            elif node.op == "output":
+                trace.results = [steps.get(x) if isinstance(x, torch.fx.Node) else None for x in node.args[0]]
+            else:
+                sources = _sources(node)
+                operands = [values[source] for source in sources]
+                step = steps[node] = self._step(node, sources, operands)
+                step.operands = tuple(steps[source] for source in sources)
+                value = values[node] = as_declared(step, operands)
+                if _decides(node, operands, value):
+                    step.decision = value.clone()
+                trace.nodes.append(step)
+        return trace
+
+    def _step(self, node: torch.fx.Node, sources: list[torch.fx.Node], operands: list[Any]) -> Node:
+        if node.op == "get_attr":
+            constant = operator.attrgetter(str(node.target))(self._graph)
+            if not isinstance(constant, torch.Tensor):
+                raise NoTwinError("it has control flow")
+            return Node(widened(constant.detach().cpu()).clone)
+        target: Any = node.target
+        if not isinstance(target, torch._ops.OpOverload):
+            if getattr(target, "__module__", None) not in ("_operator", "math", "torch"):
+                raise NoTwinError(f"it calls `{getattr(target, '__name__', target)}`")
+            multiple = target is operator.getitem and _dtype(node)
+            return Node(_applying(node, sources, target), (), *_place(node), dtype=multiple or None)
+        names = [argument.name for argument in target._schema.arguments]
+        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        random = schemas.is_random(target, given) or given.get("dropout_p") or "inductor_" in target.name()
+        if target.namespace not in ("aten", "prims") or (random and "force_stride" not in target.name()):
+            raise NoTwinError(f"it {'draws random numbers in' if random else 'calls'} `{target.overloadpacket}`")
+        kernel = AtenKernel(target, {key: _example(value) for key, value in given.items()})
+        traits, dtype = kernel.traits, _dtype(node)
+        casts = schemas.base_name(target) == "convert_element_type"
+        moves = target.is_view or target._schema.is_mutable or (traits.moves and not traits.casts)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            results = kernel.in_float64(dict(zip(names, args, strict=False)) | kwargs, Inside())
+            several = isinstance(node.meta.get("val"), list | tuple)
+            return results if several else results[0] if results else target(*args, **kwargs)
+
+        step = Node(_applying(node, sources, function), (), *_place(node), dtype=None if moves else dtype)
+        step.adds, step.multiplicands = traits.adds, len(traits.multiplicands)
+        step.tf32 = bool(traits.multiplicands) and _dtype(sources[0]) == torch.float32 and self._tf32["weight" in given]
+        if not (moves or casts or traits.basic):
+            step.jitter = _jitter(node, sources, operands, traits.rounds_inside)
+        return step
+
+
+def _sources(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """Its inputs, with the multiplicands first."""
+    target: Any = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return list(node.all_input_nodes)
+    given: dict[str, Any] = dict(zip((argument.name for argument in target._schema.arguments), node.args, strict=False))
+    first = [
+        given[name] for name in AtenKernel(target, {k: _example(v) for k, v in given.items()}).traits.multiplicands
+    ]
+    return [*first, *(source for source in node.all_input_nodes if source not in first)]
+
+
+def _applying(node: torch.fx.Node, sources: list[torch.fx.Node], function: Function) -> Function:
+    def apply(*operands: Any) -> Any:
+        values = dict(zip(sources, operands, strict=True))
+
+        def argument(value: Any) -> Any:
+            if isinstance(value, torch.fx.Node):
+                return values[value]
+            return wide(value) if isinstance(value, torch.dtype) else _CPU if isinstance(value, torch.device) else value
+
+        return function(*map_aggregate(node.args, argument), **map_aggregate(node.kwargs, argument))
+
+    return apply
+
+
+def _jitter(node: torch.fx.Node, sources: list[torch.fx.Node], operands: list[Any], rounds_inside: bool) -> float:
+    tensors = [x for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    dtypes = [dtype for dtype in map(_dtype, sources) if dtype]
+    if not tensors or not dtypes:
+        return 0.0
+    terms = 1 if torch.Tag.pointwise in getattr(node.target, "tags", ()) else max(_terms(node, x) for x in tensors)
+    working = max(torch.finfo(dtype).eps for dtype in dtypes)
+    return max(min(working, torch.finfo(torch.float32).eps) * ulps_of_a_sum(terms), working * rounds_inside)
+
+
+def _terms(node: torch.fx.Node, operand: torch.Tensor) -> float:
+    """About how many are added up for one element. A size that is symbolic is taken to be 1."""
+    result = next(x for x in tree_leaves(node.meta["val"]) if isinstance(x, torch.Tensor))
+    elements = math.prod(size for size in result.shape if isinstance(size, int))
+    return max(operand.numel() / max(elements, 1), *operand.shape, 1)
+
+
+def _decides(node: torch.fx.Node, operands: list[Any], value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or not any(
+        isinstance(x, torch.Tensor) and x.is_floating_point() for x in tree_leaves(operands)
+    ):
+        return False
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+    return not (value.is_floating_point() or value.is_complex()) or name in ("floor", "ceil", "round", "trunc", "sign")
+
+
+def _example(value: Any) -> Any:
+    return value.meta.get("val") if isinstance(value, torch.fx.Node) else value
+
+
+def _dtype(node: torch.fx.Node) -> torch.dtype | None:
+    value = node.meta.get("val")
+    return value.dtype if isinstance(value, torch.Tensor) and value.is_floating_point() else None
+
+
+def _place(node: torch.fx.Node) -> tuple[str, int]:
+    frames = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "") if is_users(file)]
+    return frames[-1] if frames else ("", 0)

@@ -1,0 +1,264 @@
+"""The back end of Triton's interpreter, made to trace. Types stay as declared; behind them each float is a float64.
+
+Integer work runs as usual and leaves no step, unless it derives from floats. A float that the interpreter makes in a
+way that is unknown here has no step either, and ends the trace when it is used.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tolbot.shadow.tape.caller import users_frame
+from tolbot.shadow.tape.kernels.aten import ulps_of_a_sum
+from tolbot.shadow.tape.kernels.trace import Node, NoTwinError, Trace, as_declared
+
+Function = Callable[..., Any]
+FLOATS = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+# By the name of numpy's function. Each of these is correctly rounded; a GPU's division is not.
+_BASIC = {"add", "subtract", "multiply", "fmod"}
+_EXACT = {"negative", "minimum", "maximum", "fmin", "fmax", "absolute"}
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "not_equal", "equal"}
+_STEPS = {"floor", "ceil", "round", "trunc"}
+_IN_TORCH = {
+    "equal": torch.eq,
+    "bitwise_and": torch.logical_and,
+    "bitwise_or": torch.logical_or,
+    "bitwise_xor": torch.logical_xor,
+}
+# The shadow replaces `Tensor.numpy` to see what a test hands to numpy.
+to_numpy = torch._C.TensorBase.numpy
+# Elements that cost as much as one step does.
+_ELEMENTS_A_STEP = 4000
+
+
+def dtype_of(declared: Any) -> torch.dtype | None:
+    if not declared.scalar.is_floating():
+        return None
+    if declared.scalar.name not in FLOATS:
+        raise NoTwinError(f"it uses {declared.scalar.name}, which PyTorch lacks")
+    return FLOATS[declared.scalar.name]
+
+
+def is_traced(*handles: Any) -> bool:
+    return any("node" in handle.attr or handle.data.dtype.kind == "f" for handle in handles)
+
+
+def one_ulp(dtype: torch.dtype | None) -> float:
+    """Of the precision in which elementary functions work."""
+    return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
+
+
+class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
+    def __init__(self, trace: Trace, *, has_tf32: bool, most_work: float) -> None:
+        super().__init__()
+        self.trace, self.work = trace, 0.0
+        self._has_tf32, self._most_work = has_tf32, most_work
+
+    def spend(self, elements: int) -> None:
+        """It counts work and not time, so that a verdict doesn't depend on the machine."""
+        self.work += 1 + elements / _ELEMENTS_A_STEP
+        if self.work > self._most_work:
+            raise NoTwinError("one of its programs runs too long to follow")
+
+    def step(self, function: Function, operands: Sequence[Node], **traits: Any) -> Node:
+        frame = users_frame()
+        place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+        self.trace.nodes.append(Node(function, tuple(operands), *place, **traits))
+        return self.trace.nodes[-1]
+
+    def emit(
+        self, function: Function, handles: Sequence[Any], declared: Any, rounds: bool = True, **traits: Any
+    ) -> Any:
+        """One step, and the handle of its result. An integer or boolean result is a decision."""
+        nodes, values = zip(*map(self.traced, handles), strict=True) if handles else ((), ())
+        dtype, decides = dtype_of(declared), traits.pop("decides", False)
+        node = self.step(function, nodes, dtype=dtype if rounds else None, **traits)
+        value = as_declared(node, values)
+        if decides or (dtype is None and rounds):
+            node.decision = value = value.to(torch.bool if declared.scalar.is_int1() else torch.float64)
+        return self.handle(node, value, declared)
+
+    def handle(self, node: Node, value: torch.Tensor, declared: Any) -> Any:
+        self.spend(value.numel())
+        data = to_numpy(value)
+        if not declared.scalar.is_floating():
+            data = data.astype(numpy_dtype(declared))
+        return TensorHandle(data, declared.scalar, {"node": node, "value": value})
+
+    def traced(self, handle: Any) -> tuple[Node, torch.Tensor]:
+        if "node" in handle.attr:
+            return handle.attr["node"], handle.attr["value"]
+        if handle.data.dtype.kind == "f":
+            raise NoTwinError("it uses an operation of Triton's that tolbot doesn't know")
+        value = torch.from_numpy(np.array(handle.data, bool if handle.data.dtype == bool else np.float64))
+        return self.step(lambda: value, ()), value
+
+    def steer(self, *handles: Any) -> None:
+        """These go into a branch, an address or integer work that is not followed."""
+        for handle in handles:
+            if node := handle.attr.get("node"):
+                self.step(lambda x: x, [node], decision=handle.attr["value"], steers=True)
+
+    def constant(self, declared: Any, value: Any) -> Any:
+        tensor = torch.from_numpy(np.array(value, np.float64, ndmin=1))
+        return self.emit(lambda: tensor, (), declared, literal=float(value) if np.ndim(value) == 0 else None)
+
+    get_fp16, get_bf16 = partialmethod(constant, tl.float16), partialmethod(constant, tl.bfloat16)
+    get_fp32, get_fp64 = partialmethod(constant, tl.float32), partialmethod(constant, tl.float64)
+
+    def get_null_value(self, declared: Any) -> Any:
+        return self.constant(declared, 0.0) if declared.scalar.is_floating() else super().get_null_value(declared)
+
+    def elementwise(self, name: str, *handles: Any) -> Any:
+        """`name` is that of a function in torch or in numpy."""
+        declared = tl.int1 if name in _COMPARISONS else handles[0].dtype
+        if name in ("fmin", "fmax") and not any(np.isnan(handle.data).any() for handle in handles):
+            name = {"fmin": "minimum", "fmax": "maximum"}[name]  # A value that a sample leaves unknown must show.
+        function = _IN_TORCH.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
+        if name == "add" and any(_rounds_to_whole(handle) for handle in handles):
+            return self.emit(lambda a, b: (a + b).round(), handles, declared, decides=True)
+        if name in _EXACT and declared.is_floating():
+            return self.emit(function, handles, declared, rounds=False)
+        jitter = 0.0 if name in _BASIC else one_ulp(dtype_of(declared))
+        traits: dict[str, Any] = {"jitter": jitter, "adds": name in ("add", "subtract"), "decides": name in _STEPS}
+        return self.emit(function, handles, declared, **traits)
+
+    def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
+        name, of_masks = op.__name__, lhs.data.dtype == rhs.data.dtype == bool
+        if is_traced(lhs, rhs):
+            if of_masks and name.startswith("bitwise"):
+                return self.emit(_IN_TORCH[name], (lhs, rhs), tl.int1)
+            if lhs.data.dtype.kind == "f" or (not of_masks and name in _BASIC | _EXACT | _COMPARISONS):
+                return self.elementwise(name, lhs, rhs)
+            self.steer(lhs, rhs)
+        return super().binary_op(lhs, rhs, op)
+
+    def unary_op(self, arg: Any, op: Any) -> Any:
+        return self.elementwise(op.__name__, arg) if is_traced(arg) else super().unary_op(arg, op)
+
+    def ternary_op(self, lhs: Any, rhs: Any, other: Any, op: Any) -> Any:
+        if not is_traced(lhs, rhs, other):
+            return super().ternary_op(lhs, rhs, other, op)
+        function = (lambda mask, a, b: torch.where(mask.bool(), a, b)) if op is np.where else torch.clamp
+        return self.emit(function, (lhs, rhs, other), other.dtype, rounds=False)
+
+    create_fabs, create_erf = partialmethod(elementwise, "absolute"), partialmethod(elementwise, "erf")
+    create_rsqrt = partialmethod(elementwise, "rsqrt")
+
+    def create_fma(self, x: Any, y: Any, z: Any) -> Any:
+        return self.emit(lambda a, b, c: a * b + c, (x, y, z), z.dtype, adds=True)
+
+    def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
+        if not is_traced(a, b, total):
+            return super().create_dot(a, b, total, precision, *_)
+        tf32 = self._has_tf32 and a.dtype.is_fp32() and precision.name == "TF32"
+        jitter = self.summing_jitter(total.dtype, a.data.shape[-1])
+        traits: dict[str, Any] = {"multiplicands": 2, "tf32": tf32, "jitter": jitter, "adds": True}
+        return self.emit(lambda x, y, z: x @ y + z, (a, b, total), total.dtype, **traits)
+
+    def summing_jitter(self, declared: Any, terms: int) -> float:
+        dtype = dtype_of(declared)
+        return torch.finfo(dtype).eps * ulps_of_a_sum(terms) if dtype else 0.0
+
+    def cast_impl(self, source: Any, to: Any, *_: Any) -> Any:
+        if not is_traced(source) and not to.scalar.is_floating():
+            return super().cast_impl(source, to)
+        if not to.scalar.is_floating():
+            return self.emit(lambda x: x.double().trunc(), [source], to)
+        made = self.emit(torch.Tensor.double, [source], to, casts=True)
+        node, exact = made.attr["node"], source.data
+        node.literal = node.operands[0].literal
+        if exact.size > 1 and node.dtype.itemsize < 4 and not np.array_equal(made.data, exact):
+            node.lost_integers = bool((exact == np.rint(exact)).all())
+        return made
+
+    create_fp_to_fp = cast_impl
+
+    def create_bitcast(self, source: Any, to: Any) -> Any:
+        was, dtype = source.dtype.scalar, dtype_of(to)
+        if was == to.scalar:
+            return source
+        if is_traced(source) and (dtype or was.is_floating()):
+            raise NoTwinError(f"it reads the bits of {was} as {to.scalar}")
+        self.steer(source)
+        if dtype is None:
+            return super().create_bitcast(source, to)
+        bits = torch.from_numpy(np.array(source.data).view(f"i{dtype.itemsize}"))
+        return self.constant(to, to_numpy(bits.view(dtype).double()))
+
+    def move(self, function: Function, *handles: Any) -> Any:
+        made = self.emit(function, handles, handles[0].dtype, rounds=False)
+        made.attr["node"].literal = made.attr["node"].operands[0].literal if len(handles) == 1 else None
+        return made
+
+    def create_split(self, value: Any) -> Any:
+        if not is_traced(value):
+            return super().create_split(value)
+        return self.move(lambda x: x[..., 0], value), self.move(lambda x: x[..., 1], value)
+
+    def create_splat(self, declared: Any, value: Any) -> Any:
+        if not is_traced(value):
+            return super().create_splat(declared, value)
+        shape = _whole(declared.shape)
+        return self.move(lambda x: x.reshape(-1)[0].expand(shape), value)
+
+
+def numpy_dtype(declared: Any) -> Any:
+    return bool if declared.scalar.is_int1() else declared.scalar.name
+
+
+def _whole(sizes: Any) -> tuple[int, ...]:
+    return tuple(int(getattr(size, "value", size)) for size in sizes)
+
+
+def _rounds_to_whole(handle: Any) -> bool:
+    """Adding 2²³, or 1.5 times that, and taking it off again is how a kernel rounds on purpose."""
+    literal = handle.attr["node"].literal if "node" in handle.attr else None
+    return literal is not None and handle.dtype.is_fp32() and math.ldexp(abs(literal), -23) in (1, 1.5)
+
+
+def _moving(name: str, operands: int, function: Function) -> None:
+    """`function` takes that many tensors, then the method's other arguments."""
+
+    def method(builder: ArithmeticBuilder, *args: Any) -> Any:
+        handles, options = args[:operands], args[operands:]
+        if not is_traced(*handles):
+            return getattr(InterpreterBuilder, name)(builder, *args)
+        return builder.move(lambda *values: function(*values, *options), *handles)
+
+    setattr(ArithmeticBuilder, name, method)
+
+
+def _steering(name: str) -> None:
+    def method(builder: ArithmeticBuilder, *args: Any) -> Any:
+        builder.steer(*(arg for arg in args if isinstance(arg, TensorHandle)))
+        return getattr(InterpreterBuilder, name)(builder, *args)
+
+    setattr(ArithmeticBuilder, name, method)
+
+
+_moving("create_reshape", 1, lambda x, shape, _: x.reshape(_whole(shape)))
+_moving("create_trans", 1, lambda x, order: x.permute(_whole(order)))
+_moving("create_expand_dims", 1, torch.unsqueeze)
+_moving("create_broadcast", 1, lambda x, shape: x.expand(_whole(shape)))
+_moving("create_unsplat", 1, lambda x: x.reshape(-1)[:1])
+_moving("create_cat", 2, lambda x, y: torch.cat([x, y]))
+_moving("create_join", 2, lambda x, y: torch.stack([x, y], -1))
+_moving("create_gather", 2, lambda x, indices, axis: x.take_along_dim(indices.long(), axis))
+for _name in ("create_addptr", "create_idiv", "create_ashr", "create_umulhi", "create_histogram"):
+    _steering(_name)

@@ -1,0 +1,142 @@
+"""Makes `triton.language` run on a tracing back end, and leaves the process able to compile again afterwards."""
+
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+from unittest.mock import patch
+
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from tolbot.shadow.tape.kernels.trace import NoTwinError
+from tolbot.shadow.tape.triton.memory import ATOMICS, Builder
+from tolbot.shadow.tape.triton.scans import Scans
+
+SEMANTIC = interpreter.interpreter_semantic
+_AS_IN_TORCH = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt pow erf erfc erfcx erfinv sin cos tan asin acos atan atan2 sinh "
+    "cosh tanh asinh acosh atanh hypot floor ceil trunc lgamma fmod copysign"
+)
+_LIBDEVICE = {name: name for name in _AS_IN_TORCH.split()} | {
+    **dict.fromkeys(("rint", "nearbyint"), "round"),
+    **dict.fromkeys(("div_rn", "fast_dividef"), "divide"),
+    "abs": "absolute",
+    "sqrt_rn": "sqrt",
+    "fast_expf": "exp",
+    "fast_logf": "log",
+    "fast_log2f": "log2",
+}
+
+
+@contextmanager
+def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., Any]]:
+    """Yields what calls a kernel's function. `interpreted` keeps loop counters Python's, as they really were."""
+    scans, externs = Scans(builder), list(_externs(builder))
+    own = {tl.flip.fn: scans.flip, tl.sort.fn: scans.sort}
+    stand_ins = {id(getattr(module, name)): stand_in for module, name, stand_in in externs}
+    counting = {} if interpreted else {"range": _range}
+
+    @cache
+    def body(function: Any) -> Any:
+        names = vars(interpreter) | counting | function.__globals__ | inspect.getclosurevars(function).nonlocals
+        names = {name: stand_ins.get(id(value)) or _with_semantic(value) for name, value in names.items()}
+        rewritten = _rewritten(function)
+        fresh = types.FunctionType(rewritten.__code__, names, function.__name__, rewritten.__defaults__)
+        fresh.__kwdefaults__ = rewritten.__kwdefaults__
+        return fresh
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (own.get(function) or body(function))(*args, **kwargs)
+
+    def call_kernel(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(kernel.fn, *args, **kwargs)
+
+    fits = interpreter._validate_np_data_size
+    methods = [(name, value) for name, value in vars(tl.tensor).items() if isinstance(value, JITFunction)]
+    with ExitStack() as stack:
+        stack.callback(interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
+        for owner, name, value in [
+            (SEMANTIC, "builder", builder),
+            (interpreter, "interpreter_builder", builder),
+            (
+                interpreter,
+                "_validate_np_data_size",
+                lambda data, declared: data.dtype.kind == "f" or fits(data, declared),
+            ),
+            *((kind, "__call__", call_kernel) for kind in (JITFunction, interpreter.InterpretedFunction)),
+            *((tl.tensor, name, _as_method(kernel)) for name, kernel in methods),
+            (tl.tensor, "T", property(lambda block: SEMANTIC.permute(block, (1, 0)))),
+            (tl.tensor, "__bool__", lambda block: _truth(builder, block)),
+            (tl.tensor, "__index__", lambda block: int(_scalar(builder, block))),
+            *((module, "reduce", scans.reduce) for module in (tl, tl.core)),
+            *((module, "associative_scan", scans.scan) for module in (tl, tl.core)),
+            *((type(SEMANTIC), f"atomic_{name}", partial(_atomic, builder, name)) for name in ATOMICS),
+            *((tl, "range", stand_in) for stand_in in counting.values()),
+            (tl, "static_print", lambda *_, **__: None),
+            (builder, "create_print", lambda *_: None),
+            *externs,
+        ]:
+            stack.enter_context(patch.object(owner, name, value))
+        yield call
+
+
+@cache
+def _rewritten(function: Any) -> Any:
+    """Triton's rewriter drops closures and writes into the globals, so it is given a copy."""
+    names = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
+    return interpreter.FunctionRewriter(copy).rewrite_ast()
+
+
+def _as_method(kernel: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: kernel(*args, **kwargs)
+
+
+def _with_semantic(value: Any) -> Any:
+    """For a builtin that was imported by name, which Triton's own patching misses."""
+    return partial(value, _semantic=SEMANTIC) if inspect.isfunction(value) and tl.core.is_builtin(value) else value
+
+
+def _truth(builder: Builder, block: Any) -> bool:
+    """Triton's own code asks only whether an optional argument is there."""
+    asked_by = sys._getframe(2).f_globals["__name__"]
+    return asked_by in (tl.core.__name__, type(SEMANTIC).__module__) or bool(_scalar(builder, block))
+
+
+def _scalar(builder: Builder, block: Any) -> Any:
+    builder.steer(block.handle)
+    if block.handle.data.size != 1:
+        raise NoTwinError("it branches on a block, or inside a reduction")
+    return block.handle.data.item()
+
+
+def _atomic(builder: Builder, name: str, pointers: Any, value: Any, mask: Any, *_: Any) -> Any:
+    pointers, value, mask = SEMANTIC.atom_red_typechecking_impl(pointers, value, mask, name)
+    return tl.tensor(builder.atomic(name, pointers.handle, value.handle, mask.handle), value.type)
+
+
+def _externs(builder: Builder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    def extern(name: str, *args: Any) -> Any:
+        if name not in _LIBDEVICE:
+            raise NoTwinError(f"it calls libdevice's `{name}`")
+        first, *rest = map(SEMANTIC.to_tensor, args)
+        operands = SEMANTIC.binary_op_type_checking_impl(first, *rest) if rest else (first,)
+        return tl.tensor(builder.elementwise(_LIBDEVICE[name], *(x.handle for x in operands)), operands[0].type)
+
+    for module in (libdevice, cuda_libdevice):
+        for name, value in vars(module).items():
+            if inspect.isfunction(value) and value.__module__ == module.__name__:
+                yield module, name, partial(extern, name)
+
+
+def _range(*bounds: Any, step: Any = None, **_: Any) -> Iterator[Any]:
+    """A compiled loop counts in tensors."""
+    dtype = tl.int64 if any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds) else tl.int32
+    return (SEMANTIC.scalar_constant(i, dtype) for i in range(*bounds, *([] if step is None else [step])))

@@ -1,0 +1,175 @@
+"""Records each Triton launch, compiled or interpreted. The hook is below autotuning and heuristics."""
+
+import inspect
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tolbot.shadow.tape.kernels.kernel import TracedKernel
+from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, Trace
+from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.shadow.tape.programs import Programs
+from tolbot.shadow.tape.storages import flat_view, is_plain
+from tolbot.tensors.internals.late import when_imported
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import Function, replace
+
+# A hook that misses in another release could give wrong numbers and no error.
+TESTED = ("3.6", "3.7", "3.8", "3.9")
+
+
+class Pointer(NamedTuple):
+    """Into one of the launch's storages, in bytes. `type` is Triton's, such as "*fp16"."""
+
+    storage: int
+    offset: int
+    type: str
+
+
+class Descriptor(NamedTuple):
+    base: Pointer
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: str
+
+
+@dataclass
+class Call:
+    """A launch as it was about to run, with no hold on its tensors."""
+
+    function: Function
+    arguments: dict[str, Any]
+    grid: tuple[int, ...]
+    interpreted: bool
+
+
+def install(programs: Programs, stack: ExitStack) -> None:
+    def hook(owner: str, name: str, wrap: Any, module: Any) -> None:
+        if hasattr(getattr(module, owner, None), name):
+            replace(stack, getattr(module, owner), name, partial(wrap, programs))
+
+    when_imported(stack, "triton.runtime.jit", partial(hook, "JITFunction", "run", _recorded))
+    when_imported(stack, "triton.runtime.interpreter", partial(hook, "InterpretedFunction", "run", _recorded))
+    when_imported(stack, "triton.runtime.autotuner", partial(hook, "Autotuner", "_bench", _undone))
+
+
+class TritonLaunch(TracedKernel):
+    def __init__(self, call: Call, op: Op, before: Sequence[Ref]) -> None:
+        self.name = call.function.__name__
+        self._call, self._before = call, before
+        self._after: list[Ref] = op.arguments["inputs"]
+
+    @property
+    def caveat(self) -> str | None:
+        wrong = self._call.interpreted and any(node.dtype == torch.bfloat16 for node in self.trace.nodes)
+        return "Triton's interpreter gets bfloat16 wrong, so run it on a GPU" if wrong else None
+
+    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+        trace, storages = self.trace, arguments["inputs"]
+        for flat, before, after in zip(storages, self._before, self._after, strict=True):
+            if not before.inexact and not inside.frozen and not torch.equal(flat, before.real):
+                raise RuntimeError("an integer that steers it comes out differently")
+            if not before.inexact and after is not before:
+                flat.copy_(after.real)
+        # A storage that the launch left as it was belongs to the caller, and the twin may still write to it.
+        written = [after is not before for before, after in zip(self._before, self._after, strict=True)]
+        own = [
+            flat if was or node not in trace.results else flat.clone()
+            for flat, was, node in zip(storages, written, trace.inputs, strict=True)
+        ]
+        trace.run(own, inside)
+        for flat, unknown in zip(storages, self._unknown, strict=True):
+            if unknown is not None:
+                flat.masked_fill_(unknown, math.nan)
+        return ()
+
+    def _follow(self) -> Trace:
+        version = sys.modules["triton"].__version__
+        if ".".join(version.split(".")[:2]) not in TESTED:
+            raise NoTwinError(f"tolbot is not tested with Triton {version}, only with {TESTED[0]} to {TESTED[-1]}")
+        from tolbot.shadow.tape.triton.tracing import trace_launch
+
+        trace, stored = trace_launch(self._call, [ref.real for ref in self._before])
+        # What the programs outside a sample wrote.
+        self._unknown = [
+            (before.real.double() != after.real.double()) & ~mask
+            if trace.sample and before.inexact and after is not before
+            else None
+            for before, after, mask in zip(self._before, self._after, stored, strict=True)
+        ]
+        return trace
+
+
+def _recorded(programs: Programs, original: Function) -> Function:
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        described = None if warmup else programs.attempt(lambda: _describe(kernel, grid, args, kwargs))
+        if described is None:
+            return launch()
+        call, storages = described
+        return programs.record(launch, storages, partial(TritonLaunch, call))
+
+    return run
+
+
+def _undone(programs: Programs, original: Function) -> Function:
+    """Timing runs stay off the record, so what they wrote is put back."""
+
+    def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        with unobserved():
+            saved = [(flat, flat.clone()) for flat in map(flat_view, _tensors((*args, *kwargs.values())))]
+        with programs.paused():
+            try:
+                return original(tuner, *args, **kwargs)
+            finally:
+                for flat, contents in saved:
+                    flat.copy_(contents)
+
+    return bench
+
+
+def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]] | None:
+    from triton.runtime.jit import mangle_type
+
+    signature = inspect.signature(kernel.fn)
+    try:
+        bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters.keys()})
+    except TypeError:  # Triton will say so itself.
+        return None
+    bound.apply_defaults()
+    storages: dict[torch.UntypedStorage, torch.Tensor] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            items = [plain(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if hasattr(value, "block_shape") and hasattr(value, "base"):
+            return Descriptor(plain(value.base), value.shape, value.strides, value.block_shape, value.padding)
+        if (tensor := next(_tensors([value]), None)) is None:
+            return value
+        storages.setdefault(tensor.untyped_storage(), flat_view(tensor))
+        index = list(storages).index(tensor.untyped_storage())
+        return Pointer(index, int(tensor.storage_offset()) * tensor.itemsize, mangle_type(value))
+
+    arguments = {name: plain(value) for name, value in bound.arguments.items()}
+    size = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
+    interpreted = type(kernel).__name__ == "InterpretedFunction"
+    return Call(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), list(storages.values())
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """A descriptor, and what `triton.reinterpret` gives, hold their tensor as `base`."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors(value)
+        elif isinstance(
+            tensor := value if isinstance(value, torch.Tensor) else getattr(value, "base", None), torch.Tensor
+        ):
+            yield from [tensor] if is_plain(tensor) else []
