@@ -1,5 +1,7 @@
 """Rules for a formula that does the right mathematics, but loses far more than the problem demands."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from tolbot.model.reasons import Reason

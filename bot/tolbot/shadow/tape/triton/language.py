@@ -1,5 +1,6 @@
 """Makes `triton.language` run on a tracing back end, and leaves the process able to compile again afterwards."""
 
+import ast
 import inspect
 import sys
 import types
@@ -45,7 +46,13 @@ def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., An
 
     @cache
     def body(function: Any) -> Any:
-        names = vars(interpreter) | counting | function.__globals__ | inspect.getclosurevars(function).nonlocals
+        names = (
+            vars(interpreter)
+            | {"_joined": _joined, "_negated": _negated}
+            | counting
+            | function.__globals__
+            | inspect.getclosurevars(function).nonlocals
+        )
         names = {name: stand_ins.get(id(value)) or _with_semantic(value) for name, value in names.items()}
         rewritten = _rewritten(function)
         fresh = types.FunctionType(rewritten.__code__, names, function.__name__, rewritten.__defaults__)
@@ -92,7 +99,40 @@ def _rewritten(function: Any) -> Any:
     """Triton's rewriter drops closures and writes into the globals, so it is given a copy."""
     names = function.__globals__ | inspect.getclosurevars(function).nonlocals
     copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
-    return interpreter.FunctionRewriter(copy).rewrite_ast()
+    rewriter = interpreter.FunctionRewriter(copy)
+    rewriter.ast_transformer = _Elementwise()
+    return rewriter.rewrite_ast()
+
+
+class _Elementwise(interpreter.ASTTransformer):  # type: ignore[misc]
+    """Compiled, `and`, `or` and `not` work on each element of a block."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        nothing = ast.arguments([], [], None, [], [], None, [])
+        operands = [ast.Lambda(nothing, self.visit(value)) for value in node.values]
+        return _calling(_joined, node, ast.Constant(isinstance(node.op, ast.And)), *operands)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        node.operand = self.visit(node.operand)
+        return _calling(_negated, node, node.operand) if isinstance(node.op, ast.Not) else node
+
+
+def _calling(function: Callable[..., Any], place: ast.AST, *args: ast.expr) -> ast.AST:
+    return ast.copy_location(ast.Call(ast.Name(function.__name__, ast.Load()), list(args), []), place)
+
+
+def _joined(both: bool, *operands: Callable[[], Any]) -> Any:
+    joined = value = None
+    for operand in operands:
+        if isinstance(value := operand(), tl.tensor):
+            joined = value if joined is None else (joined.logical_and if both else joined.logical_or)(value)
+        elif bool(value) != both:
+            return value
+    return value if joined is None else joined
+
+
+def _negated(value: Any) -> Any:
+    return value.__not__() if isinstance(value, tl.tensor) else not value
 
 
 def _as_method(kernel: Any) -> Callable[..., Any]:
