@@ -87,6 +87,8 @@ def _least_value(error: float, message: Message) -> float:
 
 
 def _too_large(error: float, message: Message, limits: Limits) -> Ruling | None:
+    if message.scaled and error <= NARROW * (message.atol or 0):
+        return None
     value = _least_value(error, message)
     if error <= limits.share * value or _near_zero(error, value, message, limits):
         return None
@@ -133,6 +135,9 @@ def _like_the_rest(error: float, value: float, message: Message, limits: Limits)
 
 def _propose(error: float, message: Message, limits: Limits) -> Ruling:
     atol, rtol, relative = message.atol, message.rtol, message.max_rel
+    why = "The error may be rounding."
+    if rtol is None and (atol is not None or (message.cut and message.inexact)):
+        atol, rtol, why = atol or 0, 0, f"{why} The message ends before its rtol: add the test's own to the candidate."
     if atol is None or rtol is None or not math.isfinite(atol + rtol):
         return Ruling(Reason.FROM_A_LOG, "The error may be rounding, but the log doesn't give the tolerance.")
     # Half, because some messages round the tolerance that they print.
@@ -140,4 +145,4 @@ def _propose(error: float, message: Message, limits: Limits) -> Ruling:
         return Ruling(Reason.FROM_A_LOG, "The figures in the log don't explain the failure.")
     relative = relative if rtol and relative and rtol < relative <= limits.share else math.inf
     need = Need(MARGIN * max(error, atol), MARGIN * relative)
-    return Ruling(Reason.FROM_A_LOG, "The error may be rounding.", size([need], Tolerance(atol, rtol)))
+    return Ruling(Reason.FROM_A_LOG, why, size([need], Tolerance(atol, rtol)))

@@ -97,7 +97,7 @@ def _widest(proposals: list[Tolerance]) -> Tolerance | None:
 def _in_force(message: Message) -> Tolerance | None:
     if message.rmse is not None:
         return Tolerance(multiplier=message.multiplier) if message.multiplier else None
-    return Tolerance(message.atol or 0, message.rtol or 0)
+    return None if message.atol is None else Tolerance(message.atol, message.rtol or 0)
 
 
 def _candidate(scope: Scope, new: Tolerance, old: Tolerance | None, finding: Finding) -> Entry:

@@ -26,6 +26,8 @@ class Body:
     def __init__(self, test: str | None = None, runner: Runner = "pytest", device: str | None = None) -> None:
         self.test, self.runner, self.device = test, runner, device
         self.status: str | None = None
+        # What follows a model's status. Where the two streams were buffered apart, it is the next model's.
+        self.after_status: tuple[Message, ...] = ()
         self._texts: list[str] = []
         self._size = 0
         self._marked = self._captured = False
@@ -77,12 +79,12 @@ class Body:
                 self._keep(text, dynamo.PHRASES)
             return
         if self.runner == "dynamo":
-            self.status = next(reversed(_STATUS.findall(text)), self.status)
+            self._read_model(text)
+            return
         if self.test is None:
             self._keep(_MARK.sub("\n", text), PHRASES)
             return
-        frames = (pattern.search(text) for pattern in _FRAMES)
-        self._frame = self._frame or next(((frame["file"], int(frame["line"])) for frame in frames if frame), None)
+        self._find_frame(text)
         # Beside marked lines, the rest is source code and local variables, which may quote any message.
         if self.test == UNNAMED:
             text = _MARK.sub("\n", text)
@@ -94,6 +96,21 @@ class Body:
             return
         self._error = next(reversed(_EXCEPTION.findall(text)), self._error)
         self._keep(text, PHRASES)
+
+    def _read_model(self, text: str) -> None:
+        self._find_frame(text)
+        self._error = next(reversed(_EXCEPTION.findall(text)), self._error)
+        end = 0 if self.status else len(text)
+        for status in _STATUS.finditer(text):
+            self._messages += self.after_status
+            self.status, self.after_status, end = status[1], (), status.end()
+        self._keep(text[:end], PHRASES)
+        if text[end:].strip():
+            self.after_status = distinct((*self.after_status, *read_messages(text[end:])))
+
+    def _find_frame(self, text: str) -> None:
+        frames = (pattern.search(text) for pattern in _FRAMES)
+        self._frame = self._frame or next(((frame["file"], int(frame["line"])) for frame in frames if frame), None)
 
     def _keep(self, text: str, phrases: list[Phrase]) -> None:
         self._messages += read_messages(text, phrases)

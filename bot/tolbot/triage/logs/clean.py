@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from tolbot.triage.logs.quoting import unquoted_logs
+
 # A line longer than this may be split where a block ends.
 _LONGEST_LINE = 1 << 16
 # pytest's JUnit XML spells the escape character `#x1B`; pasted text shows it as `^[`, `␛` or U+FFFD.
@@ -24,11 +26,21 @@ _PREFIXES = (
     r">(?: |$)",  # a quotation
 )
 _PREFIX = re.compile(rf"\n(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
-_LOOKALIKES = (("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n"), ("Â±", "±"), ("┬▒", "±"), ("\xa0", " "))
+# `±` as other code pages show it, and as UTF-8 shows that of Windows-1252.
+_LOOKALIKES = (
+    ("\r\r\n", "\n"),
+    ("\r\n", "\n"),
+    ("\r", "\n"),
+    ("Â±", "±"),
+    ("┬▒", "±"),
+    ("\ufffd ", "± "),
+    ("\xa0", " "),
+)
 
 
 def clean(text: str) -> str:
     """The result starts with a line break, so that a pattern can find the start of any line by one."""
+    text = unquoted_logs(text)
     for old, new in _LOOKALIKES:
         if old[0] in text:
             text = text.replace(old, new)

@@ -25,6 +25,15 @@ def _is_bare(failure: LoggedFailure) -> bool:
     return asserted and not failure.file and not any(map(stated, failure.messages))
 
 
+def _shortened(statements: set[frozenset[tuple[str, str]]]) -> set[frozenset[tuple[str, str]]]:
+    """Those that say only a part of what another says about the same greatest difference."""
+    alike = defaultdict(list)
+    for statement in statements:
+        if difference := dict(statement).get("max_abs"):
+            alike[difference].append(statement)
+    return {one for group in alike.values() for one in group if any(one < other for other in group[:100])}
+
+
 class Ledger:
     def __init__(self) -> None:
         self._failures: dict[int, LoggedFailure] = {}
@@ -117,7 +126,11 @@ class Run:
     def _with_loose(self, found: list[LoggedFailure], failed: int | None) -> list[LoggedFailure]:
         """Messages outside any test's report count only where the reports leave a failure unexplained."""
         known = {stated(message) for failure in found for message in failure.messages}
-        loose = [failure for failure in self.loose if stated(failure.messages[0]) not in known]
+        copies = known | _shortened(known | {stated(failure.messages[0]) for failure in self.loose})
+        named = {stated(failure.messages[0]) for failure in self.loose if failure.test}
+        loose = [
+            f for f in self.loose if (said := stated(f.messages[0])) not in copies and (f.test or said not in named)
+        ]
         bare = [failure for failure in found if _is_bare(failure)]
         if len(bare) == len(loose) == 1:
             return [replace(f, messages=loose[0].messages) if f is bare[0] else f for f in found]

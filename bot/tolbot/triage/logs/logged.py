@@ -26,6 +26,13 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     value: float | None = None
     largest: float | None = None
     dtype: str | None = None
+    # The comparison is known to have a tolerance; its text ends early, after the greatest difference.
+    inexact: bool = False
+    cut: bool = False
+    # The library sized the tolerance to the computation, so it shows how large rounding may be.
+    scaled: bool = False
+    # dynamo logs its figures apart from the failure that they belong to.
+    dynamo: bool = False
     # Where the wording alone rules a tolerance out: the cause, and the reason in words.
     cause: Cause | None = None
     why: str | None = None

@@ -1,25 +1,53 @@
 """Finds the phrases in a text, and joins those that belong together into messages."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.logged import Message
-from tolbot.triage.logs.phrases import Fields, Phrase
-from tolbot.triage.logs.readers import asserts, dynamo, gtest, kernel_libraries, numpy_testing, pytorch, ratio_rule
+from tolbot.triage.logs.phrases import Fields, Phrase, Pieces
+from tolbot.triage.logs.quoting import unquoted_messages
+from tolbot.triage.logs.readers import (
+    asserts,
+    bounds,
+    dynamo,
+    gtest,
+    kernel_libraries,
+    numpy_testing,
+    onnxruntime,
+    pytorch,
+    ratio_rule,
+)
 
-_READERS = (pytorch, numpy_testing, dynamo, gtest, kernel_libraries, asserts, ratio_rule)
+_READERS = (pytorch, numpy_testing, dynamo, gtest, kernel_libraries, onnxruntime, asserts, bounds, ratio_rule)
 PHRASES = [phrase for reader in _READERS for phrase in reader.PHRASES]
 # Of a test that reports more comparisons than this, the worst are kept.
 MOST_MESSAGES = 10
 # Every message holds one of these. Long texts are searched only near them.
-_CUES = ("iffer", "ismatch", "olerance", "AssertionE", "RMSE", "Similarity", "ccuracy fail", "are not ", "±", "False =")
+_CUES = (
+    "iffer",
+    "ismatch",
+    "olerance",
+    "AssertionE",
+    "RMSE",
+    "Similarity",
+    "ccuracy fail",
+    "are not ",
+    "±",
+    "False =",
+    "assert ",
+    "tol=",
+)
 _BEFORE, _AFTER = 1000, 4000
+# What may lie between an assert's own message and pytest's explanation of it: the rest of a line, and a wrap.
+_JUST_ABOVE = re.compile(r"(?!.*Error)[^\n]{0,200}+(?:\n[^\n]{1,200}+)?\s*", re.DOTALL)
 _FIGURES = ("mismatched", "total", "max_abs", "max_rel", "atol", "rtol", "rmse", "ref_rmse", "multiplier")
 
 
 def read_messages(text: str, phrases: Sequence[Phrase] = PHRASES) -> list[Message]:
-    return [_complete(fields) for start, end in regions(text) for fields in _join(text[start:end], phrases)]
+    texts = (unquoted_messages(text[start:end]) for start, end in regions(text))
+    return [_complete(fields) for text in texts for fields in _join(text, phrases)]
 
 
 def regions(text: str) -> list[tuple[int, int]]:
@@ -42,7 +70,9 @@ def regions(text: str) -> list[tuple[int, int]]:
 
 
 def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
-    found = [(start, end, phrase.role, fields) for phrase in phrases for start, end, fields in phrase.find(text)]
+    pieces = Pieces(text)
+    likely = [phrase for phrase in phrases if phrase.may_be_in(pieces)]
+    found = [(start, end, phrase.role, fields) for phrase in likely for start, end, fields in phrase.find(text)]
     # Of phrases that overlap, the first counts; of those that start together, the one that tells most.
     found.sort(key=lambda item: (item[0], -len(item[3]), -item[1]))
     message: Fields | None = None
@@ -50,6 +80,10 @@ def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
     for start, end, role, fields in found:
         if start < reached:
             continue
+        if role == "explains" and not (
+            message and "sides" not in message and _JUST_ABOVE.fullmatch(text, reached, start)
+        ):
+            role = "opens"
         apart = start - reached > _AFTER
         if message is not None and (apart or role == "opens" or (role == "part" and _conflict(message, fields))):
             yield message
@@ -57,7 +91,7 @@ def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
         if message is not None or role != "adds":
             message, reached = message or {}, end
             for name, value in fields.items():
-                if name in ("elements", "limits"):
+                if name in ("elements", "limits", "rows"):
                     message.setdefault(name, []).extend(value)
                 elif name in ("cause", "why") or name not in message:
                     message[name] = value
@@ -79,9 +113,12 @@ def _complete(fields: Fields) -> Message:
         derived["value"] = fields["max_abs"] / fields["max_rel"]
     if fields.get("limits"):
         derived |= {"atol": max(fields["limits"]), "rtol": 0}
+    if fields.get("rows"):
+        worst = max(fields["rows"], key=lambda row: (math.isnan(row[0]), row[0]))
+        derived |= dict(zip(("max_abs", "value", "atol"), worst, strict=True))
     if fields.get("integers") and isinstance(derived.get("value", 0), int):
         derived |= {"cause": Cause.EXACT, "why": "The operands are integers."}
-    known = {name: value for name, value in (derived | fields).items() if value is not None}
+    known = {name: value for name, value in (derived | fields | bounds.judged(fields)).items() if value is not None}
     for name in ("mismatched", "total"):
         if not isinstance(known.get(name), int) or not 0 <= known[name] < 2**63:
             known.pop(name, None)

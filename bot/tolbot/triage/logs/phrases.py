@@ -1,6 +1,8 @@
 """The sentences that failure messages are made of, written as their libraries format them.
 
 In a template, `{name}` is a number, `{name:word}` a word and `{name:text}` a short run of anything; `_` is not kept.
+`label` and `gap` are shorter runs within a line, `index` is an element's, `sign` is `<` or its like in signs or words,
+and `operand` is a number, a scalar's repr or a sum in brackets.
 A space stands for any white space. A hard wrap may fall anywhere, also inside a word or a number.
 """
 
@@ -14,6 +16,7 @@ from typing import Any, Literal
 from tolbot.model.causes import Cause
 
 Fields = dict[str, Any]
+Role = Literal["opens", "part", "adds", "explains"]
 _WRAP = r"(?:\n *+)?"
 # At the end of a phrase nothing else shows that a number goes on, so its rest must end a line or an argument.
 _LAST_WRAP = r"(?:\n *+(?=[\d.e+-]{1,30}(?: *$|[,)]| \()))?"
@@ -27,7 +30,20 @@ def _number(wrap: str) -> str:
     return rf"(?:[+-]{wrap})?(?:(?i:{words})|\d{digits}(?:{wrap}\.(?:{wrap}\d){{1,60}}+|{wrap}\.)?{exponent})"
 
 
+def _bracketed(depth: int) -> str:
+    inner = f"|{_bracketed(depth - 1)}" if depth else ""
+    return rf"\((?:[^()]{{1,200}}+{inner}){{1,8}}+\)"
+
+
 def _field(kind: str | None, last: bool) -> str:
+    if kind in ("label", "gap"):
+        return rf"(?:[^\n]|\n(?! *+(?:\+|assert|\n))){{0,{80 if kind == 'label' else 24}}}?"
+    if kind == "index":
+        return r"[index\d\s(),\[\]]{0,200}?"
+    if kind == "sign":
+        return rf"[<>]{_WRAP}=?|(?:{_literal('less than')}|{_literal('greater than')})(?:{_literal(' or equal to')})?"
+    if kind == "operand":
+        return rf"(?<![\w.])(?:(?:[a-zAT][\w.\n]{{1,20}}+)?{_bracketed(4)}|{_number(_LAST_WRAP if last else _WRAP)})"
     if kind == "text":
         return r"[^\n]{0,400}" if last else r"(?s:.{0,400}?)"
     return r"[\w.\n]{1,30}+" if kind == "word" else _number(_LAST_WRAP if last else _WRAP)
@@ -37,14 +53,28 @@ def _literal(text: str) -> str:
     return r"\s*+".join(_WRAP.join(map(re.escape, word)) for word in text.split(" "))
 
 
+class Pieces(dict[str, bool]):
+    """Whether a text holds a string. Many phrases ask for the same ones."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __missing__(self, piece: str) -> bool:
+        found = self[piece] = piece in self._text
+        return found
+
+
 class Phrase:
-    """`role`: a phrase `opens` a message, is a `part` that can stand in for a lost opening, or only `adds` to one."""
+    """`role`: a phrase `opens` a message, is a `part` that can stand in for a lost opening, or only `adds` to one.
+
+    One that `explains` joins the message just above it, or else opens one. `derive` may reject a match with None.
+    """
 
     def __init__(
         self,
         template: str,
-        role: Literal["opens", "part", "adds"] = "part",
-        derive: Callable[[Fields], Fields] | None = None,
+        role: Role = "part",
+        derive: Callable[[Fields], Fields | None] | None = None,
         **constants: Any,
     ) -> None:
         self.role, self._derive, self._constants = role, derive, constants
@@ -67,18 +97,22 @@ class Phrase:
                 pattern += _WRAP + (f"(?:{body})" if name == "_" else f"(?P<{name}>{body})")
         return re.compile(pattern + ")" * settling, re.MULTILINE)
 
+    def may_be_in(self, pieces: Pieces) -> bool:
+        for first, second in self._halves:  # noqa: SIM110 (a generator here doubles the time)
+            if not (pieces[first] or pieces[second]):
+                return False
+        return True
+
     def find(self, text: str) -> Iterator[tuple[int, int, Fields]]:
         """The start, end and fields of each occurrence."""
-        for first, second in self._halves:
-            if first not in text and second not in text:
-                return
         for found in self._pattern.finditer(text):
             fields: Fields = {name: re.sub(r"\n *", "", value) for name, value in found.groupdict().items()}
             fields |= {name: _as_number(fields[name]) for name in self._numbers}
-            yield found.start(), found.end(), {**self._constants, **(self._derive(fields) if self._derive else fields)}
+            if (derived := self._derive(fields) if self._derive else fields) is not None:
+                yield found.start(), found.end(), self._constants | derived
 
 
-def refusal(template: str, cause: Cause, why: str, role: Literal["opens", "part", "adds"] = "opens") -> Phrase:
+def refusal(template: str, cause: Cause, why: str, role: Role = "opens") -> Phrase:
     """A phrase whose wording rules out any tolerance. `why` may quote the template's fields."""
     return Phrase(template, role, lambda fields: {"cause": cause, "why": why.format(**fields)})
 

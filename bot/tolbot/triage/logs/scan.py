@@ -9,7 +9,8 @@ from tolbot.model.findings import Counts
 from tolbot.triage.logs import markers
 from tolbot.triage.logs.body import UNNAMED, Body
 from tolbot.triage.logs.ledger import MOST_FAILURES, OVERFLOW, Ledger, Run
-from tolbot.triage.logs.logged import Log, LoggedFailure
+from tolbot.triage.logs.logged import Log, LoggedFailure, Message
+from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.readers import dynamo
 
 Marker = re.Match[str]
@@ -38,6 +39,8 @@ class _Scanner:
         self._found, self._run, self._counts = Ledger(), Run(), Counts()
         self._part = ""
         self._running = self._cut_off = self._overflowed = False
+        # dynamo's figures that no model has claimed yet.
+        self._unclaimed: tuple[Message, ...] = ()
         self._body: Body | None = Body()
         self._keep: Keep = self._keep_loose
 
@@ -80,6 +83,8 @@ class _Scanner:
     def _keep_loose(self, failure: LoggedFailure) -> None:
         for message in failure.messages:
             self._run.loose.add(LoggedFailure(test=message.test, messages=(message,)))
+        if figures := [message for message in failure.messages if message.dynamo]:
+            self._unclaimed = distinct((*self._unclaimed, *figures))
 
     def _end_run(self, counts: Counts | None) -> None:
         self._begin_loose()
@@ -89,6 +94,7 @@ class _Scanner:
         self._cut_off |= self._running and counts is None
         self._counts = _sum(self._counts, counts or self._run.counts)
         self._run, self._part, self._running = Run(), "", False
+        self._unclaimed = ()
 
     def _count(self, counts: Counts) -> None:
         self._run.counts = _sum(self._run.counts, counts)
@@ -193,9 +199,16 @@ class _Scanner:
 
     def _on_model(self, marker: Marker) -> None:
         body = Body(marker["model"], "dynamo", marker["device"])
-        self._begin(body, lambda failure: self._keep_model(failure, body.status))
+        self._begin(body, lambda failure: self._keep_model(failure, body))
 
-    def _keep_model(self, failure: LoggedFailure, status: str | None) -> None:
+    def _keep_model(self, failure: LoggedFailure, body: Body) -> None:
+        """Figures go to stderr and names to stdout, so the figures may stand above the name or below the status."""
+        status, before, after, self._unclaimed = body.status, self._unclaimed, body.after_status, ()
+        if not failure.messages and before and status in (None, *dynamo.INACCURATE):
+            failure = replace(failure, messages=before)
+        elif not failure.messages and status not in dynamo.PASSED:
+            failure, after = replace(failure, messages=after), ()
+        self._keep_loose(LoggedFailure(messages=after))
         if status in dynamo.PASSED:
             self._count(Counts(tests=1, passed=1))
         elif status or failure.messages:

@@ -1,4 +1,4 @@
-"""Python's own: `pytest.approx`, unittest's `assertAlmostEqual`, and bare asserts as pytest explains them."""
+"""Python's own: `pytest.approx`, unittest's `assertAlmostEqual`, and `assert allclose(...)` as pytest explains it."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, pair, power_of_ten, refusal
@@ -49,16 +49,4 @@ _ALLCLOSE = [
     refusal("where False = <function array_equal", Cause.EXACT, "The comparison is exact."),
 ]
 
-_BOUNDS = [
-    Phrase(
-        f"assert {error} {operator} {bound} + where {{_:text}}<built-in method max",
-        "opens",
-        cause=Cause.UNVERIFIED,
-        why="The bound is written by hand, where no entry reaches.",
-    )
-    for error in ("{max_abs}", "tensor({max_abs}{_:text})")
-    for operator in ("<", "<=")
-    for bound in ("{atol}", "({_:text})")
-]
-
-PHRASES = [*_APPROX, *_UNITTEST, *_ALLCLOSE, *_BOUNDS]
+PHRASES = [*_APPROX, *_UNITTEST, *_ALLCLOSE]

@@ -12,11 +12,15 @@ _NVFUSER = [
     Phrase("Validation error in output", "opens"),
     Phrase("Detected max abs error of: {max_abs}"),
     Phrase("Detected abs error of: {max_abs}"),
-    Phrase("absolute tolerance was set to {atol}", "adds"),
+    Phrase("absolute tolerance was set to {atol}", "adds", scaled=True),
     Phrase("relative tolerance set to {rtol}", "adds"),
     refusal("Values are not equal and are not a floating type", Cause.EXACT, "The comparison is exact.", "part"),
-    Phrase("Max error: {max_abs}, Absolute tolerance: {atol}, Relative tolerance: {rtol}", "opens"),
-    Phrase("Max error: tensor({max_abs}{_:text}), Absolute tolerance: {atol}, Relative tolerance: {rtol}", "opens"),
+    Phrase("Max error: {max_abs}, Absolute tolerance: {atol}, Relative tolerance: {rtol}", "opens", scaled=True),
+    Phrase(
+        "Max error: tensor({max_abs}{_:text}), Absolute tolerance: {atol}, Relative tolerance: {rtol}",
+        "opens",
+        scaled=True,
+    ),
     refusal("Mismatch in reference and fusion output values", Cause.EXACT, "The comparison is exact."),
 ]
 

@@ -1,5 +1,7 @@
 """`torch.testing.assert_close`, `TestCase.assertEqual` in its wordings since 1.0, and `gradcheck`."""
 
+import re
+
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, pair, refusal
 
@@ -14,19 +16,25 @@ def _legacy_count(fields: Fields) -> Fields:
 
 def _reproduced(fields: Fields) -> Fields:
     words = fields["command"].split()
-    return {"test": words[-1].replace(".", "::")} if words and "test" in words[-1] else {}
+    # In a quoted or flattened message, more follows the name.
+    named = re.search(r"\.py +([A-Z]\w*\.test[\w.-]*\w)", fields["command"])
+    name = named[1] if named else words[-1] if words else ""
+    return {"test": name.replace(".", "::")} if "test" in name else {}
 
 
 _CURRENT = [
-    Phrase("are not close!", "opens"),
+    Phrase("are not close!", "opens", inexact=True),
     refusal("are not equal!", Cause.EXACT, _BITWISE),
     refusal("are not 'equal'!", Cause.EXACT, _BITWISE),
     Phrase("Mismatched elements: {mismatched} / {total}"),
-    Phrase("Greatest absolute difference: {max_abs} at {abs_at:text} (up to {atol} allowed)"),
-    Phrase("Greatest relative difference: {max_rel} at {rel_at:text} (up to {rtol} allowed)"),
+    Phrase("Greatest absolute difference: {max_abs} at {abs_at:index} (up to {atol} allowed)"),
+    Phrase("Greatest relative difference: {max_rel} at {rel_at:index} (up to {rtol} allowed)"),
     Phrase("Greatest absolute difference: {max_abs} (up to {atol} allowed)"),
     Phrase("Greatest relative difference: {max_rel} (up to {rtol} allowed)"),
-    Phrase("Greatest absolute difference: {max_abs} at "),
+    # The message was cut short, but after the end of the number.
+    Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} a", cut=True),
+    Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} …", cut=True),
+    Phrase("Greatest absolute difference: {max_abs} at ", cut=True),
     Phrase("Greatest relative difference: {max_rel} at "),
     Phrase("Greatest absolute difference: {max_abs}"),
     Phrase("Greatest relative difference: {max_rel}"),

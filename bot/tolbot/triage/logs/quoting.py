@@ -1,0 +1,33 @@
+"""Gives a message its lines back where a string literal escaped them, or a report ran them together."""
+
+import re
+
+_ESCAPE = re.compile(r"""\\{1,8}+(?:\n *)?([nrt'"]|u00b1|xb1|u001[bB]|x1b)""")
+_MEANINGS = {"n": "\n", "r": "", "t": " ", "'": "'", '"': '"', "u00b1": "±", "xb1": "±"}
+_COLOUR = re.compile(r"\x1b\[[\d;]{0,32}+m")
+_MARK = re.compile(r"\nE(?: {3,}| *$)", re.MULTILINE)
+_RUNNER_LINE = re.compile(r"\\n(?:FAILED |FAIL: |\[ RUN  |\[  FAILED  \]|_{3,200}+ |\w{3,4} {1,3}(?:train|eval) )")
+_SECOND_OPERAND = re.compile(r" (y: array\(|DESIRED: )")
+_CUT_NUMBER = re.compile(r"(?<=[ =])[\d.e+-]{1,40}(?:\.\.\.|…)(?=['\"]|\s*$)", re.MULTILINE)
+
+
+def _unescaped(text: str) -> str:
+    text = _ESCAPE.sub(lambda found: _MEANINGS.get(found[1], "\x1b"), text)
+    return _COLOUR.sub("", text)
+
+
+def unquoted_logs(text: str) -> str:
+    """Unfolds each line that quotes a runner's output. In any other, `\\n` may be part of a path or a test's name."""
+    if "\\" not in text or not _RUNNER_LINE.search(text):
+        return text
+    lines = text.split("\n")
+    return "\n".join(_unescaped(line) if _RUNNER_LINE.search(line) else line for line in lines)
+
+
+def unquoted_messages(text: str) -> str:
+    """Also drops a number that ends in an ellipsis, since `1.5...` may have been `1.5e-07`."""
+    if "\\" in text:
+        text = _MARK.sub("\n", _unescaped(text))
+    if "..." in text or "…" in text:
+        text = _CUT_NUMBER.sub("…", text)
+    return _SECOND_OPERAND.sub(r"\n\1", text) if "y: array(" in text or "DESIRED: " in text else text
