@@ -22,8 +22,8 @@ _PREFIXES = (
     r"\#\#\[(?:error|warning|group|endgroup)\]",
     r"\#\d{1,4} \d{1,6}\.\d{1,3}(?: |$)",  # docker build
     r"[A-Za-z][\w.-]{0,60}[-_]\d{1,3} {1,40}\|(?: |$)",  # docker compose
-    r"\d{1,5}:(?: |$)",  # ctest -V, srun -l
-    r">(?: |$)",  # a quotation
+    r" {0,8}+\d{1,5}:(?: |$)",  # ctest -V, srun -l
+    r">(?: |$)|<pre>",  # a quotation
 )
 _PREFIX = re.compile(rf"\n(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
 # `±` as other code pages show it, and as UTF-8 shows that of Windows-1252.

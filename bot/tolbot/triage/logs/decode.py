@@ -15,7 +15,8 @@ PIECE = 1 << 20
 def text_pieces(stream: BinaryIO, source: str) -> Iterator[str]:
     try:
         # A second buffer waits for its fill, so a slow pipe shows as many first bytes as a file does.
-        data = io.BufferedReader(xopen(io.BufferedReader(cast(io.RawIOBase, stream)), "rb", threads=0))
+        packed = io.BufferedReader(cast(io.RawIOBase, stream))
+        data = io.BufferedReader(cast(io.RawIOBase, xopen(packed, "rb", threads=0)))
         # A log that was rotated while open starts with a hole, which says nothing of its encoding.
         head = data.peek()
         encoding = json.detect_encoding(head.lstrip(b"\0") if head.startswith(bytes(4)) else head)

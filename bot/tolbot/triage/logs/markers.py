@@ -13,6 +13,8 @@ _NODE = rf"[^\s\[]{{1,500}}+(?:{_PARAMETERS})?+"
 _GAP = r"\s{1,4}+(?:\[[\d.]{1,12}s\]\s{1,4})?"
 _FAILED = rf"(?:FAILED|SUBFAIL(?:ED)?(?:\[.{{0,200}}?\])? ?(?:\(.{{0,200}}?\))?){_GAP}"
 _FILE = r"[^\s:]{1,500}\.py(?:::| - | *$)"
+# A table of tests and their messages, as issues have them.
+_ROW = r"\| {0,200}+(?=[^\s:]{1,500}+::\S{1,2000}+ {1,500}+\| {0,500}+\w{0,40}(?:Error|Exception))"
 _OUTCOME = r"(?:failed|passed|skipped|errors?|xfailed|xpassed|warnings?|deselected|rerun|subtests? \w{1,9})"
 _KINDS = {
     "part": r"={3,200}+ (?P<part>[A-Za-z][A-Za-z \d]{3,60})\s={1,200}+ *$",
@@ -23,14 +25,15 @@ _KINDS = {
     "header": r"_{1,200}+(?: |\n(?=test|Test))(?!_ )(?P<header>\S.{0,2000}?|\S.{0,2000}+\n.{0,2000}?)"
     r"\s{1,2}_{1,200}+ *$",
     # Logging has ERROR lines too, so there the id must start with a file.
-    "summary": rf"(?:{_FAILED}(?=\S{{0,500}}::|[tT]est|\S{{1,500}}+\n\S{{0,500}}::)|ERROR{_GAP}(?={_FILE}))"
+    "summary": rf"(?:{_FAILED}(?=\S{{0,500}}::|[tT]est|\S{{1,500}}+\n\S{{0,500}}::)|ERROR{_GAP}(?={_FILE})|{_ROW})"
     rf"(?P<summary>(?:[^\s:]{{1,500}}+\n(?=\S{{0,500}}::))?{_NODE})",
     "worker": rf"\[ {{0,2}}\d{{1,3}}%\] (?:FAILED|ERROR) (?P<worker>{_NODE})",
     "progress": rf"(?P<progress>[^\s:]{{1,500}}+::{_NODE}) (?:<- \S{{1,300}} )?(?:FAILED|ERROR)\b",
     "case": r"(?:FAIL|ERROR)(?: \[[\d.]{1,12}s\])?: "
     r"(?P<case>(?=[\w.]{0,200}test)(?:[^\s(]{1,500}+(?:\n\w{1,500}+)?\s{0,2}\([\w.\n]{1,500}+\)|\w{1,500}+$))",
     "ran": r"Ran (?P<ran>\d{1,9}) tests? in [\d.]{1,12}s\s{1,40}(?P<result>OK|FAILED)(?P<details>.{0,200})",
-    "gtest": r"\[ {0,8}(?P<state>RUN|OK|FAILED|SKIPPED) {0,8}\] (?P<gtest>[\w/]{1,300}+\.[\w/]{1,300}+)",
+    "gtest": r"\[ {0,8}(?P<state>RUN|OK|FAILED|SKIPPED) {0,8}\] "
+    r"(?P<gtest>[\w/]{1,300}+\.[\w/]{1,300}+(?:(?<=/)\n\w{1,300}+)?)",
     "gtests": r"\[={10}\] (?P<starting>Running )?\d{1,9} tests? from",
     # GitHub writes "Error: " over the start of a line that follows a carriage return.
     "model": rf"(?:(?:Error: )?(?P<device>{'|'.join(DEVICE_NAMES)})"
@@ -73,7 +76,7 @@ def case_name(case: str) -> str:
 
 def summary_message(rest: str) -> str:
     """What follows the node id. Where pytest cut the line short, the last word may be half a number."""
-    message = rest.removeprefix(" -").strip()
+    message = rest.removeprefix(" -").strip(" \t|")
     return f"{message.rpartition(' ')[0] or message} …" if message.endswith("...") else message
 
 

@@ -37,7 +37,7 @@ _CUES = (
     "±",
     "False =",
     "assert ",
-    "tol=",
+    " tol=",
 )
 _BEFORE, _AFTER = 1000, 4000
 # What may lie between an assert's own message and pytest's explanation of it: the rest of a line, and a wrap.

@@ -27,7 +27,7 @@ def _number(wrap: str) -> str:
     digits = rf"(?:{wrap}\d){{0,60}}+"
     words = "|".join(wrap.join(word) for word in ("nan", "inf"))
     exponent = rf"(?:{wrap}[eE](?:{wrap}[+-])?(?:{wrap}\d){{1,3}}+)?"
-    return rf"(?:[+-]{wrap})?(?:(?i:{words})|\d{digits}(?:{wrap}\.(?:{wrap}\d){{1,60}}+|{wrap}\.)?{exponent})"
+    return rf"(?:[+-]{_WRAP})?(?:(?i:{words})|\d{digits}(?:{wrap}\.(?:{wrap}\d){{1,60}}+|{wrap}\.)?{exponent})"
 
 
 def _bracketed(depth: int) -> str:

@@ -6,7 +6,9 @@ _ESCAPE = re.compile(r"""\\{1,8}+(?:\n *)?([nrt'"]|u00b1|xb1|u001[bB]|x1b)""")
 _MEANINGS = {"n": "\n", "r": "", "t": " ", "'": "'", '"': '"', "u00b1": "±", "xb1": "±"}
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,32}+m")
 _MARK = re.compile(r"\nE(?: {3,}| *$)", re.MULTILINE)
-_RUNNER_LINE = re.compile(r"\\n(?:FAILED |FAIL: |\[ RUN  |\[  FAILED  \]|_{3,200}+ |\w{3,4} {1,3}(?:train|eval) )")
+_RUNNER = r"(?=FAILED |FAIL: |\[ RUN  |\[  FAILED  \]|[_=]{3,200}+ |\w{3,4} {1,3}(?:train|eval) )"
+_RUNNER_LINE, _RUNNER_FIRST = re.compile(rf"""(?:\\n|["']){_RUNNER}"""), re.compile(rf"""["']{_RUNNER}""")
+_LITERAL = re.compile(r"""^(?:b?["']|\[?\{["']|\[["']| {1,16}"\w{1,40}": ).*""", re.MULTILINE)
 _SECOND_OPERAND = re.compile(r" (y: array\(|DESIRED: )")
 _CUT_NUMBER = re.compile(r"(?<=[ =])[\d.e+-]{1,40}(?:\.\.\.|…)(?=['\"]|\s*$)", re.MULTILINE)
 
@@ -17,11 +19,13 @@ def _unescaped(text: str) -> str:
 
 
 def unquoted_logs(text: str) -> str:
-    """Unfolds each line that quotes a runner's output. In any other, `\\n` may be part of a path or a test's name."""
-    if "\\" not in text or not _RUNNER_LINE.search(text):
-        return text
-    lines = text.split("\n")
-    return "\n".join(_unescaped(line) if _RUNNER_LINE.search(line) else line for line in lines)
+    """Unfolds JSON and literals that hold a runner's output. Elsewhere `\\n` may be part of a path or a test's name."""
+    return _LITERAL.sub(_unfolded, text) if "\\" in text else text
+
+
+def _unfolded(literal: re.Match[str]) -> str:
+    line = literal[0]
+    return _unescaped(_RUNNER_FIRST.sub("\n", line)) if "\\n" in line and _RUNNER_LINE.search(line) else line
 
 
 def unquoted_messages(text: str) -> str:

@@ -17,6 +17,8 @@ Marker = re.Match[str]
 Keep = Callable[[LoggedFailure], None]
 _IGNORED_PARTS = ("PASSES", "XPASSES", "XFAILURES", "warnings summary")
 _REST_OF_ID = re.compile(r"\n *(\S{1,500}+)(?=( -\s)| *$)", re.MULTILINE)
+# pytest-pspec puts a class's docstring in place of its name.
+_AFTER_DOCSTRING = re.compile(r"\n(?: .{0,200}\n){1,10}? +::(\S{1,500}+)")
 
 
 def scan(blocks: Iterable[str], source: str) -> Log:
@@ -144,6 +146,8 @@ class _Scanner:
     def _on_summary(self, marker: Marker) -> int:
         test, end, text = markers.unwrapped(marker["summary"]), marker.end(), marker.string
         self._begin(None)
+        if test.endswith("::") and (method := _AFTER_DOCSTRING.match(text, end)):
+            test, end = test + method[1], method.end()
         rest = _REST_OF_ID.match(text, end)
         if rest and (rest[2] or (test + rest[1]).partition("::")[2] in self._run.tracebacks.names):
             test, end = test + rest[1], rest.end()
@@ -177,7 +181,7 @@ class _Scanner:
     # GoogleTest
 
     def _on_gtest(self, marker: Marker) -> None:
-        test, state = marker["gtest"], marker["state"]
+        test, state = markers.unwrapped(marker["gtest"]), marker["state"]
         if state == "RUN":
             self._begin(Body(test, "gtest"), self._keep_unfinished)
         elif self._body and self._body.test == test:

@@ -8,12 +8,13 @@ import re
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.arithmetic import value_of
-from tolbot.triage.logs.phrases import Fields, Phrase
+from tolbot.triage.logs.phrases import Fields, Phrase, refusal
 
 _BY_HAND = "The bound is written by hand, where no entry reaches."
 # flash-attention allows a small multiple of a baseline's error. This many times that allowance is no rounding.
 _FAR = 10
-_MULTIPLE = re.compile(r"\(+\d(?:\.\d+)? ?\*")
+# A baseline that happens to be exact says nothing of rounding.
+_MULTIPLE = re.compile(r"\(+\d(?:\.\d+)? ?\* ?(?:tensor\()?[0.]*[1-9]")
 
 
 def _sides(fields: Fields) -> Fields | None:
@@ -66,6 +67,8 @@ _LOWER_BOUNDS = [
 
 _TRANSFORMERS = [
     Phrase("mean relative difference{_:label}: {mean}, torch atol = {atol}, torch rtol = {rtol}", "opens", _mean),
+    Phrase("mean relative difference{_:label}: {mean}, torch atol = {atol},", "opens", _mean),
+    refusal("mean relative difference{_:label}…", Cause.UNVERIFIED, "The log gives only a mean difference."),
     Phrase("Single row outputs are not equal in {_:text}. Difference={max_abs}", "opens"),
 ]
 
@@ -81,13 +84,13 @@ def judged(fields: Fields) -> Fields:
     upper = fields.get("upper", "max_abs" in fields)
     is_error = upper and limit is not None and "max_abs" not in fields and not (value < 0 or limit < 0)
     figures = {"max_abs": value, "atol": limit} if is_error else {}
-    if math.isnan(value) or math.isinf(value):
+    if not math.isfinite(value):
         return figures | {"cause": Cause.NONFINITE, "why": "One side is NaN or infinite."}
     if not metric and isinstance(value, int) and isinstance(limit, int):
         return figures | {"cause": Cause.EXACT, "why": f"The operands are integers: {value} and {limit}."}
     said = f"The {metric or 'value'} is {value:.4g}"
     said += "." if limit is None else f", and must be {'below' if upper else 'above'} {limit:.4g}."
-    if fields.get("of_baseline") and is_error and value > _FAR * limit > 0:
+    if fields.get("of_baseline") and is_error and limit and value > _FAR * limit:
         return figures | {"cause": Cause.EXCESS, "why": f"{said} That is far beyond the baseline's error."}
     if not upper and metric in ("SQNR", "cosine") and value <= 0:
         return {"cause": Cause.EXCESS, "why": f"{said} The error is as large as the values."}

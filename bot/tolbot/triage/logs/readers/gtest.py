@@ -30,5 +30,6 @@ PHRASES = [
         rtol=0,
     ),
     Phrase("The difference between {_:text} is {max_abs}, which exceeds {limit:text}, where", "opens", _near),
+    Phrase("The difference between {_:text} is {max_abs}, which exceeds", "opens"),
     refusal("Expected equality of these values", Cause.EXACT, "The comparison has no tolerance to change."),
 ]

@@ -19,6 +19,7 @@ def _row(fields: Fields) -> Fields:
 PHRASES = [
     Phrase(f"{_WORST} idx={{_}} {{mismatched}} of {{total}} differ", derive=_worst),
     Phrase(f"{_WORST}. {{mismatched}} of {{total}} differ", derive=_worst),
+    Phrase(f"{_WORST} idx=", derive=_worst),
     Phrase(_WORST, derive=_worst),
     # 16-bit outputs list each element that differs.
     Phrase("expected {value}, got {_:gap}, diff: {max_abs}, tol={atol}", derive=_row),
