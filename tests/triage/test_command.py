@@ -2,11 +2,15 @@
 
 import json
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 
 from support.logs import sample
 from support.project import Project
+from tolbot.cli.triage import triage
+from tolbot.model.errors import InputError
 from tolbot.model.tolerances_file import parse_tolerances
 
 
@@ -57,3 +61,9 @@ def test_exit_codes(project, text, options, code, said):
     done = project.tolbot("triage", project.write("ci.log", text), *options)
     assert done.returncode == code
     assert said in " ".join((done.stdout + done.stderr).split())
+
+
+def test_closed_input_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(InputError, match="stdin: is closed"):
+        triage([Path("-")])

@@ -25,6 +25,8 @@ def triage(
 
     given = Given(_word("--device", device, r"[a-z]+", "cuda"), _word("--chip", chip, r"[a-z0-9_.*-]+", "a100"), mode)
     paths = dict.fromkeys(logs)
+    if Path("-") in paths and not sys.stdin:
+        raise InputError("stdin: is closed. Pipe a log to `-`, or name a file.")
     report = judge.triage(
         [read_log(sys.stdin.buffer, "stdin") if p == Path("-") else load_log(p) for p in paths], given
     )

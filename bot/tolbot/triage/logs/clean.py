@@ -26,16 +26,9 @@ _PREFIXES = (
     r">(?: |$)|<pre>",  # a quotation
 )
 _PREFIX = re.compile(rf"\n(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
-# `±` as other code pages show it, and as UTF-8 shows that of Windows-1252.
-_LOOKALIKES = (
-    ("\r\r\n", "\n"),
-    ("\r\n", "\n"),
-    ("\r", "\n"),
-    ("Â±", "±"),
-    ("┬▒", "±"),
-    ("\ufffd ", "± "),
-    ("\xa0", " "),
-)
+# Windows-1252's `±` is no UTF-8.
+_LOST_SIGN = re.compile(r"\ufffd(?<=\s.)(?=\s)")
+_LOOKALIKES = (("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n"), ("Â±", "±"), ("┬▒", "±"), ("\xa0", " "))
 
 
 def clean(text: str) -> str:
@@ -44,6 +37,7 @@ def clean(text: str) -> str:
     for old, new in _LOOKALIKES:
         if old[0] in text:
             text = text.replace(old, new)
+    text = _LOST_SIGN.sub("±", text) if "\ufffd" in text else text
     for spelling in _ESCAPE_SPELLINGS:
         if spelling[0] in text:
             text = text.replace(f"{spelling}[", "\x1b[")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.logged import Message
-from tolbot.triage.logs.phrases import Fields, Phrase, Pieces
+from tolbot.triage.logs.phrases import Fields, Phrase, possible
 from tolbot.triage.logs.quoting import unquoted_messages
 from tolbot.triage.logs.readers import (
     asserts,
@@ -70,8 +70,7 @@ def regions(text: str) -> list[tuple[int, int]]:
 
 
 def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
-    pieces = Pieces(text)
-    likely = [phrase for phrase in phrases if phrase.may_be_in(pieces)]
+    likely = possible(phrases, text)
     found = [(start, end, phrase.role, fields) for phrase in likely for start, end, fields in phrase.find(text)]
     # Of phrases that overlap, the first counts; of those that start together, the one that tells most.
     found.sort(key=lambda item: (item[0], -len(item[3]), -item[1]))

@@ -8,7 +8,7 @@ A space stands for any white space. A hard wrap may fall anywhere, also inside a
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from string import Formatter
 from typing import Any, Literal
@@ -53,17 +53,6 @@ def _literal(text: str) -> str:
     return r"\s*+".join(_WRAP.join(map(re.escape, word)) for word in text.split(" "))
 
 
-class Pieces(dict[str, bool]):
-    """Whether a text holds a string. Many phrases ask for the same ones."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __missing__(self, piece: str) -> bool:
-        found = self[piece] = piece in self._text
-        return found
-
-
 class Phrase:
     """`role`: a phrase `opens` a message, is a `part` that can stand in for a lost opening, or only `adds` to one.
 
@@ -80,9 +69,7 @@ class Phrase:
         self.role, self._derive, self._constants = role, derive, constants
         self._parts = list(Formatter().parse(template))
         self._numbers = {name for _, name, kind, _ in self._parts if name and name != "_" and not kind}
-        literals = sorted((text.strip() for text, *_ in self._parts), key=len, reverse=True)
-        # One wrap cannot break both halves of a literal, so a text with neither needs no search.
-        self._halves = [(text[: len(text) // 2].strip(), text[len(text) // 2 :].strip()) for text in literals[:4]]
+        self.literals = sorted((_squeezed(text) for text, *_ in self._parts), key=len, reverse=True)
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -97,12 +84,6 @@ class Phrase:
                 pattern += _WRAP + (f"(?:{body})" if name == "_" else f"(?P<{name}>{body})")
         return re.compile(pattern + ")" * settling, re.MULTILINE)
 
-    def may_be_in(self, pieces: Pieces) -> bool:
-        for first, second in self._halves:  # noqa: SIM110 (a generator here doubles the time)
-            if not (pieces[first] or pieces[second]):
-                return False
-        return True
-
     def find(self, text: str) -> Iterator[tuple[int, int, Fields]]:
         """The start, end and fields of each occurrence."""
         for found in self._pattern.finditer(text):
@@ -110,6 +91,16 @@ class Phrase:
             fields |= {name: _as_number(fields[name]) for name in self._numbers}
             if (derived := self._derive(fields) if self._derive else fields) is not None:
                 yield found.start(), found.end(), self._constants | derived
+
+
+def possible(phrases: Iterable[Phrase], text: str) -> list[Phrase]:
+    """Those whose words are all in the text, wherever it is wrapped. The others need no search."""
+    holds = _squeezed(text).__contains__
+    return [phrase for phrase in phrases if holds(phrase.literals[0]) and all(map(holds, phrase.literals))]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 def refusal(template: str, cause: Cause, why: str, role: Role = "opens") -> Phrase:
