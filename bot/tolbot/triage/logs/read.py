@@ -14,7 +14,7 @@ from tolbot.triage.logs.logged import Log
 from tolbot.triage.logs.scan import scan
 
 # A log may hold binary data. A file in which that outweighs the text by this many characters is no log.
-MOST_BINARY = 32 << 20
+MOST_BINARY = 16 << 20
 _SAMPLE = 4096
 
 
