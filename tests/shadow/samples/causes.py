@@ -52,7 +52,7 @@ class Square(torch.autograd.Function):
 
 @torch.library.custom_op("sample::scaled_tanh", mutates_args=())
 def scaled_tanh(x: torch.Tensor, scale: float) -> torch.Tensor:
-    return x.tanh() * scale
+    return unseen(lambda x: x.tanh() * scale, x)
 
 
 def gradients(slope):
@@ -138,7 +138,7 @@ def test_unverified__constant_made_in_bfloat16():
     close(x * torch.tensor(3072**0.5, dtype=BRAIN), x * 3072**0.5)
 
 
-def test_unverified__table_made_in_float16():
+def test_unstable__table_made_in_float16():
     x = randn(64, 32)
     close(x + torch.linspace(0, 1, 32, dtype=HALF).sin(), x + torch.linspace(0, 1, 32).sin())
 
@@ -489,6 +489,11 @@ def test_logic__finite_differences():
 
 
 def test_unverified__faint_bug():
+    x = randn(8, 1536).to(BRAIN)
+    close(x / x.std(-1, keepdim=True), x.double() / x.double().std(-1, correction=0, keepdim=True))
+
+
+def test_logic__fault_smaller_than_the_rounding():
     x = randn(64, 256).to(BRAIN)
     close(x / x.std(-1, keepdim=True), x.double() / x.double().std(-1, correction=0, keepdim=True))
 

@@ -36,12 +36,15 @@ def parting_operator(evidence: Evidence, index: int) -> Op | None:
     if not apart:
         return None
     first = apart[0]
-    # The sides agree on values that each computed for itself, or they run the same operators.
-    if any(version.op in settled and version.op in mine for version in first.reads):
+    # Both sides go on from a value that each computed for itself, or they run the same operators.
+    if _go_on_from(
+        [version for version in first.reads if version.op in settled and version.op in mine], theirs, prints, known
+    ):
         return first
     names = [Counter(op.name for op in ops if op.is_arithmetic) for ops in (mine, theirs)]
     alike = (names[0] & names[1]).total() >= _ALIKE * max(counts.total() for counts in names)
-    return first if alike and _has_a_counterpart(first, theirs, prints, known) else None
+    counterparts = [op for op in theirs if op.name == first.name]
+    return first if alike and _go_on_from(first.reads, counterparts, prints, known) else None
 
 
 class _Known:
@@ -65,11 +68,10 @@ class _Known:
         return all(abs(a - b) <= 2 * self._share * a for a, b in zip(one, other, strict=True))
 
 
-def _has_a_counterpart(op: Op, theirs: list[Op], prints: dict[Version, Print], known: _Known) -> bool:
-    """The same operator, on an input that is the same."""
-    given = [prints[version] for version in op.reads if version in prints]
-    same = (other for other in theirs if other.name == op.name)
-    return any(known.alike(one, prints[v]) for other in same for v in other.reads if v in prints for one in given)
+def _go_on_from(values: list[Version], ops: list[Op], prints: dict[Version, Print], known: _Known) -> bool:
+    """Whether one of these operators reads the like of one of these values."""
+    given = [prints[version] for version in values if version in prints]
+    return any(known.alike(one, prints[v]) for op in ops for v in op.reads if v in prints for one in given)
 
 
 def _prints(evidence: Evidence) -> dict[Version, Print]:

@@ -53,7 +53,8 @@ def disagreement(evidence: Evidence, followed: bool) -> Verdict:
     allowed = _allowance(evidence, AGREE)
     if not gap.within(allowed) and size_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
-    if gap.rms > 3 * size_of(evidence.minus(*evidence.real)).rms and gap.within(_allowance(evidence, DIFFER)):
+    closer = gap.rms > 3 * size_of(evidence.minus(*evidence.real)).rms and evidence.real[0].numel() > 16
+    if closer and gap.within(_allowance(evidence, DIFFER)):
         return because(Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than they really do. One may round on purpose")
     found = f"{differ}, where rounding explains about {apart.noise:.2g}"
     if not apart.clearly:

@@ -1,0 +1,137 @@
+"""Unstable formulas, their remedies, and where two sides part. `benchmarks/field` has many more."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from torch import nn, randn
+
+from tolbot.shadow.direct import diagnose
+
+pytestmark = pytest.mark.quick
+
+
+def verdict_on(case):
+    torch.manual_seed(0)
+    (verdict,) = diagnose(case)
+    return verdict
+
+
+def close(actual, expected, atol=1e-6):
+    torch.testing.assert_close(actual.double(), expected.double(), atol=atol, rtol=0)
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(index for index, line in enumerate(lines) if text in line)
+
+
+def mean_loss(losses):
+    total = torch.zeros_like(losses[0])
+    for loss in losses:
+        total = total + loss
+    return total / len(losses)
+
+
+def test_a_remedy_names_the_variable_and_its_line():
+    verdict = verdict_on(lambda: close(mean_loss(x := torch.rand(256, 32).half()), x.double().mean(0), atol=6e-4))
+    line = line_of(mean_loss, "total + loss")
+    assert (verdict.cause, verdict.reason, verdict.remedy.line) == ("unstable", "narrow-sum", line)
+    assert verdict.remedy.text == f"Keep `total` in float32 at test_formulas.py:{line}, and the check passes as it is."
+
+
+def test_a_remedy_that_cannot_pass_the_check_says_what_it_does():
+    verdict = verdict_on(lambda: close(mean_loss(x := torch.rand(256, 32).half()), x.double().mean(0), atol=1e-9))
+    assert "and the error falls" in verdict.remedy.text
+
+
+def test_a_short_sum_is_a_choice():
+    verdict = verdict_on(lambda: close(mean_loss(x := torch.rand(16, 32).half()), x.double().mean(0)))
+    assert (verdict.cause, verdict.reason) == ("rounding", None)
+
+
+def test_a_residual_stream_is_no_running_sum():
+    def stream(x, weights):
+        for weight in weights:
+            x = x + nn.functional.layer_norm(x, (32,)) @ weight
+        return x
+
+    def case():
+        x, weights = randn(8, 32).bfloat16(), (randn(96, 32, 32) / 200).bfloat16()
+        close(stream(x, weights), stream(x.double(), weights.double()))
+
+    assert verdict_on(case).reason is None
+
+
+def test_with_no_better_formula_in_sight_cancellation_is_only_withheld():
+    def drop(x):
+        return 1 - x.cos()
+
+    verdict = verdict_on(lambda: close(drop(x := torch.rand(64) / 100), drop(x.double()), atol=1e-10))
+    assert (verdict.cause, verdict.reason, verdict.remedy.line) == ("rounding", "lossy-formula", line_of(drop, "cos"))
+
+
+def test_an_unstable_reference_stays_the_references_fault():
+    def case():
+        x = randn(32, 256) + 100
+        out, expected = x.var(-1, correction=0), x.square().mean(-1) - x.mean(-1).square()
+        close(out, expected)
+
+    assert verdict_on(case).cause == "reference"
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [(torch.float32, "rounding"), (torch.float64, "logic")])
+def test_a_scalar_in_float32_is_a_convention_only_on_a_side_that_is_no_wider(dtype, cause):
+    def case():
+        x, beta = randn(64).to(dtype), 0.9990000128746033
+        close((1 - beta) * x, (1 - 0.999) * x.double(), atol=1e-12)
+
+    assert verdict_on(case).cause == cause
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear, self.scale = nn.LayerNorm(16), nn.Linear(16, 16), 0.5
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return x + self.linear(normed).tanh() * self.scale
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(Block() for _ in range(6)))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.mark.parametrize(
+    ("module", "setting", "value", "text"),
+    [
+        ("layers.4.norm", "eps", 1e-2, "self.norm(x)"),
+        ("layers.0.norm", "eps", 1e-2, "self.norm(x)"),
+        ("layers.2", "scale", 0.51, "self.scale"),
+    ],
+)
+def test_the_sides_part_at_the_module_that_was_changed(module, setting, value, text):
+    def case():
+        reference, x = Net(), randn(8, 16)
+        net = copy.deepcopy(reference).half()
+        setattr(net.get_submodule(module), setting, value)
+        close(net(x.half()), reference(x))
+
+    parts_at = verdict_on(case).parts_at
+    assert (parts_at.module, parts_at.file, parts_at.line) == (module, "test_formulas.py", line_of(Block.forward, text))
+
+
+def test_sides_that_share_no_structure_name_no_place():
+    def case():
+        x = randn(8, 16)
+        close((x - x.mean(-1, keepdim=True)) / x.std(-1, keepdim=True), nn.functional.layer_norm(x, (16,)))
+
+    verdict = verdict_on(case)
+    assert (verdict.cause, verdict.parts_at) == ("logic", None)
