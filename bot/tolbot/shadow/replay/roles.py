@@ -20,7 +20,7 @@ _LOOP_BODY, _LOOP = 5, 4
 @dataclass(eq=False)
 class Sum:
     turns: int = 1
-    # What is added depends on the total so far, as in a residual stream or a recurrent state.
+    # What is added is a function of the total so far, as in a residual stream. A moving average is not carried.
     carried: bool = False
 
 
@@ -37,7 +37,11 @@ class Role:
     operand: bool = False
     # It is a cast that the test or autocast asks for, or one that quantises.
     asked_for: bool = False
+    # It goes into a sine or a floor, so its error counts absolutely, however large it is.
+    position: bool = False
     adds: bool = False
+    # It only moves, adds or scales what it is given.
+    linear: bool = False
     sum: Sum | None = None
 
     @property
@@ -77,6 +81,9 @@ class Roles:
         dtype = next((ref.version.real.dtype for ref in op.outputs if ref.inexact and ref.version), None)
         rounds = own and (op.is_arithmetic or op.traits.casts)
         role = self._add(op, line, dtype if rounds else None, parents, op.traits.adds)
+        role.linear = not op.is_arithmetic or (op.traits.basic and _is_linear(role))
+        if own and (op.traits.steps or op.traits.periodic):
+            _mark_positions(parents)
         role.table &= op not in self._data
         if own and op.traits.casts and dtype:
             of_input = not any(map(_computed, parents))
@@ -101,6 +108,9 @@ class Roles:
             parents = [self.of[operand] for operand in node.operands]
             role = self._add(node, (node.file, node.line) if node.file else line, node.dtype, parents, node.adds)
             role.asked_for = node.dtype is not None and node.dtype.itemsize == 1
+            role.linear = not node.jitter and _is_linear(role)
+            if node.periodic or (node.decision is not None and node.decision.is_floating_point()):
+                _mark_positions(parents)
             for parent in parents[: node.multiplicands]:
                 _mark_operand(parent)
         self._add(op, line, None, [self.of[node] for node in trace.nodes if node not in read or node in trace.results])
@@ -134,6 +144,19 @@ def _mark_operand(role: Role) -> None:
             pending += () if role.dtype else role.parents
 
 
+def _mark_positions(pending: list[Role]) -> None:
+    """Back through the sums and scalings that made them."""
+    pending = list(pending)
+    while pending:
+        if not (role := pending.pop()).position and (role.linear or role.table):
+            role.position = True
+            pending += role.parents
+
+
+def _is_linear(role: Role) -> bool:
+    return role.adds or sum(not parent.table for parent in role.parents) <= 1
+
+
 def _join_sum(role: Role) -> None:
     path = next(_paths_to_last_turn(role), None)
     if path is None:
@@ -143,7 +166,7 @@ def _join_sum(role: Role) -> None:
     assert total
     total.turns += 1
     if total.turns <= _LOOP:
-        total.carried = sum(_descends(parent, path[-1]) for parent in set(role.parents)) > 1
+        total.carried |= _feeds_back(role, path[-1])
     for step in path:
         step.sum = total if step.sum is None or step.sum.turns < total.turns else step.sum
 
@@ -155,12 +178,16 @@ def _paths_to_last_turn(role: Role) -> Iterator[list[Role]]:
         yield from (path for path in paths if path[-1].adds and path[-1].sum and path[-1].line == role.line)
 
 
-def _descends(role: Role, source: Role) -> bool:
-    seen, pending = set(), [role]
+def _feeds_back(role: Role, last: Role) -> bool:
+    """Whether the last turn reaches this one by a second way, and through more than sums and scalings."""
+    reached: dict[Role, bool] = {last: False}
+    between, pending = {role}, [role]
     while pending:
-        if (role := pending.pop()) is source:
-            return True
-        if role.index > source.index and role not in seen:
-            seen.add(role)
-            pending += role.parents
-    return False
+        fresh = {parent for parent in pending.pop().parents if parent.index > last.index} - between
+        between |= fresh
+        pending += fresh
+    for step in sorted(between - {role}, key=lambda step: step.index):
+        if ways := [reached[parent] for parent in step.parents if parent in reached]:
+            reached[step] = any(ways) or not step.linear
+    ways = [reached[parent] for parent in set(role.parents) if parent in reached]
+    return len(ways) > 1 and any(ways)

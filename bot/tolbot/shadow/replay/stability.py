@@ -69,14 +69,24 @@ class Stability:
             for error, (w, limit) in zip(errors, views, strict=True)
         ]
 
-    def is_mended_by(self, exempt: Callable[[Role], bool], loss: Loss) -> bool:
+    def coarse_positions(self) -> Loss | None:
+        """Positions that arrive in 16 bits are taken as exact, so the inputs' own rounding excuses nothing here."""
+        real = _rms(self.evidence.errors[self.index], None)
+        if real <= limits.UNSTABLE[0] * _rms(self._last_rounding, None) or bits(self.dtype) >= bits(self._usual):
+            return None
+        if not any(role.position for role in self.roles.own) or self._has_no_floor:
+            return None
+        floor = self._last_rounding.hypot(self._by_conventions)
+        return Loss(min(_rms(self._formula, None), 2 * real) / _rms(floor, None), limits.UNSTABLE[0])
+
+    def is_mended_by(self, exempt: Callable[[Role], bool], weights: torch.Tensor | None = None) -> bool:
         """Whether most of the error goes when these steps work in the usual precision."""
         if not any(role.dtype and bits(role.dtype) < bits(self._usual) and exempt(role) for role in self.roles.own):
             return False
         rest = self._error(
             lambda role, own: max(own, self._usual, key=bits) if exempt(role) else self._as_written(role, own)
         )
-        return _rms(rest, loss.weights) < _rms(self._formula, loss.weights) / 2
+        return _rms(rest, weights) < _rms(self._formula, weights) / 2
 
     def witness(self, loss: Loss) -> float:
         """How many times less the other side errs at this side's precision. Zero where it computes nothing."""
@@ -131,7 +141,11 @@ class Stability:
 
     @cached_property
     def _floor(self) -> torch.Tensor:
-        return self._by_inputs.hypot(self._last_rounding).hypot(self._error(self._by_convention).abs())
+        return self._by_inputs.hypot(self._last_rounding).hypot(self._by_conventions)
+
+    @cached_property
+    def _by_conventions(self) -> torch.Tensor:
+        return self._error(self._by_convention).abs()
 
     @property
     def _has_no_floor(self) -> bool:

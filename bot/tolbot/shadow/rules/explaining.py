@@ -92,7 +92,13 @@ def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
     """That of the operator that adds the most error, or else the coarsest in use."""
     ops = [source] if source else [op for ops in evidence.ops for op in ops]
     dtypes = [ref.dtype for op in ops for ref in op.outputs] or [side.ref.dtype for side in evidence.sides]
-    inside = [node for op in filter(evidence.program.computes, ops) if op.trace for node in op.trace.nodes]
+    inside = [
+        node
+        for op in filter(evidence.program.computes, ops)
+        if op.trace
+        for node in op.trace.nodes
+        if node.literal is None
+    ]
     dtype = min([torch.float64, *dtypes, *{node.dtype for node in inside if node.dtype}], key=bits)
     if bits(dtype) > TF32.bits and any(step.tf32 for steps in (ops, inside) for step in steps):
         return TF32.name, TF32.bits

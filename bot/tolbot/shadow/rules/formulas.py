@@ -26,17 +26,22 @@ def narrow_sum(case: Case) -> Verdict | None:
             sums = (role for role in case.stability.roles.own if role.dtype and is_long_sum(role))
             role = min(sums, key=lambda role: bits(role.dtype) if role.dtype else 64)
             assert role.sum and role.dtype
-            found = f"{_errs(case, loss)}, since it adds up {role.sum.turns:,} terms in {name_of(role.dtype)}"
+            found = (
+                f"{_errs(case, loss)}, since it keeps a sum in {name_of(role.dtype)} over {role.sum.turns:,} additions"
+            )
             return because(Reason.NARROW_SUM, found)
     return None
 
 
 def narrow_positions(case: Case) -> Verdict | None:
-    for loss in _losses(case):
-        if _is_owed_to(lambda role: role.table, case, loss):
-            what = f"positions, angles or constants in {name_of(case.stability.dtype)}"
-            return because(Reason.NARROW_POSITIONS, f"{_errs(case, loss)}, since it holds {what}")
-    return None
+    loss = next((loss for loss in _losses(case) if _is_owed_to(lambda role: role.table, case, loss)), None)
+    if not loss and _is_at_issue(case) and (coarse := case.stability.coarse_positions()):
+        mended = coarse.times > coarse.limit and case.stability.is_mended_by(lambda role: role.position)
+        loss = coarse if mended else None
+    if loss is None:
+        return None
+    what = f"positions, angles or constants in {name_of(case.stability.dtype)}"
+    return because(Reason.NARROW_POSITIONS, f"{_errs(case, loss)}, since it holds {what}")
 
 
 def cancellation(case: Case) -> Verdict | None:
@@ -74,7 +79,7 @@ def _is_at_issue(case: Case) -> bool:
 
 def _is_owed_to(narrow: Callable[[Role], bool], case: Case, loss: Loss) -> bool:
     limit = AGAINST_CONVENTION if loss.weights is None else loss.limit
-    return loss.times > limit and case.stability.is_mended_by(narrow, loss)
+    return loss.times > limit and case.stability.is_mended_by(narrow, loss.weights)
 
 
 def _losses(case: Case) -> list[Loss]:

@@ -10,9 +10,11 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.kernels.trace import Node
 from tolbot.shadow.tape.ops import Kind, Op, ancestors, in_order
+from tolbot.shadow.tape.triton.launches import TritonLaunch
 from tolbot.tensors.dtypes import bits, looks_rounded, name_of
 
 _BELOW = "below both its inputs and its result"
@@ -24,9 +26,14 @@ def stray_cast(case: Case) -> Verdict | None:
         if op := _stray_cast(side, case.evidence, case.recording.storages.ops, case.test_code):
             return _narrowed(case, side, op)
         for op in filter(case.evidence.program.computes, case.evidence.ops[index]):
-            if (node := _stray_inside(op)) and node.dtype and not _has_too(case.evidence, side, node.dtype):
+            if (
+                (node := _stray_inside(op) or _narrow_inside(op, case, index))
+                and node.dtype
+                and not _has_too(case.evidence, side, node.dtype)
+            ):
                 place = f"{case.naming.relative(node.file)}:{node.line}"
-                return _narrowed(case, side, op, f"{name_of(node.dtype)} at {place}")
+                found = f"{side.text} passes through {name_of(node.dtype)} at {place}, below its kernel's results"
+                return case.blame(op, Reason.STRAY_CAST, f"{found}. The error is rounding, but that may be a mistake")
     return None
 
 
@@ -55,8 +62,8 @@ def lost_integers(case: Case) -> Verdict | None:
     return None
 
 
-def _narrowed(case: Case, side: Side, op: Op, inside: str | None = None) -> Verdict:
-    found = f"{side.text} passes through {inside or f'{_dtype(op)} at {case.naming.place(op)}'}, {_BELOW}"
+def _narrowed(case: Case, side: Side, op: Op) -> Verdict:
+    found = f"{side.text} passes through {_dtype(op)} at {case.naming.place(op)}, {_BELOW}"
     return case.blame(op, Reason.STRAY_CAST, f"{found}. The error is rounding, but the cast may be a mistake")
 
 
@@ -96,6 +103,23 @@ def _stray_inside(op: Op) -> Node | None:
     floor = min((bits(ref.dtype) for ref in (*op.inputs, *op.outputs)), default=64)
     nodes = op.trace.nodes if op.trace else ()
     return next((n for n in nodes if n.casts and n.dtype and n.literal is None and bits(n.dtype) < floor), None)
+
+
+def _narrow_inside(op: Op, case: Case, index: int) -> Node | None:
+    """16-bit rounding in a launch that gives only float32, other than for a product, where the result shows it."""
+    wide = bits(torch.float32)
+    if (
+        not isinstance(op.kernel, TritonLaunch)
+        or index == case.reference
+        or any(bits(r.dtype) < wide for r in op.outputs)
+    ):
+        return None
+    if size_of(case.evidence.errors[index]).rms < 100 * 2.0**-wide * case.evidence.scale(index):
+        return None
+    roles, nodes = case.stability.roles.of, op.kernel.trace.nodes
+    narrow = [n for n in nodes if n.dtype and bits(n.dtype) < wide and not (roles[n].operand or roles[n].table)]
+    mended = narrow and case.stability.is_mended_by({roles[node] for node in narrow}.__contains__)
+    return narrow[0] if mended else None
 
 
 def _has_too(evidence: Evidence, side: Side, dtype: torch.dtype) -> bool:

@@ -103,6 +103,7 @@ def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
         gate=_GATES.get(name),
         ambiguous=name in _AMBIGUOUS,
         rounds_inside=any(part in name for part in _ROUND_INSIDE) or overlapping or transposed,
+        periodic=name in ("sin", "cos", "tan", "polar"),
         adds=name in _ADDS,
         solves=any(part in name for part in _SOLVERS),
         multiplicands=_MULTIPLICANDS.get(name, ()),

@@ -90,7 +90,7 @@ class CompiledGraph(TracedKernel):
             return results if several else results[0] if results else target(*args, **kwargs)
 
         step = Node(_applying(node, sources, function), (), *_place(node), dtype=None if moves else dtype)
-        step.adds, step.multiplicands = traits.adds, len(traits.multiplicands)
+        step.adds, step.periodic, step.multiplicands = traits.adds, traits.periodic, len(traits.multiplicands)
         step.tf32 = bool(traits.multiplicands) and _dtype(sources[0]) == torch.float32 and self._tf32["weight" in given]
         if not (moves or casts or traits.basic):
             step.jitter = _jitter(node, sources, operands, traits.rounds_inside)

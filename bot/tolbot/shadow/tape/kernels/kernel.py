@@ -35,6 +35,8 @@ class Traits(NamedTuple):
     ambiguous: bool = False
     # Correct implementations keep intermediate values in the operands' own precision.
     rounds_inside: bool = False
+    # It is a sine or the like.
+    periodic: bool = False
     # It may be one turn of a running sum.
     adds: bool = False
     # It solves or factorises. Even a stable method answers for an operand that is a few roundings off.

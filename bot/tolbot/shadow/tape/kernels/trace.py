@@ -31,6 +31,7 @@ class Node:
     # How far, in proportion, a correct implementation may move its operands and its result on the way.
     jitter: float = 0.0
     adds: bool = False
+    periodic: bool = False
     # How many of its first operands are multiplicands, and whether they are cut to TF32.
     multiplicands: int = 0
     tf32: bool = False

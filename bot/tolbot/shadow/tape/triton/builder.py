@@ -136,6 +136,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
             return self.emit(function, handles, declared, rounds=False)
         jitter = 0.0 if name in _BASIC else one_ulp(dtype_of(declared))
         traits: dict[str, Any] = {"jitter": jitter, "adds": name in ("add", "subtract"), "decides": name in _STEPS}
+        traits["periodic"] = name in ("sin", "cos", "tan")
         return self.emit(function, handles, declared, **traits)
 
     def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:

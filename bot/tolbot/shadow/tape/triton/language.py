@@ -39,7 +39,7 @@ _LIBDEVICE = {name: name for name in _AS_IN_TORCH.split()} | {
 @contextmanager
 def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., Any]]:
     """Yields what calls a kernel's function. `interpreted` keeps loop counters Python's, as they really were."""
-    scans, externs = Scans(builder), list(_externs(builder))
+    scans, externs = Scans(builder, interpreted=interpreted), list(_externs(builder))
     own = {tl.flip.fn: scans.flip, tl.sort.fn: scans.sort}
     stand_ins = {id(getattr(module, name)): stand_in for module, name, stand_in in externs}
     counting = {} if interpreted else {"range": _range}

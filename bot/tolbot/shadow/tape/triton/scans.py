@@ -1,5 +1,7 @@
 """Reductions and scans while a launch is traced. The interpreter's own bypass its back end, an element at a time."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +19,8 @@ _SCANS = {"_sum_combine": torch.cumsum, "_prod_combine": torch.cumprod}
 
 
 class Scans:
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, builder: Builder, *, interpreted: bool) -> None:
+        self._builder, self._interpreted = builder, interpreted
 
     def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
         blocks, axis = list(input) if isinstance(input, tuple) else [input], _plain(axis)
@@ -29,7 +31,15 @@ class Scans:
             blocks = [self._moved(block, lambda x: x.reshape(-1)) for block in blocks]
         along, before = gone[0], (slice(None),) * gone[0]
         if len(blocks) == 1 and (function := self._built_in(combine_fn, _REDUCTIONS, blocks[0])):
-            blocks = [self._whole(blocks[0], lambda x: function(x, along, keepdim=True), along, function is torch.sum)]
+            if function is not torch.sum or blocks[0].dtype.primitive_bitwidth > 16:
+                reduced = self._whole(
+                    blocks[0], lambda x: function(x, along, keepdim=True), along, function is torch.sum
+                )
+                blocks = [reduced]
+            elif self._interpreted and math.prod(shape[along + 1 :]) > 1 and axis is not None:
+                # A GPU adds in a tree, as below. numpy adds row after row, and in 16 bits that shows.
+                rows = (self._taken(blocks[0], along, np.array([row])) for row in range(shape[along]))
+                blocks = [functools.reduce(combine_fn, rows)]
         while blocks[0].handle.data.shape[along] > 1:
             left = [self._moved(block, lambda x: x[(*before, slice(0, None, 2))]) for block in blocks]
             right = [self._moved(block, lambda x: x[(*before, slice(1, None, 2))]) for block in blocks]
