@@ -4,7 +4,7 @@ set -eu
 work=${1:?usage: demo.sh FOLDER}
 mkdir -p "$work"
 here=$(dirname "$0")
-cp -R "$here/kernels.py" "$here/pytest.ini" "$here/tests" "$work"
+cp -R "$here/conftest.py" "$here/kernels.py" "$here/pytest.ini" "$here/tests" "$work"
 cd "$work"
 
 # These tests are meant to fail, so exit code 1 is the expected one.

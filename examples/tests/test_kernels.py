@@ -11,8 +11,13 @@ def test_split_k_matmul():
 
 
 def test_layer_norm():
-    x = torch.randn(96, 64).half()
-    assert_close(kernels.layer_norm(x), F.layer_norm(x, (64,)), atol=1e-3, rtol=1e-3)
+    x = torch.randn(16, 96).half()
+    assert_close(kernels.layer_norm(x), F.layer_norm(x, (96,)), atol=1e-3, rtol=1e-3)
+
+
+def test_mean_loss():
+    losses = torch.rand(400, 32).bfloat16()
+    assert_close(kernels.mean_loss(losses), losses.mean(0))
 
 
 def test_softmax():

@@ -13,10 +13,7 @@ def norm_kernel(X, Y, channels, size, L: tl.constexpr, BLOCK: tl.constexpr, BY_G
     lane = tl.arange(0, BLOCK)[:, None]
     channel = tl.program_id(0) * size + lane
     at = channel * L + tl.arange(0, L)[None, :]
-    if BY_GROUP:
-        live = lane < size
-    else:
-        live = channel < channels
+    live = lane < size if BY_GROUP else channel < channels
     x = tl.load(X + at, mask=live, other=0.0)
     centred = tl.where(live, x - tl.sum(x) / (size * L), 0.0)
     y = centred * tl.rsqrt(tl.sum(centred * centred) / (size * L) + 1e-5)

@@ -71,13 +71,14 @@ def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterato
 
 
 def _finding(finding: Finding, width: int) -> Iterator[Line]:
-    colour = "cyan" if not finding.blocking else "yellow" if finding.suggestion else "red"
+    colour = "cyan" if not finding.blocking else "yellow" if finding.suggestion or finding.edit else "red"
     yield f"{finding.cause}  {escape.shorten(finding.test or finding.target or 'results', 300)}", f"bold {colour}"
     if finding.check:
         yield f"  {escape.shorten(finding.check, 300)}", ""
     place = f"{finding.file}:{finding.line}" if finding.file and finding.line else finding.file
     facts = (place, finding.test and finding.target, finding.dtype, f"id {finding.id}")
     yield from _wrapped(", ".join(filter(None, facts)), width, "dim")
+    yield from _wrapped(wording.fix(finding), width, "bold")
     figures = (
         wording.mismatched(finding) and f"{wording.mismatched(finding)} mismatched",
         wording.greatest(finding) and f"greatest difference {wording.greatest(finding)}",

@@ -36,9 +36,7 @@ def close(actual, expected):
 def test_field(name):
     verdict = verdict_on(FIELD[name])
     offered = verdict.cause.is_rounding and verdict.reason is None
-    if "::test_choice" in name:
-        assert verdict.remedy, verdict.explanation
-    elif "stats_saved_in_half" in name:  # It errs no more than its inputs' rounding costs, as a choice does.
+    if "::test_choice" in name or "stats_saved_in_half" in name:
         assert verdict.remedy, verdict.explanation
     elif "embedding_cast_last" in name:  # The test's own cast can't be told from a stray one.
         assert verdict.reason == "stray-cast"
@@ -62,7 +60,7 @@ def row_kernel(X, Y, factor, WORK: tl.constexpr):
     elif WORK == "argmax":
         y = x / tl.sum(tl.where(lanes == tl.argmax(x, 0), x * x, 0.0), 0)
     elif WORK == "flip":
-        y = tl.flip(x.exp(), 0) + tl.sort(x)
+        y = tl.flip(tl.exp(x), 0) + tl.sort(x)
     elif WORK == "whole":
         y = ((x * 8 + 12582912.0) - 12582912.0) * x / 3
     elif WORK == "quantise":
@@ -73,11 +71,11 @@ def row_kernel(X, Y, factor, WORK: tl.constexpr):
         mean = tl.sum(x, 0) / N
         y = (x - mean) * tl.rsqrt(tl.sum(x * x, 0) / N - mean * mean)
     elif WORK == "stray":
-        y = x.exp().to(tl.float16).to(tl.float32) / 3
+        y = tl.exp(x).to(tl.float16).to(tl.float32) / 3
     elif WORK == "bits":
         y = (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True) / 3
     else:
-        y = x.exp() / 3
+        y = tl.exp(x) / 3
     tl.store(Y + at, y)
 
 
@@ -232,4 +230,5 @@ def test_autotuning_and_descriptors():
         tuned[lambda meta: (meta["PARTS"],)](*(TensorDescriptor.from_tensor(t, [16, 16]) for t in (x, y)), 1.0004)
         close(y, x.double() @ x.double().T)
 
-    assert verdict_on(case).cause == "logic"
+    verdict = verdict_on(case)
+    assert verdict.cause == "logic", verdict.explanation

@@ -523,9 +523,14 @@ def test_rounding__test_asks_for_half():
     close((x.half() @ w.half()).float(), x @ w)
 
 
-def test_unverified__positions_in_bfloat16():
+def test_unstable__positions_in_bfloat16():
     x = randn(300).to(BRAIN)
     close(x * (torch.arange(300, dtype=BRAIN) / 100).float().cos(), x.double() * (torch.arange(300.0) / 100).cos())
+
+
+def test_unverified__counts_in_bfloat16():
+    x = randn(300).to(BRAIN)
+    close(x * torch.arange(300, dtype=BRAIN), x.double() * torch.arange(300.0))
 
 
 def test_unverified__flipped_mask():

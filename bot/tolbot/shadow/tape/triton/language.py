@@ -34,6 +34,10 @@ _LIBDEVICE = {name: name for name in _AS_IN_TORCH.split()} | {
     "fast_logf": "log",
     "fast_log2f": "log2",
 }
+# Before 3.9 the interpreter's patching misses these.
+_MATH_METHODS = [
+    name for name, value in vars(tl.math).items() if hasattr(tl.tensor, name) and inspect.isfunction(value)
+]
 
 
 @contextmanager
@@ -79,6 +83,7 @@ def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., An
             ),
             *((kind, "__call__", call_kernel) for kind in (JITFunction, interpreter.InterpretedFunction)),
             *((tl.tensor, name, _as_method(kernel)) for name, kernel in methods),
+            *((tl.tensor, name, _as_method(getattr(tl.math, name))) for name in _MATH_METHODS),
             (tl.tensor, "T", property(lambda block: SEMANTIC.permute(block, (1, 0)))),
             (tl.tensor, "__bool__", lambda block: _truth(builder, block)),
             (tl.tensor, "__index__", lambda block: int(_scalar(builder, block))),
@@ -106,6 +111,10 @@ def _rewritten(function: Any) -> Any:
 
 class _Elementwise(interpreter.ASTTransformer):  # type: ignore[misc]
     """Compiled, `and`, `or` and `not` work on each element of a block."""
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        node.value = self.visit(node.value)  # Triton does so itself only from 3.9.
+        return super().visit_Assign(node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         nothing = ast.arguments([], [], None, [], [], None, [])

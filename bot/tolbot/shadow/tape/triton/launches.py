@@ -21,7 +21,7 @@ from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.patching import Function, replace
 
 # A hook that misses in another release could give wrong numbers and no error.
-TESTED = ("3.6", "3.7", "3.8", "3.9")
+TESTED = ("3.7", "3.8", "3.9")
 
 
 class Pointer(NamedTuple):

@@ -130,4 +130,6 @@ class Builder(ArithmeticBuilder):
 
 def _as_mask(mask: Any) -> Any:
     """The interpreter gives a comparison of integers their type, and a splat of it then holds integers."""
+    if isinstance(mask, np.ndarray):  # A descriptor's, before 3.9.
+        return TensorHandle(mask, tl.int1)
     return mask if mask.data.dtype == bool else TensorHandle(mask.data.astype(bool), tl.int1, mask.attr)

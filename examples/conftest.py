@@ -1,0 +1,5 @@
+"""The examples need no GPU."""
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"
