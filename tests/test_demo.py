@@ -23,6 +23,7 @@ def test_the_demo_gives_each_example_its_cause(tmp_path):
     rows = dict(re.findall(r"^\| `(test_\w+)(.*)", (tmp_path / "comment.md").read_text(), re.MULTILINE))
     expected = {
         "test_layer_norm": "not rounding",
+        "test_mean_loss": "unstable",
         "test_softmax": "NaN",
         "test_column_sums": "identical runs differ",
         "test_conv3d": "TF32 rounding",
@@ -31,7 +32,9 @@ def test_the_demo_gives_each_example_its_cause(tmp_path):
     assert rows.keys() == expected.keys()
     for test, words in expected.items():
         assert words in rows[test]
-        assert ("→" in rows[test]) == words.startswith(("TF32", "float16"))
+        assert ("→" in rows[test]) == words.startswith(("TF32", "float16", "unstable"))
+    for report in (done.stdout, (tmp_path / "report.html").read_text()):
+        assert report.index("in float32 at kernels.py:39") < report.index("An unstable formula")
 
 
 def test_the_readmes_commands_take_a_rounding_failure_to_green(tmp_path):
