@@ -13,12 +13,12 @@ from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.inspector import Inspector
-from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.recording import SPOILT, Recording
 
 _DEFAULTS = Settings()
 
 
-def diagnose(function: Callable[[], object], settings: Settings = _DEFAULTS) -> list[Verdict]:
+def diagnose(function: Callable[[], object], settings: Settings = _DEFAULTS, *, borrows: bool = True) -> list[Verdict]:
     """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated or sized.
 
     Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
@@ -26,12 +26,12 @@ def diagnose(function: Callable[[], object], settings: Settings = _DEFAULTS) -> 
     code = inspect.unwrap(getattr(function, "func", function)).__code__
     device, origins = select_device("cpu"), Origins(Path(code.co_filename).parent, settings.helpers)
     origins.add_test_file(code.co_filename)
-    watcher, recording = (
-        Watcher(Tolerances(), Locator(origins), device),
-        Recording(device, settings.diagnose_memory * 2**20),
-    )
+    watcher = Watcher(Tolerances(), Locator(origins), device)
+    recording = Recording(device, settings.diagnose_memory * 2**20, borrows=borrows)
     inspector = Inspector(recording, origins, None, settings.diagnose_test_seconds, {})
     with hooks.install(watcher, settings.comparators), recording.running():
         watcher.begin(WatchedTest(code.co_name, code, listeners=[inspector], go_on=True))
         function()
+    if recording.trouble is SPOILT:
+        return diagnose(function, settings, borrows=False)
     return list(inspector.verdicts.values())

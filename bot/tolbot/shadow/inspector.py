@@ -21,10 +21,11 @@ from tolbot.shadow.replay.vetting import Vetter
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.order import verdict_of
 from tolbot.shadow.rules.reading import Reading
+from tolbot.shadow.tape import weights
+from tolbot.shadow.tape.budget import OverBudgetError
 from tolbot.shadow.tape.kernels.kernel import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
 from tolbot.shadow.tape.recording import OUT_OF_MEMORY, Recording
-from tolbot.shadow.tape.storages import OverBudgetError
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.conversion import as_tensor
 from tolbot.tensors.internals.modes import unobserved
@@ -50,8 +51,8 @@ class Inspector:
         self._recording, self._origins, self._wanted = recording, origins, wanted
         self._deadline = time.monotonic() + seconds
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
-        self._vetter, self._naming = Vetter(), Naming(origins.relative)
-        self._sampler = Vetter(samples=True)
+        self._vetter, self._naming = Vetter(recording.storages.budget), Naming(origins.relative)
+        self._sampler = Vetter(recording.storages.budget, samples=True)
         self._overshoot: float | None = None
         self._rivals: dict[Op, Verdict] = {}
 
@@ -60,6 +61,7 @@ class Inspector:
         if passed or (self._wanted is not None and outcome.key not in self._wanted):
             return
         self._overshoot = _overshoot(outcome)
+        self._recording.verify()
         outcome = differences.unfold(outcome, self._recording, self._origins)
         verdict = self._verdict(outcome, true_operands)
         if outcome.comparison.bound and verdict.cause.is_rounding:
@@ -89,6 +91,7 @@ class Inspector:
         try:
             with unobserved(), _in_float64():
                 refs = self._refs(outcome, true_operands)
+                weights.adopt(self._recording.storages, refs)
                 sides = [operands.Side.of(*pair) for pair in zip(outcome.site.sides, refs, strict=True)]
                 return self._on_a_sample(outcome, sides) or verdict_of(self._case(self._vetter, outcome, sides))
         except OutOfTimeError:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -28,7 +29,15 @@ class Dice:
 
     def shake(self, tensor: torch.Tensor, share: float) -> torch.Tensor:
         """Moves each value by up to this share of itself."""
+        if tensor.numel() > _POOL and not tensor.is_complex():
+            return self.in_pieces(tensor.clone(), lambda piece: piece.addcmul_(piece, self.uniform(piece), value=share))
         return tensor * (1 + share * self.uniform(tensor))
+
+    def in_pieces(self, dense: torch.Tensor, change: Callable[[torch.Tensor], object]) -> torch.Tensor:
+        """Changes a tensor in place, with no large temporaries."""
+        for piece in dense.as_strided((dense.numel(),), (1,)).split(_POOL // 2):
+            change(piece)
+        return dense
 
     def round_to(self, flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         tiny = torch.finfo(dtype).tiny

@@ -1,7 +1,7 @@
 """Measures both sides of a check against their float64 twins, and how much error rounding explains."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property, reduce
 
 import torch
@@ -9,13 +9,20 @@ import torch
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
 from tolbot.shadow.replay.dice import BY_CHANCE
+from tolbot.shadow.replay.execute import Buffers
 from tolbot.shadow.replay.lanes import Lane, Program, decides_inside
 from tolbot.shadow.replay.numbers import looseness, numbers_in
 from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.quantisers import Unrounded
 from tolbot.shadow.replay.sizes import Size, between, difference, size_of, spread, typical
 from tolbot.shadow.replay.vetting import Standing, Vetter
-from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.shadow.tape.ops import Kind, Op, in_order
 from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
+
+# How many float64 copies of an operand the rules hold at their peak.
+_COPIES_OF_AN_OPERAND = 22
+# In elements: of an operand whose draws hardly differ in size, and of the data in a large model.
+_MANY, _COSTLY = 1 << 17, 1 << 23
 
 
 class Evidence:
@@ -36,15 +43,28 @@ class Evidence:
         self.sides, self.inputs, self.vetter = sides, inputs, vetter
         self.program = Program([side.ref for side in sides], inputs, vetter, deadline)
         self._alone = [Program([side.ref], inputs, vetter, deadline) for side in sides]
+        elements = math.prod(sides[0].ref.size)
+        vetter.budget.afford(8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak for side in self._alone)))
         self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
         self.real = [widened(side.ref.real) for side in sides]
-        self._count = 4 if self.real[0].numel() > 1024 else 8 if self.real[0].numel() > 32 else 16
+        self.is_costly = (
+            sum(ref.version.length for op in self.program.ops if op.weight for ref in op.outputs if ref.version)
+            > _COSTLY
+        )
+        self._count = (
+            16 if elements <= 32 else 8 if elements <= 1024 else 2 if elements > _MANY or self.is_costly else 4
+        )
         # Elements that are infinite or NaN on both sides match, and take no part.
         finite = self.real[0].isfinite() & self.real[1].isfinite()
         if vetter.samples:
             finite &= ~(self.twins[0].isnan() | self.twins[1].isnan())
         self.is_empty = not finite.any()
         self._ignored = None if finite.all() else ~finite
+
+    @cached_property
+    def is_unquantised(self) -> bool:
+        """Whether a quantiser counts as rounding here."""
+        return any(isinstance(op.kernel, Unrounded) for op in self.program.ops)
 
     def kind(self, op: Op) -> Kind:
         """As recorded, unless analysis has learnt better."""
@@ -69,7 +89,7 @@ class Evidence:
     @cached_property
     def twins(self) -> list[torch.Tensor]:
         """With the real masks and indices."""
-        return self.program.run(Lane("twin"))
+        return self.run(Lane("twin"))
 
     @cached_property
     def free_twins(self) -> list[torch.Tensor] | None:
@@ -80,7 +100,7 @@ class Evidence:
             if self.program.computes(op) and any(ref.inexact for ref in op.inputs)
         )
         try:
-            return self.program.run(Lane("free", frozen=False)) if decides and not self.vetter.samples else self.twins
+            return self.run(Lane("free", frozen=False)) if decides and not self.vetter.samples else self.twins
         except (RuntimeError, IndexError):
             return None
 
@@ -89,7 +109,19 @@ class Evidence:
         return [self.minus(real, twin) for real, twin in zip(self.real, self.twins, strict=True)]
 
     def deviations(self, lane: Lane, draw: int = 0) -> list[torch.Tensor]:
-        return [self.minus(value, twin) for value, twin in zip(self.program.run(lane, draw), self.twins, strict=True)]
+        return [self.deviation(index, lane, draw) for index in (0, 1)]
+
+    def deviation(self, index: int, lane: Lane, draw: int = 0) -> torch.Tensor:
+        return self.minus(self._alone[index].run(lane, draw)[0], self.twins[index])
+
+    def run(self, lane: Lane, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
+        """One side after the other, so that the data they share need not be held in between."""
+        return [side.run(lane, watch=watch)[0] for side in self._alone]
+
+    @property
+    def flipped(self) -> list[Op]:
+        """Operators whose decisions came out differently in the free twins."""
+        return in_order({op for side in self._alone for op in side.flipped})
 
     def run_side(self, index: int, lane: Lane) -> torch.Tensor:
         return self._alone[index].run(lane)[0]
@@ -97,8 +129,7 @@ class Evidence:
     def draws(self, lane: Lane) -> list[list[torch.Tensor]]:
         """Several deviations of each side, scaled to rounding to nearest."""
         scale = BY_CHANCE if lane.rounding == "chance" else 1.0
-        runs = [self.deviations(lane, draw) for draw in range(self._count)]
-        return [[run[index] / scale for run in runs] for index in range(len(self.sides))]
+        return [[self.deviation(index, lane, draw).div_(scale) for draw in range(self._count)] for index in (0, 1)]
 
     @cached_property
     def _rounding_draws(self) -> list[list[torch.Tensor]]:
@@ -131,6 +162,11 @@ class Evidence:
     def twin_draws(self) -> list[list[torch.Tensor]]:
         """How far equal twins may lie apart: constants were rounded when made, and float64 rounds too."""
         constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA}
+        # Where most weights are casts of the other side's, one that isn't is a different weight.
+        cast = sum(version.length for op in self.program.ops if op.weight and op.traits.casts for version in op.reads)
+        weights = {op for op in constants if op.weight}
+        if cast > sum(ref.version.length for op in weights for ref in op.outputs if ref.version):
+            constants -= weights
         in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
         numbers = self._loose_numbers()
         lanes = [Lane("constants", loose_constants=constants, loose_numbers=numbers)] if constants or numbers else []
@@ -163,20 +199,24 @@ class Evidence:
             return None
         worst = self.noisiest(index, ops) or ops[0]
         lost = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.vet(op).residuals.values())
-        return worst, size_of(self.errors[index] if lost else self.deviations(Lane("blame", real_errors=ops))[index])
+        return worst, size_of(self.errors[index] if lost else self.deviation(index, Lane("blame", real_errors=ops)))
 
     def noisiest(self, index: int, among: Collection[Op] | None = None) -> Op | None:
         """The operator and line that add the most error to a side, found by halving."""
         lines: dict[object, list[Op]] = {}
         for op in self.ops[index] if among is None else among:
-            if self.vetter.vet(op).residuals:
+            if self.vetter.vet(op).errs:
                 lines.setdefault((op.name, op.code, op.line), []).append(op)
         groups = list(lines.values())
-        while len(groups) > 1:
-            halves = groups[: len(groups) // 2], groups[len(groups) // 2 :]
-            lanes = [Lane("blame", real_errors={op for group in half for op in group}) for half in halves]
-            left, right = (size_of(self.deviations(lane)[index]).rms for lane in lanes)
-            groups = halves[right > left]
+
+        def added_by(groups: list[list[Op]]) -> torch.Tensor:
+            return self.deviation(index, Lane("blame", real_errors={op for group in groups for op in group}))
+
+        total = added_by(groups) if len(groups) > 1 else torch.zeros(())
+        while len(groups) > 1:  # Small errors add up, so one half's gives the other's.
+            left = added_by(groups[: len(groups) // 2])
+            halves = (groups[: len(groups) // 2], left), (groups[len(groups) // 2 :], total - left)
+            groups, total = max(halves, key=lambda half: size_of(half[1]).rms)
         return groups[0][0] if groups else None
 
     def spacing(self, index: int) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Runs one recorded operator again, in float64 on the CPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -23,16 +23,21 @@ def execute(
     tweak: Tweak | None = None,
     inside: Inside = _EXACTLY,
     numbers: Mapping[float, float] = {},
+    spent: Collection[Version] = (),
 ) -> Buffers:
     """`value_of` gives the flat contents of each input. Returns those of the versions that the operator makes.
 
-    `numbers` stand in for Python scalars.
+    `numbers` stand in for Python scalars. The contents of `spent` inputs may be written over.
     """
     made: Buffers = {}
     for version in filter(None, (ref.version for ref in op.written)):
         before = version.before
-        usable = before is not None and len(before.real) == len(version.real)
-        made[version] = value_of(before).clone() if before and usable else widened(version.real)
+        if version in made:
+            continue
+        if before is None or before.length != version.length:
+            made[version] = widened(version.real)
+        else:
+            made[version] = value_of(before) if before in spent else value_of(before).clone()
 
     def build(name: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -59,16 +64,16 @@ def execute(
 
 def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | None) -> None:
     # Some kernels return scratch tensors, whose shape differs from device to device.
-    if tensor is None or (tuple(tensor.shape) != ref.size and 0 in (tensor.numel(), len(version.real))):
+    if tensor is None or (tuple(tensor.shape) != ref.size and 0 in (tensor.numel(), version.length)):
         made.setdefault(version, widened(version.real))
         return
     if tuple(tensor.shape) != ref.size:
         raise RuntimeError("the result has another shape in float64")
-    dtype = wide(version.real.dtype)
+    dtype = wide(version.dtype)
     in_place = tensor.stride() == ref.stride and not (ref.offset or ref.negative or tensor.is_neg())
-    if in_place and tensor.dtype == dtype and tensor.is_contiguous() and tensor.numel() == len(version.real):
+    if in_place and tensor.dtype == dtype and tensor.is_contiguous() and tensor.numel() == version.length:
         made[version] = tensor.view(-1)
-    elif 0 in ref.stride and tensor.numel() > len(version.real):
+    elif 0 in ref.stride and tensor.numel() > version.length:
         raise RuntimeError("the result overlaps itself")
     else:
         ref.view(made.setdefault(version, widened(version.real))).copy_(tensor)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from tolbot.shadow.replay import insides
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
 from tolbot.shadow.replay.execute import Buffers, Tweak, as_tf32, execute, real_value
-from tolbot.shadow.replay.vetting import Vetter
+from tolbot.shadow.replay.vetting import Vetter, is_a_large_cast
 from tolbot.shadow.tape.kernels.trace import Inside, as_declared, exactly
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
 from tolbot.tensors.dtypes import bits, held_in, looks_rounded, to_nearest, ulp, widened
@@ -60,33 +61,93 @@ class Program:
         # The first operator whose decision differed from the real one in a lane that was not frozen.
         self.flipped: list[Op] = []
         self._deadline = deadline
-        self._last_use = {version: op for op in self.ops if self.computes(op) for version in op.reads}
-        for ref in targets:
-            self._last_use.pop(ref.version, None)  # type: ignore[arg-type]
+
+    @cached_property
+    def _freed(self) -> dict[Op, list[Version]]:
+        """What no later operator reads."""
+        last_use = {version: op for op in self._schedule for version in op.reads}
+        kept = {ref.version for ref in self.targets}
+        touched = ((op, {*op.reads, *(ref.version for ref in op.outputs if ref.version)}) for op in self._schedule)
+        return {op: [v for v in versions if v not in kept and last_use.get(v, op) is op] for op, versions in touched}
+
+    @cached_property
+    def _schedule(self) -> list[Op]:
+        """What only moves data, as a cast of a weight does, waits until its result is needed."""
+        schedule: list[Op] = []
+        waiting: set[Op] = set()
+        for op in filter(self.computes, self.ops):
+            if op.traits.moves and all(v.op in waiting or not self.computes(v.op) for v in op.reads):
+                waiting.add(op)
+                continue
+            due, pending = list[Op](), [op]
+            while pending:
+                needed = waiting.intersection(version.op for version in pending.pop().reads)
+                waiting -= needed
+                due += needed
+                pending += needed
+            schedule += [*in_order(due), op]
+        return schedule + in_order(waiting)
+
+    @cached_property
+    def peak(self) -> int:
+        """How many elements a run holds at most."""
+        alive: set[Version] = set()
+        now = most = 0
+        for op in self._schedule:
+            made = {ref.version for ref in op.outputs if ref.version}
+            fresh = made.union(op.reads) - alive
+            alive |= fresh
+            now += sum(version.length for version in fresh)
+            # Rounding a result takes two more copies of it.
+            most = max(most, now + (0 if is_a_large_cast(op) else 2 * sum(version.length for version in made)))
+            alive.difference_update(self._freed[op])
+            now -= sum(version.length for version in self._freed[op])
+        return most
 
     def computes(self, op: Op) -> bool:
         return op.kind is Kind.COMPUTED and op not in self.inputs and self.vetter.vet(op).runs
 
     def run(self, lane: Lane, draw: int = 0, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
-        values: Buffers = {}
         signs = {number: Dice(lane.name, draw, number).uniform(torch.empty(1)).sign() for number in lane.loose_numbers}
         numbers = {number: number + step * float(signs[number]) for number, step in lane.loose_numbers.items()}
-        for op in self.ops:
+        values: Buffers = {}
+
+        def value_of(version: Version) -> torch.Tensor:
+            """Data is widened when it is first read."""
+            if version not in values:
+                values[version] = _data(version, lane, Dice(lane.name, draw, version.op.index))
+                if watch:
+                    watch(version.op, {version: values[version]})
+            return values[version]
+
+        for op in self._schedule:
             if time.monotonic() > self._deadline:
                 raise OutOfTimeError
             dice = Dice(lane.name, draw, op.index)
-            made = (
-                self._results(op, lane, dice, values.__getitem__, numbers)
-                if self.computes(op)
-                else _data(op, lane, dice)
-            )
+            made = self._cast_data(op, lane, value_of) or self._results(op, lane, dice, value_of, numbers)
             values |= made
             if watch:
                 watch(op, made)
-            for version in op.reads:
-                if self._last_use.get(version) is op:
-                    values.pop(version, None)
-        return [ref.view(values[ref.version]) for ref in self.targets if ref.version]
+            del made
+            for version in self._freed[op]:
+                values.pop(version, None)
+        return [ref.view(value_of(ref.version)) for ref in self.targets if ref.version]
+
+    def _only_casts_data(self, op: Op) -> bool:
+        while self.computes(op) and self.vetter.vet(op).plain_cast:
+            op = op.reads[0].op
+        return not self.computes(op)
+
+    def _cast_data(self, op: Op, lane: Lane, value_of: Callable[[Version], torch.Tensor]) -> Buffers | None:
+        """A large cast of data rounds as it really did, or not at all. Drawing that anew would cost the most."""
+        if not self._only_casts_data(op) or op in lane.recast or lane.shake:
+            return None
+        source, own = op.reads[0], op.outputs[0].dtype
+        rounds = op in lane.real_errors or (lane.rounding != "none" and not lane.only_float64)
+        dtype = lane.plan(op, own) if lane.plan else own if rounds else torch.float64
+        if bits(dtype) >= bits(source.dtype):
+            return {ref.version: value_of(source) for ref in op.outputs if ref.version}
+        return _as_it_was(op) if dtype == own else None
 
     def _results(
         self,
@@ -99,7 +160,9 @@ class Program:
         decisions = [ref for ref in op.outputs if op.traits.steps or not ref.inexact]
         if lane.frozen and len(decisions) == len(op.outputs):
             return _as_it_was(op)
-        made = execute(op, value_of, _tweak(op, lane, dice), _inside(lane, numbers), numbers)
+        # Only a patched version is sure to have a buffer of its own.
+        spent = [v for v in self._freed[op] if v.patches and v.op is not op and op.reads.count(v) == 1]
+        made = execute(op, value_of, _tweak(op, lane, dice), _inside(lane, numbers), numbers, spent)
         if not lane.frozen:
             differs = any(
                 ref.version and not torch.equal(ref.view(made[ref.version]), widened(ref.real)) for ref in decisions
@@ -108,48 +171,69 @@ class Program:
                 self.flipped.append(op)
             return made
         for ref in op.outputs:
-            if ref.version and ref in decisions:
+            if ref.version and ref.version.patches:
+                self._with_errors_in_part(op, ref, made[ref.version], lane, dice, ref in decisions)
+            elif ref.version and ref in decisions:
                 made[ref.version] = real_value(ref.version)
             elif ref.version:
                 made[ref.version] = self._with_errors(op, ref, made[ref.version], lane, dice)
         return made
 
+    def _with_errors_in_part(self, op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: Dice, decided: bool) -> None:
+        view = ref.view(flat)
+        if decided:
+            view.copy_(widened(ref.real))
+        else:
+            self._add_errors(op, ref, view, lane, dice)
+            parts = torch.view_as_real(view.resolve_conj()) if view.is_complex() else view
+            rounded = _as_the_lane_rounds(op, ref, parts.reshape(-1), lane, dice).view(parts.shape)
+            view.copy_(torch.view_as_complex(rounded) if view.is_complex() else rounded)
+
     def _with_errors(self, op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: Dice) -> torch.Tensor:
-        assert ref.version
+        self._add_errors(op, ref, ref.view(flat), lane, dice)
+        return _as_the_lane_rounds(op, ref, flat, lane, dice)
+
+    def _add_errors(self, op: Op, ref: Ref, view: torch.Tensor, lane: Lane, dice: Dice) -> None:
         vetting = self.vetter.vet(op)
         if op.traits.modulus is not None:
-            _unwrap(op, ref, flat)
+            _unwrap(op, ref, view)
         if op in lane.real_errors and ref in vetting.residuals:
-            ref.view(flat).add_(vetting.residuals[ref].nan_to_num(0.0, 0.0, 0.0))
-        if lane.plan and not op.trace:
-            own = ref.version.real.dtype
-            return insides.planned(flat, own, lane.plan(op, own))
-        if lane.rounding == "none" or (lane.only_float64 and bits(ref.dtype) < 53):
-            return flat
+            view.add_(vetting.residuals[ref].nan_to_num(0.0, 0.0, 0.0))
+        elif op in lane.real_errors and vetting.plain_cast:
+            view.add_(widened(ref.real) - widened(op.inputs[-1].real))
         slack = lane.slack.get(ref, None if op in lane.recast else vetting.slack.get(ref))
-        if lane.rounding == "chance" and slack is not None:
-            view = ref.view(flat)
+        if lane.rounding == "chance" and slack is not None and not (lane.only_float64 and bits(ref.dtype) < 53):
             view.add_(slack * dice.uniform(view), alpha=math.sqrt(3) * BY_CHANCE)
-        if bits(lane.recast.get(op, ref.dtype)) >= 53 and not op.is_arithmetic:
-            return flat
-        return _rounded(flat, ref.version, lane, dice, lane.recast.get(op))
 
 
-def _data(op: Op, lane: Lane, dice: Dice) -> Buffers:
-    made = _as_it_was(op)
-    for version, flat in made.items():
-        if flat.is_floating_point() and op in lane.recast:
-            made[version] = _rounded(flat, version, lane, dice, lane.recast[op])
-        elif flat.is_floating_point() and op in lane.loose_constants and looks_rounded(version.real):
+def _as_the_lane_rounds(op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: Dice) -> torch.Tensor:
+    assert ref.version
+    if lane.plan and not op.trace:
+        return insides.planned(flat, ref.version.dtype, lane.plan(op, ref.version.dtype))
+    if lane.rounding == "none" or (lane.only_float64 and bits(ref.dtype) < 53):
+        return flat
+    if bits(lane.recast.get(op, ref.dtype)) >= 53 and not op.is_arithmetic:
+        return flat
+    return _rounded(flat, ref.version, lane, dice, lane.recast.get(op))
+
+
+def _data(version: Version, lane: Lane, dice: Dice) -> torch.Tensor:
+    op, flat = version.op, real_value(version)
+    if flat.is_floating_point() and op in lane.recast:
+        return _rounded(flat, version, lane, dice, lane.recast[op])
+    if flat.is_floating_point() and op in lane.loose_constants and any(map(looks_rounded, version.real.split(1 << 16))):
+
+        def move(piece: torch.Tensor) -> None:
             # The errors of many values average out. That of a lone factor doesn't, so it gets the worst case.
-            chance = dice.uniform(flat)
-            step = ulp(flat, version.real.dtype) / 2 * (chance if len(flat) > 16 else chance.sign())
-            made[version] = flat + step
-    return made
+            chance = dice.uniform(piece)
+            piece.addcmul_(ulp(piece, version.dtype), chance if len(flat) > 16 else chance.sign(), value=0.5)
+
+        dice.in_pieces(flat, move)
+    return flat
 
 
 def _rounded(flat: torch.Tensor, version: Version, lane: Lane, dice: Dice, recast: torch.dtype | None) -> torch.Tensor:
-    dtype = version.real.dtype
+    dtype = version.dtype
     if lane.rounding == "nearest":
         return held_in(flat, dtype) if recast is None else to_nearest(flat, bits(recast))
     if lane.rounding == "chance":
@@ -190,9 +274,8 @@ def _tweak(op: Op, lane: Lane, dice: Dice) -> Tweak | None:
     return None
 
 
-def _unwrap(op: Op, ref: Ref, flat: torch.Tensor) -> None:
+def _unwrap(op: Op, ref: Ref, view: torch.Tensor) -> None:
     """Puts a remainder on the side of the wrap where the real one is."""
     modulus = op.arguments.get(op.traits.modulus or "", 1.0)
     modulus = widened(modulus.real) if isinstance(modulus, Ref) else modulus
-    view = ref.view(flat)
     view.sub_((((view - widened(ref.real)) / modulus).round() * modulus).nan_to_num(0.0, 0.0, 0.0))

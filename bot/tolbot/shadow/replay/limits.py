@@ -25,6 +25,8 @@ ENOUGH_DIGITS = 3
 UNSTABLE = (6.0, 32.0)
 # The same where errors are weighed as a check with both `atol` and `rtol` weighs them.
 UNSTABLE_WHERE_SMALL = 100.0
+# The same for an input that is turned into something else and back.
+ROUND_TRIP = 1000.0
 # The same where most of the error comes from a narrow table, or from a 16-bit running sum of this many terms or more.
 AGAINST_CONVENTION, MANY_TERMS = 3.0, 48
 # The other side proves that it can be done better if it errs this many times less at the same precision.

@@ -35,7 +35,7 @@ def parting_operator(evidence: Evidence, index: int) -> Op | None:
     ]
     if not apart:
         return None
-    first = apart[0]
+    first = next((op for op in apart if not op.weight or op.modules), apart[0])  # A weight shows where it is used.
     # Both sides go on from a value that each computed for itself, or they run the same operators.
     if _go_on_from(
         [version for version in first.reads if version.op in settled and version.op in mine], theirs, prints, known
@@ -83,5 +83,5 @@ def _prints(evidence: Evidence) -> dict[Version, Print]:
                 sizes = flat.abs().nan_to_num_(0.0, 0.0, 0.0).clamp_(max=1e4)  # A mask's value would drown the rest.
                 prints[version] = len(flat), float(sizes.sum()), float(sizes.dot(sizes))
 
-    evidence.program.run(Lane("twin"), watch=note)
+    evidence.run(Lane("twin"), note)
     return prints

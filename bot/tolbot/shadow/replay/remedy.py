@@ -32,12 +32,12 @@ class RemedySearch:
         self._failure = size_of(self._evidence.minus(*self._evidence.real))
 
     def for_rounding(self, relative: Callable[[str], str]) -> Remedy | None:
-        """A few 16-bit lines that carry most of the error. What autocast narrows is a convention."""
+        """A few 16-bit lines that carry most of the error. Autocast and a model's dtype are the test's choice."""
         narrow = (ref.dtype for op in self._evidence.ops[self._index] for ref in op.outputs)
         traced = any(self._evidence.program.computes(op) and op.trace for op in self._evidence.ops[self._index])
         if not traced and min(map(bits, narrow), default=64) >= bits(torch.float32):
             return None
-        if any(op.autocast for op in self._evidence.ops[self._index]):
+        if any(op.autocast or op.weight for op in self._evidence.ops[self._index] if op.traits.casts):
             return None
         # No line can mend the last rounding.
         if not self._passes(self._gap_of(self._evidence.twins[self._index]), 2):

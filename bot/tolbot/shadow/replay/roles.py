@@ -63,6 +63,8 @@ class Roles:
         self._coarsest_input = min((bits(ref.dtype) for ref in given if math.prod(ref.size) > 1), default=64)
         for op in ops:
             self._add_operator(op, op in own)
+        for op in own:  # Casting a model also casts its table of frequencies, which nobody means to do.
+            self.of[op].asked_for &= not (op.weight and self.of[op].position)
 
     def _find_data(self, ops: list[Op]) -> set[Op]:
         """Where there is none, a table of about the result's size that both sides start from serves as data."""
@@ -78,7 +80,7 @@ class Roles:
         if own and op.trace:
             self._add_trace(op, op.trace, line)
             return
-        dtype = next((ref.version.real.dtype for ref in op.outputs if ref.inexact and ref.version), None)
+        dtype = next((ref.version.dtype for ref in op.outputs if ref.inexact and ref.version), None)
         rounds = own and (op.is_arithmetic or op.traits.casts)
         role = self._add(op, line, dtype if rounds else None, parents, op.traits.adds)
         role.linear = not op.is_arithmetic or (op.traits.basic and _is_linear(role))
@@ -90,7 +92,9 @@ class Roles:
             whole_side = bits(dtype) < self._coarsest_input
             quantises = dtype.itemsize == 1
             role.asked_for = (
-                op.autocast or quantises or (of_input and not role.table and (whole_side or op.code in self._test_code))
+                op.autocast
+                or quantises
+                or (of_input and not role.table and (whole_side or op.weight or op.code in self._test_code))
             )
         names = op.traits.multiplicands or (op.arguments if op.traits.solves else ())
         for ref in (op.arguments.get(name) for name in names) if own else ():

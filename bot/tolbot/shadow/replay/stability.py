@@ -59,8 +59,10 @@ class Stability:
             weights = self.evidence.limit.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
             views.append((weights, limits.UNSTABLE_WHERE_SMALL if tolerance.atol else limits.UNSTABLE[1]))
         views = [(w, limit) for w, limit in views if _rms(real, w) > limit * _rms(self._last_rounding, w)]
-        if not views or not self.roles.own or self._has_no_floor:
+        if not views or not self.roles.own:
             return []
+        if self._has_no_floor:
+            return self._of_a_round_trip()
         plain = limits.UNSTABLE[bits(self.dtype) >= bits(torch.float32)]
         # Fused code may round less often than its source says.
         errors = [min(_rms(self._formula, w), 2 * _rms(real, w)) for w, _ in views]
@@ -68,6 +70,20 @@ class Stability:
             Loss(error / _rms(self._floor, w), plain if w is None else limit, w)
             for error, (w, limit) in zip(errors, views, strict=True)
         ]
+
+    def _of_a_round_trip(self) -> list[Loss]:
+        """With no product or solver on the way, an input should come back with most of its digits."""
+        ops, other = self.evidence.ops[self.index], self.evidence.sides[1 - self.index]
+        if any(op.traits.multiplicands or op.traits.solves for op in ops) or other.ops.isdisjoint(self.evidence.inputs):
+            return []
+        error = min(_rms(self._formula, None), 2 * _rms(self.evidence.errors[self.index], None))
+        times = error / _rms(self._floor, None)
+        is_zero = self.evidence.scale(self.index) < error
+        return [Loss(times, limits.ROUND_TRIP)] if times > limits.ROUND_TRIP and not is_zero else []
+
+    @property
+    def last_rounding(self) -> float:
+        return _rms(self._last_rounding, None)
 
     def coarse_positions(self) -> Loss | None:
         """Positions that arrive in 16 bits are taken as exact, so the inputs' own rounding excuses nothing here."""
@@ -104,7 +120,7 @@ class Stability:
         if loss.weights is not None and self.dtype == torch.float32:
             # PyTorch's own kernel may cancel in the same way, as its GELU does.
             with suppress(RuntimeError):
-                errors.append(evidence.deviations(Lane("float32", in_float32=True))[other])
+                errors.append(evidence.deviation(other, Lane("float32", in_float32=True)))
         return _rms(self._formula, loss.weights) / max(_rms(error, loss.weights) for error in errors)
 
     def _as_written(self, role: Role, own: torch.dtype) -> torch.dtype:
@@ -137,7 +153,7 @@ class Stability:
             op for op in program.ops if op in self._side.ops and not program.computes(op) and op.kind is not Kind.EMPTY
         }
         lane, count = Lane("inputs", loose_constants=given), 2 if self.evidence.real[0].numel() > 256 else 8
-        return spread(self.evidence.deviations(lane, draw)[self.index] for draw in range(count))
+        return spread(self.evidence.deviation(self.index, lane, draw) for draw in range(count))
 
     @cached_property
     def _floor(self) -> torch.Tensor:

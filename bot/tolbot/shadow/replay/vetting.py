@@ -1,24 +1,31 @@
 """Holds each operator's real result against float64 on its real inputs. A kernel is never its own yardstick."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
 
 import torch
 
+from tolbot.shadow.replay.compact import compact
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
-from tolbot.shadow.replay.execute import Buffers, as_tf32, execute, real_value
+from tolbot.shadow.replay.execute import Buffers, Tweak, as_tf32, execute, real_value
 from tolbot.shadow.replay.insides import by_chance
 from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED_FOR_ONE_OPERATOR
 from tolbot.shadow.replay.sizes import difference, lean, size_of, spread
+from tolbot.shadow.tape.budget import Budget
 from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, as_declared
 from tolbot.shadow.tape.ops import Kind, Op, Ref
+from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import bits, ulp, widened
 
 _UNIFORM = 1 / math.sqrt(3)
 _HALF_ULP = _UNIFORM / 2
+# In elements.
+_WORTH_SHORTENING, _LARGE = 1 << 10, 1 << 18
+# How many float64 copies vetting holds at its peak.
+_COPIES_OF_INPUTS, _COPIES_OF_OUTPUTS = 2, 9
 
 
 class Standing(IntEnum):
@@ -45,6 +52,10 @@ class Vetting:
     overflowed: bool = False
     # It rounded whole numbers, such as positions.
     lost_integers: bool = False
+    # It is a copy or a correctly rounded cast of a large tensor, such as a weight. Its residual is not kept.
+    plain_cast: bool = False
+    # Whether any result differs from the exact one.
+    errs: bool = False
 
     def fault(self, standing: Standing, times: float, dtype: torch.dtype) -> None:
         self.standing = max(self.standing, standing)
@@ -53,30 +64,54 @@ class Vetting:
 
 
 class Vetter:
-    def __init__(self, *, samples: bool = False) -> None:
+    def __init__(self, budget: Budget, *, samples: bool = False) -> None:
         """With `samples`, a launch runs even if only some of its programs were traced. The others' results are NaN."""
-        self.samples = samples
+        self.budget, self.samples = budget, samples
         self._known: dict[Op, Vetting] = {}
 
     def vet(self, op: Op) -> Vetting:
         if op not in self._known:
-            vetting = self._known[op] = Vetting()
+            vetting = Vetting()
             try:
                 if op.kind is Kind.COMPUTED:
-                    self._vet(op, vetting)
+                    self._vet_compactly(op, vetting)
             except NoTwinError as error:
                 vetting.runs, vetting.why_not = False, str(error)
             except (RuntimeError, TypeError, ValueError, IndexError):
                 vetting.runs = False
+            self._known[op] = vetting
         return self._known[op]
+
+    def assume(self, op: Op, vetting: Vetting) -> None:
+        self._known[op] = vetting
 
     def inner_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
         """What some other correct kernel, working in `dtype`, might add to each output before rounding it."""
-        outputs = [ref for ref in op.outputs if ref.inexact]
         if not op.is_arithmetic or op.traits.basic or (bits(dtype) < 24 and not op.tf32):
             return {}
-        exact = execute(op, real_value)
-        return {ref: self._inner_error(op, ref, exact, _fine_jitter(op, ref, dtype)) for ref in outputs}
+        small = compact(op)
+        exact = execute(small, real_value)
+        return {
+            ref: _brief(self._inner_error(small, own, exact, _fine_jitter(small, own, dtype)), ref)
+            for ref, own in zip(op.outputs, small.outputs, strict=True)
+            if ref.inexact
+        }
+
+    def _vet_compactly(self, op: Op, vetting: Vetting) -> None:
+        if is_a_large_cast(op) and _is_rounded_right(op.inputs[-1].real, op.outputs[0].real):
+            vetting.plain_cast, vetting.errs = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
+            return
+        small = compact(op)
+        given, made = (sum(ref.version.length for ref in refs if ref.version) for refs in (small.inputs, small.outputs))
+        self.budget.afford(8 * (_COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * made))
+        self._vet(small, vetting)
+        vetting.errs = bool(vetting.residuals)
+        originals = dict(zip(small.outputs, op.outputs, strict=True))
+        vetting.residuals, vetting.slack = (
+            {originals[ref]: _brief(error, ref) for ref, error in errors.items()}
+            for errors in (vetting.residuals, vetting.slack)
+        )
+        self.budget.spend(sum(error.nbytes for error in (*vetting.residuals.values(), *vetting.slack.values())))
 
     def _vet(self, op: Op, vetting: Vetting) -> None:
         vetting.sample = op.trace.sample if op.trace else None
@@ -149,14 +184,57 @@ class Vetter:
         def shake(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return dice.shake(tensor, jitter)
 
-        trials = [(shake, draws**-0.5)] * draws + ([(as_tf32(op), 1.0)] if op.tf32 else [])
-        for tweak, weight in trials:
+        trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(shake, {}, draws**-0.5)] * draws
+        trials += [(as_tf32(op), {}, 1.0)] if op.tf32 else []
+        # A kernel takes Python's numbers in float32, and a power makes much of that.
+        numbers = {n: float(torch.tensor(n).float()) for n in op.arguments.values() if type(n) is float}
+        if (
+            bits(ref.dtype) < 53
+            and result.numel()
+            and not op.traits.multiplicands
+            and numbers.keys() - numbers.values()
+        ):
+            trials.append((None, numbers, 1.0))
+        for tweak, scalars, weight in trials:
             try:
-                moved = ref.view(execute(op, real_value, tweak)[version])
+                moved = ref.view(execute(op, real_value, tweak, numbers=scalars)[version])
             except RuntimeError:
                 continue  # Moved out of the operator's domain.
             total = total.hypot((moved - result).abs().nan_to_num_(0.0, 0.0, 0.0) * weight)
         return total
+
+
+def is_a_large_cast(op: Op) -> bool:
+    """Of one whole storage into another, element for element."""
+    if not op.traits.moves or len(op.reads) != 1 or len(op.outputs) != 1 or not op.inputs:
+        return False
+    given, made = op.inputs[-1], op.outputs[0]
+    whole = all(
+        r.version and r.version.length == math.prod(r.size) >= _LARGE and r.dtype.is_floating_point
+        for r in (given, made)
+    )
+    return whole and (given.size, given.stride) == (made.size, made.stride)
+
+
+def _is_rounded_right(given: torch.Tensor, made: torch.Tensor) -> bool:
+    """False also for a cast that needs a closer look, since it overflows or rounds whole numbers."""
+    narrows, fractions = bits(made.dtype) < bits(given.dtype), False
+    for _, (source, result) in pieces(given, made):
+        if not torch.equal(source.to(made.dtype).view(torch.uint8), result.view(torch.uint8)):
+            return False
+        if narrows and not result.float().sum().isfinite():
+            return False
+        fractions = fractions or bool(source.double().frac().any())
+    return fractions or not narrows
+
+
+def _brief(error: torch.Tensor, ref: Ref) -> torch.Tensor:
+    """Three digits of an error are enough to keep."""
+    return (
+        error.bfloat16()
+        if error.numel() >= _WORTH_SHORTENING and ref.dtype.is_floating_point and bits(ref.dtype) < 53
+        else error
+    )
 
 
 def _trials(op: Op) -> list[Buffers]:

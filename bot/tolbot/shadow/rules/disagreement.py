@@ -6,12 +6,13 @@ from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay import operands
-from tolbot.shadow.replay.limits import BEYOND_CHANCE
+from tolbot.shadow.replay.limits import BEYOND_CHANCE, MATTERS
 from tolbot.shadow.replay.numbers import is_meant, numbers_in
 from tolbot.shadow.replay.parting import parting_operator
+from tolbot.shadow.replay.quantisers import quantisers
 from tolbot.shadow.rules import doubts, twins
 from tolbot.shadow.rules.case import Case, follows_a_side
-from tolbot.shadow.tape.ops import Kind
+from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.tensors.dtypes import bits, name_of
 
 
@@ -30,10 +31,25 @@ def twins_differ(case: Case) -> Verdict | None:
         return doubts.flipped(case)
     if not evidence.minus(*evidence.free_twins).isfinite().all():
         return doubts.NO_FINITE_TWIN
-    verdict = _carried_rounding(case) or twins.disagreement(evidence, _are_followed(case))
+    verdict = _carried_rounding(case) or _unfollowed_codes(case) or twins.disagreement(evidence, _are_followed(case))
     if verdict.cause is Cause.LOGIC and not evidence.vetter.samples:
         verdict.parts_at = case.naming.parting(parting_operator(evidence, 1 - case.reference))
     return verdict
+
+
+def _unfollowed_codes(case: Case) -> Verdict | None:
+    """One side is quantised in a way that its twin can't undo, and is no further off than coarse codes would be."""
+    evidence = case.evidence
+
+    def has_codes(ops: list[Op]) -> bool:
+        stored = (ref for op in ops if op.weight and evidence.kind(op) is Kind.DATA for ref in op.outputs)
+        return bool(quantisers(ops)) or any(ref.dtype in (torch.int8, torch.uint8) for ref in stored)
+
+    coded = [index for index in (0, 1) if not evidence.is_unquantised and has_codes(evidence.ops[index])]
+    if len(coded) != 1 or case.failure.rms > MATTERS * evidence.scale(1 - coded[0]):
+        return None
+    found = f"{case.text(coded[0])} uses quantised values that were packed, or were made before the test"
+    return because(Reason.ROUNDS_ON_PURPOSE, f"{found}, so its twin can't undo their rounding")
 
 
 def _are_followed(case: Case) -> bool:

@@ -30,7 +30,7 @@ def flipped_mask(case: Case) -> Verdict | None:
 
 
 def flipped(case: Case, among: Collection[Op] | None = None) -> Verdict:
-    op = next((op for op in case.evidence.program.flipped if among is None or op in among), None)
+    op = next((op for op in case.evidence.flipped if among is None or op in among), None)
     where = f" at {case.naming.place(op)}" if op else ""
     found = f"a mask, index or floor{where} comes out differently in float64, which moves the result"
     return case.blame(op, Reason.FLIPPED_MASK, found)

@@ -11,6 +11,7 @@ from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming, amount
 from tolbot.shadow.replay.opaque import is_own_twin, kernel_dtype
+from tolbot.shadow.replay.quantisers import Unrounded
 from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.tensors.dtypes import bits, name_of, ulp
@@ -90,6 +91,8 @@ def _is_truer(evidence: Evidence, index: int) -> bool:
 
 def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
     """That of the operator that adds the most error, or else the coarsest in use."""
+    if source and isinstance(source.kernel, Unrounded):
+        return f"{source.kernel.bits}-bit", source.kernel.bits
     ops = [source] if source else [op for ops in evidence.ops for op in ops]
     dtypes = [ref.dtype for op in ops for ref in op.outputs] or [side.ref.dtype for side in evidence.sides]
     inside = [

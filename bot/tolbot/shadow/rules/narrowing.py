@@ -1,5 +1,6 @@
 """Rules for bugs that are themselves only rounding: a value in a dtype that is too narrow for it."""
 
+from collections import Counter
 from collections.abc import Collection
 from itertools import permutations
 from types import CodeType
@@ -9,7 +10,9 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.limits import UNSTABLE
 from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.quantisers import is_scaled_to_fit
 from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.kernels.trace import Node
@@ -32,7 +35,9 @@ def stray_cast(case: Case) -> Verdict | None:
                 and not _has_too(case.evidence, side, node.dtype)
             ):
                 place = f"{case.naming.relative(node.file)}:{node.line}"
-                found = f"{side.text} passes through {name_of(node.dtype)} at {place}, below its kernel's results"
+                found = (
+                    f"{side.text} passes through {name_of(node.dtype)} at {place}, where its kernel works in float32"
+                )
                 return case.blame(op, Reason.STRAY_CAST, f"{found}. The error is rounding, but that may be a mistake")
     return None
 
@@ -79,12 +84,12 @@ def _stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Colle
     inputs = evidence.inputs
     data = [op for op in side.ops if op in inputs] or [op for op in side.ops if evidence.kind(op) is Kind.DATA]
     given = min((bits(ref.dtype) for op in data for ref in op.outputs if ref.inexact), default=64)
-    floor = min(given, bits(side.ref.dtype))
+    floor = min(given, bits(side.ref.dtype), bits(_model_dtype(side)))
     asked_for = bits(dtype_before_final_casts(side, test_code))
     for op in in_order(side.ops):
         if op in inputs or op.autocast or not _narrows(op) or bits(op.outputs[0].dtype) >= floor:
             continue
-        if _has_too(evidence, side, op.outputs[0].dtype):
+        if _has_too(evidence, side, op.outputs[0].dtype) or (op.weight and not op.code):
             continue
         if op.backward:  # It mirrors a forward cast, which is the one to judge.
             forward = (other for other in tape if _narrows(other) and not other.backward)
@@ -93,9 +98,20 @@ def _stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Colle
                 continue
         before = ancestors(op.reads, inputs)
         on_inputs = not any(o.is_arithmetic and o.reads and o not in inputs for o in before)
-        if not (op.code in test_code and on_inputs and asked_for <= bits(op.outputs[0].dtype)):
+        by_the_test = op.code in test_code and on_inputs
+        if op.outputs[0].dtype.itemsize == 1 and (by_the_test or is_scaled_to_fit(op)):
+            continue
+        if not (by_the_test and asked_for <= bits(op.outputs[0].dtype)):
             return op
     return None
+
+
+def _model_dtype(side: Side) -> torch.dtype:
+    """The dtype that most of the weights behind a side are used in. Casting a model asks for that precision."""
+    sizes: Counter[torch.dtype] = Counter()
+    for version in {v for op in side.ops if not op.weight for v in op.reads if v.op.weight}:
+        sizes[version.dtype] += version.length * version.dtype.is_floating_point
+    return max(sizes, key=sizes.__getitem__, default=torch.float64)
 
 
 def _stray_inside(op: Op) -> Node | None:
@@ -106,17 +122,22 @@ def _stray_inside(op: Op) -> Node | None:
 
 
 def _narrow_inside(op: Op, case: Case, index: int) -> Node | None:
-    """16-bit rounding in a launch that gives only float32, other than for a product, where the result shows it."""
+    """16-bit rounding in a launch, other than for a product, where the result shows it.
+
+    If the result is itself 16-bit, only arithmetic counts whose result is then widened, as into an accumulator.
+    """
     wide = bits(torch.float32)
-    if (
-        not isinstance(op.kernel, TritonLaunch)
-        or index == case.reference
-        or any(bits(r.dtype) < wide for r in op.outputs)
-    ):
+    if not isinstance(op.kernel, TritonLaunch) or index == case.reference:
         return None
-    if size_of(case.evidence.errors[index]).rms < 100 * 2.0**-wide * case.evidence.scale(index):
+    nodes = op.kernel.trace.nodes
+    if any(bits(ref.dtype) < wide for ref in op.outputs):
+        widened = {n.operands[0] for n in nodes if n.casts and n.dtype and bits(n.dtype) >= wide and n.operands}
+        nodes, least = [n for n in nodes if n in widened and not n.casts], UNSTABLE[0] * case.stability.last_rounding
+    else:
+        least = 100 * 2.0**-wide * case.evidence.scale(index)
+    if not nodes or size_of(case.evidence.errors[index]).rms < least:
         return None
-    roles, nodes = case.stability.roles.of, op.kernel.trace.nodes
+    roles = case.stability.roles.of
     narrow = [n for n in nodes if n.dtype and bits(n.dtype) < wide and not (roles[n].operand or roles[n].table)]
     mended = narrow and case.stability.is_mended_by({roles[node] for node in narrow}.__contains__)
     return narrow[0] if mended else None
@@ -138,7 +159,7 @@ def _narrow_constant(side: Side, evidence: Evidence) -> Op | None:
         return None
     floor = min(*given, bits(side.ref.dtype))
     narrow = (op for op in own if op.outputs and bits(op.outputs[0].dtype) < floor)
-    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.vet(op).residuals), None)
+    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.vet(op).errs), None)
 
 
 def _may_be_rounded(op: Op, evidence: Evidence) -> bool:
@@ -165,5 +186,5 @@ def dtype_before_final_casts(side: Side, test_code: Collection[CodeType]) -> tor
     dtype, version = side.ref.dtype, side.ref.version
     while version and version.op.traits.moves and version.op.code in test_code and version.op.reads:
         version = version.op.reads[-1]
-        dtype = min(dtype, version.real.dtype, key=bits)
+        dtype = min(dtype, version.dtype, key=bits)
     return dtype

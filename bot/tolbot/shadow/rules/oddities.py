@@ -71,7 +71,7 @@ class Oddities:
         if bits(self._dtype) != bits(torch.float32) or error.within(usual.scaled(*UNUSUAL)):
             return None
         with suppress(RuntimeError):  # An operator refuses float32 beside the float64 that it writes to.
-            usual = usual.at_least(typical([evidence.deviations(Lane("float32", in_float32=True))[self._other]]))
+            usual = usual.at_least(typical([evidence.deviation(self._other, Lane("float32", in_float32=True))]))
         usual = usual.at_least(
             typical(evidence.draws(Lane("usual", "chance", recast=self._measured.lane.recast))[self._other])
         )
@@ -93,9 +93,7 @@ class Oddities:
         lane = replace(lane, recast={**lane.recast, **exact}, slack=slack)
         draws = evidence.draws(replace(lane, loose_constants={*lane.loose_constants, *unseen}))
         usual = typical(between(draws))
-        usual = usual.at_least(
-            typical([evidence.deviations(Lane("ideal", "nearest", recast=lane.recast))[self._other]])
-        )
+        usual = usual.at_least(typical([evidence.deviation(self._other, Lane("ideal", "nearest", recast=lane.recast))]))
         usual = usual.at_least(typical([evidence.twins[self._other]]).scaled(self._inner_ulp / 2))
         error = _robust(evidence.minus(*evidence.twins))
         if error.within(usual.scaled(*UNUSUAL)):

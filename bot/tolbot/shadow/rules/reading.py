@@ -9,10 +9,11 @@ from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming
 from tolbot.shadow.replay.opaque import is_own_twin, kernel_dtype
 from tolbot.shadow.replay.operands import Side
+from tolbot.shadow.replay.quantisers import Quantiser, quantisers, unquantised
 from tolbot.shadow.replay.vetting import Vetter
 from tolbot.shadow.rules import twins
 from tolbot.shadow.rules.case import Case, OpaqueSide, follows_a_side
-from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.shadow.tape.ops import Kind, Op, ancestors
 from tolbot.shadow.tape.recording import Recording
 from tolbot.tensors.dtypes import bits
 
@@ -47,7 +48,18 @@ class Reading:
                 if not is_own_twin(dtype, other):
                     return self._case(evidence, OpaqueSide(index, dtype))
         agreeing = next(filter(twins.agree, self._readings(evidence)), None)
+        found = [quantisers(ops) for ops in evidence.ops]
+        # Where both sides quantise, they must do so alike. Rounding may still tip a value over to the next code.
+        if (agreeing if all(found) else any(found) and not agreeing) and (
+            loose := self._unquantised(agreeing or evidence, found)
+        ):
+            return self._case(loose, apart=not agreeing and not twins.agree(loose))
         return self._case(agreeing or evidence, apart=agreeing is None)
+
+    def _unquantised(self, evidence: Evidence, found: list[list[Quantiser]]) -> Evidence | None:
+        pairs = zip(self._sides, found, strict=True)
+        sides = list(filter(None, (unquantised(side, own, self._vetter) if own else side for side, own in pairs)))
+        return self._evidence(set(evidence.inputs), sides) if len(sides) == 2 else None
 
     def _with_numpy_inputs(self, evidence: Evidence) -> Evidence:
         for index in (1 - self._reference, self._reference):
@@ -63,6 +75,11 @@ class Reading:
         again = self._evidence({op for op in evidence.inputs if not self._is_computed(op)})
         if len(again.inputs) < len(evidence.inputs):
             yield again
+        # What one side took out as Python numbers is input data for the other as well.
+        taken = ancestors(ref.version for ref in (*self._recording.escaped, *self._recording.numbers.values()))
+        casts = {op for ops in evidence.ops for op in ops if op in taken and op.traits.casts}
+        if given := {op for op in casts if not any(o.is_arithmetic for o in ancestors(op.reads, evidence.inputs))}:
+            yield self._evidence({*evidence.inputs, *given})
         # A golden value may have been made from inputs that were already cast down.
         for side, golden in permutations(self._sides):
             if all(evidence.kind(op) is Kind.DATA or op.traits.moves for op in golden.ops):
@@ -73,9 +90,9 @@ class Reading:
     def _is_computed(self, op: Op) -> bool:
         return op.kind is Kind.COMPUTED and self._vetter.vet(op).runs
 
-    def _evidence(self, inputs: set[Op]) -> Evidence:
+    def _evidence(self, inputs: set[Op], sides: list[Side] | None = None) -> Evidence:
         tolerance = self._outcome.resolution.tolerance
-        return Evidence(self._sides, tolerance, inputs, self._vetter, self._deadline, self._adopted)
+        return Evidence(sides or self._sides, tolerance, inputs, self._vetter, self._deadline, self._adopted)
 
     def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, apart: bool = False) -> Case:
         test_code = self._outcome.site.functions

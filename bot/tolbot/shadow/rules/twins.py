@@ -8,6 +8,7 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.likeness import run_one_model
 from tolbot.shadow.replay.limits import (
     AGREE,
     AGREE_LOCALLY,
@@ -34,7 +35,8 @@ class _Apart(NamedTuple):
 
 
 def agree(evidence: Evidence) -> bool:
-    return _agree_as_a_whole(evidence) and _apart_locally(evidence) is None
+    must_be_equal = evidence.is_unquantised or run_one_model(evidence)
+    return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _apart_locally(evidence)
 
 
 def disagreement(evidence: Evidence, followed: bool) -> Verdict:
@@ -43,7 +45,8 @@ def disagreement(evidence: Evidence, followed: bool) -> Verdict:
     whole = _Apart(
         size_of(_gap(evidence, digits=math.inf)).worst,
         evidence.joint_noise.plus(evidence.twin_noise).worst,
-        not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if followed else DIFFER)),
+        not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if followed else DIFFER))
+        or (run_one_model(evidence) and not gap.within(_last_of_float64(evidence).scaled(DIFFER))),
     )
     local = None if whole.clearly else _apart_locally(evidence)
     apart = local if local and (local.clearly or _agree_as_a_whole(evidence)) else whole
@@ -54,7 +57,7 @@ def disagreement(evidence: Evidence, followed: bool) -> Verdict:
     if not gap.within(allowed) and size_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
     closer = gap.rms > 3 * size_of(evidence.minus(*evidence.real)).rms and evidence.real[0].numel() > 16
-    if closer and gap.within(_allowance(evidence, DIFFER)):
+    if closer and not run_one_model(evidence) and gap.within(_allowance(evidence, DIFFER)):
         return because(Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than they really do. One may round on purpose")
     found = f"{differ}, where rounding explains about {apart.noise:.2g}"
     if not apart.clearly:
@@ -69,6 +72,19 @@ def _agree_as_a_whole(evidence: Evidence) -> bool:
     """Through an iterative solver the yardstick can far exceed the real error, so the failure sets a limit too."""
     gap, failure = size_of(_gap(evidence)), size_of(evidence.minus(*evidence.real))
     return gap.within(_allowance(evidence, AGREE)) and gap.within(_allowance(evidence, 0).plus(failure.scaled(MATTERS)))
+
+
+def _are_equal(evidence: Evidence) -> bool:
+    gap = size_of(_gap(evidence))
+    return gap.within(_last_bits(evidence)) or gap.within(_last_of_float64(evidence))
+
+
+def _last_of_float64(evidence: Evidence) -> Size:
+    """The twins' own rounding, from that of the sides."""
+    precision = min(bits(torch.float32), *(bits(side.working_dtype) for side in evidence.sides))
+    return _allowance(evidence, BEYOND_CHANCE * 2.0 ** (precision - 53)).plus(
+        _last_bits(evidence).scaled(BEYOND_CHANCE)
+    )
 
 
 def _apart_locally(evidence: Evidence) -> _Apart | None:

@@ -1,5 +1,6 @@
 """The record of a test's operators. Every write makes a new version of a storage, so the record never changes."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,6 +13,8 @@ from tolbot.shadow.tape.kernels.kernel import Kernel, Traits
 from tolbot.shadow.tape.kernels.trace import Trace
 
 _NO_TRAITS = Traits()
+# A storage of this many elements is worth handling in parts.
+_WORTH_PARTS = 1 << 14
 
 
 class Kind(Enum):
@@ -23,13 +26,44 @@ class Kind(Enum):
 
 @dataclass(eq=False, slots=True)
 class Version:
-    """What a storage held between two writes."""
+    """What a storage held between two writes. Complex numbers are kept as pairs of reals."""
 
     op: "Op"
-    # A flat copy on the CPU. Complex numbers are kept as pairs of reals.
-    real: torch.Tensor
+    dtype: torch.dtype
+    length: int
+    # All of it, flat. With neither this nor patches it is blank, as `torch.empty` gives it.
+    held: torch.Tensor | None
     # What the write started from, unless it replaced everything.
     before: "Version | None" = None
+    # For a write to a small part: what it changed. Such a version hands `held` on to the next, unless it is `pinned`.
+    patches: list["Ref"] = field(default_factory=list)
+    pinned: bool = False
+    # The values of its patches, and of the other small parts that were read.
+    parts: dict[object, torch.Tensor] = field(default_factory=dict)
+    is_read: bool = False
+
+    @classmethod
+    def of(cls, op: "Op", flat: torch.Tensor, before: "Version | None" = None) -> "Version":
+        return cls(op, flat.dtype, len(flat), flat, before)
+
+    @property
+    def real(self) -> torch.Tensor:
+        """Flat, on the CPU. Not to be written to."""
+        if self.held is not None:
+            return self.held.cpu()
+        version, patches = self, list[Ref]()
+        while version.held is None and version.patches and version.before:
+            patches += reversed(version.patches)
+            version = version.before
+        if version.held is None:
+            flat = torch.full(
+                (self.length,), math.nan if self.dtype.is_floating_point else 0, dtype=self.dtype, device="cpu"
+            )
+        else:
+            flat = version.held.to("cpu", copy=True)
+        for patch in reversed(patches):
+            patch.view(flat).copy_(patch.real)
+        return flat
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -55,7 +89,18 @@ class Ref:
 
     @property
     def real(self) -> torch.Tensor:
-        return self.view(self.version.real) if self.version else torch.zeros(self.size, dtype=self.dtype)
+        if not self.version:
+            return torch.zeros(self.size, dtype=self.dtype)
+        part = self.version.parts.get(self.place) if self.version.parts else None
+        return self.view(self.version.real) if part is None else part
+
+    @property
+    def place(self) -> object:
+        return self.dtype, self.size, self.stride, self.offset, self.conjugate, self.negative
+
+    @property
+    def is_a_small_part(self) -> bool:
+        return self.version is not None and self.version.length >= max(8 * math.prod(self.size), _WORTH_PARTS)
 
     @property
     def inexact(self) -> bool:
@@ -85,6 +130,8 @@ class Op:
     tf32: bool = False
     # It came from numpy before any tensor had gone there, so nothing on record went into it.
     imported: bool = False
+    # It made, cast or changed a parameter or a buffer of a module.
+    weight: bool = False
 
     @property
     def traits(self) -> Traits:

@@ -40,13 +40,20 @@ class Programs:
         self, call: Callable[[], T], inputs: Sequence[Any], kernel: MakeKernel, writes: Collection[int] | None = None
     ) -> T:
         """`writes` are the inputs that it may write to; by default, all. Any other that changes was scratch space."""
-        before = self.attempt(lambda: [self._storages.read(x) if isinstance(x, torch.Tensor) else x for x in inputs])
+        before = self.attempt(lambda: self._read(inputs, writes))
         if before is None:
             return call()
         with self.paused():
             result = call()
         self.attempt(lambda: self._finish(inputs, before, result, kernel, writes))
         return result
+
+    def _read(self, inputs: Sequence[Any], writes: Collection[int] | None) -> list[Any]:
+        refs = [self._storages.read(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        for index, value in enumerate(inputs):
+            if isinstance(value, torch.Tensor) and (writes is None or index in writes):
+                self._storages.will_change(value)
+        return refs
 
     def _finish(
         self, inputs: Sequence[Any], before: list[Any], result: Any, kernel: MakeKernel, writes: Collection[int] | None

@@ -7,31 +7,35 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
 from tolbot.devices.base import Device
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.tape import caller, compiled, schemas
+from tolbot.shadow.tape.budget import Budget, OverBudgetError
 from tolbot.shadow.tape.kernels.aten import AtenKernel
+from tolbot.shadow.tape.loans import SpoiltLoanError
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, refs_in
 from tolbot.shadow.tape.programs import Programs
-from tolbot.shadow.tape.storages import OverBudgetError, Storages, fills_storage, is_plain, poison, ref_to
+from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain, poison, ref_to
 from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.dtypes import typed_precision
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.patching import never_compiled
 
 OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
+# The test is then recorded again, with copies.
+SPOILT = because(Reason.REPLAY_FAILED, "a kernel changed data that the record had not copied")
 
 
 class Recording(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: Device, budget: float) -> None:
+    def __init__(self, device: Device, budget: float, *, borrows: bool = True) -> None:
         TorchDispatchMode.__init__(self)
-        self.storages = Storages(budget)
+        self.storages = Storages(Budget(budget), borrows=borrows)
         # Why the record cannot be used.
         self.trouble: Verdict | None = None
         # Tensors that left for numpy or Python, and single values that left through `.item()`.
@@ -67,6 +71,8 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.trouble or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
+        if any(map(_wraps_tensors, types)):
+            return NotImplemented  # The subclass then works on what it wraps, and that is recorded.
         if not types and schemas.is_composite(func, self._device.spec.dispatch_key):
             with self:  # Inference mode hands composite operators over whole.
                 return func._op_dk(schemas.COMPOSITE, *args, **kwargs)
@@ -87,6 +93,11 @@ class Recording(TorchDispatchMode):
                 finish(result)
         return result
 
+    def verify(self) -> None:
+        """Before the record is used."""
+        with unobserved(), self._guarded():
+            self.storages.loans.verify()
+
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """A fault in recording must not become a failure of the test."""
@@ -95,6 +106,8 @@ class Recording(TorchDispatchMode):
                 yield
         except OverBudgetError:
             self.trouble = OUT_OF_MEMORY
+        except SpoiltLoanError:
+            self.trouble = SPOILT
         except Exception as error:
             why = f"its operators could not be recorded ({type(error).__name__}: {str(error)[:120]})"
             self.trouble = because(Reason.REPLAY_FAILED, why)
@@ -120,6 +133,8 @@ class Recording(TorchDispatchMode):
             return None
         if name == "copy" and (version := self._copied_storage(given["self"], given["src"])):
             return lambda result: self.storages.alias(result, version)
+        if name == "clone" and (borrowed := self._borrowed_whole(given)):
+            return lambda result: self.storages.alias(result, borrowed)
         return self._begin_operator(func, name, given)
 
     def _begin_operator(self, func: Any, name: str, given: dict[str, Any]) -> Callable[[Any], None]:
@@ -139,6 +154,9 @@ class Recording(TorchDispatchMode):
             return ref_to(value, None) if unread else self.storages.read(value)
 
         arguments = {key: read(key, value) for key, value in given.items()}
+        for tensor in tree_leaves([given[key] for key in written]):
+            if isinstance(tensor, torch.Tensor) and is_plain(tensor):
+                self.storages.will_change(tensor)
         kind = Kind.DATA if schemas.is_random(func, given) else Kind.COMPUTED
         if func.namespace not in ("aten", "prims") or not all(map(is_plain, tensors)) or given.get("dropout_p"):
             kind = Kind.OPAQUE
@@ -206,7 +224,18 @@ class Recording(TorchDispatchMode):
             for t in (target, source)
         )
         version = self.storages.version(source) if whole and isinstance(source, torch.Tensor) else None
-        return version if version and version.real.dtype != torch.uint8 else None
+        return version if version and version.dtype != torch.uint8 else None
+
+    def _borrowed_whole(self, given: dict[str, Any]) -> Version | None:
+        """`deepcopy` clones a parameter, and the clone is often cast and dropped at once."""
+        source = given["self"]
+        alike = is_plain(source) and given.get("memory_format") in (None, torch.preserve_format)
+        version = (
+            self.storages.read(source).version
+            if alike and fills_storage(source) and source.is_floating_point()
+            else None
+        )
+        return version if version in self.storages.loans and not source.is_neg() else None
 
     def _noting_escape(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -223,3 +252,8 @@ class Recording(TorchDispatchMode):
     def _locate(self, ref: Ref) -> None:
         if ref.version:
             caller.locate(ref.version.op)
+
+
+def _wraps_tensors(kind: type) -> bool:
+    """As quantised weights and `DTensor` do. The compiler's own stand-ins are left alone."""
+    return is_traceable_wrapper_subclass_type(kind) and not kind.__module__.startswith("torch._subclasses")

@@ -6,17 +6,16 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from tolbot.shadow.tape.budget import Budget
+from tolbot.shadow.tape.loans import Loans
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version
 
-# The copy itself, and two float64 values for each element while it is judged.
-_EXTRA_BYTES_PER_ELEMENT = 16
+# The Python objects that stand for one operator, in the record and in its analysis.
+_BYTES_PER_OPERATOR = 4000
+_WORTH_LEAVING_BLANK = 1 << 20
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Storages made before the test now running: at import, or by an earlier test into a cache.
 _older: WeakSet[torch.UntypedStorage] = WeakSet()
-
-
-class OverBudgetError(Exception):
-    pass
 
 
 def note_existing_tensors() -> None:
@@ -37,15 +36,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Storages:
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: Budget, *, borrows: bool) -> None:
         self.ops: list[Op] = []
+        self.budget, self.loans = budget, Loans(budget, allowed=borrows)
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
-        self._left = budget
 
     def close(self) -> None:
         _older.update(self._current.keys())
 
     def new_op(self, kind: Kind, name: str) -> Op:
+        self.budget.spend(_BYTES_PER_OPERATOR)
         self.ops.append(Op(len(self.ops), kind, name))
         return self.ops[-1]
 
@@ -53,6 +53,8 @@ class Storages:
         return self._current.get(tensor.untyped_storage())
 
     def alias(self, tensor: torch.Tensor, version: Version) -> None:
+        """For a second storage with the same contents."""
+        self._note_read(ref_to(flat_view(tensor), version))
         self._current[tensor.untyped_storage()] = version
 
     def source(self, tensor: torch.Tensor, kind: Kind, name: str, before: Version | None = None) -> Ref:
@@ -67,36 +69,84 @@ class Storages:
         version = self.version(tensor)
         if version is None:
             older = tensor.untyped_storage() in _older or not tensor.numel()
-            return self.source(tensor, *((Kind.DATA, "data") if older else (Kind.OPAQUE, "an unseen kernel")))
-        flat = flat_view(tensor)
-        if flat.dtype != version.real.dtype:
+            ref = self.source(tensor, *((Kind.DATA, "data") if older else (Kind.OPAQUE, "an unseen kernel")))
+        elif _held_as(tensor) != version.dtype:
             ref = self.source(tensor, Kind.OPAQUE, "a reinterpretation of bits", version)
             self.alias(tensor, version)
-            return ref
-        if not self.holds(tensor):
-            return self.source(tensor, Kind.OPAQUE, "an unseen kernel", version)
-        return ref_to(tensor, version)
+        elif not self.holds(tensor):
+            self._note_read(ref_to(flat_view(tensor), version))
+            ref = self.source(tensor, Kind.OPAQUE, "an unseen kernel", version)
+        else:
+            ref = ref_to(tensor, version)
+        self._note_read(ref)
+        return ref
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        """Whether the record has the tensor's present values."""
-        version, flat, span = self.version(tensor), flat_view(tensor), _span(tensor)
-        if version is None or (flat.dtype, len(flat)) != (version.real.dtype, len(version.real)):
+        """Whether the record has the tensor's present values. A loan is verified later, and once."""
+        version = self.version(tensor)
+        if version is None or not _fits(tensor, version):
             return False
-        return torch.equal(_bits(flat[span].cpu()), _bits(version.real[span]))
+        return self.loans.lends(version, tensor) or torch.equal(
+            _bits(tensor.cpu()), _bits(ref_to(tensor, version).real)
+        )
+
+    def will_change(self, tensor: torch.Tensor) -> None:
+        if (version := self.version(tensor)) and self.loans.lends(version, tensor):
+            self.loans.end(version)
 
     def write(self, tensor: torch.Tensor, op: Op, before: Version | None = None) -> Ref:
         version = self.version(tensor)
         if version is None or version.op is not op:
-            flat = flat_view(tensor)
-            self._left -= flat.nbytes + len(flat) * _EXTRA_BYTES_PER_ELEMENT
-            if self._left < 0:
-                raise OverBudgetError
-            version = Version(op, flat.to("cpu", copy=True), before)
-            self.alias(tensor, version)
+            small = before is not None and _fits(tensor, before) and ref_to(tensor, before).is_a_small_part
+            version = self._following(before, op) if before and small else self._whole(tensor, op, before)
+            self._current[tensor.untyped_storage()] = version
+            if small:
+                self._patch(tensor, version)
+        elif version.patches:
+            self._patch(tensor, version)
         ref = ref_to(tensor, version)
-        if not tensor.is_cpu and not torch.equal(_bits(ref.real), _bits(tensor.cpu())):
+        if not tensor.is_cpu and op.kind is not Kind.EMPTY and not torch.equal(_bits(ref.real), _bits(tensor.cpu())):
             op.kind = Kind.OPAQUE  # A device's private memory format.
         return ref
+
+    def _whole(self, tensor: torch.Tensor, op: Op, before: Version | None) -> Version:
+        flat = flat_view(tensor)
+        version = Version(op, flat.dtype, len(flat), None, before)
+        given = op.kind is Kind.DATA or (op.kind is Kind.OPAQUE and not op.kernel and not op.reads)
+        moved = op.traits.moves and bool(op.reads) and all(source in self.loans for source in op.reads)
+        if (given or moved) and self.loans.suits(flat):
+            self.loans.take(version, flat)
+        elif not (op.kind is Kind.EMPTY and flat.is_floating_point() and flat.nbytes >= _WORTH_LEAVING_BLANK):
+            self.budget.spend(flat.nbytes)
+            version.held = flat.to("cpu", copy=True)
+        return version
+
+    def _following(self, before: Version, op: Op) -> Version:
+        """A loop that fills a buffer a row at a time shares one copy of it."""
+        if before.patches and not before.pinned and before.held is not None:
+            flat, before.held = before.held, None
+        else:
+            self.budget.spend(before.length * before.dtype.itemsize)
+            flat = before.real.clone()
+        return Version.of(op, flat, before)
+
+    def _patch(self, tensor: torch.Tensor, version: Version) -> None:
+        ref = ref_to(tensor, version)
+        self.budget.spend(tensor.nbytes)
+        version.parts[ref.place] = tensor.to("cpu", copy=True)
+        version.patches.append(ref)
+        ref.view(version.real).copy_(ref.real)
+
+    def _note_read(self, ref: Ref) -> None:
+        assert ref.version
+        version = ref.version
+        version.is_read = True
+        if version.patches and not version.pinned and ref.place not in version.parts:
+            if ref.is_a_small_part:
+                version.parts[ref.place] = ref.real.clone()
+                self.budget.spend(ref.real.nbytes)
+            else:
+                version.pinned = True
 
 
 def ref_to(tensor: torch.Tensor, version: Version | None) -> Ref:
@@ -116,18 +166,19 @@ def poison(tensor: torch.Tensor) -> None:
 
 def flat_view(tensor: torch.Tensor) -> torch.Tensor:
     """Of its whole storage."""
-    dtype = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
-    storage = tensor.untyped_storage()
+    dtype, storage = _held_as(tensor), tensor.untyped_storage()
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(
         storage, 0, (storage.nbytes() // dtype.itemsize,), (1,)
     )
 
 
-def _span(tensor: torch.Tensor) -> slice:
-    start = int(tensor.storage_offset())
-    length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    parts = 2 if tensor.is_complex() else 1
-    return slice(start * parts, (start + length) * parts if tensor.numel() else 0)
+def _held_as(tensor: torch.Tensor) -> torch.dtype:
+    return tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
+
+
+def _fits(tensor: torch.Tensor, version: Version) -> bool:
+    dtype = _held_as(tensor)
+    return (dtype, tensor.untyped_storage().nbytes() // dtype.itemsize) == (version.dtype, version.length)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
