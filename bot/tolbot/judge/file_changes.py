@@ -7,7 +7,7 @@ from tolbot.judge.loosening import how_much
 from tolbot.judge.policy.drafting import ERROR_FIGURES
 from tolbot.model import patterns
 from tolbot.model.causes import Cause
-from tolbot.model.entries import Entry, Scope, Tolerance
+from tolbot.model.entries import MEASURED_ON, Entry, Scope, Tolerance
 from tolbot.model.findings import Finding, finding_id
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import figure
@@ -55,7 +55,7 @@ def _removals(
     told = {finding.previous_entry.key for finding in reported if finding.previous_entry}
     codes = {entry.key: entry.replaced for entry in removed}
     for one in checks:
-        _, governing, suspended = base.resolve(one.scope, one.check.code)
+        _, governing, suspended = base.resolve(one.scope, one.check.code, one.test.parameters)
         if old := governing or suspended:
             codes[old.key] = old.replaced or one.check.code
             told.update(() if one.entry else [old.key])
@@ -78,6 +78,8 @@ def _changed(entry: Entry, old: Entry | None, base: Tolerances, measured: bool) 
         return _finding(entry, old, old.tolerance, f"{how_much(old.tolerance, entry.tolerance)}. {why}")
     if old and (raised := _raised_evidence(entry, old)):
         return _finding(entry, old, old.tolerance, f"Its evidence hides more drift: {raised}.")
+    if old and not measured and _measured_on_loosens(entry, old):
+        return _finding(entry, old, old.tolerance, f"Its `{MEASURED_ON}` names other parameters. {_UNMEASURED}")
     if measured or (old and old.replaced == entry.replaced):
         return None
     if old and (old.replaced is None or _is_tight(old)) and entry.replaced:
@@ -122,6 +124,12 @@ def _about(
 def _is_tight(entry: Entry) -> bool:
     """A false `replaces` would suspend the entry, so it can be believed."""
     return entry.replaced is not None and not entry.tolerance.looser_than(entry.replaced)
+
+
+def _measured_on_loosens(entry: Entry, old: Entry) -> bool:
+    """A loose entry loosens by serving more parameters, and a tight one by serving fewer."""
+    more, fewer = (old, entry) if _is_tight(entry) else (entry, old)
+    return bool(fewer.measured_on) and not (more.measured_on and all(map(fewer.belongs_to, more.measured_on)))
 
 
 def _raised_evidence(entry: Entry, old: Entry) -> str | None:

@@ -2,27 +2,35 @@
 
 import math
 
+from msgspec.structs import replace
+
+from tolbot.judge.baseline import base_tolerances
 from tolbot.judge.failures import Why, cause_of
 from tolbot.judge.judged import JudgedCheck, passes_under
 from tolbot.judge.policy.offers import price
 from tolbot.judge.policy.power import too_wide
 from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.model.causes import Cause
+from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.findings import Finding
 from tolbot.model.reasons import TOO_LARGE, Reason
+from tolbot.model.results import TestResult
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import FILE_NAME, Resolution, Tolerances
+from tolbot.numerics.criteria import passes
 
 
 def loosened(
     one: JudgedCheck, before: JudgedCheck | None, base_file: Tolerances | None, settings: Settings
 ) -> Finding | None:
     """A check with no counterpart is held against what the base's file would give it."""
-    if before:
+    if before and base_file is not None and one.check.governed and _has_other_parameters(one.test, before.test):
+        old = base_file.resolve(one.scope, before.check.code, one.test.parameters)
+    elif before:
         old = Resolution(before.tolerance, before.entry)
     elif base_file is not None and one.check.governed:
-        old = base_file.resolve(one.scope, one.check.code)
+        old = base_file.resolve(one.scope, one.check.code, one.test.parameters)
     else:
         return None
     if one.check.discarded or one.tolerance == old.tolerance or not one.tolerance.looser_than(old.tolerance):
@@ -42,6 +50,29 @@ def loosened(
         finding.enough = diagnosis.proposed
     price(finding, old.tolerance, one.tolerance)
     return finding
+
+
+def widened(test: TestResult, base: TestResult | None, *, has_base: bool) -> dict[CheckKey, Tolerance]:
+    """For the runner: the checks that may pass only because of a change, each with the tolerance to diagnose it at.
+
+    That is the base's, or for an entry on a check that the base lacks, the code's.
+    """
+    if not has_base or test.outcome == "skipped":
+        return {}
+    old = {check.key: check.code for check in test.checks if check.origin == "entry"}
+    if base:
+        if _has_other_parameters(test, base):
+            base = replace(base, checks=[replace(check, tolerance=check.code) for check in base.checks])
+        old |= base_tolerances(test, base)
+    return {
+        check.key: old[check.key]
+        for check in test.checks
+        if check.passed and not check.discarded and check.key in old and not passes(check, old[check.key])
+    }
+
+
+def _has_other_parameters(test: TestResult, base: TestResult) -> bool:
+    return None not in (test.parameters, base.parameters) and test.parameters != base.parameters
 
 
 def how_much(old: Tolerance, new: Tolerance) -> str:

@@ -9,6 +9,8 @@ from tolbot.model import patterns
 
 Mode = Literal["strict", "tf32", "emulated-tf32"]
 Amount = Annotated[float, Meta(ge=0)]
+# The key of an entry's evidence that lists the parameters behind the positional ids that it was written for.
+MEASURED_ON = "measured_on"
 
 
 class Tolerance(Struct, frozen=True, omit_defaults=True):
@@ -117,6 +119,21 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def replaced(self) -> Tolerance | None:
         return Tolerance(**self.replaces) if self.replaces else None
+
+    @property
+    def measured_on(self) -> list[str] | None:
+        return (self.evidence or {}).get(MEASURED_ON)
+
+    def belongs_to(self, parameters: str | None) -> bool:
+        """`parameters` are those behind a test's positional id. Where either side names none, the id decides."""
+        return parameters is None or not self.measured_on or parameters in self.measured_on
+
+    def why_suspended(self, code: Tolerance, parameters: str | None) -> str:
+        if self.belongs_to(parameters):
+            return f"it replaces {self.replaced}, but the code now has {code}"
+        own = self.measured_on or []
+        measured = f"{own[0]} and {len(own) - 1} more" if len(own) > 1 else own[0]
+        return f"it was measured on other parameters ({measured}) than this id now names ({parameters})"
 
     @property
     def precedence(self) -> tuple[bool, int]:

@@ -16,7 +16,7 @@ _LARGEST_GROUP_TO_PAIR = 64
 
 
 class Resolution(NamedTuple):
-    """The tolerance in force. A suspended entry was written for another tolerance than the code has now."""
+    """The tolerance in force. A suspended entry was written for other parameters, or another tolerance in the code."""
 
     tolerance: Tolerance
     entry: Entry | None = None
@@ -59,8 +59,8 @@ class Tolerances:
             last = self._last = (test, found)
         return last[1]
 
-    def resolve(self, scope: Scope, code: Tolerance) -> Resolution:
-        """The tolerance for a check whose code asks for `code`."""
+    def resolve(self, scope: Scope, code: Tolerance, parameters: str | None = None) -> Resolution:
+        """The tolerance for a check whose code asks for `code`, in a test with these `parameters`."""
         rivals = [
             entry
             for entry in self.for_test(scope.test)
@@ -76,7 +76,7 @@ class Tolerances:
             if other.tolerance != best[0].tolerance:
                 raise self._tie(best[0], other, scope.test)
         for entry in best:
-            if entry.replaced is None or entry.replaced.same_as(code):
+            if entry.belongs_to(parameters) and (entry.replaced is None or entry.replaced.same_as(code)):
                 return Resolution(entry.tolerance, entry)
         return Resolution(code, suspended=best[0])
 
