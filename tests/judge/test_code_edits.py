@@ -79,6 +79,7 @@ NEIGHBOURS = {
     "a doubt": (case("test_b", b.failing("unverified", **UNDER)), ["shared"]),
     "a pass": (case("test_b", b.check(0.004, line=7, **UNDER)), ["shared"]),
     "an entry": (case("test_b", b.check(0.03, atol=0.1, replaced=b.CODE, **UNDER)), ["shared"]),
+    "a multiple": (case("test_b", b.check(leans_on=[span(TWO)])), ["shared"]),
     "far more": (case("test_b", b.failing(error=0.5, proposed=0.9, **UNDER)), ["shared", "shared"]),
     "skipped": (case("test_b", outcome="skipped"), ["not-run"]),
     "never ran": (case("test_b", outcome="missing"), ["not-run"]),

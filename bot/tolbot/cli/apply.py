@@ -1,14 +1,20 @@
 """`tolbot apply`."""
 
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tolbot.cli import options
+from tolbot.model.errors import InputError
 
 if TYPE_CHECKING:
     from tolbot.model.entries import Entry
     from tolbot.model.findings import Report
+    from tolbot.model.results import Results
+    from tolbot.model.tolerances import Tolerances
 
 
 def apply(
@@ -17,39 +23,133 @@ def apply(
         list[str] | None, typer.Option(metavar="ID", help="Write only this finding's offer. Repeat for each.")
     ] = None,
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why the tolerance is right.")] = None,
+    in_code: Annotated[
+        bool, typer.Option("--in-code", help="Change the numbers in test code, in place of entries.")
+    ] = False,
+    base: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="RESULTS", help="Results from before a rename: entries move too. Repeat for each file."),
+    ] = None,
     tolerances: options.TolerancesOption = None,
 ) -> None:
-    """Write suggestions into tolerances.json. A candidate needs --only and --reason."""
+    """Write suggestions into tolerances.json, or into test code. A candidate needs --only and --reason."""
     from tolbot.judge.choosing import choose, entries_for
     from tolbot.judge.judging import judge
-    from tolbot.model.tolerances import Tolerances
     from tolbot.model.tolerances_file import update_tolerances
 
-    runs = options.load_runs(results)
+    if in_code and reason is not None:
+        raise InputError("--in-code writes only what diagnosis vouches for, and records no reason. Leave out --reason.")
+    runs, bases = options.load_runs(results), options.load_runs(base or ())
     project = options.find_project(tolerances, runs, must_exist=False)
+    # Results name files from pytest's root folder, which holds the project's own tolerances.json.
+    root = (options.find_project(None, runs) if tolerances and (in_code or base) else project).tolerances.parent
     lines: list[str] = []
 
     # Judged under the file's lock, so that what another `apply` has just written counts.
-    def change(old: Tolerances) -> Tolerances:
-        report = judge(runs, old, settings=project.settings, alone=True)
+    def change(old: "Tolerances") -> "Tolerances":
+        moved = _move(old, runs, bases, root, lines) if bases else old
+        report = judge(runs, moved, settings=project.settings, alone=True)
+        if in_code:
+            lines.extend(_edit(report, only or (), runs, root))
+            return moved
         entries = entries_for(choose(report, only or (), reason), reason)
-        new = old.changed(put=entries)
+        new = moved.changed(put=entries)
         after = judge(runs, new, settings=project.settings, alone=True) if entries else report
-        lines.extend(_summary(entries, after, str(project.tolerances)))
+        lines.extend(_summary(entries, after, str(project.tolerances), unchanged=moved is old))
         return new
 
     update_tolerances(project.tolerances, change)
     options.say(lines)
 
 
-def _summary(entries: "list[Entry]", after: "Report", path: str) -> list[str]:
+def _move(
+    old: "Tolerances", runs: "Sequence[Results]", bases: "Sequence[Results]", root: Path, lines: list[str]
+) -> "Tolerances":
+    from tolbot.judge import coverage
+    from tolbot.judge.failures import cause_of
+    from tolbot.judge.judged import JudgedTest, judge_tests
+    from tolbot.judge.moves import after_moves, find_moves
     from tolbot.report.wording import plural
 
-    lines = [" ".join(filter(None, (entry.test, entry.check))) + f": {entry.tolerance}" for entry in entries]
-    written = plural(len(entries), "entry", "entries")
-    lines.append(f"Wrote {written} to {path}." if entries else f"There is no suggestion to write; {path} is unchanged.")
+    own, theirs = coverage.by_target(runs), coverage.by_target(bases)
+    if own.keys().isdisjoint(theirs):
+        raise InputError(f"--base: has results of {', '.join(theirs)}, not of {', '.join(own)}. Give the same target.")
+    alike = {
+        target
+        for target in own.keys() & theirs.keys()
+        if coverage.is_whole(own[target]) and _arguments(own[target]) in ({()}, _arguments(theirs[target]))
+    }
+
+    def is_gone(judged: JudgedTest) -> bool:
+        return judged.key[0] in alike or not os.path.exists(root / judged.test.id.partition("::")[0])
+
+    moves = find_moves(old, judge_tests(runs, None), judge_tests(bases, None), is_gone)
+    new, made = after_moves(old, moves)
+    done = set(map(id, made))
+    for move in moves:
+        way = f"{_name(move.old)} to {_name(move.new)}"
+        if id(move) in done:
+            lines.append(f"{'Copied' if move.stays else 'Moved'} {way}")
+        elif move.fault:
+            lines.append(f"Did not move {way}: it would cover a failure whose cause is {cause_of(move.fault).cause}.")
+        elif not move.stays:
+            lines.append(f"Did not move {way}: an entry is there already. `tolbot audit --write` removes the old one.")
+    lines.append(f"Moved {plural(len(made), 'entry', 'entries')}." if made else "No entry was moved.")
+    if not alike:
+        lines.append(
+            "The runs are partial or differ in pytest's arguments, so only tests of deleted files count as gone."
+        )
+    return new if made else old
+
+
+def _arguments(runs: "Sequence[Results]") -> set[tuple[str, ...]]:
+    return {tuple(results.run.args) for results in runs}
+
+
+def _edit(report: "Report", only: Sequence[str], runs: "Sequence[Results]", root: Path) -> Iterator[str]:
+    from tolbot.judge.code_edits import Obstacle, edit_code
+    from tolbot.judge.python_source import MAX_BYTES
+    from tolbot.model import files
+    from tolbot.report.wording import plural
+
+    def read(file: str) -> bytes | None:
+        path = root.resolve() / file
+        is_plain = os.path.isfile(path) and os.path.realpath(path) == str(path)
+        return files.read_bytes(path, MAX_BYTES) if is_plain else None
+
+    if unknown := sorted(set(only) - {finding.id for finding in report.findings}):
+        raise InputError(f"no finding has the ID {unknown[0][:40]!r}. `tolbot check` lists those that are still open.")
+    chosen = [f for f in report.findings if (f.id in only if only else f.suggestion or f.edit)]
+    edits = edit_code(chosen, runs, read)
+    if stale := next((item for item in edits.left if item.obstacle is Obstacle.MOVED_ON), None):
+        raise InputError(stale.message)
+    for file, data in edits.files.items():
+        files.write_atomically(root / file, data)
+    yield from (f"{edit.file}:{edit.line}: {edit.old} is now {edit.new}" for edit, _ in edits.made)
+    yield from (f"Left alone: {left.finding.test} {left.finding.check}. {left.message}" for left in edits.left)
+    count = f"{plural(len(edits.made), 'number')} in {plural(len(edits.files), 'file')}"
+    yield f"Changed {count}." if edits.made else "No number was changed."
+    settled = {finding.id for made in edits.made for finding in made.findings}
+    if left := [finding for finding in report.findings if finding.blocking and finding.id not in settled]:
+        yield f"Still open: {plural(len(left), 'finding')}. `tolbot run` lists them."
+
+
+def _name(entry: "Entry") -> str:
+    return " ".join(filter(None, (entry.test, entry.check)))
+
+
+def _summary(entries: "list[Entry]", after: "Report", path: str, *, unchanged: bool) -> list[str]:
+    from tolbot.report.wording import plural
+
+    lines = [f"{_name(entry)}: {entry.tolerance}" for entry in entries]
+    if entries:
+        lines.append(f"Wrote {plural(len(entries), 'entry', 'entries')} to {path}.")
+    else:
+        lines.append(f"There is no suggestion to write{f'; {path} is unchanged' if unchanged else ''}.")
     if left := [finding for finding in after.findings if finding.blocking]:
         lines.append(f"Still open: {plural(len(left), 'finding')}. See `tolbot check`.")
+    if any(finding.edit for finding in left):
+        lines.append("No entry reaches a bound written by hand. --in-code changes its number.")
     if any(finding.candidate for finding in left):
         lines.append("A candidate is written only with --only ID and --reason TEXT.")
     return lines

@@ -110,6 +110,7 @@ class _Editor:
         self._sources: dict[str, PythonSource | str] = {}
         self._named: dict[object, list[JudgedCheck]] = defaultdict(list)
         self._under: dict[SourceSpan, list[tuple[JudgedCheck, str]]] = defaultdict(list)
+        self._leaning: dict[SourceSpan, JudgedCheck] = {}
         tests = judge_tests(runs, None)
         for judged in tests:
             for one in judged.checks:
@@ -117,6 +118,7 @@ class _Editor:
                 for component in one.check.code.fields():
                     if number := one.check.numbers.get(component):
                         self._under[number].append((one, component))
+                self._leaning.update(dict.fromkeys(one.check.leans_on, one))
         self._unseen = UnseenTests(runs, tests, self._readable)
 
     def wish(self, finding: Finding) -> _Wish:
@@ -157,29 +159,32 @@ class _Editor:
         return files, lost
 
     def _guard_checks(self, number: SourceSpan, value: float, group: Sequence[_Wish]) -> None:
+        if other := self._leaning.get(number):
+            raise _shared(number, "goes into the tolerance of", other)
         wishes = {id(wish.one): wish for wish in group}
-        assertions = {_assertion(wish.one) for wish in group}
+        peers = {_assertion(wish.one): wish for wish in group}
         for one, component in self._under[number]:
             wish, check = wishes.get(id(one)), one.check
             new = Tolerance(**check.code.fields() | {component: value})
             if wish and component not in wish.texts:
                 why = f"sets the {component} of"
+            elif wish and wish.finding.edit:
+                why = "" if value == float(wish.texts[component]) else "would get another value for"
             elif wish:
-                weak = not wish.finding.edit and check.diagnosis and lost_power(check, check.diagnosis, new)
+                weak = check.diagnosis and lost_power(check, check.diagnosis, new)
                 why = "would be too wide for" if weak or value > OVERSIZED * float(wish.texts[component]) else ""
-            elif _assertion(one) in assertions and _is_as_rough(one, component, new):
+            elif (peer := peers.get(_assertion(one))) and _is_as_rough(one, component, peer, new):
                 why = ""
             else:
                 why = "governs a check for which nothing vouches:"
             if why:
-                where = f"{check.name} in {one.test.id} on {one.results.run.target}"
-                raise _BlockedError(Obstacle.SHARED, f"{_place(number)} also {why} {where}. {_OWN_NUMBER}")
+                raise _shared(number, why, one)
 
     def _guard_source(self, number: SourceSpan) -> None:
         source = self._source(number.file)
         node = source.number_at(number)
         assert node, "`wish` has found it"
-        checks = [one.check for one, _ in self._under[number] if one.check.file == number.file or one.check.limit]
+        checks = [one.check for one, _ in self._under[number] if (one.check.limit or one.check).file == number.file]
         if line := stray_use(source, node, checks):
             raise _BlockedError(Obstacle.SHARED, f"{_place(number)} is also used on line {line}. {_OWN_NUMBER}")
         if unseen := self._unseen.first(number.file, source, node):
@@ -229,13 +234,20 @@ def _assertion(one: JudgedCheck) -> object:
     return one.check.file, one.check.line, one.check.name, one.check.dtype
 
 
-def _is_as_rough(one: JudgedCheck, component: str, new: Tolerance) -> bool:
+def _is_as_rough(one: JudgedCheck, component: str, peer: _Wish, new: Tolerance) -> bool:
     """Whether a check passes with so much error that the new value suits it too, as with a slightly smaller input."""
     check, stats = one.check, one.check.stats
     if not (check.passed and one.asserted and check.origin == "code" and stats) or check.diagnosis:
         return False
+    if peer.finding.edit and (diagnosis := peer.one.check.diagnosis) and diagnosis.proposed:
+        new = diagnosis.proposed  # A floor is not spelt in the unit of its error.
     error = float(stats.max_rel) if component == "rtol" else criterion_of(check).error(stats) or 0.0
     return new.fields()[component] <= OVERSIZED * error and not too_wide(stats, check.code, new)
+
+
+def _shared(number: SourceSpan, how: str, one: JudgedCheck) -> _BlockedError:
+    where = f"{one.check.name} in {one.test.id} on {one.results.run.target}"
+    return _BlockedError(Obstacle.SHARED, f"{_place(number)} also {how} {where}. {_OWN_NUMBER}")
 
 
 def _place(number: SourceSpan) -> str:
