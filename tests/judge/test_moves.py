@@ -155,6 +155,11 @@ def test_handing_an_entry_to_other_parameters_is_a_loosening(now, device):
     assert len(loosenings([on(0, HALF, device=device)], base, [on(0, *now, device=device)], head)) == 1
 
 
+def test_results_without_parameters_still_pair_by_id():
+    head = [b.case(b.failing(), id="u.py::test_a[dtype0-3]", parameters=HALF)]
+    assert moved([on(0)], [at(0, None, covered())], head) == [entry(head[0].id)]
+
+
 def test_what_the_runner_diagnoses():
     test, key = at(0, HALF, covered()), covered().key
     assert widened(test, None, has_base=True) == {key: b.CODE}

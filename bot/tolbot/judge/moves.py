@@ -1,5 +1,6 @@
 """Where entries belong once their file has moved, or their test, operand or parameter has another name."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -54,7 +55,7 @@ def find_moves(
     for test in {judged.test.id: judged.test for judged in base}.values():
         for entry in tolerances.for_test(test.id):
             served[entry.key] += [test] * entry.belongs_to(test.parameters)
-    ids = {judged.test.id for judged in tests}
+    ids = sorted({judged.test.id for judged in tests})
     return [move for entry in tolerances for move in _moves(entry, served[entry.key], heirs, ids)]
 
 
@@ -127,12 +128,12 @@ def _is_new_fault(one: JudgedCheck, before: JudgedCheck | None) -> bool:
     return not now or not then or now.rmse > SAME_ERROR * then.rmse
 
 
-def _moves(entry: Entry, served: Sequence[TestResult], heirs: dict[str, _Heir], ids: set[str]) -> Iterator[Move]:
+def _moves(entry: Entry, served: Sequence[TestResult], heirs: dict[str, _Heir], ids: list[str]) -> Iterator[Move]:
     own = [heirs[test.id] for test in served if test.id in heirs]
     rightful = {heirs[test.id].now.id if test.id in heirs else test.id for test in served}
     # A pattern moves as a pattern only if it then reaches no stranger.
     moved = {heir.before.id: _test_pattern(entry.test, heir) for heir in own}
-    wide = {p for p in {*moved.values()} - {entry.test} if any(patterns.matches(p, i) for i in ids - rightful)}
+    wide = {p for p in {*moved.values()} - {entry.test} if not rightful.issuperset(_matching(p, ids))}
     places: dict[tuple[str, str | None], list[_Heir]] = defaultdict(list)
     for heir in own:
         test = moved[heir.before.id]
@@ -145,6 +146,16 @@ def _moves(entry: Entry, served: Sequence[TestResult], heirs: dict[str, _Heir], 
         now, before = group[0].now, group[0].before
         shifted = now.parameters if now.id != before.id and function(now) == function(before) else None
         yield Move(entry, new, stays, shifted, None if entry.waive else fault)
+
+
+def _matching(pattern: str, ids: list[str]) -> Iterator[str]:
+    """`ids` are sorted."""
+    start = patterns.pieces(pattern)[0]
+    for index in range(bisect_left(ids, start), len(ids)):
+        if not ids[index].startswith(start):
+            return
+        if patterns.matches(pattern, ids[index]):
+            yield ids[index]
 
 
 def _test_pattern(pattern: str, heir: _Heir) -> str:

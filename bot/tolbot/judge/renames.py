@@ -58,6 +58,7 @@ def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Seque
         gone,
         [
             lambda judged: (name(judged), _checks(judged)),
+            lambda judged: (judged.test.id.rpartition("::")[2], _checks(judged)),
             lambda judged: (name(judged), _unnamed_checks(judged)),
             lambda judged: (place(judged), _checks(judged)) if judged.checks else id(judged),
             lambda judged: (function(judged.test), _checks(judged)),
