@@ -48,6 +48,7 @@ class WatchedTest:
     # Replays only: tolerances to use in place of those in force, and whether a failing check lets the test go on.
     overrides: Mapping[CheckKey, Tolerance] = field(default_factory=dict)
     go_on: bool = False
+    parameters: str | None = None
     allocations: int = 0
     # What the test helpers report.
     metrics: list[Metric] = field(default_factory=list)
@@ -126,7 +127,7 @@ class Watcher:
         elif governed and self.tolerances.for_test(test.id):
             scope = Scope(test.id, name, dtype, device, self._chip_of(device), mode)
             try:
-                outcome.resolution = self.tolerances.resolve(scope, comparison.code)
+                outcome.resolution = self.tolerances.resolve(scope, comparison.code, test.parameters)
             except TolbotError as error:
                 self.error = error
         return outcome

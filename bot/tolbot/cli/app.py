@@ -13,6 +13,7 @@ from tolbot.cli.audit import audit
 from tolbot.cli.check import check
 from tolbot.cli.doctor import doctor
 from tolbot.cli.init import init
+from tolbot.cli.merge import merge
 from tolbot.cli.run import run
 from tolbot.cli.triage import triage
 from tolbot.model.errors import TolbotError
@@ -21,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(run)
 app.command()(check)
 app.command()(apply)
+app.command()(merge)
 app.command()(audit)
 app.command()(triage)
 app.command()(init)

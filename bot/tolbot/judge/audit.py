@@ -139,7 +139,7 @@ class _Entries:
         for one in checks:
             rest = [e for e in self._tolerances.for_test(one.test.id) if e is not entry and e.key not in self._removed]
             try:
-                heir = Tolerances(rest).resolve(one.scope, one.check.code) if rest else Resolution(one.check.code)
+                heir = Tolerances(rest).resolve(one.scope, one.check.code, one.test.parameters)
             except InputError:  # The entry settles a tie between two others.
                 return None
             if not slack.no_wider(heir.tolerance, one.tolerance, one.check.stats):
@@ -158,6 +158,8 @@ class _Entries:
 
 
 def _why_stale(checks: Sequence[JudgedCheck], heirs: Sequence[Resolution]) -> str:
+    if all(one.suspended and not one.suspended.belongs_to(one.test.parameters) for one in checks):
+        return f"The entry is suspended, since its id now names {checks[0].test.parameters}. Remove it."
     if all(one.suspended for one in checks):
         return f"The entry is suspended, since the code now has {checks[0].check.code}. Remove it."
     instead = "another entry" if any(heir.entry for heir in heirs) else "the code's own tolerance"

@@ -97,7 +97,7 @@ def _failing(one: JudgedCheck) -> Finding:
     if diagnosis and one.passes is not False:
         message += f" It passes on this input, but fails on {diagnosis.failing_inputs} of the others tried."
     if entry := one.suspended:
-        message += f" Its entry is suspended: it replaces {entry.replaced}, but the code now has {one.check.code}."
+        message += f" Its entry is suspended: {entry.why_suspended(one.check.code, one.test.parameters)}."
     return one.finding(cause, message, reasons=reasons)
 
 

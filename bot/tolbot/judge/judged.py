@@ -170,7 +170,7 @@ class _Judging:
             if tolerances is not None and check.governed:
                 tolerance = check.code
                 if resolve:
-                    tolerance, entry, suspended = resolve(results.scope(test, check), tolerance)
+                    tolerance, entry, suspended = resolve(results.scope(test, check), tolerance, test.parameters)
             passes = check.passed if tolerance == check.tolerance else passes_under(check, tolerance)
             checks.append(JudgedCheck(results, test, check, tolerance, entry, suspended, passes))
         return JudgedTest(results, test, checks)

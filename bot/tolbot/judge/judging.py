@@ -9,12 +9,14 @@ from tolbot.judge.elsewhere import add_passing_targets
 from tolbot.judge.failures import Found
 from tolbot.judge.file_changes import file_loosenings
 from tolbot.judge.judged import JudgedTest, judge_both
+from tolbot.judge.moves import find_moves, followed
 from tolbot.judge.pasted import pasted_entries
 from tolbot.judge.policy.granting import grant
-from tolbot.judge.renames import loosened_by_renaming
+from tolbot.judge.renames import loosened_by_renaming, namesakes
 from tolbot.judge.summary import about_entry, summarise
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding, Report
+from tolbot.model.patterns import is_pattern
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
 from tolbot.model.setting_values import Settings, implied_by
@@ -41,8 +43,12 @@ def judge(
     """
     tests, base_tests = judge_both(runs, tolerances, base or (), base_tolerances)
     baseline = {judged.key: judged for judged in base_tests}
-    found = [item for test in tests for item in compare(test, baseline.get(test.key), base_tolerances, settings)]
     whole = {target for target, own in coverage.by_target(runs).items() if coverage.is_whole(own)}
+    if base_tolerances and base_tolerances.entries != tolerances.entries:
+        moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in whole)
+        base_tolerances = followed(base_tolerances, tolerances, moves)
+    same = namesakes(tests, base_tests)
+    found = [item for test in tests for item in compare(test, same.get(test.key), base_tolerances, settings)]
     if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
         found += _lost_tests(tests, baseline, whole, found, settings)
     expected = set(targets or (results.run.target for results in base or ()))
@@ -72,9 +78,10 @@ def judge(
 def _suspended_entries(tests: Sequence[JudgedTest]) -> Iterator[Finding]:
     reached = {one.suspended.key: one for judged in tests for one in judged.checks if one.suspended}
     for one in reached.values():
-        if entry := one.suspended:
-            why = f"it replaces {entry.replaced}, but the code now has {one.check.code}"
-            yield about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or update `replaces`.")
+        if (entry := one.suspended) and (entry.belongs_to(one.test.parameters) or not is_pattern(entry.test)):
+            why = entry.why_suspended(one.check.code, one.test.parameters)
+            way = "update `replaces`" if entry.belongs_to(one.test.parameters) else "move it with `tolbot apply --base`"
+            yield about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or {way}.")
 
 
 def _lost_tests(
@@ -90,7 +97,7 @@ def _lost_tests(
     lost = [Found(finding, judged) for judged in absent if (finding := lost_test(judged))]
     new = [judged for judged in tests if judged.key not in baseline] if lost else []
     known = {item.finding.id for item in found}
-    renamed = loosened_by_renaming(new, [item.test for item in lost], settings)
+    renamed = loosened_by_renaming(new, [item.test for item in lost], [t for t in tests if t.key in baseline], settings)
     return lost + [item for item in renamed if item.finding.id not in known]
 
 

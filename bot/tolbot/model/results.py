@@ -50,6 +50,8 @@ class TestResult(Struct, kw_only=True, omit_defaults=True):
     id: str
     # An expected failure counts as skipped. `missing` was collected but never ran.
     outcome: Literal["passed", "failed", "skipped", "missing"]
+    # What a positional id, such as `[dtype0]`, stands for.
+    parameters: str | None = None
     line: Count | None = None
     seconds: Amount = 0.0
     checks: list[Check] = []

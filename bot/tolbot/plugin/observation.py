@@ -49,6 +49,7 @@ class Observation:
         return TestResult(
             id=self.id,
             outcome=self.outcome,
+            parameters=self.watched.parameters if self.watched else None,
             line=line,
             seconds=round(max(sum(self.seconds.values()), 0.0), 5),
             checks=checks,

@@ -15,6 +15,7 @@ from tolbot.devices.base import Device
 from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
+from tolbot.plugin.parameters import parameters_of
 
 
 class WatchPlugin:
@@ -30,13 +31,21 @@ class WatchPlugin:
         self.on_error: list[Callable[[TolbotError], None]] = []
         self._recording = recording
         self._remarks: dict[str, None] = {}
+        self._parameters: dict[str, str] = {}
         config.add_cleanup(hooks.install(self.watcher, settings.comparators, recording=recording).close)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        has_entries = self.watcher.tolerances.for_test
+        self._parameters = parameters_of(item for item in session.items if self._recording or has_entries(item.nodeid))
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self.watcher.locator.origins.add_test_file(str(item.path))
         self._remarks.clear()
         test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._remark])
+        test.parameters = self._parameters.get(test.id)
         for listener in self.on_test:
             listener(test)
         if self._recording or self.watcher.tolerances.for_test(test.id):
@@ -68,6 +77,9 @@ class WatchPlugin:
             return
         if entry:
             self._remarks[f"{outcome.name}: {FILE_NAME} sets {tolerance} in place of {outcome.comparison.code}."] = None
+        elif suspended and (test := self.watcher.test) and not suspended.belongs_to(test.parameters):
+            why = suspended.why_suspended(tolerance, test.parameters)
+            self._remarks[f"{outcome.name}: its entry in {FILE_NAME} is suspended: {why}."] = None
         elif suspended:
             self._remarks[
                 f"{outcome.name}: its entry in {FILE_NAME} is suspended. It replaced {suspended.replaced}, "

@@ -8,12 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tolbot.judge.baseline import base_tolerances
-from tolbot.model.checks import CheckKey
-from tolbot.model.entries import Tolerance
-from tolbot.model.results import Results, TestResult
+from tolbot.judge.loosening import widened
+from tolbot.model.results import Results
 from tolbot.model.settings import Settings
-from tolbot.numerics.criteria import passes
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
 from tolbot.run.investigation import Investigation, Steps
@@ -27,23 +24,14 @@ def diagnose(results: Results, base: Sequence[Results], job: Job, settings: Sett
     """Puts a diagnosis on each check that fails, or that passes only because its tolerance was widened."""
     before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
     cases = []
-    for test in results.tests:
-        bumped = _bumped(test, before.get(test.id))
+    for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
+        bumped = widened(test, before.get(test.id), has_base=bool(before))
         if not test.unrepeatable and (bumped or (test.failure and test.failure.kind == "check")):
             cases.append(Investigation(test, bumped))
     if cases:
         with progress("Diagnosing") as update:
             job = replace(job, shard=(1, 1), only=[case.test.id for case in cases])
             _Driver(job, settings, scratch, lambda done: update(done, len(cases), "")).run(cases)
-
-
-def _bumped(test: TestResult, base: TestResult | None) -> dict[CheckKey, Tolerance]:
-    old = base_tolerances(test, base) if base and test.outcome != "skipped" else {}
-    return {
-        check.key: old[check.key]
-        for check in test.checks
-        if check.passed and not check.discarded and check.key in old and not passes(check, old[check.key])
-    }
 
 
 class _Driver:

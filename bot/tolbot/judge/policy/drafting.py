@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tolbot.judge.judged import JudgedCheck
-from tolbot.model.entries import Entry, Tolerance
+from tolbot.model.entries import MEASURED_ON, Entry, Tolerance
 from tolbot.numerics.criteria import criterion_of
 
 # The figures of an entry's evidence that drift is measured against.
@@ -14,7 +14,8 @@ ERROR_FIGURES = ("max_abs", "rmse", "ratio")
 
 
 def entry_for(one: JudgedCheck, tolerance: Tolerance, reason: str) -> Entry:
-    entry = Entry.of(one.scope.narrowest(), tolerance, reason=reason, replaces=one.check.code, evidence=evidence(one))
+    proof = evidence(one) | ({MEASURED_ON: [one.test.parameters]} if one.test.parameters else {})
+    entry = Entry.of(one.scope.narrowest(), tolerance, reason=reason, replaces=one.check.code, evidence=proof)
     rival = one.entry or one.suspended
     if rival and rival.key != entry.key and rival.precedence >= entry.precedence:
         return replace(entry, chip=one.scope.chip)
@@ -48,4 +49,6 @@ def widest(entries: Sequence[Entry]) -> Entry:
     proofs = [entry.evidence or {} for entry in entries]
     worst = dict(max(proofs, key=lambda proof: proof.get("max_abs", 0)))
     worst |= {name: max(proof.get(name, 0) for proof in proofs) for name in ERROR_FIGURES if name in worst}
+    if measured_on := sorted({parameters for entry in entries for parameters in entry.measured_on or ()}):
+        worst[MEASURED_ON] = measured_on
     return replace(entries[0], **limits, evidence=worst or None)
