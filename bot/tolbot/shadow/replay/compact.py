@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tolbot.shadow.tape.kernels.kernel import TracedKernel
-from tolbot.shadow.tape.ops import Op, Ref, Version, refs_in
+from tolbot.shadow.tape.ops import Op, Ref, Version, each, refs_in
 
 
 def compact(op: Op) -> Op:
@@ -15,16 +15,14 @@ def compact(op: Op) -> Op:
         return op
     known: dict[Ref, Ref] = {}
 
-    def cut(value: Any) -> Any:
-        if isinstance(value, list):
-            return [cut(item) for item in value]
+    def cut(_: str, value: Any) -> Any:
         if isinstance(value, Ref) and value.is_a_small_part and value.version:
             earlier = value.version.before if value.version.op is op else None
             before = earlier and _alone(replace(value, version=earlier), None).version
             return known.setdefault(value, _alone(value, before))
         return value
 
-    arguments = {name: cut(value) for name, value in op.arguments.items()}
+    arguments = each(cut, op.arguments)
     return replace(op, arguments=arguments, written=[known.get(ref, ref) for ref in op.written])
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tolbot.devices.tf32 import truncate
 from tolbot.shadow.tape.kernels.trace import Inside
-from tolbot.shadow.tape.ops import Op, Ref, Version
+from tolbot.shadow.tape.ops import Op, Ref, Version, each
 from tolbot.tensors.dtypes import wide, widened
 
 Buffers = dict[Version, torch.Tensor]
@@ -40,8 +40,6 @@ def execute(
             made[version] = value_of(before) if before in spent else value_of(before).clone()
 
     def build(name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [build(name, item) for item in value]
         if type(value) is float:
             return numbers.get(value, value)
         if not isinstance(value, Ref):
@@ -55,7 +53,7 @@ def execute(
         return tensor.item() if value.number else tensor
 
     assert op.kernel
-    results = op.kernel.in_float64({name: build(name, value) for name, value in op.arguments.items()}, inside)
+    results = op.kernel.in_float64(each(build, op.arguments), inside)
     for index, ref in enumerate(op.returned):
         if ref and ref.version:
             _store(made, ref, ref.version, results[index] if index < len(results) else None)

@@ -1,7 +1,7 @@
 """The record of a test's operators. Every write makes a new version of a storage, so the record never changes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import CodeType
@@ -153,6 +153,18 @@ class Op:
     @property
     def inputs(self) -> list[Ref]:
         return [ref for ref in refs_in(self.arguments.values()) if ref.version]
+
+
+def each(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies a function to each argument's name and value, or to each item of a list.
+
+    A closure that called itself for this would keep its tensors until the next garbage collection.
+    """
+    return {name: _each(function, name, value) for name, value in arguments.items()}
+
+
+def _each(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
+    return [_each(function, name, item) for item in value] if isinstance(value, list | tuple) else function(name, value)
 
 
 def refs_in(values: Iterable[Any]) -> Iterator[Ref]:

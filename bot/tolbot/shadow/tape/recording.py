@@ -17,7 +17,7 @@ from tolbot.shadow.tape import caller, compiled, schemas
 from tolbot.shadow.tape.budget import Budget, OverBudgetError
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.loans import SpoiltLoanError
-from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, refs_in
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, refs_in
 from tolbot.shadow.tape.programs import Programs
 from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain, poison, ref_to
 from tolbot.shadow.tape.triton import launches
@@ -143,8 +143,6 @@ class Recording(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves(list(given.values())) if isinstance(leaf, torch.Tensor)]
 
         def read(key: str, value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [read(key, item) for item in value]
             if type(value) is float and value in self.numbers and float(f"{value:.3g}") != value:
                 return replace(self.numbers[value], number=True)
             if not isinstance(value, torch.Tensor) or not is_plain(value):
@@ -153,7 +151,7 @@ class Recording(TorchDispatchMode):
             unread = (overwritten and fills_storage(value)) or (key == "self" and name in schemas.SHAPE_ONLY)
             return ref_to(value, None) if unread else self.storages.read(value)
 
-        arguments = {key: read(key, value) for key, value in given.items()}
+        arguments = each(read, given)
         for tensor in tree_leaves([given[key] for key in written]):
             if isinstance(tensor, torch.Tensor) and is_plain(tensor):
                 self.storages.will_change(tensor)

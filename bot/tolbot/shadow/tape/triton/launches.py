@@ -161,7 +161,8 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
     arguments = {name: plain(value) for name, value in bound.arguments.items()}
     size = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
     interpreted = type(kernel).__name__ == "InterpretedFunction"
-    return Call(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), list(storages.values())
+    flats = [storages.pop(key) for key in list(storages)]  # `plain` calls itself, so it outlives this call.
+    return Call(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), flats
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
