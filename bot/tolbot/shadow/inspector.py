@@ -61,7 +61,7 @@ class Inspector:
         if passed or (self._wanted is not None and outcome.key not in self._wanted):
             return
         self._overshoot = _overshoot(outcome)
-        self._recording.verify()
+        self._recording.settle()
         outcome = differences.unfold(outcome, self._recording, self._origins)
         verdict = self._verdict(outcome, true_operands)
         if outcome.comparison.bound and verdict.cause.is_rounding:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +20,8 @@ from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.loans import SpoiltLoanError
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, refs_in
 from tolbot.shadow.tape.programs import Programs
+from tolbot.shadow.tape.ranks import calls
+from tolbot.shadow.tape.ranks.exchange import Exchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain, poison, ref_to
 from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.dtypes import typed_precision
@@ -33,7 +36,8 @@ SPOILT = because(Reason.REPLAY_FAILED, "a kernel changed data that the record ha
 class Recording(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: Device, budget: float, *, borrows: bool = True) -> None:
+    def __init__(self, device: Device, budget: float, *, borrows: bool = True, ranks: Path | None = None) -> None:
+        """`ranks` is the folder that the test's child processes share, if this is one."""
         TorchDispatchMode.__init__(self)
         self.storages = Storages(Budget(budget), borrows=borrows)
         # Why the record cannot be used.
@@ -42,7 +46,11 @@ class Recording(TorchDispatchMode):
         self.escaped: list[Ref] = []
         self.arrays: list[tuple[Any, Ref]] = []
         self.numbers: dict[float | complex, Ref] = {}
+        # What the test loads from then on may be a result of theirs.
+        self.has_children = False
         self._device = device
+        self._exchange = ranks and Exchange(self.storages, ranks)
+        self._calls = self._exchange and calls.Calls(self.storages, self._exchange)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -93,10 +101,12 @@ class Recording(TorchDispatchMode):
                 finish(result)
         return result
 
-    def verify(self) -> None:
+    def settle(self) -> None:
         """Before the record is used."""
         with unobserved(), self._guarded():
             self.storages.loans.verify()
+            if self._exchange:
+                self._exchange.join()
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -121,6 +131,10 @@ class Recording(TorchDispatchMode):
     def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
         """Reads the inputs. Returns what to do with the result."""
         name = schemas.base_name(func)
+        if self._calls and func.namespace in calls.NAMESPACES:
+            return self._calls.begin(func, given)
+        if self._calls and name == "copy" and self._calls.delivers_again(given["self"], given["src"]):
+            return None
         if name in schemas.EMPTY:
             return self._note_empty
         if name in ("lift_fresh", "set"):
@@ -205,6 +219,9 @@ class Recording(TorchDispatchMode):
     def _note_new_data(self, name: str, tensor: torch.Tensor) -> None:
         """`torch.tensor` and `from_numpy` announce their result with `lift_fresh`, and `torch.load` with `set_`."""
         if not is_plain(tensor) or self.storages.version(tensor):
+            return
+        if name == "set" and self.has_children:
+            self._locate(self.storages.source(tensor, Kind.OPAQUE, "another process"))
             return
         from_numpy = not tensor.untyped_storage().resizable() or bool(self.escaped and caller.is_given_a_variable())
         opaque = name == "lift_fresh" and from_numpy and typed_precision(tensor) is None

@@ -1,0 +1,47 @@
+"""A collective, as one rank sees it: a function of what every rank gave."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from tolbot.shadow.tape.kernels.kernel import Traits
+from tolbot.shadow.tape.kernels.trace import Inside
+from tolbot.shadow.tape.ops import Op, Ref
+
+Way = Literal["reduce", "reduce_scatter", "gather", "broadcast", "scatter", "exchange"]
+REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "product": torch.prod, "max": torch.amax, "min": torch.amin}
+
+
+@dataclass
+class Collective:
+    name: str
+    way: Way
+    # The same on every rank that takes part.
+    call: tuple[object, ...]
+    # Its place in the group, the group's size, and the places of those whose values it receives.
+    place: int
+    size: int
+    senders: Sequence[int]
+    reduction: str | None
+    trace = caveat = None
+
+    def __post_init__(self) -> None:
+        # A sum is rounded at each rank that it passes.
+        self.traits = Traits(rounds_inside=True) if self.reduction else Traits(moves=True)
+
+    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+        given = [torch.cat([tensor.reshape(-1) for tensor in tensors]) for tensors in arguments["given"]]
+        if self.reduction:
+            given = [REDUCTIONS[self.reduction](torch.stack(given), 0)]  # type: ignore[operator]
+        if self.way in ("reduce_scatter", "scatter", "exchange"):
+            given = [flat.view(self.size, -1)[self.place] for flat in given]
+        results = arguments["results"]
+        for result, values in zip(results, torch.cat(given).split([r.numel() for r in results]), strict=True):
+            result.copy_(values.view(result.shape))
+        return ()
+
+    def inner_ulps(self, op: Op, output: Ref) -> float:
+        return math.sqrt(self.size)

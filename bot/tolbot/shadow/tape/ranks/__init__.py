@@ -1,0 +1,1 @@
+"""Follows collectives into the records of the other ranks."""
