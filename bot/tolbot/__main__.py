@@ -5,6 +5,12 @@ import sys
 
 def main() -> None:
     try:
+        if sys.argv[1:2] == ["run"]:
+            from tolbot.cli.exits import ending_cleanly
+            from tolbot.cli.stale import void_earlier_results
+
+            with ending_cleanly():
+                void_earlier_results(sys.argv[2:])
         from tolbot.cli import app
     except KeyboardInterrupt:  # Typer deals with Ctrl-C from here on.
         sys.exit(130)

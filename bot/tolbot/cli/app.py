@@ -1,7 +1,6 @@
-"""Assembles the commands, and turns expected errors into a message and an exit code."""
+"""Assembles the commands."""
 
 import gc
-import sys
 from typing import Annotated
 
 import typer
@@ -12,10 +11,10 @@ from tolbot.cli.apply import apply
 from tolbot.cli.audit import audit
 from tolbot.cli.check import check
 from tolbot.cli.doctor import doctor
+from tolbot.cli.exits import ending_cleanly
 from tolbot.cli.init import init
 from tolbot.cli.run import run
 from tolbot.cli.triage import triage
-from tolbot.model.errors import TolbotError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)
@@ -50,9 +49,7 @@ def main() -> None:
     # Most of a short command is imports. What they make is never garbage, on the way or at the end.
     gc.set_threshold(100_000)
     try:
-        app(prog_name="tolbot")
-    except TolbotError as error:
-        print(f"tolbot: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        with ending_cleanly():
+            app(prog_name="tolbot")
     finally:
         gc.freeze()

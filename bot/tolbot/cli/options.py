@@ -83,7 +83,7 @@ def load_runs(paths: Sequence[Path]) -> "list[Results]":
 
     # Results hold millions of objects and no cycles, which the collector would walk again and again.
     gc.disable()
-    return [load_results(path) for path in {path.resolve(): path for path in paths}.values()]
+    return [load_results(path) for path in {os.path.realpath(path): path for path in paths}.values()]
 
 
 def show(report: "Report", format: Format, *, results: Sequence[str] | None = ()) -> None:

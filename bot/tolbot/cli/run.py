@@ -1,5 +1,6 @@
 """`tolbot run`."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tolbot.cli import options
+from tolbot.cli.stale import DEFAULT_OUT
 from tolbot.model.device_specs import DeviceName
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError, NothingMeasuredError
@@ -19,9 +21,7 @@ _UNSEEN = "If the tests compare in code of their own, name it under `helpers` or
 
 def run(
     pytest_args: Annotated[list[str] | None, typer.Argument(metavar="-- PYTEST_ARGS", help="Passed to pytest.")] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the results.")] = Path(
-        "tolbot-results.json"
-    ),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the results.")] = Path(DEFAULT_OUT),
     device: Annotated[DeviceName | None, typer.Option(help="[default: the target's, or auto]")] = None,
     target: Annotated[str | None, typer.Option(metavar="NAME", help="[default: named after the chip]")] = None,
     mode: Annotated[Mode | None, typer.Option(help="[default: the target's, or strict]")] = None,
@@ -99,5 +99,5 @@ def _parse_shard(text: str) -> tuple[int, int]:
 
 
 def _refuse_to_overwrite(out: Path, inputs: list[Path]) -> None:
-    if any(out.resolve() == path.resolve() for path in inputs):
+    if any(os.path.realpath(out) == os.path.realpath(path) for path in inputs):
         raise InputError(f"--out {out}: is one of the run's inputs. Name another file.")

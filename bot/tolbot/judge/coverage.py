@@ -1,17 +1,13 @@
 """Targets, shards and runs that should have reported and did not. A missing result is never a pass."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tolbot.judge.failures import sentence
+from tolbot.judge.mixing import why_mixed
 from tolbot.model.findings import Finding, finding_id
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
-
-_SELECTING = ("-k", "-m", "-x", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise", "--maxfail", "--exitfirst")
-# Short options can share a dash, as in `-vk conv`.
-_SELECTING_AFTER_FLAGS = re.compile(r"-[lqsv]+[kmx]")
 
 
 def by_target(runs: Iterable[Results]) -> dict[str, list[Results]]:
@@ -29,16 +25,9 @@ def absent_shards(runs: Sequence[Results]) -> list[tuple[int, int]]:
 
 
 def is_whole(runs: Sequence[Results]) -> bool:
-    """Whether every shard of one target reported and ended in order."""
-    return all(results.complete and not results.problem for results in runs) and not absent_shards(runs)
-
-
-def is_selection(results: Results) -> bool:
-    """Whether pytest's arguments may have left out some parameters of a test."""
-    return any(
-        arg.startswith((*_SELECTING, "@")) or _SELECTING_AFTER_FLAGS.match(arg) or "[" in arg.partition("::")[2]
-        for arg in results.run.args
-    )
+    """Whether every shard of one target reported and ended in order, and they add up."""
+    in_order = all(results.complete and not results.problem for results in runs)
+    return in_order and not absent_shards(runs) and not why_mixed(runs)
 
 
 def missing(reason: Reason, target: str | None, what: object, message: str) -> Finding:
@@ -55,6 +44,12 @@ def unfinished(runs: Iterable[Results]) -> Iterator[Finding]:
             yield missing(
                 Reason.INCOMPLETE_RUN, results.run.target, ("incomplete", shard), f"{name} is incomplete{why}"
             )
+
+
+def mixed(runs: Iterable[Results]) -> Iterator[Finding]:
+    for target, own in by_target(runs).items():
+        if why := why_mixed(own):
+            yield missing(Reason.MIXED_RESULTS, target, "mixed", why)
 
 
 def unreported(runs: Sequence[Results], targets: Collection[str]) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The findings of one test, taken alone: what failed, and why."""
 
+import re
 from typing import NamedTuple
 
 from tolbot.judge.judged import JudgedCheck, JudgedTest
@@ -8,6 +9,7 @@ from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 
+_FIGURE = re.compile(r"0x[0-9a-f]+|\d+")
 _RERUN = "Run it again with `tolbot run`."
 
 
@@ -68,6 +70,16 @@ def error_of(judged: JudgedTest) -> str | None:
     if failure and judged.stopped_by_check:
         return failure.then and f"Past its failing checks, the test stops with: {failure.then}"
     return (failure and failure.message) or "The test failed, and the run did not record how."
+
+
+def has_new_error_around(judged: JudgedTest, base: JudgedTest) -> bool:
+    """Whether set-up or teardown fails in a way that it doesn't on the base, however else the test fails on both."""
+    now, then = (_FIGURE.sub("", _around(one).partition("\n")[0]) for one in (judged, base))
+    return bool(now and base.results.collection) and now.split(": ")[:2] != then.split(": ")[:2]
+
+
+def _around(judged: JudgedTest) -> str:
+    return (judged.test.failure and judged.test.failure.around) or ""
 
 
 def cause_of(one: JudgedCheck) -> Why:

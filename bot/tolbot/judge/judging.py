@@ -6,12 +6,14 @@ from tolbot.judge import coverage
 from tolbot.judge.against_base import compare
 from tolbot.judge.baseline import lost_test
 from tolbot.judge.elsewhere import add_passing_targets
-from tolbot.judge.failures import Found
+from tolbot.judge.failures import Found, has_new_error_around
 from tolbot.judge.file_changes import file_loosenings
 from tolbot.judge.judged import JudgedTest, judge_both
+from tolbot.judge.mixing import why_mixed
 from tolbot.judge.pasted import pasted_entries
 from tolbot.judge.policy.granting import grant
 from tolbot.judge.renames import loosened_by_renaming
+from tolbot.judge.selection import may_hide_parameters, selection_notes, unseen_parameters
 from tolbot.judge.summary import about_entry, summarise
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding, Report
@@ -46,9 +48,11 @@ def judge(
     if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
         found += _lost_tests(tests, baseline, whole, found, settings)
     expected = set(targets or (results.run.target for results in base or ()))
-    saw_all = all(r.run.target in whole and not coverage.is_selection(r) for r in runs) and expected <= whole
-    grant(found, tests, settings, saw_all=saw_all)
+    saw_all = all(r.run.target in whole and not may_hide_parameters(r) for r in runs) and expected <= whole
+    grant(found, [*tests, *unseen_parameters(tests)], settings, saw_all=saw_all)
     for item in found:
+        if item.finding.on_base and item.finding.cause is Cause.ERROR:
+            item.finding.on_base = not has_new_error_around(item.test, baseline[item.test.key])
         _settle(item, base_tolerances if item.finding.cause is Cause.LOOSENED else tolerances)
 
     findings = [item.finding for item in found]
@@ -56,7 +60,7 @@ def judge(
         named = [finding for finding in findings if finding.cause is Cause.LOOSENED]
         findings += file_loosenings(tolerances, base_tolerances, tests, named)
     add_passing_targets(findings, tests)
-    findings += [*_suspended_entries(tests), *coverage.unfinished(runs)]
+    findings += [*_suspended_entries(tests), *coverage.unfinished(runs), *coverage.mixed(runs)]
     findings += [finding for _, finding in pasted_entries(tolerances, tests)]
     gaps = list(base_gaps(runs, base or ())) if expect_base else []
     if alone:
@@ -123,7 +127,7 @@ def base_gaps(runs: Sequence[Results], base: Sequence[Results]) -> Iterator[tupl
     for target, own in coverage.by_target(runs).items():
         if target not in known:
             yield target, f"The base has no results for {target}, so {unchecked} there."
-        elif not coverage.is_whole(known[target]) and not _same_shards(own, known[target]):
+        elif why_mixed(known[target]) or not (coverage.is_whole(known[target]) or _same_shards(own, known[target])):
             yield target, f"The base's results for {target} are incomplete, so for some tests {unchecked}."
 
 
@@ -132,6 +136,11 @@ def _same_shards(runs: Sequence[Results], base: Sequence[Results]) -> bool:
 
 
 def _run_notes(runs: Sequence[Results]) -> Iterator[str]:
+    yield from selection_notes(runs)
+    commits = {results.run.target: results.run.commit for results in runs if results.collection and results.run.commit}
+    if len(set(commits.values())) > 1:
+        each = ", ".join(f"{target} at {commit[:7]}" for target, commit in sorted(commits.items()))
+        yield f"The targets measured different commits: {each}."
     for root in sorted({results.run.root for results in runs} - {""}):
         yield f"pytest's root folder was {root}, so it read {FILE_NAME} and the settings there."
     # Reports show a target by its name, which must not pass a CPU off as an A100.

@@ -1,11 +1,14 @@
 """Whether some runs saw all that an entry reaches. An audit says nothing about the rest."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from tolbot.judge import coverage
 from tolbot.judge.judged import JudgedTest
+from tolbot.judge.selection import may_hide_parameters
 from tolbot.model import patterns
+from tolbot.model.collection import function_of
 from tolbot.model.device_specs import TOOLKITS
 from tolbot.model.entries import Entry
 from tolbot.model.results import Results
@@ -30,13 +33,14 @@ class Reach:
         self._targets = coverage.by_target(runs)
         self._absent = [target for name, target in settings.targets.items() if name not in self._targets]
         self._files = files
+        self._names: dict[int, list[str]] = {}
         self._seen_files = {(judged.key[0], judged.test.id.partition("::")[0]) for judged in tests}
         self._dtypes = {one.check.dtype or "" for judged in tests for one in judged.checks}
         self._dtypes_of: dict[str, set[str]] = defaultdict(set)
         self._tests: dict[object, list[JudgedTest]] = defaultdict(list)
         self._ids = {judged.key: judged for judged in tests}
         for judged in tests:
-            self._dtypes_of[_function(judged.test.id)].update(one.check.dtype or "" for one in judged.checks)
+            self._dtypes_of[function_of(judged.test.id)].update(one.check.dtype or "" for one in judged.checks)
             for entry in tolerances.for_test(judged.test.id):
                 self._tests[entry.key].append(judged)
 
@@ -68,7 +72,7 @@ class Reach:
 
     def _ran_dtype(self, entry: Entry) -> bool:
         """An option such as `--dtype=float32` can leave out a test's other parameters, and nothing records that."""
-        seen = self._dtypes_of.get(_function(entry.test)) if "[" in entry.test else None
+        seen = self._dtypes_of.get(function_of(entry.test)) if "[" in entry.test else None
         return any(_fits(entry.dtype, dtype) for dtype in seen or self._dtypes)
 
     def _same_hardware(self, entry: Entry) -> bool:
@@ -82,20 +86,29 @@ class Reach:
         runs, file = self._targets[target], file_of(entry.test)
         if not coverage.is_whole(runs) or (target, file) in self._ids:  # The file itself was skipped or broken.
             return False
-        whole_file = "::" in patterns.pieces(entry.test)[0]
+        start = patterns.pieces(entry.test)[0]
+        whole_file = "::" in start
         if whole_file and self._files is not None and (target, file) not in self._seen_files:
             return file not in self._files
         seen = whole_file and (target, file) in self._seen_files
-        return any(_includes(results, file, seen) for results in runs)
+        return any(_includes(results, file, seen) and not self._left_out(results, start) for results in runs)
 
-
-def _function(test: str) -> str:
-    return test.partition("[")[0]
+    def _left_out(self, results: Results, start: str) -> bool:
+        """Whether a test that was collected, but not selected, may have an id with this start."""
+        if not results.collection or not (left_out := results.collection.left_out):
+            return False
+        if function_of(start) in left_out or start.partition("::")[0] in left_out:
+            return True
+        if id(results) not in self._names:
+            self._names[id(results)] = sorted(left_out)
+        names = self._names[id(results)]
+        after = bisect_left(names, start)
+        return after < len(names) and names[after].startswith(start)
 
 
 def _includes(results: Results, file: str, seen: bool) -> bool:
-    args = results.run.args
-    if coverage.is_selection(results) or any("::" in arg for arg in args):
+    args = results.collection.filters if results.collection else results.run.args
+    if may_hide_parameters(results) or "--lf" in args or any("::" in arg for arg in args):
         return False
     if seen:
         return True

@@ -1,12 +1,30 @@
 """Errors that a user can act on. Each message names the file, the place and the remedy."""
 
+from collections.abc import Sequence
+
+from tolbot.model.text import terminal
+
 
 class TolbotError(Exception):
     exit_code = 2
 
+    def __init__(self, message: str, quoted: Sequence[str] = ()) -> None:
+        """`quoted` are lines of another program's output."""
+        self._lines = [message, *(f"  | {line}" for line in quoted)]
+        super().__init__("\n".join(self._lines))
+
+    def shown(self) -> str:
+        """For a terminal or a CI log: one line, and those that it quotes."""
+        return "tolbot: " + "\n".join(map(terminal, self._lines))
+
 
 class InputError(TolbotError):
     """Bad usage, or a file that cannot be read or written."""
+
+    @classmethod
+    def of(cls, error: OSError, place: str) -> "InputError":
+        """`place` stands in where the error names no file."""
+        return cls(f"{error.filename or place}: {error.strerror or error}. Check the space and the permissions there.")
 
 
 class NothingMeasuredError(TolbotError):

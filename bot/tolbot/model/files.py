@@ -1,25 +1,37 @@
 """Reading files as people save them, and writing them so that a failure loses nothing."""
 
+import io
 import json
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from tolbot.model.errors import InputError
 
+_PIECE = 1 << 20
 _CONFLICT = re.compile(r"^(?:<{7}|>{7}|={7})(?: .*)?\r?$", re.MULTILINE)
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path, limit: int, *, check_start: Callable[[bytes], None] = lambda _: None) -> bytes:
+    """`check_start` may refuse a large file by its first bytes, before the rest is read."""
+    data = io.BytesIO()
     try:
         with path.open("rb") as file:
             check_size(os.fstat(file.fileno()).st_size, str(path), limit)
-            data = file.read() if path.is_file() else file.read(limit + 1)
+            while piece := file.read(_PIECE):
+                if not data.tell() and len(piece) == _PIECE:
+                    check_start(piece)
+                data.write(piece)
+                check_size(data.tell(), str(path), limit)
+            return data.getvalue()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
-    check_size(len(data), str(path), limit)
-    return data
+    except MemoryError:
+        raise InputError(
+            f"{path}: does not fit in memory. Check that it is the right file, or raise the limit on memory."
+        ) from None
 
 
 def check_size(size: int, source: str, limit: int) -> None:
@@ -43,7 +55,7 @@ def refuse_conflict_markers(text: str, source: str) -> None:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replaces the file in one step, keeping its permissions and any symbolic link to it."""
-    real = path.resolve()
+    real = Path(os.path.realpath(path))
     if real.exists() and not real.is_file():
         raise InputError(f"{path}: is not a regular file. Name a file to write.")
     draft = real.with_name(f".{real.name}.{os.getpid()}.tmp")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tolbot.model.checks import Check
+from tolbot.model.collection import SuiteCollection
 from tolbot.model.entries import Amount, Mode, Scope
 from tolbot.model.stats import Count, Figure
 
@@ -14,14 +15,24 @@ ShardNumber = Annotated[int, Meta(ge=1, le=4096)]
 
 
 class Failure(Struct, kw_only=True, omit_defaults=True):
-    """How a test failed. `check` means that a recorded check stopped it, and nothing else went wrong."""
+    """How a test failed. `check` means that a recorded check stopped it."""
 
     kind: Literal["check", "exception", "crash", "timeout", "collection"]
     message: str
     # For `check`: a replay went on past each failing check to the end of the test, so all of them are recorded.
     finished: bool = False
-    # For `check`: the exception that stopped that replay instead.
+    # For `check`: the exception that stopped that replay instead, and `around`.
     then: str | None = None
+    # An error of the run itself in set-up or teardown, which a replay of the test alone may not meet.
+    around: str | None = None
+
+    def add_error(self, error: str) -> None:
+        """Puts it also where earlier releases look for an error."""
+        self.around = error
+        if self.kind == "check":
+            self.then = error if not self.then or self.then in error else f"{self.then}\n{error}"
+        elif self.message not in error:
+            self.message += f"\n{error}"
 
 
 class Metric(Struct, frozen=True):
@@ -102,6 +113,8 @@ class Results(Struct, kw_only=True):
     # Why nothing, or not everything, could be measured.
     problem: str | None = None
     run: Run
+    # None where the run ended before pytest had collected, or its release did not record this.
+    collection: SuiteCollection | None = None
     tests: list[TestResult]
 
     def scope(self, test: TestResult, check: Check | None = None) -> Scope:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tolbot.model.schema import refuse_newer
 VERSION = 1
 MAX_BYTES = 2048 << 20
 _END = b"\n]}\n"
+_FIRST_KEY = re.compile(r'\s*\{\s*"([^"]*)"')
 _REMEDY = "Give a file that `tolbot run --out` wrote."
 
 
@@ -48,7 +50,14 @@ def parse_results(data: bytes, source: str) -> Results:
 
 
 def load_results(path: Path) -> Results:
-    return parse_results(files.read_bytes(path, MAX_BYTES), str(path))
+    def check_start(data: bytes) -> None:
+        first = _FIRST_KEY.match(data.decode(json.detect_encoding(data), "replace"))
+        if not first or (
+            first[1] not in Results.__struct_fields__ and b"tolbot_results" not in data.replace(b"\0", b"")
+        ):
+            raise InputError(f"{path}: is not a results file. {_REMEDY}")
+
+    return parse_results(files.read_bytes(path, MAX_BYTES, check_start=check_start), str(path))
 
 
 def dump_results(results: Results) -> bytes:

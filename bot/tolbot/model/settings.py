@@ -18,6 +18,9 @@ from tolbot.model.tolerances import FILE_NAME
 __all__ = ["MAX_BYTES", "Settings", "Target", "TargetName", "find_root", "load_settings", "parse_settings"]
 
 MAX_BYTES = 1 << 20
+# The time and memory that `tomllib` takes grow with the square of a key's parts.
+_MOST_PARTS = 32
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MOST_PARTS}}}""")
 
 
 def find_root(start: Path) -> Path:
@@ -35,6 +38,9 @@ def parse_settings(data: bytes, source: str = "pyproject.toml") -> Settings:
     files.check_size(len(data), source, MAX_BYTES)
     text = files.decode(data, source)
     files.refuse_conflict_markers(text, source)
+    if long := _LONG_KEY.search(text):
+        line = text.count("\n", 0, long.start()) + 1
+        raise InputError(f"{source}:{line}: has a key of more than {_MOST_PARTS} dotted parts. Shorten it.")
     try:
         tool = tomllib.loads(text).get("tool", {})
     except (ValueError, RecursionError) as error:

@@ -18,21 +18,52 @@ from tolbot.model.tolerances import FILE_NAME, Tolerances, sort_key
 
 VERSION = 1
 MAX_BYTES = 64 << 20
+# Finding the line of every key takes about a second for this much.
+_SKIM_BYTES = 4 << 20
+
+
+class _Version(msgspec.Struct):
+    tolbot: msgspec.Raw
+
+
+class _Outline(msgspec.Struct, forbid_unknown_fields=True):
+    tolbot: float
+    entries: list[Entry]
+    schema: str = msgspec.field(default="", name="$schema")
 
 
 def parse_tolerances(data: bytes, source: str = FILE_NAME) -> Tolerances:
     files.check_size(len(data), source, MAX_BYTES)
     text = files.decode(data, source)
     files.refuse_conflict_markers(text, source)
+    if len(data) > _SKIM_BYTES:
+        _skim(text, source)
     document = LocatedJson(text, source)
     value = document.value
     if not isinstance(value, dict) or "tolbot" not in value:
-        raise InputError(f'{source}:1: is not a tolbot file. It should start with {{"tolbot": {VERSION}, "entries": [.')
+        raise _not_ours(source)
     refuse_newer(value["tolbot"], VERSION, f"{source}:{document.line(['tolbot'])}")
     if violation := first_violation("tolerances", value):
         raise document.error(*violation)
     entries = msgspec.convert(value["entries"], list[Entry])
     return Tolerances(entries, source, [document.line(["entries", index]) for index in range(len(entries))])
+
+
+def _skim(text: str, source: str) -> None:
+    """Refuses a large wrong file quickly. The place is then a path or an offset, not a line."""
+    version = None
+    try:
+        version = msgspec.json.decode(text, type=_Version).tolbot
+        refuse_newer(msgspec.json.decode(version, type=float), VERSION, source)
+        msgspec.json.decode(text, type=_Outline)
+    except (msgspec.DecodeError, RecursionError) as error:
+        if version is None and isinstance(error, msgspec.ValidationError):
+            raise _not_ours(source) from None
+        raise InputError(f"{source}: is not a valid tolbot file: {str(error)[:300]}. Correct it there.") from None
+
+
+def _not_ours(source: str) -> InputError:
+    return InputError(f'{source}:1: is not a tolbot file. It should start with {{"tolbot": {VERSION}, "entries": [.')
 
 
 def load_tolerances(path: Path) -> Tolerances:

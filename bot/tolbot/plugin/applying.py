@@ -19,7 +19,7 @@ def start_applying(config: pytest.Config) -> None:
     try:
         tolerances = load_tolerances(path)
     except TolbotError as error:
-        raise pytest.UsageError(f"tolbot: {error}") from None
+        raise pytest.UsageError(error.shown()) from None
     if len(tolerances):
         config.pluginmanager.register(ApplyPlugin(tolerances))
 

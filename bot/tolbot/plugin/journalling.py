@@ -1,8 +1,7 @@
-"""Records a suite: picks this process's tests, and writes each one's result as it ends."""
+"""Records a suite: writes each test's result as it ends."""
 
 import os
 import warnings
-import zlib
 from collections.abc import Generator
 
 import pytest
@@ -12,14 +11,10 @@ from tolbot.capture.watcher import WatchedTest
 from tolbot.model.results import Failure, TestResult
 from tolbot.plugin.observation import Observation, describe_failure
 from tolbot.plugin.observing import ObserverPlugin
+from tolbot.plugin.selecting import shard_of
 from tolbot.plugin.watching import WatchPlugin
 from tolbot.protocol.job import Job
-from tolbot.protocol.journal import Began, Collected, Ended, JournalWriter
-
-
-def shard_of(test: str, shards: int) -> int:
-    """By hash, so that a test stays in its shard when others are added."""
-    return zlib.crc32(test.encode(errors="replace")) % shards + 1
+from tolbot.protocol.journal import Began, Ended, JournalWriter
 
 
 class JournalPlugin:
@@ -30,25 +25,12 @@ class JournalPlugin:
         watch.on_test.append(self._note_attempt)
         self.observer = ObserverPlugin(watch, lambda test: Recorder(hash_all=job.hash_all, also=job.also.get(test, ())))
 
-    def _is_mine(self, test: str) -> bool:
-        return shard_of(test, self.job.shard[1]) == self.job.shard[0]
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-        yield
-        done, in_suite = set(self.job.done), len(items)
-        wanted = {item.nodeid: None for item in items if self._is_mine(item.nodeid) and item.nodeid not in done}
-        if others := [item for item in items if item.nodeid not in wanted]:
-            config.hook.pytest_deselected(items=others)
-            items[:] = [item for item in items if item.nodeid in wanted]
-        self.journal.write(Collected(list(wanted), in_suite))
-
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         name = report.nodeid or "."
         if report.failed:
             failure = Failure(kind="collection", message=describe_failure(report))
             self.journal.write(Ended(TestResult(id=name, outcome="failed", failure=failure)))
-        elif report.skipped and self._is_mine(name):
+        elif report.skipped and shard_of(name, self.job.shard[1]) == self.job.shard[0]:
             self.journal.write(Ended(TestResult(id=name, outcome="skipped")))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

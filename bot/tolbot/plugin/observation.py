@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pytest
 
 from tolbot.capture.recorder import Recorder
-from tolbot.capture.watcher import WatchedTest
+from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.model.results import Failure, Flags, TestResult
 
 MAX_MESSAGE = 2000
@@ -25,10 +25,21 @@ class Observation:
     operators: set[str] = field(default_factory=set)
     flags: Flags = field(default_factory=dict)
     watched: WatchedTest | None = None
+    # An error in set-up or teardown that no check explains.
+    around: str | None = None
+    _failed_since_report: int = 0
+    _last: pytest.TestReport | None = None
 
-    def note(self, report: pytest.TestReport) -> None:
+    def note_outcome(self, outcome: Outcome) -> None:
+        self._failed_since_report += not outcome.passed and not outcome.site.discarded
+
+    def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
         """Subtests report too. One that fails, fails the test; one that is skipped doesn't skip it."""
         self.seconds[report.when] = report.duration
+        if report is not self._last:
+            if report.failed and report.when != "call" and _count(raised) > self._failed_since_report:
+                self.around = self.around or f"In {report.when}: {_describe_each(raised) or describe_failure(report)}"
+            self._last, self._failed_since_report = report, 0
         if report.failed:
             self.outcome, self.message = "failed", self.message or describe_failure(report)
         elif report.skipped and self.outcome == "passed" and not hasattr(report, "context"):
@@ -44,8 +55,10 @@ class Observation:
         if self.outcome == "failed":
             stopped_by_check = any(not check.passed and not check.discarded for check in checks)
             message = self.message or "failed"
-            failure = Failure(kind="check", message=message) if stopped_by_check else None
-            failure = failure or Failure(kind="exception", message=message + hint)
+            failure = Failure(kind="check" if stopped_by_check else "exception", message=message)
+            failure.message += "" if stopped_by_check else hint
+            if self.around:
+                failure.add_error(self.around)
         return TestResult(
             id=self.id,
             outcome=self.outcome,
@@ -58,6 +71,15 @@ class Observation:
             metrics=self.watched.metrics if self.watched else [],
             unrepeatable=self.watched.unrepeatable if self.watched else None,
         )
+
+
+def _count(raised: BaseException | None) -> int:
+    """pytest makes one group of the errors of several fixtures."""
+    return sum(map(_count, raised.exceptions)) if isinstance(raised, BaseExceptionGroup) else 1
+
+
+def _describe_each(raised: BaseException | None) -> str | None:
+    return ascii(raised.exceptions)[:MAX_MESSAGE] if isinstance(raised, BaseExceptionGroup) else None
 
 
 def describe_failure(report: pytest.TestReport | pytest.CollectReport) -> str:

@@ -23,7 +23,7 @@ class ObserverPlugin:
         # tolbot's own flag causes this warning, so a project's `-W error` must not turn it into a failure.
         warnings.filterwarnings("always", NO_DETERMINISTIC_KERNEL)
         self.current = Observation(test.id, self._recorder_for(test.id), watched=test)
-        test.listeners += [self.current.recorder, self._note_flags]
+        test.listeners += [self.current.recorder, self.current.note_outcome, self._note_flags]
 
     def result(self, item: pytest.Item) -> TestResult:
         hint, line = "", item.location[1]
@@ -41,9 +41,11 @@ class ObserverPlugin:
         return self.current.result(None if line is None else max(line + 1, 0), hint)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        self.current.note(report)
+        self.current.note(report, call.excinfo.value if call.excinfo else None)
         return report
 
     def _note_flags(self, _: Outcome) -> None:

@@ -23,6 +23,7 @@ from tolbot.model.reasons import Reason
 from tolbot.plugin.observing import ObserverPlugin
 from tolbot.plugin.reseeding import Reseeding
 from tolbot.plugin.seeds import Seeder
+from tolbot.plugin.tidying import Tidier
 from tolbot.plugin.watching import WatchPlugin
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Replay, Request
@@ -49,6 +50,7 @@ class ReplayPlugin:
     def listen(self, watch: WatchPlugin, seeder: Seeder) -> None:
         self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
         self.observer = ObserverPlugin(watch, self._recorder)
+        self._tidier = Tidier(self.watcher.locator.origins, self.job.folder)
         watch.on_test.append(self._begin)
 
     def _recorder(self, test: str) -> Recorder:
@@ -96,7 +98,7 @@ class ReplayPlugin:
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
             item._obj = None
-        with warnings.catch_warnings(record=True) as caught:
+        with self._tidier.replay(item.config), warnings.catch_warnings(record=True) as caught:
             # With no next item, every fixture is torn down, and the next replay makes them from its own seed.
             runtestprotocol(item, log=False, nextitem=None)
         for warning in caught:

@@ -14,13 +14,14 @@ from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings, load_settings
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.model.tolerances_file import load_tolerances
+from tolbot.plugin.selecting import SelectionPlugin, ignore_last_run
 from tolbot.plugin.stopping import stopping_pytest
 from tolbot.protocol.job import Job, read_job
-from tolbot.protocol.journal import Finished, JournalWriter, Refused, Started, WorkerDied
+from tolbot.protocol.journal import Broke, Finished, JournalWriter, Refused, Started, WorkerDied
 
 _FOR_REPLAYS = {
     **dict.fromkeys(("numprocesses", "xmlpath", "report_log", "htmlpath"), None),
-    **dict.fromkeys(("lf", "stepwise", "cacheclear", "distload"), False),
+    **dict.fromkeys(("cacheclear", "distload"), False),
     "dist": "no",
     "log_file": os.devnull,
 }
@@ -71,8 +72,14 @@ class SessionPlugin:
             for name, value in _FOR_REPLAYS.items():
                 if hasattr(config.option, name):
                     setattr(config.option, name, value)
+        ignore_last_run(config, () if self.job.replays else self.job.args)
         self.seeder.pytest_cmdline_main(config)
-        return (yield)
+        try:
+            return (yield)
+        except Exception as error:
+            if not hasattr(config, "workerinput"):
+                self.journal.write(Broke(ascii(error)[:300]))
+            raise
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool | None:
@@ -108,7 +115,8 @@ class SessionPlugin:
         if self._server:
             self._server.listen(watch, self.seeder)
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
-        return [self.seeder, watch, listener.observer, listener]
+        selection = [] if self._server else [SelectionPlugin(self.job, self.journal)]
+        return [self.seeder, watch, listener.observer, listener, *selection]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:

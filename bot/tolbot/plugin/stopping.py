@@ -17,4 +17,4 @@ def stopping_pytest(tell: Callable[[TolbotError], None] = lambda _: None) -> Ite
             yield
     except TolbotError as error:
         tell(error)
-        raise pytest.UsageError(f"tolbot: {error}") from None
+        raise pytest.UsageError(error.shown()) from None

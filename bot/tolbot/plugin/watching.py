@@ -59,7 +59,7 @@ class WatchPlugin:
             if error := self.watcher.error:
                 for listener in self.on_error:
                     listener(error)
-                pytest.exit(f"tolbot: {error}", pytest.ExitCode.USAGE_ERROR)
+                pytest.exit(error.shown(), pytest.ExitCode.USAGE_ERROR)
 
     def _remark(self, outcome: Outcome) -> None:
         """Explains a failure under a tolerance that the test's source doesn't show."""

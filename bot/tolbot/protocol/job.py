@@ -18,8 +18,8 @@ class Job(Struct, kw_only=True):
     hash_all: bool = False
     # For each test, the base's tolerances, which its figures should be able to judge.
     also: dict[str, list[Tolerance]] = {}
-    # Tests that an earlier process of this run has dealt with.
-    done: list[str] = []
+    # After a restart: the tests that are still to run, each with its place among its function's parameters.
+    remaining: dict[str, int] | None = None
     # For a replay process: which inputs it draws at import, its tests, and the socket that requests come through.
     variant: int = 0
     only: list[str] = []

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from tolbot.model.collection import SuiteCollection
 from tolbot.model.results import Machine, TestResult
 
 
@@ -16,9 +17,9 @@ class Started(Struct, tag=True):
 
 
 class Collected(Struct, tag=True):
-    tests: list[str]
-    # Before the other shards' tests were left out.
-    in_suite: int
+    # This shard's, each with its place among its function's parameters.
+    tests: dict[str, int]
+    collection: SuiteCollection
 
 
 class Began(Struct, tag=True):
@@ -44,7 +45,13 @@ class Finished(Struct, tag=True):
     status: int
 
 
-Event = Started | Collected | Began | Ended | WorkerDied | Refused | Finished
+class Broke(Struct, tag=True):
+    """An exception left pytest itself, as from a hook at the end of the session."""
+
+    message: str
+
+
+Event = Started | Collected | Began | Ended | WorkerDied | Refused | Finished | Broke
 _decoder = msgspec.json.Decoder(Event)
 
 

@@ -25,6 +25,8 @@ class Request(Struct, kw_only=True):
     shadow: Trails = {}
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
+    # Made only so that the files which the test writes hold its own input's data again. No budget stops it.
+    restores: bool = False
     seconds: float = 0.0
 
 

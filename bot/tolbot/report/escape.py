@@ -2,28 +2,19 @@
 
 import re
 
-# Control characters, the no-break space, line separators, direction overrides and halves of surrogate pairs.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\xa0\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from tolbot.model.text import printable, terminal
+
+__all__ = ["code", "code_block", "markdown", "printable", "shorten", "terminal"]
+
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!#]|^[-+=/]")
 _LIST_NUMBER = re.compile(r"^\d+(?=[.)](?: |$))")
 # GitHub finds mentions, issue numbers and links after rendering, where a backslash no longer protects them.
 _LINKED = re.compile(r"@|#(?=\d)|:(?=//)|\bwww(?=\.)|\bGH-(?=\d)", re.IGNORECASE)
-_WORKFLOW_COMMAND = re.compile(r"^(\s*):(?=:)")
-
-
-def printable(text: str) -> str:
-    """One line, with each control character spelled out as in Python."""
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def shorten(text: str, limit: int) -> str:
     """Cuts from the middle, since both ends of a name tell it from others."""
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
-
-
-def terminal(line: str) -> str:
-    """One line that moves no cursor and that GitHub Actions doesn't read as a workflow command."""
-    return _WORKFLOW_COMMAND.sub(r"\1:\\", printable(line)).replace("##[", "##\\[")
 
 
 def markdown(text: str) -> str:

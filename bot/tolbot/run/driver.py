@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
 
 Waiting = tuple[Investigation, Steps, Request]
+# Past the budget, for a process that only puts the suite's files back.
+_SECONDS_TO_RESTART = 60
 
 
 def diagnose(results: Results, base: Sequence[Results], job: Job, settings: Settings, scratch: Path) -> None:
@@ -63,11 +65,15 @@ class _Driver:
                 replayer.start()
             for case in cases:
                 self._advance(case, case.steps(), None)
-            self._serve_waiting(stack)
+            imported_others = [case.test.id for batch in self._waiting.values() for case, _, _ in batch]
+            self._serve_waiting(stack, imported_others)
+        if imported_others:
+            # A module may save its inputs as it is imported.
+            with closing(self._replayer(replace(self._job, only=imported_others))) as last, suppress(ReplayError):
+                last.wait_until_ready(_SECONDS_TO_RESTART)
 
-    def _serve_waiting(self, stack: ExitStack) -> None:
+    def _serve_waiting(self, stack: ExitStack, tests: list[str]) -> None:
         """Starting a process is most of the cost, so the next variant's starts while this one's does."""
-        tests = [case.test.id for batch in self._waiting.values() for case, _, _ in batch]
         started: dict[int, Replayer] = {}
         while self._waiting:
             variant, shadow = min(self._waiting)
@@ -106,6 +112,9 @@ class _Driver:
 
     def _answer(self, case: Investigation, request: Request, replayer: Replayer) -> Replay | ReplayError:
         try:
+            if request.restores:
+                replayer.wait_until_ready(_SECONDS_TO_RESTART)
+                return replayer.replay(replace(request, seconds=3 * case.test.seconds), "diagnose-test-seconds")
             self._time_left(case)
             replayer.wait_until_ready()
             seconds, setting = self._time_left(case)

@@ -1,6 +1,7 @@
 """The steps of diagnosing one test. It yields the replays that it needs, and does no I/O itself."""
 
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from itertools import count, islice
 
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ class Investigation:
         self._variants = count(1)
         self._from_import = False
         self._compiled = False
+        self._last_variant, self._drew_others = 0, False
 
     def steps(self) -> Steps:
         interruption = None
@@ -49,8 +51,12 @@ class Investigation:
         except ReplayError as error:
             interruption = error.verdict
         self._conclude(interruption)
+        if self._last_variant or (interruption and self._drew_others):
+            with suppress(ReplayError):
+                yield replace(self._ask(0), restores=True)
 
     def _ask(self, variant: int, overrides: dict[CheckKey, Tolerance] | None = None) -> Request:
+        self._last_variant, self._drew_others = variant, self._drew_others or variant > 0
         tolerances = self._bumped | (overrides or {})
         from_import = self._from_import and variant > 0
         return Request(test=self.test.id, variant=variant, from_import=from_import, overrides=tolerances)
@@ -69,12 +75,15 @@ class Investigation:
         replayed = {check.key: check for check in first.result.checks}
         for check in self.test.checks:
             if check.key in self._failing and not _is_reproduced(check, replayed.get(check.key)):
-                self._verdicts[check.key] = _ORDER
+                cut_short = _calls(first, check.key) < check.calls
+                self._verdicts[check.key] = (cut_short and _stopped(first)) or _ORDER
         if not self._verdicts:
             self._adopt(first)
         for key in self._failing:
             if first.trails.get(key) != second.trails.get(key):
-                self._verdicts[key] = _UNREPEATABLE
+                shorter = min(second, first, key=lambda replay: _calls(replay, key))
+                cut_short = _calls(first, key) != _calls(second, key)
+                self._verdicts[key] = (cut_short and _stopped(shorter)) or _UNREPEATABLE
         for key, check in replayed.items():
             sample = Sample.of(first, key, 0)
             steady = first.trails.get(key) == second.trails.get(key) and key not in self._verdicts
@@ -92,6 +101,8 @@ class Investigation:
             stopped = any(_fails(check) and check.stats is None and check.exact for check in replay.result.checks)
             failure.finished = replay.result.outcome != "skipped" and replay.error is None
             failure.then = None if stopped else replay.error
+            if failure.around:
+                failure.add_error(failure.around)
 
     def _shadow(self, samples: dict[CheckKey, Sample]) -> Steps:
         for variant in sorted({sample.variant for sample in samples.values()}):
@@ -174,7 +185,8 @@ class Investigation:
                 for key, sampling in offers.items():
                     sample = Sample.of(replay, key, variant)
                     if variant == 0 and (sample is None or sample.trail != sampling.samples[0].trail):
-                        self._verdicts[key] = _UNREPEATABLE
+                        cut_short = _calls(replay, key) < sampling.samples[0].check.calls
+                        self._verdicts[key] = (cut_short and _stopped(replay)) or _UNREPEATABLE
                     sampling.try_on(sample)
             missed = {variant for sampling in offers.values() for variant in sampling.missed} - {0}
             for variant in sorted(missed):
@@ -227,6 +239,20 @@ def _is_reproduced(original: Check, replayed: Check | None) -> bool:
     if original.passed:
         return bool(original.stats and replayed.stats and original.stats.max_abs == replayed.stats.max_abs)
     return not replayed.passed and original.digests == replayed.digests
+
+
+def _calls(replay: Replay, key: CheckKey) -> int:
+    return sum(check.calls for check in replay.result.checks if check.key == key)
+
+
+def _stopped(replay: Replay) -> Verdict | None:
+    """For a replay that did not get as far as a check: what ended it, if anything did."""
+    if replay.error:
+        error = replay.error.partition("\n")[0][:300].rstrip(".")
+        return because(Reason.REPLAY_FAILED, f"the test could not run again, since a replay stopped with {error}")
+    if replay.result.outcome == "skipped":
+        return because(Reason.REPLAY_FAILED, "the test could not run again, since it skipped itself in a replay")
+    return None
 
 
 _NOT_REACHED = because(Reason.NOT_REPRODUCED, "the float64 replay did not reach the check")

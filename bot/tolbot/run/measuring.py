@@ -10,6 +10,7 @@ from tolbot.model.files import write_atomically
 from tolbot.model.results import Results
 from tolbot.model.results_file import save_results
 from tolbot.model.settings import Settings
+from tolbot.model.text import terminal
 from tolbot.protocol.job import Job
 from tolbot.protocol.requirements import require_torch
 from tolbot.run import driver
@@ -20,8 +21,8 @@ def measure(
     job: Job, results: Results, bases: list[Results], out: Path, root: Path, settings: Settings, *, diagnose: bool
 ) -> None:
     """Whatever happens, `out` ends up saying what was measured, and never holds an earlier run's pass."""
-    log = out.with_name(f"{out.stem}.pytest.log")
     save_results(out, results)
+    log = out.with_name(f"{out.stem}.pytest.log")
     write_atomically(log, b"")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
@@ -35,11 +36,12 @@ def measure(
         results.problem = str(error)
         raise
     except OSError as error:
-        results.problem = f"{error.filename or 'the run'}: {error.strerror}. Check the space and the permissions there."
+        results.problem = str(InputError.of(error, "the run"))
         raise InputError(results.problem) from None
     except (KeyboardInterrupt, SystemExit):
         results.problem = "The run was interrupted."
-        print(f"tolbot: interrupted. {out} holds the tests that ended, and is marked incomplete.", file=sys.stderr)
+        said = f"tolbot: interrupted. {out} holds the tests that ended, and is marked incomplete."
+        print(terminal(said), file=sys.stderr)
         raise
     finally:
         results.run.target = results.run.target or default_target(results)

@@ -18,6 +18,8 @@ from tolbot.run.supervisor import describe_exit
 
 # The shadow stops by itself at the deadline. This is for it to say so.
 _GRACE_SECONDS = 5
+# The system call takes milliseconds, in 32 bits. This is 23 days.
+_LONGEST_WAIT = 2e6
 
 
 class Replayer:
@@ -39,11 +41,11 @@ class Replayer:
             self._ready = False
             theirs.close()
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, least_seconds: float = 0) -> None:
         self.start()
         if not self._ready and self._broken is None:
             try:
-                self._receive(self._deadline - time.monotonic(), "diagnose-seconds")
+                self._receive(max(self._deadline - time.monotonic(), least_seconds), "diagnose-seconds")
                 self._ready = True
             except ReplayError as error:
                 self._broken = error
@@ -72,7 +74,7 @@ class Replayer:
         try:
             if request:
                 channel.send(request)
-            if channel.poll(max(seconds, 0)):
+            if channel.poll(min(max(seconds, 0), _LONGEST_WAIT)):
                 return channel.recv()
         except (EOFError, ConnectionError):
             self.close()

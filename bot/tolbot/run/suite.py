@@ -1,10 +1,13 @@
 """Measures a suite into a results file, once or twice."""
 
+import hashlib
 import os
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Results, TestResult
@@ -13,13 +16,15 @@ from tolbot.protocol.job import Job
 from tolbot.run.progress import Update, progress
 from tolbot.run.supervisor import Supervisor
 
+_SOURCES = [f":/*.{ending}" for ending in ("py", "pyx", "c", "cc", "cpp", "cu", "cuh", "h", "hpp")]
+
 
 def measure_suite(
     job: Job, results: Results, project: Path, out: Path, scratch: Path, log: Path, timeout: float
 ) -> None:
     """Fills `results` in, and keeps `out` up to date as tests end."""
     first = Supervisor(job, scratch, log, timeout)
-    failed = 0
+    failed, edits = 0, _uncommitted_edits()
 
     def on_news(tests: list[TestResult]) -> None:
         nonlocal failed
@@ -38,6 +43,9 @@ def measure_suite(
         first.run(on_news)
     order = {test: index for index, test in enumerate(first.planned)}
     results.tests = sorted(first.tests.values(), key=lambda test: order.get(test.id, -1))
+    if collection := first.collection:
+        code = hashlib.sha256(collection.code.encode() + edits).hexdigest()[:16]
+        results.collection = replace(collection, code=code, unopened=len(first.tests.keys() - first.planned.keys()))
     results.problem = first.problem or _unused_device(job, first)
     if results.run.twice:
         # A second process, since a second call in the first would see what the test did to shared inputs.
@@ -76,11 +84,19 @@ def default_target(results: Results) -> str:
 
 
 def current_commit() -> str | None:
+    return _git("rev-parse", "HEAD").decode().strip() or None
+
+
+def _uncommitted_edits() -> bytes:
+    """Only to source files, since a run may itself rewrite a tracked report or data file."""
+    return _git("diff-index", "--patch", "--full-index", "HEAD", "--", *_SOURCES)
+
+
+def _git(*args: str) -> bytes:
     try:
-        done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True, timeout=30)
+        return subprocess.run(["git", *args], capture_output=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip()
+        return b""
 
 
 def _show(update: Update, supervisor: Supervisor, remark: str) -> None:

@@ -13,6 +13,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from tolbot.model.collection import SuiteCollection
 from tolbot.model.errors import InputError, NothingMeasuredError
 from tolbot.model.results import Failure, Machine, TestResult
 from tolbot.protocol import journal
@@ -30,31 +31,37 @@ _USAGE_ERROR, _NO_TESTS = 4, 5
 class Supervisor:
     def __init__(self, job: Job, scratch: Path, log: Path, timeout: float) -> None:
         self.tests: dict[str, TestResult] = {}
-        self.planned: dict[str, None] = {}
+        self.planned: dict[str, int] = {}
         self.machine: Machine | None = None
         self.root: Path | None = None
-        self.in_suite = 0
+        self.collection: SuiteCollection | None = None
         self.used_device = False
         # Why the suite did not run to its end.
         self.problem: str | None = None
         self._job, self._scratch, self._log, self._timeout = job, scratch, log, timeout
         self._running: dict[str, tuple[int, float]] = {}
         self._status: int | None = None
+        self._hung_at_exit = False
+        self._broke: str | None = None
         self._fresh: list[TestResult] = []
 
     def run(self, on_news: Callable[[list[TestResult]], None]) -> None:
+        """Each restart has fewer tests to run than the process before it, so restarts end."""
+        job = self._job
         while True:
             known = len(self.tests)
-            code = self._run_process(on_news)
-            left = [test for test in self.planned if test not in self.tests]
+            code = self._run_process(job, on_news)
+            left = {test: place for test, place in self.planned.items() if test not in self.tests}
             lost_a_test = any(_is_lost(test) for test in list(self.tests.values())[known:])
-            if not (left and lost_a_test):
+            if not (left and lost_a_test) or left == job.remaining:
                 break
+            job = replace(job, remaining=left)
         self.tests.update((test, TestResult(id=test, outcome="missing")) for test in left)
-        self._explain(code if self._status is None else self._status, len(left), lost_a_test)
+        self._explain(code, len(left), lost_a_test)
 
-    def _run_process(self, on_news: Callable[[list[TestResult]], None]) -> int:
-        process, folder = launch(replace(self._job, done=list(self.tests)), self._scratch, self._log)
+    def _run_process(self, job: Job, on_news: Callable[[list[TestResult]], None]) -> int:
+        process, folder = launch(job, self._scratch, self._log)
+        self._hung_at_exit = False
         reader, heard, self._status = journal.JournalReader(folder), time.monotonic(), None
         code = None
         # `wait` with a time-out wakes every few milliseconds, and each time stalls the test's threads.
@@ -72,7 +79,7 @@ class Supervisor:
                     self._lose(test, "crash", f"The test ended its process: {describe_exit(code or 0)}.")
                 on_news(self._fresh)
                 self._fresh = []
-            return code
+            return self._status if self._hung_at_exit and self._status is not None else code
         except (KeyboardInterrupt, SystemExit):
             process.interrupt(_SECONDS_TO_TEAR_DOWN)
             raise
@@ -84,9 +91,8 @@ class Supervisor:
         match event:
             case journal.Started(root, machine):
                 self.root, self.machine = Path(root), machine
-            case journal.Collected(tests, in_suite):
-                self.planned.update(dict.fromkeys(tests))
-                self.in_suite = in_suite
+            case journal.Collected(tests, collection) if self.collection is None:
+                self.planned, self.collection = tests, collection
             case journal.Began(test, pid):
                 self._running[test] = pid, time.monotonic()
             case journal.Ended(result, used_device):
@@ -97,6 +103,8 @@ class Supervisor:
             case journal.Finished(status):
                 self._status = status
                 self._running.clear()  # Stopped by `pytest.exit` or an interrupt, which is no crash.
+            case journal.Broke(message):
+                self._broke = message
             case journal.Refused(message, exit_code):
                 raise (InputError if exit_code == InputError.exit_code else NothingMeasuredError)(message)
 
@@ -107,6 +115,7 @@ class Supervisor:
                 message = f"The test was stopped after {self._timeout:g} s. `timeout` in [tool.tolbot] sets the limit."
                 self._lose(test, "timeout", message)
         if silence > (max(self._timeout, SECONDS_TO_START) if self._status is None else _SECONDS_TO_EXIT):
+            self._hung_at_exit = self._status is not None
             process.kill()
 
     def _lose(self, test: str, kind: Literal["crash", "timeout"], message: str) -> None:
@@ -118,17 +127,23 @@ class Supervisor:
         if earlier is None or (result.outcome == "failed" and earlier.outcome != "failed"):
             self.tests[result.id] = result
             self._fresh.append(result)
+        elif (first := earlier.failure) and first.kind == "check" and result.failure not in (None, first):
+            first.add_error(f"In another test of the same id: {result.failure and result.failure.message}")
 
     def _explain(self, status: int, left: int, lost_a_test: bool) -> None:
         failed = any(test.outcome == "failed" for test in self.tests.values())
         if status == _USAGE_ERROR and not self.tests:
-            raise InputError(f"pytest did not start. Correct what it says:\n{log_tail(self._log)}")
-        if not self.tests and not self.in_suite:
+            raise InputError("pytest did not start. Correct what it says:", log_tail(self._log))
+        if not self.tests and not (self.collection and self.collection.selected):
             why = "collected no test" if status == _NO_TESTS else f"ended before any test ran ({describe_exit(status)})"
-            raise NothingMeasuredError(f"pytest {why}. Check the arguments after `--`.\n{log_tail(self._log)}")
-        if left:
+            raise NothingMeasuredError(f"pytest {why}. Check the arguments after `--`.", log_tail(self._log))
+        if self.collection is None:
+            self.problem = f"pytest ended while it collected tests ({describe_exit(status)}). See {self._log}."
+        elif left:
             self.problem = f"pytest stopped before {left} of the tests ran. See {self._log}."
-        elif status not in (0, _NO_TESTS) and not (failed and (status == 1 or lost_a_test)):
+        elif self._broke:
+            self.problem = f"pytest failed outside any test, with {self._broke}. See {self._log}."
+        elif status not in (0, _NO_TESTS) and not (failed and (lost_a_test or status == self._status == 1)):
             self.problem = f"pytest ended with {describe_exit(status)}, which no test explains. See {self._log}."
 
 
@@ -139,11 +154,11 @@ def describe_exit(code: int) -> str:
     return f"exit code {code}"
 
 
-def log_tail(log: Path) -> str:
+def log_tail(log: Path) -> list[str]:
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - 4000, 0))
         text = re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f]", "", file.read().decode(errors="replace"))
-    return "\n".join(f"  | {line}" for line in text.strip().splitlines()[-12:])
+    return text.strip().splitlines()[-12:]
 
 
 def _is_lost(test: TestResult) -> bool:

@@ -1,0 +1,60 @@
+"""Whether the files of one target are parts of one run, and cover what it selected."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from tolbot.model.collection import SuiteCollection
+from tolbot.model.results import Results
+
+_ALL_AGAIN = "Run every shard again"
+Stated = tuple[Results, SuiteCollection]
+
+
+def why_mixed(runs: Sequence[Results]) -> str | None:
+    return _commits(runs) or next(_collections(runs), None)
+
+
+def _commits(runs: Sequence[Results]) -> str | None:
+    commits = sorted({r.run.commit for r in runs if r.run.commit and (r.collection or r.run.shard[1] > 1)})
+    if len(commits) < 2:
+        return None
+    return (
+        f"The results are of different commits ({', '.join(commit[:7] for commit in commits[:8])}), so they don't "
+        f"add up. {_ALL_AGAIN} on one commit. On GitHub, re-run all jobs: one job alone can measure a newer merge."
+    )
+
+
+def _collections(runs: Sequence[Results]) -> Iterator[str]:
+    """Several selections may add up, but each needs all its shards. A file that states none fits any."""
+    unstated = {results.run.shard for results in runs if results.collection is None}
+    stated = [(results, results.collection) for results in runs if results.collection]
+    groups: dict[object, list[Stated]] = defaultdict(list)
+    for results, collection in stated:
+        groups[results.run.shard[1], results.run.mode, collection.ids, collection.code].append((results, collection))
+    for group in groups.values():
+        (first, own), count = group[0], group[0][0].run.shard[1]
+        held = {results.run.shard: len(results.tests) - collection.unopened for results, collection in group}
+        if len(held) < count:
+            others = (other for other in stated if other[0].run.shard[1] == count and other[0].run.shard not in held)
+            if other := next((other for other in others if other[0].run.shard not in unstated), None):
+                yield _difference((first, own), other)
+        elif all(r.complete and not r.problem for r, _ in group) and (total := sum(held.values())) < own.selected:
+            yield f"The results hold {total:,} of the {own.selected:,} tests that were selected. {_ALL_AGAIN}."
+
+
+def _difference(one: Stated, other: Stated) -> str:
+    (first, ours), (second, theirs) = sorted((one, other), key=lambda stated: stated[0].run.shard)
+    shards = "Shards {}/{} and {}/{}".format(*first.run.shard, *second.run.shard)
+    if first.run.mode != second.run.mode:
+        return f"{shards} ran in the modes {first.run.mode} and {second.run.mode}. {_ALL_AGAIN} in one mode."
+    if ours.ids == theirs.ids:
+        return f"{shards} ran different code: a source file was edited between them. {_ALL_AGAIN}."
+    if ours.selected == theirs.selected:
+        return (
+            f"{shards} selected tests with different ids, so some tests may have run in no shard. Look for ids that "
+            f"hold an address, a time or a random value, and give those tests stable `ids=`. {_ALL_AGAIN}."
+        )
+    return (
+        f"{shards} selected different tests ({ours.selected:,} and {theirs.selected:,}), so some may have run in no "
+        f"shard. {_ALL_AGAIN}, with the same arguments and the same packages."
+    )

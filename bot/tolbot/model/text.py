@@ -1,0 +1,17 @@
+"""Keeps users' text as text in a terminal or a CI log."""
+
+import re
+
+# Control characters, the no-break space, line separators, direction overrides and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\xa0\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WORKFLOW_COMMAND = re.compile(r"^(\s*):(?=:)")
+
+
+def printable(text: str) -> str:
+    """One line, with each control character spelled out as in Python."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def terminal(line: str) -> str:
+    """One line that moves no cursor and that GitHub Actions doesn't read as a workflow command."""
+    return _WORKFLOW_COMMAND.sub(r"\1:\\", printable(line)).replace("##[", "##\\[")
