@@ -2,6 +2,7 @@ import pytest
 
 from support.builders import case, check, results, tolerances
 from tolbot.judge.judging import judge
+from tolbot.model.collection import SuiteCollection
 
 
 def passing(name="t.py::a", **run):
@@ -50,3 +51,31 @@ def test_operators_without_a_deterministic_implementation_are_a_note():
     report = judge([results(case(check(), nondeterministic_ops=["cumsum"]))], tolerances())
     assert report.verdict == "pass"
     assert "cumsum" in report.notes[-1]
+
+
+def shard(index, commit="a" * 40, mode="tf32", **stated):
+    run = passing(f"t.py::{index}", shard=(index, 2), commit=commit, mode=mode)
+    run.collection = SuiteCollection(**{"collected": 2, "selected": 2, "ids": "i", "code": "c"} | stated)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("runs", "words"),
+    [
+        ([shard(1), shard(2, commit="b" * 40)], "different commits"),
+        ([passing(shard=(1, 2), commit="a"), passing("t.py::b", shard=(2, 2), commit="b")], "different commits"),
+        ([shard(1), shard(2, ids="j")], "different ids"),
+        ([shard(1), shard(2, ids="j", selected=1)], "different tests"),
+        ([shard(1), shard(2, code="d")], "different code"),
+        ([shard(1), shard(2, mode="strict")], "modes"),
+        ([shard(1, selected=3), shard(2, selected=3)], "2 of the 3"),
+    ],
+)
+def test_shards_of_different_runs_do_not_add_up(runs, words):
+    (finding,) = judge(runs, tolerances()).findings
+    assert (finding.blocking, finding.reasons, words in finding.message) == (True, ["mixed-results"], True)
+
+
+def test_shards_add_up_if_they_agree_or_do_not_say():
+    assert judge([shard(1), shard(2)], tolerances()).verdict == "pass"
+    assert judge([shard(1), passing(shard=(2, 2), commit=None)], tolerances()).verdict == "pass"

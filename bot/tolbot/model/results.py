@@ -23,7 +23,7 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
     finished: bool = False
     # For `check`: the exception that stopped that replay instead, and `around`.
     then: str | None = None
-    # An error of the run itself in set-up or teardown, which a replay of the test alone may not meet.
+    # An error of the run itself in set-up, teardown or a subtest, which a replay of the test alone may not meet.
     around: str | None = None
 
     def add_error(self, error: str) -> None:

@@ -27,6 +27,8 @@ class Observation:
     watched: WatchedTest | None = None
     # An error in set-up or teardown that no check explains.
     around: str | None = None
+    # The same in the test's body, which a subtest's failing check doesn't end.
+    _beside: str | None = None
     _failed_since_report: int = 0
     _last: pytest.TestReport | None = None
 
@@ -36,9 +38,13 @@ class Observation:
     def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
         """Subtests report too. One that fails, fails the test; one that is skipped doesn't skip it."""
         self.seconds[report.when] = report.duration
-        if report is not self._last:
-            if report.failed and report.when != "call" and _count(raised) > self._failed_since_report:
-                self.around = self.around or f"In {report.when}: {_describe_each(raised) or describe_failure(report)}"
+        if report is not self._last and not hasattr(report, "context"):
+            if report.failed and _count(raised) > self._failed_since_report:
+                error = f"In {report.when}: {_describe_each(raised) or describe_failure(report)}"
+                if report.when == "call":
+                    self._beside = self._beside or error
+                else:
+                    self.around = self.around or error
             self._last, self._failed_since_report = report, 0
         if report.failed:
             self.outcome, self.message = "failed", self.message or describe_failure(report)
@@ -57,8 +63,8 @@ class Observation:
             message = self.message or "failed"
             failure = Failure(kind="check" if stopped_by_check else "exception", message=message)
             failure.message += "" if stopped_by_check else hint
-            if self.around:
-                failure.add_error(self.around)
+            if errors := list(filter(None, (self._beside if stopped_by_check else None, self.around))):
+                failure.add_error("\n".join(errors))
         return TestResult(
             id=self.id,
             outcome=self.outcome,

@@ -10,7 +10,7 @@ import pytest
 
 from tolbot.model.collection import SuiteCollection, function_of
 from tolbot.protocol.job import Job
-from tolbot.protocol.journal import Collected, JournalWriter
+from tolbot.protocol.journal import Collected, JournalWriter, Renamed
 
 
 def shard_of(test: str, shards: int) -> int:
@@ -53,19 +53,20 @@ class SelectionPlugin:
             wanted = {i.nodeid: self._places.get(i, 0) for i in items if shard_of(i.nodeid, count) == index}
             self._journal.write(Collected(wanted, self._describe(config, items)))
         else:
-            self._restore_ids(items, wanted)
+            renamed = self._renamed(items, wanted)
+            self._journal.write(Renamed(renamed))
+            wanted = wanted | dict.fromkeys(renamed, 0)
         self._places.clear()
         if others := [item for item in items if item.nodeid not in wanted]:
             config.hook.pytest_deselected(items=others)
             items[:] = [item for item in items if item.nodeid in wanted]
 
-    def _restore_ids(self, items: list[pytest.Item], remaining: dict[str, int]) -> None:
+    def _renamed(self, items: list[pytest.Item], remaining: dict[str, int]) -> dict[str, str]:
         """An id that holds an address is another one after a restart. The test's place in its function is not."""
         present = {item.nodeid for item in items}
         gone = {(function_of(test), place): test for test, place in remaining.items() if test not in present}
-        for item in items if gone else ():
-            if item.nodeid not in remaining:
-                item._nodeid = gone.get((function_of(item.nodeid), self._places.get(item, 0)), item.nodeid)
+        places = {i.nodeid: (function_of(i.nodeid), self._places.get(i, 0)) for i in items if i.nodeid not in remaining}
+        return {test: gone[place] for test, place in places.items() if place in gone}
 
     def _describe(self, config: pytest.Config, items: list[pytest.Item]) -> SuiteCollection:
         selected = {item.nodeid for item in items}

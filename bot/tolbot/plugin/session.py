@@ -52,6 +52,8 @@ class SessionPlugin:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.journal = JournalWriter(job.folder)
+        self._failed_reports = 0
+        self._tests_failed = False
         with stopping_pytest(self._refuse), _lasting():
             from tolbot.plugin.seeds import Seeder
 
@@ -75,11 +77,13 @@ class SessionPlugin:
         ignore_last_run(config, () if self.job.replays else self.job.args)
         self.seeder.pytest_cmdline_main(config)
         try:
-            return (yield)
+            status = yield
         except Exception as error:
             if not hasattr(config, "workerinput"):
                 self.journal.write(Broke(ascii(error)[:300]))
             raise
+        # The journal tells of failing tests. That leaves the exit code free to tell of a failure at exit.
+        return 0 if self._tests_failed and status == pytest.ExitCode.TESTS_FAILED else status
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool | None:
@@ -119,9 +123,19 @@ class SessionPlugin:
         return [self.seeder, watch, listener.observer, listener, *selection]
 
     @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        self._failed_reports += report.failed
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not hasattr(session.config, "workerinput"):
-            self.journal.write(Finished(int(exitstatus)))
+        if hasattr(session.config, "workerinput"):
+            return
+        if session.testsfailed > self._failed_reports or (session.shouldfail and not session.config.option.maxfail):
+            self.journal.write(Broke("a failure that a plugin or a conftest file added to the session"))
+        self._tests_failed = exitstatus == pytest.ExitCode.TESTS_FAILED
+        self.journal.write(Finished(int(exitstatus)))
 
 
 class _XdistController:

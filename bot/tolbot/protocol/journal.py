@@ -22,6 +22,12 @@ class Collected(Struct, tag=True):
     collection: SuiteCollection
 
 
+class Renamed(Struct, tag=True):
+    """After a restart: for each test whose id has changed, the id that it had."""
+
+    tests: dict[str, str]
+
+
 class Began(Struct, tag=True):
     test: str
     pid: int
@@ -46,12 +52,12 @@ class Finished(Struct, tag=True):
 
 
 class Broke(Struct, tag=True):
-    """An exception left pytest itself, as from a hook at the end of the session."""
+    """pytest failed outside any test, as in a hook at the end of the session."""
 
     message: str
 
 
-Event = Started | Collected | Began | Ended | WorkerDied | Refused | Finished | Broke
+Event = Started | Collected | Renamed | Began | Ended | WorkerDied | Refused | Finished | Broke
 _decoder = msgspec.json.Decoder(Event)
 
 

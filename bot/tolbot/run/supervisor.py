@@ -40,6 +40,7 @@ class Supervisor:
         self.problem: str | None = None
         self._job, self._scratch, self._log, self._timeout = job, scratch, log, timeout
         self._running: dict[str, tuple[int, float]] = {}
+        self._renamed: dict[str, str] = {}
         self._status: int | None = None
         self._hung_at_exit = False
         self._broke: str | None = None
@@ -79,7 +80,7 @@ class Supervisor:
                     self._lose(test, "crash", f"The test ended its process: {describe_exit(code or 0)}.")
                 on_news(self._fresh)
                 self._fresh = []
-            return self._status if self._hung_at_exit and self._status is not None else code
+            return 0 if self._hung_at_exit else code
         except (KeyboardInterrupt, SystemExit):
             process.interrupt(_SECONDS_TO_TEAR_DOWN)
             raise
@@ -93,13 +94,16 @@ class Supervisor:
                 self.root, self.machine = Path(root), machine
             case journal.Collected(tests, collection) if self.collection is None:
                 self.planned, self.collection = tests, collection
+            case journal.Renamed(renamed):
+                self._renamed = renamed
             case journal.Began(test, pid):
-                self._running[test] = pid, time.monotonic()
+                self._running[self._renamed.get(test, test)] = pid, time.monotonic()
             case journal.Ended(result, used_device):
                 self.used_device |= used_device
+                result.id = self._renamed.get(result.id, result.id)
                 self._record(result)
             case journal.WorkerDied(test):
-                self._lose(test, "crash", "The test ended its pytest-xdist worker.")
+                self._lose(self._renamed.get(test, test), "crash", "The test ended its pytest-xdist worker.")
             case journal.Finished(status):
                 self._status = status
                 self._running.clear()  # Stopped by `pytest.exit` or an interrupt, which is no crash.
@@ -130,7 +134,8 @@ class Supervisor:
         elif (first := earlier.failure) and first.kind == "check" and result.failure not in (None, first):
             first.add_error(f"In another test of the same id: {result.failure and result.failure.message}")
 
-    def _explain(self, status: int, left: int, lost_a_test: bool) -> None:
+    def _explain(self, code: int, left: int, lost_a_test: bool) -> None:
+        status = code or self._status or 0
         failed = any(test.outcome == "failed" for test in self.tests.values())
         if status == _USAGE_ERROR and not self.tests:
             raise InputError("pytest did not start. Correct what it says:", log_tail(self._log))
@@ -143,7 +148,7 @@ class Supervisor:
             self.problem = f"pytest stopped before {left} of the tests ran. See {self._log}."
         elif self._broke:
             self.problem = f"pytest failed outside any test, with {self._broke}. See {self._log}."
-        elif status not in (0, _NO_TESTS) and not (failed and (lost_a_test or status == self._status == 1)):
+        elif status not in (0, _NO_TESTS) and not (failed and (lost_a_test or (code, status) == (0, 1))):
             self.problem = f"pytest ended with {describe_exit(status)}, which no test explains. See {self._log}."
 
 
