@@ -3,19 +3,22 @@
 import pytest
 from msgspec.structs import replace
 
-from support.builders import CODE, case, check
+from support.builders import CODE, case, check, nonfinite, stats
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
 from tolbot.protocol.replays import Demand, OutOfBudgetError, Replay, ReplayError
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.run.investigation import Investigation
+from tolbot.run.ordering import worst_first
 
 pytestmark = pytest.mark.quick
 ROUNDING = Verdict(cause=Cause.ROUNDING, explanation="Rounding.", reference_rms=10.0)
 LOGIC = because(Reason.TWINS_DIFFER, "they differ")
 
 
-def investigate(error=lambda variant: 0.02, verdict=lambda variant: ROUNDING, bits=str, stop=lambda request: None):
+def investigate(
+    error=lambda variant: 0.02, verdict=lambda variant: ROUNDING, bits=str, stop=lambda request: None, total=288
+):
     """Each argument says what a replay of that variant shows. Returns the diagnosis and the requests."""
     test = case(check(error(0), digests=("0", "0")))
     key, requests = test.checks[0].key, []
@@ -23,6 +26,7 @@ def investigate(error=lambda variant: 0.02, verdict=lambda variant: ROUNDING, bi
     def replay(request):
         size, trail = error(request.variant), (bits(request.variant),) * 2
         measured = check(size, atol=request.overrides.get(key, CODE).atol, digests=trail)
+        measured.stats.total = total
         return Replay(
             result=case(measured),
             error=None,
@@ -91,10 +95,60 @@ def test_other_bits_than_the_runs_point_to_test_order():
 @pytest.mark.parametrize(
     ("stop", "reason"),
     [
-        (lambda request: request.variant == 3 and OutOfBudgetError("no time"), "out-of-time"),
+        (lambda request: request.shadow and OutOfBudgetError("no time"), "out-of-time"),
+        (lambda request: request.variant == 3 and ReplayError("it crashed"), "replay-failed"),
         (lambda request: request.shadow and ReplayError("it crashed"), "replay-failed"),
     ],
 )
 def test_an_interrupted_diagnosis_vouches_for_nothing(stop, reason):
     found, _ = investigate(stop=stop)
     assert (found.cause, found.reasons) == ("unverified", [reason])
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"stop": lambda request: request.variant == 3 and OutOfBudgetError("no time")},
+        {"stop": lambda request: request.shadow and request.variant and OutOfBudgetError("no time")},
+        {"verdict": lambda variant: because(Reason.OUT_OF_TIME, "no time") if variant else ROUNDING},
+    ],
+)
+def test_rounding_that_time_left_unsized_keeps_its_verdict_and_a_size_for_its_own_input(ending):
+    found, _ = investigate(error=lambda variant: 0.2 if variant == 2 else 0.02, **ending)
+    assert (found.cause, found.reasons, found.withheld, found.confirmed) == ("rounding", ["unsized"], True, False)
+    assert (found.proposed.atol, found.inputs) == (0.03, 1)
+
+
+def test_a_veto_on_another_input_stands():
+    lossy = because(Reason.LOSSY_FORMULA, "the formula loses digits")
+    found, _ = investigate(lambda variant: 0.04 if variant == 2 else 0.02, lambda v: lossy if v == 2 else ROUNDING)
+    assert (found.cause, found.withheld, found.reasons) == ("rounding", True, ["lossy-formula"])
+
+
+@pytest.mark.parametrize(
+    ("errors", "total", "inputs", "confirmations", "shadowed"),
+    [
+        ({2: 0.016}, 100_000, 5, 3, [0]),
+        ({2: 0.016}, 288, 16, 8, [0, 2]),
+        ({4: 0.021}, 100_000, 7, 3, [0, 4]),
+        ({2: 0.04}, 100_000, 16, 8, [0, 2]),
+    ],
+    ids=["steady", "few elements", "a new digit", "unsteady"],
+)
+def test_sizing_stops_once_the_digit_stands(errors, total, inputs, confirmations, shadowed):
+    found, requests = investigate(error=lambda variant: errors.get(variant, 0.015), total=total)
+    assert (found.inputs, found.confirmations, found.confirmed) == (inputs, confirmations, True)
+    assert [request.variant for request in requests if request.shadow] == shadowed
+
+
+def test_a_bug_that_a_short_sizing_missed_is_found_in_confirming():
+    found, _ = investigate(lambda v: 0.2 if v == 6 else 0.02, lambda v: LOGIC if v == 6 else ROUNDING, total=100_000)
+    assert (found.cause, found.proposed) == ("logic", None)
+
+
+def test_the_worst_failures_go_first_with_those_that_share_their_fixtures():
+    checks = {"a": check(0.01), "b": check(0.02), "c": check(5.0), "d": nonfinite()}
+    checks["large values"] = check(9.0, stats=stats(9.0, expected_rms=1e9))
+    cases = [Investigation(case(one, id=name), {}) for name, one in checks.items()]
+    ordered = worst_first(cases, {"a": "module", "c": "module", "b": ""})
+    assert [one.test.id for one in ordered] == ["d", "c", "a", "b", "large values"]

@@ -100,7 +100,7 @@ def random_suite(seed):
     faults = [chance.choice(list(SHARED))] if seed % 2 else chance.sample(list(LOCAL), 6)
     kinds = [*faults, *chance.choices(list(SOUND), k=4)]
     chance.shuffle(kinds)
-    files = {name: f"{HELPERS}def test_first(): ok()\n" for name in ("test_a.py", "test_b.py")}
+    files = dict.fromkeys(("test_a.py", "test_b.py"), f"{HELPERS}def test_first(): ok()\n")
     files["test_b.py"] += "@pytest.mark.slow\ndef test_slow(): ok()\n"
     for number, kind in enumerate(kinds):
         text = (SOUND | LOCAL | SHARED)[kind].replace("_@", f"_{number}").replace("Test@", f"Test{number}")

@@ -20,6 +20,7 @@ class Reseeding:
 
     def __init__(self, variant: int) -> None:
         self.variant = variant
+        self.seeds_set = 0
         torch.manual_seed = torch.random.manual_seed = self._shifting(torch.manual_seed)
         for module in (getattr(torch, name) for name in DEVICES if name != CPU.name and hasattr(torch, name)):
             module.manual_seed = self._shifting(module.manual_seed)
@@ -37,6 +38,7 @@ class Reseeding:
 
         @functools.wraps(original)
         def seeded(*args: Any, **kwargs: Any) -> Any:
+            self.seeds_set += 1
             shifted = (shift(value) if index == position else value for index, value in enumerate(args))
             return original(*shifted, **{name: shift(v) if name == "seed" else v for name, v in kwargs.items()})
 

@@ -11,16 +11,19 @@ import pytest
 import torch
 
 from tolbot.devices.base import Device
+from tolbot.plugin.examples import Examples
+from tolbot.protocol.job import Job
 
 
 class Seeder:
-    def __init__(self, seed: int, variant: int = 0) -> None:
+    def __init__(self, seed: int, job: Job | None = None) -> None:
         self.seed = seed
         # Replays draw other inputs by counting this up.
-        self.variant = variant
+        self.variant = job.variant if job else 0
         self.device: Device | None = None
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
         self._test = ""
+        self._examples = Examples(job)
         self._reseed("conftest")
 
     @pytest.hookimpl(tryfirst=True)
@@ -38,7 +41,7 @@ class Seeder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._test = item.nodeid
-        self._reseed(self._test)
+        self._examples.seed(item, self._reseed(self._test), self.variant)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -52,7 +55,7 @@ class Seeder:
         finally:
             self._reseed(self._test)
 
-    def _reseed(self, name: str) -> None:
+    def _reseed(self, name: str) -> int:
         text = f"{self.seed} {self.variant} {name}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
         random.seed(seed)
@@ -62,3 +65,4 @@ class Seeder:
             self.device.seed(seed)
         else:
             torch.manual_seed(seed)
+        return seed

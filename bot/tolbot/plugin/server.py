@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 
 import pytest
@@ -20,13 +20,14 @@ from tolbot.compiler.search import FallbackSearch, InductorRuns
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.reasons import Reason
+from tolbot.plugin.keeping import FixtureKeeper, sharing_key
 from tolbot.plugin.observing import ObserverPlugin
 from tolbot.plugin.reseeding import Reseeding
 from tolbot.plugin.seeds import Seeder
 from tolbot.plugin.tidying import Tidier
 from tolbot.plugin.watching import WatchPlugin
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import Replay, Request
+from tolbot.protocol.replays import Release, Replay, Request
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
 from tolbot.shadow.tape.recording import Recording
@@ -46,12 +47,18 @@ class ReplayPlugin:
         self.job = job
         self._reseeding, self._inductor = Reseeding(job.variant), InductorRuns()
         self._scanned = False
+        self._recording: Recording | None = None
 
-    def listen(self, watch: WatchPlugin, seeder: Seeder) -> None:
+    def listen(self, watch: WatchPlugin, seeder: Seeder) -> FixtureKeeper:
         self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
         self.observer = ObserverPlugin(watch, self._recorder)
         self._tidier = Tidier(self.watcher.locator.origins, self.job.folder)
+        self._keeper = FixtureKeeper(self._reseeding, self._tidier, self.watcher.device.name, self._recorded)
         watch.on_test.append(self._begin)
+        return self._keeper
+
+    def _recorded(self) -> int:
+        return len(self._recording.storages.ops) if self._recording else 0
 
     def _recorder(self, test: str) -> Recorder:
         return Recorder(hash_all=True, pictures=self._request.pictures, also=self.job.also.get(test, ()))
@@ -73,19 +80,23 @@ class ReplayPlugin:
         assert self.job.channel is not None
         items = {item.nodeid: item for item in session.items}
         channel = Connection(self.job.channel)
-        channel.send(None)
+        channel.send({test: sharing_key(items[test]) for test in self.job.only if test in items})
         with suppress(EOFError, ConnectionError):
             while True:
-                request: Request = channel.recv()
-                item = items.get(request.test)
-                channel.send(item and self._answer(item, request))
+                request: Request | Release = channel.recv()
+                if isinstance(request, Release):
+                    self._keeper.release(session)
+                    channel.send(self._keeper.suspects)
+                else:
+                    item = items.get(request.test)
+                    channel.send(item and self._answer(item, request))
         # Ending the session would let other plugins write their reports over those of the real run.
         sys.stdout.flush()
         os._exit(0)
 
     def _answer(self, item: pytest.Item, request: Request) -> Replay:
         if request.bisect:
-            return FallbackSearch(lambda: self._replay(item, request), request.bisect).run()
+            return FallbackSearch(lambda: self._replay(item, replace(request, alone=True)), request.bisect).run()
         before = self._inductor.count
         replay = self._shadow(item, request) if request.shadow else self._replay(item, request)
         replay.compiled = self._inductor.count > before or uses_ascend_backend()
@@ -98,15 +109,27 @@ class ReplayPlugin:
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
             item._obj = None
-        with self._tidier.replay(item.config), warnings.catch_warnings(record=True) as caught:
-            # With no next item, every fixture is torn down, and the next replay makes them from its own seed.
-            runtestprotocol(item, log=False, nextitem=None)
+        if request.alone:
+            self._keeper.release(item.session)
+        nextitem = None if request.alone else self._keeper.prepare(item)
+        reused = self._keeper.holds_computed if self._recording else self._keeper.holds_any
+        with (
+            ExitStack() as made,
+            self._tidier.noting(item.config, made),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            runtestprotocol(item, log=False, nextitem=nextitem)
         for warning in caught:
             self.observer.current.note_warning(str(warning.message))
         item._report_sections.clear()
         trails = self.observer.current.recorder.trails
         return Replay(
-            result=self.observer.result(item), error=self.observer.current.message, trails=trails, demands=demands.found
+            result=self.observer.result(item),
+            error=self.observer.current.message,
+            trails=trails,
+            demands=demands.found,
+            reused=reused,
+            redraws=self._keeper.redraws(item),
         )
 
     def _shadow(self, item: pytest.Item, request: Request) -> Replay:
@@ -114,8 +137,16 @@ class ReplayPlugin:
         if not self._scanned:
             note_existing_tensors()
             self._scanned = True
+        kept = self._keeper.holds_any and not request.alone
         replay = self._record(item, request, {})
-        if disturbed := [key for key, trail in request.shadow.items() if replay.trails.get(key) != trail]:
+        # What a kept fixture computed is data to this record. That can raise a doubt, which a whole record settles.
+        doubted = replay.reused and any(
+            v.reason and v.reason is not Reason.OUT_OF_TIME for v in replay.verdicts.values()
+        )
+        request = replace(request, alone=True)
+        if doubted or (kept and _disturbed(request, replay)):
+            replay = self._record(item, request, {})
+        if disturbed := _disturbed(request, replay):
             calls: dict[CheckKey, list[tuple[bool, Operands]]] = defaultdict(list)
             plain = self._replay(item, request, lambda outcome: _keep(outcome, disturbed, calls))
             again = self._record(item, request, calls)
@@ -132,12 +163,16 @@ class ReplayPlugin:
     def _record(
         self, item: pytest.Item, request: Request, calls: dict[CheckKey, list[tuple[bool, Operands]]]
     ) -> Replay:
-        recording = Recording(self.watcher.device, self.settings.diagnose_memory * 2**20)
+        recording = self._recording = Recording(self.watcher.device, self.settings.diagnose_memory * 2**20)
         inspector = Inspector(recording, self.watcher.locator.origins, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
-        replay.verdicts = inspector.verdicts
+        replay.verdicts, self._recording = inspector.verdicts, None
         return replay
+
+
+def _disturbed(request: Request, replay: Replay) -> list[CheckKey]:
+    return [key for key, trail in request.shadow.items() if replay.trails.get(key) != trail]
 
 
 def _unless_doubted(opaque: Verdict, seen: Verdict | None) -> Verdict:

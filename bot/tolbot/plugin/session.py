@@ -62,7 +62,7 @@ class SessionPlugin:
                 from tolbot.plugin.server import ReplayPlugin
 
                 self._server = ReplayPlugin(job)
-            self.seeder = Seeder(job.seed, job.variant)
+            self.seeder = Seeder(job.seed, job)
 
     def _refuse(self, error: TolbotError) -> None:
         self.journal.write(Refused(str(error), error.exit_code))
@@ -116,11 +116,9 @@ class SessionPlugin:
 
         watch = WatchPlugin(config, load_tolerances(config.rootpath / FILE_NAME), settings, device, recording=True)
         watch.on_error.append(self._refuse)
-        if self._server:
-            self._server.listen(watch, self.seeder)
+        own = self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
-        selection = [] if self._server else [SelectionPlugin(self.job, self.journal)]
-        return [self.seeder, watch, listener.observer, listener, *selection]
+        return [self.seeder, watch, listener.observer, listener, own]
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:

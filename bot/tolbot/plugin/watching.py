@@ -77,6 +77,7 @@ class WatchPlugin:
 
 def _code_of(item: pytest.Item) -> CodeType | None:
     function = getattr(item, "function", None)
+    function = getattr(getattr(function, "hypothesis", None), "inner_test", function)
     return getattr(inspect.unwrap(function), "__code__", None) if function else None
 
 

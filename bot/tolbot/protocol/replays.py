@@ -19,6 +19,10 @@ class Request(Struct, kw_only=True):
     variant: int = 0
     # The variant applies from the first import on, which takes a process of its own.
     from_import: bool = False
+    # The fixtures that tests share are built for this replay alone, not kept from one to the next.
+    alone: bool = False
+    # It can wait for other tests' requests for the same variant, so that they build their fixtures once.
+    batched: bool = False
     overrides: dict[CheckKey, Tolerance] = {}
     pictures: bool = False
     # The checks to shadow, each with the hashes that its operands must have.
@@ -28,6 +32,10 @@ class Request(Struct, kw_only=True):
     # Made only so that the files which the test writes hold its own input's data again. No budget stops it.
     restores: bool = False
     seconds: float = 0.0
+
+
+class Release(Struct):
+    """Asks to tear the kept fixtures down. The answer lists the tests that used one whose teardown ever failed."""
 
 
 class Demand(NamedTuple):
@@ -59,6 +67,9 @@ class Replay(Struct, kw_only=True):
     # Whether the test ran code that Inductor made.
     compiled: bool = False
     fallback: Fallback | None = None
+    # Whether fixtures of an earlier replay stood, and whether this test shares one that each input builds anew.
+    reused: bool = False
+    redraws: bool = False
 
 
 class ReplayError(Exception):

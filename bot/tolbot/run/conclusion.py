@@ -67,7 +67,11 @@ def _add_inputs(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
 def _add_veto(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     """The judge decides again. The runner's veto is for a reporter of an earlier release, which takes it as given."""
     proposed = sampling.proposal()
-    if (check.governed or check.bound) and not sampling.confirmed:
+    if Reason.UNSIZED in diagnosis.reasons:
+        if veto := lost_power(sampling.samples[0].check, diagnosis, proposed):
+            diagnosis.reasons.append(veto.reason.value)
+            diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
+    elif (check.governed or check.bound) and not sampling.confirmed:
         doubt = because(Reason.UNCONFIRMED, f"{proposed} failed when tried")
         diagnosis.cause, diagnosis.reasons, diagnosis.withheld = doubt.cause, [Reason.UNCONFIRMED.value], False
         diagnosis.explanation = f"{doubt.explanation} {diagnosis.explanation}"

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from tolbot.numerics.criteria import passes
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
 from tolbot.run.investigation import Investigation, Steps
+from tolbot.run.ordering import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
 
@@ -57,20 +58,34 @@ class _Driver:
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
         # Those that need their inputs drawn from the first import on, by variant and kind of process.
         self._waiting: dict[tuple[int, bool], list[Waiting]] = defaultdict(list)
+        # Those whose shared fixtures make inputs, by stage and variant.
+        self._batches: dict[tuple[int, int], list[Waiting]] = defaultdict(list)
 
-    def run(self, cases: Iterable[Investigation]) -> None:
+    def run(self, cases: Sequence[Investigation]) -> None:
         with ExitStack() as stack:
             for replayer in (self._plain, self._shadow):
                 stack.callback(replayer.close)
                 replayer.start()
-            for case in cases:
+            with suppress(ReplayError):
+                self._plain.wait_until_ready()
+            for case in worst_first(cases, self._plain.sharing):
                 self._advance(case, case.steps(), None)
+            self._serve_batches()
             imported_others = [case.test.id for batch in self._waiting.values() for case, _, _ in batch]
             self._serve_waiting(stack, imported_others)
+            self._shadow.release()
+            suspects = self._plain.release()
+            for case in (case for case in cases if case.test.id in suspects):
+                self._advance(case, case.teardown_steps(), None, counts=False)
         if imported_others:
             # A module may save its inputs as it is imported.
             with closing(self._replayer(replace(self._job, only=imported_others))) as last, suppress(ReplayError):
                 last.wait_until_ready(_SECONDS_TO_RESTART)
+
+    def _serve_batches(self) -> None:
+        while self._batches:
+            for case, steps, request in self._batches.pop(min(self._batches)):
+                self._advance(case, steps, self._answer(case, request, self._shadow if request.shadow else self._plain))
 
     def _serve_waiting(self, stack: ExitStack, tests: list[str]) -> None:
         """Starting a process is most of the cost, so the next variant's starts while this one's does."""
@@ -84,14 +99,18 @@ class _Driver:
                 started[wanted].start()
             with closing(started.pop(variant)) as fresh:
                 answers = [self._answer(case, request, fresh) for case, _, request in batch]
+                fresh.release()
             for (case, steps, _), answer in zip(batch, answers, strict=True):
                 self._advance(case, steps, answer)
+            self._serve_batches()
 
     def _replayer(self, job: Job) -> Replayer:
         return Replayer(job, self._scratch, self._deadline)
 
-    def _advance(self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None) -> None:
-        """Goes on until the investigation ends, or needs a fresh process."""
+    def _advance(
+        self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None, counts: bool = True
+    ) -> None:
+        """Goes on until the investigation ends, or has to wait for others."""
         try:
             while True:
                 if answer is None:
@@ -101,13 +120,17 @@ class _Driver:
                 if request.from_import:
                     self._waiting[request.variant, bool(request.shadow)].append((case, steps, request))
                     return
+                if request.batched:
+                    stage = 3 if request.restores else 2 if request.shadow else int(request.variant == 0)
+                    self._batches[stage, request.variant].append((case, steps, request))
+                    return
                 if request.bisect:
                     with closing(self._replayer(replace(self._job, only=[case.test.id]))) as own:
                         answer = self._answer(case, request, own)
                     continue
                 answer = self._answer(case, request, self._shadow if request.shadow else self._plain)
         except StopIteration:
-            self._done += 1
+            self._done += counts
             self._on_done(self._done)
 
     def _answer(self, case: Investigation, request: Request, replayer: Replayer) -> Replay | ReplayError:

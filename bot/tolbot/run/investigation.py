@@ -1,6 +1,6 @@
 """The steps of diagnosing one test. It yields the replays that it needs, and does no I/O itself."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from itertools import count, islice
 
@@ -17,6 +17,8 @@ from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
 from tolbot.run.sampling import Sample, Sampling
 
 SIZING_INPUTS, CONFIRMING_INPUTS, CONFIRMING_ROUNDS = 16, 8, 3
+# Where sizing has settled.
+_FEW_CONFIRMING_INPUTS = 3
 Steps = Generator[Request, Replay, None]
 
 
@@ -33,6 +35,7 @@ class Investigation:
         self._variants = count(1)
         self._from_import = False
         self._compiled = False
+        self._alone, self._redraws = False, False
         self._last_variant, self._drew_others = 0, False
 
     def steps(self) -> Steps:
@@ -46,20 +49,36 @@ class Investigation:
             if any(key in self._failing for key in self._open()):
                 yield from self._size()
                 yield from self._confirm()
-                yield from self._shadow_other(lambda sampling: sampling.worst)
+                yield from self._shadow_other(_sets_the_size)
                 yield from self._shadow_other(lambda sampling: sampling.odd)
         except ReplayError as error:
-            interruption = error.verdict
+            interruption = error
         self._conclude(interruption)
         if self._last_variant or (interruption and self._drew_others):
             with suppress(ReplayError):
                 yield replace(self._ask(0), restores=True)
 
+    def teardown_steps(self) -> Steps:
+        """For when a kept fixture's teardown failed: this test may cause that, past its failing checks."""
+        failure = self.test.failure
+        if failure and failure.finished and not failure.then:
+            failure.finished = False
+            with suppress(ReplayError):
+                replay = yield Request(test=self.test.id, overrides=self._bumped, alone=True, restores=True)
+                failure.finished, failure.then = replay.error is None, replay.error
+
     def _ask(self, variant: int, overrides: dict[CheckKey, Tolerance] | None = None) -> Request:
         self._last_variant, self._drew_others = variant, self._drew_others or variant > 0
         tolerances = self._bumped | (overrides or {})
         from_import = self._from_import and variant > 0
-        return Request(test=self.test.id, variant=variant, from_import=from_import, overrides=tolerances)
+        return Request(
+            test=self.test.id,
+            variant=variant,
+            from_import=from_import,
+            alone=self._alone,
+            batched=self._redraws and self._drew_others and not self._alone,
+            overrides=tolerances,
+        )
 
     def _open(self) -> dict[CheckKey, Sampling]:
         """The checks for which a tolerance may still be the answer."""
@@ -70,7 +89,11 @@ class Investigation:
         """Two replays must agree with each other and with the run. They go on past failures, to find them all."""
         first = yield replace(self._ask(0), pictures=True)
         second = yield self._ask(0)
-        self._compiled = first.compiled
+        if second.reused and not self._agree(first, second):
+            self._alone = True  # A kept fixture may carry state from one replay to the next.
+            yield from self._repeat()
+            return
+        self._compiled, self._redraws = first.compiled, second.redraws
         self.test.nondeterministic_ops = sorted({*self.test.nondeterministic_ops, *first.result.nondeterministic_ops})
         replayed = {check.key: check for check in first.result.checks}
         for check in self.test.checks:
@@ -89,6 +112,12 @@ class Investigation:
             steady = first.trails.get(key) == second.trails.get(key) and key not in self._verdicts
             if sample and steady and not (check.exact or check.discarded or sample.stats.nonfinite):
                 self._samplings[key] = Sampling(check.tolerance, [sample])
+
+    def _agree(self, first: Replay, second: Replay) -> bool:
+        replayed = {check.key: check for check in first.result.checks}
+        own = (check for check in self.test.checks if check.key in self._failing)
+        reproduced = all(_is_reproduced(check, replayed.get(check.key)) for check in own)
+        return reproduced and first.trails == second.trails and not (first.error or second.error)
 
     def _adopt(self, replay: Replay) -> None:
         """Takes over the checks that the first failure hid, and the later iterations of loops."""
@@ -113,15 +142,18 @@ class Investigation:
                 raise
             except ReplayError as error:
                 verdicts = dict.fromkeys(trails, error.verdict)
-            for key in trails:
+            late = {key for key, verdict in verdicts.items() if variant and verdict.reason is Reason.OUT_OF_TIME}
+            for key in trails.keys() - late:
                 self._take(key, variant, verdicts.get(key) or _NOT_REACHED)
+            if late:
+                raise OutOfBudgetError("diagnosis ran out of time (`diagnose-test-seconds` or `diagnose-seconds`)")
 
     def _take(self, key: CheckKey, variant: int, verdict: Verdict) -> None:
         earlier, sampling = self._verdicts.get(key), self._samplings[key]
         if variant == 0 or (earlier is None and verdict.cause.is_rounding):
             self._verdicts[key] = verdict
-        elif earlier and not verdict.cause.is_rounding:
-            if sampling.one_sided:
+        elif earlier and (verdict.reason or not verdict.cause.is_rounding):
+            if sampling.one_sided and not verdict.cause.is_rounding:
                 del sampling.samples[1:]  # A golden value fits no other input.
             else:
                 other = replace(verdict, explanation=f"On another input: {verdict.explanation}")
@@ -153,7 +185,10 @@ class Investigation:
             yield from self._draw(1)
             self._from_import = self._fixed() != fixed
         if len(self._fixed()) < sum(key in self._failing for key in self._open()):
-            yield from self._draw(SIZING_INPUTS - max(len(sampling.samples) for sampling in self._open().values()))
+            for _ in range(SIZING_INPUTS - max(len(sampling.samples) for sampling in self._open().values())):
+                if _settled(self._open().values()):
+                    break
+                yield from self._draw(1)
         yield from self._shadow_other(lambda sampling: sampling.worst, only_one_sided=True)
 
     def _fixed(self) -> list[CheckKey]:
@@ -180,8 +215,13 @@ class Investigation:
             offers = {key: sampling for key, sampling in self._offers().items() if not sampling.worst.stats.nonfinite}
             proposals = {key: sampling.propose() for key, sampling in offers.items()}
             varying = any(len(sampling.samples) > 1 for sampling in offers.values())
-            for variant in [*islice(self._variants, CONFIRMING_INPUTS if varying else 0), 0] if offers else ():
+            inputs = _FEW_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
+            for variant in [*islice(self._variants, inputs if varying else 0), 0] if offers else ():
                 replay = yield self._ask(variant, proposals)
+                own = {key: sampling.samples[0].trail for key, sampling in offers.items()}
+                if variant == 0 and replay.reused and not own.items() <= replay.trails.items():
+                    self._alone = True  # Another test may have changed a kept fixture since.
+                    replay = yield self._ask(variant, proposals)
                 for key, sampling in offers.items():
                     sample = Sample.of(replay, key, variant)
                     if variant == 0 and (sample is None or sample.trail != sampling.samples[0].trail):
@@ -215,17 +255,39 @@ class Investigation:
                 worst[key] = sample
         yield from self._shadow(worst)
 
-    def _conclude(self, interruption: Verdict | None) -> None:
+    def _conclude(self, interruption: ReplayError | None) -> None:
         for check in self.test.checks:
             verdict, sampling = self._verdicts.get(check.key), self._samplings.get(check.key)
             own = check.key in self._failing
             if not own and (interruption or not verdict or not (sampling and sampling.confirmed)):
                 continue
             if own and interruption and (verdict is None or verdict.cause.is_rounding):
-                verdict = interruption
+                timed_out = isinstance(interruption, OutOfBudgetError)
+                if verdict and sampling and timed_out and not any(one.stats.nonfinite for one in sampling.samples):
+                    # Only the test's own input is known to be rounding, so no other may set the size.
+                    verdict, sampling = (
+                        _unsized(verdict, str(interruption)),
+                        Sampling(sampling.against, sampling.samples[:1]),
+                    )
+                else:
+                    verdict = interruption.verdict
             if verdict and (own or self.test.outcome == "failed"):
                 against = self._bumped.get(check.key, check.tolerance)
                 check.diagnosis = conclude(check, against, verdict, sampling, self.seconds)
+
+
+def _sets_the_size(sampling: Sampling) -> Sample:
+    failed = not sampling.samples[0].check.passed
+    return sampling.samples[0] if failed and sampling.sized_by_own_input else sampling.worst
+
+
+def _settled(samplings: Iterable[Sampling]) -> bool:
+    return all(sampling.settled for sampling in samplings if len(sampling.samples) > 1)
+
+
+def _unsized(verdict: Verdict, why: str) -> Verdict:
+    opening = because(Reason.UNSIZED, f"{why} before one was sized and confirmed on other inputs")
+    return replace(verdict, reason=Reason.UNSIZED, explanation=f"{opening.explanation} {verdict.explanation}")
 
 
 def _fails(check: Check) -> bool:

@@ -1,6 +1,7 @@
 """Starts a replay process and asks it for replays."""
 
 import time
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -11,13 +12,14 @@ from msgspec.structs import replace
 
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import JournalReader, Refused
-from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
+from tolbot.protocol.replays import OutOfBudgetError, Release, Replay, ReplayError, Request
 from tolbot.run.launch import launch
 from tolbot.run.processes import GuardedProcess
 from tolbot.run.supervisor import describe_exit
 
 # The shadow stops by itself at the deadline. This is for it to say so.
 _GRACE_SECONDS = 5
+_SECONDS_TO_TEAR_DOWN = 60
 # The system call takes milliseconds, in 32 bits. This is 23 days.
 _LONGEST_WAIT = 2e6
 
@@ -28,6 +30,8 @@ class Replayer:
     def __init__(self, job: Job, scratch: Path, deadline: float) -> None:
         self._job, self._scratch, self._deadline = job, scratch, deadline
         self._live: tuple[GuardedProcess, Path, Connection] | None = None
+        # For each test, a key that it shares with those that use the same fixtures.
+        self.sharing: dict[str, str] = {}
         self._ready = False
         self._broken: ReplayError | None = None
 
@@ -45,7 +49,7 @@ class Replayer:
         self.start()
         if not self._ready and self._broken is None:
             try:
-                self._receive(max(self._deadline - time.monotonic(), least_seconds), "diagnose-seconds")
+                self.sharing = self._receive(max(self._deadline - time.monotonic(), least_seconds), "diagnose-seconds")
                 self._ready = True
             except ReplayError as error:
                 self._broken = error
@@ -60,6 +64,13 @@ class Replayer:
             raise ReplayError("a replay did not collect the test again under the same id")
         return answer
 
+    def release(self) -> set[str]:
+        """Tears the kept fixtures down. Returns the tests that used one whose teardown failed."""
+        with suppress(ReplayError):
+            if self._live and self._ready:
+                return set(self._receive(_SECONDS_TO_TEAR_DOWN, "diagnose-seconds", Release()))
+        return set()
+
     def close(self) -> None:
         if self._live:
             process, _, channel = self._live
@@ -68,7 +79,7 @@ class Replayer:
             process.kill()
             process.wait()
 
-    def _receive(self, seconds: float, setting: str, request: Request | None = None) -> Any:
+    def _receive(self, seconds: float, setting: str, request: Request | Release | None = None) -> Any:
         assert self._live
         process, folder, channel = self._live
         try:

@@ -12,6 +12,8 @@ from tolbot.protocol.replays import Demand, Replay
 
 # Against an exact reference the ratio is infinite, which JSON lacks.
 LARGEST_RATIO = 1e9
+# Sizing ends early only on this many inputs and elements. Fewer elements could miss a bug that rare values set off.
+LEAST_INPUTS, _LEAST_ELEMENTS = 5, 250_000
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,24 @@ class Sampling:
         stands_out = usual <= LARGEST_RTOL and most.demand.rtol > STEADY * usual and not most.check.passed
         return most if stands_out else self.samples[0]
 
-    def proposal(self) -> Tolerance:
-        first, needs = self.samples[0], [sample.need for sample in self.samples if not sample.stats.nonfinite]
+    @property
+    def settled(self) -> bool:
+        """Whether the errors vary by less than the margin, and the last two inputs left the digit as it was."""
+        samples, proposal = self.samples, self.proposal()
+        if len(samples) < LEAST_INPUTS or any(sample.stats.nonfinite for sample in samples):
+            return False
+        if not proposal.looser_than(self.against):
+            return True
+        needs = [sample.need.relative if proposal.rtol > self.against.rtol else sample.need.plain for sample in samples]
+        enough = sum(sample.stats.total for sample in samples) >= _LEAST_ELEMENTS
+        return enough and max(needs) <= MARGIN * min(needs) and self.proposal(len(samples) - 2) == proposal
+
+    @property
+    def sized_by_own_input(self) -> bool:
+        return self.settled and not self.one_sided and self.proposal(1) == self.proposal()
+
+    def proposal(self, inputs: int | None = None) -> Tolerance:
+        """On that many of the first inputs, or on all."""
+        first, needs = self.samples[0], [sample.need for sample in self.samples[:inputs] if not sample.stats.nonfinite]
         relative = is_purely_relative(first.check, self.against)
         return size(needs, self.against, first.stats, stay_relative=relative) or self.against

@@ -1,0 +1,43 @@
+"""Makes hypothesis draw the same examples in every process, and others for another input."""
+
+import inspect
+import sys
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import pytest
+
+from tolbot.protocol.job import Job
+
+
+class Examples:
+    def __init__(self, job: Job | None) -> None:
+        self._job = job
+        self._own_seeds: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+
+    def seed(self, item: pytest.Item, seed: int, variant: int) -> None:
+        """A test that fixes its own examples keeps them, but for sizing."""
+        test: Any = getattr(item, "function", None)
+        if not hasattr(test, "hypothesis"):
+            return
+        # A decorator around `@given` has copies of the attributes that hypothesis reads.
+        test = inspect.unwrap(test, stop=lambda outer: not hasattr(vars(outer)["__wrapped__"], "hypothesis"))
+        own = self._own_seeds.setdefault(test, test._hypothesis_internal_use_seed)
+        settings = test._hypothesis_internal_use_settings
+        fixed = own is not None or settings.derandomize or item.config.getoption("hypothesis_seed", None) is not None
+        test._hypothesis_internal_use_seed = own if fixed and not variant else seed
+        test._hypothesis_internal_use_settings = self._repeatable(settings)
+        # It also draws the literals of the modules imported so far, which depend on the tests that were collected.
+        providers: Any = sys.modules.get("hypothesis.internal.conjecture.providers")
+        if providers:
+            providers._get_local_constants = lambda: providers._local_constants
+
+    def _repeatable(self, settings: Any) -> Any:
+        """Stored examples differ from run to run, and shrinking draws some that no replay would."""
+        hypothesis = sys.modules["hypothesis"]
+        changes: dict[str, object] = {"database": None}
+        if self._job:
+            changes["phases"] = [phase for phase in settings.phases if phase.name in ("explicit", "generate", "target")]
+        if self._job and self._job.replays:
+            changes |= {"deadline": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+        return hypothesis.settings(settings, **changes)
