@@ -59,9 +59,12 @@ def is_purely_relative(check: Check, tolerance: Tolerance) -> bool:
     stats = check.stats
     if tolerance.atol or not tolerance.rtol or not stats:
         return False
-    worst = float(stats.max_rel)
-    follows = worst * stats.expected_rms <= _BY_CANCELLATION * stats.rmse and worst * MARGIN * STEADY <= LARGEST_RTOL
+    follows = not errs_by_cancellation(stats) and float(stats.max_rel) * MARGIN * STEADY <= LARGEST_RTOL
     return follows or check.comparator != "numpy.assert_allclose"
+
+
+def errs_by_cancellation(stats: Stats) -> bool:
+    return not float(stats.max_rel) * stats.expected_rms <= _BY_CANCELLATION * stats.rmse
 
 
 def scaled(tolerance: Tolerance, factor: float) -> Tolerance:

@@ -277,8 +277,9 @@ class Investigation:
 
 
 def _sets_the_size(sampling: Sampling) -> Sample:
-    failed = not sampling.samples[0].check.passed
-    return sampling.samples[0] if failed and sampling.sized_by_own_input else sampling.worst
+    """Once sizing has settled, the margin over the test's own input covers every other."""
+    own = sampling.samples[0]
+    return own if sampling.settled and not sampling.one_sided and not own.check.passed else sampling.worst
 
 
 def _settled(samplings: Iterable[Sampling]) -> bool:

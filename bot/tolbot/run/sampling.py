@@ -7,7 +7,7 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, Need
-from tolbot.numerics.sizing import LARGEST_RTOL, MARGIN, STEADY, is_purely_relative, size
+from tolbot.numerics.sizing import LARGEST_RTOL, MARGIN, STEADY, errs_by_cancellation, is_purely_relative, size
 from tolbot.protocol.replays import Demand, Replay
 
 # Against an exact reference the ratio is infinite, which JSON lacks.
@@ -101,6 +101,8 @@ class Sampling:
         by_rtol = sorted(self.samples, key=lambda sample: sample.demand.rtol)
         usual, most = by_rtol[len(by_rtol) // 2].demand.rtol, by_rtol[-1]
         stands_out = usual <= LARGEST_RTOL and most.demand.rtol > STEADY * usual and not most.check.passed
+        if self.settled and errs_by_cancellation(by_rtol[len(by_rtol) // 2].stats):
+            stands_out &= most.demand.rtol >= 1  # Less than a wholly wrong element is chance there.
         return most if stands_out else self.samples[0]
 
     @property
@@ -114,10 +116,6 @@ class Sampling:
         needs = [sample.need.relative if proposal.rtol > self.against.rtol else sample.need.plain for sample in samples]
         enough = sum(sample.stats.total for sample in samples) >= _LEAST_ELEMENTS
         return enough and max(needs) <= MARGIN * min(needs) and self.proposal(len(samples) - 2) == proposal
-
-    @property
-    def sized_by_own_input(self) -> bool:
-        return self.settled and not self.one_sided and self.proposal(1) == self.proposal()
 
     def proposal(self, inputs: int | None = None) -> Tolerance:
         """On that many of the first inputs, or on all."""
