@@ -135,7 +135,7 @@ def test_inputs_made_at_import_are_drawn_again_in_fresh_processes(tmp_path):
     assert diagnosis.inputs >= 8
 
 
-def test_budgets_end_in_unverified_with_the_reason(tmp_path):
+def test_budgets_end_in_a_candidate_with_the_reason(tmp_path):
     suite = """
     def test_slow(): time.sleep(1), exp(torch.rand(64).half())
     def test_large(): exp(torch.rand(100_000).half())
@@ -144,9 +144,12 @@ def test_budgets_end_in_unverified_with_the_reason(tmp_path):
     project = Project(tmp_path, {"test_a.py": HEAD + suite, "pyproject.toml": settings})
     project.run()
     found = {name: finding for name, (finding,) in findings_by_name(project.report()).items()}
-    assert [(f["cause"], f["suggestion"], bool(f["candidate"])) for f in found.values()] == [
-        ("unverified", None, True)
-    ] * 2
+    assert [(f["suggestion"], bool(f["candidate"])) for f in found.values()] == [(None, True)] * 2
+    assert (found["test_large"]["cause"], found["test_large"]["reasons"]) == ("unverified", ["out-of-memory"])
+    assert (found["test_slow"]["cause"], found["test_slow"]["reasons"]) in (
+        ("rounding", ["unsized"]),
+        ("unverified", ["out-of-time"]),
+    )
     assert "diagnose-test-seconds" in found["test_slow"]["message"]
     assert "diagnose-memory" in found["test_large"]["message"]
 

@@ -87,8 +87,8 @@ def audit_run(client: "Client", run_id: int) -> None:
     settings, unreadable = settings_at(client, run.head_sha)
     collected = collect_for(client, run, settings)
     tolerances, problem = tolerances_at(client, run.head_sha)
-    if problem or unreadable:
-        raise InputError(problem or unreadable)
+    if why := problem or unreadable:
+        raise InputError(why)
     absent = sorted(settings.targets.keys() - {r.run.target for r in collected.results})
     report = audit(collected.results, tolerances, settings=settings)
     report.notes[:0] = [

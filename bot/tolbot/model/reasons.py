@@ -76,6 +76,7 @@ class Reason(StrEnum):
     ZEROS_PASS = "zeros-pass"
     TOO_WIDE = "too-wide"
     OVERSIZED = "oversized"
+    UNSIZED = "unsized"
     WITHHELD = "withheld"
     NO_LONGER_RELATIVE = "no-longer-relative"
     BOUND_IN_CODE = "bound-in-code"

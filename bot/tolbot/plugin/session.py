@@ -14,13 +14,14 @@ from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings, load_settings
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.model.tolerances_file import load_tolerances
+from tolbot.plugin.selecting import SelectionPlugin, ignore_last_run
 from tolbot.plugin.stopping import stopping_pytest
 from tolbot.protocol.job import Job, read_job
-from tolbot.protocol.journal import Finished, JournalWriter, Refused, Started, WorkerDied
+from tolbot.protocol.journal import Broke, Finished, JournalWriter, Refused, Started, WorkerDied
 
 _FOR_REPLAYS = {
     **dict.fromkeys(("numprocesses", "xmlpath", "report_log", "htmlpath"), None),
-    **dict.fromkeys(("lf", "stepwise", "cacheclear", "distload"), False),
+    **dict.fromkeys(("cacheclear", "distload"), False),
     "dist": "no",
     "log_file": os.devnull,
 }
@@ -51,6 +52,8 @@ class SessionPlugin:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.journal = JournalWriter(job.folder)
+        self._failed_reports = 0
+        self._tests_failed = False
         with stopping_pytest(self._refuse), _lasting():
             from tolbot.plugin.seeds import Seeder
 
@@ -59,7 +62,7 @@ class SessionPlugin:
                 from tolbot.plugin.server import ReplayPlugin
 
                 self._server = ReplayPlugin(job)
-            self.seeder = Seeder(job.seed, job.variant)
+            self.seeder = Seeder(job.seed, job)
 
     def _refuse(self, error: TolbotError) -> None:
         self.journal.write(Refused(str(error), error.exit_code))
@@ -71,8 +74,16 @@ class SessionPlugin:
             for name, value in _FOR_REPLAYS.items():
                 if hasattr(config.option, name):
                     setattr(config.option, name, value)
+        ignore_last_run(config, () if self.job.replays else self.job.args)
         self.seeder.pytest_cmdline_main(config)
-        return (yield)
+        try:
+            status = yield
+        except Exception as error:
+            if not hasattr(config, "workerinput"):
+                self.journal.write(Broke(ascii(error)[:300]))
+            raise
+        # The journal tells of failing tests. That leaves the exit code free to tell of a failure at exit.
+        return 0 if self._tests_failed and status == pytest.ExitCode.TESTS_FAILED else status
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool | None:
@@ -105,15 +116,24 @@ class SessionPlugin:
 
         watch = WatchPlugin(config, load_tolerances(config.rootpath / FILE_NAME), settings, device, recording=True)
         watch.on_error.append(self._refuse)
-        if self._server:
-            self._server.listen(watch, self.seeder)
+        own = self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
-        return [self.seeder, watch, listener.observer, listener]
+        return [self.seeder, watch, listener.observer, listener, own]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        self._failed_reports += report.failed
+
+    pytest_collectreport = pytest_runtest_logreport
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not hasattr(session.config, "workerinput"):
-            self.journal.write(Finished(int(exitstatus)))
+        if hasattr(session.config, "workerinput"):
+            return
+        if session.testsfailed > self._failed_reports or (session.shouldfail and not session.config.option.maxfail):
+            self.journal.write(Broke("a failure that a plugin or a conftest file added to the session"))
+        self._tests_failed = exitstatus == pytest.ExitCode.TESTS_FAILED
+        self.journal.write(Finished(int(exitstatus)))
 
 
 class _XdistController:

@@ -68,7 +68,7 @@ class WatchPlugin:
             if error := self.watcher.error:
                 for listener in self.on_error:
                     listener(error)
-                pytest.exit(f"tolbot: {error}", pytest.ExitCode.USAGE_ERROR)
+                pytest.exit(error.shown(), pytest.ExitCode.USAGE_ERROR)
 
     def _remark(self, outcome: Outcome) -> None:
         """Explains a failure under a tolerance that the test's source doesn't show."""
@@ -89,6 +89,7 @@ class WatchPlugin:
 
 def _code_of(item: pytest.Item) -> CodeType | None:
     function = getattr(item, "function", None)
+    function = getattr(getattr(function, "hypothesis", None), "inner_test", function)
     return getattr(inspect.unwrap(function), "__code__", None) if function else None
 
 

@@ -7,11 +7,13 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, Need
-from tolbot.numerics.sizing import LARGEST_RTOL, MARGIN, STEADY, is_purely_relative, size
+from tolbot.numerics.sizing import LARGEST_RTOL, MARGIN, STEADY, errs_by_cancellation, is_purely_relative, size
 from tolbot.protocol.replays import Demand, Replay
 
 # Against an exact reference the ratio is infinite, which JSON lacks.
 LARGEST_RATIO = 1e9
+# Sizing ends early only on this many inputs and elements. Fewer elements could miss a bug that rare values set off.
+LEAST_INPUTS, _LEAST_ELEMENTS = 5, 250_000
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,24 @@ class Sampling:
         by_rtol = sorted(self.samples, key=lambda sample: sample.demand.rtol)
         usual, most = by_rtol[len(by_rtol) // 2].demand.rtol, by_rtol[-1]
         stands_out = usual <= LARGEST_RTOL and most.demand.rtol > STEADY * usual and not most.check.passed
+        if self.settled and errs_by_cancellation(by_rtol[len(by_rtol) // 2].stats):
+            stands_out &= most.demand.rtol >= 1  # Less than a wholly wrong element is chance there.
         return most if stands_out else self.samples[0]
 
-    def proposal(self) -> Tolerance:
-        first, needs = self.samples[0], [sample.need for sample in self.samples if not sample.stats.nonfinite]
+    @property
+    def settled(self) -> bool:
+        """Whether the errors vary by less than the margin, and the last two inputs left the digit as it was."""
+        samples, proposal = self.samples, self.proposal()
+        if len(samples) < LEAST_INPUTS or any(sample.stats.nonfinite for sample in samples):
+            return False
+        if not proposal.looser_than(self.against):
+            return True
+        needs = [sample.need.relative if proposal.rtol > self.against.rtol else sample.need.plain for sample in samples]
+        enough = sum(sample.stats.total for sample in samples) >= _LEAST_ELEMENTS
+        return enough and max(needs) <= MARGIN * min(needs) and self.proposal(len(samples) - 2) == proposal
+
+    def proposal(self, inputs: int | None = None) -> Tolerance:
+        """On that many of the first inputs, or on all."""
+        first, needs = self.samples[0], [sample.need for sample in self.samples[:inputs] if not sample.stats.nonfinite]
         relative = is_purely_relative(first.check, self.against)
         return size(needs, self.against, first.stats, stay_relative=relative) or self.against
