@@ -8,6 +8,7 @@ from tolbot.judge import coverage
 from tolbot.judge.judged import JudgedTest
 from tolbot.judge.number_uses import Function, Part, parts_of, parts_reached
 from tolbot.judge.python_source import PythonSource
+from tolbot.judge.selection import may_hide_parameters
 from tolbot.model.results import Results, TestResult
 
 
@@ -29,7 +30,7 @@ class UnseenTests:
             file, *_, function = _path(test)
             self._in_file[file][function].append(test)
         whole = all(map(coverage.is_whole, coverage.by_target(runs).values()))
-        self._every_parameter = whole and not any(map(coverage.is_selection, runs))
+        self._every_parameter = whole and not any(may_hide_parameters(r) or (r.collection and r.collection.left_out) for r in runs)
         picks_files = any(".py" in arg or arg.startswith("--ignore") for r in runs for arg in r.run.args)
         self._every_file = self._every_parameter and not picks_files
 

@@ -30,7 +30,7 @@ from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Release, Replay, Request
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
-from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.recording import SPOILT, Recording
 from tolbot.shadow.tape.storages import note_existing_tensors
 from tolbot.tensors.internals.modes import unobserved
 
@@ -161,14 +161,16 @@ class ReplayPlugin:
         return replay
 
     def _record(
-        self, item: pytest.Item, request: Request, calls: dict[CheckKey, list[tuple[bool, Operands]]]
+        self, item: pytest.Item, request: Request, calls: dict[CheckKey, list[tuple[bool, Operands]]], borrows: bool = True
     ) -> Replay:
-        recording = self._recording = Recording(self.watcher.device, self.settings.diagnose_memory * 2**20)
+        budget = self.settings.diagnose_memory * 2**20
+        recording = self._recording = Recording(self.watcher.device, budget, borrows=borrows)
         inspector = Inspector(recording, self.watcher.locator.origins, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
         replay.verdicts, self._recording = inspector.verdicts, None
-        return replay
+        replay.reused &= inspector.met_older_data
+        return self._record(item, request, calls, borrows=False) if recording.trouble is SPOILT else replay
 
 
 def _disturbed(request: Request, replay: Replay) -> list[CheckKey]:

@@ -121,18 +121,9 @@ def _next_step(report: Report, results: str) -> Iterator[Line]:
             "To accept a candidate that you have checked yourself:",
             f"tolbot apply {results} --only {candidate.id} --reason 'why it is safe'",
         )
-    elif failing and report.runs:
-        step = "To run the first of them again:", f"tolbot run {_rerun(failing, report)}"
+    elif failing and failing.reproduce:
+        step = "To run the first of them again:", failing.reproduce
     else:
         return
     yield step[0], ""
     yield f"  {step[1]}", "bold"
-
-
-def _rerun(finding: Finding, report: Report) -> str:
-    run = next((run for run in report.runs if run.target == finding.target), report.runs[0])
-    options = ["--out", "rerun.json", *(["--device", run.machine.device] if run.machine else [])]
-    options += ["--mode", run.mode] * (run.mode != "strict") + ["--seed", str(run.seed)] * bool(run.seed)
-    # Options such as --dtype=float16 can decide which tests exist.
-    kept = [arg for arg in run.args if arg.startswith("--") and "=" in arg]
-    return shlex.join([*options, *["--twice"] * run.twice, "--", *kept, finding.test or ""])

@@ -48,6 +48,8 @@ class Inspector:
         `unshadowed` holds the outcome and operands of each call, for checks that the shadow itself disturbs.
         """
         self.verdicts: dict[CheckKey, Verdict] = {}
+        # Whether one side alone used values from before the record, other than weights.
+        self.met_older_data = False
         self._recording, self._origins, self._wanted = recording, origins, wanted
         self._deadline = time.monotonic() + seconds
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
@@ -93,6 +95,8 @@ class Inspector:
                 refs = self._refs(outcome, true_operands)
                 weights.adopt(self._recording.storages, refs)
                 sides = [operands.Side.of(*pair) for pair in zip(outcome.site.sides, refs, strict=True)]
+                own = sides[0].ops ^ sides[1].ops
+                self.met_older_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
                 return self._on_a_sample(outcome, sides) or verdict_of(self._case(self._vetter, outcome, sides))
         except OutOfTimeError:
             return because(Reason.OUT_OF_TIME, "the float64 replay ran out of time (`diagnose-test-seconds`)")
