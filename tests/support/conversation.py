@@ -17,8 +17,8 @@ from support.fake_github import shapes
 from support.fake_github.hub import ACTIONS_BOT, UPSTREAM, zipped
 from support.project import Project
 from tolbot.cli.app import app
-from tolbot.github import scaffold
 from tolbot.github.source import Source
+from tolbot.github.workflows import Choices, render
 from tolbot.model.results_file import dump_results
 from tolbot.model.tolerances_file import dump_tolerances
 
@@ -29,7 +29,7 @@ ASCEND = '[tool.tolbot.targets.ascend-910b]\ndevice = "npu"\n'
 
 @cache
 def workflows():
-    return scaffold.workflows(SOURCE, "main", "true", [])
+    return render(Choices(SOURCE, "main", "true"))
 
 
 @cache
@@ -55,7 +55,7 @@ def on_ascend(error=0.001, **fields):
 class Conversation:
     def __init__(self, hub, folder):
         self.hub, self.folder = hub, folder
-        self.env = {}
+        self.env, self.rights = {}, permissions
 
     def install(self, *base, settings=SETTINGS, files=None):
         """The first commit of main, and its results if any are given."""
@@ -83,12 +83,11 @@ class Conversation:
         """What the measure jobs do, with real torch. Main's failures are not diagnosed, to save time."""
         folder = self.hub.store.checkout(run.sha, self.folder / f"run-{run.id}")
         self.env["GITHUB_SHA"], measured = run.sha, []
+        if pull:
+            event, rights = {"pull_request": shapes.pull(self.hub, pull)}, permissions("accuracy", "plan")
+            self.succeed(["base", "--out", folder / "base"], event, rights)
         for target in targets:
-            options = ["--no-diagnose"]
-            if pull:
-                event, rights = {"pull_request": shapes.pull(self.hub, pull)}, permissions("accuracy", "measure")
-                self.succeed(["base", "--target", target, "--out", folder / target], event, rights)
-                options = [f"--base={path}" for path in (folder / target).iterdir()]
+            options = [f"--base={path}" for path in (folder / "base" / target).iterdir()] if pull else ["--no-diagnose"]
             measured.append(Project(folder).run("--target", target, *options)[1])
             self.upload(run, target, zipped((folder / "results.json").read_bytes()))
         self.report(self.finish(run), "--html", self.folder / "pages")
@@ -110,17 +109,17 @@ class Conversation:
         return self.reporter(shapes.run_event(run), *args)
 
     def sweep(self):
-        return self.reporter({"schedule": "37 * * * *"})
+        return self.succeed(["report"], {"schedule": "37 * * * *"}, self.rights("accuracy-sweep", "report"))
 
     def reporter(self, event, *args):
-        return self.succeed(["report", *args], event, permissions("accuracy-report", "report"))
+        return self.succeed(["report", *args], event, self.rights("accuracy-report", "report"))
 
     def say(self, pull, login, body):
         """Posts a comment. Returns the bot's reply, without its hidden line."""
         return self.answer(self.hub.say(pull, login, body))
 
     def answer(self, comment, action="created"):
-        self.succeed(["command"], shapes.comment_event(comment, action), permissions("accuracy-command", "command"))
+        self.succeed(["command"], shapes.comment_event(comment, action), self.rights("accuracy-command", "command"))
         replies = self.replies_to(comment)
         return replies[0]["body"].partition("\n")[2] if replies else None
 

@@ -96,7 +96,44 @@ def list_pulls(hub, request):
 @route("GET", REPO + "/pulls/{pull_number}", "pull-requests")
 def get_pull(hub, request, pull_number):
     pull = found(hub.pulls.get(int(pull_number)))
-    return shapes.pull(hub, pull) | {"maintainer_can_modify": pull.maintainer_can_modify}
+    mergeable = hub.store.merges(hub.tip(pull.base), hub.head(pull))
+    return shapes.pull(hub, pull) | {"maintainer_can_modify": pull.maintainer_can_modify, "mergeable": mergeable}
+
+
+@route("GET", REPO + "/issues", "issues")
+def list_issues(hub, request):
+    issues = (issue for issue in reversed(hub.issues.values()) if issue["login"] == request.query["creator"])
+    return [shapes.issue(issue) for issue in request.page(issues) if request.query["state"] in ("all", issue["state"])]
+
+
+@route("POST", REPO + "/issues", "issues", 201)
+def create_issue(hub, request):
+    number = hub.next_id()
+    comment_body(request)
+    hub.issues[number] = {"number": number, "login": request.token.login, "state": "open", **request.body}
+    return shapes.issue(hub.issues[number])
+
+
+@route("PATCH", REPO + "/issues/{issue_number}", "issues")
+def update_issue(hub, request, issue_number):
+    issue = found(hub.issues.get(int(issue_number)))
+    issue.update(request.body)
+    return shapes.issue(issue)
+
+
+@route("GET", REPO + "/issues/comments", "pull-requests")
+def list_all_comments(hub, request):
+    comments = [comment for comment in hub.comments.values() if comment["updated_at"] >= request.query["since"]]
+    return [shapes.comment(c) for c in request.page(comments[:: -1 if request.query["direction"] == "desc" else 1])]
+
+
+def graphql(hub, request):
+    """The one query that the bot makes."""
+    assert request.body["query"] == "query($ids: [ID!]!) { nodes(ids: $ids) { ... on IssueComment { lastEditedAt } } }"
+    assert len(request.body["variables"]["ids"]) <= 100
+    comments = [hub.comments.get(int(node.removeprefix("IC_"))) for node in request.body["variables"]["ids"]]
+    answer = {"data": {"nodes": [comment and {"lastEditedAt": comment.get("edited_at")} for comment in comments]}}
+    return answer if all(comments) else answer | {"errors": [{"type": "NOT_FOUND", "message": "Could not resolve"}]}
 
 
 @route("GET", REPO + "/issues/{issue_number}/comments", "pull-requests")
@@ -158,13 +195,33 @@ def list_runs(hub, request, workflow_id):
 
 @route("POST", REPO + "/actions/workflows/{workflow_id}/dispatches", "actions", 204)
 def create_dispatch(hub, request, workflow_id):
-    found(hub.store.read(hub.tip(request.body["ref"]), f".github/workflows/{workflow_id}"))
-    hub.dispatches.append(request.body["inputs"])
+    path = f".github/workflows/{workflow_id}"
+    if b"workflow_dispatch:" not in found(hub.store.read(hub.tip(request.body["ref"]), path)):
+        raise Refusal(422, "Workflow does not have 'workflow_dispatch' trigger")
+    if path == hub.workflow:
+        hub.dispatched(request.body["ref"])
+    else:
+        hub.dispatches.append(request.body["inputs"])
 
 
 @route("GET", REPO + "/actions/runs/{run_id}", "actions")
 def get_run(hub, request, run_id):
     return shapes.run(found(hub.runs.get(int(run_id))))
+
+
+@route("GET", REPO + "/actions/runs/{run_id}/attempts/{attempt_number}", "actions")
+def get_attempt(hub, request, run_id, attempt_number):
+    run, number = found(hub.runs.get(int(run_id))), int(attempt_number)
+    return shapes.run(run) | {"run_attempt": number, "status": "completed", "conclusion": run.conclusions[number - 1]}
+
+
+@route("POST", REPO + "/actions/runs/{run_id}/cancel", "actions", 202)
+def cancel_run(hub, request, run_id):
+    run = found(hub.runs.get(int(run_id)))
+    for name in [name for name, job in run.jobs.items() if job["status"] != "completed"]:
+        hub.set_job(run, name, "completed", "cancelled")
+    hub.finish(run, "cancelled")
+    return {}
 
 
 @route("GET", REPO + "/actions/runs/{run_id}/jobs", "actions")
@@ -201,6 +258,15 @@ def list_artifacts(hub, request, run_id):
     return {"total_count": len(artifacts), "artifacts": [shapes.artifact(a) for a in request.page(artifacts)]}
 
 
+@route("GET", REPO + "/actions/artifacts", "actions")
+def list_all_artifacts(hub, request):
+    pairs = ((run, artifact) for run in reversed(hub.runs.values()) for artifact in run.artifacts)
+    named = [
+        shapes.artifact(a) | {"workflow_run": {"id": r.id}} for r, a in pairs if a["name"] == request.query["name"]
+    ]
+    return {"total_count": len(named), "artifacts": request.page(named)}
+
+
 @route("GET", REPO + "/actions/artifacts/{artifact_id}/{archive_format}", "actions", 302)
 def download_artifact(hub, request, artifact_id, archive_format):
     if find_artifact(hub, artifact_id).get("expired"):
@@ -235,13 +301,19 @@ def get_commit(hub, request, commit_sha):
 
 @route("GET", REPO + "/commits", "contents")
 def list_commits(hub, request):
-    return [{"sha": sha} for sha in hub.store.history(request.query["sha"], request.query["per_page"])]
+    history = hub.store.history(hub.tip(request.query["sha"]) or request.query["sha"], request.query["per_page"])
+    return [{"sha": sha, "parents": [{"sha": parent} for parent in parents]} for sha, *parents in history]
 
 
 @route("GET", REPO + "/compare/{basehead}", "contents")
 def compare(hub, request, basehead):
-    ends = (hub.tip(end) or end for end in basehead.split("..."))
-    return {"merge_base_commit": {"sha": found(hub.store.merge_base(*ends))}}
+    base, head = (hub.tip(end) or end for end in basehead.split("..."))
+    fork_point = found(hub.store.merge_base(base, head))
+    files = [
+        {"filename": name} | ({"previous_filename": before[0]} if before else {})
+        for _, *before, name in hub.store.changes(fork_point, head)[:300]
+    ]
+    return {"merge_base_commit": {"sha": fork_point}, "files": files}
 
 
 @route("GET", REPO + "/branches/{branch}", "contents")

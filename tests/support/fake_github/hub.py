@@ -29,6 +29,7 @@ class Pull:
     base: str = "main"
     state: str = "open"
     maintainer_can_modify: bool = False
+    draft: bool = False
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Run:
     rerun_by: str | None = None
     jobs: dict = field(default_factory=dict)
     artifacts: list = field(default_factory=list)
+    # How each earlier attempt ended.
+    conclusions: list = field(default_factory=list)
 
 
 def zipped(data, name="results.json", compression=zipfile.ZIP_DEFLATED):
@@ -64,6 +67,9 @@ class Hub:
         self.protected = {"main"}
         self.tokens, self.pulls, self.runs, self.comments = {}, {}, {}, {}
         self.statuses, self.reactions, self.dispatches = [], [], []
+        self.issues = {}
+        # The workflow that pushes and pull requests start.
+        self.workflow = Run.path
         self.app_public_key = None
         self.forks_accept_tokens = False
         self._ids = itertools.count(1000)
@@ -114,11 +120,15 @@ class Hub:
         sha = self.store.merge(base, self.head(pull))
         return self.add_run("merge_group", UPSTREAM, f"gh-readonly-queue/main/pr-{pull.number}-{base}", sha, sha)
 
+    def dispatched(self, branch="main"):
+        """The run that "Run workflow" starts."""
+        return self.add_run("workflow_dispatch", UPSTREAM, branch, self.tip(branch), self.tip(branch))
+
     def run_of(self, pull):
-        return [run for run in self.runs.values() if run.head_sha == self.head(pull)][-1]
+        return [run for run in self.runs.values() if (run.head_sha, run.path) == (self.head(pull), self.workflow)][-1]
 
     def add_run(self, event, repo, branch, head_sha, sha):
-        run = Run(self.next_id(), event, repo, branch, head_sha, sha, self.now())
+        run = Run(self.next_id(), event, repo, branch, head_sha, sha, self.now(), self.workflow)
         self.runs[run.id] = run
         return run
 
@@ -137,6 +147,7 @@ class Hub:
     def rerun(self, run, jobs, by):
         """Keeps the artifacts of earlier attempts, as GitHub is reported to do at times."""
         run.attempt += 1
+        run.conclusions.append(run.conclusion)
         run.status, run.conclusion, run.rerun_by, run.started_at = "queued", None, by, self.now()
         for name in jobs:
             self.set_job(run, name, "queued")
@@ -148,7 +159,8 @@ class Hub:
         return self.comments[comment["id"]]
 
     def edit(self, comment, body):
-        comment.update(body=body, updated_at=self.now())
+        now = self.now()
+        comment.update(body=body, updated_at=now, edited_at=now)
 
     def _test(self, pull, held):
         head = self.head(pull)

@@ -59,13 +59,16 @@ class FakeGitHub(Hub):
         return 200, {}, api.find_artifact(self, target.lstrip("/"))["data"]
 
     def _handle(self, verb, path, query, headers, data):
+        secret = headers.get("Authorization", "").partition(" ")[2]
+        body = json.loads(data) if data else None
+        if (verb, path) == ("POST", "/graphql"):
+            assert "pull-requests" in self.tokens[secret].permissions
+            return 200, {}, api.graphql(self, api.Request(self.tokens[secret], secret, UPSTREAM, query, body, ""))
         routes = [(route, match) for route in api.ROUTES if route[0] == verb and (match := route[2].fullmatch(path))]
         assert routes, f"The fake has no {verb} {path}"
         (_, template, _, needs, status, handler), match = routes[0]
         arguments = match.groupdict()
         repo = f"{arguments.pop('owner')}/{arguments.pop('repo')}" if "owner" in arguments else UPSTREAM
-        secret = headers.get("Authorization", "").partition(" ")[2]
-        body = json.loads(data) if data else None
         request = api.Request(self.tokens.get(secret), secret, repo, query, body, self.storage_url)
         self.violations += openapi.check_request(verb, template, query, body)
         try:

@@ -15,6 +15,7 @@ def pull(hub, pull):
     return {
         "number": pull.number,
         "state": pull.state,
+        "draft": pull.draft,
         "user": user(pull.author),
         "head": {"sha": hub.head(pull), "ref": pull.branch, "repo": repo(pull.repo)},
         "base": {"sha": hub.tip(pull.base), "ref": pull.base, "repo": repo(UPSTREAM) | {"default_branch": "main"}},
@@ -24,9 +25,15 @@ def pull(hub, pull):
 def comment(comment):
     return {
         **{key: comment[key] for key in ("id", "body", "created_at", "updated_at")},
+        "node_id": f"IC_{comment['id']}",
+        "issue_url": f"http://127.0.0.1/repos/{UPSTREAM}/issues/{comment['issue']}",
         "user": user(comment["login"]),
         "html_url": f"http://127.0.0.1/{UPSTREAM}/pull/{comment['issue']}#issuecomment-{comment['id']}",
     }
+
+
+def issue(issue):
+    return {key: issue[key] for key in ("number", "title", "body", "state")} | {"user": user(issue["login"])}
 
 
 def run(run):

@@ -27,6 +27,7 @@ class Store:
         path.mkdir()
         self._text("init", "--bare", "--template=", "--initial-branch=main")
         self.describe, self.read = cache(self._describe), cache(self._read)
+        self.history, self.merges, self.changes = cache(self._history), cache(self._merges), cache(self._changes)
         self.merge_base = cache(lambda one, other: self._text("merge-base", one, other, check=False))
 
     def move(self, repo, branch, sha):
@@ -53,8 +54,9 @@ class Store:
         self._text("read-tree", "-i", "-m", "--aggressive", self.merge_base(base, head), base, head)
         return self.commit(self._text("write-tree"), [base, head], "Merge")
 
-    def history(self, sha, count):
-        return self._text("rev-list", f"--max-count={count}", sha).split()
+    def _changes(self, old, new):
+        """For each file: git's letter, and its name, or both its names."""
+        return [line.split("\t") for line in self._text("diff", "--name-status", "-M", old, new).splitlines()]
 
     def blob(self, sha):
         return git(self.path, "cat-file", "blob", sha)
@@ -66,6 +68,15 @@ class Store:
         git(self.path, "clone", "--quiet", "--shared", "--no-checkout", ".", str(folder))
         git(folder, "checkout", "--quiet", "--detach", sha)
         return folder
+
+    def _history(self, sha, count):
+        """By date: each commit, followed by its parents."""
+        return [line.split() for line in self._text("rev-list", "--parents", f"--max-count={count}", sha).splitlines()]
+
+    def _merges(self, base, head):
+        if self.merge_base(base, head) == base:
+            return True
+        return self._text("merge-tree", "--write-tree", base, head, check=False) is not None
 
     def _describe(self, sha):
         """The tree, the parents and the message."""
