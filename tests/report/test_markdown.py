@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support.builders import case, check, diagnosis, entry, failing, machine, results, tolerances
 from tolbot.judge.judging import judge
 from tolbot.model.results import Failure, Metric
+from tolbot.model.spans import Parting, Remedy
 from tolbot.report import escape
 from tolbot.report.markdown import render_markdown
 
@@ -25,6 +26,15 @@ def rows(element):
     return [["".join(cell.itertext()) for cell in row] for row in element.findall("table/tbody/tr")]
 
 
+def lines(element):
+    """Of each row's second cell."""
+    cells = (ElementTree.tostring(row[1], "unicode") for row in element.findall("table/tbody/tr"))
+    return [
+        ["".join(part.itertext()) for part in ElementTree.fromstring(f"<r>{cell.replace('<br />', '</td><td>')}</r>")]
+        for cell in cells
+    ]
+
+
 def comment(*runs, **options):
     return render_markdown(judge(runs, tolerances()), **options)
 
@@ -33,22 +43,48 @@ def test_the_verdict_comes_first_then_the_worst_finding_and_targets_share_a_row(
     bug = case(failing("logic"), id="t.py::test_layer_norm[fp16]")
     runs = [results(case(failing()), bug), results(bug, target="ascend", machine=machine(chip="ascend910b1"))]
     report = judge(runs, tolerances())
-    body = page(render_markdown(report, footer="Accept with `/approve-tolerances 7c1e`."))
+    body = page(render_markdown(report, steps=["Accept with `/approve-tolerances 7c1e`."]))
     first, second = rows(body)
     assert "".join(body[0].itertext()) == (
         "Accuracy: 1 failure that isn't rounding, 1 tolerance change to review · 4f2a9c1 · a100-tf32, ascend"
     )
-    assert first[1:6] == ["both", "161 / 288", "0.0324 at 33.4", "not rounding: differs in float64 too", "no change"]
-    assert (second[1], second[4], second[5]) == ("a100-tf32", "TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️")
-    assert f"{first[6]} {second[6]}".split() == [finding.id for finding in report.findings]
-    assert body[-1].find("code").text == "/approve-tolerances 7c1e"
+    assert [element.tag for element in body[:3]] == ["p", "ul", "table"]
+    assert body[1][-1].find("code").text == "/approve-tolerances 7c1e"
+    ids = [finding.id for finding in report.findings]
+    assert first[0] == f"test_layer_norm[fp16]both targets{ids[0]} {ids[1]}"
+    assert second[0] == f"test_conv3d[same]a100-tf32{ids[2]}"
+    assert lines(body) == [
+        ["not rounding: differs in float64 too", "off by 0.0324 at 33.4, 161 / 288 mismatched"],
+        ["TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️", "off by 0.0324 at 33.4, 161 / 288 mismatched"],
+    ]
+
+
+def test_the_fix_leads_a_remedy_before_a_parting_before_an_offer():
+    parting, remedy = Parting("norm", "layers.py", 2), Remedy("layers.py", 9, "Sum in float32 at layers.py:9.")
+    tests = [
+        *(case(failing(diagnosis=diagnosis("logic", parts_at=parting)), id=f"t.py::a{n}") for n in range(3)),
+        case(failing(diagnosis=diagnosis(remedy=remedy, parts_at=parting)), id="t.py::b"),
+        case(failing(), id="t.py::c"),
+    ]
+    assert ["".join(item.itertext()) for item in page(comment(results(*tests)))[1]] == [
+        "a0 and 2 more: The sides part at norm, layers.py:2.",
+        "b: Sum in float32 at layers.py:9.",
+        "c: Set atol to 0.05.",
+    ]
+
+
+def test_the_command_that_repeats_a_finding_is_folded_under_its_machine():
+    report = judge([results(case(failing()), seed=7)], tolerances())
+    (fold,) = [one for one in page(render_markdown(report)).findall("details") if one[0].text == "Reproduce"]
+    assert fold.find("p").text == "On a100-tf32 (NVIDIA A100, torch 2.13.0):"
+    assert fold.find("pre/code").text == f"{report.findings[0].reproduce}\n"
 
 
 def test_what_a_bump_covers_is_in_its_row_and_the_details():
     head = results(case(check(0.0324, atol=0.5, diagnosis=diagnosis())))
     body = page(render_markdown(judge([head], tolerances(), base=[results(case(failing()))])))
     assert "100× looser; the cause is TF32 rounding; 0.05 would do." in "".join(body.find("details").itertext())
-    assert rows(body)[0][4:6] == ["loosened for TF32 rounding", "atol 0.005 → 0.5 (100×) ⚠️0.05 would do"]
+    assert lines(body)[0][:3] == ["loosened for TF32 rounding", "atol 0.005 → 0.5 (100×) ⚠️", "0.05 would do"]
 
 
 def test_what_would_do_in_a_shared_row_does_on_every_target():
@@ -57,7 +93,7 @@ def test_what_would_do_in_a_shared_row_does_on_every_target():
 
     base = [results(case(check(0.004)), target=target) for target in "ab"]
     body = page(render_markdown(judge([on("a", 0.02), on("b", 0.07)], tolerances(), base=base)))
-    assert rows(body)[0][5].endswith("0.07 would do")
+    assert lines(body)[0][2] == "0.07 would do"
 
 
 @pytest.mark.parametrize(
@@ -72,18 +108,18 @@ def test_a_loosening_over_anything_but_rounding_leads_the_comment(covered, headl
     head = results(case(check(0.0324, atol=0.5, diagnosis=covered)))
     body = page(render_markdown(judge([head], tolerances(), base=[results(case(check()))])))
     assert body[0][0].text == f"Accuracy: 1 loosening that hides {headline}, 1 check that lost accuracy"
-    assert [row[4] for row in rows(body)] == [cell, "drift: the error grew 32×"]
+    assert [row[0] for row in lines(body)] == [cell, "drift: the error grew 32×"]
 
 
 def test_a_candidate_does_not_share_a_row_with_a_suggestion():
     withheld = case(failing(diagnosis=diagnosis(withheld=True)))
     body = page(comment(results(case(failing())), results(withheld, target="h100", machine=machine(chip="h100"))))
-    assert [row[5].startswith("candidate") for row in rows(body)] == [False, True]
+    assert [row[1].startswith("candidate") for row in lines(body)] == [False, True]
 
 
 def test_an_error_is_named_in_its_row():
     body = page(comment(results(case(failure=Failure(kind="exception", message="OSError: no weights\nmore")))))
-    assert (body[0][0].text, rows(body)[0][4]) == ("Accuracy: 1 error", "error: OSError: no weights")
+    assert (body[0][0].text, lines(body)[0][0]) == ("Accuracy: 1 error", "error: OSError: no weights")
 
 
 def test_failures_that_the_base_has_are_folded():
@@ -134,6 +170,7 @@ TAGS = {
     "summary",
     "ul",
     "li",
+    "pre",
 }
 
 
@@ -151,9 +188,9 @@ def test_users_text_stays_text(text):
     file = tolerances(entry(test="racy", waive="nondeterministic", reason=text))
     body = page(render_markdown(judge([run], file)))
     assert {element.tag for element in body.iter()} <= TAGS
-    assert [element.tag for element in body] == ["p", "table", "details", "details", "details", "p"]
+    assert [element.tag for element in body] == ["p", "ul", "table", *["details"] * (len(body) - 4), "p"]
     assert len(list(body.iter("strong"))) == 2
-    assert all(re.fullmatch("[0-9a-f]{10}", row[6]) for row in rows(body))
+    assert all(re.fullmatch("[0-9a-f]{10}", row[0][-1].text) for row in body.findall("table/tbody/tr"))
     assert body.findall("table/tbody/tr")[2].find("td/code").text == escape.shorten(escape.printable(text), 80)
     prose = [part for e in body.iter() for part in (e.tail, e.tag != "code" and e.text) if part]
     assert not re.search(r"@\w|#\d", " ".join(prose))

@@ -1,18 +1,19 @@
-"""The report as a pull-request comment: the verdict, a short table, and the rest folded."""
+"""The report as a pull-request comment: the verdict, what to do, a table that fits a phone, and the rest folded."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.report import escape, wording
 
 OPEN_ROWS = 10
 _MOST_IN_A_CELL = 4
+_FIXES = 3
+_LONGEST_COMMAND = 600
 
 
 class Row(NamedTuple):
@@ -20,12 +21,25 @@ class Row(NamedTuple):
 
     cells: list[str]
     details: list[str]
+    # Plain text: for each target, the command that repeats it.
+    commands: dict[str, str]
 
 
 def render_markdown(
-    report: Report, *, footer: str = "", limit: int = 60_000, commit: str | None = None, title: str | None = None
+    report: Report,
+    *,
+    title: str | None = None,
+    commit: str | None = None,
+    lead: Sequence[str] = (),
+    steps: Sequence[str] = (),
+    footer: str = "",
+    optional: Collection[str] = (),
+    limit: int = 60_000,
 ) -> str:
-    """`footer` is the caller's own Markdown. Rows are dropped, mildest first, until all fits in `limit` bytes."""
+    """Rows are dropped, mildest first, until all fits in `limit` bytes.
+
+    `lead`, `steps` and `footer` are the caller's own Markdown. `optional` names the targets that never block.
+    """
     grouped: dict[object, list[Finding]] = defaultdict(list)
     for finding in report.findings:
         grouped[wording.sameness(finding)].append(finding)
@@ -33,20 +47,24 @@ def render_markdown(
     targets = sorted({run.target for run in report.runs} | {f.target for f in report.findings if f.target})
     commit = commit or next((run.commit for run in report.runs if run.commit), None)
     heading = [
-        f"**{title or wording.title(report)}: {wording.headline(report)}**",
+        f"**{escape.markdown(title or wording.title(report))}: {wording.headline(report)}**",
         commit and escape.code(commit[:7]),
         _names(targets, 8),
     ]
-    rows = [_row(group, targets) for group in groups[: max(limit // 200, OPEN_ROWS)]]
+    rows = [_row(group, targets, optional) for group in groups[: max(limit // 200, OPEN_ROWS)]]
     opened = min(sum(group[0].blocking for group in groups) or len(groups), OPEN_ROWS)
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
         opened = 0
     shown, detailed, notes = len(rows), len(rows), report.notes[:20]
     functions, rest = wording.unobserved(report, min(OPEN_ROWS, limit // 5000))
     unobserved = [*(escape.code(escape.shorten(name, 120)) for name in functions), escape.markdown(rest)]
+    fixes = _fixes([group for group in groups if group[0].blocking])
     while True:
         text = _template().render(
             heading=" · ".join(filter(None, heading)),
+            lead=lead,
+            steps=[*fixes[:shown], *steps],
+            commands=_commands(rows[: min(detailed, OPEN_ROWS)], report),
             rows=rows[: min(opened, shown)],
             folded=rows[opened:shown],
             details=[line for row in rows[:detailed] for line in row.details],
@@ -79,33 +97,84 @@ def _template() -> Template:
     return environment.get_template("comment.md.j2")
 
 
-def _row(group: Sequence[Finding], targets: Sequence[str]) -> Row:
-    worst = max(group, key=lambda f: (float(f.growth or f.error_growth or 0), float(f.max_abs or 0)))
+def _fixes(groups: Sequence[Sequence[Finding]]) -> list[str]:
+    """For the worst findings. Tests that one line of code breaks share their fix."""
+    tests: dict[str, dict[str, None]] = defaultdict(dict)
+    for group in groups:
+        finding = _worst(group)
+        if finding.test and (fix := wording.fix(finding) or _offer(finding)):
+            tests[fix][_test_name(finding.test)] = None
+    lines = []
+    for fix, names in list(tests.items())[:_FIXES]:
+        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        lines.append(f"{escape.code(escape.shorten(next(iter(names)), 80))}{more}: {_prose(escape.shorten(fix, 500))}")
+    return lines
+
+
+def _offer(finding: Finding) -> str:
+    if finding.suggestion:
+        return f"Set {', '.join(f'{name} to {after}' for name, _, after in wording.changes(finding))}."
+    return f"Tighten it: {enough}." if (enough := wording.enough(finding)) else ""
+
+
+def _worst(group: Sequence[Finding]) -> Finding:
+    return max(group, key=lambda f: (float(f.growth or f.error_growth or 0), float(f.max_abs or 0)))
+
+
+def _test_name(test: str) -> str:
+    return test.partition("::")[2] or test
+
+
+def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[str]) -> Row:
+    worst, listed = _worst(group), group[: 2 * _MOST_IN_A_CELL]
     own = sorted({finding.target for finding in group if finding.target})
-    everywhere = "both" if len(own) == 2 else "all"
-    name = worst.test and (worst.test.partition("::")[2] or worst.test)
-    subject = [_cell_code(name, 80) if name else "", _cell_code(worst.check, 60) if worst.check else ""]
-    status = " (accepted)" if worst.waived else " (on the base too)" if worst.on_base else ""
-    cause = escape.markdown(escape.shorten(wording.cause(worst), 100))
-    cells = [
-        "<br>".join(filter(None, subject)) or escape.markdown(escape.shorten(worst.message, 120)),
+    everywhere = "both targets" if len(own) == 2 else "all targets"
+    subject = [
+        _cell_code(_test_name(worst.test), 80) if worst.test else "",
         everywhere if len(own) == len(targets) > 1 else _names(own, _MOST_IN_A_CELL),
-        wording.mismatched(worst),
-        wording.greatest(worst),
-        (f"**{cause}**" if worst.blocking and wording.hides_a_failure(worst) else cause) + status,
-        "<br>".join(filter(None, (_change(worst), _enough(group)))),
-        " ".join(_cell_code(finding.id, 20) for finding in group[: 2 * _MOST_IN_A_CELL]),
+        " ".join(_cell_code(finding.id, 20) for finding in listed),
     ]
-    return Row(cells, [_detail(finding) for finding in group[: 2 * _MOST_IN_A_CELL]])
+    spared = " (optional target)" if not worst.blocking and worst.target in optional else ""
+    status = " (accepted)" if worst.waived else " (on the base too)" if worst.on_base else spared
+    cause = escape.markdown(escape.shorten(wording.cause(worst), 100))
+    figures = (
+        wording.greatest(worst) and f"off by {wording.greatest(worst)}",
+        f"{wording.mismatched(worst)} mismatched" if worst.mismatched and worst.total else "",
+    )
+    found = [
+        (f"**{cause}**" if worst.blocking and wording.hides_a_failure(worst) else cause) + status,
+        "" if worst.test else escape.markdown(escape.shorten(worst.message, 200)),
+        _change(worst),
+        _enough(group),
+        ", ".join(filter(None, figures)),
+    ]
+    cells = ["<br>".join(filter(None, lines)) for lines in (subject, found)]
+    commands = {f.target: f.reproduce for f in listed if f.target and f.reproduce and not f.dropped}
+    return Row(cells, [_detail(finding) for finding in listed], commands)
+
+
+def _commands(rows: Sequence[Row], report: Report) -> list[tuple[str, str]]:
+    """For each target, its machine and a block to copy. A command that can't be shown exactly is left out."""
+    lines: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        for target, command in row.commands.items():
+            if len(command) <= _LONGEST_COMMAND and command == escape.printable(command):
+                lines[target][command] = None
+    machines = {run.target: f" ({run.machine.name}, torch {run.machine.torch})" for run in report.runs if run.machine}
+    return [
+        (
+            escape.markdown(escape.shorten(f"On {name}{machines.get(name, '')}:", 200)),
+            escape.code_block("\n".join(own), "sh"),
+        )
+        for name, own in lines.items()
+    ]
 
 
 def _change(finding: Finding) -> str:
     changes = ", ".join(f"{name} {before} → **{after}**" for name, before, after in wording.changes(finding))
-    if not changes:
-        return "no change" if finding.cause.traits.subject is Subject.COMPARISON else ""
     size = wording.growth(finding)
     flag = " ⚠️" if wording.is_large(finding) else ""
-    return f"{'candidate: ' if finding.candidate else ''}{changes}{size and f' ({size})'}{flag}"
+    return changes and f"{'candidate: ' if finding.candidate else ''}{changes}{size and f' ({size})'}{flag}"
 
 
 def _enough(group: Sequence[Finding]) -> str:

@@ -170,9 +170,10 @@ def fix(finding: Finding) -> str:
     """The change in the code that a report leads with, if one is known."""
     if remedy := finding.remedy:
         return remedy.text
-    if edit := finding.edit:
-        return f"Change `{edit.old}` to `{edit.new}` at {edit.file}:{edit.line}."
-    return f"The sides part at {finding.parts_at}." if finding.parts_at else ""
+    if finding.parts_at:
+        return f"The sides part at {finding.parts_at}."
+    edit = finding.edit
+    return f"Change `{edit.old}` to `{edit.new}` at {edit.file}:{edit.line}." if edit else ""
 
 
 def remarks(finding: Finding) -> Iterator[str]:
