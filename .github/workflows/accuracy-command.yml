@@ -1,4 +1,5 @@
-# Answers /retest-accuracy and /approve-tolerances. Nothing of the pull request is checked out or run.
+# `tolbot init --update` keeps this file up to date, unless you edit it. 82b92b892830
+# Answers /retest-accuracy, /approve-tolerances and /help-accuracy. Nothing of the pull request is checked out or run.
 name: accuracy-command
 
 on: # zizmor: ignore[dangerous-triggers] the comment is read as data, and each command checks who wrote it

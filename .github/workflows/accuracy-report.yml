@@ -1,12 +1,11 @@
+# `tolbot init --update` keeps this file up to date, unless you edit it. 3b272bdb3f6d
 # Judges the measurements, then writes the comment and the tolbot/accuracy status.
 name: accuracy-report
 
 on: # zizmor: ignore[dangerous-triggers] nothing of the pull request is checked out or run; its results are read as data
   workflow_run:
     workflows: [accuracy]
-    types: [completed]
-  schedule:
-    - cron: "37 * * * *" # catches runs that no runner took, and reports that were lost
+    types: [requested, completed]
   workflow_dispatch:
     inputs:
       pr:
@@ -25,12 +24,12 @@ concurrency:
 jobs:
   report:
     name: report
-    if: github.event.workflow_run.event != 'push'
     runs-on: ubuntu-latest
     timeout-minutes: 90
     permissions:
       actions: read # the results
       contents: read
+      issues: write # the issue while the default branch is red
       pull-requests: write # the comment
       statuses: write # the verdict
     steps:

@@ -1,17 +1,20 @@
+# `tolbot init --update` keeps this file up to date, unless you edit it. e0191d62c8df
 # Measures. This workflow runs the pull request's code, so it has no secrets and cannot write.
 # tolbot finds the results by the names of this file, the `measure` jobs and their artifacts: keep them.
 name: accuracy
 
 on:
   pull_request:
+    types: [opened, synchronize, reopened, ready_for_review]
   merge_group:
   push:
     branches: ["main"]
+  workflow_dispatch:
 
 permissions: {}
 
 concurrency:
-  group: accuracy-${{ github.event.pull_request.number || github.sha }}
+  group: accuracy-${{ github.event_name }}-${{ github.event.pull_request.number || github.sha }}
   cancel-in-progress: true
 
 defaults:
@@ -24,9 +27,12 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
+      actions: read # the base branch's results
       contents: read
+      pull-requests: read # whether it is a draft
     outputs:
       jobs: ${{ steps.plan.outputs.jobs }}
+      base: ${{ steps.base.outputs.artifact-id }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -38,11 +44,26 @@ jobs:
         uses: ./ # zizmor: ignore[self-repository] act and actionlint do not read `$/`
       - name: List the targets and shards of pyproject.toml
         id: plan
-        run: tolbot github plan
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github plan --filters
+      - name: Fetch the base branch's results, once for all jobs
+        if: github.event_name == 'pull_request' && steps.plan.outputs.jobs != '[]'
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github base --out "$RUNNER_TEMP/tolbot-base"
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        id: base
+        if: ${{ github.event_name == 'pull_request' }}
+        with:
+          name: accuracy-base-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/tolbot-base
+          if-no-files-found: ignore
 
   measure:
     name: measure (${{ matrix.target }}, ${{ matrix.shard }}/${{ matrix.shards }})
     needs: plan
+    if: needs.plan.outputs.jobs != '[]'
     strategy:
       fail-fast: false
       matrix:
@@ -50,7 +71,6 @@ jobs:
     runs-on: ${{ matrix.labels }}
     timeout-minutes: 180
     permissions:
-      actions: read # the base branch's results
       contents: read
     env:
       TARGET: ${{ matrix.target }}
@@ -71,20 +91,22 @@ jobs:
         run: python -m pip install --quiet torch numpy
       - name: Install tolbot
         uses: ./ # zizmor: ignore[self-repository] act and actionlint do not read `$/`
-      - name: Fetch the base branch's results
-        if: github.event_name == 'pull_request'
-        env:
-          GITHUB_TOKEN: ${{ github.token }}
-        run: tolbot github base --target "$TARGET" --out "$RUNNER_TEMP/tolbot-base"
+      - name: Take the base branch's results
+        if: needs.plan.outputs.base
+        continue-on-error: true # The tests run with or without them.
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          artifact-ids: ${{ needs.plan.outputs.base }}
+          path: ${{ runner.temp }}/tolbot-base
       - name: Run the tests
         # Findings (exit 1) don't fail this job: the tolbot/accuracy status carries the verdict.
         run: |
           shopt -s nullglob
           results="$RUNNER_TEMP/tolbot/results.json"
           options=()
-          for file in "$RUNNER_TEMP"/tolbot-base/*.json; do options+=(--base "$file"); done
+          for file in "$RUNNER_TEMP/tolbot-base/$TARGET"/*.json; do options+=(--base "$file"); done
           twice=()
-          if [ "$GITHUB_EVENT_NAME" = push ]; then twice=(--twice); fi
+          case "$GITHUB_EVENT_NAME" in push | workflow_dispatch) twice=(--twice) ;; esac
           tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" \
             -- tests/accuracy || [ $? = 1 ]
           tolbot github annotate "$results" "${options[@]}"
@@ -98,7 +120,7 @@ jobs:
   audit:
     name: audit
     needs: measure
-    if: ${{ !cancelled() && github.event_name == 'push' }}
+    if: ${{ !cancelled() && (github.event_name == 'push' || github.event_name == 'workflow_dispatch') }}
     runs-on: ubuntu-latest
     timeout-minutes: 15
     permissions:

@@ -1,4 +1,7 @@
-"""Draws docs/images/comment.png from a real conversation, measured on the CPU. Run by `make comment-image`."""
+"""Draws docs/images/comment.png from a real conversation, measured on the CPU. Run by `make comment-image`.
+
+The same comment at a phone's width goes to build/comment-phone.png.
+"""
 
 import base64
 
@@ -35,10 +38,12 @@ def test_conv3d():
 """
 # Close to how github.com sets a comment.
 PAGE = """<!doctype html><meta charset="utf-8"><style>
-body {{ margin: 0; width: 880px; padding: 8px; font: 14px/1.5 "Liberation Sans", sans-serif; color: #1f2328 }}
+body {{ margin: 0; box-sizing: border-box; padding: 8px; font: 14px/1.5 "Liberation Sans", sans-serif; color: #1f2328 }}
 article {{ border: 1px solid #d1d9e0; border-radius: 6px }}
 header {{ padding: 8px 16px; background: #f6f8fa; border-bottom: 1px solid #d1d9e0; color: #59636e }}
-main {{ padding: 2px 16px }}
+main {{ padding: 2px 16px; overflow-wrap: break-word }}
+ul {{ padding-left: 2em }}
+details {{ margin-bottom: 16px }}
 table {{ border-collapse: collapse; margin-bottom: 16px }}
 td, th {{ border: 1px solid #d1d9e0; padding: 6px 13px }}
 tr:nth-child(2n) {{ background: #f6f8fa }}
@@ -60,11 +65,15 @@ def test_draw(bare, hub, tmp_path):
     (tmp_path / "comment.html").write_text(PAGE.format(html))
     browser = Browser(tmp_path / "profile")
     try:
-        browser.open(tmp_path / "comment.html")
-        assert browser.value("document.querySelector('main').scrollWidth") < 880, "The table is too wide"
-        box = browser.value("document.body.getBoundingClientRect().toJSON()")
-        image = browser.call("Page.captureScreenshot", clip={**box, "scale": 2})["data"]
+        for width, name in ((896, "docs/images/comment.png"), (390, "build/comment-phone.png")):
+            browser.call(
+                "Emulation.setDeviceMetricsOverride", width=width, height=2000, deviceScaleFactor=1, mobile=False
+            )
+            browser.open(tmp_path / "comment.html")
+            box = browser.value("document.body.getBoundingClientRect().toJSON()")
+            image = browser.call("Page.captureScreenshot", clip={**box, "scale": 2})["data"]
+            (REPOSITORY / name).parent.mkdir(exist_ok=True)
+            (REPOSITORY / name).write_bytes(base64.b64decode(image))
+            assert browser.value("document.querySelector('main').scrollWidth") < width - 16, "The table is too wide"
     finally:
         browser.close()
-    (REPOSITORY / "docs/images").mkdir(exist_ok=True)
-    (REPOSITORY / "docs/images/comment.png").write_bytes(base64.b64decode(image))

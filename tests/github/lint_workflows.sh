@@ -13,14 +13,18 @@ import sys
 from pathlib import Path
 
 from tolbot.github import scaffold
+from tolbot.github.names import Project
 from tolbot.github.source import Source
+from tolbot.github.workflows import Choices, render
 
 targets = {name: scaffold.target_from(name, 2) for name in ("a100", "ascend-910b")}
 sources = Source("acme/tolbot", "1" * 40), Source("https://git.example/tolbot", "1" * 40), Source()
 for index, source in enumerate(sources):
     root = Path(sys.argv[1], str(index))
     (root / ".git").mkdir(parents=True)
-    list(scaffold.set_up(root, targets, scaffold.workflows(source, "main", scaffold.install_command(root), [])))
+    for project in (Project(), Project("packages/vision")):
+        written = render(Choices(source, "main", scaffold.install_command(root), project=project))
+        list(scaffold.set_up(root, project, targets, written))
 PYTHON
 for project in "$scratch"/*; do
     (cd "$project" && actionlint && zizmor --offline --quiet --strict-collection .github/workflows) || exit

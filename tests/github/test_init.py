@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 from support.fake_github.store import git
 from support.project import REPOSITORY, Project
 from tolbot.cli.app import app
-from tolbot.github import scaffold, source
+from tolbot.github import source
 from tolbot.github.source import Source
+from tolbot.github.workflows import Choices, render
 from tolbot.model.settings import Target, load_settings
 from tolbot.model.tolerances_file import load_tolerances
 
@@ -55,7 +56,7 @@ def test_it_sets_a_repository_up_from_any_of_its_folders(root, monkeypatch):
         "cpu": Target(device="cpu", runs_on=("ubuntu-latest",)),
     }
     written = contents(root)
-    assert len(written) == 7
+    assert len(written) == 8
     assert len(load_tolerances(root / "tolerances.json")) == 0
     assert yaml.safe_load(written[".github/actionlint.yaml"])["self-hosted-runner"]["labels"] == ["a100", "ascend-910b"]
     assert all(line.startswith(b"#") for line in written[".github/CODEOWNERS"].splitlines())
@@ -154,18 +155,18 @@ def test_it_works_from_a_wheel_and_makes_up_no_source(root, tmp_path_factory):
 
 @pytest.mark.parametrize("origin", SOURCES, ids=["action", "address", "here", "unknown"])
 def test_jobs_that_can_write_never_meet_the_pull_requests_code(origin):
-    measuring, *writing = scaffold.workflows(origin, "main", "true", []).values()
+    measuring, *writing = render(Choices(origin, "main", "true")).values()
     assert "secrets." not in measuring
     assert {right for job in yaml.safe_load(measuring)["jobs"].values() for right in job["permissions"].values()} == {
         "read"
     }
-    for text in writing:
-        (job,) = yaml.safe_load(text)["jobs"].values()
+    for job in (job for text in writing for job in yaml.safe_load(text)["jobs"].values()):
         assert job["runs-on"] == "ubuntu-latest"
         checkouts = [step["with"] for step in job["steps"] if "checkout" in step.get("uses", "")]
         assert checkouts == [{"persist-credentials": False}] * origin.is_here
         assert not any("${{" in step.get("run", "") for step in job["steps"])
-    assert all(re.fullmatch(r"\./|\S+@[0-9a-f]{40}", used) for used in re.findall(r" uses: (\S+)", measuring + text))
+    used = re.findall(r" uses: (\S+)", "".join([measuring, *writing]))
+    assert all(re.fullmatch(r"\./|\S+@[0-9a-f]{40}", action) for action in used)
 
 
 def test_our_own_workflows_are_what_init_writes(root):
@@ -173,7 +174,7 @@ def test_our_own_workflows_are_what_init_writes(root):
     recipe = re.search(r"(?m)^\t\$\(BIN\)/tolbot (init .*)$", (REPOSITORY / ".ci" / "extras.mk").read_text())[1]
     subprocess.run(["sh", "-c", f'"$0" -m tolbot {recipe}', sys.executable], check=True)
     written = {name: data for name, data in contents(root).items() if "/workflows/" in name}
-    assert len(written) == 3
+    assert len(written) == 4
     assert written == {name: (REPOSITORY / name).read_bytes() for name in written}
     assert load_settings(root).targets.items() <= load_settings(REPOSITORY).targets.items()
 

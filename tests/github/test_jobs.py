@@ -38,7 +38,7 @@ def test_a_runner_fetches_its_targets_base_and_goes_on_without(bare, hub, root):
     pull = bare.open()
     bare.finish(hub.push({"later.py": ""}), on_a100(), on_ascend())
     bare.env["GITHUB_SHA"] = hub.run_of(pull).sha
-    event, rights = {"pull_request": shapes.pull(hub, pull)}, permissions("accuracy", "measure")
+    event, rights = {"pull_request": shapes.pull(hub, pull)}, permissions("accuracy", "plan")
     bare.succeed(["base", "--target", "ascend-910b", "--out", root / "base"], event, rights)
     runs = [load_results(path).run for path in (root / "base").iterdir()]
     assert [(run.target, run.commit) for run in runs] == [("ascend-910b", base.sha)]

@@ -7,7 +7,7 @@ import pytest
 from support import builders as b
 from support.conversation import ASCEND, SETTINGS, on_a100, on_ascend
 from support.fake_github.hub import ACTIONS_BOT, FORK
-from tolbot.github import reconcile
+from tolbot.github import progress
 
 BUG = on_a100(b.failing("logic"))
 
@@ -29,8 +29,8 @@ def test_with_the_default_token_a_dispatched_reporter_waits(bot, hub, monkeypatc
     assert (run.attempt, run.rerun_by, bot.status(pull)) == (2, ACTIONS_BOT, "pending")
 
     (inputs,) = hub.dispatches
-    clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda seconds: bot.finish(run, again))
-    monkeypatch.setattr(reconcile, "time", clock)
+    clock = SimpleNamespace(sleep=lambda seconds: bot.finish(run, again))
+    monkeypatch.setattr(progress, "time", clock)
     bot.reporter({"inputs": inputs}, "--pr", inputs["pr"], "--wait-for-attempt", inputs["attempt"])
     assert words in bot.comment(pull)
     assert bot.status(pull) == state

@@ -56,26 +56,48 @@ def report(
 
 @app.command()
 def command(pages: PagesOption = None) -> None:
-    """Answer the /retest-accuracy or /approve-tolerances in the event's comment."""
+    """Answer the command in the event's comment."""
     from tolbot.github import actions, events
 
     events.answer(actions.connect(), actions.event(), pages)
 
 
 @app.command()
-def plan() -> None:
+def nightly() -> None:
+    """Start a run of the accuracy workflow on the default branch, unless its settings turn that off."""
+    from tolbot.github import actions
+    from tolbot.github.revisions import settings_at
+
+    client = actions.connect()
+    if settings_at(client, client.repo.default_branch or "HEAD")[0].nightly:
+        client.dispatch("")
+        print(f"Started {client.project.workflow()} on the default branch.")
+    else:
+        print("The settings have `nightly = false`, so nothing was started.")
+
+
+@app.command()
+def plan(
+    filters: Annotated[
+        bool, typer.Option("--filters", help="Give no jobs if the base branch's filters spare the pull request.")
+    ] = False,
+) -> None:
     """Print one job for each target and shard, and set them as the step's output `jobs`."""
     from tolbot.github import actions, jobs
 
     matrix = jobs.plan(find_project(None).settings)
+    if filters and jobs.is_skipped(actions.connect()):
+        matrix = "[]"
     actions.set_output("jobs", matrix)
     print(matrix)
 
 
 @app.command()
 def base(
-    target: Annotated[str, typer.Option(metavar="T", help="The target whose results to fetch.")],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to put them, one file a shard.")],
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="The target whose results to fetch. Default: all, a folder each.")
+    ] = None,
 ) -> None:
     """Fetch the base branch's results for the pull request that is being tested."""
     from tolbot.github import actions, jobs

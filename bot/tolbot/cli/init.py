@@ -5,10 +5,13 @@ from typing import Annotated
 
 import typer
 
+from tolbot.cli import options
+from tolbot.model.errors import InputError
+
 _UNKNOWN_SOURCE = """
 This copy of tolbot doesn't know which repository it came from, and tolbot isn't on PyPI. The workflows install it from
-the Actions variable TOLBOT_SOURCE, which you must set to URL@COMMIT. To pin it in the workflows instead, remove them
-and run this again with --repository and --commit."""
+the Actions variable TOLBOT_SOURCE, which you must set to URL@COMMIT. To pin it in the workflows instead, run
+`tolbot init --update` with --repository and --commit."""
 _NEXT = """
 Next: commit these files to {branch}, then require the status "{status}" there.
 The bot starts with the first pull request after that."""
@@ -34,29 +37,59 @@ def init(
     install: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Installs your project on a runner. Default: a guess.")
     ] = None,
+    project: Annotated[
+        str, typer.Option(metavar="FOLDER", help="A project of a monorepo, by its path from the repository's root.")
+    ] = "",
+    update: Annotated[
+        bool, typer.Option("--update", help="Bring the workflows up to date, and show what changes.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="With --update: also those that have been edited.")] = False,
 ) -> None:
-    """Write the GitHub workflows, the targets and an empty tolerances.json. Overwrites nothing."""
-    from tolbot.github import scaffold
-    from tolbot.github.names import STATUS
-    from tolbot.github.source import ask_git, find_source
+    """Write the GitHub workflows, the targets and an empty tolerances.json. Without --update, overwrites nothing."""
+    from tolbot.github import scaffold, updating, workflows
+    from tolbot.github.names import Project
+    from tolbot.github.source import Source, ask_git, find_source
     from tolbot.model.settings import load_settings
 
+    if force and not update:
+        raise InputError("--force: goes with --update. Give both, or neither.")
     root = Path(ask_git(".", "rev-parse", "--show-toplevel") or ".")
-    settings = load_settings(root)
+    own = Project.named("" if project == "." else project.removeprefix("./").rstrip("/"), "--project")
+    folder = root / own.folder
+    if not folder.is_dir():
+        raise InputError(f"--project: {folder} is not a folder. Give its path from the repository's root.")
+    if update and not (root / own.workflow_path()).is_file():
+        raise InputError(f"{own.workflow_path()}: does not exist. Leave out --update to write it, or give --project.")
+    settings = load_settings(folder)
     names = target or list(settings.targets) or ["cpu"]
     targets = {name: settings.targets.get(name) or scaffold.target_from(name, shards) for name in names}
-    source = find_source(repository, commit)
-    branch = branch or scaffold.default_branch(root)
-    workflows = scaffold.workflows(source, branch, install or scaffold.install_command(root), pytest_args or [])
-    for line in scaffold.set_up(root, targets, workflows):
-        print(line)
-    for name, known in load_settings(root).targets.items():
+    guess = workflows.Choices(
+        Source(), scaffold.default_branch(root), scaffold.install_command(folder), (), own, scaffold.python_for(folder)
+    )
+    before = updating.written_with(root, guess) if update else guess
+    arguments = pytest_args or before.pytest_args
+    # pytest would otherwise take a folder further up, whose configuration it finds, for its root.
+    rooted = not own.folder or any(argument.startswith("--rootdir") for argument in arguments)
+    choices = before._replace(
+        source=(source := find_source(repository or before.source.repository, commit)),
+        branch=branch or before.branch,
+        install=install or before.install,
+        pytest_args=arguments if rooted else ["--rootdir=.", *arguments],
+    )
+    written = workflows.render(choices)
+    if update:
+        options.say(updating.update(root, before, choices, force=force))
+    if target or not update:
+        for line in scaffold.set_up(root, own, targets, {} if update else written):
+            print(line)
+    for name, known in load_settings(folder).targets.items():
         if name in targets and known.device == "auto":
             print(f"Set `device` for {name} in pyproject.toml, or a runner without one will test on its CPU.")
-    if not all(scaffold.holds(root / name, text) for name, text in workflows.items()):
+    if not all(scaffold.holds(root / name, text) for name, text in written.items()):
         print("\nThe workflows that were kept still install tolbot as they did.")
     elif source.commit:
         print(f"\nThe workflows install tolbot from {source.repository} at {source.commit}.")
     elif not source.is_here:
         print(_UNKNOWN_SOURCE)
-    print(_NEXT.format(branch=branch, status=STATUS))
+    if not update:
+        print(_NEXT.format(branch=choices.branch, status=own.status))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
+from tolbot.github.names import Project
 from tolbot.github.objects import Branch, Comment
 from tolbot.model import files
 from tolbot.model.errors import InputError
@@ -61,7 +62,11 @@ def connect() -> "Client":
     api_url = os.environ.get("GITHUB_API_URL") or "https://api.github.com"
     if not re.fullmatch(r"https?://[^/\s]+\S*", api_url):
         raise InputError(f"GITHUB_API_URL: {api_url!r} is not an http or https address. Correct it.")
-    return Client.with_token(api_url, name, token)
+    return Client.with_token(api_url, name, token, project())
+
+
+def project() -> Project:
+    return Project.named(os.environ.get("TOLBOT_PROJECT", ""), "TOLBOT_PROJECT")
 
 
 def app_credentials() -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tolbot.github import grants, replies
+from tolbot.github import grants, replies, selection
 from tolbot.github.assess import Assessment, assess
 from tolbot.github.client import Client
 from tolbot.github.commands import Approve
@@ -49,7 +49,9 @@ def approve(request: Request, command: Approve) -> None:
             record = replace(record, commit=commit, parent=head)
             text += f" {replies.committed(len(entries), commit, request.has_app)}"
         except CannotCommit as why:
-            text += f"\n\n{replies.apply_by_hand(str(why), before, after, _apply_command(client, assessment, chosen))}"
+            path, line = client.project.path(FILE_NAME), _apply_command(client, assessment, chosen)
+            by_hand = replies.apply_by_hand(str(why), path, before, after, line)
+            text += f"\n\n{by_hand}"
     snapshot.thread.reply(record, text)
     if record.commit:
         _await_head(client, snapshot.pull)
@@ -60,7 +62,7 @@ def _current(request: Request, command: Approve) -> Assessment:
     if not thread.may_approve(login):
         raise Refusal(replies.OWN_PULL if thread.is_maintainer(login) else replies.NOT_A_MAINTAINER)
     assessment = assess(request.client, request.snapshot)
-    if assessment is None:
+    if assessment is None or assessment.is_partial:
         raise Refusal(replies.not_ready(request.snapshot.waiting_for), reconcile=True)
     if assessment.digest is None:
         raise Refusal(replies.MALFORMED, reconcile=True)
@@ -71,11 +73,15 @@ def _current(request: Request, command: Approve) -> Assessment:
 
 def _choose(assessment: Assessment, command: Approve) -> list[Finding]:
     findings = assessment.judged.findings
-    named = {finding.id: [finding] for finding in findings} | grants.in_groups(findings)
+    named = {finding.id: [finding] for finding in findings} | selection.in_groups(findings, assessment.upgrades)
     if unknown := [name for name in command.ids if not named.get(name)]:
         raise Refusal(replies.unknown_ids(unknown))
     bulk = grants.in_bulk(findings)
-    chosen = list({finding.id: finding for name in command.ids for finding in named[name]}.values()) or bulk
+    filtered = selection.matching(findings, command.filters) if command.filters else []
+    if command.filters and not filtered:
+        raise Refusal(replies.NOTHING_MATCHES)
+    asked = [*(finding for name in command.ids for finding in named[name]), *filtered]
+    chosen = list({finding.id: finding for finding in asked}.values()) or bulk
     if not chosen:
         blocking = [finding for finding in assessment.report.findings if finding.blocking]
         raise Refusal(replies.needs_reason(command.digest, blocking) if blocking else replies.NOTHING_BLOCKS)
@@ -104,7 +110,7 @@ def _commit(request: Request, content: bytes, message: str) -> str:
         owner = request.actor.sibling(pull.head.repo.full_name)
         if pull.head.ref == owner.repo.default_branch or owner.is_protected(pull.head.ref):
             raise CannotCommit("the bot doesn't write to a default or protected branch")
-        return owner.push_file(pull.head.ref, pull.head.sha, FILE_NAME, content.decode(), message)
+        return owner.push(pull.head.ref, pull.head.sha, {FILE_NAME: content.decode()}, message)
     except ApiError as error:
         if not error.refused:
             raise
@@ -123,13 +129,14 @@ def _message(entries: Sequence[Entry], approver: str, comment: Comment) -> str:
 def _apply_command(client: Client, assessment: Assessment, chosen: Sequence[Finding]) -> str:
     """Every word of it is the bot's own, or was matched against a strict pattern."""
     run = assessment.snapshot.measured
-    names = "".join(f" --name {name}" for name in assessment.artifacts[:_MOST_IN_A_COMMAND])
+    names = "".join(f" --name {name}" for name in assessment.collected.names[:_MOST_IN_A_COMMAND])
     offered = [finding for finding in chosen if grants.offer(finding)]
     only = "".join(f" --only {finding.id}" for finding in offered) if len(offered) <= _MOST_IN_A_COMMAND else ""
     reason = ' --reason "Approved in review"' if any(finding.candidate for finding in offered) else ""
+    folder = f"cd {client.project.folder} && " if client.project.folder else ""
     return (
         f'results=$(mktemp -d) && gh run download {run and run.id} --repo {client.name}{names} --dir "$results" &&\n'
-        f'  tolbot apply $(find "$results" -name results.json){only}{reason}'
+        f'  {folder}tolbot apply $(find "$results" -name results.json){only}{reason}'
     )
 
 

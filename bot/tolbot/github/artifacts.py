@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tolbot.github.client import Client
@@ -27,12 +28,18 @@ class BadArtifactError(InputError):
     pass
 
 
+class ExpiredError(BadArtifactError):
+    pass
+
+
 @dataclass
 class Collected:
     results: list[Results] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     # Why each artifact that was left out was left out.
     problems: list[str] = field(default_factory=list)
+    # The targets of those that have expired.
+    expired: set[str] = field(default_factory=set)
 
 
 def slot_of(job: Job) -> Slot | None:
@@ -41,11 +48,14 @@ def slot_of(job: Job) -> Slot | None:
     return (found[1], int(found[2])) if found else None
 
 
-def collect(client: Client, run: WorkflowRun, target: str | None = None) -> Collected:
+def first_name(target: str) -> str:
+    """Of the artifact that a target's first shard uploads at the first attempt."""
+    return f"tolbot-{target}-1-1"
+
+
+def collect(client: Client, artifacts: Mapping[Slot, Artifact]) -> Collected:
     collected, room = Collected(), MAX_RUN_BYTES
-    for slot, artifact in sorted(_current(client, run).items()):
-        if target not in (None, slot[0]):
-            continue
+    for slot, artifact in sorted(artifacts.items()):
         try:
             data = _download(client, artifact, min(room, MAX_MEMBER_BYTES))
             room -= len(data)
@@ -53,10 +63,12 @@ def collect(client: Client, run: WorkflowRun, target: str | None = None) -> Coll
             collected.names.append(artifact.name)
         except BadArtifactError as error:
             collected.problems.append(f"The artifact {artifact.name} was left out: {error}")
+            if isinstance(error, ExpiredError):
+                collected.expired.add(slot[0])
     return collected
 
 
-def _current(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
+def current(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
     """For each slot, the artifact of its job's latest attempt. An older pass never stands in for a newer crash."""
     named = [(found, a) for a in client.artifacts(run.id, MAX_ARTIFACTS) if (found := _NAME.fullmatch(a.name))]
     named.sort(key=lambda pair: (int(pair[0][3]), pair[1].id))
@@ -78,6 +90,9 @@ def _made_by(artifact: Artifact, job: Job | None) -> bool:
 
 def _download(client: Client, artifact: Artifact, limit: int) -> bytes:
     too_large = BadArtifactError("it is too large. Split the suite into more shards.")
+    expired = ExpiredError("it has expired.")
+    if artifact.expired:
+        raise expired
     if artifact.size_in_bytes > MAX_ZIP_BYTES:
         raise too_large
     try:
@@ -85,7 +100,7 @@ def _download(client: Client, artifact: Artifact, limit: int) -> bytes:
     except ApiError as error:
         if error.status not in (404, 410):
             raise
-        raise BadArtifactError("it has expired. Run the workflow again.") from None
+        raise expired from None
     if len(packed) > MAX_ZIP_BYTES:
         raise too_large
     try:

@@ -1,23 +1,28 @@
 """Judges a pull request from its raw measurements, by the base branch's settings and tolerances."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from tolbot.github import grants, revisions
-from tolbot.github.artifacts import Collected, collect
+from tolbot.github.arrivals import account, collect_for, is_absence, spare_optional
+from tolbot.github.artifacts import Collected
+from tolbot.github.base import BaseResults, base_branch
+from tolbot.github.basis import Basis, fingerprint
 from tolbot.github.client import Client
-from tolbot.github.objects import WorkflowRun
 from tolbot.github.snapshot import Snapshot
 from tolbot.judge.judging import base_gaps, judge
+from tolbot.judge.machines import Change, machine_changes
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts, Finding, Report, finding_id
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
-from tolbot.model.settings import Settings, Target
+from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
 
@@ -33,15 +38,30 @@ class Assessment:
     snapshot: Snapshot
     # Before approvals.
     judged: Report
+    basis: Basis
     # None where nothing can be approved.
     digest: str | None = None
-    artifacts: Sequence[str] = ()
+    collected: Collected = field(default_factory=Collected)
     # How many of the results had the base's to be compared with.
-    base: Literal["all", "some", "none"] = "none"
+    base: Literal["all", "some", "none", "expired"] = "none"
+    # For each target whose machine is not the base's.
+    upgrades: dict[str, list[Change]] = field(default_factory=dict)
+    # The base has changed tolerances.json too, and GitHub doesn't say that the branch merges.
+    conflicts: bool = False
 
     @cached_property
     def report(self) -> Report:
         return grants.honour(self.judged, self.snapshot.thread.granted, self.snapshot.code)
+
+    @property
+    def is_partial(self) -> bool:
+        return self.snapshot.judged is not None and not self.snapshot.judged.settled
+
+    @property
+    def unpushed(self) -> list[Finding]:
+        """Those whose change is approved, and which block until it is on the branch."""
+        granted = self.snapshot.thread.granted
+        return [f for f in self.report.findings if f.blocking and grants.awaits_push(f, granted)]
 
     @property
     def outcome(self) -> str:
@@ -50,7 +70,7 @@ class Assessment:
 
 
 def assess(client: Client, snapshot: Snapshot, given: Given | None = None) -> Assessment | None:
-    """None while the results are outstanding."""
+    """None while no results are in."""
     pull, settings, run = snapshot.pull, snapshot.settings, snapshot.measured
     if given:
         collected = Collected(list(given.results))
@@ -60,28 +80,44 @@ def assess(client: Client, snapshot: Snapshot, given: Given | None = None) -> As
         return None
     span = revisions.span(client, pull, run.head_sha if run else pull.head.sha, collected.results)
     if given:
-        base = revisions.BaseResults(list(given.base))
+        base = BaseResults(list(given.base))
     else:
-        base = revisions.base_results(client, pull.base.ref, span.base, settings.targets)
-    notes = [*collected.problems, *_notes(client, snapshot, span, base)]
+        base = base_branch(client, pull.base.ref).results(span.base, settings.targets, collected.results)
+    notes = [*collected.problems, *_notes(client, snapshot, span), *_base_notes(base, span.base)]
     approved, problem = revisions.tolerances_at(client, span.base)
     notes += [f"The base's {FILE_NAME} counts as empty: {problem}"] if problem else []
     at_fork = approved if span.fork_point == span.base else revisions.tolerances_at(client, span.fork_point)[0]
     head, problem = revisions.tolerances_at(client, pull.head.sha)
     if problem:
-        return Assessment(snapshot, malformed(problem))
+        return Assessment(snapshot, malformed(problem), snapshot.basis)
     try:
         tolerances = revisions.merged(approved, at_fork, head)
         report = judge_by(settings, collected.results, tolerances, base.results, approved)
     except InputError as error:  # Two entries tie.
-        return Assessment(snapshot, malformed(str(error)))
+        return Assessment(snapshot, malformed(str(error)), snapshot.basis)
     report.notes[:0] = notes
+    if snapshot.judged and any(map(is_absence, report.findings)):
+        newer = settings.targets.keys() - revisions.settings_at(client, span.base)[0].targets.keys()
+        report = account(client, report, snapshot.judged, collected, newer)
     if snapshot.settings_problem:
         report = grants.with_findings(report, [unknown_targets(snapshot.settings_problem), *report.findings])
-    digest = None if given else grants.digest(client.name, pull.number, pull.head.sha, report.findings, snapshot.code)
-    assessment = Assessment(snapshot, report, digest, collected.names)
+
+    assessment = Assessment(snapshot, report, snapshot.basis, collected=collected)
+    assessment.upgrades = machine_changes(collected.results, base.results)
     if base.results:
         assessment.base = "some" if any(base_gaps(collected.results, base.results)) else "all"
+    elif base.expired:
+        assessment.base = "expired"
+    if given:
+        return assessment
+    if not assessment.is_partial:
+        place = f"{client.name}/{client.project.folder}".rstrip("/")
+        assessment.digest = grants.digest(place, pull.number, pull.head.sha, report.findings, snapshot.code)
+    _settle_basis(client, assessment, base, span.base)
+    if head.entries != at_fork.entries:
+        latest = revisions.tolerances_at(client, pull.base.ref)[0].entries
+        assessment.conflicts = pull.mergeable is not True and latest not in (at_fork.entries, head.entries)
+        assessment.basis = replace(assessment.basis, entries=fingerprint(latest))
     return assessment
 
 
@@ -92,20 +128,8 @@ def judge_by(
     base: Sequence[Results] = (),
     approved: Tolerances | None = None,
 ) -> Report:
-    return judge(runs, tolerances, base=base, base_tolerances=approved, targets=settings.targets, settings=settings)
-
-
-def collect_for(client: Client, run: WorkflowRun, settings: Settings) -> Collected:
-    """A pull request can edit a target's device and mode. Results that differ from the base's don't count."""
-    found = collect(client, run)
-    kept = Collected(problems=found.problems)
-    for name, results in zip(found.names, found.results, strict=True):
-        if difference := _difference(results, settings.targets.get(results.run.target)):
-            kept.problems.append(f"The artifact {name} was left out: {difference}.")
-        else:
-            kept.names.append(name)
-            kept.results.append(results)
-    return kept
+    report = judge(runs, tolerances, base=base, base_tolerances=approved, targets=settings.targets, settings=settings)
+    return spare_optional(report, settings)
 
 
 def malformed(problem: str) -> Report:
@@ -127,26 +151,36 @@ def _error(file: str, message: str) -> Finding:
     )
 
 
-def _difference(results: Results, target: Target | None) -> str | None:
-    machine = results.run.machine
-    if results.run.root:
-        return f"pytest's root folder is not the one with {FILE_NAME}. Give pytest `--rootdir=.` in accuracy.yml"
-    if target and machine and target.device not in ("auto", machine.device):
-        return f"it ran on {machine.device}, and the base's settings ask for {target.device}"
-    if target and results.run.mode != target.mode:
-        return f"it ran in mode {results.run.mode}, and the base's settings ask for {target.mode}"
-    return None
+def _settle_basis(client: Client, assessment: Assessment, base: BaseResults, commit: str) -> None:
+    """A pass against the very base, on like machines, is final. Any other verdict may change with the base's runs."""
+    snapshot, passes = assessment.snapshot, assessment.report.verdict == "pass"
+    if not passes or base.inexact or not base.results or assessment.upgrades:
+        arrived = base_branch(client, snapshot.pull.base.ref).version(commit)
+        assessment.basis = replace(assessment.basis, base=commit, arrived=arrived)
+    if passes:
+        approvals = fingerprint(sorted(snapshot.thread.granted)) if assessment.judged.verdict == "fail" else ""
+        assessment.basis = replace(assessment.basis, terms="", approvals=approvals)
 
 
-def _notes(client: Client, snapshot: Snapshot, span: revisions.Span, base: revisions.BaseResults) -> list[str]:
-    notes, run = [], snapshot.measured
+def _notes(client: Client, snapshot: Snapshot, span: revisions.Span) -> Iterator[str]:
+    run = snapshot.measured
     if run and run.head_sha != snapshot.pull.head.sha:
-        notes.append(f"Measured at {run.head_sha[:7]}. Since then, only the bot has changed {FILE_NAME}.")
-    if run and not run.finished:
+        yield f"Measured at {run.head_sha[:7]}. Since then, only the bot has changed tolerances."
+    if snapshot.judged and snapshot.judged.stuck:
         minutes = snapshot.settings.runner_wait_minutes
-        notes.append(f"No runner has taken some jobs in {minutes:g} minutes. If one does, this report is updated.")
-    if base.commit and base.commit != span.base:
-        notes.append(f"The base lacks results at {span.base[:7]}, so those of {base.commit[:7]} stand in.")
+        yield f"No runner has taken some jobs in {minutes:g} minutes. If one does, this report is updated."
+    if snapshot.thread.has_lapsed_approvals:
+        yield "An approval has lapsed: its comment was edited or deleted, or its author may no longer approve."
     if revisions.settings_at(client, snapshot.pull.head.sha) != revisions.settings_at(client, span.fork_point):
-        notes.append("This pull request changes tolbot's settings. It is judged by those of the base branch.")
-    return notes
+        yield "This pull request changes tolbot's settings. It is judged by those of the base branch."
+
+
+def _base_notes(base: BaseResults, commit: str) -> Iterator[str]:
+    for other in sorted(set(base.commits.values()) - {commit}):
+        targets = ", ".join(target for target, sha in base.commits.items() if sha == other)
+        yield f"The base lacks results for {targets} at {commit[:7]}, so those of {other[:7]} stand in."
+    if base.expired:
+        targets = ", ".join(sorted(base.expired))
+        yield f"The base's results for {targets} have expired, so its own failures count against this change."
+    if base.late:
+        yield "The base's own run has not ended. This is judged again when its results arrive."

@@ -9,12 +9,16 @@ from itertools import groupby
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
+from tolbot.model.causes import Cause
+
 APPROVE = "/approve-tolerances"
 RETEST = "/retest-accuracy"
-USAGE = {APPROVE: f"{APPROVE} DIGEST [ID...] [reason: TEXT]", RETEST: f"{RETEST} [TARGET]"}
-# In place of an ID, these name all the findings of a kind that one edit brings by the hundred.
-GROUPS = ("loosened", "missing")
+HELP = "/help-accuracy"
+USAGE = {APPROVE: f"{APPROVE} DIGEST [ID...] [reason: TEXT]", RETEST: f"{RETEST} [TARGET]", HELP: HELP}
+# In place of an ID, these name all the findings of a kind that one change brings by the hundred.
+GROUPS = ("loosened", "missing", "machine")
 MAX_REASON = 500
+_FILTER = re.compile(r"(cause|target|test):(\S+)")
 _QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|pre|code|q|samp|kbd|tt)[\s>]", re.IGNORECASE)
 
 
@@ -28,6 +32,13 @@ class Approve:
     digest: str
     ids: tuple[str, ...] = ()
     reason: str | None = None
+    # Such as ("target", "a100").
+    filters: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Help:
+    pass
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class Mistake:
     word: str | None = None
 
 
-Command = Retest | Approve | Mistake
+Command = Retest | Approve | Help | Mistake
 
 
 def parse_command(body: str) -> Command | None:
@@ -47,6 +58,14 @@ def parse_command(body: str) -> Command | None:
     if len(set(found)) > 1:
         return Mistake(RETEST if isinstance(found[0], Retest) else APPROVE, "Give one command in each comment")
     return found[0] if found else None
+
+
+def set_as_code(body: str) -> Mistake | None:
+    """For a comment that is nothing but a command in backticks, as copied from the bot's own."""
+    found = re.fullmatch(r"`+\s*(/[a-z-]+)\b[^`\n]*\s*`+", body.strip()) if len(body) < 2000 else None
+    if found and found[1] in USAGE:
+        return Mistake(found[1], "A command in backticks is only text. Post it again without them")
+    return None
 
 
 def _spoken_lines(body: str) -> Iterator[str]:
@@ -78,6 +97,8 @@ def _parse_line(line: str) -> Command | None:
     arguments = "".join(rest)
     if name == APPROVE:
         return _parse_approve(arguments)
+    if name == HELP:
+        return Help()
     if name == RETEST:
         words = arguments.replace("`", " ").split()
         return Mistake(RETEST, "Name one target at most, not also", words[1]) if words[1:] else Retest(*words)
@@ -89,14 +110,19 @@ def _parse_line(line: str) -> Command | None:
 def _parse_approve(arguments: str) -> Command:
     head, *tail = re.split(r"(?i)\breason:", arguments, maxsplit=1)
     reason = "".join(tail).strip()
-    words = re.sub(r"[`,]", " ", head).split()
+    spaced = head.replace("`", " ").split()
+    filters = [(found[1], found[2].rstrip(",")) for word in spaced if (found := _FILTER.fullmatch(word))]
+    words = " ".join(word for word in spaced if not _FILTER.fullmatch(word)).replace(",", " ").split()
     if not words:
         return Mistake(APPROVE, "The digest is missing. It is at the end of the accuracy comment")
     if not re.fullmatch(r"[0-9a-f]{12}", words[0]):
         return Mistake(APPROVE, "The digest, 12 characters from the accuracy comment, comes first, not", words[0])
     for word in words[1:]:
         if word not in GROUPS and not re.fullmatch(r"[0-9a-f]{10}", word):
-            return Mistake(APPROVE, "Expected a finding's ID or `reason:`, not", word)
+            return Mistake(APPROVE, "Expected a finding's ID, a filter such as `cause:drift`, or `reason:`, not", word)
+    for kind, value in filters:
+        if kind == "cause" and value not in list(Cause):
+            return Mistake(APPROVE, f"The causes are {', '.join(Cause)}, and not", value)
     if len(reason) > MAX_REASON:
         return Mistake(APPROVE, f"Keep the reason under {MAX_REASON} characters")
-    return Approve(words[0], tuple(dict.fromkeys(words[1:])), reason or None)
+    return Approve(words[0], tuple(dict.fromkeys(words[1:])), reason or None, tuple(filters))

@@ -1,5 +1,6 @@
 """HTTP to GitHub through PyGithub, with retries that never repeat a write which may have happened."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -40,6 +41,7 @@ class ApiError(InputError):
 class Connection:
     def __init__(self, api_url: str, auth: Auth.Auth) -> None:
         self.api_url, self._auth = api_url.rstrip("/"), auth
+        self.spent = 0
         # PyGithub's own retry repeats a POST after a 502, which posts a comment twice.
         self._requester = Github(
             base_url=self.api_url,
@@ -52,11 +54,20 @@ class Connection:
 
     def send(self, verb: str, path: str, body: Any = None, *, once: bool = False, **query: Any) -> Any:
         """With `once`, an unclear outcome is raised for the caller to look into."""
+        self.spent += 1
         return _persist(
             f"{verb} {path}",
             lambda: self._requester.requestJsonAndCheck(verb, path, parameters=query or None, input=body)[1],
             once,
         )
+
+    def graphql(self, query: str, **variables: Any) -> Any:
+        """A node that is gone comes back as None."""
+        answer = self.send("POST", self._requester.graphql_url, {"query": query, "variables": variables})
+        for error in answer.get("errors", ()):
+            if error.get("type") != "NOT_FOUND":
+                raise ApiError("POST /graphql", 502, str(error.get("message"))[:200])
+        return answer["data"]
 
     def pages(self, path: str, key: str | None = None, **query: Any) -> Iterator[Any]:
         """The items of a list, fetched as they are needed. `key` names the list where GitHub wraps it."""
@@ -79,6 +90,7 @@ class Connection:
                     raise GithubException(answer.status_code, answer.reason, dict(answer.headers))
                 return _read(answer, limit)
 
+        self.spent += 1
         return _persist(f"GET {path}", fetch, once=False)
 
 
@@ -90,7 +102,7 @@ def _persist(request: str, call: Callable[[], T], once: bool) -> T:
         try:
             return call()
         except GithubException as problem:
-            detail = str(problem.data.get("message") if isinstance(problem.data, dict) else problem.data)[:200]
+            detail = _detail(problem.data)
             pause = _rate_limit_pause(problem.status, problem.headers or {}, detail)
             error = ApiError(request, problem.status if pause is None else RATE_LIMITED, detail)
         except (requests.RequestException, ValueError) as problem:
@@ -98,6 +110,12 @@ def _persist(request: str, call: Callable[[], T], once: bool) -> T:
         if error.refused or attempt == TRIES or (once and pause is None) or (pause or 0) > LONGEST_PAUSE:
             raise error
         time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) if pause is None else pause)
+
+
+def _detail(data: Any) -> str:
+    """PyGithub files an answer that isn't JSON, such as a proxy's error page, under `data`."""
+    text = data.get("message") or data.get("data") if isinstance(data, dict) else data
+    return " ".join(re.sub(r"<[^<>]*>", " ", str(text or "")[:5000]).split())[:200] or "no reason was given"
 
 
 def _read(answer: requests.Response, limit: int) -> bytes:

@@ -6,14 +6,18 @@ from pathlib import Path
 from tolbot.github import actions, replies
 from tolbot.github.actions import Event
 from tolbot.github.approve import approve
+from tolbot.github.base import base_branch
 from tolbot.github.client import Client
-from tolbot.github.commands import Approve, Command, Retest, parse_command
-from tolbot.github.merge_group import report_group, sweep_groups
-from tolbot.github.names import ACCURACY_WORKFLOW
-from tolbot.github.reconcile import pulls_of, reconcile, sweep
+from tolbot.github.commands import Approve, Command, Help, Retest, parse_command, set_as_code
+from tolbot.github.merge_group import report_group
+from tolbot.github.objects import WorkflowRun
+from tolbot.github.progress import progress_of, wait_for
+from tolbot.github.reconcile import pulls_of, reconcile
 from tolbot.github.request import Refusal, Request
 from tolbot.github.retest import retest
+from tolbot.github.revisions import settings_at
 from tolbot.github.snapshot import look
+from tolbot.github.sweep import Sweep
 from tolbot.github.thread import Record
 from tolbot.model.errors import InputError
 
@@ -28,16 +32,30 @@ def pull_of(event: Event) -> int | None:
 
 def report_on(client: Client, event: Event, pages: Path | None) -> None:
     if event.schedule:
-        sweep_groups(client)
-        return sweep(client, pages)
+        return Sweep(client, pages).everything()
     if event.workflow_run is None:
         raise InputError(NO_PULL)
     # The trigger selects by the workflow's name, which any workflow of a pull request can take.
     run = client.run(event.workflow_run.id)
-    if run.path.partition("@")[0] not in ("", f".github/workflows/{ACCURACY_WORKFLOW}"):
-        return print(f"Run {run.id} is not of {ACCURACY_WORKFLOW}, so it is not reported.")
+    if not run.is_of(client.project.workflow_path()):
+        return print(f"Run {run.id} is not of {client.project.workflow()}, so it is not reported.")
+    _report_run(client, run, pages)
+    if event.action == "requested" and run.under_way:
+        settings = settings_at(client, client.repo.default_branch or "HEAD")[0]
+        # An optional target's job may keep the run open for a day, and no event tells when the others have ended.
+        if settings.optional_targets:
+            run = wait_for(client, run, lambda now: not now.under_way or progress_of(client, now, settings).settled)
+            if run.under_way:
+                base_branch.cache_clear()
+                _report_run(client, run, pages)
+    return None
+
+
+def _report_run(client: Client, run: WorkflowRun, pages: Path | None) -> None:
     if run.event == "merge_group":
         return report_group(client, run)
+    if run.is_of_a_branch:
+        return Sweep(client, pages).after(run)
     numbers = pulls_of(client, run) if run.event == "pull_request" else []
     for number in numbers:
         reconcile(client, number, pages)
@@ -50,8 +68,8 @@ def answer(client: Client, event: Event, pages: Path | None) -> None:
     said, number = event.comment, pull_of(event)
     if said is None:
         raise InputError("There is no comment to answer. Set GITHUB_EVENT_PATH to an issue_comment event.")
-    from_person = said.user is not None and said.user.type != "Bot"
-    command = parse_command(said.body) if event.action == "created" and from_person else None
+    heard = event.action == "created" and said.from_person
+    command = parse_command(said.body) or set_as_code(said.body) if heard else None
     if command is None or number is None:
         return print("The comment holds no command.")
     client.react(said.id, "eyes")
@@ -59,10 +77,14 @@ def answer(client: Client, event: Event, pages: Path | None) -> None:
     comment = snapshot.thread.comments.get(said.id)
     if comment is None:
         return print("The comment has been deleted.")
+    digest = command.digest if isinstance(command, Approve) else None
+    answered = any(record.to == said.id for record in snapshot.thread.records)
+    if not answered and not isinstance(command, Retest) and snapshot.thread.is_for_another_project(comment, digest):
+        return print("The command is another project's to answer.")
     changed = True
-    if not any(record.to == said.id for record in snapshot.thread.records):
+    if not answered:
         try:
-            if comment.edited or comment.body != said.body:
+            if comment.body != said.body or client.edited([comment]):
                 raise Refusal(replies.EDITED)
             _obey(Request(client, snapshot, comment, actions.app_credentials()), command)
             # Just after a re-run, GitHub may still show the attempt before it.
@@ -73,7 +95,7 @@ def answer(client: Client, event: Event, pages: Path | None) -> None:
         except InputError:
             # It answers no comment, so that re-running the job tries the command again.
             with suppress(InputError):
-                snapshot.thread.reply(Record(to=0), replies.failed(actions.this_run_url()))
+                snapshot.thread.reply(Record(to=0, failed=said.id), replies.failed(actions.this_run_url()))
             raise
     if changed:
         reconcile(client, number, pages)
@@ -87,5 +109,7 @@ def _obey(request: Request, command: Command) -> None:
         approve(request, command)
     elif isinstance(command, Retest):
         retest(request, command)
+    elif isinstance(command, Help):
+        raise Refusal(replies.COMMANDS)
     else:
         raise Refusal(replies.mistake(command))

@@ -48,13 +48,9 @@ def in_bulk(findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
-def in_groups(findings: Sequence[Finding]) -> dict[str, list[Finding]]:
-    """Checks that were widened though the old tolerance passes, and tests or checks that are gone."""
-    measured = [finding for finding in findings if finding.blocking and finding.test and finding.target]
-    return {
-        "loosened": [f for f in measured if f.cause is Cause.LOOSENED and f.because is None and not _is_too_wide(f)],
-        "missing": [f for f in measured if f.dropped],
-    }
+def awaits_push(finding: Finding, granted: Mapping[str, str]) -> bool:
+    entry = offer(finding)
+    return entry is not None and _for_entry(entry, _covered_by_offer(finding)) in granted
 
 
 def honour(report: Report, granted: Mapping[str, str], code: str) -> Report:
@@ -72,8 +68,8 @@ def with_findings(report: Report, findings: Iterable[Finding]) -> Report:
 def _honoured(finding: Finding, granted: Mapping[str, str], code: str) -> Finding:
     if not finding.blocking:
         return finding
-    if entry := offer(finding):
-        if _for_entry(entry, _covered_by_offer(finding)) not in granted:
+    if offer(finding):
+        if not awaits_push(finding, granted):
             return finding
         waiting = f"{finding.message} Its entry is approved, and has yet to be pushed to the branch."
         return msgspec.structs.replace(finding, message=waiting)
@@ -86,10 +82,10 @@ def _honoured(finding: Finding, granted: Mapping[str, str], code: str) -> Findin
 
 
 def _widened_over_rounding(finding: Finding) -> bool:
-    return finding.because is not None and finding.because.is_rounding and not _is_too_wide(finding)
+    return finding.because is not None and finding.because.is_rounding and not is_too_wide(finding)
 
 
-def _is_too_wide(finding: Finding) -> bool:
+def is_too_wide(finding: Finding) -> bool:
     new = Tolerance(finding.atol or 0.0, finding.rtol or 0.0, finding.multiplier)
     return finding.previous is not None and too_wide(finding.stats, finding.previous, new) is not None
 

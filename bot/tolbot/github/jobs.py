@@ -41,10 +41,31 @@ def plan(settings: Settings) -> str:
     return json.dumps(jobs)
 
 
-def fetch_base(client: "Client", merge: str, target: str, folder: Path) -> None:
-    """The tests run with or without a base, so a failure here is only a warning."""
+def is_skipped(client: "Client") -> bool:
+    """Whether the base branch's filters spare the event's pull request. If GitHub doesn't answer, it is measured."""
     from tolbot.github.connection import ApiError
-    from tolbot.github.revisions import base_results
+    from tolbot.github.filters import why_skipped
+    from tolbot.github.revisions import settings_at
+
+    if (named := actions.event().pull_request) is None:
+        return False
+    try:
+        # A re-run gets the first attempt's event, in which it may still be a draft.
+        pull = client.pull(named.number)
+        skip = why_skipped(client, pull, settings_at(client, pull.base.ref)[0])
+    except ApiError as error:
+        print(f"tolbot: the filters could not be applied: {error}", file=sys.stderr)
+        return False
+    if skip:
+        print(f"{skip.value[1]}.", file=sys.stderr)
+    return skip is not None
+
+
+def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -> None:
+    """Without `target`, each has a folder. The tests run with or without a base, so a failure is only a warning."""
+    from tolbot.github.base import base_branch
+    from tolbot.github.connection import ApiError
+    from tolbot.github.revisions import settings_at
 
     pull = actions.event().pull_request
     if pull is None or pull.base is None:
@@ -52,18 +73,21 @@ def fetch_base(client: "Client", merge: str, target: str, folder: Path) -> None:
     try:
         commit = client.commit(merge)
         parent = commit.parents[0].sha if commit and len(commit.parents) == 2 else pull.base.sha
-        base = base_results(client, pull.base.ref, parent, [target])
+        targets = [target] if target else list(settings_at(client, parent)[0].targets)
+        base = base_branch(client, pull.base.ref).results(parent, targets)
     except ApiError as error:
         return print(f"tolbot: the base's results could not be fetched: {error}", file=sys.stderr)
-    for index, results in enumerate(base.results):
-        save_results(folder / f"{index + 1}.json", results)
-    return print(f"Fetched the results of {base.commit[:7]}." if base.commit else "The base has no results yet.")
+    for results in base.results:
+        save_results(folder / ("" if target else results.run.target) / f"{results.run.shard[0]}.json", results)
+    commits = ", ".join(sorted({sha[:7] for sha in base.commits.values()}))
+    return print(f"Fetched the results of {commits}." if commits else "The base has no results yet.")
 
 
 def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, settings: Settings) -> None:
     """Only a job of the pull request's own run can put annotations on its diff."""
     report = judge([results], tolerances, base=base, settings=settings, alone=True)
-    footer = "This is one runner's view, before approvals. The `tolbot/accuracy` status has the verdict."
+    project = actions.project()
+    footer = f"This is one runner's view, before approvals. The `{project.status}` status has the verdict."
     actions.add_summary(render_markdown(report, footer=footer, limit=actions.SUMMARY_BYTES))
     worst_on_line: dict[object, Finding] = {}
     for finding in report.findings:
@@ -75,11 +99,12 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
         change = "".join(f" {name} {before} → {after}." for name, before, after in wording.changes(finding))
         message = "\n".join(map(escape.terminal, (finding.test or "", finding.message + change)))
         title = escape.terminal(f"{results.run.target}: {wording.cause(finding)}")
-        actions.annotate(level, message, file=escape.terminal(finding.file or ""), line=finding.line, title=title)
+        file = escape.terminal(project.path(finding.file or ""))
+        actions.annotate(level, message, file=file, line=finding.line, title=title)
 
 
 def audit_run(client: "Client", run_id: int) -> None:
-    from tolbot.github.assess import collect_for
+    from tolbot.github.arrivals import collect_for
     from tolbot.github.revisions import settings_at, tolerances_at
     from tolbot.judge.audit import audit
 

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from tolbot.github import actions, grants, revisions
-from tolbot.github.assess import collect_for, judge_by, malformed, unknown_targets
+from tolbot.github.arrivals import account, collect_for, is_absence
+from tolbot.github.assess import judge_by, malformed, unknown_targets
+from tolbot.github.base import BaseResults, base_branch
 from tolbot.github.client import Client
-from tolbot.github.names import ACCURACY_WORKFLOW, STATUS
 from tolbot.github.objects import WorkflowRun
+from tolbot.github.progress import Progress, is_overdue, progress_of
 from tolbot.github.publish import set_status, state_of
 from tolbot.github.snapshot import look
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Report
+from tolbot.model.settings import Settings
 from tolbot.report.markdown import render_markdown
 from tolbot.report.wording import headline
 
@@ -23,52 +26,65 @@ _LONGEST_QUEUE = 20
 
 
 def report_group(client: Client, run: WorkflowRun) -> None:
-    if not run.finished:
-        return
-    report = _judge_group(client, run)
-    set_status(client, run.head_sha, state_of(report), headline(report), actions.this_run_url() or run.html_url)
-    actions.add_summary(render_markdown(report, commit=run.head_sha, limit=actions.SUMMARY_BYTES))
-    print(f"Merge group {run.head_sha[:7]}: {headline(report)}.")
-
-
-def sweep_groups(client: Client) -> None:
-    """Without its status, a group holds the whole queue up."""
-    for run in client.runs(ACCURACY_WORKFLOW, event="merge_group")[:_LONGEST_QUEUE]:
-        if run.finished and client.status(run.head_sha, STATUS) is None:
-            report_group(client, run)
-
-
-def _judge_group(client: Client, run: WorkflowRun) -> Report:
     queued = _QUEUE_BRANCH.fullmatch(run.head_branch or "")
     branch = queued["base"] if queued else client.repo.default_branch or "HEAD"
-    settings, settings_problem = revisions.settings_at(client, branch)
-    settings = replace(settings, require_base=False)
+    settings, problem = revisions.settings_at(client, branch)
+    progress = progress_of(client, run, settings)
+    if not progress.settled:
+        return set_status(client, run.head_sha, "pending", "Waiting for the accuracy workflow to finish", run.html_url)
+    report, base = _judge_group(client, progress, branch, replace(settings, require_base=False), problem)
+    blocking = [finding for finding in report.findings if finding.blocking]
+    # A failure ejects the group for good, and the base's own results may yet excuse it.
+    excusable = blocking and all(f.target in base.inexact and not is_absence(f) for f in blocking)
+    if excusable and base.late and not is_overdue(base.late, settings):
+        return set_status(client, run.head_sha, "pending", "Waiting for the base's results", base.late.html_url)
+    set_status(client, run.head_sha, state_of(report), headline(report), actions.this_run_url() or run.html_url)
+    summary = render_markdown(
+        report, commit=run.head_sha, optional=settings.optional_targets, limit=actions.SUMMARY_BYTES
+    )
+    actions.add_summary(summary)
+    return print(f"Merge group {run.head_sha[:7]}: {headline(report)}.")
+
+
+def unsettled_groups(client: Client) -> Iterator[WorkflowRun]:
+    for run in client.runs(event="merge_group")[:_LONGEST_QUEUE]:
+        status = client.status(run.head_sha, client.project.status)
+        if status is None or status.state == "pending":
+            yield run
+
+
+def _judge_group(
+    client: Client, progress: Progress, branch: str, settings: Settings, settings_problem: str | None
+) -> tuple[Report, BaseResults]:
+    run = progress.run
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
     if problem:
-        return malformed(problem)
+        return malformed(problem), BaseResults()
     collected = collect_for(client, run, settings)
-    fork_point = client.merge_base(branch, run.head_sha) or run.head_sha
-    base = revisions.base_results(client, branch, fork_point, settings.targets)
     try:
         # The base only excuses failures here. What it alone brings to light is a matter for review.
         own = {f.id for f in judge_by(settings, collected.results, tolerances).findings if f.cause is not Cause.DRIFT}
+        fork_point = client.merge_base(branch, run.head_sha) or run.head_sha
+        base = BaseResults()
+        if own:
+            base = base_branch(client, branch).results(fork_point, settings.targets, collected.results)
         report = judge_by(settings, collected.results, tolerances, base.results)
     except InputError as error:
-        return malformed(str(error))
+        return malformed(str(error)), BaseResults()
     findings = [unknown_targets(settings_problem)] if settings_problem else []
     findings += [finding for finding in report.findings if finding.id in own]
-    report = grants.with_findings(replace(report, notes=collected.problems), findings)
-    for number in _members(client, run, base.commit):
+    report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
+    for number in _members(client, run, fork_point):
         if report.verdict == "pass":
             break
         snapshot = look(client, number, runs=False)
         report = grants.honour(report, snapshot.thread.granted, snapshot.code)
-    return report
+    return report, base
 
 
-def _members(client: Client, run: WorkflowRun, base: str | None) -> Iterator[int]:
+def _members(client: Client, run: WorkflowRun, base: str) -> Iterator[int]:
     """The group's pull request and those ahead of it, whose waivers it needs too. Each branch names its parent."""
-    branches = {other.head_sha: other.head_branch for other in client.runs(ACCURACY_WORKFLOW, event="merge_group")}
+    branches = {other.head_sha: other.head_branch for other in client.runs(event="merge_group")}
     branch = run.head_branch
     for _ in range(_LONGEST_QUEUE):
         if not (queued := _QUEUE_BRANCH.fullmatch(branch or "")):

@@ -1,8 +1,58 @@
 """Names that the workflows and the bot must agree on."""
 
-ACCURACY_WORKFLOW = "accuracy.yml"
-REPORT_WORKFLOW = "accuracy-report.yml"
-COMMAND_WORKFLOW = "accuracy-command.yml"
-STATUS = "tolbot/accuracy"
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from tolbot.model.errors import InputError
+
 HOSTED = "ubuntu-latest"
 SELF_HOSTED = "self-hosted"
+REPORT_MARKER = "<!-- tolbot:report"
+Kind = Literal["", "report", "command", "sweep"]
+_FOLDER = re.compile(r"\w+([.-]\w+)*(/\w+([.-]\w+)*)*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Project:
+    """The repository's root, or a folder with settings, tolerances, workflows, a comment and a status of its own."""
+
+    folder: str = ""
+
+    @classmethod
+    def named(cls, folder: str, source: str) -> "Project":
+        if folder and (len(folder) > 100 or not _FOLDER.fullmatch(folder)):
+            remedy = "Give its path from the repository's root, in up to 100 letters, digits, `_`, `-`, `.` and `/`."
+            raise InputError(f"{source}: {folder[:120]!r} is not a project's folder. {remedy}")
+        return cls(folder)
+
+    @property
+    def name(self) -> str:
+        """Of the workflow that measures."""
+        return f"{self.folder.replace('/', '-')}-accuracy" if self.folder else "accuracy"
+
+    @property
+    def status(self) -> str:
+        return f"tolbot/accuracy/{self.folder}".rstrip("/")
+
+    @property
+    def marker(self) -> str:
+        return " ".join(filter(None, (REPORT_MARKER, self.folder, "-->")))
+
+    @property
+    def title(self) -> str:
+        return f"Accuracy of {self.folder}" if self.folder else "Accuracy"
+
+    def branch_status(self, branch: str) -> str:
+        """Not `status`, since a branch's commit can also be a merge group's, or the head of a pull request."""
+        return f"{self.status} ({branch})"
+
+    def workflow(self, kind: Kind = "") -> str:
+        return f"{self.name}-{kind}.yml" if kind else f"{self.name}.yml"
+
+    def workflow_path(self, kind: Kind = "") -> str:
+        return f".github/workflows/{self.workflow(kind)}"
+
+    def path(self, file: str) -> str:
+        """From the repository's root."""
+        return f"{self.folder}/{file}" if self.folder else file

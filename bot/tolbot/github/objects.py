@@ -1,5 +1,6 @@
 """The fields of GitHub's objects that the bot reads. Whatever a server may leave out has a default."""
 
+import re
 from datetime import datetime
 
 from msgspec import Struct
@@ -31,6 +32,9 @@ class Pull(Struct, frozen=True):
     state: str = "open"
     user: User | None = None
     maintainer_can_modify: bool = False
+    draft: bool = False
+    # None while GitHub is working it out, and in lists.
+    mergeable: bool | None = None
 
     def opened_by(self, login: str) -> bool:
         return self.user is not None and self.user.login.lower() == login.lower()
@@ -47,14 +51,23 @@ class Comment(Struct, frozen=True):
     created_at: str = ""
     updated_at: str = ""
     html_url: str | None = None
+    node_id: str = ""
+    issue_url: str = ""
 
     @property
     def author(self) -> str:
         return self.user.login if self.user else ""
 
     @property
-    def edited(self) -> bool:
-        return self.created_at != self.updated_at
+    def from_person(self) -> bool:
+        return self.user is not None and self.user.type != "Bot"
+
+
+class Issue(Struct, frozen=True):
+    number: int
+    title: str = ""
+    body: str | None = None
+    state: str = "open"
 
 
 class WorkflowRun(Struct, frozen=True):
@@ -78,6 +91,18 @@ class WorkflowRun(Struct, frozen=True):
     def finished(self) -> bool:
         return self.status == "completed" and not self.awaits_approval
 
+    @property
+    def under_way(self) -> bool:
+        return not self.finished and not self.awaits_approval
+
+    @property
+    def is_of_a_branch(self) -> bool:
+        """It measures a commit of the repository's own as it stands, so it can serve as a base."""
+        return self.event in ("push", "workflow_dispatch", "schedule")
+
+    def is_of(self, workflow_path: str) -> bool:
+        return self.path.partition("@")[0] in ("", workflow_path)
+
 
 class Job(Struct, frozen=True):
     id: int
@@ -88,11 +113,17 @@ class Job(Struct, frozen=True):
     runner_name: str | None = None
 
 
+class RunId(Struct, frozen=True):
+    id: int | None = None
+
+
 class Artifact(Struct, frozen=True):
     id: int
     name: str
     size_in_bytes: int = 0
     created_at: datetime | None = None
+    expired: bool = False
+    workflow_run: RunId | None = None
 
 
 class Status(Struct, frozen=True):
@@ -106,6 +137,23 @@ class Sha(Struct, frozen=True):
     sha: str
 
 
+class Listed(Struct, frozen=True):
+    """A commit in a history."""
+
+    sha: str
+    parents: tuple[Sha, ...] = ()
+
+
+class Changed(Struct, frozen=True):
+    filename: str
+    previous_filename: str | None = None
+
+
+class Comparison(Struct, frozen=True):
+    merge_base_commit: Sha
+    files: tuple[Changed, ...] = ()
+
+
 class Commit(Struct, frozen=True):
     sha: str
     tree: Sha
@@ -116,3 +164,7 @@ def same_repo(one: Repo | None, other: Repo | None) -> bool:
     if one is None or other is None:
         return False
     return one.id == other.id if one.id and other.id else one.full_name == other.full_name
+
+
+def is_sha(text: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text or ""))

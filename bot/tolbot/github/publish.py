@@ -4,12 +4,14 @@ import re
 import sys
 from pathlib import Path
 
-from tolbot.github import actions, replies
+from tolbot.github import actions, advice
+from tolbot.github.arrivals import is_absence
 from tolbot.github.assess import Assessment
 from tolbot.github.client import Client
-from tolbot.github.names import STATUS
+from tolbot.github.filters import Skip
 from tolbot.github.objects import Comment, Pull, Status
-from tolbot.github.thread import REPORT_MARKER, Thread
+from tolbot.github.snapshot import Snapshot
+from tolbot.github.thread import Thread
 from tolbot.model.files import write_atomically
 from tolbot.model.findings import Report
 from tolbot.report import escape, wording
@@ -17,40 +19,49 @@ from tolbot.report.markdown import render_markdown
 from tolbot.report.render import render
 
 MAX_DESCRIPTION = 140
-# The sweep reads these from the end of a status's description, where shortening leaves them whole.
-WITH_APPROVALS = " (with approvals)"
-_INTO = re.compile(r" \(into \S+\)$")
 _PAGE_LINK = re.compile(r"\[HTML report\]\(\S+\)")
+_OUTDATED = "> **This is an earlier report.** The status has the head commit's verdict, or says what it waits for.\n\n"
+_GAPS = {"all": "", "some": "partial base results", "none": "no base results", "expired": "base results expired"}
 
 
 def publish(client: Client, assessment: Assessment, pages: Path | None) -> None:
     """The status is written even if the comment can't be, as on a locked conversation."""
-    pull, report, run = assessment.snapshot.pull, assessment.report, assessment.snapshot.measured
-    description = wording.headline(report) + _marks(assessment)
+    snapshot, run = assessment.snapshot, assessment.snapshot.measured
+    state = state_of(assessment.report)
+    if assessment.is_partial and state == "success":
+        return publish_wait(client, snapshot)
     link = run.html_url if run else actions.this_run_url()
     try:
         comment = _comment(client, assessment, pages)
         link = (comment and comment.html_url) or link
     finally:
-        set_pull_status(client, pull, state_of(report), description, link)
+        set_pull_status(client, snapshot.pull, state, _describe(assessment), assessment.basis.onto(link))
+    return None
 
 
-def may_have_lapsed(status: Status, pull: Pull) -> bool:
-    """Whether a pass rests on what can change with no event: an approval, or another base branch than today's."""
-    description = status.description or ""
-    into = _INTO.search(description)
-    return WITH_APPROVALS in description or (into[0] if into else "") != _into(pull)
+def publish_wait(client: Client, snapshot: Snapshot) -> None:
+    """There is nothing to judge: not yet, or not at all."""
+    link = snapshot.basis.onto(snapshot.run.html_url if snapshot.run else None)
+    state = snapshot.skipped.value[0] if snapshot.skipped else "pending"
+    set_pull_status(client, snapshot.pull, state, snapshot.waiting_for, link)
+    if reports := snapshot.thread.reports:
+        text = _OUTDATED + reports[0].body.partition("\n")[2].removeprefix(_OUTDATED)
+        if snapshot.skipped is Skip.PATHS:
+            text = f"**{escape.markdown(client.project.title)}.** {snapshot.waiting_for}."
+        _update(client, snapshot.thread, f"{client.project.marker}\n{text}")
 
 
-def _marks(assessment: Assessment) -> str:
-    approved = assessment.report.verdict == "pass" != assessment.judged.verdict
-    gap = {"all": "", "some": " (partial base results)", "none": " (no base results)"}[assessment.base]
-    return gap + WITH_APPROVALS * approved + _into(assessment.snapshot.pull)
-
-
-def _into(pull: Pull) -> str:
-    default = pull.base.repo and pull.base.repo.default_branch
-    return f" (into {escape.shorten(pull.base.ref, 20)})" if default and pull.base.ref not in ("", default) else ""
+def as_markdown(client: Client, assessment: Assessment, title: str, footer: str = "", limit: int = 60_000) -> str:
+    return render_markdown(
+        assessment.report,
+        title=title,
+        commit=assessment.snapshot.pull.head.sha,
+        lead=advice.lead(assessment, client.project),
+        steps=advice.steps(assessment),
+        optional=assessment.snapshot.settings.optional_targets,
+        footer=footer,
+        limit=limit,
+    )
 
 
 def state_of(report: Report) -> str:
@@ -67,26 +78,49 @@ def set_pull_status(client: Client, pull: Pull, state: str, description: str, li
     set_status(client, pull.head.sha, state, description, link)
 
 
-def set_status(client: Client, commit: str, state: str, description: str, link: str | None) -> None:
+def set_status(client: Client, commit: str, state: str, description: str, link: str | None, context: str = "") -> None:
     """GitHub keeps only 1,000 statuses for a commit, so one that says nothing new is not sent."""
-    status = Status(state, STATUS, escape.shorten(description[:1].upper() + description[1:], MAX_DESCRIPTION), link)
-    if client.status(commit, STATUS) != status:
+    description = escape.shorten(escape.printable(description[:1].upper() + description[1:]), MAX_DESCRIPTION)
+    status = Status(state, context or client.project.status, description, link)
+    if client.status(commit, status.context) != status:
         client.post_status(commit, status)
+
+
+def _describe(assessment: Assessment) -> str:
+    report, pull = assessment.report, assessment.snapshot.pull
+    default = pull.base.repo and pull.base.repo.default_branch
+    parts = sorted({part for changes in assessment.upgrades.values() for part, _, _ in changes})
+    marks = (
+        assessment.is_partial and "so far",
+        report.verdict == "pass" and _of_optional_targets(assessment, absences=True) and "on optional targets",
+        report.verdict == "fail" and parts and f"the base had another {', '.join(parts)}",
+        _GAPS[assessment.base],
+        report.verdict == "pass" != assessment.judged.verdict and "with approvals",
+        default and pull.base.ref not in ("", default) and f"into {escape.shorten(pull.base.ref, 20)}",
+    )
+    blocking = sum(finding.blocking for finding in report.findings)
+    only_unpushed = 0 < len(assessment.unpushed) == blocking
+    verdict = "Approved: the author has yet to push the change" if only_unpushed else wording.headline(report)
+    return verdict + "".join(f" ({mark})" for mark in marks if mark)
+
+
+def _of_optional_targets(assessment: Assessment, *, absences: bool) -> bool:
+    optional = assessment.snapshot.settings.optional_targets
+    new = (f for f in assessment.report.findings if f.target in optional and not f.on_base and not f.waived)
+    return any(absences or not is_absence(finding) for finding in new)
 
 
 def _comment(client: Client, assessment: Assessment, pages: Path | None) -> Comment | None:
     pull, thread, report = assessment.snapshot.pull, assessment.snapshot.thread, assessment.report
-    page_url = None
+    footer = ""
     if pages and report.findings:
         write_atomically(pages / f"pr-{pull.number}.html", render(report, "html").encode(errors="replace"))
-        page_url = (here := actions.this_run_url()) and f"{here}#artifacts"
-    footer = replies.footer(assessment, page_url)
-    body = f"{REPORT_MARKER}\n{render_markdown(report, footer=footer, commit=pull.head.sha)}".strip()
+        footer = f"[HTML report]({here}#artifacts)" if (here := actions.this_run_url()) else ""
+    body = f"{client.project.marker}\n{as_markdown(client, assessment, client.project.title, footer)}".strip()
     if thread.reports:
         return _update(client, thread, body)
-    if any(finding.blocking for finding in assessment.judged.findings) or replies.retest_outcome(assessment):
-        return _post(client, pull, thread, body)
-    return None
+    news = assessment.conflicts or advice.retest_outcome(assessment) or _of_optional_targets(assessment, absences=False)
+    return _post(client, pull, thread, body) if news or assessment.judged.verdict == "fail" else None
 
 
 def _update(client: Client, thread: Thread, body: str) -> Comment:

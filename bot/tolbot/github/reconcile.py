@@ -1,27 +1,22 @@
 """Brings a pull request's comment and status in line with its current state. Safe to repeat, late or at once."""
 
-import time
-from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from tolbot.github import actions, replies
+from msgspec.structs import replace
+
+from tolbot.github import actions
 from tolbot.github.assess import Assessment, Given, assess
+from tolbot.github.basis import basis_of, fingerprint
 from tolbot.github.client import Client
-from tolbot.github.connection import ApiError
-from tolbot.github.names import STATUS
-from tolbot.github.objects import Pull, WorkflowRun, same_repo
-from tolbot.github.publish import may_have_lapsed, publish, set_pull_status
-from tolbot.github.revisions import is_sha
-from tolbot.github.snapshot import look, run_of
-from tolbot.report import wording
-from tolbot.report.markdown import render_markdown
+from tolbot.github.objects import Pull, WorkflowRun, is_sha, same_repo
+from tolbot.github.progress import progress_of, wait_for
+from tolbot.github.publish import as_markdown, publish, publish_wait, set_pull_status
+from tolbot.github.snapshot import Snapshot, look
+from tolbot.report import escape, wording
 
 ROUNDS = 4
-SWEPT_PULLS = 15
 OPEN_PULLS = 100
-POLL_SECONDS = 30
-LONGEST_WAIT_SECONDS = 3600
 
 
 def reconcile(client: Client, number: int, pages: Path | None = None, given: Given | None = None) -> Assessment | None:
@@ -34,21 +29,22 @@ def reconcile(client: Client, number: int, pages: Path | None = None, given: Giv
         if given and (other := _other_commit(client, snapshot.pull, given)):
             print(f"#{number}: these results are of {other[:7]}, which is not its head, so they are not reported.")
             return None
-        if assessment := assess(client, snapshot, given):
+        assessment = assess(client, snapshot, given)
+        if assessment and assessment.collected.expired and _keep_pass(client, snapshot):
+            print(f"#{number}: its results have expired, and its pass stands.")
+            return None
+        if assessment:
             publish(client, assessment, pages)
         else:
-            link = snapshot.run.html_url if snapshot.run else None
-            set_pull_status(client, snapshot.pull, "pending", snapshot.waiting_for, link)
+            publish_wait(client, snapshot)
         before, snapshot = snapshot, look(client, number, runs=not given)
         if snapshot.version == before.version and len(snapshot.thread.reports) < 2:
             break
-    print(f"#{number}: {wording.headline(assessment.report) if assessment else snapshot.waiting_for}.")
+    whole = assessment and not assessment.is_partial
+    said = wording.headline(assessment.report) if assessment and whole else snapshot.waiting_for
+    print(escape.terminal(f"#{number}: {said}."))
     if assessment:
-        footer = replies.footer(assessment, None)
-        title, head = f"Accuracy of #{number}", assessment.snapshot.pull.head.sha
-        actions.add_summary(
-            render_markdown(assessment.report, footer=footer, commit=head, title=title, limit=actions.SUMMARY_BYTES)
-        )
+        actions.add_summary(as_markdown(client, assessment, f"Accuracy of #{number}", limit=actions.SUMMARY_BYTES))
     return assessment
 
 
@@ -61,39 +57,31 @@ def pulls_of(client: Client, run: WorkflowRun) -> list[int]:
     return [pull.number for pull in pulls if same_repo(pull.head.repo, repo)]
 
 
-def sweep(client: Client, pages: Path | None) -> None:
-    """For what no event announces: a job that no runner takes, a lost report, a withdrawn approval, a new base.
-
-    A token has 1,000 requests an hour, so each sweep takes its turn at a part of a long list.
-    """
-    pulls = [pull.number for pull in islice(client.open_pulls(), OPEN_PULLS) if _is_unsettled(client, pull)]
-    turns = -(-len(pulls) // SWEPT_PULLS) or 1
-    failure = None
-    for number in sorted(pulls)[datetime.now(UTC).hour % turns :: turns]:
-        try:
-            reconcile(client, number, pages)
-        except Exception as error:  # One pull request must not keep the others from their turn.
-            if isinstance(error, ApiError) and not error.refused:
-                raise
-            failure = error
-    if failure:
-        raise failure
-
-
 def await_attempt(client: Client, number: int, attempt: int) -> None:
     """A re-run by GITHUB_TOKEN may end without an event. After an hour, the sweep takes over."""
-    pull, deadline = client.pull(number), time.monotonic() + LONGEST_WAIT_SECONDS
-    run = run_of(client, pull, pull.head.sha)
-    while run and not (run.finished and run.run_attempt >= attempt) and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
-        run = client.run(run.id)
+    snapshot = look(client, number)
+
+    def has_ended(run: WorkflowRun) -> bool:
+        return run.run_attempt >= attempt and progress_of(client, run, snapshot.settings).settled
+
+    if snapshot.run:
+        wait_for(client, snapshot.run, has_ended)
 
 
-def _is_unsettled(client: Client, pull: Pull) -> bool:
-    status = client.status(pull.head.sha, STATUS)
-    if status is None:
-        return run_of(client, pull, pull.head.sha) is not None
-    return status.state == "pending" or (status.state == "success" and may_have_lapsed(status, pull))
+def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
+    """Without its results a pass can't be worked out again. It stands while its run, base branch and approvals do."""
+    status, now = client.status(snapshot.pull.head.sha, client.project.status), snapshot.basis
+    if status is None or status.state != "success":
+        return False
+    approvals = fingerprint(sorted(snapshot.thread.granted))
+    if was := basis_of(status):
+        holds = (was.run, was.into) == (now.run, now.into) and was.approvals in ("", approvals)
+    else:
+        holds = not snapshot.thread.has_lapsed_approvals
+    if holds:
+        link = replace(now, terms="", approvals=approvals if snapshot.thread.granted else "").onto(status.target_url)
+        set_pull_status(client, snapshot.pull, status.state, status.description or "", link)
+    return holds
 
 
 def _other_commit(client: Client, pull: Pull, given: Given) -> str | None:

@@ -3,18 +3,14 @@
 import difflib
 from collections.abc import Sequence
 
-from tolbot.github import grants
-from tolbot.github.assess import Assessment
-from tolbot.github.commands import APPROVE, RETEST, USAGE, Mistake
+from tolbot.github.commands import APPROVE, HELP, RETEST, USAGE, Mistake
 from tolbot.model.findings import Finding
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
-from tolbot.report.wording import headline, plural
+from tolbot.report.wording import plural
 
 MAX_DIFF = 15_000
 MAX_NAMED = 10
-FEW = 3
-_GROUPS = {"loosened": "loosened checks that pass the old tolerance too", "missing": "tests and checks that are gone"}
 
 EDITED = "This comment was edited before it was read, so it does nothing. Post the command in a new comment."
 CLOSED = "This pull request is closed, so the command does nothing."
@@ -25,48 +21,29 @@ MOVED = "The branch moved while the entries were being committed, so nothing was
 NOTHING_BLOCKS = "Nothing blocks this pull request, so there is nothing to approve."
 MAY_NOT_RETEST = "Only the author of this pull request, or someone with write access, can retest it."
 NO_RUN = "The head commit has no accuracy run to repeat. A merge conflict prevents one; otherwise push a commit."
-STILL_RUNNING = "The accuracy run hasn't finished yet. The accuracy comment is updated when it does."
+STILL_RUNNING = "The accuracy run hasn't finished yet, and GitHub repeats nothing until it has."
+NOTHING_MATCHES = (
+    "No finding that blocks meets those filters, so nothing was approved. "
+    "A failure that may be a bug is taken only if `cause:` names its cause."
+)
+COMMANDS = f"""\
+Start a line with a command, without the backticks.
+
+- `{USAGE[RETEST]}` measures the head commit again. For the author and maintainers.
+- `{APPROVE} DIGEST` accepts the changes that are due to rounding. For maintainers. The digest is in the \
+accuracy comment.
+- `{APPROVE} DIGEST WHICH... reason: TEXT` accepts anything else. Each of `WHICH` is one of:
+  - a finding's ID;
+  - `cause:drift`, `target:a100` or `test:tests/test_conv.py::test_*`. Filters of different kinds narrow each other. \
+A failure that may be a bug is taken only if `cause:` names its cause;
+  - `loosened`: loosened checks that pass the old tolerance too;
+  - `missing`: tests and checks that the change removes or skips;
+  - `machine`: rounding and drift on a target whose torch, driver or chip is not the base's.
+- `{HELP}` shows this."""
 AWAITS_APPROVAL = (
     "The accuracy run of this commit has never started, and a retest doesn't start it. "
     "A maintainer can, after reading the change, with **Approve workflows to run**."
 )
-
-
-def footer(assessment: Assessment, page_url: str | None) -> str:
-    links = f"[HTML report]({page_url})" if page_url else ""
-    steps = "\n".join(f"- {step}" for step in _next_steps(assessment))
-    return "\n\n".join(filter(None, [retest_outcome(assessment), steps, links]))
-
-
-def retest_outcome(assessment: Assessment) -> str | None:
-    run, records = assessment.snapshot.measured, assessment.snapshot.thread.records
-    before = next((r for r in reversed(records) if run and r.run == run.id and r.attempt < run.run_attempt), None)
-    if before is None:
-        return None
-    if before.outcome == assessment.outcome:
-        return "**Retested: the outcome is the same.**"
-    was, now = escape.markdown(before.headline), headline(assessment.judged)
-    return f"**Retested: the outcome changed**, though the code did not. Before: {was}. Now: {now}."
-
-
-def _next_steps(assessment: Assessment) -> list[str]:
-    blocking = [finding for finding in assessment.report.findings if finding.blocking]
-    if assessment.digest is None:
-        suggested = any(finding.suggestion for finding in blocking)
-        return [f"`tolbot apply RESULTS` writes the suggestions into `{FILE_NAME}`."] if suggested else []
-    ids = {finding.id for finding in blocking}
-    bulk = [finding for finding in grants.in_bulk(assessment.judged.findings) if finding.id in ids]
-    command, steps = f"{APPROVE} {assessment.digest}", []
-    if bulk:
-        steps.append(f"A maintainer accepts the changes that are due to rounding with `{command}`")
-    if len(bulk) < len(blocking):
-        others = "Anything else" if bulk else "Each finding"
-        steps.append(f"{others} needs a fix, or a maintainer's `{command} ID reason: TEXT`")
-        for name, group in grants.in_groups(blocking).items():
-            if len(group) > FEW:
-                steps.append(f"In place of an ID, `{name}` names the {len(group):,} {_GROUPS[name]}")
-        steps.append(f"To measure again: `{RETEST}`")
-    return steps
 
 
 def mistake(found: Mistake) -> str:
@@ -79,8 +56,13 @@ def failed(run_url: str | None) -> str:
     return f"The command could not be finished. {log} says why."
 
 
+def lost(link: str | None) -> str:
+    command = f"[This command]({link})" if link else "A command above"
+    return f"{command} was never carried out, perhaps because GitHub's rate limit was reached. Please post it again."
+
+
 def not_ready(waiting_for: str) -> str:
-    return f"There are no results for the head commit yet, so nothing was approved. {waiting_for}."
+    return f"The results of the head commit are not in, so nothing was approved. {escape.markdown(waiting_for)}."
 
 
 def stale(digest: str) -> str:
@@ -113,10 +95,10 @@ def committed(count: int, commit: str, by_app: bool) -> str:
     return text if by_app else text + held
 
 
-def apply_by_hand(why: str, before: bytes | None, after: bytes, command: str) -> str:
+def apply_by_hand(why: str, path: str, before: bytes | None, after: bytes, command: str) -> str:
     text = f"The entries were not committed: {why}. The approval holds once the author pushes exactly these values."
     old, new = ((data or b"").decode(errors="replace").splitlines(keepends=True) for data in (before, after))
-    lines = difflib.unified_diff(old, new, "/dev/null" if before is None else f"a/{FILE_NAME}", f"b/{FILE_NAME}")
+    lines = difflib.unified_diff(old, new, "/dev/null" if before is None else f"a/{path}", f"b/{path}")
     diff = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
     run = f"run this in the branch:\n\n{escape.code_block(command, 'sh')}"
     if len(diff) > MAX_DIFF:

@@ -7,8 +7,8 @@ from tolbot.github.artifacts import slot_of
 from tolbot.github.assess import assess
 from tolbot.github.commands import Retest
 from tolbot.github.connection import ApiError
-from tolbot.github.names import REPORT_WORKFLOW
 from tolbot.github.objects import Job, WorkflowRun
+from tolbot.github.progress import reruns, wait_for
 from tolbot.github.publish import set_pull_status
 from tolbot.github.request import Refusal, Request
 from tolbot.github.thread import Record
@@ -24,6 +24,9 @@ def retest(request: Request, command: Retest) -> None:
     if before := assess(client, snapshot):
         record = replace(record, outcome=before.outcome, headline=headline(before.judged))
     try:
+        if not run.finished:  # GitHub repeats nothing of an open run, and all that is left of this one is queued.
+            request.actor.cancel(run.id)
+            wait_for(client, client.run(run.id), lambda now: now.finished, pause=2, limit=120)
         request.actor.rerun(run, job)
     except ApiError as error:
         if not error.refused:
@@ -32,7 +35,7 @@ def retest(request: Request, command: Retest) -> None:
     set_pull_status(client, snapshot.pull, "pending", "Retesting", run.html_url)
     snapshot.thread.reply(record, replies.retesting(run.head_sha, command.target, whole=job is None))
     if not request.has_app:
-        client.dispatch(REPORT_WORKFLOW, pr=str(snapshot.pull.number), attempt=str(run.run_attempt + 1))
+        client.dispatch("report", pr=str(snapshot.pull.number), attempt=str(run.run_attempt + 1))
 
 
 def _repeatable(request: Request) -> tuple[WorkflowRun, list[Job]]:
@@ -44,13 +47,14 @@ def _repeatable(request: Request) -> tuple[WorkflowRun, list[Job]]:
         raise Refusal(replies.NO_RUN)
     if run.awaits_approval:
         raise Refusal(replies.AWAITS_APPROVAL)
-    if not run.finished:
+    jobs = request.client.jobs(run.id)
+    idle = snapshot.progress and snapshot.progress.settled and all(job.status != "in_progress" for job in jobs)
+    if not run.finished and not idle:
         raise Refusal(replies.STILL_RUNNING)
     # A re-run skips GitHub's approval of fork code. A run whose approval lapsed or was denied has had no runner.
-    jobs = request.client.jobs(run.id)
     if not any(job.runner_name or job.conclusion == "success" for job in jobs):
         raise Refusal(replies.AWAITS_APPROVAL)
-    if not maintainer and run.run_attempt > limit:
+    if not maintainer and reruns(request.client, run) >= limit:
         raise Refusal(replies.too_many_retests(limit))
     return run, jobs
 

@@ -1,16 +1,16 @@
 """The files that set a repository up."""
 
 import json
-import shlex
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from tolbot.github.names import ACCURACY_WORKFLOW, COMMAND_WORKFLOW, HOSTED, REPORT_WORKFLOW, SELF_HOSTED
-from tolbot.github.source import Source, ask_git
+from tolbot.github.names import HOSTED, SELF_HOSTED, Project
+from tolbot.github.source import ask_git
+from tolbot.github.workflows import OLDEST_PYTHON
 from tolbot.model import files, settings
 from tolbot.model.errors import InputError
 from tolbot.model.setting_values import MODE_SUFFIXES, implied_by
@@ -18,11 +18,12 @@ from tolbot.model.settings import Target, TargetName
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 from tolbot.model.tolerances_file import dump_tolerances
 
-CODEOWNERS_HINT = f"""\
+PYTHONS = (OLDEST_PYTHON, "3.12", "3.13", "3.14", "3.15")
+CODEOWNERS_HINT = """\
 # Anyone with write access can change what tolbot trusts. To have these files reviewed, put a team in place of
 # OWNER, remove the # signs, and require review from code owners on the default branch.
-# /{FILE_NAME} OWNER
-# /pyproject.toml OWNER
+# /{tolerances} OWNER
+# /{settings} OWNER
 # /.github/ OWNER
 """
 
@@ -42,26 +43,6 @@ def target_from(name: str, shards: int) -> Target:
     return msgspec.convert(fields, Target)
 
 
-def workflows(source: Source, branch: str, install: str, pytest_args: Sequence[str]) -> dict[str, str]:
-    for text in (branch, install, *pytest_args):
-        if "${{" in text or not text.isprintable():
-            raise InputError(f"{text!r}: can't be written into a workflow. Leave out `${{{{` and line breaks.")
-    # Actions has taken the double braces.
-    environment = Environment(
-        "<%", "%>", "<<", ">>", "<#", "#>",
-        loader=PackageLoader("tolbot.github"), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True,
-    )  # fmt: skip
-    environment.filters["quoted"] = json.dumps
-    environment.filters["step"] = lambda text: text.strip().replace("\n", "\n      ")
-    arguments = "".join(f" {shlex.quote(argument)}" for argument in pytest_args)
-    return {
-        f".github/workflows/{name}": environment.get_template(name).render(
-            source=source, branch=branch, install=install, pytest_args=arguments
-        )
-        for name in (ACCURACY_WORKFLOW, REPORT_WORKFLOW, COMMAND_WORKFLOW)
-    }
-
-
 def default_branch(root: Path) -> str:
     if remote := ask_git(str(root), "symbolic-ref", "--short", "refs/remotes/origin/HEAD"):
         return remote.removeprefix("origin/")
@@ -71,27 +52,43 @@ def default_branch(root: Path) -> str:
 
 def install_command(root: Path) -> str:
     """A guess from the project's files. `--install` replaces it."""
-    project = root / "pyproject.toml"
-    tables = tomllib.loads(_read(project)) if project.is_file() else {}
     arguments = ["--requirement requirements.txt"] if (root / "requirements.txt").is_file() else []
-    if tables.keys() & {"project", "build-system"} or (root / "setup.py").is_file():
+    if _tables(root).keys() & {"project", "build-system"} or (root / "setup.py").is_file():
         arguments.append("--editable .")
     return f"python -m pip install --quiet {' '.join(arguments)}" if arguments else 'echo "Nothing to install"'
 
 
-def set_up(root: Path, targets: Mapping[str, Target], generated: Mapping[str, str]) -> Iterator[str]:
+def python_for(root: Path) -> str:
+    """The oldest that both tolbot and the project's `requires-python` allow, since torch comes late to the newest."""
+    table = _tables(root).get("project")
+    wanted = str(table.get("requires-python", "")) if isinstance(table, dict) else ""
+    place = f"{root / 'pyproject.toml'} ([project] requires-python)"
+    try:
+        allowed = SpecifierSet(wanted)
+    except InvalidSpecifier:
+        raise InputError(f"{place}: {wanted[:80]!r} is not a range of versions. Correct it.") from None
+    for minor in PYTHONS:
+        if f"{minor}.99" in allowed:  # setup-python takes the newest patch.
+            return minor
+        if exact := next((f"{minor}.{patch}" for patch in range(99) if f"{minor}.{patch}" in allowed), None):
+            return exact
+    raise InputError(f"{place}: allows none of {', '.join(PYTHONS)}, and tolbot runs in the tests' Python. Widen it.")
+
+
+def set_up(root: Path, project: Project, targets: Mapping[str, Target], generated: Mapping[str, str]) -> Iterator[str]:
     """Writes what is absent, and says what it did. `pyproject.toml` is only ever added to."""
-    known = settings.load_settings(root).targets
+    known = settings.load_settings(root / project.folder).targets
     new = {name: target for name, target in targets.items() if name not in known}
-    yield _add_targets(root / "pyproject.toml", new) if new else "Kept pyproject.toml: it has these targets."
+    pyproject = project.path("pyproject.toml")
+    yield _add_targets(root, pyproject, new) if new else f"Kept {pyproject}: it has these targets."
     labels = sorted(
         {label for target in {**targets, **known}.values() for label in target.runs_on} - {HOSTED, SELF_HOSTED}
     )
     wanted = {
         **generated,
-        FILE_NAME: dump_tolerances(Tolerances()).decode(),
+        project.path(FILE_NAME): dump_tolerances(Tolerances()).decode(),
         ".github/actionlint.yaml": f"self-hosted-runner:\n  labels: {json.dumps(labels)}\n",
-        ".github/CODEOWNERS": CODEOWNERS_HINT,
+        ".github/CODEOWNERS": CODEOWNERS_HINT.format(tolerances=project.path(FILE_NAME), settings=pyproject),
     }
     # A new file in the first place would hide an existing one in the others.
     elsewhere = {
@@ -104,7 +101,7 @@ def set_up(root: Path, targets: Mapping[str, Target], generated: Mapping[str, st
             files.write_atomically(root / name, text.encode())
             yield f"Wrote {name}."
         elif name in generated and not holds(root / name, text):
-            yield f"Kept {name}, which differs from what tolbot would write. To replace it, remove it first."
+            yield f"Kept {name}, which differs from what tolbot would write. `tolbot init --update` shows how."
         elif name in elsewhere and not holds(root / name, text):
             yield f"Kept {present[0]}. Consider adding:\n{text.rstrip()}"
         else:
@@ -112,10 +109,11 @@ def set_up(root: Path, targets: Mapping[str, Target], generated: Mapping[str, st
 
 
 def holds(path: Path, text: str) -> bool:
-    return path.is_file() and _read(path) == text
+    return path.is_file() and read(path) == text
 
 
-def _add_targets(path: Path, targets: Mapping[str, Target]) -> str:
+def _add_targets(root: Path, file: str, targets: Mapping[str, Target]) -> str:
+    path = root / file
     tables = "\n".join(_table(name, target) for name, target in targets.items())
     before = files.read_bytes(path, settings.MAX_BYTES) if path.exists() else b""
     addition = "" if not before else "\n" if before.endswith(b"\n") else "\n\n"
@@ -125,15 +123,20 @@ def _add_targets(path: Path, targets: Mapping[str, Target]) -> str:
     except InputError:
         added = False
     if not added:
-        return f"Kept pyproject.toml, to which a table can't be appended. Add these targets yourself:\n{tables}"
+        return f"Kept {file}, to which a table can't be appended. Add these targets yourself:\n{tables}"
     files.write_atomically(path, after)
-    return f"Added {', '.join(targets)} to pyproject.toml."
+    return f"Added {', '.join(targets)} to {file}."
 
 
 def _table(name: str, target: Target) -> str:
-    lines = (f"{key} = {json.dumps(value)}\n" for key, value in msgspec.to_builtins(target).items())
+    lines = (f"{key} = {json.dumps(value)}\n" for key, value in msgspec.to_builtins(target).items() if value)
     return f"[tool.tolbot.targets.{json.dumps(name) if '.' in name else name}]\n{''.join(lines)}"
 
 
-def _read(path: Path) -> str:
+def _tables(root: Path) -> dict[str, object]:
+    path = root / "pyproject.toml"
+    return tomllib.loads(read(path)) if path.is_file() else {}
+
+
+def read(path: Path) -> str:
     return files.decode(files.read_bytes(path, settings.MAX_BYTES), str(path))

@@ -21,6 +21,8 @@ class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rena
     mode: Mode = "strict"
     shards: ShardNumber = 1
     runs_on: tuple[str, ...] = ()
+    # On GitHub: it is reported, and nothing waits for it or is blocked by it.
+    optional: bool = False
 
 
 def implied_by(name: str) -> tuple[DeviceName, Mode | None]:
@@ -50,6 +52,16 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, re
     # runner before its target counts as missing.
     retest_limit: Annotated[int, Meta(ge=0, le=50)] = 3
     runner_wait_minutes: Positive = 180
+    # On GitHub: a pull request is measured if it changes a file that matches `paths` and not `paths_ignore`.
+    paths: Annotated[tuple[str, ...], Meta(min_length=1)] = ("*",)
+    paths_ignore: tuple[str, ...] = ()
+    skip_drafts: bool = False
+    # Measure the default branch every night.
+    nightly: bool = True
     # Who the bot comments as, where the token is a GitHub App's.
     bot_login: str | None = None
     targets: dict[TargetName, Target] = {}
+
+    @property
+    def optional_targets(self) -> set[str]:
+        return {name for name, target in self.targets.items() if target.optional}

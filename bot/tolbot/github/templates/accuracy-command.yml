@@ -1,13 +1,13 @@
 <% import "steps.yml" as steps %>
-# Answers /retest-accuracy and /approve-tolerances. Nothing of the pull request is checked out or run.
-name: accuracy-command
+# Answers /retest-accuracy, /approve-tolerances and /help-accuracy. Nothing of the pull request is checked out or run.
+name: << project.name >>-command
 
 on: # zizmor: ignore[dangerous-triggers] the comment is read as data, and each command checks who wrote it
   issue_comment:
     types: [created]
 
 permissions: {}
-
+<< steps.env(project) >>
 # No concurrency group: GitHub would drop a waiting command when the next comment arrives.
 jobs:
   command:

@@ -1,13 +1,11 @@
 <% import "steps.yml" as steps %>
-# Judges the measurements, then writes the comment and the tolbot/accuracy status.
-name: accuracy-report
+# Judges the measurements, then writes the comment and the << project.status >> status.
+name: << project.name >>-report
 
 on: # zizmor: ignore[dangerous-triggers] nothing of the pull request is checked out or run; its results are read as data
   workflow_run:
-    workflows: [accuracy]
-    types: [completed]
-  schedule:
-    - cron: "37 * * * *" # catches runs that no runner took, and reports that were lost
+    workflows: [<< project.name >>]
+    types: [requested, completed]
   workflow_dispatch:
     inputs:
       pr:
@@ -18,22 +16,17 @@ on: # zizmor: ignore[dangerous-triggers] nothing of the pull request is checked 
         default: "0"
 
 permissions: {}
-
+<< steps.env(project) >>
 # A waiting report may be dropped for a newer one. Each reads the current state, so nothing is lost.
 concurrency:
-  group: accuracy-report-${{ github.event.workflow_run.head_repository.id }}-${{ github.event.workflow_run.head_branch || inputs.pr }}
+  group: << project.name >>-report-${{ github.event.workflow_run.head_repository.id }}-${{ github.event.workflow_run.head_branch || inputs.pr }}
 
 jobs:
   report:
     name: report
-    if: github.event.workflow_run.event != 'push'
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    permissions:
-      actions: read # the results
-      contents: read
-      pull-requests: write # the comment
-      statuses: write # the verdict
+    << steps.reporter_permissions() | trim | indent(4) >>
     steps:
       << steps.trusted(source) | step >>
       - name: Report

@@ -1,18 +1,20 @@
 <% import "steps.yml" as steps %>
 # Measures. This workflow runs the pull request's code, so it has no secrets and cannot write.
 # tolbot finds the results by the names of this file, the `measure` jobs and their artifacts: keep them.
-name: accuracy
+name: << project.name >>
 
 on:
   pull_request:
+    types: [opened, synchronize, reopened, ready_for_review]
   merge_group:
   push:
     branches: [<< branch | quoted >>]
+  workflow_dispatch:
 
 permissions: {}
-
+<< steps.env(project) >>
 concurrency:
-  group: accuracy-${{ github.event.pull_request.number || github.sha }}
+  group: << project.name >>-${{ github.event_name }}-${{ github.event.pull_request.number || github.sha }}
   cancel-in-progress: true
 
 defaults:
@@ -25,20 +27,35 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
+      actions: read # the base branch's results
       contents: read
+      pull-requests: read # whether it is a draft
     outputs:
       jobs: ${{ steps.plan.outputs.jobs }}
+      base: ${{ steps.base.outputs.artifact-id }}
     steps:
       << steps.checkout() | step >>
       << steps.python() | step >>
       << steps.tolbot(source) | step >>
       - name: List the targets and shards of pyproject.toml
         id: plan
-        run: tolbot github plan
+<% if project.folder %>
+        working-directory: << project.folder | quoted >>
+<% endif %>
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github plan --filters
+      - name: Fetch the base branch's results, once for all jobs
+        if: github.event_name == 'pull_request' && steps.plan.outputs.jobs != '[]'
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github base --out "$RUNNER_TEMP/tolbot-base"
+      << steps.upload("accuracy-base-${{ github.run_attempt }}", "${{ runner.temp }}/tolbot-base", "github.event_name == 'pull_request'", "ignore", "base") | step >>
 
   measure:
     name: measure (${{ matrix.target }}, ${{ matrix.shard }}/${{ matrix.shards }})
     needs: plan
+    if: needs.plan.outputs.jobs != '[]'
     strategy:
       fail-fast: false
       matrix:
@@ -46,35 +63,42 @@ jobs:
     runs-on: ${{ matrix.labels }}
     timeout-minutes: 180
     permissions:
-      actions: read # the base branch's results
       contents: read
     env:
       TARGET: ${{ matrix.target }}
       SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
     steps:
       << steps.checkout() | step >>
-      << steps.python("matrix.hosted") | step >>
+      << steps.python(python, "matrix.hosted") | step >>
       - name: Install the project
+<% if project.folder %>
+        working-directory: << project.folder | quoted >>
+<% endif %>
         run: |
           << install | indent(10) >>
       - name: Install torch, where the runner brings none
         if: matrix.hosted
         run: python -m pip install --quiet torch numpy
       << steps.tolbot(source) | step >>
-      - name: Fetch the base branch's results
-        if: github.event_name == 'pull_request'
-        env:
-          GITHUB_TOKEN: ${{ github.token }}
-        run: tolbot github base --target "$TARGET" --out "$RUNNER_TEMP/tolbot-base"
+      - name: Take the base branch's results
+        if: needs.plan.outputs.base
+        continue-on-error: true # The tests run with or without them.
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          artifact-ids: ${{ needs.plan.outputs.base }}
+          path: ${{ runner.temp }}/tolbot-base
       - name: Run the tests
-        # Findings (exit 1) don't fail this job: the tolbot/accuracy status carries the verdict.
+<% if project.folder %>
+        working-directory: << project.folder | quoted >>
+<% endif %>
+        # Findings (exit 1) don't fail this job: the << project.status >> status carries the verdict.
         run: |
           shopt -s nullglob
           results="$RUNNER_TEMP/tolbot/results.json"
           options=()
-          for file in "$RUNNER_TEMP"/tolbot-base/*.json; do options+=(--base "$file"); done
+          for file in "$RUNNER_TEMP/tolbot-base/$TARGET"/*.json; do options+=(--base "$file"); done
           twice=()
-          if [ "$GITHUB_EVENT_NAME" = push ]; then twice=(--twice); fi
+          case "$GITHUB_EVENT_NAME" in push | workflow_dispatch) twice=(--twice) ;; esac
           tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" \
             --<< pytest_args >> || [ $? = 1 ]
           tolbot github annotate "$results" "${options[@]}"
@@ -83,7 +107,7 @@ jobs:
   audit:
     name: audit
     needs: measure
-    if: ${{ !cancelled() && github.event_name == 'push' }}
+    if: ${{ !cancelled() && (github.event_name == 'push' || github.event_name == 'workflow_dispatch') }}
     runs-on: ubuntu-latest
     timeout-minutes: 15
     permissions:

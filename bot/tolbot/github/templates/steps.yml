@@ -4,13 +4,13 @@
     persist-credentials: false
 <% endmacro %>
 
-<% macro python(condition=None) %>
+<% macro python(version="3.11", condition=None) %>
 - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
 <% if condition %>
   if: << condition >>
 <% endif %>
   with:
-    python-version: "3.11"
+    python-version: "<< version >>"
 <% endmacro %>
 
 <% macro tolbot(source) %>
@@ -39,8 +39,11 @@
 << tolbot(source) | trim >>
 <% endmacro %>
 
-<% macro upload(name, path, condition, absent) %>
+<% macro upload(name, path, condition, absent, id=None) %>
 - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+<% if id %>
+  id: << id >>
+<% endif %>
   if: ${{ << condition >> }}
   with:
     name: << name >>
@@ -50,4 +53,21 @@
 
 <% macro upload_pages() %>
 << upload("accuracy-report-${{ github.run_attempt }}", "${{ runner.temp }}/tolbot-pages", "!cancelled()", "ignore") | trim >>
+<% endmacro %>
+
+<% macro env(project) %>
+<% if project.folder %>
+
+env:
+  TOLBOT_PROJECT: << project.folder | quoted >>
+<% endif %>
+<% endmacro %>
+
+<% macro reporter_permissions() %>
+permissions:
+  actions: read # the results
+  contents: read
+  issues: write # the issue while the default branch is red
+  pull-requests: write # the comment
+  statuses: write # the verdict
 <% endmacro %>

@@ -1,0 +1,45 @@
+<% import "steps.yml" as steps %>
+# Judges the measurements, then writes the comment and the tolbot/accuracy status.
+name: accuracy-report
+
+on: # zizmor: ignore[dangerous-triggers] nothing of the pull request is checked out or run; its results are read as data
+  workflow_run:
+    workflows: [accuracy]
+    types: [completed]
+  schedule:
+    - cron: "37 * * * *" # catches runs that no runner took, and reports that were lost
+  workflow_dispatch:
+    inputs:
+      pr:
+        description: Number of the pull request
+        required: true
+      attempt:
+        description: First wait for this attempt of its accuracy run to end
+        default: "0"
+
+permissions: {}
+
+# A waiting report may be dropped for a newer one. Each reads the current state, so nothing is lost.
+concurrency:
+  group: accuracy-report-${{ github.event.workflow_run.head_repository.id }}-${{ github.event.workflow_run.head_branch || inputs.pr }}
+
+jobs:
+  report:
+    name: report
+    if: github.event.workflow_run.event != 'push'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    permissions:
+      actions: read # the results
+      contents: read
+      pull-requests: write # the comment
+      statuses: write # the verdict
+    steps:
+      << steps.trusted(source) | step >>
+      - name: Report
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          PR: ${{ inputs.pr }}
+          ATTEMPT: ${{ inputs.attempt }}
+        run: tolbot github report --html "$RUNNER_TEMP/tolbot-pages" ${PR:+--pr "$PR" --wait-for-attempt "${ATTEMPT:-0}"}
+      << steps.upload_pages() | step >>
