@@ -54,8 +54,8 @@ def test_the_verdict_comes_first_then_the_worst_finding_and_targets_share_a_row(
     assert first[0] == f"test_layer_norm[fp16]both targets{ids[0]} {ids[1]}"
     assert second[0] == f"test_conv3d[same]a100-tf32{ids[2]}"
     assert lines(body) == [
-        ["not rounding: differs in float64 too", "off by 0.0324 at 33.4, 161 / 288 mismatched"],
-        ["TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️", "off by 0.0324 at 33.4, 161 / 288 mismatched"],
+        ["not rounding: differs in float64 too", "off by 0.0324 at 33.4; 161 / 288 mismatched"],
+        ["TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️", "off by 0.0324 at 33.4; 161 / 288 mismatched"],
     ]
 
 
@@ -71,6 +71,12 @@ def test_the_fix_leads_a_remedy_before_a_parting_before_an_offer():
         "b: Sum in float32 at layers.py:9.",
         "c: Set atol to 0.05.",
     ]
+
+
+def test_a_bug_with_no_known_place_still_comes_first_and_checks_of_one_test_are_told_apart():
+    body = page(comment(results(case(failing(name="first"), failing("logic", name="second")))))
+    assert "".join(body[1][0].itertext()).endswith("Fix the code that tests/test_conv.py:12 checks.")
+    assert [row[0].findall("code")[1].text for row in body.findall("table/tbody/tr")] == ["second", "first"]
 
 
 def test_the_command_that_repeats_a_finding_is_folded_under_its_machine():

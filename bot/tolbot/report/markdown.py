@@ -1,12 +1,13 @@
 """The report as a pull-request comment: the verdict, what to do, a table that fits a phone, and the rest folded."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.report import escape, wording
 
@@ -51,7 +52,10 @@ def render_markdown(
         commit and escape.code(commit[:7]),
         _names(targets, 8),
     ]
-    rows = [_row(group, targets, optional) for group in groups[: max(limit // 200, OPEN_ROWS)]]
+    checks = Counter(test for test, _ in {(finding.test, finding.check) for finding in report.findings})
+    rows = [
+        _row(group, targets, optional, checks[group[0].test] > 1) for group in groups[: max(limit // 200, OPEN_ROWS)]
+    ]
     opened = min(sum(group[0].blocking for group in groups) or len(groups), OPEN_ROWS)
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
         opened = 0
@@ -114,7 +118,12 @@ def _fixes(groups: Sequence[Sequence[Finding]]) -> list[str]:
 def _offer(finding: Finding) -> str:
     if finding.suggestion:
         return f"Set {', '.join(f'{name} to {after}' for name, _, after in wording.changes(finding))}."
-    return f"Tighten it: {enough}." if (enough := wording.enough(finding)) else ""
+    if enough := wording.enough(finding):
+        return f"Tighten it: {enough}."
+    cause = finding.because or finding.cause
+    if cause.traits.subject is Subject.COMPARISON and cause.traits.offer is None and finding.file and finding.line:
+        return f"No tolerance is right here. Fix the code that {finding.file}:{finding.line} checks."
+    return ""
 
 
 def _worst(group: Sequence[Finding]) -> Finding:
@@ -125,12 +134,13 @@ def _test_name(test: str) -> str:
     return test.partition("::")[2] or test
 
 
-def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[str]) -> Row:
+def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[str], name_check: bool) -> Row:
     worst, listed = _worst(group), group[: 2 * _MOST_IN_A_CELL]
     own = sorted({finding.target for finding in group if finding.target})
     everywhere = "both targets" if len(own) == 2 else "all targets"
     subject = [
         _cell_code(_test_name(worst.test), 80) if worst.test else "",
+        _cell_code(worst.check, 60) if worst.check and name_check else "",
         everywhere if len(own) == len(targets) > 1 else _names(own, _MOST_IN_A_CELL),
         " ".join(_cell_code(finding.id, 20) for finding in listed),
     ]
@@ -146,7 +156,7 @@ def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[
         "" if worst.test else escape.markdown(escape.shorten(worst.message, 200)),
         _change(worst),
         _enough(group),
-        ", ".join(filter(None, figures)),
+        "; ".join(filter(None, figures)),
     ]
     cells = ["<br>".join(filter(None, lines)) for lines in (subject, found)]
     commands = {f.target: f.reproduce for f in listed if f.target and f.reproduce and not f.dropped}
