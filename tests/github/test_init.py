@@ -99,6 +99,9 @@ def test_a_target_of_unknown_hardware_is_pointed_out(root):
     ("arguments", "words"),
     [
         (["--target", "a b"], "is not a name"),
+        (["--project", "../other"], "is not a project's folder"),
+        (["--project", "absent"], "is not a folder"),
+        (["--force"], "goes with --update"),
         (["--repository", "https://me:secret@git.example/x", "--commit", SHA], "without a password"),
         (["--repository", "acme/tolbot", "--commit", "main"], "full commit hash"),
         ([*PINNED, "--", "${{ secrets.X }}"], "can't be written into a workflow"),
@@ -189,3 +192,33 @@ def test_a_target_that_could_never_run_is_refused(root, name, right):
 def test_it_claims_no_pin_for_workflows_that_it_kept(root):
     assert f"at {SHA}" in init(*PINNED).output
     assert "other/tolbot" not in init("--repository", "other/tolbot", "--commit", SHA).output
+
+
+def test_a_project_in_a_folder_gets_its_own_files_and_leaves_the_roots_alone(root):
+    init(*PINNED)
+    before = contents(root)
+    (root / "packages/speech").mkdir(parents=True)
+    assert (
+        '"tolbot/accuracy/packages/speech"' in init("--project", "packages/speech/", "--target", "a100", *PINNED).output
+    )
+    assert before.items() <= contents(root).items()
+    assert list(load_settings(root / "packages/speech").targets) == ["a100"]
+    assert (root / "packages/speech/tolerances.json").is_file()
+    own = [yaml.safe_load(path.read_text()) for path in root.glob(".github/workflows/packages-speech-accuracy*")]
+    assert [workflow["env"] for workflow in own] == [{"TOLBOT_PROJECT": "packages/speech"}] * 4
+    assert init("--project", "packages/speech", "--update", *PINNED).output.count("is up to date") == 4
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"),
+    [
+        (">=3.9", '"3.11"'),
+        ("~=3.13.2", '"3.13"'),
+        ("==3.12.4", '"3.12.4"'),
+        ("<3.11", "Widen it"),
+        ("new", "Correct it"),
+    ],
+)
+def test_the_tests_python_follows_the_project(root, wanted, words):
+    (root / "pyproject.toml").write_text(f'[project]\nrequires-python = "{wanted}"\n')
+    assert words in str(init(*PINNED).exception or re.findall("python-version: .*", accuracy(root))[1])

@@ -100,6 +100,13 @@ class Conversation:
         self.hub.finish(run)
         return run
 
+    def leave_open(self, run, waiting, *results):
+        """The results have arrived, and no runner has taken the job of the target `waiting`."""
+        self.finish(run, *results)
+        self.hub.set_job(run, f"measure ({waiting}, 1/1)", "queued")
+        run.status, run.conclusion = "queued", None
+        return run
+
     def upload(self, run, target, data, shard=(1, 1)):
         self.hub.set_job(run, f"measure ({target}, {shard[0]}/{shard[1]})", "completed", "success")
         self.hub.upload(run, f"tolbot-{target}-{shard[0]}-{run.attempt}", data)
@@ -180,6 +187,9 @@ class Conversation:
 
     def status(self, pull):
         return self.status_of(self.hub.head(pull))
+
+    def description(self, pull):
+        return next(status["description"] for sha, status in reversed(self.hub.statuses) if sha == self.hub.head(pull))
 
     def status_of(self, commit):
         return next((status["state"] for sha, status in reversed(self.hub.statuses) if sha == commit), None)

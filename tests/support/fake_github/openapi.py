@@ -74,6 +74,10 @@ def _closed(schema, partial):
     schema = {key: value for key, value in _follow(schema).items() if key != "discriminator"}
     if schema.get("nullable") and "enum" in schema:  # The description means null to be allowed there.
         schema["enum"] = [*schema["enum"], None]
+    parts = [_follow(part) for part in schema.get("allOf", ())]
+    if len(parts) > 1:  # Closed one by one, each would refuse the others' fields.
+        properties = {name: field for part in parts for name, field in part.get("properties", {}).items()}
+        schema = {"properties": properties, "required": [name for part in parts for name in part.get("required", ())]}
     if schema.get("properties"):
         schema["properties"] = {name: _closed(part, partial) for name, part in schema["properties"].items()}
         schema.setdefault("additionalProperties", False)
