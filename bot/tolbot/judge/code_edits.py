@@ -1,0 +1,242 @@
+"""Vouched offers as changes to numbers in test code.
+
+Results may be a stranger's. Whatever they hold, a file is only parsed, and one numeric literal becomes another.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from enum import StrEnum
+from typing import NamedTuple
+
+from tolbot.judge.judged import JudgedCheck, judge_tests
+from tolbot.judge.number_uses import stray_use
+from tolbot.judge.policy.power import lost_power, too_wide
+from tolbot.judge.policy.vetoes import OVERSIZED
+from tolbot.judge.python_source import PythonSource, UnreadableError, is_number, is_project_python
+from tolbot.judge.unseen_tests import UnseenTests, has_moved
+from tolbot.model.entries import Tolerance
+from tolbot.model.findings import Finding
+from tolbot.model.results import Results
+from tolbot.model.spans import Edit, SourceSpan
+from tolbot.numerics.criteria import criterion_of
+
+# Takes a path from pytest's root folder. Gives None unless a regular file of the project is there: no link counts.
+Read = Callable[[str], bytes | None]
+_OWN_NUMBER = "Give the check a number of its own, then run again."
+_ENTRY = "Plain `tolbot apply` writes an entry instead."
+
+
+class Obstacle(StrEnum):
+    NOT_VOUCHED = "not-vouched"
+    NO_NUMBER = "no-number"
+    HAS_ENTRY = "has-entry"
+    UNREADABLE = "unreadable"
+    MOVED_ON = "moved-on"
+    SHARED = "shared"
+    NOT_RUN = "not-run"
+
+
+class Made(NamedTuple):
+    edit: Edit
+    findings: list[Finding]
+
+
+class LeftAlone(NamedTuple):
+    finding: Finding
+    obstacle: Obstacle
+    # Why, and the way out. It quotes names from the results, so escape it.
+    message: str
+
+
+class CodeEdits(NamedTuple):
+    """Each finding is either among `made` or in `left`."""
+
+    files: dict[str, bytes]
+    made: list[Made]
+    left: list[LeftAlone]
+
+
+class _BlockedError(Exception):
+    def __init__(self, obstacle: Obstacle, message: str) -> None:
+        self.obstacle, self.message = obstacle, message
+
+
+class _Wish(NamedTuple):
+    finding: Finding
+    one: JudgedCheck
+    # The new spelling of the number behind each component that has to change.
+    texts: dict[str, str]
+
+    @property
+    def numbers(self) -> dict[SourceSpan, str]:
+        return {self.one.check.numbers[component]: text for component, text in self.texts.items()}
+
+
+def edit_code(findings: Iterable[Finding], runs: Sequence[Results], read: Read) -> CodeEdits:
+    """`findings` are those to act on. `runs` should hold every target, since one number serves them all."""
+    editor, wishes, left = _Editor(runs, read), [], []
+    for finding in findings:
+        try:
+            wishes.append(editor.wish(finding))
+        except _BlockedError as blocked:
+            left.append(_left(finding, blocked))
+    if stale := next((item for item in left if item.obstacle is Obstacle.MOVED_ON), None):
+        return CodeEdits({}, [], left + [stale._replace(finding=wish.finding) for wish in wishes])
+    # A finding that loses one of its numbers no longer vouches for its others, so this goes on until none is lost.
+    while True:
+        groups: dict[SourceSpan, list[_Wish]] = defaultdict(list)
+        for wish in wishes:
+            for number in wish.numbers:
+                groups[number].append(wish)
+        texts = {number: max((w.numbers[number] for w in group), key=float) for number, group in groups.items()}
+        files, lost = editor.attempt(groups, texts)
+        if not lost:
+            made = [Made(Edit(n.file, n.line, n.text, texts[n]), [w.finding for w in groups[n]]) for n in groups]
+            return CodeEdits(files, sorted(made, key=lambda item: (item.edit.file, item.edit.line)), left)
+        for wish in wishes:
+            left += [_left(wish.finding, lost[number]) for number in wish.numbers if number in lost][:1]
+        wishes = [wish for wish in wishes if lost.keys().isdisjoint(wish.numbers)]
+
+
+def _left(finding: Finding, blocked: _BlockedError) -> LeftAlone:
+    entry_helps = finding.suggestion and blocked.obstacle is not Obstacle.MOVED_ON
+    return LeftAlone(finding, blocked.obstacle, f"{blocked.message} {_ENTRY}" if entry_helps else blocked.message)
+
+
+class _Editor:
+    def __init__(self, runs: Sequence[Results], read: Read) -> None:
+        self._read = read
+        self._sources: dict[str, PythonSource | str] = {}
+        self._named: dict[object, list[JudgedCheck]] = defaultdict(list)
+        self._under: dict[SourceSpan, list[tuple[JudgedCheck, str]]] = defaultdict(list)
+        tests = judge_tests(runs, None)
+        for judged in tests:
+            for one in judged.checks:
+                self._named[*judged.key, one.check.name, one.check.dtype].append(one)
+                for component in one.check.code.fields():
+                    if number := one.check.numbers.get(component):
+                        self._under[number].append((one, component))
+        self._unseen = UnseenTests(runs, tests, self._readable)
+
+    def wish(self, finding: Finding) -> _Wish:
+        alike = self._named.get((finding.target, finding.test, finding.check, finding.dtype), ())
+        same = [one for one in alike if one.check.stats == finding.stats]
+        one = next((one for one in same if one.check.stats is finding.stats), same[0] if same else None)
+        if one is None or not (finding.edit or finding.suggestion):
+            way = "Only its candidate entry can be accepted." if finding.candidate else "Fix the test or the code."
+            raise _BlockedError(Obstacle.NOT_VOUCHED, f"Diagnosis vouches for no new number. {way}")
+        if finding.entry:
+            raise _BlockedError(Obstacle.HAS_ENTRY, "An entry, not the code, sets this check's tolerance.")
+        wish = _Wish(finding, one, _texts(finding, one))
+        for number in wish.numbers:
+            source = self._source(number.file)
+            own_file = one.test.id.partition("::")[0] == number.file
+            if not source.number_at(number) or (own_file and has_moved(one.test, source)):
+                why = f"{number.file} has changed since the run, so nothing is edited. Run the tests again."
+                raise _BlockedError(Obstacle.MOVED_ON, why)
+        return wish
+
+    def attempt(
+        self, groups: dict[SourceSpan, list[_Wish]], texts: dict[SourceSpan, str]
+    ) -> tuple[dict[str, bytes], dict[SourceSpan, _BlockedError]]:
+        """The new files, or else the numbers that have to stay."""
+        files, lost = {}, {}
+        for number, group in groups.items():
+            try:
+                self._guard_checks(number, float(texts[number]), group)
+                self._guard_source(number)
+            except _BlockedError as blocked:
+                lost[number] = blocked
+        for file in () if lost else sorted({number.file for number in texts}):
+            own = {number: text for number, text in texts.items() if number.file == file}
+            try:
+                files[file] = self._source(file).with_numbers(own)
+            except UnreadableError as error:
+                lost |= dict.fromkeys(own, _BlockedError(Obstacle.UNREADABLE, f"{file} {error}. Edit it by hand."))
+        return files, lost
+
+    def _guard_checks(self, number: SourceSpan, value: float, group: Sequence[_Wish]) -> None:
+        wishes = {id(wish.one): wish for wish in group}
+        assertions = {_assertion(wish.one) for wish in group}
+        for one, component in self._under[number]:
+            wish, check = wishes.get(id(one)), one.check
+            new = Tolerance(**check.code.fields() | {component: value})
+            if wish and component not in wish.texts:
+                why = f"sets the {component} of"
+            elif wish:
+                weak = not wish.finding.edit and check.diagnosis and lost_power(check, check.diagnosis, new)
+                why = "would be too wide for" if weak or value > OVERSIZED * float(wish.texts[component]) else ""
+            elif _assertion(one) in assertions and _is_as_rough(one, component, new):
+                why = ""
+            else:
+                why = "governs a check for which nothing vouches:"
+            if why:
+                where = f"{check.name} in {one.test.id} on {one.results.run.target}"
+                raise _BlockedError(Obstacle.SHARED, f"{_place(number)} also {why} {where}. {_OWN_NUMBER}")
+
+    def _guard_source(self, number: SourceSpan) -> None:
+        source = self._source(number.file)
+        node = source.number_at(number)
+        assert node, "`wish` has found it"
+        checks = [one.check for one, _ in self._under[number] if one.check.file == number.file or one.check.limit]
+        if line := stray_use(source, node, checks):
+            raise _BlockedError(Obstacle.SHARED, f"{_place(number)} is also used on line {line}. {_OWN_NUMBER}")
+        if unseen := self._unseen.first(number.file, source, node):
+            way = "Run that too, or give the check a number of its own."
+            raise _BlockedError(Obstacle.NOT_RUN, f"{_place(number)} may also govern {unseen}. {way}")
+
+    def _source(self, file: str) -> PythonSource:
+        if file not in self._sources:
+            data = self._read(file) if is_project_python(file) else None
+            try:
+                self._sources[file] = "is no Python file of the project" if data is None else PythonSource(data)
+            except UnreadableError as error:
+                self._sources[file] = str(error)
+        if isinstance(source := self._sources[file], str):
+            raise _BlockedError(Obstacle.UNREADABLE, f"{file[:200]} {source}. Check the file, or edit it by hand.")
+        return source
+
+    def _readable(self, file: str) -> PythonSource | None:
+        try:
+            return self._source(file)
+        except _BlockedError:
+            return None
+
+
+def _texts(finding: Finding, one: JudgedCheck) -> dict[str, str]:
+    check, texts = one.check, {}
+    if finding.edit:
+        texts[criterion_of(check).component] = finding.edit.new
+    for component, value in finding.suggestion.tolerance.fields().items() if finding.suggestion else ():
+        if value > check.code.fields().get(component, 0):
+            number = check.numbers.get(component)
+            scientific = number and "e" in number.text.lower() and value < 1
+            texts[component] = format(Decimal(repr(value)).normalize(), "e") if scientific else f"{value:.15g}"
+    if not texts or not all(map(is_number, texts.values())):
+        raise _BlockedError(Obstacle.NOT_VOUCHED, "The offer is no plain number. Run the tests again.")
+    if absent := " or ".join(sorted(texts.keys() - check.numbers.keys())):
+        wanted = finding.suggestion.tolerance if finding.suggestion else texts[absent]
+        raise _BlockedError(
+            Obstacle.NO_NUMBER,
+            f"The call at {check.file}:{check.line} has no number to change for its {absent}: it uses a default, "
+            f"or works the value out. Give it {wanted} by hand.",
+        )
+    return texts
+
+
+def _assertion(one: JudgedCheck) -> object:
+    return one.check.file, one.check.line, one.check.name, one.check.dtype
+
+
+def _is_as_rough(one: JudgedCheck, component: str, new: Tolerance) -> bool:
+    """Whether a check passes with so much error that the new value suits it too, as with a slightly smaller input."""
+    check, stats = one.check, one.check.stats
+    if not (check.passed and one.asserted and check.origin == "code" and stats) or check.diagnosis:
+        return False
+    error = float(stats.max_rel) if component == "rtol" else criterion_of(check).error(stats) or 0.0
+    return new.fields()[component] <= OVERSIZED * error and not too_wide(stats, check.code, new)
+
+
+def _place(number: SourceSpan) -> str:
+    return f"The number {number.text} at {number.file}:{number.line}"
