@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from tolbot.github import grants
 from tolbot.github.arrivals import is_absence
 from tolbot.github.assess import Assessment
 from tolbot.github.commands import APPROVE, HELP, RETEST
@@ -49,7 +48,7 @@ def steps(assessment: Assessment) -> list[str]:
         suggested = not assessment.is_partial and any(finding.suggestion for finding in blocking)
         return [f"`tolbot apply RESULTS` writes the suggestions into `{FILE_NAME}`."] if suggested else []
     ids, run = {finding.id for finding in blocking}, assessment.snapshot.measured
-    bulk = [finding for finding in grants.in_bulk(assessment.judged.findings) if finding.id in ids]
+    bulk = [finding for finding in assessment.bulk if finding.id in ids]
     command, steps = f"{APPROVE} {assessment.digest}", []
     if run and run.html_url and any(map(is_absence, blocking)):
         steps.append(f"Results are missing: see the jobs of [the run]({run.html_url})")
@@ -75,7 +74,7 @@ def _lead(assessment: Assessment, project: Project) -> Iterator[str]:
         yield f"**{escape.markdown(snapshot.waiting_for)}.** This is what has arrived. Approvals wait for the rest."
     if assessment.unpushed:
         count = plural(len(assessment.unpushed), "change is", "changes are")
-        yield f"**{count} approved, and the author has yet to push that.** The reply to the approval has the diff."
+        yield f"**{count} approved, and the author has yet to push that.** The reply to the approval says how."
     if assessment.conflicts:
         verb = "conflicts" if snapshot.pull.mergeable is False else "may conflict"
         merge = escape.code(f"git merge {shlex.quote(f'origin/{snapshot.pull.base.ref}')}")

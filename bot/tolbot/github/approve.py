@@ -1,11 +1,11 @@
-"""/approve-tolerances: records what a maintainer accepted, and commits the entries that it calls for."""
+"""/approve-tolerances: records what a maintainer accepted, and commits the changes that it calls for."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from tolbot.github import grants, replies, selection
+from tolbot.github import grants, in_code, replies, selection
 from tolbot.github.assess import Assessment, assess
 from tolbot.github.client import Client
 from tolbot.github.commands import Approve
@@ -32,28 +32,43 @@ def approve(request: Request, command: Approve) -> None:
     client, snapshot, comment = request.client, request.snapshot, request.comment
     assessment = _current(request, command)
     chosen = _choose(assessment, command)
-    approver = snapshot.thread.approver(comment.author)
-    entries = {entry.key: replace(entry, approved_by=approver) for entry in entries_for(chosen, command.reason)}
-    granted = {grant for finding in chosen for grant in grants.grants_for(finding, snapshot.code)}
-    granted.update(map(grants.grant_as_written, entries.values()))
-    record = Record(to=comment.id, said=hash_of(comment), grants=tuple(sorted(granted)))
-    ids = {finding.id for finding in chosen}
-    left = sum(finding.blocking and finding.id not in ids for finding in assessment.report.findings)
-    text = replies.approved(approver, len(chosen), left)
+    head, approver = snapshot.pull.head.sha, snapshot.thread.approver(comment.author)
+    edited = in_code.NOTHING
+    if snapshot.settings.approve_in_code:
+        done = {f.id for f in assessment.report.findings if f.waived and (f.suggestion or f.edit)}
+        chosen = [finding for finding in chosen if finding.id not in done]
+        edited = in_code.edit(client, head, chosen, assessment.collected.results)
+    settled = edited.settled
+    # A bound whose number stays can only be waived, which takes a reason.
+    stuck = {left.finding.id for left in edited.edits.left if left.finding.edit and not command.reason}
+    rest = [finding for finding in chosen if finding.id not in settled and finding.id not in stuck]
+    entries = [replace(entry, approved_by=approver) for entry in entries_for(rest, command.reason)]
+    granted = {grant for finding in rest for grant in grants.grants_for(finding, snapshot.code)}
+    granted.update(map(grants.grant_as_written, entries), edited.grants)
+
+    changes = {client.project.path(name): (edited.before[name], data) for name, data in edited.edits.files.items()}
+    files = {path: (client.tree(head)[path].mode, data.decode()) for path, (_, data) in changes.items()}
     if entries:
-        head = snapshot.pull.head.sha
         before = client.file(FILE_NAME, head, MAX_BYTES)
-        after = _with_entries(before, list(entries.values()))
+        path, after = client.project.path(FILE_NAME), _with_entries(before, entries)
+        changes[path], files[path] = (before or b"", after), ("100644", after.decode())
+
+    ids = settled | {finding.id for finding in rest}
+    left = sum(finding.blocking and finding.id not in ids for finding in assessment.report.findings)
+    text, commit = replies.approved(approver, len(ids), left), ""
+    if files:
         try:
-            commit = _commit(request, after, _message(list(entries.values()), approver, comment))
-            record = replace(record, commit=commit, parent=head)
-            text += f" {replies.committed(len(entries), commit, request.has_app)}"
+            commit = _commit(request, files, _message(len(entries) + len(edited.edits.made), approver, comment))
+            text += f" {replies.committed(len(entries), len(edited.edits.made), commit, request.has_app)}"
         except CannotCommit as why:
-            path, line = client.project.path(FILE_NAME), _apply_command(client, assessment, chosen)
-            by_hand = replies.apply_by_hand(str(why), path, before, after, line)
-            text += f"\n\n{by_hand}"
-    snapshot.thread.reply(record, text)
-    if record.commit:
+            text += f"\n\n{replies.apply_by_hand(str(why), changes, _apply_command(client, assessment, rest, settled))}"
+    measured = snapshot.measured.head_sha if commit and snapshot.measured else head
+    granted.update(grants.for_edit(f, measured, committed=bool(commit)) for f in chosen if f.id in settled)
+    record = Record(
+        to=comment.id, said=hash_of(comment), grants=tuple(sorted(granted)), commit=commit, parent=commit and head
+    )
+    snapshot.thread.reply(record, text + replies.edits(edited.edits))
+    if commit:
         _await_head(client, snapshot.pull)
 
 
@@ -76,7 +91,7 @@ def _choose(assessment: Assessment, command: Approve) -> list[Finding]:
     named = {finding.id: [finding] for finding in findings} | selection.in_groups(findings, assessment.upgrades)
     if unknown := [name for name in command.ids if not named.get(name)]:
         raise Refusal(replies.unknown_ids(unknown))
-    bulk = grants.in_bulk(findings)
+    bulk = assessment.bulk
     filtered = selection.matching(findings, command.filters) if command.filters else []
     if command.filters and not filtered:
         raise Refusal(replies.NOTHING_MATCHES)
@@ -100,7 +115,7 @@ def _with_entries(before: bytes | None, entries: Sequence[Entry]) -> bytes:
     return after
 
 
-def _commit(request: Request, content: bytes, message: str) -> str:
+def _commit(request: Request, files: Mapping[str, tuple[str, str]], message: str) -> str:
     pull = request.snapshot.pull
     if pull.head.repo is None:
         raise CannotCommit("the fork is gone")
@@ -110,7 +125,7 @@ def _commit(request: Request, content: bytes, message: str) -> str:
         owner = request.actor.sibling(pull.head.repo.full_name)
         if pull.head.ref == owner.repo.default_branch or owner.is_protected(pull.head.ref):
             raise CannotCommit("the bot doesn't write to a default or protected branch")
-        return owner.push(pull.head.ref, pull.head.sha, {FILE_NAME: content.decode()}, message)
+        return owner.push(pull.head.ref, pull.head.sha, files, message)
     except ApiError as error:
         if not error.refused:
             raise
@@ -120,24 +135,24 @@ def _commit(request: Request, content: bytes, message: str) -> str:
         raise CannotCommit(f"GitHub doesn't let the bot write to {where} ({escape.markdown(error.detail)})") from None
 
 
-def _message(entries: Sequence[Entry], approver: str, comment: Comment) -> str:
+def _message(count: int, approver: str, comment: Comment) -> str:
     """Test names stay out of it: GitHub acts on `[skip ci]` and `fixes #1` in a commit message."""
-    subject = "Set a tolerance" if len(entries) == 1 else f"Set {len(entries)} tolerances"
+    subject = "Set a tolerance" if count == 1 else f"Set {count} tolerances"
     return f"{subject}\n\nApproved by {approver} in {comment.html_url or f'comment {comment.id}'}\n"
 
 
-def _apply_command(client: Client, assessment: Assessment, chosen: Sequence[Finding]) -> str:
+def _apply_command(client: Client, assessment: Assessment, chosen: Sequence[Finding], edited: Collection[str]) -> str:
     """Every word of it is the bot's own, or was matched against a strict pattern."""
     run = assessment.snapshot.measured
     names = "".join(f" --name {name}" for name in assessment.collected.names[:_MOST_IN_A_COMMAND])
     offered = [finding for finding in chosen if grants.offer(finding)]
-    only = "".join(f" --only {finding.id}" for finding in offered) if len(offered) <= _MOST_IN_A_COMMAND else ""
     reason = ' --reason "Approved in review"' if any(finding.candidate for finding in offered) else ""
-    folder = f"cd {client.project.folder} && " if client.project.folder else ""
-    return (
-        f'results=$(mktemp -d) && gh run download {run and run.id} --repo {client.name}{names} --dir "$results" &&\n'
-        f'  {folder}tolbot apply $(find "$results" -name results.json){only}{reason}'
-    )
+    steps = [f'results=$(mktemp -d) && gh run download {run and run.id} --repo {client.name}{names} --dir "$results"']
+    steps += [f"cd {client.project.folder}"] if client.project.folder else []
+    for ids, options in ((sorted(edited), " --in-code"), ([finding.id for finding in offered], reason)):
+        only = "".join(f" --only {name}" for name in ids) if len(ids) <= _MOST_IN_A_COMMAND else ""
+        steps += [f'tolbot apply $(find "$results" -name results.json){only}{options}'] if ids else []
+    return " &&\n  ".join(steps)
 
 
 def _await_head(client: Client, before: Pull) -> None:

@@ -51,7 +51,16 @@ class Assessment:
 
     @cached_property
     def report(self) -> Report:
-        return grants.honour(self.judged, self.snapshot.thread.granted, self.snapshot.code)
+        snapshot, findings = self.snapshot, self.judged.findings
+        also = grants.in_code(findings, self.collected.results) if snapshot.thread.granted else {}
+        if (run := snapshot.measured) and run.head_sha != snapshot.pull.head.sha:
+            also |= {f.id: grants.for_edit(f, run.head_sha, committed=True) for f in findings if f.suggestion or f.edit}
+        return grants.honour(self.judged, snapshot.thread.granted, snapshot.code, also)
+
+    @property
+    def bulk(self) -> list[Finding]:
+        """What the digest alone approves."""
+        return grants.in_bulk(self.judged.findings, edits=self.snapshot.settings.approve_in_code)
 
     @property
     def is_partial(self) -> bool:
@@ -60,8 +69,13 @@ class Assessment:
     @property
     def unpushed(self) -> list[Finding]:
         """Those whose change is approved, and which block until it is on the branch."""
-        granted = self.snapshot.thread.granted
-        return [f for f in self.report.findings if f.blocking and grants.awaits_push(f, granted)]
+        granted, head = self.snapshot.thread.granted, self.snapshot.pull.head.sha
+        blocking = [finding for finding in self.report.findings if finding.blocking] if granted else []
+        return [
+            f
+            for f in blocking
+            if grants.awaits_push(f, granted) or grants.for_edit(f, head, committed=False) in granted
+        ]
 
     @property
     def outcome(self) -> str:
@@ -112,7 +126,9 @@ def assess(client: Client, snapshot: Snapshot, given: Given | None = None) -> As
         return assessment
     if not assessment.is_partial:
         place = f"{client.name}/{client.project.folder}".rstrip("/")
-        assessment.digest = grants.digest(place, pull.number, pull.head.sha, report.findings, snapshot.code)
+        assessment.digest = grants.digest(
+            place, pull.number, pull.head.sha, report.findings, snapshot.code, edits=settings.approve_in_code
+        )
     _settle_basis(client, assessment, base, span.base)
     if head.entries != at_fork.entries:
         latest = revisions.tolerances_at(client, pull.base.ref)[0].entries

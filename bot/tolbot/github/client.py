@@ -16,6 +16,7 @@ from tolbot.github.connection import PAGE, TRIES, ApiError, Connection
 from tolbot.github.names import Kind, Project
 from tolbot.github.objects import (
     Artifact,
+    Blob,
     Comment,
     Commit,
     Comparison,
@@ -44,6 +45,7 @@ class Client:
         self._in_hand: dict[int, WorkflowRun] = {}
         # What can't change, or needn't be asked twice in one job.
         self.commit, self.permission = cache(self._commit), cache(self._permission)
+        self.tree = cache(self._tree)
         self._file_at = lru_cache(16)(self._file)
 
     @classmethod
@@ -222,8 +224,16 @@ class Client:
         if not isinstance(found, dict) or found.get("type", "file") != "file" or found.get("size", 0) > limit:
             raise InputError(f"{path}: is not a file of at most {limit >> 20} MiB. Replace it with one.")
         if found.get("encoding") == "none":  # Above 1 MB, only the blob has the content.
-            found = self._get(f"/git/blobs/{found['sha']}", dict)
+            return self.blob(found["sha"])
         return base64.b64decode(found["content"])
+
+    def blob(self, sha: str) -> bytes:
+        return base64.b64decode(self._get(f"/git/blobs/{sha}", dict)["content"])
+
+    def _tree(self, commit: str) -> dict[str, Blob]:
+        """By path. GitHub lists 100,000 at most."""
+        listed = self._get(f"/git/trees/{commit}", dict, recursive="1")["tree"]
+        return {blob.path: blob for blob in _typed(listed, list[Blob])}
 
     def _commit(self, sha: str) -> Commit | None:
         return self._find(f"/git/commits/{sha}", Commit)
@@ -242,12 +252,9 @@ class Client:
     def is_protected(self, branch: str) -> bool:
         return bool(self._get(f"/branches/{quote(branch)}", dict).get("protected"))
 
-    def push(self, branch: str, parent: str, files: Mapping[str, str], message: str) -> str:
-        """Commits files of the project on top of `parent`. GitHub answers 422 if the branch has moved on."""
-        blobs = [
-            {"path": self.project.path(name), "mode": "100644", "type": "blob", "content": content}
-            for name, content in files.items()
-        ]
+    def push(self, branch: str, parent: str, files: Mapping[str, tuple[str, str]], message: str) -> str:
+        """Commits files, each a mode and a text, on top of `parent`. GitHub answers 422 if the branch has moved on."""
+        blobs = [{"path": path, "mode": mode, "type": "blob", "content": text} for path, (mode, text) in files.items()]
         base_tree = self._get(f"/git/commits/{parent}", Commit).tree.sha
         tree = self._send("POST", "/git/trees", {"base_tree": base_tree, "tree": blobs})["sha"]
         commit: str = self._send("POST", "/git/commits", {"message": message, "tree": tree, "parents": [parent]})["sha"]

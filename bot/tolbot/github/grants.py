@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from tolbot.judge.policy.power import too_wide
+from tolbot.judge.python_source import is_number
 from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding, Report
+from tolbot.model.results import Results
 from tolbot.numerics.sizing import round_up
 
 
@@ -29,21 +32,52 @@ def grant_as_written(entry: Entry) -> str:
     return _for_entry(entry, None)
 
 
-def digest(repository: str, pull: int, head: str, findings: Sequence[Finding], code: str) -> str:
+def for_numbers(test: str, check: Check, new: Mapping[str, float]) -> str:
+    """A check with the numbers that test code gives it, and `new` in place of some. What has no number counts too."""
+    spelt = {part: float(n.text) if is_number(n.text) else n.text for part, n in check.numbers.items()} | dict(new)
+    unspelt = {part: value for part, value in check.code.fields().items() if part not in spelt}
+    return _fingerprint("numbers", test, check.name, check.dtype, spelt, unspelt)
+
+
+def for_edit(finding: Finding, measured: str, *, committed: bool) -> str:
+    """A failure at the commit `measured`, whose number has been changed, or is for the author to change."""
+    return _fingerprint("edit", finding.id, measured, committed)
+
+
+def in_code(findings: Sequence[Finding], runs: Sequence[Results]) -> dict[str, str]:
+    """For each loosening in test code that covers rounding at most, the grant of the edit that makes it."""
+    wanted = {
+        (f.target, f.test, f.check, f.dtype, f.line): f.id
+        for f in findings
+        if f.cause is Cause.LOOSENED and not f.entry and not _grave(f.because)
+    }
+    return {
+        wanted[key]: for_numbers(test.id, check, {})
+        for results in (runs if wanted else ())
+        for test in results.tests
+        for check in test.checks
+        if check.numbers and (key := (results.run.target, test.id, check.name, check.dtype, check.line)) in wanted
+    }
+
+
+def digest(
+    repository: str, pull: int, head: str, findings: Sequence[Finding], code: str, *, edits: bool = False
+) -> str:
     """Changes with the head commit, with any value on offer, and with what a bulk approval would take."""
     offered = sorted((finding.id, grants_for(finding, code)) for finding in findings)
-    return _hash(repository, pull, head, offered, sorted(f.id for f in in_bulk(findings))).hex()[:12]
+    offered += [(finding.id, [_fingerprint(finding.edit)]) for finding in findings if edits and finding.edit]
+    return _hash(repository, pull, head, offered, sorted(f.id for f in in_bulk(findings, edits=edits))).hex()[:12]
 
 
-def in_bulk(findings: Sequence[Finding]) -> list[Finding]:
-    """The blocking changes that were diagnosed as rounding, and that cost nothing else."""
+def in_bulk(findings: Sequence[Finding], *, edits: bool) -> list[Finding]:
+    """The blocking changes that were diagnosed as rounding, and that cost nothing else. `edits` count too, if so."""
     drifted = {(f.test, f.check, f.dtype) for f in findings if f.cause is Cause.DRIFT}
     shared = {f.suggestion.key for f in findings if f.suggestion and (f.test, f.check, f.dtype) in drifted}
     return [
         finding
         for finding in findings
         if finding.blocking
-        and (finding.suggestion.key not in shared if finding.suggestion else _widened_over_rounding(finding))
+        and (finding.suggestion.key not in shared if finding.suggestion else _is_plain(finding, edits))
         and (finding.test, finding.check, finding.dtype) not in drifted
     ]
 
@@ -53,9 +87,12 @@ def awaits_push(finding: Finding, granted: Mapping[str, str]) -> bool:
     return entry is not None and _for_entry(entry, _covered_by_offer(finding)) in granted
 
 
-def honour(report: Report, granted: Mapping[str, str], code: str) -> Report:
-    """A copy in which the findings that `granted` covers no longer block. Its values say who approved, and why."""
-    findings = [_honoured(finding, granted, code) for finding in report.findings] if granted else report.findings
+def honour(report: Report, granted: Mapping[str, str], code: str, also: Mapping[str, str]) -> Report:
+    """A copy in which the findings that `granted` covers no longer block. Its values say who approved, and why.
+
+    `also` gives some findings' IDs a further grant that will do.
+    """
+    findings = [_honoured(finding, granted, code, also) for finding in report.findings] if granted else report.findings
     return with_findings(report, findings)
 
 
@@ -65,9 +102,11 @@ def with_findings(report: Report, findings: Iterable[Finding]) -> Report:
     return msgspec.structs.replace(report, findings=ordered, verdict=verdict)
 
 
-def _honoured(finding: Finding, granted: Mapping[str, str], code: str) -> Finding:
+def _honoured(finding: Finding, granted: Mapping[str, str], code: str, also: Mapping[str, str]) -> Finding:
     if not finding.blocking:
         return finding
+    if approval := granted.get(also.get(finding.id, "")):
+        return msgspec.structs.replace(finding, blocking=False, waived=approval)
     if offer(finding):
         if not awaits_push(finding, granted):
             return finding
@@ -81,7 +120,9 @@ def _honoured(finding: Finding, granted: Mapping[str, str], code: str) -> Findin
     return msgspec.structs.replace(finding, blocking=False, waived=approval) if approval else finding
 
 
-def _widened_over_rounding(finding: Finding) -> bool:
+def _is_plain(finding: Finding, edits: bool) -> bool:
+    if finding.edit and not finding.because:
+        return edits
     return finding.because is not None and finding.because.is_rounding and not is_too_wide(finding)
 
 

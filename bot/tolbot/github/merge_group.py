@@ -78,7 +78,7 @@ def _judge_group(
         if report.verdict == "pass":
             break
         snapshot = look(client, number, runs=False)
-        report = grants.honour(report, snapshot.thread.granted, snapshot.code)
+        report = grants.honour(report, snapshot.thread.granted, snapshot.code, {})
     return report, base
 
 

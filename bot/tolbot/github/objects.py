@@ -137,6 +137,19 @@ class Sha(Struct, frozen=True):
     sha: str
 
 
+class Blob(Struct, frozen=True):
+    """An entry of a tree."""
+
+    path: str
+    mode: str
+    sha: str
+    size: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.mode in ("100644", "100755")
+
+
 class Listed(Struct, frozen=True):
     """A commit in a history."""
 

@@ -1,9 +1,10 @@
 """What the bot says. Nothing here posts."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tolbot.github.commands import APPROVE, HELP, RETEST, USAGE, Mistake
+from tolbot.judge.code_edits import CodeEdits
 from tolbot.model.findings import Finding
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
@@ -89,20 +90,34 @@ def approved(approver: str, count: int, left: int) -> str:
     return f"Approved by {escape.markdown(approver)}: {plural(count, 'finding')}.{rest}"
 
 
-def committed(count: int, commit: str, by_app: bool) -> str:
-    text = f"Committed {plural(count, 'entry', 'entries')} to `{FILE_NAME}` in {commit[:7]}."
+def committed(entries: int, numbers: int, commit: str, by_app: bool) -> str:
+    parts = [f"{plural(entries, 'entry', 'entries')} to `{FILE_NAME}`"] if entries else []
+    parts += [f"{plural(numbers, 'number')} to test code"] if numbers else []
+    text = f"Committed {' and '.join(parts)} in {commit[:7]}."
     held = " GitHub holds that commit's workflows until someone approves them; the accuracy verdict carries over."
     return text if by_app else text + held
 
 
-def apply_by_hand(why: str, path: str, before: bytes | None, after: bytes, command: str) -> str:
-    text = f"The entries were not committed: {why}. The approval holds once the author pushes exactly these values."
-    old, new = ((data or b"").decode(errors="replace").splitlines(keepends=True) for data in (before, after))
-    lines = difflib.unified_diff(old, new, "/dev/null" if before is None else f"a/{path}", f"b/{path}")
+def edits(done: CodeEdits) -> str:
+    lines = [f"{_quoted(f'{e.file}:{e.line}')}: {_quoted(e.old)} → {_quoted(e.new)}" for e, _ in done.made]
+    for left in done.left:
+        why = escape.markdown(escape.shorten(left.message, 400))
+        lines.append(f"The number of {_quoted(left.finding.id)} stays. {why}")
+    more = [f"and {len(lines) - MAX_NAMED:,} more"] if len(lines) > MAX_NAMED else []
+    return "\n" * bool(lines) + "".join(f"\n- {line}" for line in lines[:MAX_NAMED] + more)
+
+
+def apply_by_hand(why: str, changes: Mapping[str, tuple[bytes, bytes]], command: str) -> str:
+    """`changes` has each path's content before, which is empty if there is no such file, and after."""
+    text = f"Nothing was committed: {why}. The approval holds once the author pushes exactly these values."
+    lines: list[str] = []
+    for path, contents in changes.items():
+        old, new = (data.decode(errors="replace").splitlines(keepends=True) for data in contents)
+        lines += difflib.unified_diff(old, new, f"a/{path}" if old else "/dev/null", f"b/{path}")
     diff = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
     run = f"run this in the branch:\n\n{escape.code_block(command, 'sh')}"
-    if len(diff) > MAX_DIFF:
-        return f"{text} The diff is too long to show; {run}"
+    if len(diff) > MAX_DIFF or not diff.replace("\n", "").isprintable():
+        return f"{text} The diff can't be shown here; {run}"
     return f"{text} Give this to `git apply`:\n\n{escape.code_block(diff, 'diff')}\n\nOr {run}"
 
 

@@ -42,7 +42,7 @@ def _cause(finding: Finding) -> Cause:
 
 
 def _is_mild(finding: Finding) -> bool:
-    return bool(finding.suggestion) or (_cause(finding) in _MILD and not grants.is_too_wide(finding))
+    return bool(finding.suggestion or finding.edit) or (_cause(finding) in _MILD and not grants.is_too_wide(finding))
 
 
 def _names(pattern: str, test: str | None) -> bool:

@@ -39,9 +39,8 @@ def watch(client: Client, name: str) -> None:
         set_status(client, sha, state, description, basis.onto(progress.run.html_url), context)
         if state not in ("success", "pending"):
             print(escape.terminal(f"{name} at {sha[:7]}: {description}."))
-    if name != client.repo.default_branch:
-        return
-    trunk_issue.update(client, branch, commits, lambda run: _judge(client, progress_of(client, run, settings)))
+    if name == client.repo.default_branch:
+        trunk_issue.update(client, branch, commits, lambda run: _judge(client, progress_of(client, run, settings)))
 
 
 def _judge(client: Client, progress: Progress) -> Verdict:

@@ -100,7 +100,7 @@ def _update(client: Client, branch: BaseBranch, state: str, basis: Basis, run: W
     verdict = judge(run)
     if verdict.state not in ("failure", "error"):  # The run is being repeated.
         return
-    origin, certain = record.origin, True
+    origin, certain = record.origin if state == "failure" else "", True
     if not origin and state == "failure":
         origin, certain = _origin(client, branch, verdict, judge)
     text = render_markdown(

@@ -58,6 +58,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, re
     skip_drafts: bool = False
     # Measure the default branch every night.
     nightly: bool = True
+    # An approval changes the number in test code where it can, in place of an entry.
+    approve_in_code: bool = False
     # Who the bot comments as, where the token is a GitHub App's.
     bot_login: str | None = None
     targets: dict[TargetName, Target] = {}

@@ -325,7 +325,17 @@ def get_branch(hub, request, branch):
 @route("POST", REPO + "/git/trees", "contents", 201)
 def create_tree(hub, request):
     files = {file["path"]: file["content"] for file in request.body["tree"]}
-    return {"sha": hub.store.tree(request.body.get("base_tree"), files)}
+    modes = {file["path"]: file["mode"] for file in request.body["tree"]}
+    return {"sha": hub.store.tree(request.body.get("base_tree"), files, modes)}
+
+
+@route("GET", REPO + "/git/trees/{tree_sha}", "contents")
+def get_tree(hub, request, tree_sha):
+    assert request.query["recursive"]
+    listed = hub.store.listing(tree_sha)
+    return {
+        "tree": [{"mode": mode, "sha": sha, "size": int(size), "path": path} for mode, _, sha, size, path in listed]
+    }
 
 
 @route("POST", REPO + "/git/commits", "contents", 201)

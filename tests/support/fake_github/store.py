@@ -34,14 +34,15 @@ class Store:
         self._text("update-ref", f"refs/heads/{repo}/{branch}", sha)
         self.tips[repo, branch] = sha
 
-    def tree(self, base, files):
+    def tree(self, base, files, modes=None):
         """`base` with `files` written over it. None deletes a file."""
         self._text("read-tree", base or "--empty")
         lines = []
         for name, content in files.items():
             data = content.encode() if isinstance(content, str) else content
             blob = None if data is None else self._text("hash-object", "-w", "--stdin", stdin=data)
-            lines.append(f"100644 {blob}\t{name}\n" if blob else f"0 {'0' * 40}\t{name}\n")
+            mode = (modes or {}).get(name, "100644")
+            lines.append(f"{mode} {blob}\t{name}\n" if blob else f"0 {'0' * 40}\t{name}\n")
         self._text("update-index", "--index-info", stdin="".join(lines).encode())
         return self._text("write-tree")
 
@@ -57,6 +58,9 @@ class Store:
     def _changes(self, old, new):
         """For each file: git's letter, and its name, or both its names."""
         return [line.split("\t") for line in self._text("diff", "--name-status", "-M", old, new).splitlines()]
+
+    def listing(self, sha):
+        return [line.split(maxsplit=4) for line in self._text("ls-tree", "-r", "-l", sha).splitlines()]
 
     def blob(self, sha):
         return git(self.path, "cat-file", "blob", sha)
