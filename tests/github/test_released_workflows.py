@@ -113,6 +113,14 @@ def test_an_edited_file_is_kept_unless_forced(root, files):
     assert on_disk(root) == UPDATED
 
 
+def test_an_edit_that_init_could_not_have_written_does_not_stop_the_other_files(root):
+    name = ".github/workflows/accuracy.yml"
+    edited = RELEASED[name].replace("-- tests", "-- ${{ vars.TESTS }}")
+    (root / name).write_text(edited)
+    update()
+    assert on_disk(root) == UPDATED | {name: edited}
+
+
 def test_an_update_needs_workflows_to_update(root):
     (root / "lib").mkdir()
     assert "lib-accuracy.yml: does not exist" in str(update("--project", "lib").exception)

@@ -98,6 +98,11 @@ def test_the_nightly_run_names_a_new_torch_and_clears_the_pull_request_that_met_
     assert bot.status(before) == "failure"
 
 
+def test_a_merge_group_that_meets_a_new_torch_says_so(bot, hub):
+    bot.report(bot.finish(hub.enqueue(bot.open()), NEW_TORCH))
+    assert hub.statuses[-1][1]["description"].endswith("(the base had another torch)")
+
+
 def test_a_new_driver_between_two_commits_is_not_laid_on_the_second(hub, land):
     land(on_a100(b.failing(), machine=b.machine(driver="580.1")))
     assert "The machine changed: driver 570.86 → 580.1" in the_issue(hub)["body"]

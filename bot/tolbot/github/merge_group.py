@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from tolbot.github import actions, grants, revisions
 from tolbot.github.arrivals import account, collect_for, is_absence
+from tolbot.github.artifacts import Collected
 from tolbot.github.assess import judge_by, malformed, unknown_targets
 from tolbot.github.base import BaseResults, base_branch
 from tolbot.github.client import Client
 from tolbot.github.objects import WorkflowRun
 from tolbot.github.progress import Progress, is_overdue, progress_of
-from tolbot.github.publish import set_status, state_of
+from tolbot.github.publish import other_machine, set_status, state_of
 from tolbot.github.snapshot import look
+from tolbot.judge.machines import machine_changes
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Report
@@ -32,13 +34,16 @@ def report_group(client: Client, run: WorkflowRun) -> None:
     progress = progress_of(client, run, settings)
     if not progress.settled:
         return set_status(client, run.head_sha, "pending", "Waiting for the accuracy workflow to finish", run.html_url)
-    report, base = _judge_group(client, progress, branch, replace(settings, require_base=False), problem)
+    collected = collect_for(client, run, settings)
+    report, base = _judge_group(client, progress, collected, branch, replace(settings, require_base=False), problem)
     blocking = [finding for finding in report.findings if finding.blocking]
     # A failure ejects the group for good, and the base's own results may yet excuse it.
     excusable = blocking and all(f.target in base.inexact and not is_absence(f) for f in blocking)
     if excusable and base.late and not is_overdue(base.late, settings):
         return set_status(client, run.head_sha, "pending", "Waiting for the base's results", base.late.html_url)
-    set_status(client, run.head_sha, state_of(report), headline(report), actions.this_run_url() or run.html_url)
+    upgrades = machine_changes(collected.results, base.results) if blocking else {}
+    description = headline(report) + (f" ({other_machine(upgrades)})" if upgrades else "")
+    set_status(client, run.head_sha, state_of(report), description, actions.this_run_url() or run.html_url)
     summary = render_markdown(
         report, commit=run.head_sha, optional=settings.optional_targets, limit=actions.SUMMARY_BYTES
     )
@@ -54,13 +59,17 @@ def unsettled_groups(client: Client) -> Iterator[WorkflowRun]:
 
 
 def _judge_group(
-    client: Client, progress: Progress, branch: str, settings: Settings, settings_problem: str | None
+    client: Client,
+    progress: Progress,
+    collected: Collected,
+    branch: str,
+    settings: Settings,
+    settings_problem: str | None,
 ) -> tuple[Report, BaseResults]:
     run = progress.run
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
     if problem:
         return malformed(problem), BaseResults()
-    collected = collect_for(client, run, settings)
     try:
         # The base only excuses failures here. What it alone brings to light is a matter for review.
         own = {f.id for f in judge_by(settings, collected.results, tolerances).findings if f.cause is not Cause.DRIFT}

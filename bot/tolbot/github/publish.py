@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tolbot.github import actions, advice
@@ -12,6 +13,7 @@ from tolbot.github.filters import Skip
 from tolbot.github.objects import Comment, Pull, Status
 from tolbot.github.snapshot import Snapshot
 from tolbot.github.thread import Thread
+from tolbot.judge.machines import Change
 from tolbot.model.files import write_atomically
 from tolbot.model.findings import Report
 from tolbot.report import escape, wording
@@ -68,6 +70,10 @@ def state_of(report: Report) -> str:
     return "success" if report.verdict == "pass" else "failure"
 
 
+def other_machine(upgrades: Mapping[str, Sequence[Change]]) -> str:
+    return f"the base had another {', '.join(sorted({part for own in upgrades.values() for part, _, _ in own}))}"
+
+
 def set_pull_status(client: Client, pull: Pull, state: str, description: str, link: str | None) -> None:
     """A status belongs to a commit. Of two pull requests from one branch, the one into the default branch has it."""
     default = pull.base.repo and pull.base.repo.default_branch
@@ -89,11 +95,10 @@ def set_status(client: Client, commit: str, state: str, description: str, link: 
 def _describe(assessment: Assessment) -> str:
     report, pull = assessment.report, assessment.snapshot.pull
     default = pull.base.repo and pull.base.repo.default_branch
-    parts = sorted({part for changes in assessment.upgrades.values() for part, _, _ in changes})
     marks = (
         assessment.is_partial and "so far",
         report.verdict == "pass" and _of_optional_targets(assessment, absences=True) and "on optional targets",
-        report.verdict == "fail" and parts and f"the base had another {', '.join(parts)}",
+        report.verdict == "fail" and assessment.upgrades and other_machine(assessment.upgrades),
         _GAPS[assessment.base],
         report.verdict == "pass" != assessment.judged.verdict and "with approvals",
         default and pull.base.ref not in ("", default) and f"into {escape.shorten(pull.base.ref, 20)}",

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple, get_args
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -38,15 +39,14 @@ def render(choices: Choices) -> dict[str, str]:
 def choices_in(text: str, project: Project, guess: Choices) -> Choices:
     """What the measuring workflow was written with. `guess` serves for whatever an edit has made unreadable."""
     choices = guess._replace(source=source_in(text), project=project)
-    try:
+    text = "".join(line for line in text.splitlines(keepends=True) if "${{" not in line and "\t" not in line)
+    with suppress(ValueError):
         if found := _BRANCH.search(text):
             choices = choices._replace(branch=json.loads(found[1]))
         if found := _INSTALL.search(text):
             choices = choices._replace(install=found[1])
         if found := _ARGUMENTS.search(text):
             choices = choices._replace(pytest_args=shlex.split(found[1]))
-    except ValueError:
-        pass
     return choices
 
 
