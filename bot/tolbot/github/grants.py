@@ -69,8 +69,8 @@ def digest(
     return _hash(repository, pull, head, offered, sorted(f.id for f in in_bulk(findings, edits=edits))).hex()[:12]
 
 
-def in_bulk(findings: Sequence[Finding], *, edits: bool) -> list[Finding]:
-    """The blocking changes that were diagnosed as rounding, and that cost nothing else. `edits` count too, if so."""
+def in_bulk(findings: Sequence[Finding], *, edits: bool = False) -> list[Finding]:
+    """The blocking changes that were diagnosed as rounding, and that cost nothing else. With `edits`, bounds too."""
     drifted = {(f.test, f.check, f.dtype) for f in findings if f.cause is Cause.DRIFT}
     shared = {f.suggestion.key for f in findings if f.suggestion and (f.test, f.check, f.dtype) in drifted}
     return [
