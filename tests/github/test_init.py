@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 from support.fake_github.store import git
 from support.project import REPOSITORY, Project
 from tolbot.cli.app import app
-from tolbot.github import scaffold, source
+from tolbot.github import source
 from tolbot.github.source import Source
+from tolbot.github.workflows import Choices, render
 from tolbot.model.settings import Target, load_settings
 from tolbot.model.tolerances_file import load_tolerances
 
@@ -55,7 +56,7 @@ def test_it_sets_a_repository_up_from_any_of_its_folders(root, monkeypatch):
         "cpu": Target(device="cpu", runs_on=("ubuntu-latest",)),
     }
     written = contents(root)
-    assert len(written) == 7
+    assert len(written) == 8
     assert len(load_tolerances(root / "tolerances.json")) == 0
     assert yaml.safe_load(written[".github/actionlint.yaml"])["self-hosted-runner"]["labels"] == ["a100", "ascend-910b"]
     assert all(line.startswith(b"#") for line in written[".github/CODEOWNERS"].splitlines())
@@ -98,6 +99,9 @@ def test_a_target_of_unknown_hardware_is_pointed_out(root):
     ("arguments", "words"),
     [
         (["--target", "a b"], "is not a name"),
+        (["--project", "../other"], "is not a project's folder"),
+        (["--project", "absent"], "is not a folder"),
+        (["--force"], "goes with --update"),
         (["--repository", "https://me:secret@git.example/x", "--commit", SHA], "without a password"),
         (["--repository", "acme/tolbot", "--commit", "main"], "full commit hash"),
         ([*PINNED, "--", "${{ secrets.X }}"], "can't be written into a workflow"),
@@ -154,18 +158,18 @@ def test_it_works_from_a_wheel_and_makes_up_no_source(root, tmp_path_factory):
 
 @pytest.mark.parametrize("origin", SOURCES, ids=["action", "address", "here", "unknown"])
 def test_jobs_that_can_write_never_meet_the_pull_requests_code(origin):
-    measuring, *writing = scaffold.workflows(origin, "main", "true", []).values()
+    measuring, *writing = render(Choices(origin, "main", "true")).values()
     assert "secrets." not in measuring
     assert {right for job in yaml.safe_load(measuring)["jobs"].values() for right in job["permissions"].values()} == {
         "read"
     }
-    for text in writing:
-        (job,) = yaml.safe_load(text)["jobs"].values()
+    for job in (job for text in writing for job in yaml.safe_load(text)["jobs"].values()):
         assert job["runs-on"] == "ubuntu-latest"
         checkouts = [step["with"] for step in job["steps"] if "checkout" in step.get("uses", "")]
         assert checkouts == [{"persist-credentials": False}] * origin.is_here
         assert not any("${{" in step.get("run", "") for step in job["steps"])
-    assert all(re.fullmatch(r"\./|\S+@[0-9a-f]{40}", used) for used in re.findall(r" uses: (\S+)", measuring + text))
+    used = re.findall(r" uses: (\S+)", "".join([measuring, *writing]))
+    assert all(re.fullmatch(r"\./|\S+@[0-9a-f]{40}", action) for action in used)
 
 
 def test_our_own_workflows_are_what_init_writes(root):
@@ -173,7 +177,7 @@ def test_our_own_workflows_are_what_init_writes(root):
     recipe = re.search(r"(?m)^\t\$\(BIN\)/tolbot (init .*)$", (REPOSITORY / ".ci" / "extras.mk").read_text())[1]
     subprocess.run(["sh", "-c", f'"$0" -m tolbot {recipe}', sys.executable], check=True)
     written = {name: data for name, data in contents(root).items() if "/workflows/" in name}
-    assert len(written) == 3
+    assert len(written) == 4
     assert written == {name: (REPOSITORY / name).read_bytes() for name in written}
     assert load_settings(root).targets.items() <= load_settings(REPOSITORY).targets.items()
 
@@ -188,3 +192,33 @@ def test_a_target_that_could_never_run_is_refused(root, name, right):
 def test_it_claims_no_pin_for_workflows_that_it_kept(root):
     assert f"at {SHA}" in init(*PINNED).output
     assert "other/tolbot" not in init("--repository", "other/tolbot", "--commit", SHA).output
+
+
+def test_a_project_in_a_folder_gets_its_own_files_and_leaves_the_roots_alone(root):
+    init(*PINNED)
+    before = contents(root)
+    (root / "packages/speech").mkdir(parents=True)
+    assert (
+        '"tolbot/accuracy/packages/speech"' in init("--project", "packages/speech/", "--target", "a100", *PINNED).output
+    )
+    assert before.items() <= contents(root).items()
+    assert list(load_settings(root / "packages/speech").targets) == ["a100"]
+    assert (root / "packages/speech/tolerances.json").is_file()
+    own = [yaml.safe_load(path.read_text()) for path in root.glob(".github/workflows/packages-speech-accuracy*")]
+    assert [workflow["env"] for workflow in own] == [{"TOLBOT_PROJECT": "packages/speech"}] * 4
+    assert init("--project", "packages/speech", "--update", *PINNED).output.count("is up to date") == 4
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"),
+    [
+        (">=3.9", '"3.11"'),
+        ("~=3.13.2", '"3.13"'),
+        ("==3.12.4", '"3.12.4"'),
+        ("<3.11", "Widen it"),
+        ("new", "Correct it"),
+    ],
+)
+def test_the_tests_python_follows_the_project(root, wanted, words):
+    (root / "pyproject.toml").write_text(f'[project]\nrequires-python = "{wanted}"\n')
+    assert words in str(init(*PINNED).exception or re.findall("python-version: .*", accuracy(root))[1])

@@ -52,6 +52,7 @@ def failures(judged: JudgedTest) -> list[Found]:
             Found(judged.finding(Reason.INCOMPLETE_RUN, f"The test was collected but never ran. {_RERUN}"), judged)
         )
     elif error := error_of(judged):
+        error += f"\nRaised at {test.failure.raised_at}." if test.failure and test.failure.raised_at else ""
         found.append(Found(judged.finding(Reason.TEST_ERROR, error), judged, fatal=True))
     elif not found and test.outcome == "failed" and not judged.ran_to_end:
         message = f"The check that stopped this test passes now, but the rest of the test has not run. {_RERUN}"

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tolbot.judge.judged import JudgedTest
+from tolbot.judge.reproducing import add_commands
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Counts, Finding, Report, finding_id
@@ -24,6 +25,7 @@ def summarise(
         seen[finding.id] += 1
         if seen[finding.id] > 1:  # One test can report twice, as with two seeds.
             finding.id = finding_id(finding.id, seen[finding.id])
+    add_commands(ordered, runs)
     outcomes = Counter(judged.outcome for judged in tests)
     ran = (judged.test for judged in tests if judged.test.outcome in ("passed", "failed"))
     return Report(

@@ -1,5 +1,6 @@
 """Gathers what one execution of one test showed."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -31,6 +32,7 @@ class Observation:
     _beside: str | None = None
     _failed_since_report: int = 0
     _last: pytest.TestReport | None = None
+    raised_at: str | None = None
 
     def note_outcome(self, outcome: Outcome) -> None:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
@@ -48,6 +50,7 @@ class Observation:
             self._last, self._failed_since_report = report, 0
         if report.failed:
             self.outcome, self.message = "failed", self.message or describe_failure(report)
+            self.raised_at = self.raised_at or _raised_at(report)
         elif report.skipped and self.outcome == "passed" and not hasattr(report, "context"):
             self.outcome = "skipped"
 
@@ -62,7 +65,8 @@ class Observation:
             stopped_by_check = any(not check.passed and not check.discarded for check in checks)
             message = self.message or "failed"
             failure = Failure(kind="check" if stopped_by_check else "exception", message=message)
-            failure.message += "" if stopped_by_check else hint
+            if not stopped_by_check:
+                failure.message, failure.raised_at = message + hint, self.raised_at
             if errors := list(filter(None, (self._beside if stopped_by_check else None, self.around))):
                 failure.add_error("\n".join(errors))
         return TestResult(
@@ -87,6 +91,11 @@ def _count(raised: BaseException | None) -> int:
 
 def _describe_each(raised: BaseException | None) -> str | None:
     return ascii(raised.exceptions)[:MAX_MESSAGE] if isinstance(raised, BaseExceptionGroup) else None
+
+
+def _raised_at(report: pytest.TestReport) -> str | None:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return crash and f"{os.path.relpath(crash.path).rpartition('site-packages/')[2]}:{crash.lineno}"
 
 
 def describe_failure(report: pytest.TestReport | pytest.CollectReport) -> str:

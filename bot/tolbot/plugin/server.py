@@ -161,7 +161,11 @@ class ReplayPlugin:
         return replay
 
     def _record(
-        self, item: pytest.Item, request: Request, calls: dict[CheckKey, list[tuple[bool, Operands]]], borrows: bool = True
+        self,
+        item: pytest.Item,
+        request: Request,
+        calls: dict[CheckKey, list[tuple[bool, Operands]]],
+        borrows: bool = True,
     ) -> Replay:
         budget = self.settings.diagnose_memory * 2**20
         recording = self._recording = Recording(self.watcher.device, budget, borrows=borrows)

@@ -27,20 +27,22 @@ class Store:
         path.mkdir()
         self._text("init", "--bare", "--template=", "--initial-branch=main")
         self.describe, self.read = cache(self._describe), cache(self._read)
+        self.history, self.merges, self.changes = cache(self._history), cache(self._merges), cache(self._changes)
         self.merge_base = cache(lambda one, other: self._text("merge-base", one, other, check=False))
 
     def move(self, repo, branch, sha):
         self._text("update-ref", f"refs/heads/{repo}/{branch}", sha)
         self.tips[repo, branch] = sha
 
-    def tree(self, base, files):
+    def tree(self, base, files, modes=None):
         """`base` with `files` written over it. None deletes a file."""
         self._text("read-tree", base or "--empty")
         lines = []
         for name, content in files.items():
             data = content.encode() if isinstance(content, str) else content
             blob = None if data is None else self._text("hash-object", "-w", "--stdin", stdin=data)
-            lines.append(f"100644 {blob}\t{name}\n" if blob else f"0 {'0' * 40}\t{name}\n")
+            mode = (modes or {}).get(name, "100644")
+            lines.append(f"{mode} {blob}\t{name}\n" if blob else f"0 {'0' * 40}\t{name}\n")
         self._text("update-index", "--index-info", stdin="".join(lines).encode())
         return self._text("write-tree")
 
@@ -53,8 +55,12 @@ class Store:
         self._text("read-tree", "-i", "-m", "--aggressive", self.merge_base(base, head), base, head)
         return self.commit(self._text("write-tree"), [base, head], "Merge")
 
-    def history(self, sha, count):
-        return self._text("rev-list", f"--max-count={count}", sha).split()
+    def _changes(self, old, new):
+        """For each file: git's letter, and its name, or both its names."""
+        return [line.split("\t") for line in self._text("diff", "--name-status", "-M", old, new).splitlines()]
+
+    def listing(self, sha):
+        return [line.split(maxsplit=4) for line in self._text("ls-tree", "-r", "-l", sha).splitlines()]
 
     def blob(self, sha):
         return git(self.path, "cat-file", "blob", sha)
@@ -66,6 +72,15 @@ class Store:
         git(self.path, "clone", "--quiet", "--shared", "--no-checkout", ".", str(folder))
         git(folder, "checkout", "--quiet", "--detach", sha)
         return folder
+
+    def _history(self, sha, count):
+        """By date: each commit, followed by its parents."""
+        return [line.split() for line in self._text("rev-list", "--parents", f"--max-count={count}", sha).splitlines()]
+
+    def _merges(self, base, head):
+        if self.merge_base(base, head) == base:
+            return True
+        return self._text("merge-tree", "--write-tree", base, head, check=False) is not None
 
     def _describe(self, sha):
         """The tree, the parents and the message."""
