@@ -4,13 +4,17 @@ import ast
 import runpy
 import sys
 import textwrap
+from itertools import takewhile
+from traceback import walk_stack
 
 import pytest
 
-from tolbot.capture.sites.literals import find_number
+from tolbot.capture.sites.arguments import numbers_at
+from tolbot.capture.sites.literals import calls_of, follow
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.origins import Origin, Origins
 from tolbot.capture.sites.syntax import running_node
+from tolbot.model.entries import Tolerance
 
 pytestmark = pytest.mark.quick
 
@@ -92,7 +96,44 @@ def test_number(tmp_path, source, place):
         frame = sys._getframe(2)
         call = running_node(frame)
         assert isinstance(call, ast.Call)
-        spans.append(find_number(call.args[0], value, frame, origins))
+        frames = takewhile(
+            lambda f: f.f_code.co_filename == frame.f_code.co_filename, (f for f, _ in walk_stack(frame))
+        )
+        spans.append(follow(call.args[0], value, calls_of(frames), origins).number)
 
     run(tmp_path, source + "\n", limit=limit)
     assert [span and (span.line, span.text) for span in spans] == [place]
+
+
+@pytest.mark.parametrize(
+    ("call", "numbers", "leans_on", "to_add"),
+    [
+        ("assert_close(a, b, atol=1e-3, rtol=RTOL)", {"atol": "1e-3", "rtol": "0.01"}, [], None),
+        ("assert_close(a, b, **LIMITS)", {"atol": "0.001", "rtol": "1e-2"}, [], None),
+        ("assert_close(a, b, atol=RTOL / 10, rtol=1e-2)", {"rtol": "1e-2"}, ["0.01"], None),
+        ("assert_close(a, b)", {}, [], {"atol": "atol", "rtol": "rtol"}),
+        ("assert allclose(a, b, 1e-2)", {"rtol": "1e-2"}, [], {"atol": "atol"}),
+        ("helper(a, b, 1.0e-3)", {"atol": "1.0e-3", "rtol": "0.01"}, [], None),
+    ],
+)
+def test_the_numbers_of_a_comparator(tmp_path, call, numbers, leans_on, to_add):
+    found = []
+
+    def finding(returns):
+        def find(origins, test, *_):
+            found.append(numbers_at(Locator(origins).find(test, returns), Tolerance(1e-3, 1e-2), None))
+            return True
+
+        return find
+
+    source = f"""
+        RTOL, LIMITS = 0.01, dict(atol=0.001, rtol=1e-2)
+        def helper(x, y, tol):
+            assert_close(x, y, atol=tol, rtol=RTOL)
+        def test():
+            {call}
+    """
+    run(tmp_path, source, assert_close=finding(None), allclose=finding("allclose"))
+    (one,) = found
+    assert {component: span.text for component, span in one.numbers.items()} == numbers
+    assert ([span.text for span in one.leans_on], one.opening and one.opening.keywords) == (leans_on, to_add)

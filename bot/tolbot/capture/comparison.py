@@ -1,9 +1,12 @@
 """One call of a comparator, in the same terms for all of them."""
 
+import ast
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+from tolbot.capture.sites.arguments import Parameters
+from tolbot.capture.sites.locate import Claim
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
@@ -14,10 +17,11 @@ from tolbot.tensors.ratio import Ratio
 class WrittenBound(NamedTuple):
     """What the source says of a bound written by hand. Its comparison holds the error against zero."""
 
-    # The limit or its factor, in words and as a place, and the number that gives it its value.
+    # The limit or its factor, in words and as a place, then as an expression with its value. Zero is unknown.
     words: str
     limit: SourceSpan
-    number: SourceSpan | None
+    expression: ast.expr
+    value: float
     # The two sides of the difference that it bounds.
     subtracted: tuple[str, str] | None
 
@@ -47,6 +51,9 @@ class Comparison:
     sides: tuple[str, str] | None = None
     swapped: bool = False
     bound: WrittenBound | None = None
+    claim: Claim | None = None
+    # Where a project's own comparator takes its tolerance.
+    parameters: Parameters | None = None
 
     @property
     def dtype(self) -> str | None:

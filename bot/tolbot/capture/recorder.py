@@ -9,6 +9,8 @@ import torch
 from msgspec.structs import replace
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.sites.arguments import numbers_at
+from tolbot.capture.sites.literals import follow
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
@@ -53,7 +55,12 @@ class Recorder:
         )
         if bound := comparison.bound:
             check.bound, check.limit = bound.words, bound.limit
-            check.numbers = {criterion_of(check).component: bound.number} if bound.number else {}
+            number, leans_on = follow(bound.expression, bound.value, outcome.site.calls, outcome.site.origins)
+            check.numbers, check.leans_on = {criterion_of(check).component: number} if number else {}, list(leans_on)
+        elif outcome.governed:
+            check.numbers, check.leans_on, check.opening = numbers_at(
+                outcome.site, comparison.code, comparison.parameters
+            )
         if not comparison.mismatch and (self._hash_all or not (comparison.bitwise and check.passed)):
             with unobserved():
                 self._measure(check, comparison)

@@ -99,7 +99,7 @@ class Watcher:
         test, self.locator.blocked_by = self.test, None
         self._thread.busy = True
         try:
-            site = self.locator.find(test.code, comparison.returns) if test else None
+            site = self.locator.find(test.code, comparison.returns, comparison.claim) if test else None
             if test is None or site is None:
                 passed = decide(comparison.code)
                 self.failed_in_library = None if passed else self.locator.blocked_by

@@ -64,6 +64,8 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     needed_multiplier: Figure | None = None
     cosine: float | None = None
     picture: Picture | None = None
+    # For a bound whose error is not in the operands' own unit: a name from `numerics/scales.py`.
+    scale: str | None = None
 
     def needed_atol(self, rtol: float) -> tuple[float, float]:
         """Bounds on the least atol that passes with `rtol`. They are equal where that rtol was measured.

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
+from tolbot.numerics.scales import scale_of
 
 
 class Need(NamedTuple):
@@ -78,8 +79,9 @@ class Bound(Elementwise):
         return Need(margin * stats.max_abs)
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
-        """The figures are those of the error alone, and don't show the values behind it."""
-        return Cost(math.inf, zeros_pass=False)
+        """The figures are those of the error alone, so only its scale can relate it to the values behind it."""
+        share = share_allowed(stats, tolerance)
+        return Cost(math.inf, zeros_pass=False) if share is None else Cost(share, share >= 1)
 
 
 class RatioRule:
@@ -109,6 +111,19 @@ class RatioRule:
 
 
 ELEMENTWISE, BOUND, RATIO_RULE = Elementwise(), Bound(), RatioRule()
+
+
+def share_allowed(stats: Stats, tolerance: Tolerance) -> float | None:
+    """The error that a bound allows, as a share of the reference's size, where its scale tells."""
+    scale = scale_of(stats)
+    if scale is None or scale.relative is None:
+        return None
+    return scale.relative(criterion_of(tolerance).allowed(stats, tolerance, 0))
+
+
+def cost_of(stats: Stats, tolerance: Tolerance) -> Cost:
+    """For callers that hold figures and no check."""
+    return (BOUND if stats.scale else criterion_of(tolerance)).cost(stats, tolerance)
 
 
 def criterion_of(subject: Check | Tolerance) -> Criterion:

@@ -18,10 +18,12 @@ from _pytest.assertion import rewrite
 from tolbot.capture.comparison import Comparison, WrittenBound
 from tolbot.capture.hooks.deciding import is_numeric, is_watching, observe_assertion
 from tolbot.capture.sites.check_names import text_of
-from tolbot.capture.sites.inequalities import Inequality, bound_at, ordered_sides, subtracted
-from tolbot.capture.sites.literals import find_number, span_of
+from tolbot.capture.sites.expressions import subtracted
+from tolbot.capture.sites.inequalities import Inequality, bound_at
+from tolbot.capture.sites.literals import span_of
+from tolbot.capture.sites.locate import Claim
 from tolbot.capture.sites.origins import Origins
-from tolbot.capture.sites.syntax import node_at
+from tolbot.capture.sites.syntax import node_at, ordered_sides
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.formats import FORMATS
@@ -126,7 +128,8 @@ def _comparison(watcher: Watcher, frame: FrameType, small: Any, large: Any) -> C
     origins = watcher.locator.origins
     text, written = _written(bound, node, kind, origins, frame.f_code.co_filename)
     comparison.sides = text, "0"
-    comparison.bound = written._replace(number=find_number(node, value, frame, origins) if value else None)
+    comparison.bound = written._replace(value=value or 0.0)
+    comparison.claim = Claim(bound.node, bound.figure, bound.negated)
     return comparison
 
 
@@ -148,15 +151,18 @@ def _number(value: Any) -> float:
 @lru_cache(maxsize=4096)
 def _bound_at(code: CodeType, instruction: int, filename: str) -> Inequality | None:
     """`filename` is part of the key because equal code objects may come from different files."""
-    return bound_at(node_at(code, instruction))
+    bound = bound_at(node_at(code, instruction), {})
+    return bound if bound and not (bound.flipped or bound.tally) else None
 
 
 @lru_cache(maxsize=4096)
 def _written(bound: Inequality, node: ast.expr, kind: str, origins: Origins, filename: str) -> tuple[str, WrittenBound]:
     """The error's text, and all else that doesn't depend on the call. `node` is what a person would edit."""
-    span, operands = span_of(node, filename, origins), subtracted(bound.error)
+    span, operands = span_of(node, filename, origins), subtracted(bound.figure)
     sides = operands and (text_of(operands[0]), text_of(operands[1]))
-    return text_of(bound.error), WrittenBound(f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span, None, sides)
+    return text_of(bound.figure), WrittenBound(
+        f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span, node, 0.0, sides
+    )
 
 
 def _value(node: ast.expr | None, frame: FrameType) -> float | None:

@@ -20,6 +20,7 @@ from tolbot.tensors.conversion import dtype_name
 from tolbot.tensors.internals.late import reroute, when_imported
 from tolbot.tensors.internals.patching import Function
 
+_KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 _PARAMETERS = {
     "atol": re.compile(r"atol|abs_?(tol|tolerance|err)|tol|tolerance|eps|epsilon"),
     "rtol": re.compile(r"rtol|rel_?(tol|tolerance|err)"),
@@ -82,6 +83,11 @@ class _Own:
             for name in reversed(self._signature.parameters)
             if pattern.fullmatch(name)
         }
+        positions = [name for name in self._operands if self._signature.parameters[name].kind is not _KEYWORD_ONLY]
+        self._parameters = tuple(
+            (component, name, positions.index(name) if name in positions else None)
+            for component, name in self._limits.items()
+        )
 
     def hook(self) -> Function:
         def comparator(*args: Any, **kwargs: Any) -> Any:
@@ -100,6 +106,7 @@ class _Own:
             code = Tolerance(**{component: float(limit) for component, limit in limits.items() if known})
             comparison = Comparison(self._original.__name__, actual, expected, code, self._returns, governed=known)
             comparison.equal_nan = call.arguments.get("equal_nan") is not False
+            comparison.parameters = self._parameters
             return (self._with_tolerance if known else self._without_tolerance)(comparison, call)
 
         return comparator

@@ -5,7 +5,6 @@ import re
 from copy import deepcopy
 from types import CodeType
 
-from tolbot.capture.sites.inequalities import ordered_sides
 from tolbot.capture.sites.syntax import callee, enclosing_function
 
 MAX_OPERAND = 120
@@ -25,7 +24,7 @@ def call_name(call: ast.Call, called: CodeType | None) -> str:
     name = callee(call) or ast.unparse(call.func)
     keywords = [k for k in call.keywords if k.arg and not _NOT_AN_OPERAND.search(k.arg)]
     if called is None:
-        operands = [*_receiver(call), *call.args, *(keyword.value for keyword in keywords)]
+        operands = [*receiver(call), *call.args, *(keyword.value for keyword in keywords)]
         return f"{name}({', '.join(map(text_of, operands[: 2 + _takes_a_test_case(call)]))})"
     parameters = parameters_filled(call, called) + [""] * len(call.args)
     positional = [
@@ -49,10 +48,10 @@ def parameters_filled(call: ast.Call, called: CodeType) -> list[str]:
     return [name for name in called.co_varnames[: called.co_argcount] if not (bound and name in ("self", "cls"))]
 
 
-def as_call(node: ast.AST | None) -> ast.AST | None:
-    """`x == approx(y, rel=r)` reads as `approx(x, y)`, and `err < tol` or `assertLess(err, tol)` as `bound(err)`."""
-    if node and (sides := ordered_sides(node)):
-        return ast.copy_location(ast.Call(ast.Name("bound"), [sides[0]], []), node)
+def as_call(node: ast.AST | None, figure: ast.expr | None) -> ast.AST | None:
+    """`x == approx(y, rel=r)` reads as `approx(x, y)`, and an inequality that bounds `figure` as `bound(figure)`."""
+    if node and figure:
+        return ast.copy_location(ast.Call(ast.Name("bound"), [figure], []), node)
     if not isinstance(node, ast.Compare):
         return node
     operands = sorted((node.left, node.comparators[0]), key=lambda side: callee(side) == "approx")
@@ -66,7 +65,7 @@ class _Unwrapping(ast.NodeTransformer):
 
 
 def operand_texts(call: ast.Call) -> tuple[str, str] | None:
-    operands = [*_receiver(call), *call.args, *(keyword.value for keyword in call.keywords)]
+    operands = [*receiver(call), *call.args, *(keyword.value for keyword in call.keywords)]
     operands = operands[_takes_a_test_case(call) :]
     return (text_of(operands[0]), text_of(operands[1])) if len(operands) > 1 else None
 
@@ -88,7 +87,7 @@ def _takes_a_test_case(call: ast.Call) -> bool:
     return len(call.args) > 2 and ast.unparse(call.args[0]) in ("self", "cls", "None")
 
 
-def _receiver(call: ast.Call) -> list[ast.expr]:
+def receiver(call: ast.Call) -> list[ast.expr]:
     """The tensor in `tensor.allclose(other)`."""
     match call.func:
         case ast.Attribute(owner, "allclose" | "isclose" | "equal") if not _MODULES.fullmatch(ast.unparse(owner)):

@@ -1,90 +1,118 @@
-"""Reads from the source whether an inequality bounds a numerical error, and which number a person would edit."""
+"""Reads from the source whether an inequality bounds a numerical error, and what a person would edit."""
 
 import ast
-import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from tolbot.capture.sites.syntax import callee, enclosing_function
+from tolbot.capture.sites.expressions import is_error, is_plain, parts, words_of
+from tolbot.capture.sites.roles import Role, role_of
+from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, ordered_sides, parent
+from tolbot.capture.sites.tallies import tally_of
+from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
+from tolbot.numerics.scales import ANGLE, Scale
 
-_MAGNITUDE = re.compile(r"f?abs|absolute|(vector_|matrix_)?norm|dist|square|pow|(mse|l1)_loss")
-_NAMED_LIKE_AN_ERROR = re.compile(
-    r"(?<![a-z])(err|errs|errors?|diffs?|differences?|deltas?|residuals?|r?mse|mae|deviations?|discrepancy|ulps?)(?![a-z])"
-)
-_NOT_NUMERICAL = re.compile(
-    r"(?<![a-z])(time|clock|perf_counter|monotonic|elapsed|duration|seconds|latency|memory|bytes)(?![a-z])"
-)
-_INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?")
-_DEPTH = 3
+_COMPARATORS = ("allclose", "isclose", "equal")
 
 
 class Inequality(NamedTuple):
-    """`error <= limit`. A limit that is itself measured is read as `factor * measured + offset`."""
+    """`figure <= limit`, or `>=` for a floor. A measured limit is read as `factor * measured + offset`."""
 
-    error: ast.expr
+    node: ast.AST
+    figure: ast.expr
     limit: ast.expr
+    # The figure is the larger side as written.
+    flipped: bool
+    # The expression is true where the bound is broken, as in `if err > tol: raise`.
+    negated: bool
+    scale: Scale | None = None
     measured: bool = False
     factor: ast.expr | None = None
     offset: ast.expr | None = None
+    # It bounds how many comparisons were close.
+    tally: bool = False
+
+    @property
+    def is_floor(self) -> bool:
+        return self.flipped != self.negated
 
 
-def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
-    """The side of an inequality that should be the smaller, then the other."""
-    match node:
-        case ast.Compare(left, [ast.Lt() | ast.LtE()], [right]):
-            return left, right
-        case ast.Compare(left, [ast.Gt() | ast.GtE()], [right]):
-            return right, left
-        case ast.Call(args=[first, second, *_]) if found := _INEQUALITY.fullmatch(callee(node)):
-            return (first, second) if found[1] == "Less" else (second, first)
+def bound_at(node: ast.AST | None, scope: Scope) -> Inequality | None:
+    """None for inequalities of other kinds: a count, a duration, a falling loss, or a difference that must be large."""
+    sides = ordered_sides(node)
+    if node is None or sides is None:
+        return None
+    if tallied := _tally_at(node):
+        return tallied
+    for flipped in (False, True):
+        figure, limit = sides[::-1] if flipped else sides
+        scale = scale_at(figure, scope)
+        is_floor = bool(scale and scale.to_floor)
+        negated = flipped != is_floor
+        if (is_floor or scale is ANGLE or is_error(figure)) and _claims(node, negated):
+            return _with_limit(Inequality(node, figure, limit, flipped, negated, scale), scope)
     return None
 
 
-def bound_at(node: ast.AST | None) -> Inequality | None:
-    """None for inequalities of other kinds: a count, a duration, a falling loss, or a difference that must be large."""
+def is_worth_watching(node: ast.AST) -> bool:
+    """Whether it may prove to be a bound, or an early way out of one, when it runs."""
     sides = ordered_sides(node)
-    if sides is None or not is_error(sides[0]):
+    if sides is None or not (_claims(node, False) or _claims(node, True) or _returns_early(node)):
+        return False
+    return any(is_error(side) or may_be_a_floor(words_of(side)) for side in sides) or _tally_at(node) is not None
+
+
+def skipped_by(node: ast.AST | None) -> ast.Compare | None:
+    """For `if err < tiny: return`: the one bound between variables or numbers that the function then doesn't reach."""
+    sides = ordered_sides(node)
+    if not isinstance(node, ast.Compare) or not sides or not _returns_early(node) or not is_error(sides[0]):
         return None
-    limit, offset = sides[1], None
-    if _is_plain(limit) and not _scales_an_error(limit):
-        return Inequality(*sides)
+    later = [
+        other
+        for other in nodes_in(enclosing_function(node))
+        if isinstance(other, ast.Compare) and other.lineno > node.lineno and is_worth_watching(other)
+    ]
+    known = len(later) == 1 and all(isinstance(s, ast.Name | ast.Constant) for s in ordered_sides(later[0]) or ())
+    return later[0] if known else None
+
+
+def _returns_early(node: ast.AST) -> bool:
+    match parent(node):
+        case ast.If(test, [*_, ast.Return(None | ast.Constant(True | None))]):
+            return test is node
+    return False
+
+
+def _claims(node: ast.AST, negated: bool) -> bool:
+    if isinstance(node, ast.Call):
+        return not negated
+    return role_of(node, not negated) in (Role.ASSERTED, Role.RETURNED) or tally_of(node, not negated) is not None
+
+
+def _tally_at(node: ast.AST) -> Inequality | None:
+    """The inequality, if some comparison in its function is counted towards it."""
+    for other in nodes_in(enclosing_function(node)):
+        compares = callee(other) in _COMPARATORS
+        if other is node or not (compares or (isinstance(other, ast.Compare) and ordered_sides(other))):
+            continue
+        for close in (True,) if compares else (True, False):
+            tally, own = tally_of(other, close), ordered_sides(other)
+            if tally and tally.inequality is node and (not own or is_error(own[not close])):
+                small, large = ordered_sides(node) or (tally.count, tally.count)
+                flipped = tally.count is large
+                return Inequality(node, tally.count, small if flipped else large, flipped, tally.negated, tally=True)
+    return None
+
+
+def _with_limit(bound: Inequality, scope: Scope) -> Inequality:
+    limit, offset = bound.limit, None
+    if bound.is_floor:
+        calls = (part for part in parts(limit) if isinstance(part, ast.Call))
+        return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls))
+    if is_plain(limit) and not _scales_an_error(limit):
+        return bound
     if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Add):
         offset, limit = _split(limit)
     factor = _split(limit)[0] if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Mult) else None
-    return Inequality(*sides, measured=True, factor=factor, offset=offset)
-
-
-def is_error(node: ast.expr) -> bool:
-    parts = list(_parts(node, _DEPTH))
-    words = " ".join(_word(part) for part in parts).lower()
-    own = ast.unparse(node).lower()
-    is_a_loss = re.search(r"loss(?!\()", own) and " - " not in own and not _NAMED_LIKE_AN_ERROR.search(own)
-    if is_a_loss or _NOT_NUMERICAL.search(words):
-        return False
-    if isinstance(node, ast.Name | ast.Constant) and not any(isinstance(part, ast.Call | ast.Sub) for part in parts):
-        return isinstance(node, ast.Name) and bool(_NAMED_LIKE_AN_ERROR.search(node.id.lower())) and len(parts) <= 2
-    calls = (callee(part) for part in parts if isinstance(part, ast.Call))
-    squared = any(isinstance(p, ast.BinOp) and isinstance(p.op, ast.Pow) and _is_difference(p.left) for p in parts)
-    return squared or any(map(_MAGNITUDE.fullmatch, calls)) or bool(_NAMED_LIKE_AN_ERROR.search(words))
-
-
-def subtracted(error: ast.expr) -> tuple[ast.expr, ast.expr] | None:
-    """The two sides of the difference that the error measures, where the source shows it."""
-    found = next(filter(_is_difference, _parts(error, _DEPTH)), None)
-    return (found.left, found.right) if isinstance(found, ast.BinOp) else None
-
-
-def _is_difference(node: ast.AST) -> bool:
-    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
-
-
-def _is_plain(node: ast.expr) -> bool:
-    """Whether it is a setting, and not a figure that the test measures."""
-    parts = list(_parts(node, _DEPTH))
-    measures = (callee(part) for part in parts if isinstance(part, ast.Call))
-    return not any(_MAGNITUDE.fullmatch(name) or name in ("item", "std", "mean") for name in measures) and not any(
-        isinstance(part, ast.Call) and _NAMED_LIKE_AN_ERROR.search(callee(part).lower()) for part in parts
-    )
+    return bound._replace(measured=True, factor=factor, offset=offset)
 
 
 def _scales_an_error(limit: ast.expr) -> bool:
@@ -96,30 +124,6 @@ def _scales_an_error(limit: ast.expr) -> bool:
 def _split(node: ast.BinOp) -> tuple[ast.expr | None, ast.expr]:
     """The term that is a number or a variable set by hand, and the other."""
     for one, other in ((node.left, node.right), (node.right, node.left)):
-        if isinstance(one, ast.Constant | ast.Name) and _is_plain(one) and not is_error(one):
+        if isinstance(one, ast.Constant | ast.Name) and is_plain(one) and not is_error(one):
             return one, other
     return None, node
-
-
-def _parts(node: ast.AST, depth: int) -> Iterator[ast.AST]:
-    """Every node of an expression, and of what was last assigned to its variables, short of the compared values."""
-    yield node
-    if isinstance(node, ast.Name) and depth and (value := _assigned(node)):
-        yield from _parts(value, depth - 1)
-    for child in ast.iter_child_nodes(node):
-        yield from _parts(child, min(depth, 1) if _is_difference(node) else depth)
-
-
-def _assigned(name: ast.Name) -> ast.expr | None:
-    earlier = [
-        node
-        for node in ast.walk(enclosing_function(name))
-        if isinstance(node, ast.Assign)
-        and (node.end_lineno or 0, node.end_col_offset or 0) <= (name.lineno, name.col_offset)
-        and any(isinstance(target, ast.Name) and target.id == name.id for target in node.targets)
-    ]
-    return max(earlier, key=lambda node: (node.lineno, node.col_offset)).value if earlier else None
-
-
-def _word(node: ast.AST) -> str:
-    return getattr(node, "id", None) or getattr(node, "attr", "")

@@ -2,28 +2,42 @@
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
 from tolbot.capture.sites.origins import Origins
-from tolbot.capture.sites.syntax import callee, enclosing_function, node_at, parent
+from tolbot.capture.sites.syntax import callee, enclosing_function, node_at, nodes_in, parent
 from tolbot.model.spans import SourceSpan
 
-_MOST_CALLERS, _MOST_STEPS = 4, 8
+_MOST_STEPS = 8
 # The code and the running instruction of a frame, then of its callers in test code. Equal code may be of two files.
 Calls = tuple[tuple[CodeType, int, str], ...]
 
 
-def find_number(expression: ast.expr, value: float, frame: FrameType, origins: Origins) -> SourceSpan | None:
-    """The one literal of this value that the expression, running in `frame`, can come from."""
-    calls: list[tuple[CodeType, int, str]] = []
-    caller: FrameType | None = frame
-    while caller and len(calls) <= _MOST_CALLERS and (not calls or origins.is_test_file(caller.f_code.co_filename)):
-        calls.append((caller.f_code, caller.f_lasti, caller.f_code.co_filename))
-        caller = caller.f_back
-    return _find(expression, value, tuple(calls), origins)
+class Followed(NamedTuple):
+    # The one literal of the value that the expression can come from.
+    number: SourceSpan | None
+    # Where there is none: those that may go into it.
+    leans_on: tuple[SourceSpan, ...] = ()
+
+
+def calls_of(frames: Iterable[FrameType]) -> Calls:
+    return tuple((frame.f_code, frame.f_lasti, frame.f_code.co_filename) for frame in frames)
+
+
+@lru_cache(maxsize=4096)
+def follow(expression: ast.expr, value: float, calls: Calls, origins: Origins) -> Followed:
+    """For an expression that runs in the first of `calls`, and has this value there."""
+    sources = dict.fromkeys(_sources(expression, calls, _MOST_STEPS, unchanged=True))
+    found = [(node, file) for node, file, unchanged in sources if unchanged and node.value == value]
+    if len(found) == 1:
+        return Followed(span_of(*found[0], origins))
+    # A number in the expression itself is no other check's.
+    computed = [(n, file) for n, file, unchanged in sources if not unchanged and n not in ast.walk(expression)]
+    return Followed(None, tuple(span_of(*one, origins) for one in dict.fromkeys((*found, *computed))))
 
 
 def span_of(node: ast.expr, filename: str, origins: Origins) -> SourceSpan:
@@ -32,23 +46,23 @@ def span_of(node: ast.expr, filename: str, origins: Origins) -> SourceSpan:
     return SourceSpan(origins.relative(filename), start, end, on_one_line if start[0] == end[0] else ast.unparse(node))
 
 
-@lru_cache(maxsize=4096)
-def _find(expression: ast.expr, value: float, calls: Calls, origins: Origins) -> SourceSpan | None:
-    found = {(node, file) for node, file in _sources(expression, calls, _MOST_STEPS) if node.value == value}
-    return span_of(*found.pop(), origins) if len(found) == 1 else None
-
-
-def _sources(node: ast.AST, calls: Calls, steps: int) -> Iterator[tuple[ast.Constant, str]]:
-    """Only through what passes a number on unchanged: choices and containers, and no arithmetic."""
+def _sources(node: ast.AST, calls: Calls, steps: int, unchanged: bool) -> Iterator[tuple[ast.Constant, str, bool]]:
+    """Each literal, its file, and whether only choices and containers lie between, which pass it on `unchanged`."""
     match node:
         case ast.Constant(int() | float() as value) if not isinstance(value, bool):
-            yield node, calls[0][2]
+            yield node, calls[0][2], unchanged
         case ast.Name() if steps:
             for source, its_calls in _bindings(node, calls):
-                yield from _sources(source, its_calls, steps - 1)
+                yield from _sources(source, its_calls, steps - 1, unchanged)
+        case ast.BinOp(left, _, right):
+            for term in (left, right):
+                yield from _sources(term, calls, steps, False)
+        case ast.Call(ast.Name("max" | "min"), terms):
+            for term in terms:
+                yield from _sources(term, calls, steps, False)
         case _:
             for choice in _choices(node):
-                yield from _sources(choice, calls, steps)
+                yield from _sources(choice, calls, steps, unchanged)
 
 
 def _choices(node: ast.AST) -> list[ast.expr]:
@@ -69,7 +83,7 @@ def _choices(node: ast.AST) -> list[ast.expr]:
 def _bindings(name: ast.Name, calls: Calls) -> list[tuple[ast.expr, Calls]]:
     """What the variable may have been given: in its function, as an argument, or else in its module."""
     function = enclosing_function(name)
-    found = [(value, calls) for value in _assigned(name.id, list(ast.walk(function)))]
+    found = [(value, calls) for value in _assigned(name.id, nodes_in(function))]
     if isinstance(function, ast.FunctionDef) and name.id in (
         a.arg for a in ast.walk(function.args) if type(a) is ast.arg
     ):
@@ -77,10 +91,10 @@ def _bindings(name: ast.Name, calls: Calls) -> list[tuple[ast.expr, Calls]]:
     module = function
     while outer := parent(module):
         module = outer
-    return found or [(value, calls) for value in _assigned(name.id, list(ast.iter_child_nodes(module)))]
+    return found or [(value, calls) for value in _assigned(name.id, ast.iter_child_nodes(module))]
 
 
-def _assigned(name: str, nodes: list[ast.AST]) -> Iterator[ast.expr]:
+def _assigned(name: str, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
     for node in nodes:
         match node:
             case ast.Assign(targets, value) if any(_binds(target, name) for target in targets):

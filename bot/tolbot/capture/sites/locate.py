@@ -4,12 +4,16 @@ import ast
 import re
 import sys
 from dataclasses import dataclass
+from traceback import walk_stack
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from tolbot.capture.sites import check_names
-from tolbot.capture.sites.origins import Origin, Origins
+from tolbot.capture.sites.literals import Calls, calls_of
+from tolbot.capture.sites.origins import Origin, Origins, runs_examples
 from tolbot.capture.sites.roles import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
 from tolbot.capture.sites.syntax import callee, running_node
+from tolbot.capture.sites.tallies import tally_of
 
 _COMPREHENSION = re.compile(r"<(genexpr|listcomp|dictcomp|setcomp)>")
 
@@ -28,6 +32,20 @@ class Site:
     functions: tuple[CodeType, ...]
     # (frame, variable) for each `with variable:` around it. These may hold `pytest.raises` in some tests only.
     managers: tuple[tuple[int, str], ...]
+    # The comparator's call or the inequality, and the path to it.
+    node: ast.AST | None
+    calls: Calls
+    origins: Origins
+    # The inequality that asserts how many such comparisons are close, where no single one is asserted.
+    tally: ast.AST | None
+
+
+class Claim(NamedTuple):
+    """An inequality that a hook has already read."""
+
+    node: ast.AST
+    figure: ast.expr
+    negated: bool
 
 
 class Locator:
@@ -36,16 +54,34 @@ class Locator:
         # The file of the last library frame that kept a comparison from being a check.
         self.blocked_by: str | None = None
         self._sites: dict[tuple[object, ...], tuple[Site | None, list[CodeType]]] = {}
+        self._by_stack: dict[tuple[object, ...], tuple[Site, list[CodeType]]] = {}
 
-    def find(self, test: CodeType | None, returns: str | None) -> Site | None:
+    def find(self, test: CodeType | None, returns: str | None, claim: Claim | None = None) -> Site | None:
         """`returns` is the name of a comparator that returns its verdict; None for one that raises."""
+        stack: list[object] = [returns, id(test)]
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            stack += id(code), frame.f_lasti
+            if code is test:
+                break
+            frame = frame.f_back
+        if known := self._by_stack.get(tuple(stack)):
+            return known[0]
+        site = self._find(test, returns, claim)
+        if site and not site.managers:
+            self._by_stack[tuple(stack)] = site, [frame.f_code for frame, _ in walk_stack(sys._getframe(1))]
+        return site
+
+    def _find(self, test: CodeType | None, returns: str | None, claim: Claim | None) -> Site | None:
         frames = self._frames(test)
         if not frames:
             return None
-        key = (returns, *((id(frame.f_code), frame.f_lasti) for frame in frames))
+        places = [(id(frame.f_code), frame.f_lasti) for frame in frames]
+        key = (returns, claim or places[0], *places[1:])
         if key not in self._sites:
             # Holding the code objects keeps their ids from being reused.
-            self._sites[key] = self._site(frames, returns), [frame.f_code for frame in frames]
+            self._sites[key] = self._site(frames, returns, claim), [frame.f_code for frame in frames]
         site = self._sites[key][0]
         if site and any(_expects_failure(frames[index], name) for index, name in site.managers):
             return None
@@ -55,7 +91,7 @@ class Locator:
         """From the comparator's caller out to the test, or nothing unless all of them are test code."""
         stack: list[tuple[FrameType, Origin]] = []
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None:
+        while frame is not None and not runs_examples(frame):
             stack.append((frame, Origin.TEST if frame.f_code is test else self.origins.of(frame)))
             if frame.f_code is test:
                 break
@@ -68,11 +104,13 @@ class Locator:
                 return []
         return [frame for frame, origin in stack if origin is Origin.TEST]
 
-    def _site(self, frames: list[FrameType], returns: str | None) -> Site | None:
+    def _site(self, frames: list[FrameType], returns: str | None, claim: Claim | None) -> Site | None:
         nodes = [running_node(frame) for frame in frames]
+        if claim:
+            nodes[0] = claim.node
         if any(node and failure_is_caught(node) for node in nodes):
             return None
-        if returns:
+        if returns and not claim:
             nodes[0] = _call_to(returns, nodes[0], frames[0])
         # A comprehension's own frame already points into the source of the frame that runs it.
         steps = [
@@ -80,10 +118,12 @@ class Locator:
             for index, step in enumerate(zip(frames, nodes, strict=True))
             if not (index and _COMPREHENSION.fullmatch(frames[index - 1].f_code.co_name))
         ]
-        role = _role([node for _, node in steps]) if returns else Role.ASSERTED
-        if role is Role.OTHER:
+        role, tally = (Role.ASSERTED, None)
+        if returns:
+            role, tally = _role([node for _, node in steps], close=not (claim and claim.negated))
+        if role is Role.OTHER and not tally:
             return None
-        steps[0] = steps[0][0], check_names.as_call(steps[0][1])
+        steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
         outer, _ = steps[-1]
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
         return Site(
@@ -99,6 +139,10 @@ class Locator:
                 for manager in (context_managers(node) if node else ())
                 if isinstance(manager, ast.Name)
             ),
+            node=nodes[0],
+            calls=calls_of(frames),
+            origins=self.origins,
+            tally=tally,
         )
 
 
@@ -115,9 +159,8 @@ def _up_to_outermost_test_frame(
 
 def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST | None:
     """None unless the frame calls the comparator itself: TorchScript and C++ call it without a frame of their own."""
-    if comparator in ("==", "<"):
-        wanted = isinstance(node, ast.Compare) and (comparator == "<" or all(type(op) is ast.Eq for op in node.ops))
-        return node if wanted else None
+    if comparator == "==":
+        return node if isinstance(node, ast.Compare) and all(type(op) is ast.Eq for op in node.ops) else None
     if isinstance(node, ast.Assert):  # Older pytest gives all of a rewritten assertion one position.
         calls = [inner for inner in ast.walk(node.test) if callee(inner) == comparator]
         return calls[0] if calls and len({role_of(call) for call in calls}) == 1 else None
@@ -129,9 +172,15 @@ def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST
     return node if known else None
 
 
-def _role(nodes: list[ast.AST | None]) -> Role:
-    roles = (role_of(node) if node else Role.OTHER for node in nodes)
-    return next((role for role in roles if role is not Role.RETURNED), Role.DISCARDED)
+def _role(nodes: list[ast.AST | None], close: bool) -> tuple[Role, ast.AST | None]:
+    """With the inequality that counts it, if it has no role of its own."""
+    for node in nodes:
+        role = role_of(node, close) if node else Role.OTHER
+        if role is not Role.RETURNED:
+            tally = tally_of(node, close) if node and role is Role.OTHER else None
+            return role, tally.inequality if tally else None
+        close = True
+    return Role.DISCARDED, None
 
 
 def _name(steps: list[tuple[FrameType, ast.AST | None]]) -> str:

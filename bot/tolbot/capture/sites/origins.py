@@ -59,12 +59,22 @@ class Origins:
         code = frame.f_code
         if code.co_name in _OVERRIDES:
             return Origin.COMPARATOR
-        origin = self._declared.get((code.co_filename, code.co_firstlineno)) or self._known.get(code.co_filename)
-        if origin is None:
-            origin = self._known[code.co_filename] = self._classify(code.co_filename, frame.f_globals.get("__name__"))
+        origin = self._declared.get((code.co_filename, code.co_firstlineno))
+        origin = origin or self._of_file(code.co_filename, frame.f_globals.get("__name__"))
         if origin is Origin.TEST and code.co_name == "assertEqual" and _in_torch(frame):
             return Origin.COMPARATOR
         return origin
+
+    def is_helper(self, filename: str, module: str) -> bool:
+        """Whether a module is the project's test code. It is asked of every import, so most are refused by name."""
+        own = filename.rpartition("-packages")[2]
+        plausible = self._helpers or "test" in own or "helper" in own or "assert" in own
+        return bool(plausible) and not module.startswith("torch.") and self._of_file(filename, module) is Origin.TEST
+
+    def _of_file(self, filename: str, module: object) -> Origin:
+        if filename not in self._known:
+            self._known[filename] = self._classify(filename, module)
+        return self._known[filename]
 
     def relative(self, filename: str) -> str:
         """For reports: from the project's root, or from the installed package's name on."""
@@ -94,6 +104,11 @@ class Origins:
         if _TEST_MODULE.fullmatch(path.stem) or any(map(_TEST_FOLDER.fullmatch, folders)):
             return True
         return "." not in module and _HELPER_MODULE.fullmatch(path.stem) is not None
+
+
+def runs_examples(frame: FrameType) -> bool:
+    """Whether it is hypothesis, calling a test's body. Some of its wrappers pose as the test's own file."""
+    return str(frame.f_globals.get("__name__")).startswith(("hypothesis.", "hypothesis_temporary_module"))
 
 
 def _in_torch(frame: FrameType) -> bool:

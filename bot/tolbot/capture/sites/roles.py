@@ -4,7 +4,7 @@ import ast
 import re
 from enum import Enum, auto
 
-from tolbot.capture.sites.syntax import ancestors, callee, enclosing_function, parent
+from tolbot.capture.sites.syntax import ancestors, callee, later_uses, parent
 
 EXPECTS_FAILURE = re.compile(r"raises|suppress|expect\w*(fail|error|exception)", re.IGNORECASE)
 _CATCHES_ASSERTIONS = re.compile(r"\b(AssertionError|Exception|BaseException|failureException)\b")
@@ -29,9 +29,11 @@ def role_of(node: ast.AST, close: bool = True) -> Role:
             return role_of(outer, close == value)
         case ast.GeneratorExp(element) | ast.ListComp(element) if element is node:
             around = parent(outer)
-            joined = around is not None and callee(around) == ("all" if close else "any")
+            joined = around is not None and callee(around) == _joining(close)
             return role_of(around, close) if around and joined else Role.OTHER
-        case ast.Attribute(attr="all" | "item") if close and isinstance(call := parent(outer), ast.Call):
+        case ast.Attribute(attr=name) if name in ("item", _joining(close)) and isinstance(
+            call := parent(outer), ast.Call
+        ):
             return Role.OTHER if call.args or call.keywords else role_of(call, close)
         case ast.Call(args=[first, *_]) if first is node:
             return _role_as_argument(outer, close)
@@ -50,9 +52,13 @@ def role_of(node: ast.AST, close: bool = True) -> Role:
     return Role.OTHER
 
 
+def _joining(close: bool) -> str:
+    return "all" if close else "any"
+
+
 def _role_as_argument(call: ast.Call, close: bool) -> Role:
     name = callee(call)
-    if name == "bool" or (name == "all" and close and len(call.args) == 1 and not call.keywords):
+    if name == "bool" or (name == _joining(close) and len(call.args) == 1 and not call.keywords):
         return role_of(call, close)
     return Role.ASSERTED if name in (("assertTrue", "assert_") if close else ("assertFalse",)) else Role.OTHER
 
@@ -69,19 +75,7 @@ def _role_as_condition(branch: ast.If, close: bool) -> Role:
 
 
 def _role_as_variable(assignment: ast.stmt, name: str, close: bool) -> Role:
-    later = sorted(
-        (
-            node
-            for node in ast.walk(enclosing_function(assignment))
-            if isinstance(node, ast.Name) and node.id == name and node.lineno > (assignment.end_lineno or 0)
-        ),
-        key=lambda node: (node.lineno, isinstance(node.ctx, ast.Store)),
-    )
-    roles = set()
-    for use in later:
-        if isinstance(use.ctx, ast.Store):
-            break
-        roles.add(role_of(use, close))
+    roles = {role_of(use, close) for use in later_uses(assignment, name)}
     return next((role for role in (Role.ASSERTED, Role.RETURNED) if role in roles), Role.OTHER)
 
 

@@ -2,13 +2,17 @@
 
 import ast
 import linecache
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 
+_INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?")
+_LEAVES = (ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop)
 _parents: dict[ast.AST, ast.AST] = {}
 
 
@@ -36,6 +40,55 @@ def callee(call: ast.AST) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
+def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
+    """The side of an inequality that is the smaller where it is true, then the other."""
+    match node:
+        case ast.Compare(left, [ast.Lt() | ast.LtE()], [right]):
+            return left, right
+        case ast.Compare(left, [ast.Gt() | ast.GtE()], [right]):
+            return right, left
+        case ast.Call(args=[first, second, *_]) if found := _INEQUALITY.fullmatch(callee(node)):
+            return (first, second) if found[1] == "Less" else (second, first)
+    return None
+
+
+@lru_cache(maxsize=64)
+def nodes_in(function: ast.AST) -> tuple[ast.AST, ...]:
+    return tuple(ast.walk(function))
+
+
+def later_uses(statement: ast.stmt, name: str) -> Iterator[ast.Name]:
+    """Where the function reads a variable after this statement, until it is set again."""
+    nodes = nodes_in(enclosing_function(statement))
+    later = (n for n in nodes if isinstance(n, ast.Name) and n.id == name and n.lineno > (statement.end_lineno or 0))
+    for use in sorted(later, key=lambda node: (node.lineno, isinstance(node.ctx, ast.Store))):
+        if isinstance(use.ctx, ast.Store):
+            return
+        yield use
+
+
+def definition_of(code: CodeType) -> ast.FunctionDef | None:
+    nodes = _nodes_by_last_line(code.co_filename).get(-code.co_firstlineno, [])
+    return next((node for node in nodes if isinstance(node, ast.FunctionDef)), None)
+
+
+@contextmanager
+def with_parents(tree: ast.AST) -> Iterator[None]:
+    """For a tree that is about to be changed and compiled, and must not be kept."""
+    links = {child: node for node in ast.walk(tree) for child in _children(node)}
+    _parents.update(links)
+    try:
+        yield
+    finally:
+        nodes_in.cache_clear()
+        for child in links:
+            del _parents[child]
+
+
+def _children(node: ast.AST) -> Iterator[ast.AST]:
+    return (child for child in ast.iter_child_nodes(node) if not isinstance(child, _LEAVES))
+
+
 def running_node(frame: FrameType) -> ast.AST | None:
     return node_at(frame.f_code, frame.f_lasti)
 
@@ -54,6 +107,7 @@ def node_at(code: CodeType, instruction: int) -> ast.AST | None:
 
 @cache
 def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
+    """Functions stand under their first line, negated."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("".join(linecache.getlines(filename)))
@@ -61,9 +115,10 @@ def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
         return {}
     found: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
     for node in ast.walk(tree):
-        for child in ast.iter_child_nodes(node):
-            if not isinstance(child, ast.Constant | ast.expr_context):
-                _parents[child] = node
+        for child in _children(node):
+            _parents[child] = node
+        if isinstance(node, ast.FunctionDef):
+            found[-min(part.lineno for part in (node, *node.decorator_list))].append(node)
         if isinstance(node, ast.Call | ast.Compare | ast.Assert | ast.Raise):
             found[node.end_lineno or 0].append(node)
     return found

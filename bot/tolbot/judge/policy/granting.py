@@ -11,8 +11,10 @@ from tolbot.judge.policy.power import newly_blind
 from tolbot.judge.policy.suspects import Suspects
 from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.model.causes import Cause
+from tolbot.model.checks import Check
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.setting_values import Settings
+from tolbot.numerics.scales import scale_of
 from tolbot.numerics.sizing import size_on_the_run
 
 
@@ -39,7 +41,7 @@ def offer(one: JudgedCheck, settings: Settings) -> Offer:
     vetoes = own_vetoes(one, settings) if cause.is_rounding else tuple(map(Veto, reasons))
     if not cause.traits.offer:
         return Offer(None, vetoes)
-    if not check.governed and not check.bound:
+    if not check.governed and not _is_editable(check):
         return Offer(None, (*vetoes, Veto(Reason.OUT_OF_REACH)))
     proposed = diagnosis.proposed if diagnosis else size_on_the_run(check, one.tolerance)
     untried = cause.is_rounding and diagnosis is not None and not (diagnosis.confirmed or diagnosis.withheld)
@@ -48,6 +50,14 @@ def offer(one: JudgedCheck, settings: Settings) -> Offer:
     if check.bound:
         return Offer(EditSource(check, proposed), vetoes)
     return Offer(PutEntry(entry_for(one, proposed, _grounds(one, cause, vetoes))), vetoes)
+
+
+def _is_editable(check: Check) -> bool:
+    """Rounding is no ground to let more elements be wrong by any amount, and a measured floor has no factor."""
+    scale = scale_of(check.stats)
+    if scale and (scale.relative is None or (scale.to_floor and check.tolerance.multiplier is not None)):
+        return False
+    return check.bound is not None
 
 
 def _grounds(one: JudgedCheck, cause: Cause, vetoes: Sequence[Veto]) -> str:

@@ -13,7 +13,8 @@ from tolbot.model.migrations import without_edit
 from tolbot.model.reasons import Reason
 from tolbot.model.spans import Edit, SourceSpan
 from tolbot.model.stats import figure
-from tolbot.numerics.criteria import criterion_of
+from tolbot.numerics.criteria import cost_of, criterion_of
+from tolbot.numerics.scales import scale_of
 
 
 class Veto(NamedTuple):
@@ -42,7 +43,8 @@ class EditSource(NamedTuple):
 
     def text(self, tolerance: Tolerance) -> str:
         """As the source would spell this tolerance."""
-        return f"{tolerance.fields()[criterion_of(self.check).component]:g}"
+        value, scale = tolerance.fields()[criterion_of(self.check).component], scale_of(self.check.stats)
+        return scale.spell(value) if scale else f"{value:g}"
 
 
 Fix = PutEntry | EditSource
@@ -91,7 +93,7 @@ def from_a_log(finding: Finding, entry: Entry, in_force: Tolerance | None) -> No
 def price(finding: Finding, before: Tolerance, after: Tolerance) -> None:
     finding.growth = figure(after.growth_from(before))
     if stats := finding.stats:
-        old, new = (criterion_of(one).cost(stats, one).smallest_error_caught for one in (before, after))
+        old, new = (cost_of(stats, one).smallest_error_caught for one in (before, after))
         finding.cost = figure(old), figure(new)
 
 

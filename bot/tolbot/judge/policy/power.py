@@ -6,7 +6,8 @@ from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import Stats
-from tolbot.numerics.criteria import ELEMENTWISE, criterion_of
+from tolbot.numerics.criteria import BOUND, ELEMENTWISE, cost_of, criterion_of, share_allowed
+from tolbot.numerics.scales import ANGLE, COSINE, in_words, scale_of
 from tolbot.numerics.sizing import is_purely_relative
 
 # A tolerance above this share of the reference's RMS checks little, whatever made the error.
@@ -15,7 +16,9 @@ LARGEST_SHARE = 0.3
 
 def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
     stats, before, criterion = check.stats, diagnosis.against, criterion_of(check)
-    if stats is None or diagnosis.is_about_zero:
+    if stats and check.bound and (veto := _bound_lost_power(check, stats, diagnosis, proposed)):
+        return veto
+    if stats is None or stats.scale or diagnosis.is_about_zero:
         return None
     if diagnosis.faintest is not None and criterion is ELEMENTWISE:
         blind = criterion.allowed(stats, proposed, diagnosis.faintest) >= diagnosis.faintest
@@ -34,10 +37,26 @@ def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto 
     return None
 
 
+def _bound_lost_power(check: Check, stats: Stats, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
+    """By its scale, and by the measured errors, which need no unit: they may grow as far as the limit lets them."""
+    shares = [share_allowed(stats, proposed) or 0.0]
+    errors = (diagnosis.actual_error or 0.0) + (diagnosis.reference_error or 0.0)
+    proportional = criterion_of(check) is BOUND and scale_of(stats) not in (COSINE, ANGLE)
+    if proportional and stats.max_abs and diagnosis.reference_rms and not diagnosis.is_about_zero:
+        shares.append(proposed.atol / stats.max_abs * errors / diagnosis.reference_rms)
+    share, limit = max(shares), in_words(proposed, stats)
+    if share >= 1:
+        return _veto(Reason.ZEROS_PASS, f"with {limit}, an all-zero output would pass")
+    if share > LARGEST_SHARE:
+        why = f"{limit} allows {share:.2g} of the reference's RMS, so the check would catch little"
+        return _veto(Reason.TOO_WIDE, why)
+    return None
+
+
 def newly_blind(stats: Stats | None, before: Tolerance, after: Tolerance) -> bool:
     if stats is None:
         return False
-    old, new = (criterion_of(one).cost(stats, one).zeros_pass for one in (before, after))
+    old, new = (cost_of(stats, one).zeros_pass for one in (before, after))
     return new and not old
 
 
@@ -45,11 +64,16 @@ def too_wide(stats: Stats | None, before: Tolerance, after: Tolerance) -> str | 
     """Why a check that could catch something under `before` hardly can under `after`, if that is so."""
     if newly_blind(stats, before, after):
         return "An all-zero output would now pass."
-    if stats and (rms := stats.expected_rms):
-        old, new = (criterion_of(one).allowed(stats, one, rms) / rms for one in (before, after))
-        if old <= LARGEST_SHARE < new:
-            return f"That is {new:.2g} of the reference's RMS, so the check now catches little."
+    old, new = (_share(stats, one) if stats else 0.0 for one in (before, after))
+    if old <= LARGEST_SHARE < new:
+        return f"That is {new:.2g} of the reference's RMS, so the check now catches little."
     return None
+
+
+def _share(stats: Stats, tolerance: Tolerance) -> float:
+    if rms := stats.expected_rms:
+        return criterion_of(tolerance).allowed(stats, tolerance, rms) / rms
+    return share_allowed(stats, tolerance) or 0.0
 
 
 def _veto(reason: Reason, why: str) -> Veto:

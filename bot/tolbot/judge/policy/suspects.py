@@ -29,17 +29,21 @@ class Suspects:
     def _add(self, one: JudgedCheck, cause: Cause) -> None:
         if not cause.is_rounding:
             self._in_test[one.test.id].append((one, cause))
-            self._under_limit.setdefault(limit_of(one.check), (one, cause))
+            for limit in (limit_of(one.check), *one.check.numbers.values(), *one.check.leans_on):
+                self._under_limit.setdefault(limit, (one, cause))
 
     def cleared(self, offer: Offer, own: JudgedCheck) -> Offer:
         match offer.granted:
             case PutEntry(entry):
                 return self._entry(offer, entry, own)
-            case EditSource(check) if suspect := self._under_limit.get(limit_of(check)):
+            case EditSource(check) if suspect := self._sharing(check):
                 other, cause = suspect
                 where = f"{other.check.name} in {other.test.id}, where the cause is {cause}"
                 return offer.vetoed(Veto(Reason.SHARED_BOUND, f"The same number also bounds {where}."))
         return offer
+
+    def _sharing(self, check: Check) -> tuple[JudgedCheck, Cause] | None:
+        return next(filter(None, map(self._under_limit.get, (limit_of(check), *check.leans_on))), None)
 
     def _entry(self, offer: Offer, entry: Entry, own: JudgedCheck) -> Offer:
         """Two targets can share a scope, as two CPUs or two torch versions on one chip do."""
@@ -57,7 +61,7 @@ class Suspects:
 def limit_of(check: Check) -> object:
     """Equal for bounds that one edit would widen. A name whose number is unknown may be used anywhere in its file."""
     if check.limit is None or check.numbers:
-        return tuple(check.numbers.values())
+        return next(iter(check.numbers.values()), None)
     is_number = check.limit.text[:1] in "0123456789."
     return check.limit if is_number else (check.limit.file, check.limit.text), check.code
 

@@ -1,0 +1,106 @@
+"""Reads from the source which scale a figure is on: decibels, a cosine, a relative error."""
+
+import ast
+import re
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tolbot.capture.sites.expressions import is_difference, is_magnitude, is_plain, last_assigned, parts, subtracted
+from tolbot.capture.sites.syntax import callee, definition_of, nodes_in
+from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS, PERCENT, RELATIVE, Scale
+
+_NAMES = {
+    DECIBELS: re.compile(r"(?<![a-z])(sqnr|p?snr|sdr)s?(?![a-z])|signal_?(to_?)?noise"),
+    COSINE: re.compile(r"cosine(?!_?(dist|emb))|cos_?sim|similarity|corrcoef|pearson|(?<![a-z])pcc(?![a-z])"),
+    RELATIVE: re.compile(r"(?<![a-z])rel(ative)?_?(l2|err|diff|norm|rms)"),
+}
+_MOST_STEPS = 16
+Scope = Mapping[str, Any]
+
+
+def may_be_a_floor(words: str) -> bool:
+    """For words from the source, when no function can be looked up yet."""
+    return any(_NAMES[scale].search(words) for scale in (DECIBELS, COSINE)) or bool(re.search("log10|cos|dot", words))
+
+
+def scale_at(node: ast.AST, scope: Scope, steps: int = _MOST_STEPS) -> Scale | None:
+    """`scope` holds the running code's variables, so that a call can be followed into its function."""
+    if not steps:
+        return None
+    match node:
+        case ast.Name(name):
+            value = last_assigned(node)
+            return (scale_at(value, scope, steps - 1) if value else None) or _by_name(name)
+        case ast.Call():
+            return _of_call(node, scope, steps - 1)
+        case ast.BinOp():
+            return _of_arithmetic(node, scope, steps - 1)
+        case ast.Subscript(inner) | ast.UnaryOp(_, inner) | ast.ListComp(inner) | ast.GeneratorExp(inner):
+            return scale_at(inner, scope, steps - 1)
+        case ast.IfExp(_, first, second):
+            return scale_at(first, scope, steps - 1) or scale_at(second, scope, steps - 1)
+        case ast.Attribute(attr=name):
+            return _by_name(name)
+    return None
+
+
+def function_called(call: ast.Call, scope: Scope) -> FunctionType | None:
+    """Looks only where no code of the project's would run."""
+    first, *rest = ast.unparse(call.func).split(".")
+    found = scope.get(first)
+    for name in rest:
+        found = vars(found).get(name) if isinstance(found, ModuleType) else getattr(type(found), name, None)
+    return found if isinstance(found, FunctionType) else None
+
+
+def _by_name(name: str) -> Scale | None:
+    return next((scale for scale, pattern in _NAMES.items() if pattern.search(name.lower())), None)
+
+
+def _of_call(call: ast.Call, scope: Scope, steps: int) -> Scale | None:
+    function = function_called(call, scope)
+    if function and not function.__module__.startswith(("torch.", "numpy")):
+        definition = definition_of(function.__code__)
+        results = (n.value for n in (nodes_in(definition) if definition else ()) if isinstance(n, ast.Return))
+        scales = (scale_at(result, function.__globals__, steps) for result in results if result)
+        return next(filter(None, scales), None) or _by_name(callee(call))
+    if named := _by_name(callee(call)):
+        return named
+    operands = [call.func.value, *call.args] if isinstance(call.func, ast.Attribute) else call.args
+    scale = next(filter(None, (scale_at(operand, scope, steps) for operand in operands[:3])), None)
+    # The distance between two figures in decibels is no longer on their scale.
+    return None if is_magnitude(call) and scale is DECIBELS else scale
+
+
+def _of_arithmetic(node: ast.BinOp, scope: Scope, steps: int) -> Scale | None:
+    left, right = node.left, node.right
+    constant = next((side.value for side in (left, right) if isinstance(side, ast.Constant)), None)
+    if constant in (10, 20) or isinstance(left, ast.UnaryOp):
+        logarithm = any(callee(part) == "log10" for side in (left, right) for part in parts(side, 1))
+        if logarithm and isinstance(node.op, ast.Mult):
+            return DECIBELS
+    inner = scale_at(left, scope, steps) or scale_at(right, scope, steps)
+    match node.op:
+        case ast.Sub():
+            return ANGLE if constant == 1 and inner is COSINE else inner if inner is DECIBELS else None
+        case ast.Mult() if constant is not None:
+            return PERCENT if constant == 100 and inner is RELATIVE else None
+        case ast.Div():
+            return _of_quotient(left, right)
+    return inner if isinstance(node.op, ast.Pow | ast.Add) else None
+
+
+def _of_quotient(top: ast.expr, bottom: ast.expr) -> Scale | None:
+    sides = subtracted(top)
+    if sides is None:
+        products = (part for part in parts(bottom) if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mult))
+        of_norms = any(all(any(map(is_magnitude, parts(side))) for side in (p.left, p.right)) for p in products)
+        if of_norms:
+            return COSINE
+    of_a_side = sides and ast.unparse(bottom) in map(ast.unparse, sides)
+    by_another_error = any(map(is_difference, parts(bottom, 1)))
+    if not of_a_side and (is_plain(bottom) or by_another_error):
+        return None
+    in_percent = isinstance(top, ast.BinOp) and any(getattr(s, "value", None) == 100 for s in (top.left, top.right))
+    return PERCENT if in_percent else RELATIVE

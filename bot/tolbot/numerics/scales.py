@@ -1,0 +1,80 @@
+"""The units in which tests write bounds. A floor is held as an error, so that larger is looser for every check."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tolbot.model.entries import Tolerance
+from tolbot.model.stats import Stats
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    # What an error amounts to as a share of the reference's size. None where the scale doesn't tell.
+    relative: Callable[[float], float] | None = None
+    # For a floor: from the test's unit to an error, and back, no tighter.
+    to_error: Callable[[float], float] | None = None
+    to_floor: Callable[[float], float] | None = None
+    unit: str = ""
+
+    def spell(self, error: float) -> str:
+        """As the source would."""
+        return f"{self.to_floor(error):.15g}" if self.to_floor else f"{error:g}"
+
+
+def _complement(value: float) -> float:
+    return 0.0 if value > 1 else round(1 - value, 15)
+
+
+def _sine(error: float) -> float:
+    """Of the angle whose cosine is `1 - error`."""
+    return math.sqrt(error * (2 - error)) if error < 1 else 1.0
+
+
+def _amplitude(decibels: float) -> float:
+    return math.inf if decibels < -6000 else 10 ** (-decibels / 20)
+
+
+def _decibels(error: float) -> float:
+    return math.floor(round(-200 * math.log10(error), 6)) / 10 if error else math.inf
+
+
+def _reciprocal(value: float) -> float:
+    return math.inf if value <= 0 else 1 / value
+
+
+RELATIVE = Scale("relative", relative=float)
+PERCENT = Scale("percent", relative=lambda error: error / 100)
+# A ceiling on `1 - cosine`.
+ANGLE = Scale("angle", relative=_sine)
+# SQNR, or PSNR, whose relative error is at least this.
+DECIBELS = Scale("decibels", float, _amplitude, _decibels, " dB")
+COSINE = Scale("cosine", _sine, _complement, _complement)
+# Floors on how many elements or trials are close.
+SHARE = Scale("share", None, _complement, _complement)
+COUNT = Scale("count", None, _reciprocal, lambda error: round(_reciprocal(error), 9))
+_BY_NAME = {scale.name: scale for scale in (RELATIVE, PERCENT, ANGLE, DECIBELS, COSINE, SHARE, COUNT)}
+
+
+def scale_of(stats: Stats | None) -> Scale | None:
+    return _BY_NAME.get(stats.scale or "") if stats else None
+
+
+def floor_of(tolerance: Tolerance, stats: Stats | None) -> str | None:
+    """The tolerance in the test's own unit, if that is a floor."""
+    scale = scale_of(stats)
+    if scale is None or scale.to_floor is None or tolerance.multiplier is not None:
+        return None
+    return scale.spell(tolerance.atol) + scale.unit
+
+
+def in_words(tolerance: Tolerance, stats: Stats | None) -> str:
+    floor = floor_of(tolerance, stats)
+    return f"floor {floor}" if floor else str(tolerance)
+
+
+def measured(stats: Stats | None) -> str:
+    """A sentence on what a test with a floor measured, to follow another. Empty for any other check."""
+    value = stats and not stats.nonfinite and floor_of(Tolerance(float(f"{stats.max_abs:.3g}")), stats)
+    return f" The test measures {value}." if value else ""
