@@ -3,13 +3,16 @@
 import ast
 from dataclasses import dataclass
 from functools import cache
+from types import FrameType
 from typing import Any, NamedTuple
 
 from tolbot.capture.sites.arguments import Parameters
 from tolbot.capture.sites.locate import Claim
+from tolbot.capture.sites.measures import Measure
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
+from tolbot.numerics.scales import Scale
 from tolbot.tensors.conversion import dtype_name
 from tolbot.tensors.ratio import Ratio
 
@@ -17,13 +20,13 @@ from tolbot.tensors.ratio import Ratio
 class WrittenBound(NamedTuple):
     """What the source says of a bound written by hand. Its comparison holds the error against zero."""
 
-    # The limit or its factor, in words and as a place, then as an expression with its value. Zero is unknown.
+    # The limit or its factor, in words and as a place, then as an expression with its value. NaN is unknown.
     words: str
     limit: SourceSpan
     expression: ast.expr
     value: float
-    # The two sides of the difference that it bounds.
-    subtracted: tuple[str, str] | None
+    scale: Scale | None
+    measure: Measure | None
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Comparison:
     swapped: bool = False
     bound: WrittenBound | None = None
     claim: Claim | None = None
+    frame: FrameType | None = None
     # Where a project's own comparator takes its tolerance.
     parameters: Parameters | None = None
 

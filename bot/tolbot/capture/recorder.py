@@ -1,5 +1,6 @@
 """Turns the outcomes of one test's comparisons into the checks of a results file."""
 
+import ast
 import hashlib
 import math
 import sys
@@ -34,6 +35,8 @@ class Recorder:
         self._hash_all = hash_all
         self._pictures = pictures
         self._also = also
+        # Comparisons that are counted, under the inequality that will tell whether enough were close.
+        self._trials: dict[ast.AST, dict[CheckKey, Check]] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         comparison, (tolerance, entry, _) = outcome.comparison, outcome.resolution
@@ -64,8 +67,20 @@ class Recorder:
         if not comparison.mismatch and (self._hash_all or not (comparison.bitwise and check.passed)):
             with unobserved():
                 self._measure(check, comparison)
-        earlier = self.checks.get(check.key)
-        self.checks[check.key] = _merged(earlier, check) if earlier else check
+        if check.stats and bound and bound.scale:
+            check.stats.scale = bound.scale.name
+        if comparison.claim and comparison.claim.is_tally:
+            self._settle(comparison.claim.node, check)
+        _add(self._trials.setdefault(outcome.site.tally, {}) if outcome.site.tally else self.checks, check)
+
+    def _settle(self, tally: ast.AST, share: Check) -> None:
+        """Where too few are close, the failure is booked to those that aren't, since only they can be diagnosed."""
+        trials = self._trials.pop(tally, {}).values()
+        blamed = not share.passed and share.replaced is None and any(not trial.passed for trial in trials)
+        for trial in trials:
+            trial.passed = trial.passed or not blamed
+            _add(self.checks, trial)
+        share.passed |= blamed
 
     def _measure(self, check: Check, comparison: Comparison) -> None:
         operands = values_of(comparison)
@@ -88,6 +103,11 @@ class Recorder:
             # A bound's second operand is zero, which must not pass for a golden value.
             check.digests = digest(operands[0]), digest(operands[0 if comparison.bound else 1])
             self.trails[check.key] = _chained(self.trails.get(check.key), check.digests)
+
+
+def _add(checks: dict[CheckKey, Check], check: Check) -> None:
+    earlier = checks.get(check.key)
+    checks[check.key] = _merged(earlier, check) if earlier else check
 
 
 def values_of(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -143,7 +163,7 @@ def _chained(earlier: Digests | None, later: Digests) -> Digests:
 
 def _merged(earlier: Check, later: Check) -> Check:
     """A loop keeps the figures of its worst iteration, and the hashes of the first that failed."""
-    worst = replace(max(earlier, later, key=_badness), calls=earlier.calls + 1)
+    worst = replace(max(earlier, later, key=_badness), calls=earlier.calls + later.calls)
     if earlier.stats and later.stats and worst.stats:
         worst.stats = _with_maxima(worst.stats, earlier.stats, later.stats)
     if not earlier.passed:

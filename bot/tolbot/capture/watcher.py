@@ -109,7 +109,7 @@ class Watcher:
             outcome.passed = decide(outcome.resolution.tolerance)
             for listener in test.listeners:
                 listener(outcome)
-            return outcome.passed or (test.go_on and not site.discarded and not comparison.mismatch)
+            return outcome.passed or (test.go_on and not (site.discarded or site.tally or comparison.mismatch))
         finally:
             self._thread.busy = False
 

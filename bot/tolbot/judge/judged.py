@@ -14,6 +14,7 @@ from tolbot.model.reasons import Reason
 from tolbot.model.results import Results, TestResult
 from tolbot.model.tolerances import Tolerances
 from tolbot.numerics import criteria
+from tolbot.numerics.scales import measured
 
 
 class JudgedCheck(Struct, gc=False):
@@ -65,7 +66,7 @@ class JudgedCheck(Struct, gc=False):
             check=check.name,
             target=target,
             cause=cause,
-            message=message,
+            message=message + measured(self.tolerance, stats),
             file=check.file,
             line=check.line,
             dtype=check.dtype,

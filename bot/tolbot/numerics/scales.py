@@ -8,7 +8,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scale:
     name: str
     # What an error amounts to as a share of the reference's size. None where the scale doesn't tell.
@@ -54,7 +54,9 @@ COSINE = Scale("cosine", _sine, _complement, _complement)
 # Floors on how many elements or trials are close.
 SHARE = Scale("share", None, _complement, _complement)
 COUNT = Scale("count", None, _reciprocal, lambda error: round(_reciprocal(error), 9))
-_BY_NAME = {scale.name: scale for scale in (RELATIVE, PERCENT, ANGLE, DECIBELS, COSINE, SHARE, COUNT)}
+# A ceiling on how many are not.
+MISSES = Scale("misses")
+_BY_NAME = {scale.name: scale for scale in (RELATIVE, PERCENT, ANGLE, DECIBELS, COSINE, SHARE, COUNT, MISSES)}
 
 
 def scale_of(stats: Stats | None) -> Scale | None:
@@ -74,7 +76,11 @@ def in_words(tolerance: Tolerance, stats: Stats | None) -> str:
     return f"floor {floor}" if floor else str(tolerance)
 
 
-def measured(stats: Stats | None) -> str:
+def measured(tolerance: Tolerance, stats: Stats | None) -> str:
     """A sentence on what a test with a floor measured, to follow another. Empty for any other check."""
-    value = stats and not stats.nonfinite and floor_of(Tolerance(float(f"{stats.max_abs:.3g}")), stats)
-    return f" The test measures {value}." if value else ""
+    floor = floor_of(tolerance, stats)
+    if not floor or not stats or stats.nonfinite:
+        return ""
+    return (
+        f" The test measures {floor_of(Tolerance(float(f'{stats.max_abs:.3g}')), stats)}, against a floor of {floor}."
+    )

@@ -1,9 +1,24 @@
 """Hooks on the comparators, placed where importing one by name cannot miss them."""
 
 from contextlib import ExitStack
+from types import FunctionType
+from typing import Any
 
 from tolbot.capture import current
-from tolbot.capture.hooks import allclose, arrays, ascend, bounds, dynamo_same, equal, isclose, own, pairs, scalars
+from tolbot.capture.hooks import (
+    allclose,
+    arrays,
+    ascend,
+    bounds,
+    dynamo_same,
+    equal,
+    isclose,
+    modules,
+    own,
+    pairs,
+    rewriting,
+    scalars,
+)
 from tolbot.capture.watcher import Watcher
 from tolbot.tensors.internals.modes import unobserved
 
@@ -17,6 +32,13 @@ def install(watcher: Watcher, comparators: tuple[str, ...] = (), *, recording: b
         governed = (pairs, allclose, isclose, arrays, dynamo_same, ascend, scalars)
         for family in (*governed, bounds, equal) if recording else governed:
             family.install(watcher, stack)
+
+        def adopt(functions: list[FunctionType], variables: dict[str, Any], rewritten: bool) -> None:
+            if recording and not rewritten:
+                rewriting.recompile(stack, functions, variables)
+            own.discover(watcher, stack, functions)
+
+        modules.visit_test_code(stack, watcher.locator.origins, adopt)
         own.install(watcher, stack, comparators)
         stack.callback(setattr, current, "watcher", current.watcher)
         current.watcher = watcher

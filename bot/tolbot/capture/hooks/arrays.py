@@ -1,14 +1,18 @@
-"""numpy's `allclose`, and `assert_allclose` with its relatives in `numpy.testing`."""
+"""numpy's `allclose` and `isclose`, and `assert_allclose` with its relatives in `numpy.testing`."""
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from contextlib import ExitStack
 from typing import Any
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.hooks.deciding import is_watching
+from tolbot.capture.hooks.isclose import is_check
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.late import reroute
 from tolbot.tensors.internals.patching import Function, replace
 
 
@@ -18,8 +22,9 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     import numpy
 
     core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
-    # `allclose` looks `isclose` up in this module on each call. The public `numpy.isclose` stays as it is.
+    # `allclose` looks `isclose` up in this module on each call.
     replace(stack, importlib.import_module(f"{core}.numeric"), "isclose", lambda f: _wrap_isclose(watcher, f))
+    reroute(stack, inspect.unwrap(numpy.isclose), lambda f: _wrap_mask(watcher, f))
     testing = importlib.import_module("numpy.testing._private.utils")
     replace(stack, testing, "assert_array_compare", lambda f: _wrap_assertion(watcher, f))
 
@@ -38,6 +43,25 @@ def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
             return bool(original(a, b, equal_nan=equal_nan, **limits).all())
 
         return watcher.observe(comparison, decide)
+
+    return isclose
+
+
+def _wrap_mask(watcher: Watcher, original: Function) -> Function:
+    def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+        __tracebackhide__ = True
+        wanted = is_watching(watcher) and is_check(watcher)
+        comparison = _comparison("numpy.isclose", a, b, atol, rtol, equal_nan) if wanted else None
+        if comparison is None:
+            return original(a, b, rtol, atol, equal_nan)
+        comparison.returns, masks = "isclose", []
+
+        def decide(tolerance: Tolerance) -> bool:
+            limits = {"atol": atol, "rtol": rtol} if tolerance is comparison.code else tolerance.fields()
+            masks.append(original(a, b, equal_nan=equal_nan, **limits))
+            return bool(masks[0].all())
+
+        return (masks[0] | True) if watcher.observe(comparison, decide) else masks[0]
 
     return isclose
 

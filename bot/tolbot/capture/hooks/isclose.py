@@ -4,15 +4,14 @@ The hook stands at the autograd key, where PyTorch takes the operator apart, so 
 """
 
 import ast
-import sys
 import warnings
 from contextlib import ExitStack
-from types import FrameType
 
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.sites.syntax import parent, running_node
+from tolbot.capture.sites.roles import is_only_read
+from tolbot.capture.sites.syntax import parent
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
@@ -31,7 +30,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     ) -> torch.Tensor:
         __tracebackhide__ = True
         # Reading a verdict waits for the device, which a library's mask must not be made to do.
-        if not watcher.active or not _is_check(watcher, sys._getframe(1)) or actual.is_meta:
+        if not watcher.active or not is_check(watcher) or actual.is_meta:
             return call_kernel(key, actual, expected, rtol, atol, equal_nan)  # type: ignore[no-any-return]
         masks: list[torch.Tensor] = []
 
@@ -53,8 +52,8 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
                 library.impl("isclose", never_compiled(kernel), f"Autograd{backend}")
 
 
-def _is_check(watcher: Watcher, caller: FrameType) -> bool:
-    if watcher.test is None or watcher.locator.find(watcher.test.code, "isclose") is None:
+def is_check(watcher: Watcher) -> bool:
+    site = watcher.locator.find(watcher.test.code, "isclose") if watcher.test else None
+    if site is None or site.node is None:
         return False
-    node = running_node(caller)
-    return node is not None and not isinstance(parent(node), _KEPT)
+    return site.tally is not None or not isinstance(parent(site.node), _KEPT) or is_only_read(site.node)

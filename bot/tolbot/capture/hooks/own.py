@@ -1,4 +1,4 @@
-"""A project's own comparators, named under `comparators` in the settings."""
+"""A project's own comparators, found in test code or named under `comparators` in the settings."""
 
 import ast
 import inspect
@@ -6,13 +6,19 @@ import re
 import textwrap
 from contextlib import ExitStack
 from functools import partial
+from itertools import dropwhile
 from types import FunctionType, ModuleType
 from typing import Any
+from unittest import SkipTest
+
+import pytest
 
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.hooks.deciding import is_numeric, is_watching, shapes_differ, within
 from tolbot.capture.sites.check_names import is_method
+from tolbot.capture.sites.helpers import operands_of, tolerances_of
 from tolbot.capture.sites.origins import Origin
+from tolbot.capture.sites.syntax import node_at
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
@@ -21,10 +27,6 @@ from tolbot.tensors.internals.late import reroute, when_imported
 from tolbot.tensors.internals.patching import Function
 
 _KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
-_PARAMETERS = {
-    "atol": re.compile(r"atol|abs_?(tol|tolerance|err)|tol|tolerance|eps|epsilon"),
-    "rtol": re.compile(r"rtol|rel_?(tol|tolerance|err)"),
-}
 
 
 def install(watcher: Watcher, stack: ExitStack, names: tuple[str, ...]) -> None:
@@ -32,6 +34,17 @@ def install(watcher: Watcher, stack: ExitStack, names: tuple[str, ...]) -> None:
         module, _, path = name.partition(":") if ":" in name else name.rpartition(".")
         watcher.awaited.append(name)
         when_imported(stack, module, partial(_hook, watcher, stack, name, path))
+
+
+def discover(watcher: Watcher, stack: ExitStack, functions: list[FunctionType]) -> None:
+    for function in functions:
+        if not watcher.locator.origins.is_declared(function.__code__) and (operands := operands_of(function.__code__)):
+            _reroute(watcher, stack, function, operands)
+
+
+def _reroute(watcher: Watcher, stack: ExitStack, function: FunctionType, operands: tuple[str, str] | None) -> None:
+    watcher.locator.origins.declare(function.__code__, Origin.TEST)
+    reroute(stack, function, lambda original: _Own(watcher, original, operands).hook())
 
 
 def _hook(watcher: Watcher, stack: ExitStack, name: str, path: str, module: ModuleType) -> None:
@@ -47,8 +60,8 @@ def _hook(watcher: Watcher, stack: ExitStack, name: str, path: str, module: Modu
             f'{module.__name__}. Give "package.module:function" or "package.module:Class.method".'
         )
         return
-    watcher.locator.origins.declare(function.__code__, Origin.TEST)
-    reroute(stack, function, lambda original: _Own(watcher, original).hook())
+    if not watcher.locator.origins.is_declared(function.__code__):
+        _reroute(watcher, stack, function, None)
 
 
 def _operand_names(function: Function) -> list[str]:
@@ -70,20 +83,28 @@ def _returns_verdict(function: Function) -> bool:
     return any(not re.match(r"(True|None)$|[\w.]*assert", ast.unparse(value)) for value in values)
 
 
+def _is_a_verdict(error: BaseException, comparator: Function) -> bool:
+    """An assertion, or what the comparator's own module raises on purpose, unless that is to skip the test."""
+    if isinstance(error, AssertionError | pytest.fail.Exception):
+        return not isinstance(error, pytest.xfail.Exception)
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not last or last.tb_frame.f_globals is not comparator.__globals__ or isinstance(error, SkipTest | TypeError):
+        return False
+    return isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise)
+
+
 class _Own:
-    def __init__(self, watcher: Watcher, original: Function) -> None:
+    def __init__(self, watcher: Watcher, original: Function, operands: tuple[str, str] | None) -> None:
+        """`operands` are the parameters that it is known to compare."""
         self._watcher, self._original = watcher, original
         self._signature = inspect.signature(original)
-        self._operands = _operand_names(original)
+        names = _operand_names(original)
+        self._operands = operands or names
         self._returns = original.__name__ if _returns_verdict(original) else None
-        # The parameter that holds each component of the tolerance.
-        self._limits = {
-            component: name
-            for component, pattern in _PARAMETERS.items()
-            for name in reversed(self._signature.parameters)
-            if pattern.fullmatch(name)
-        }
-        positions = [name for name in self._operands if self._signature.parameters[name].kind is not _KEYWORD_ONLY]
+        self._limits = tolerances_of(original.__code__)
+        positions = [name for name in names if self._signature.parameters[name].kind is not _KEYWORD_ONLY]
         self._parameters = tuple(
             (component, name, positions.index(name) if name in positions else None)
             for component, name in self._limits.items()
@@ -98,7 +119,9 @@ class _Own:
             call.apply_defaults()
             values = [call.arguments[name] for name in self._operands]
             on_a_test_case = self._operands[0] in ("self", "cls") and not is_numeric(values[0])
-            actual, expected = [*values, None][on_a_test_case:][:2]
+            actual, expected = [*dropwhile(lambda value: isinstance(value, str), values[on_a_test_case:]), None, None][
+                :2
+            ]
             if not is_numeric(actual) or not is_numeric(expected):
                 return self._original(*args, **kwargs)
             limits = {component: call.arguments[name] for component, name in self._limits.items()}
@@ -143,7 +166,9 @@ class _Own:
         __tracebackhide__ = True
         try:
             ending = _Ending(self._original(*call.args, **call.kwargs), None)
-        except AssertionError as error:
+        except (Exception, pytest.fail.Exception) as error:
+            if not _is_a_verdict(error, self._original):
+                raise
             ending = _Ending(None, error)
         if not ending.passed:
             comparison.mismatch = shapes_differ(comparison)
@@ -153,7 +178,7 @@ class _Own:
 class _Ending:
     """How one call ended. Only a boolean is a verdict: some comparators return a count or a share."""
 
-    def __init__(self, value: Any, error: AssertionError | None) -> None:
+    def __init__(self, value: Any, error: BaseException | None) -> None:
         self._value, self._error = value, error
         refused = dtype_name(value) == "bool" and not getattr(value, "shape", ()) and not value
         self.passed = error is None and not refused

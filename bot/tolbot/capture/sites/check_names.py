@@ -16,6 +16,7 @@ _NOT_AN_OPERAND = re.compile(
     re.IGNORECASE,
 )
 _COMPARES = re.compile(r"assert|close", re.IGNORECASE)
+_LABEL = re.compile(r"(.*_)?(name|label|prefix|tag|key|title|desc|description|what|msg)")
 _MODULES = re.compile(r"(torch|th|np|numpy|ma)$")
 
 
@@ -25,7 +26,7 @@ def call_name(call: ast.Call, called: CodeType | None) -> str:
     keywords = [k for k in call.keywords if k.arg and not _NOT_AN_OPERAND.search(k.arg)]
     if called is None:
         operands = [*receiver(call), *call.args, *(keyword.value for keyword in keywords)]
-        return f"{name}({', '.join(map(text_of, operands[: 2 + _takes_a_test_case(call)]))})"
+        return f"{name}({', '.join(map(text_of, operands[: 2 + (_takes_a_test_case(call) or _takes_a_label(call))]))})"
     parameters = parameters_filled(call, called) + [""] * len(call.args)
     positional = [
         argument
@@ -64,9 +65,9 @@ class _Unwrapping(ast.NodeTransformer):
         return node.args[0] if callee(node) == "approx" and node.args else self.generic_visit(node)
 
 
-def operand_texts(call: ast.Call) -> tuple[str, str] | None:
+def operand_texts(call: ast.Call, *, labelled: bool = False) -> tuple[str, str] | None:
     operands = [*receiver(call), *call.args, *(keyword.value for keyword in call.keywords)]
-    operands = operands[_takes_a_test_case(call) :]
+    operands = operands[_takes_a_test_case(call) or (labelled and _takes_a_label(call)) :]
     return (text_of(operands[0]), text_of(operands[1])) if len(operands) > 1 else None
 
 
@@ -85,6 +86,16 @@ def text_of(node: ast.AST) -> str:
 def _takes_a_test_case(call: ast.Call) -> bool:
     """As in `compare(self, a, b)`, where the operands come second and third."""
     return len(call.args) > 2 and ast.unparse(call.args[0]) in ("self", "cls", "None")
+
+
+def _takes_a_label(call: ast.Call) -> bool:
+    """As in `compare("dx", a, b)`."""
+    match call.args:
+        case [ast.Constant(str()) | ast.JoinedStr(), _, _, *_]:
+            return True
+        case [ast.Name(name), _, _, *_]:
+            return _LABEL.fullmatch(name) is not None
+    return False
 
 
 def receiver(call: ast.Call) -> list[ast.expr]:

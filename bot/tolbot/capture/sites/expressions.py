@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in
+from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, parent
 
 _MAGNITUDE = re.compile(r"f?abs|absolute|(vector_|matrix_)?norm|dist|square|pow|(mse|l1)_loss")
 _NAMED_LIKE_AN_ERROR = re.compile(
@@ -27,6 +27,10 @@ def is_error(node: ast.expr) -> bool:
         return isinstance(node, ast.Name) and bool(_NAMED_LIKE_AN_ERROR.search(node.id.lower())) and len(found) <= 2
     squared = any(isinstance(p, ast.BinOp) and isinstance(p.op, ast.Pow) and is_difference(p.left) for p in found)
     return squared or any(map(is_magnitude, found)) or bool(_NAMED_LIKE_AN_ERROR.search(words))
+
+
+def is_named_like_an_error(name: str) -> bool:
+    return _NAMED_LIKE_AN_ERROR.search(name.lower()) is not None
 
 
 def is_magnitude(node: ast.AST) -> bool:
@@ -66,10 +70,6 @@ def may_join_several(error: ast.expr) -> bool:
     return False
 
 
-def variables(node: ast.expr) -> list[str]:
-    return list(dict.fromkeys(part.id for part in parts(node) if isinstance(part, ast.Name)))
-
-
 def words_of(node: ast.expr) -> str:
     return " ".join(getattr(part, "id", None) or getattr(part, "attr", "") for part in parts(node)).lower()
 
@@ -81,6 +81,18 @@ def parts(node: ast.AST, depth: int = _DEPTH) -> Iterator[ast.AST]:
         yield from parts(value, depth - 1)
     for child in ast.iter_child_nodes(node):
         yield from parts(child, min(depth, 1) if is_difference(node) else depth)
+
+
+def last_value(name: ast.Name) -> ast.expr | None:
+    """As `last_assigned`, and also through `a, b = x, y`."""
+    names = (node for node in nodes_in(enclosing_function(name)) if isinstance(node, ast.Name) and node.id == name.id)
+    stores = [node for node in names if isinstance(node.ctx, ast.Store) and node.lineno < name.lineno]
+    store = max(stores, key=lambda node: node.lineno, default=None)
+    targets = parent(store) if store else None
+    match parent(targets) if targets else None:
+        case ast.Assign([ast.Tuple(left)], ast.Tuple(right)) if store in left and len(left) == len(right):
+            return right[left.index(store)]
+    return last_assigned(name)
 
 
 def last_assigned(name: ast.Name) -> ast.expr | None:

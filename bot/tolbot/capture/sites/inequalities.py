@@ -1,6 +1,7 @@
 """Reads from the source whether an inequality bounds a numerical error, and what a person would edit."""
 
 import ast
+from functools import cache
 from typing import NamedTuple
 
 from tolbot.capture.sites.expressions import is_error, is_plain, parts, words_of
@@ -8,7 +9,7 @@ from tolbot.capture.sites.roles import Role, role_of
 from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, ordered_sides, parent
 from tolbot.capture.sites.tallies import tally_of
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
-from tolbot.numerics.scales import ANGLE, Scale
+from tolbot.numerics.scales import Scale
 
 _COMPARATORS = ("allclose", "isclose", "equal")
 
@@ -47,7 +48,7 @@ def bound_at(node: ast.AST | None, scope: Scope) -> Inequality | None:
         scale = scale_at(figure, scope)
         is_floor = bool(scale and scale.to_floor)
         negated = flipped != is_floor
-        if (is_floor or scale is ANGLE or is_error(figure)) and _claims(node, negated):
+        if (scale or is_error(figure)) and _claims(node, negated):
             return _with_limit(Inequality(node, figure, limit, flipped, negated, scale), scope)
     return None
 
@@ -57,9 +58,12 @@ def is_worth_watching(node: ast.AST) -> bool:
     sides = ordered_sides(node)
     if sides is None or not (_claims(node, False) or _claims(node, True) or _returns_early(node)):
         return False
-    return any(is_error(side) or may_be_a_floor(words_of(side)) for side in sides) or _tally_at(node) is not None
+    # What a function measures shows only when it can be looked up.
+    given = any(len(part.args) > 1 for side in sides for part in parts(side, 1) if isinstance(part, ast.Call))
+    return given or any(is_error(s) or may_be_a_floor(words_of(s)) for s in sides) or _tally_at(node) is not None
 
 
+@cache
 def skipped_by(node: ast.AST | None) -> ast.Compare | None:
     """For `if err < tiny: return`: the one bound between variables or numbers that the function then doesn't reach."""
     sides = ordered_sides(node)
@@ -95,10 +99,11 @@ def _tally_at(node: ast.AST) -> Inequality | None:
             continue
         for close in (True,) if compares else (True, False):
             tally, own = tally_of(other, close), ordered_sides(other)
-            if tally and tally.inequality is node and (not own or is_error(own[not close])):
-                small, large = ordered_sides(node) or (tally.count, tally.count)
-                flipped = tally.count is large
-                return Inequality(node, tally.count, small if flipped else large, flipped, tally.negated, tally=True)
+            counted = tally and tally.inequality is node and role_of(other, close) is Role.OTHER
+            if tally and counted and (not own or is_error(own[not close])):
+                small, large = ordered_sides(node) or (tally.side, tally.side)
+                flipped = tally.side is large
+                return Inequality(node, tally.side, small if flipped else large, flipped, tally.negated, tally=True)
     return None
 
 
@@ -106,7 +111,8 @@ def _with_limit(bound: Inequality, scope: Scope) -> Inequality:
     limit, offset = bound.limit, None
     if bound.is_floor:
         calls = (part for part in parts(limit) if isinstance(part, ast.Call))
-        return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls))
+        less = limit.right if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Sub) else None
+        return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls), offset=less)
     if is_plain(limit) and not _scales_an_error(limit):
         return bound
     if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Add):

@@ -4,12 +4,14 @@ import ast
 import re
 import sys
 from dataclasses import dataclass
+from itertools import takewhile
 from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from tolbot.capture.sites import check_names
 from tolbot.capture.sites.literals import Calls, calls_of
+from tolbot.capture.sites.measures import source_of
 from tolbot.capture.sites.origins import Origin, Origins, runs_examples
 from tolbot.capture.sites.roles import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
 from tolbot.capture.sites.syntax import callee, running_node
@@ -27,6 +29,8 @@ class Site:
     line: int
     # The operands as written, in the comparator's order.
     sides: tuple[str, str]
+    # The same, but for a bound the two values that its figure compares.
+    operands: tuple[str, str]
     discarded: bool
     # The test function and the helpers between it and the comparator.
     functions: tuple[CodeType, ...]
@@ -45,7 +49,12 @@ class Claim(NamedTuple):
 
     node: ast.AST
     figure: ast.expr
+    # As in `Inequality`.
+    flipped: bool
     negated: bool
+    # The two values that the figure compares, where the source shows them.
+    operands: tuple[ast.expr, ast.expr] | None
+    is_tally: bool
 
 
 class Locator:
@@ -78,7 +87,7 @@ class Locator:
         if not frames:
             return None
         places = [(id(frame.f_code), frame.f_lasti) for frame in frames]
-        key = (returns, claim or places[0], *places[1:])
+        key = (returns, claim.node if claim else places[0], *places[1:])
         if key not in self._sites:
             # Holding the code objects keeps their ids from being reused.
             self._sites[key] = self._site(frames, returns, claim), [frame.f_code for frame in frames]
@@ -126,11 +135,15 @@ class Locator:
         steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
         outer, _ = steps[-1]
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
+        helpers = [frame for frame, node in steps if isinstance(node, ast.Call)]
+        sides = _sides(check_names.operand_texts(calls[0], labelled=True) if calls else None, calls, helpers)
+        compared = claim and claim.operands and tuple(check_names.text_of(source_of(o)) for o in claim.operands)
         return Site(
             name=_name(steps),
             file=self.origins.relative(outer.f_code.co_filename),
             line=getattr(steps[-1][1], "lineno", None) or outer.f_lineno or 0,
-            sides=_sides(calls, [frame for frame, node in steps if isinstance(node, ast.Call)]),
+            sides=sides,
+            operands=_sides(compared, calls, helpers) if compared else sides,
             discarded=role is Role.DISCARDED,
             functions=tuple(frame.f_code for frame in frames),
             managers=tuple(
@@ -192,12 +205,13 @@ def _name(steps: list[tuple[FrameType, ast.AST | None]]) -> str:
     return " > ".join(reversed(parts)) or f"comparison in {steps[0][0].f_code.co_name}"
 
 
-def _sides(calls: list[ast.Call], frames: list[FrameType]) -> tuple[str, str]:
+def _sides(texts: tuple[str, ...] | None, calls: list[ast.Call], frames: list[FrameType]) -> tuple[str, str]:
     """Follows each operand out through the helpers that received it as a parameter."""
-    sides = list((calls and check_names.operand_texts(calls[0])) or ("the first operand", "the second operand"))
+    sides = list(texts or ("the first operand", "the second operand"))
     for helper, call in zip(frames, calls[1:], strict=False):
         parameters = check_names.parameters_filled(call, helper.f_code)
-        given = dict(zip(parameters, call.args, strict=False)) | {k.arg or "": k.value for k in call.keywords}
+        positional = takewhile(lambda argument: not isinstance(argument, ast.Starred), call.args)
+        given = dict(zip(parameters, positional, strict=False)) | {k.arg or "": k.value for k in call.keywords}
         sides = [check_names.text_of(given[side]) if side in given else side for side in sides]
     return sides[0], sides[1]
 

@@ -47,6 +47,9 @@ class Origins:
             if isinstance(constant, CodeType):
                 self.declare(constant, origin)
 
+    def is_declared(self, code: CodeType) -> bool:
+        return (code.co_filename, code.co_firstlineno) in self._declared
+
     def is_test_file(self, filename: str) -> bool:
         return self._known.get(filename) is Origin.TEST or filename in self._test_files
 

@@ -21,12 +21,16 @@ def role_of(node: ast.AST, close: bool = True) -> Role:
     """The role of an expression that is true when the operands are close, or with `close` false when they aren't."""
     outer = parent(node)
     match outer:
-        case ast.UnaryOp(op=ast.Not()):
+        case ast.UnaryOp(op=ast.Not() | ast.Invert()):
             return role_of(outer, not close)
         case ast.BoolOp(op, values) if isinstance(op, ast.And) == close or node is values[-1]:
             return role_of(outer, close)
         case ast.Compare(left, [ast.Is() | ast.Eq()], [ast.Constant(bool(value))]) if left is node:
             return role_of(outer, close == value)
+        case ast.Compare(left, [op], [ast.Constant(0)]) if left is node and not close and _is_a_count(node):
+            return role_of(outer, isinstance(op, ast.Eq)) if isinstance(op, ast.Eq | ast.NotEq | ast.Gt) else Role.OTHER
+        case ast.Attribute(attr="sum" | "count_nonzero") if not close and isinstance(call := parent(outer), ast.Call):
+            return Role.OTHER if call.args or call.keywords else role_of(call, close)
         case ast.GeneratorExp(element) | ast.ListComp(element) if element is node:
             around = parent(outer)
             joined = around is not None and callee(around) == _joining(close)
@@ -52,13 +56,19 @@ def role_of(node: ast.AST, close: bool = True) -> Role:
     return Role.OTHER
 
 
+def _is_a_count(node: ast.AST) -> bool:
+    """Of mismatches, as far as `role_of` has come. A mask that is compared with zero is a mask still."""
+    return isinstance(node, ast.Name) or callee(node) in ("sum", "count_nonzero", "item")
+
+
 def _joining(close: bool) -> str:
     return "all" if close else "any"
 
 
 def _role_as_argument(call: ast.Call, close: bool) -> Role:
     name = callee(call)
-    if name == "bool" or (name == _joining(close) and len(call.args) == 1 and not call.keywords):
+    joins = name == _joining(close) or (not close and name in ("sum", "count_nonzero"))
+    if name == "bool" or (joins and len(call.args) == 1 and not call.keywords):
         return role_of(call, close)
     return Role.ASSERTED if name in (("assertTrue", "assert_") if close else ("assertFalse",)) else Role.OTHER
 
@@ -89,6 +99,15 @@ def _ends_in_failure(block: list[ast.stmt]) -> bool:
             return callee(call) == "fail"
         case [ast.If(body=body, orelse=orelse)]:
             return _ends_in_failure(body) and _ends_in_failure(orelse)
+    return False
+
+
+def is_only_read(mask: ast.AST) -> bool:
+    """Whether it goes into a variable that is asserted before anything else is done with it."""
+    match parent(mask):
+        case ast.Assign([ast.Name(name)]) as assignment:
+            first = next(later_uses(assignment, name), None)
+            return first is not None and role_of(first) is Role.ASSERTED
     return False
 
 

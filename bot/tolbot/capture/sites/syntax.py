@@ -6,13 +6,13 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 
 _INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?")
 _LEAVES = (ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop)
+Position = tuple[int, int, int, int]
 _parents: dict[ast.AST, ast.AST] = {}
 
 
@@ -72,17 +72,14 @@ def definition_of(code: CodeType) -> ast.FunctionDef | None:
     return next((node for node in nodes if isinstance(node, ast.FunctionDef)), None)
 
 
-@contextmanager
-def with_parents(tree: ast.AST) -> Iterator[None]:
-    """For a tree that is about to be changed and compiled, and must not be kept."""
-    links = {child: node for node in ast.walk(tree) for child in _children(node)}
-    _parents.update(links)
-    try:
-        yield
-    finally:
-        nodes_in.cache_clear()
-        for child in links:
-            del _parents[child]
+def position_of(node: ast.expr) -> Position:
+    return node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
+
+
+@cache
+def compare_at(filename: str, position: Position) -> ast.Compare | None:
+    nodes = _nodes_by_last_line(filename).get(position[2], [])
+    return next((node for node in nodes if isinstance(node, ast.Compare) and position_of(node) == position), None)
 
 
 def _children(node: ast.AST) -> Iterator[ast.AST]:
@@ -118,7 +115,7 @@ def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
         for child in _children(node):
             _parents[child] = node
         if isinstance(node, ast.FunctionDef):
-            found[-min(part.lineno for part in (node, *node.decorator_list))].append(node)
+            found[-(node.decorator_list[0].lineno if node.decorator_list else node.lineno)].append(node)
         if isinstance(node, ast.Call | ast.Compare | ast.Assert | ast.Raise):
             found[node.end_lineno or 0].append(node)
     return found

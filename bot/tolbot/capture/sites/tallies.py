@@ -29,7 +29,7 @@ _MOST_STEPS = 24
 class Tally(NamedTuple):
     inequality: ast.AST
     # Its side that holds the count.
-    count: ast.expr
+    side: ast.expr
     # The inequality is true where the test fails.
     negated: bool
 

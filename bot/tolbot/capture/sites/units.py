@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tolbot.capture.sites.expressions import is_difference, is_magnitude, is_plain, last_assigned, parts, subtracted
+from tolbot.capture.sites.expressions import (
+    is_difference,
+    is_magnitude,
+    is_named_like_an_error,
+    is_plain,
+    last_assigned,
+    parts,
+    subtracted,
+)
 from tolbot.capture.sites.syntax import callee, definition_of, nodes_in
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS, PERCENT, RELATIVE, Scale
 
@@ -15,6 +23,9 @@ _NAMES = {
     COSINE: re.compile(r"cosine(?!_?(dist|emb))|cos_?sim|similarity|corrcoef|pearson|(?<![a-z])pcc(?![a-z])"),
     RELATIVE: re.compile(r"(?<![a-z])rel(ative)?_?(l2|err|diff|norm|rms)"),
 }
+_KEEPS_THE_SCALE = re.compile(
+    r"item|float|double|a?min|a?max|mean|median|abs|cpu|detach|numpy|to|tolist|round|clamp|sqrt"
+)
 _MOST_STEPS = 16
 Scope = Mapping[str, Any]
 
@@ -31,7 +42,8 @@ def scale_at(node: ast.AST, scope: Scope, steps: int = _MOST_STEPS) -> Scale | N
     match node:
         case ast.Name(name):
             value = last_assigned(node)
-            return (scale_at(value, scope, steps - 1) if value else None) or _by_name(name)
+            scale = scale_at(value, scope, steps - 1) if value else None
+            return scale or (None if value and subtracted(value) else _by_name(name))
         case ast.Call():
             return _of_call(node, scope, steps - 1)
         case ast.BinOp():
@@ -55,18 +67,23 @@ def function_called(call: ast.Call, scope: Scope) -> FunctionType | None:
 
 
 def _by_name(name: str) -> Scale | None:
-    return next((scale for scale, pattern in _NAMES.items() if pattern.search(name.lower())), None)
+    scale = next((scale for scale, pattern in _NAMES.items() if pattern.search(name.lower())), None)
+    return None if scale is not RELATIVE and is_named_like_an_error(name) else scale
 
 
 def _of_call(call: ast.Call, scope: Scope, steps: int) -> Scale | None:
     function = function_called(call, scope)
-    if function and not function.__module__.startswith(("torch.", "numpy")):
+    if function and not str(function.__module__).startswith(("torch.", "numpy")):
         definition = definition_of(function.__code__)
         results = (n.value for n in (nodes_in(definition) if definition else ()) if isinstance(n, ast.Return))
         scales = (scale_at(result, function.__globals__, steps) for result in results if result)
         return next(filter(None, scales), None) or _by_name(callee(call))
-    if named := _by_name(callee(call)):
+    if named := _by_name(callee(call)) or (
+        None if isinstance(call.func, ast.Attribute) else scale_at(call.func, scope, steps)
+    ):
         return named
+    if not _KEEPS_THE_SCALE.fullmatch(callee(call)):
+        return None
     operands = [call.func.value, *call.args] if isinstance(call.func, ast.Attribute) else call.args
     scale = next(filter(None, (scale_at(operand, scope, steps) for operand in operands[:3])), None)
     # The distance between two figures in decibels is no longer on their scale.

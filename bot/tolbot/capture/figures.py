@@ -1,0 +1,179 @@
+"""Turns the two values of an inequality into a comparison: an error against zero, under the limit as its tolerance."""
+
+import ast
+import math
+import sys
+from collections import ChainMap
+from collections.abc import Callable
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from tolbot.capture.comparison import Comparison, WrittenBound
+from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.sites.check_names import text_of
+from tolbot.capture.sites.expressions import subtracted
+from tolbot.capture.sites.inequalities import Inequality, bound_at
+from tolbot.capture.sites.literals import span_of
+from tolbot.capture.sites.locate import Claim
+from tolbot.capture.sites.measures import Measure, measure_in
+from tolbot.capture.sites.origins import Origins
+from tolbot.capture.sites.syntax import ordered_sides
+from tolbot.model.entries import Tolerance
+from tolbot.numerics.formats import FORMATS
+from tolbot.numerics.scales import ANGLE, COUNT, DECIBELS, MISSES, SHARE, Scale
+from tolbot.tensors.conversion import as_tensor, dtype_name
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.ratio import Ratio, quotient
+
+# The side that is the smaller where the inequality is true, then the other.
+Sides = tuple[Any, Any]
+
+
+class _Read(NamedTuple):
+    bound: Inequality
+    claim: Claim
+    measure: Measure | None
+    text: str
+
+
+_read: dict[ast.AST | None, _Read | None] = {None: None}
+
+
+def comparison_of(frame: FrameType, node: ast.AST | None, sides: Sides, origins: Origins) -> Comparison | None:
+    """None unless the inequality is a bound."""
+    if not is_numeric(sides[0]) or not is_numeric(sides[1]):
+        return None
+    if node not in _read:
+        _read[node] = _reading(node, frame)
+    if (read := _read[node]) is None:
+        return None
+    bound = read.bound
+    figure, limit = sides[::-1] if bound.flipped else sides
+    if not bound.tally and (isinstance(figure, int) or dtype_name(figure) not in FORMATS):
+        return None
+    try:
+        comparison = (_of_floor if bound.is_floor else _of_ceiling)(read, figure, limit, frame, origins)
+    except (RuntimeError, TypeError, ValueError, IndexError, OverflowError):
+        return None
+    if comparison:
+        comparison.claim, comparison.sides = read.claim, (read.text, "0")
+        comparison.frame = frame
+    return comparison
+
+
+def values_in(frame: FrameType, node: ast.Compare) -> Sides:
+    """For an inequality between variables or numbers that doesn't run."""
+    small, large = (_variable(side, frame) for side in ordered_sides(node) or ())
+    return small, large
+
+
+def on_trial(comparison: Comparison, tolerance: Tolerance, sides: Sides, less: Callable[..., Any]) -> Any:
+    """What the inequality gives under another limit, spelled as an edit would spell it."""
+    assert comparison.claim and comparison.bound
+    if comparison.ratio:
+        return (comparison.ratio.needed <= (tolerance.multiplier or 0.0)) != comparison.claim.negated
+    scale = comparison.bound.scale
+    limit = float(scale.spell(tolerance.atol)) if scale else tolerance.atol
+    return less(limit, sides[1]) if comparison.claim.flipped else less(sides[0], limit)
+
+
+def _reading(node: ast.AST | None, frame: FrameType) -> _Read | None:
+    scope = ChainMap(frame.f_locals, frame.f_globals)
+    bound = bound_at(node, scope)
+    if bound is None:
+        return None
+    measure = None if bound.tally else measure_in(bound, scope, frame.f_code.co_filename)
+    operands = measure.sides if measure else subtracted(bound.figure)
+    claim = Claim(bound.node, bound.figure, bound.flipped, bound.negated, operands, bound.tally)
+    return _Read(bound, claim, measure, text_of(bound.figure))
+
+
+def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins: Origins) -> Comparison | None:
+    bound = read.bound
+    factor, offset = _value(bound.factor, frame), _value(bound.offset, frame) or 0.0
+    error, limit, uniform = _tightest(figure, large, offset)
+    # Rounding can take a cosine past one.
+    if bound.tally or (bound.scale is ANGLE and error < 0):
+        figure = error = max(error, 0.0)
+    if error < 0 or not limit >= 0:
+        return None
+    comparison = Comparison("bound", figure, 0.0, Tolerance(limit), governed=False)
+    node, value, kind = bound.limit, limit, ""
+    if bound.measured or not uniform:
+        # Such a limit changes with the input, so its factor is the tolerance.
+        _hold_against(comparison, error, max(limit - offset, 0.0) / (factor or 1.0), factor or 1.0, offset)
+        node, value, kind = (
+            (bound.factor, factor, "the factor ") if bound.factor and factor else (node, math.nan, "a factor on ")
+        )
+    scale = MISSES if bound.tally else bound.scale
+    comparison.bound = _written(read, node, value, kind, scale, origins, frame.f_code.co_filename)
+    return comparison
+
+
+def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: Origins) -> Comparison | None:
+    """A floor is held as the error that it allows."""
+    bound = read.bound
+    lowest, floor = _extreme(figure, torch.min), _extreme(small, torch.max)
+    is_a_share = floor <= 1 and dtype_name(figure) in FORMATS
+    scale = (SHARE if is_a_share else COUNT) if bound.tally else bound.scale
+    assert scale and scale.to_error
+    error, limit = scale.to_error(lowest), scale.to_error(floor)
+    if not 0 <= limit < math.inf:
+        return None
+    comparison = Comparison("bound", error, 0.0, Tolerance(limit), governed=False)
+    if bound.measured:
+        # Decibels that are taken off another figure are a factor on its error.
+        factor = 10 ** ((_value(bound.offset, frame) or 0.0) / 20) if scale is DECIBELS else 1.0
+        _hold_against(comparison, error, limit / factor, factor, 0.0)
+    value = math.nan if bound.measured else floor
+    comparison.bound = _written(read, bound.limit, value, "", scale, origins, frame.f_code.co_filename)
+    return comparison
+
+
+def _hold_against(comparison: Comparison, error: float, measured: float, factor: float, offset: float) -> None:
+    measured = min(measured, sys.float_info.max)
+    comparison.code, comparison.golden = Tolerance(multiplier=factor), 0.0
+    comparison.ratio = Ratio(error, error, measured, measured, quotient(error - offset, measured))
+
+
+def _tightest(small: Any, large: Any, offset: float) -> tuple[float, float, bool]:
+    """The error and the limit where the error comes nearest to it, and whether all elements have that limit."""
+    if type(small) is float and type(large) in (float, int):
+        return small, float(large), True
+    with unobserved():
+        if not getattr(small, "shape", ()) and not getattr(large, "shape", ()):
+            return float(small), float(large), True
+        sides = torch.broadcast_tensors(*(as_tensor(side).cpu().double() for side in (small, large)))
+        errors, limits = (side.flatten() for side in sides)
+        worst = int(((errors - offset) / (limits - offset)).nan_to_num(0.0, math.inf, -math.inf).argmax())
+        return float(errors[worst]), float(limits[worst]), bool((limits == limits[0]).all())
+
+
+def _extreme(value: Any, pick: Callable[[torch.Tensor], torch.Tensor]) -> float:
+    if isinstance(value, int | float):
+        return float(value)
+    with unobserved():
+        return float(pick(as_tensor(value)))
+
+
+@lru_cache(maxsize=4096)
+def _written(
+    read: _Read, node: ast.expr, value: float, kind: str, scale: Scale | None, origins: Origins, filename: str
+) -> WrittenBound:
+    """`node` is what a person would edit."""
+    span = span_of(node, filename, origins)
+    return WrittenBound(f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span, node, value, scale, read.measure)
+
+
+def _variable(node: ast.expr | None, frame: FrameType) -> Any:
+    if isinstance(node, ast.Name):
+        return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
+    return getattr(node, "value", None)
+
+
+def _value(node: ast.expr | None, frame: FrameType) -> float | None:
+    value = _variable(node, frame)
+    return float(value) if isinstance(value, int | float) and 0 < value < math.inf else None

@@ -1,0 +1,80 @@
+"""Says which setting would help, where a test fails on a number and no check was seen to fail."""
+
+import ast
+from types import FrameType, TracebackType
+
+from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.sites.expressions import is_error, parts
+from tolbot.capture.sites.helpers import is_named_like_a_comparator, tolerances_of
+from tolbot.capture.sites.origins import Origin, Origins
+from tolbot.capture.sites.syntax import ancestors, callee, node_at, ordered_sides
+from tolbot.capture.watcher import Watcher
+from tolbot.numerics.formats import FORMATS
+from tolbot.tensors.conversion import dtype_name
+
+
+def hint(watcher: Watcher, error: BaseException) -> str:
+    """A line to follow the failure's message, or nothing."""
+    origins, asserted = watcher.locator.origins, isinstance(error, AssertionError)
+    if asserted and watcher.failed_in_library:
+        name = origins.relative(watcher.failed_in_library)
+        return f"\nA comparison failed under {name}, which counts as library code. {_as_helper(name)}"
+    if asserted and watcher.awaited:
+        names = ", ".join(watcher.awaited)
+        return f"\n`comparators` in [tool.tolbot] names {names}, whose module was not imported. Check its spelling."
+    entries = _entries(error)
+    last = entries[-1]
+    if not asserted and not isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise):
+        return ""
+    frames = (entry.tb_frame for entry in entries)
+    if frame := next(filter(_is_given_two_results, frames), None):
+        return _about_function(frame, origins)
+    if any(origins.of(entry.tb_frame) is Origin.TEST and _is_about_an_error(entry) for entry in entries):
+        return (
+            "\nNo check was seen in this comparison. Move it into a function of the two values, "
+            'and add "module:function" to `comparators` in [tool.tolbot].'
+        )
+    return ""
+
+
+def _as_helper(file: str) -> str:
+    return f'If it is a test helper, add "{file}" to `helpers` in [tool.tolbot].'
+
+
+def _about_function(frame: FrameType, origins: Origins) -> str:
+    code = frame.f_code
+    file, name = origins.relative(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
+    if origins.of(frame) not in (Origin.TEST, Origin.LIBRARY) or origins.is_declared(code):
+        return ""
+    if origins.of(frame) is Origin.LIBRARY and not tolerances_of(code):
+        return f"\n`{code.co_name}` compares numbers, but {file} counts as library code. {_as_helper(file)}"
+    return f'\nNo check was seen in `{code.co_name}`. Add "{name}" to `comparators` in [tool.tolbot].'
+
+
+def _is_given_two_results(frame: FrameType) -> bool:
+    code = frame.f_code
+    if not is_named_like_a_comparator(code) or "<locals>" in code.co_qualname:
+        return False
+    values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+    shapes = [tuple(getattr(v, "shape", ())) for v in values if is_numeric(v) and dtype_name(v) in FORMATS]
+    return len(shapes) > 1 and shapes[0] == shapes[1]
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _is_about_an_error(entry: TracebackType) -> bool:
+    """Whether the statement that failed asserts something of a difference, or of closeness."""
+    node = node_at(entry.tb_frame.f_code, entry.tb_lasti)
+    if isinstance(node, ast.Raise):
+        node = next((outer.test for outer, _ in ancestors(node) if isinstance(outer, ast.If)), None)
+    elif not isinstance(node, ast.Assert) and not callee(node or ast.Pass()).startswith("assert"):
+        return False
+    return node is not None and any(
+        callee(part) == "isclose" or any(map(is_error, ordered_sides(part) or ())) for part in parts(node)
+    )

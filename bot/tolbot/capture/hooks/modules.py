@@ -1,0 +1,75 @@
+"""Finds the modules of test code, whether imported already or later, and the functions in them."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import FunctionType, ModuleType
+from typing import Any
+
+from _pytest.assertion import rewrite
+
+from tolbot.capture.sites.origins import Origins
+from tolbot.tensors.internals.patching import Function, replace
+
+# It is given a module's functions and its variables, and whether pytest rewrote it while the hooks were in.
+Visit = Callable[[list[FunctionType], dict[str, Any], bool], None]
+
+
+def visit_test_code(stack: ExitStack, origins: Origins, visit: Visit) -> None:
+    def adopt(module: ModuleType, rewritten: bool = False) -> None:
+        variables = vars(module)
+        file = variables.get("__file__")
+        if isinstance(file, str) and origins.is_helper(file, variables.get("__name__", "")):
+            visit(list(_functions(list(variables.values()), file, variables["__name__"], set())), variables, rewritten)
+
+    def wrap_pytests(original: Function) -> Function:
+        def exec_module(hook: Any, module: ModuleType) -> None:
+            __tracebackhide__ = True
+            original(hook, module)
+            adopt(module, rewritten=True)
+
+        return exec_module
+
+    def wrap_pythons(original: Function) -> Function:
+        """Each module has a loader of its own, so only test code gets a further frame in its import."""
+
+        def create_module(loader: SourceFileLoader, spec: ModuleSpec) -> Any:
+            def exec_module(module: ModuleType) -> None:
+                __tracebackhide__ = True
+                del vars(loader)["exec_module"]
+                loader.exec_module(module)
+                adopt(module)
+
+            if origins.is_helper(loader.path, spec.name):
+                vars(loader)["exec_module"] = exec_module
+            return original(loader, spec)
+
+        return create_module
+
+    replace(stack, rewrite.AssertionRewritingHook, "exec_module", wrap_pytests)
+    replace(stack, SourceFileLoader, "create_module", wrap_pythons)
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:
+            adopt(module)
+
+
+def _functions(values: list[Any], file: str, module: str, seen: set[int]) -> Iterator[FunctionType]:
+    """Also in classes and behind decorators. `type` is asked, since `isinstance` would wake a lazy object."""
+    for value in values:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        inner = []
+        if type(value) is FunctionType:
+            if value.__code__.co_filename == file:
+                yield value
+            inner = [vars(value).get("__wrapped__")]
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):
+                    inner.append(cell.cell_contents)
+        elif type(value) in (staticmethod, classmethod):
+            inner = [value.__func__]
+        elif issubclass(type(value), type) and vars(value).get("__module__") == module:
+            inner = list(vars(value).values())
+        yield from _functions(inner, file, module, seen)

@@ -1,0 +1,58 @@
+"""Reads from its source whether a function of test code is a comparator that does its own arithmetic."""
+
+import ast
+import re
+from types import CodeType
+
+from tolbot.capture.sites.expressions import is_difference, is_error, is_magnitude
+from tolbot.capture.sites.inequalities import bound_at
+from tolbot.capture.sites.measures import parameter_behind
+from tolbot.capture.sites.roles import Role, role_of
+from tolbot.capture.sites.syntax import ancestors, callee, definition_of, nodes_in, ordered_sides
+
+TOLERANCES = {
+    "atol": re.compile(r"atol|abs_?(tol|tolerance|err)|tol|tolerance|eps|epsilon"),
+    "rtol": re.compile(r"rtol|rel_?(tol|tolerance|err)"),
+}
+_NAMED_LIKE_ONE = re.compile(r"assert|check|close|compar|verif|match|equal|near|same", re.IGNORECASE)
+_COMPARATORS = re.compile(r"(assert_?)?(all_?|is)?close|approx|assert(Almost|Rtol)Equal|assert_\w*almost_equal", re.I)
+
+
+def is_named_like_a_comparator(code: CodeType) -> bool:
+    return not code.co_name.startswith("test") and _NAMED_LIKE_ONE.search(code.co_name) is not None
+
+
+def tolerances_of(code: CodeType) -> dict[str, str]:
+    """The parameter that holds each component."""
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return {part: name for part, pattern in TOLERANCES.items() for name in reversed(names) if pattern.fullmatch(name)}
+
+
+def operands_of(code: CodeType) -> tuple[str, str] | None:
+    """The two parameters that it subtracts, unless a comparator that it calls, or a bound in it, is the check."""
+    limits = tolerances_of(code) if is_named_like_a_comparator(code) else {}
+    definition = definition_of(code) if limits else None
+    nodes = nodes_in(definition) if definition else ()
+    if not any(map(is_magnitude, nodes)) or any(_is_the_check(node, len(limits) == 2) for node in nodes):
+        return None
+    differences = (node for node in nodes if isinstance(node, ast.BinOp) and is_difference(node))
+    pairs = {frozenset(map(parameter_behind, (node.left, node.right))) for node in differences}
+    operands = [[name for name in code.co_varnames if name in pair] for pair in pairs]
+    operands = [pair for pair in operands if len(pair) == 2]
+    # Any other difference that is measured could be the one that fails.
+    others = (node for node in nodes if is_magnitude(node) and isinstance(node, ast.Call) and is_error(node))
+    measured = (
+        part for node in others for part in ast.walk(node) if isinstance(part, ast.BinOp) and is_difference(part)
+    )
+    if len(operands) != 1 or any(parameter_behind(part.left) is None for part in measured):
+        return None
+    return operands[0][0], operands[0][1]
+
+
+def _is_the_check(node: ast.AST, has_both: bool) -> bool:
+    """An `atol` and an `rtol` say more than a bound does. But an asserted bound has always been one."""
+    if _COMPARATORS.fullmatch(callee(node)):
+        return callee(node) != "isclose" or role_of(node) is not Role.OTHER
+    if not ordered_sides(node) or not bound_at(node, {}):
+        return False
+    return not has_both or isinstance(node, ast.Call) or any(isinstance(n, ast.Assert) for n, _ in ancestors(node))

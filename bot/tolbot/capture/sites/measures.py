@@ -1,0 +1,205 @@
+"""Reads from the source which two values a bound's figure compares. Where it may be others too, there is no answer."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tolbot.capture.sites.check_names import parameters_filled
+from tolbot.capture.sites.expressions import is_error, is_plain, last_value, may_join_several
+from tolbot.capture.sites.inequalities import Inequality
+from tolbot.capture.sites.syntax import ancestors, callee, definition_of, enclosing_function, nodes_in
+from tolbot.capture.sites.units import Scope, function_called, scale_at
+from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
+
+_CONVERTS = re.compile(
+    r"float(32|64)?|double|detach|cpu|numpy|to|astype|clone|contiguous|flatten|ravel|view|reshape|(un)?squeeze|(as)?array"
+)
+_OF_TWO = re.compile(r"dist|(mse|l1)_loss|sub(tract)?")
+_CHANGES = re.compile(r".*_|backward|step|zero_grad")
+_MODULES = ("torch", "np", "numpy")
+_MOST_STEPS = 8
+
+
+class Measure(NamedTuple):
+    # As expressions of the function that holds the bound.
+    sides: tuple[ast.expr, ast.expr]
+    # The file and the lines on which they are subtracted, if the source shows that.
+    subtraction: tuple[str, range] | None = None
+    # The file of the function that works the figure out, if it is not written in place.
+    metric: str | None = None
+    # Whether the sides give the same values again at the bound, and change nothing.
+    steady: bool = False
+
+
+def measure_in(bound: Inequality, scope: Scope, filename: str) -> Measure | None:
+    found = _Reader(scope, filename, bound.scale in (COSINE, ANGLE)).only(bound.figure, _MOST_STEPS)
+    return found and found._replace(steady=all(_is_steady(side, bound.node) for side in found.sides))
+
+
+def source_of(node: ast.expr) -> ast.expr:
+    """Without the calls around it that only convert, such as `.float().flatten()`."""
+    if (
+        not isinstance(node, ast.Call)
+        or not isinstance(node.func, ast.Attribute)
+        or not _CONVERTS.fullmatch(callee(node))
+    ):
+        return node
+    of_a_module = getattr(node.func.value, "id", "") in _MODULES and node.args
+    return source_of(node.args[0] if of_a_module else node.func.value)
+
+
+def parameter_behind(node: ast.expr) -> str | None:
+    """The parameter that it is a conversion of."""
+    name = source_of(node)
+    if not isinstance(name, ast.Name):
+        return None
+    if value := last_value(name):
+        return parameter_behind(value)
+    function = enclosing_function(name)
+    given = isinstance(function, ast.FunctionDef) and any(
+        getattr(a, "arg", "") == name.id for a in ast.walk(function.args)
+    )
+    return name.id if given and not _stores(name, function, name) else None
+
+
+class _Reader(NamedTuple):
+    scope: Scope
+    filename: str
+    is_cosine: bool
+
+    def only(self, figure: ast.expr, steps: int) -> Measure | None:
+        """The operands may come up again, as in a denominator. How they were made is no part of the figure."""
+        first = next(filter(None, self._measures(figure, (), steps)), None)
+        if first is None or may_join_several(figure):
+            return None
+        operands = tuple(n.id for side in first.sides for n in ast.walk(side) if isinstance(n, ast.Name))
+        return first if set(self._measures(figure, operands, steps)) == {first} else None
+
+    def _measures(self, node: ast.AST, operands: tuple[str, ...], steps: int) -> Iterator[Measure | None]:
+        """None stands for a part that may measure something, and cannot be read."""
+        if not steps:
+            yield None
+        elif found := self._pair(node, steps):
+            yield found
+        elif isinstance(node, ast.Name) and node.id not in operands:
+            value = last_value(node)
+            if value and _always_holds(value, node):
+                yield from self._measures(value, operands, steps - 1)
+            elif is_error(node) or scale_at(node, self.scope) or (value and not is_plain(value)):
+                yield None
+        elif isinstance(node, ast.Call) and self._is_own(node) and (is_error(node) or scale_at(node, self.scope)):
+            yield None
+        else:
+            for child in ast.iter_child_nodes(node):
+                if not (isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Name)):
+                    yield from self._measures(child, operands, steps)
+
+    def _is_own(self, call: ast.Call) -> bool:
+        function = function_called(call, self.scope)
+        return function is not None and not str(function.__module__).startswith(("torch.", "numpy"))
+
+    def _pair(self, node: ast.AST, steps: int) -> Measure | None:
+        match node:
+            case ast.BinOp(ast.Constant()) | ast.BinOp(_, _, ast.Constant()):
+                return None
+            case ast.BinOp(left, ast.Sub(), right) if not scale_at(node, self.scope):
+                return Measure((left, right), self._place(node))
+            case ast.BinOp(top, ast.Div()) if self.is_cosine and (factors := _factors(top)):
+                return Measure(factors)
+            case ast.Call():
+                return self._of_call(node, steps)
+        return None
+
+    def _place(self, node: ast.expr) -> tuple[str, range]:
+        return self.filename, range(node.lineno, (node.end_lineno or 0) + 1)
+
+    def _of_call(self, call: ast.Call, steps: int) -> Measure | None:
+        function = function_called(call, self.scope) if self._is_own(call) else None
+        metric = function.__code__.co_filename if function else None
+        if function and metric and (definition := definition_of(function.__code__)):
+            given = dict(zip(parameters_filled(call, function.__code__), call.args, strict=False))
+            given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
+            reader = _Reader(function.__globals__, metric, self.is_cosine)
+            results = [node.value for node in nodes_in(definition) if isinstance(node, ast.Return) and node.value]
+            found = {reader.only(result, steps - 1) for result in results if not _is_constant(result)}
+            if len(found) == 1 and (inner := found.pop()):
+                first, second = (given.get(parameter_behind(side) or "?") for side in inner.sides)
+                return (
+                    inner._replace(sides=(first, second), metric=inner.metric or metric) if first and second else None
+                )
+        if len(call.args) < 2:
+            return None
+        if not function and _OF_TWO.fullmatch(callee(call)):
+            return Measure((call.args[0], call.args[1]), self._place(call))
+        named = scale_at(call, self.scope) in (COSINE, DECIBELS) and not scale_at(call.args[0], self.scope)
+        is_a_method = isinstance(call.func, ast.Attribute) and scale_at(call.func.value, self.scope)
+        # What an unread function does with its arguments is unknown, so the figure must bear them out.
+        unread = "" if function or callee(call) != "cosine_similarity" else None
+        return Measure((call.args[0], call.args[1]), metric=unread) if named and not is_a_method else None
+
+
+def _is_constant(node: ast.expr) -> bool:
+    return not any(
+        isinstance(part, ast.Name) and part.id not in ("float", "math", *_MODULES) for part in ast.walk(node)
+    )
+
+
+def _factors(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+    """Of a dot product."""
+    match node:
+        case ast.BinOp(left, ast.Mult() | ast.MatMult(), right):
+            return left, right
+        case ast.Name() if (value := last_value(node)) and _always_holds(value, node):
+            return _factors(value)
+        case ast.Call(ast.Attribute(owner, name), arguments):
+            operands = arguments if getattr(owner, "id", "") in _MODULES else [owner, *arguments]
+            if name in ("dot", "vdot", "inner") and len(operands) == 2:
+                return operands[0], operands[1]
+            return _factors(operands[0]) if name in ("sum", "item") and operands else None
+    return None
+
+
+def _between(first: ast.AST, last: ast.AST) -> Iterator[ast.AST]:
+    """What stands on the lines after one, up to the other's."""
+    lines = range(getattr(first, "end_lineno", 0) + 1, getattr(last, "lineno", 0))
+    if isinstance(first, ast.FunctionDef):
+        lines = range(first.lineno, lines.stop)
+    return (node for node in nodes_in(enclosing_function(last)) if getattr(node, "lineno", 0) in lines)
+
+
+def _stores(name: ast.Name, first: ast.AST, last: ast.AST) -> list[ast.Name]:
+    names = (node for node in _between(first, last) if isinstance(node, ast.Name))
+    return [node for node in names if node.id == name.id and not isinstance(node.ctx, ast.Load)]
+
+
+def _always_holds(value: ast.expr, use: ast.Name) -> bool:
+    """Whether the variable has this value at this use on every path."""
+    around = {node for pair in ancestors(use) for node in pair}
+    for outer, child in ancestors(value):
+        if outer in around:
+            beside = (block for _, block in ast.iter_fields(outer) if isinstance(block, list) and child in block)
+            return any(not around.isdisjoint(block) for block in beside) and not _stores(use, value, use)
+        if not isinstance(outer, ast.Assign | ast.Tuple | ast.With):
+            return False
+    return False
+
+
+def _is_steady(side: ast.expr, bound: ast.AST) -> bool:
+    parts = list(ast.walk(side))
+    if any(
+        isinstance(part, ast.NamedExpr) or (isinstance(part, ast.Call) and source_of(part) is part) for part in parts
+    ):
+        return False
+    if any(_stores(part, side, bound) for part in parts if isinstance(part, ast.Name)):
+        return False
+    own = next((outer for outer, _ in ancestors(side) if isinstance(outer, ast.Assign)), None)
+    names = {part.id for part in parts if isinstance(part, ast.Name)}
+    if own and any(getattr(node, "id", None) in names for target in own.targets for node in ast.walk(target)):
+        return False
+    return not any(
+        _CHANGES.fullmatch(callee(node))
+        or isinstance(node, ast.AugAssign)
+        or (isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load))
+        for node in _between(side, bound)
+    )
