@@ -1,15 +1,15 @@
-"""What `tolbot run` costs beside plain pytest, each pair measured in turn in one run.
+"""What `tolbot run` costs beside plain pytest in CPU time, each pair measured in turn in one run.
 
-python benchmarks/overhead.py [suite] [large] [diagnosis] [start]
+python benchmarks/overhead.py [suite] [loop] [large] [diagnosis] [start]
 python benchmarks/overhead.py suite -- PYTEST_ARGS    # the suite in the working directory
 """
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +18,7 @@ from tolbot.model.results_file import load_results
 
 PYTEST = [sys.executable, "-m", "pytest", "-q"]
 TOLBOT = [sys.executable, "-m", "tolbot"]
-ROUNDS = 10
+ROUNDS = int(os.environ.get("ROUNDS", 10))
 SUITE = """
 import pytest, torch
 import torch.nn.functional as F
@@ -30,6 +30,20 @@ def test_block(case):
     torch.testing.assert_close(out, expected)
     assert torch.allclose(out.sum(-1), expected.sum(-1), atol=1e-3)
 """
+LOOP = """
+import torch
+
+def test_loop():
+    for _ in range(100_000):
+        x = torch.randn(16)
+        out, expected = x * 3 / 3, x
+        {}
+"""
+CHECKS = (
+    "torch.testing.assert_close(out, expected)",
+    "assert torch.allclose(out, expected)",
+    "assert (out - expected).abs().max() < 1e-5",
+)
 LARGE = """
 import resource, time, torch
 
@@ -67,12 +81,18 @@ def project(test: str) -> Iterator[Path]:
         yield Path(folder)
 
 
+def cpu_seconds() -> float:
+    """Of the processes that have ended, and of theirs."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def timed(command: list[str], folder: Path, expected: int = 0, **variables: str) -> float:
-    start = time.perf_counter()
+    start = cpu_seconds()
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode != expected:
         sys.exit(f"{' '.join(command)}: exit {done.returncode}\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return time.perf_counter() - start
+    return cpu_seconds() - start
 
 
 def run_command(out: Path, *args: str) -> list[str]:
@@ -85,14 +105,25 @@ def in_turn(commands: Sequence[list[str]], folder: Path, swapped: bool) -> list[
     return [timed(command, folder) for command in commands[::step]][::step]
 
 
-def suite(args: list[str]) -> None:
-    with project(SUITE) as scratch:
+def compare(name: str, test: str, args: list[str]) -> None:
+    with project(test) as scratch:
         folder = Path.cwd() if args else scratch
         commands = [*PYTEST, *args], run_command(scratch, *args)
         rounds = [in_turn(commands, folder, swapped=turn % 2 == 1) for turn in range(ROUNDS + 1)][1:]
     ratios = sorted(ours / plain for plain, ours in rounds)
     plain = statistics.median(plain for plain, _ in rounds)
-    print(f"suite: pytest {plain:.1f} s, tolbot {statistics.median(ratios):.3f}× ({ratios[0]:.3f} to {ratios[-1]:.3f})")
+    print(
+        f"{name}: pytest {plain:.1f} s, tolbot {statistics.median(ratios):.3f}× ({ratios[0]:.3f} to {ratios[-1]:.3f})"
+    )
+
+
+def suite(args: list[str]) -> None:
+    compare("suite", SUITE, args)
+
+
+def loop(_: list[str]) -> None:
+    for check in CHECKS:
+        compare(check, LOOP.format(check), [])
 
 
 def large(_: list[str]) -> None:
@@ -134,6 +165,6 @@ if __name__ == "__main__":
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
-    parts = {function.__name__: function for function in (suite, large, diagnosis, start)}
+    parts = {function.__name__: function for function in (suite, loop, large, diagnosis, start)}
     for part in words[:split] or parts:
         parts[part](words[split + 1 :])

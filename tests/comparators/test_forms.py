@@ -144,3 +144,8 @@ def test_a_lowered_floor_is_a_loosening(changed):
 
 def test_a_lowered_share_is_reported(changed):
     assert [finding["cause"] for finding in changed["test_others.py::test_lowered_share"]] == ["loosened"]
+
+
+def test_an_infinite_floor_is_exact(tests, findings):
+    assert [check.passed for check in tests["test_others.py::test_infinite_floor"].checks] == [True, False]
+    assert [finding["cause"] for finding in findings["test_others.py::test_infinite_floor"]] == ["exact"]

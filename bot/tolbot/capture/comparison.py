@@ -29,7 +29,7 @@ class WrittenBound(NamedTuple):
     measure: Measure | None
 
 
-@dataclass
+@dataclass(slots=True)
 class Comparison:
     comparator: str
     # Tensors, numpy arrays or numbers.

@@ -5,9 +5,10 @@ import math
 import sys
 from collections import ChainMap
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,14 +26,15 @@ from tolbot.model.entries import Tolerance
 from tolbot.numerics.formats import FORMATS
 from tolbot.numerics.scales import ANGLE, COUNT, DECIBELS, MISSES, SHARE, Scale
 from tolbot.tensors.conversion import as_tensor, dtype_name
-from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.modes import number_of, unobserved
 from tolbot.tensors.ratio import Ratio, quotient
 
 # The side that is the smaller where the inequality is true, then the other.
 Sides = tuple[Any, Any]
 
 
-class _Read(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Read:
     bound: Inequality
     claim: Claim
     measure: Measure | None
@@ -124,6 +126,7 @@ def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: O
     if not 0 <= limit < math.inf:
         return None
     comparison = Comparison("bound", error, 0.0, Tolerance(limit), governed=False)
+    comparison.bitwise = floor == math.inf and not bound.measured
     if bound.measured:
         # Decibels that are taken off another figure are a factor on its error.
         factor = 10 ** ((_value(bound.offset, frame) or 0.0) / 20) if scale is DECIBELS else 1.0
@@ -141,11 +144,9 @@ def _hold_against(comparison: Comparison, error: float, measured: float, factor:
 
 def _tightest(small: Any, large: Any, offset: float) -> tuple[float, float, bool]:
     """The error and the limit where the error comes nearest to it, and whether all elements have that limit."""
-    if type(small) is float and type(large) in (float, int):
-        return small, float(large), True
+    if not getattr(small, "ndim", 0) and not getattr(large, "ndim", 0):
+        return number_of(small), large if type(large) is float else number_of(large), True
     with unobserved():
-        if not getattr(small, "shape", ()) and not getattr(large, "shape", ()):
-            return float(small), float(large), True
         sides = torch.broadcast_tensors(*(as_tensor(side).cpu().double() for side in (small, large)))
         errors, limits = (side.flatten() for side in sides)
         worst = int(((errors - offset) / (limits - offset)).nan_to_num(0.0, math.inf, -math.inf).argmax())
@@ -153,8 +154,8 @@ def _tightest(small: Any, large: Any, offset: float) -> tuple[float, float, bool
 
 
 def _extreme(value: Any, pick: Callable[[torch.Tensor], torch.Tensor]) -> float:
-    if isinstance(value, int | float):
-        return float(value)
+    if not getattr(value, "ndim", 0):
+        return number_of(value)
     with unobserved():
         return float(pick(as_tensor(value)))
 
@@ -175,5 +176,5 @@ def _variable(node: ast.expr | None, frame: FrameType) -> Any:
 
 
 def _value(node: ast.expr | None, frame: FrameType) -> float | None:
-    value = _variable(node, frame)
+    value = node and _variable(node, frame)
     return float(value) if isinstance(value, int | float) and 0 < value < math.inf else None

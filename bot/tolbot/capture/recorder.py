@@ -1,6 +1,7 @@
 """Turns the outcomes of one test's comparisons into the checks of a results file."""
 
 import ast
+import dataclasses
 import hashlib
 import math
 import sys
@@ -10,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.loops import Loop, copy_of
 from tolbot.capture.sites.arguments import numbers_at
 from tolbot.capture.sites.literals import follow
 from tolbot.capture.watcher import Outcome
@@ -24,21 +26,53 @@ from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.picture import draw
 
 Digests = tuple[str, str]
+_CALLS_OF_A_LOOP, _MOST_LOOPS = 4, 256
 
 
 class Recorder:
     def __init__(self, *, hash_all: bool = False, pictures: bool = True, also: Collection[Tolerance] = ()) -> None:
         """`also` are tolerances that the figures should be able to judge, such as the base's."""
-        self.checks: dict[CheckKey, Check] = {}
+        self._checks: dict[CheckKey, Check] = {}
         # With `hash_all`: a hash of each side over every call of a check.
         self.trails: dict[CheckKey, Digests] = {}
         self._hash_all = hash_all
         self._pictures = pictures
         self._also = also
+        self._loops: dict[object, Loop] = {}
         # Comparisons that are counted, under the inequality that will tell whether enough were close.
         self._trials: dict[ast.AST, dict[CheckKey, Check]] = {}
 
+    @property
+    def checks(self) -> dict[CheckKey, Check]:
+        for loop in self._loops.values():
+            loop.flush()
+        return self._checks
+
     def __call__(self, outcome: Outcome) -> None:
+        self._record(outcome)
+        comparison, check = outcome.comparison, self._checks.get(outcome.key)
+        if self._hash_all or not check or check.calls < _CALLS_OF_A_LOOP or not outcome.passed or not check.stats:
+            return
+        counted = outcome.site.tally or (comparison.claim and comparison.claim.is_tally)
+        if not (counted or comparison.ratio or comparison.bitwise) and (copy := copy_of(comparison)):
+            key = outcome.key, copy[0]
+            if key not in self._loops and len(self._loops) < _MOST_LOOPS:
+                self._loops[key] = self._loop(outcome)
+            outcome.loop = self._loops.get(key)
+
+    def _loop(self, first: Outcome) -> Loop:
+        # Neither the operands nor the test's frame may be kept.
+        like = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None)
+        outcome, tolerance = dataclasses.replace(first, comparison=like), first.resolution.tolerance
+
+        def record(actual: torch.Tensor, expected: torch.Tensor, calls: int) -> None:
+            comparison = dataclasses.replace(like, actual=actual, expected=expected)
+            self._record(dataclasses.replace(outcome, comparison=comparison), calls)
+
+        rtols = {one.rtol for one in (tolerance, like.code, *self._also)}
+        return Loop(None if tolerance is like.code else tolerance, rtols, record)
+
+    def _record(self, outcome: Outcome, calls: int = 1) -> None:
         comparison, (tolerance, entry, _) = outcome.comparison, outcome.resolution
         check = Check(
             name=outcome.name,
@@ -52,6 +86,7 @@ class Recorder:
             tolerance=_storable(tolerance),
             origin="entry" if entry else "code",
             replaced=None if tolerance is comparison.code else _storable(comparison.code),
+            calls=calls,
             exact=_why_exact(comparison, tolerance),
             governed=outcome.governed,
             discarded=outcome.site.discarded,
@@ -71,7 +106,7 @@ class Recorder:
             check.stats.scale = bound.scale.name
         if comparison.claim and comparison.claim.is_tally:
             self._settle(comparison.claim.node, check)
-        _add(self._trials.setdefault(outcome.site.tally, {}) if outcome.site.tally else self.checks, check)
+        _add(self._trials.setdefault(outcome.site.tally, {}) if outcome.site.tally else self._checks, check)
 
     def _settle(self, tally: ast.AST, share: Check) -> None:
         """Where too few are close, the failure is booked to those that aren't, since only they can be diagnosed."""
@@ -79,7 +114,7 @@ class Recorder:
         blamed = not share.passed and share.replaced is None and any(not trial.passed for trial in trials)
         for trial in trials:
             trial.passed = trial.passed or not blamed
-            _add(self.checks, trial)
+            _add(self._checks, trial)
         share.passed |= blamed
 
     def _measure(self, check: Check, comparison: Comparison) -> None:

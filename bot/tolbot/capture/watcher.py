@@ -9,6 +9,7 @@ from types import CodeType
 import torch
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.loops import Copy, Loop, copy_of
 from tolbot.capture.sites.locate import Locator, Site
 from tolbot.devices.base import Device
 from tolbot.devices.select import mode_in_force
@@ -32,6 +33,8 @@ class Outcome:
     governed: bool
     resolution: Resolution
     passed: bool = False
+    # A listener may set it to take further passes of this check in bulk. No listener is told of those.
+    loop: Loop | None = None
 
     @property
     def key(self) -> CheckKey:
@@ -52,6 +55,7 @@ class WatchedTest:
     # What the test helpers report.
     metrics: list[Metric] = field(default_factory=list)
     unrepeatable: str | None = None
+    loops: dict[Site, dict[object, Loop]] = field(default_factory=dict)
     _names: dict[tuple[object, ...], str] = field(default_factory=dict)
     _uses: Counter[str] = field(default_factory=Counter)
 
@@ -63,6 +67,10 @@ class WatchedTest:
             self._uses[text] += 1
             self._names[key] = text if self._uses[text] == 1 else f"{text} #{self._uses[text]}"
         return self._names[key]
+
+
+class _Thread(threading.local):
+    busy = False
 
 
 class Watcher:
@@ -79,7 +87,7 @@ class Watcher:
         self.awaited: list[str] = []
         self.checks_seen = 0
         self._chip: str | None = None
-        self._thread = threading.local()
+        self._thread = _Thread()
 
     def begin(self, test: WatchedTest) -> None:
         test.allocations = self.device.allocations()
@@ -91,7 +99,7 @@ class Watcher:
     @property
     def active(self) -> bool:
         """False between tests, and inside a comparator that is already being watched."""
-        return self.test is not None and not getattr(self._thread, "busy", False)
+        return self.test is not None and not self._thread.busy
 
     def observe(self, comparison: Comparison, decide: Callable[[Tolerance], bool]) -> bool:
         """Runs the real comparator, `decide`, under the right tolerance. Returns the verdict that the test sees."""
@@ -105,13 +113,25 @@ class Watcher:
                 self.failed_in_library = None if passed else self.locator.blocked_by
                 return passed
             self.checks_seen += 1
+            loops = test.loops.get(site)
+            copy = copy_of(comparison) if loops else None
+            loop = loops.get(self._loop_key(comparison, copy)) if loops and copy else None
+            if loop and copy and decide(loop.tolerance or comparison.code):
+                loop.add(copy)
+                return True
             outcome = self._prepare(test, site, comparison)
-            outcome.passed = decide(outcome.resolution.tolerance)
+            outcome.passed = not loop and decide(outcome.resolution.tolerance)
             for listener in test.listeners:
                 listener(outcome)
+            # Where the device is told by its allocations, a later iteration may be another check.
+            if outcome.loop and outcome.device == self.device.name and (copy := copy_of(comparison)):
+                test.loops.setdefault(site, {})[self._loop_key(comparison, copy)] = outcome.loop
             return outcome.passed or (test.go_on and not (site.discarded or site.tally or comparison.mismatch))
         finally:
             self._thread.busy = False
+
+    def _loop_key(self, comparison: Comparison, copy: Copy) -> object:
+        return copy[0], comparison.code, comparison.item, comparison.governed, self.device.reduced_precision()
 
     def _prepare(self, test: WatchedTest, site: Site, comparison: Comparison) -> Outcome:
         dtype, device = comparison.dtype, self._device_of(test, comparison)

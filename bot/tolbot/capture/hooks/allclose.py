@@ -17,6 +17,7 @@ from tolbot.tensors.internals.patching import never_compiled, require
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
     call_kernel = require(torch.ops.aten.allclose.default, "_op_dk")
+    composite = torch._C.DispatchKey.CompositeExplicitAutograd
 
     def kernel(
         actual: torch.Tensor, expected: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
@@ -24,9 +25,8 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         __tracebackhide__ = True
 
         def decide(tolerance: Tolerance) -> bool:
-            key = torch._C.DispatchKey.CompositeExplicitAutograd
             with unobserved():
-                return bool(call_kernel(key, actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
+                return bool(call_kernel(composite, actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
 
         code = Tolerance(atol, rtol)
         if not watcher.active:

@@ -20,10 +20,10 @@ from tolbot.capture.sites.inequalities import skipped_by
 from tolbot.capture.sites.syntax import Position, compare_at, node_at
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.modes import number_of, unobserved
 from tolbot.tensors.internals.patching import Function, replace
 
-_OPERATORS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge}
+_OPERATORS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge, "Eq": operator.eq}
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
@@ -34,9 +34,8 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
             return result
         frame = sys._getframe(1)
         node = compare_at(frame.f_code.co_filename, position)
-        if name[0] == "L":
-            return _observe(watcher, frame, node, (left, right), _OPERATORS[name], result)
-        return _observe(watcher, frame, node, (right, left), _OPERATORS[name.replace("G", "L")], result)
+        sides = (left, right) if name[0] == "L" else (right, left)
+        return _observe(watcher, frame, node, sides, operator.le if "E" in name else operator.lt, result)
 
     rewriting.install(stack, listener)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
@@ -62,22 +61,27 @@ def _observe(
     comparison = figures.comparison_of(frame, node, sides, origins)
     if comparison is None or comparison.claim is None:
         return result
-    comparison.returns, wanted, results = "<", not comparison.claim.negated, [result]
+    comparison.returns, wanted = "<", not comparison.claim.negated
+    holds = _every(result, wanted)
 
     def decide(tolerance: Tolerance) -> bool:
+        nonlocal result, holds
         if tolerance is not comparison.code:
-            results[0] = figures.on_trial(comparison, tolerance, sides, less)
-        return _every(results[0], wanted)
+            result = figures.on_trial(comparison, tolerance, sides, less)
+            holds = _every(result, wanted)
+        return holds
 
     # Only a replay goes on past a failure.
-    if watcher.observe(comparison, decide) and not _every(results[0], wanted):
-        return (results[0] | True) if wanted else (results[0] & False)
-    return results[0]
+    if watcher.observe(comparison, decide) and not holds:
+        return (result | True) if wanted else (result & False)
+    return result
 
 
 def _every(result: Any, wanted: bool) -> bool:
     if type(result) is bool:
         return result is wanted
+    if not getattr(result, "ndim", 0):
+        return bool(number_of(result)) is wanted
     with unobserved():
         return bool(result.all()) if wanted else not result.any()
 

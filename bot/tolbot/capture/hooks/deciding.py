@@ -13,8 +13,11 @@ from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.statistics import aligned, mismatches
 
 
+_NUMERIC = float, torch.Tensor, int, complex
+
+
 def is_numeric(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | int | float | complex):
+    if isinstance(value, _NUMERIC):
         return True
     return type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
 

@@ -41,11 +41,13 @@ def callee(call: ast.AST) -> str:
 
 
 def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
-    """The side of an inequality that is the smaller where it is true, then the other."""
+    """The side of an inequality that is the smaller where it is true, then the other. `== inf` is a floor too."""
     match node:
         case ast.Compare(left, [ast.Lt() | ast.LtE()], [right]):
             return left, right
         case ast.Compare(left, [ast.Gt() | ast.GtE()], [right]):
+            return right, left
+        case ast.Compare(left, [ast.Eq()], [ast.Attribute(attr="inf") | ast.Call(args=[ast.Constant("inf")]) as right]):
             return right, left
         case ast.Call(args=[first, second, *_]) if found := _INEQUALITY.fullmatch(callee(node)):
             return (first, second) if found[1] == "Less" else (second, first)

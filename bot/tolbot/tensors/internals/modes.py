@@ -1,18 +1,40 @@
 """Keeps tolbot's own tensor work apart from the test's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> AbstractContextManager[None]:
     """Hides tolbot's own arithmetic from subclasses, modes, autograd and autocast."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+    return _Unobserved()
+
+
+def number_of(value: Any) -> float:
+    """Of a number or an array of one element. Reading one is unobserved at less cost than arithmetic is."""
+    with unobserved() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction():
+        return float(value.item() if hasattr(value, "item") else value)
+
+
+class _Unobserved:
+    """Written out, since a generator and `torch.no_grad` together cost as much as a small check."""
+
+    __slots__ = ("_grad", "_guards")
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [torch._C.DisableTorchFunction()]
+        if torch._C._is_any_autocast_enabled():
+            self._guards.append(torch._C._DisableAutocast())
         if torch._C._len_torch_dispatch_stack():
-            with _disable_current_modes():
-                yield
-        else:
-            yield
+            self._guards.append(_disable_current_modes())
+        for guard in self._guards:
+            guard.__enter__()
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)

@@ -1,0 +1,95 @@
+"""Keeps the operands of a small check that passes again and again, to measure many iterations at once."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from tolbot.capture.comparison import Comparison
+from tolbot.model.entries import Tolerance
+from tolbot.tensors.internals.modes import unobserved
+
+_MOST_BYTES = 1 << 14
+_BATCH_BYTES = 1 << 18
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_IN_NUMPY = {"d": torch.float64, "f": torch.float32, "e": torch.float16}
+_MEMORY: Any = ctypes.c_char * _MOST_BYTES
+_NUMBER = torch.float64, ()
+_pack = struct.Struct("d").pack
+# A dtype and a shape.
+Form = tuple[torch.dtype, tuple[int, ...]]
+Copy = tuple[tuple[Form, Form], bytes, bytes]
+
+
+def copy_of(comparison: Comparison) -> Copy | None:
+    """None unless both operands are small, real and on the CPU."""
+    with torch._C.DisableTorchFunction():
+        first, second = _raw(comparison.actual), _raw(comparison.expected)
+    if first is None or second is None or (first[0][1] != second[0][1] and second[0][1]):
+        return None
+    return (first[0], second[0]), first[1], second[1]
+
+
+def _raw(value: Any) -> tuple[Form, bytes] | None:
+    kind = type(value)
+    if kind in _PLAIN:
+        try:
+            dtype, size, address = value.dtype, value.nbytes, value.data_ptr()
+        except RuntimeError:  # It has no storage of its own.
+            return None
+        if not (address and 0 < size <= _MOST_BYTES and value.is_cpu and dtype in _FLOATS) or value.is_nested:
+            return None
+        if not value.is_contiguous() or value.is_neg():
+            with unobserved():
+                return _raw(value.clone(memory_format=torch.contiguous_format))
+        return (dtype, value.shape), _MEMORY.from_address(address)[:size]
+    if kind is float:
+        return _NUMBER, _pack(value)
+    if kind.__module__ == "numpy" and value.dtype.char in _IN_NUMPY and value.dtype.isnative:
+        return (
+            ((_IN_NUMPY[value.dtype.char], value.shape), value.tobytes()) if 0 < value.nbytes <= _MOST_BYTES else None
+        )
+    return None
+
+
+class Loop:
+    def __init__(
+        self,
+        tolerance: Tolerance | None,
+        rtols: Collection[float],
+        record: Callable[[torch.Tensor, torch.Tensor, int], None],
+    ) -> None:
+        """`tolerance` replaces the code's, if it is given.
+
+        `record` gets each iteration that sets one of the check's figures, and how many it stands for.
+        """
+        self.tolerance, self._rtols, self._record = tolerance, rtols, record
+        self._copies: list[Copy] = []
+
+    def add(self, copy: Copy) -> None:
+        self._copies.append(copy)
+        if len(self._copies) * (len(copy[1]) + 64) > _BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        copies, self._copies = self._copies, []
+        if not copies:
+            return
+        forms, *sides = zip(*copies, strict=True)
+        with unobserved():
+            actual, expected = (
+                torch.frombuffer(bytearray().join(side), dtype=dtype).view(len(copies), *shape)
+                for side, (dtype, shape) in zip(sides, forms[0], strict=True)
+            )
+            rows = self._extremes(*(side.double().view(len(copies), -1) for side in (actual, expected)))
+            for row in rows:
+                self._record(actual[row], expected[row], len(copies) - len(rows) + 1 if row == rows[0] else 1)
+
+    def _extremes(self, actual: torch.Tensor, expected: torch.Tensor) -> list[int]:
+        finite = actual.isfinite() & expected.isfinite()
+        gap, size = (actual - expected).abs().where(finite, 0), expected.abs().where(finite, 0)
+        figures = [gap, size, (gap / size).nan_to_num(0.0), *(gap - rtol * size for rtol in self._rtols)]
+        return sorted({int(figure.amax(1).argmax()) for figure in figures})
