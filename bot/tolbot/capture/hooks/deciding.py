@@ -12,7 +12,6 @@ from tolbot.tensors.conversion import dense
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.statistics import aligned, mismatches
 
-
 _NUMERIC = float, torch.Tensor, int, complex
 
 

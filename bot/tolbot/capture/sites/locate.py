@@ -133,7 +133,8 @@ class Locator:
         if role is Role.OTHER and not tally:
             return None
         steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
-        outer, _ = steps[-1]
+        # A decorator such as `parameterized.expand` may pose as the test.
+        outer, statement = next((s for s in reversed(steps) if self.origins.of(s[0]) is Origin.TEST), steps[-1])
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
         helpers = [frame for frame, node in steps if isinstance(node, ast.Call)]
         sides = _sides(check_names.operand_texts(calls[0], labelled=True) if calls else None, calls, helpers)
@@ -141,7 +142,7 @@ class Locator:
         return Site(
             name=_name(steps),
             file=self.origins.relative(outer.f_code.co_filename),
-            line=getattr(steps[-1][1], "lineno", None) or outer.f_lineno or 0,
+            line=getattr(statement, "lineno", None) or outer.f_lineno or 0,
             sides=sides,
             operands=_sides(compared, calls, helpers) if compared else sides,
             discarded=role is Role.DISCARDED,
