@@ -100,7 +100,7 @@ def test_trials_pass_with_their_share(tests):
     assert (trials.passed, trials.calls, trials.stats.max_abs, share.passed) == (True, 10, 1, True)
 
 
-@pytest.mark.parametrize("name", ["must_differ", "control_flow"])
+@pytest.mark.parametrize("name", ["must_differ", "other_helpers", "nothing_is_kept_alive", "control_flow"])
 def test_other_inequalities_are_no_checks(tests, name):
     test = tests[f"test_others.py::test_unseen_{name}"]
     assert (test.outcome, test.checks) == ("passed", [])
@@ -123,7 +123,9 @@ def test_a_failure_that_was_no_check_names_the_setting(findings, name, hint):
 def changed(project, tests, tmp_path_factory):
     """With the settings that the hints name, and each limit replaced by the number in its comment."""
     copy = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("changed") / "copy"))
-    copy.write("test_others.py", re.sub(r"> [\d.]+  # ([\d.]+)", r"> \1", (copy.root / "test_others.py").read_text()))
+    copy.write(
+        "test_others.py", re.sub(r" [\d.]+(\)?)  # ([\d.]+)", r" \2\1", (copy.root / "test_others.py").read_text())
+    )
     copy.write("pyproject.toml", '[tool.tolbot]\nhelpers = ["library.py"]\ncomparators = ["library:compare"]\n')
     shutil.move(copy.root / "results.json", copy.root / "base.json")
     copy.run("--base", "base.json", "--", "-k", "lowered or hint_helpers or hint_comparators")
@@ -142,6 +144,11 @@ def test_a_lowered_floor_is_a_loosening(changed):
     assert "catches little" in finding["message"]
 
 
+def test_a_limit_that_is_handed_to_a_helper_can_be_loosened(changed):
+    (finding,) = changed["test_others.py::test_lowered_in_a_helper"]
+    assert (finding["cause"], finding["because"], "'bad'" in finding["check"]) == ("loosened", "logic", True)
+
+
 def test_a_lowered_share_is_reported(changed):
     assert [finding["cause"] for finding in changed["test_others.py::test_lowered_share"]] == ["loosened"]
 
@@ -149,3 +156,9 @@ def test_a_lowered_share_is_reported(changed):
 def test_an_infinite_floor_is_exact(tests, findings):
     assert [check.passed for check in tests["test_others.py::test_infinite_floor"].checks] == [True, False]
     assert [finding["cause"] for finding in findings["test_others.py::test_infinite_floor"]] == ["exact"]
+
+
+def test_a_generator_that_test_code_makes_at_import_is_seeded(findings):
+    (finding,) = findings["test_others.py::test_own_generator"]
+    assert finding["suggestion"], finding["message"]
+    assert finding["diagnosis"]["inputs"] > 1

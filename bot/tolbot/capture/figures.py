@@ -3,10 +3,9 @@
 import ast
 import math
 import sys
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -83,7 +82,7 @@ def on_trial(comparison: Comparison, tolerance: Tolerance, sides: Sides, less: C
 
 
 def _reading(node: ast.AST | None, frame: FrameType) -> _Read | None:
-    scope = ChainMap(frame.f_locals, frame.f_globals)
+    scope = partial(_look_up, frame)
     bound = bound_at(node, scope)
     if bound is None:
         return None
@@ -169,9 +168,16 @@ def _written(
     return WrittenBound(f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span, node, value, scale, read.measure)
 
 
+def _look_up(frame: FrameType, name: str) -> Any:
+    """Reading `f_locals` keeps all of them alive past a `del`, so it is done only for a local."""
+    code = frame.f_code
+    is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    return (frame.f_locals if is_local else frame.f_globals).get(name)
+
+
 def _variable(node: ast.expr | None, frame: FrameType) -> Any:
     if isinstance(node, ast.Name):
-        return frame.f_locals.get(node.id, frame.f_globals.get(node.id))
+        return _look_up(frame, node.id)
     return getattr(node, "value", None)
 
 

@@ -23,8 +23,8 @@ def hint(watcher: Watcher, error: BaseException) -> str:
         names = ", ".join(watcher.awaited)
         return f"\n`comparators` in [tool.tolbot] names {names}, whose module was not imported. Check its spelling."
     entries = _entries(error)
-    last = entries[-1]
-    if not asserted and not isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise):
+    raised = any(isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise) for last in entries[-1:])
+    if not asserted and not raised:
         return ""
     frames = (entry.tb_frame for entry in entries)
     if frame := next(filter(_is_given_two_results, frames), None):

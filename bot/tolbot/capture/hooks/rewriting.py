@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -48,7 +49,10 @@ def install(stack: ExitStack, listener: Function) -> None:
 
 def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[str, Any]) -> None:
     """For a module that pytest doesn't rewrite, or did before the hooks were in. Its messages stay as they are."""
-    file = variables["__file__"]
+    file, loader = variables["__file__"], variables.get("__loader__")
+    # Another loader may have changed the code in its own way.
+    if type(loader) not in (SourceFileLoader, rewrite.AssertionRewritingHook):
+        return
     names = (" ".join(c.co_names + c.co_varnames) for function in functions for c in _nested(function.__code__))
     if not any(map(_MEASURES.search, names)):
         return
@@ -57,7 +61,7 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
         tree = ast.parse(source, file)
         if not (wanted := _wanted(tree, file)):
             return
-        if config := getattr(variables.get("__loader__"), "config", None):
+        if config := getattr(loader, "config", None):
             rewrite.rewrite_asserts(tree, source.encode(), file, config)
         else:
             _route(tree, wanted)
@@ -105,7 +109,7 @@ class _Router(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if position_of(node) not in self._wanted or not ordered_sides(node):
+        if position_of(node) not in self._wanted:
             return node
         module, operator = ast.Name(_PYTEST, ast.Load()), ast.Constant(type(node.ops[0]).__name__)
         position = ast.Tuple([ast.Constant(number) for number in position_of(node)], ast.Load())

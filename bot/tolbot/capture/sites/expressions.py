@@ -90,8 +90,9 @@ def last_value(name: ast.Name) -> ast.expr | None:
     store = max(stores, key=lambda node: node.lineno, default=None)
     targets = parent(store) if store else None
     match parent(targets) if targets else None:
-        case ast.Assign([ast.Tuple(left)], ast.Tuple(right)) if store in left and len(left) == len(right):
-            return right[left.index(store)]
+        case ast.Assign([ast.Tuple(left)], ast.Tuple(right)) as statement if (statement.end_lineno or 0) < name.lineno:
+            if store in left and len(left) == len(right):
+                return right[left.index(store)]
     return last_assigned(name)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Collection
 from types import CodeType
 
 from tolbot.capture.sites.expressions import is_difference, is_error, is_magnitude
@@ -15,11 +16,12 @@ TOLERANCES = {
     "rtol": re.compile(r"rtol|rel_?(tol|tolerance|err)"),
 }
 _NAMED_LIKE_ONE = re.compile(r"assert|check|close|compar|verif|match|equal|near|same", re.IGNORECASE)
+_SOMETHING_ELSE = re.compile(r"^test|(^|_)not_|Not[A-Z]|[dD]iffer(s|ent|$)|[dD]istinct|[uU]nequal")
 _COMPARATORS = re.compile(r"(assert_?)?(all_?|is)?close|approx|assert(Almost|Rtol)Equal|assert_\w*almost_equal", re.I)
 
 
 def is_named_like_a_comparator(code: CodeType) -> bool:
-    return not code.co_name.startswith("test") and _NAMED_LIKE_ONE.search(code.co_name) is not None
+    return _NAMED_LIKE_ONE.search(code.co_name) is not None and not _SOMETHING_ELSE.search(code.co_name)
 
 
 def tolerances_of(code: CodeType) -> dict[str, str]:
@@ -35,6 +37,8 @@ def operands_of(code: CodeType) -> tuple[str, str] | None:
     nodes = nodes_in(definition) if definition else ()
     if not any(map(is_magnitude, nodes)) or any(_is_the_check(node, len(limits) == 2) for node in nodes):
         return None
+    if not any(map(_may_fail, nodes)) or any(_hands_on(node, limits.values()) for node in nodes):
+        return None
     differences = (node for node in nodes if isinstance(node, ast.BinOp) and is_difference(node))
     pairs = {frozenset(map(parameter_behind, (node.left, node.right))) for node in differences}
     operands = [[name for name in code.co_varnames if name in pair] for pair in pairs]
@@ -49,10 +53,22 @@ def operands_of(code: CodeType) -> tuple[str, str] | None:
     return operands[0][0], operands[0][1]
 
 
+def _may_fail(node: ast.AST) -> bool:
+    returns = isinstance(node, ast.Return) and node.value is not None
+    return returns or isinstance(node, ast.Raise | ast.Assert) or callee(node).startswith(("assert", "fail"))
+
+
+def _hands_on(node: ast.AST, limits: Collection[str]) -> bool:
+    """Whether a tolerance goes to a function that may be the comparator."""
+    if not isinstance(node, ast.Call) or not _NAMED_LIKE_ONE.search(callee(node)) or callee(node) == "isclose":
+        return False
+    return any(getattr(given, "id", "") in limits for given in (*node.args, *(k.value for k in node.keywords)))
+
+
 def _is_the_check(node: ast.AST, has_both: bool) -> bool:
     """An `atol` and an `rtol` say more than a bound does. But an asserted bound has always been one."""
     if _COMPARATORS.fullmatch(callee(node)):
         return callee(node) != "isclose" or role_of(node) is not Role.OTHER
-    if not ordered_sides(node) or not bound_at(node, {}):
+    if not ordered_sides(node) or not bound_at(node, lambda _: None):
         return False
     return not has_both or isinstance(node, ast.Call) or any(isinstance(n, ast.Assert) for n, _ in ancestors(node))

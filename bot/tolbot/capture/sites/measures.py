@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.expressions import is_error, is_plain, last_value, may_join_several
+from tolbot.capture.sites.expressions import is_error, is_named_like_an_error, is_plain, last_value, may_join_several
 from tolbot.capture.sites.inequalities import Inequality
 from tolbot.capture.sites.syntax import ancestors, callee, definition_of, enclosing_function, nodes_in
 from tolbot.capture.sites.units import Scope, function_called, scale_at
@@ -88,12 +88,16 @@ class _Reader(NamedTuple):
                 yield from self._measures(value, operands, steps - 1)
             elif is_error(node) or scale_at(node, self.scope) or (value and not is_plain(value)):
                 yield None
-        elif isinstance(node, ast.Call) and self._is_own(node) and (is_error(node) or scale_at(node, self.scope)):
+        elif isinstance(node, ast.Call) and self._measures_unread(node):
             yield None
         else:
             for child in ast.iter_child_nodes(node):
                 if not (isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Name)):
                     yield from self._measures(child, operands, steps)
+
+    def _measures_unread(self, call: ast.Call) -> bool:
+        own = self._is_own(call) and (is_error(call) or scale_at(call, self.scope) is not None)
+        return own or is_named_like_an_error(callee(call))
 
     def _is_own(self, call: ast.Call) -> bool:
         function = function_called(call, self.scope)
@@ -120,7 +124,7 @@ class _Reader(NamedTuple):
         if function and metric and (definition := definition_of(function.__code__)):
             given = dict(zip(parameters_filled(call, function.__code__), call.args, strict=False))
             given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
-            reader = _Reader(function.__globals__, metric, self.is_cosine)
+            reader = _Reader(function.__globals__.get, metric, self.is_cosine)
             results = [node.value for node in nodes_in(definition) if isinstance(node, ast.Return) and node.value]
             found = {reader.only(result, steps - 1) for result in results if not _is_constant(result)}
             if len(found) == 1 and (inner := found.pop()):

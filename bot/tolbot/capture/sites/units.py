@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -27,7 +27,8 @@ _KEEPS_THE_SCALE = re.compile(
     r"item|float|double|a?min|a?max|mean|median|abs|cpu|detach|numpy|to|tolist|round|clamp|sqrt"
 )
 _MOST_STEPS = 16
-Scope = Mapping[str, Any]
+# Gives the value of one of the running code's variables, or None.
+Scope = Callable[[str], Any]
 
 
 def may_be_a_floor(words: str) -> bool:
@@ -36,7 +37,7 @@ def may_be_a_floor(words: str) -> bool:
 
 
 def scale_at(node: ast.AST, scope: Scope, steps: int = _MOST_STEPS) -> Scale | None:
-    """`scope` holds the running code's variables, so that a call can be followed into its function."""
+    """Through `scope` a call can be followed into its function."""
     if not steps:
         return None
     match node:
@@ -58,9 +59,11 @@ def scale_at(node: ast.AST, scope: Scope, steps: int = _MOST_STEPS) -> Scale | N
 
 
 def function_called(call: ast.Call, scope: Scope) -> FunctionType | None:
-    """Looks only where no code of the project's would run."""
+    """Looks only where no code of the project's would run, and only for a call that can compare two values."""
+    if len(call.args) + len(call.keywords) < 2 and not any(isinstance(given, ast.Starred) for given in call.args):
+        return None
     first, *rest = ast.unparse(call.func).split(".")
-    found = scope.get(first)
+    found = scope(first)
     for name in rest:
         found = vars(found).get(name) if isinstance(found, ModuleType) else getattr(type(found), name, None)
     return found if isinstance(found, FunctionType) else None
@@ -76,7 +79,7 @@ def _of_call(call: ast.Call, scope: Scope, steps: int) -> Scale | None:
     if function and not str(function.__module__).startswith(("torch.", "numpy")):
         definition = definition_of(function.__code__)
         results = (n.value for n in (nodes_in(definition) if definition else ()) if isinstance(n, ast.Return))
-        scales = (scale_at(result, function.__globals__, steps) for result in results if result)
+        scales = (scale_at(result, function.__globals__.get, steps) for result in results if result)
         return next(filter(None, scales), None) or _by_name(callee(call))
     if named := _by_name(callee(call)) or (
         None if isinstance(call.func, ast.Attribute) else scale_at(call.func, scope, steps)
