@@ -19,6 +19,7 @@ from tolbot.model.results import TestResult
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import FILE_NAME, Resolution, Tolerances
 from tolbot.numerics.criteria import passes
+from tolbot.numerics.scales import floor_of
 
 
 def loosened(
@@ -40,6 +41,8 @@ def loosened(
     in_code = one.entry is None and before is not None and not one.check.code.same_as(before.check.code)
     where = "the test's code" if in_code else FILE_NAME
     message = f"{how_much(old.tolerance, one.tolerance)}; {covers} The change is in {where}."
+    if floor := floor_of(old.tolerance, one.check.stats):
+        message += f" The floor went from {floor} to {floor_of(one.tolerance, one.check.stats)}."
     if before and before.check.name != one.check.name:
         message += f" On the base the check is {before.check.name}."
     if warning := too_wide(one.check.stats, old.tolerance, one.tolerance):
@@ -102,7 +105,7 @@ def _covers(one: JudgedCheck, old: Tolerance, settings: Settings) -> Why | None:
     if cause is Cause.REFERENCE:
         words += ", mostly in the reference"
     if diagnosis.proposed and diagnosis.confirmed:
-        words += f"; {would_do(old, diagnosis.proposed)} would do"
+        words += f"; {floor_of(diagnosis.proposed, one.check.stats) or would_do(old, diagnosis.proposed)} would do"
     return Why(cause, [], f"{words}.")
 
 

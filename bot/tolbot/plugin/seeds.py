@@ -12,6 +12,7 @@ import torch
 
 from tolbot.devices.base import Device
 from tolbot.plugin.examples import Examples
+from tolbot.plugin.generators import UnseededGenerators
 from tolbot.protocol.job import Job
 
 
@@ -22,8 +23,8 @@ class Seeder:
         self.variant = job.variant if job else 0
         self.device: Device | None = None
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
-        self._test = ""
         self._examples = Examples(job)
+        self._test, self._generators = "", UnseededGenerators()
         self._reseed("conftest")
 
     @pytest.hookimpl(tryfirst=True)
@@ -59,6 +60,7 @@ class Seeder:
         text = f"{self.seed} {self.variant} {name}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
         random.seed(seed)
+        self._generators.seed(seed)
         if self._numpy:
             self._numpy.seed(seed)
         if self.device:

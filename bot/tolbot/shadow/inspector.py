@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +14,7 @@ from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because, graver
-from tolbot.shadow.replay import differences, operands
+from tolbot.shadow.replay import measured, operands
 from tolbot.shadow.replay.lanes import OutOfTimeError
 from tolbot.shadow.replay.naming import Naming
 from tolbot.shadow.replay.vetting import Vetter
@@ -29,7 +29,6 @@ from tolbot.shadow.tape.recording import OUT_OF_MEMORY, Recording
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.conversion import as_tensor
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.ratio import quotient
 
 Operands = tuple[torch.Tensor, torch.Tensor]
 
@@ -62,12 +61,12 @@ class Inspector:
         passed, true_operands = next(self._unshadowed.get(outcome.key, iter(())), (outcome.passed, None))
         if passed or (self._wanted is not None and outcome.key not in self._wanted):
             return
-        self._overshoot = _overshoot(outcome)
         self._recording.settle()
-        outcome = differences.unfold(outcome, self._recording, self._origins)
+        self._overshoot = measured.overshoot(outcome)
+        outcome, rivals = measured.unfold(outcome, self._recording, self._origins)
         verdict = self._verdict(outcome, true_operands)
         if outcome.comparison.bound and verdict.cause.is_rounding:
-            verdict = self._doubtful_rival(outcome) or verdict
+            verdict = self._doubtful_rival(rivals) or verdict
         earlier = self.verdicts.get(outcome.key, verdict)
         sizes = [v.reference_rms for v in (earlier, verdict) if v.reference_rms and not v.truth_is_zero]
         combined = graver(earlier, verdict)
@@ -75,8 +74,8 @@ class Inspector:
             replace(combined, reference_rms=min(sizes), truth_is_zero=False) if sizes else combined
         )
 
-    def _doubtful_rival(self, outcome: Outcome) -> Verdict | None:
-        for op, rival in differences.rivals(outcome, self._recording, self._origins):
+    def _doubtful_rival(self, rivals: Iterable[tuple[Op, Outcome]]) -> Verdict | None:
+        for op, rival in rivals:
             if op not in self._rivals:
                 self._rivals[op] = self._verdict(rival, None)
             if not (cause := self._rivals[op].cause).is_rounding:
@@ -136,16 +135,6 @@ class Inspector:
                 ref = operands.find_operand(self._recording, operand, plain)
             refs.append(operands.broadcast(ref, tuple(values[index].shape)))
         return refs
-
-
-def _overshoot(outcome: Outcome) -> float | None:
-    """How many times its limit the error is, for a check that sets no limit on each element."""
-    comparison, tolerance = outcome.comparison, outcome.resolution.tolerance
-    if comparison.ratio:
-        return quotient(comparison.ratio.needed, tolerance.multiplier or 0.0)
-    with unobserved():
-        values = values_of(comparison) if comparison.bound else None
-        return quotient(float(values[0].max()), tolerance.atol) if values else None
 
 
 @contextmanager

@@ -2,11 +2,19 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tolbot.capture.sites.expressions import is_difference, is_magnitude, is_plain, last_assigned, parts, subtracted
+from tolbot.capture.sites.expressions import (
+    is_difference,
+    is_magnitude,
+    is_named_like_an_error,
+    is_plain,
+    last_assigned,
+    parts,
+    subtracted,
+)
 from tolbot.capture.sites.syntax import callee, definition_of, nodes_in
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS, PERCENT, RELATIVE, Scale
 
@@ -15,8 +23,12 @@ _NAMES = {
     COSINE: re.compile(r"cosine(?!_?(dist|emb))|cos_?sim|similarity|corrcoef|pearson|(?<![a-z])pcc(?![a-z])"),
     RELATIVE: re.compile(r"(?<![a-z])rel(ative)?_?(l2|err|diff|norm|rms)"),
 }
+_KEEPS_THE_SCALE = re.compile(
+    r"item|float|double|a?min|a?max|mean|median|abs|cpu|detach|numpy|to|tolist|round|clamp|sqrt"
+)
 _MOST_STEPS = 16
-Scope = Mapping[str, Any]
+# Gives the value of one of the running code's variables, or None.
+Scope = Callable[[str], Any]
 
 
 def may_be_a_floor(words: str) -> bool:
@@ -25,13 +37,14 @@ def may_be_a_floor(words: str) -> bool:
 
 
 def scale_at(node: ast.AST, scope: Scope, steps: int = _MOST_STEPS) -> Scale | None:
-    """`scope` holds the running code's variables, so that a call can be followed into its function."""
+    """Through `scope` a call can be followed into its function."""
     if not steps:
         return None
     match node:
         case ast.Name(name):
             value = last_assigned(node)
-            return (scale_at(value, scope, steps - 1) if value else None) or _by_name(name)
+            scale = scale_at(value, scope, steps - 1) if value else None
+            return scale or (None if value and subtracted(value) else _by_name(name))
         case ast.Call():
             return _of_call(node, scope, steps - 1)
         case ast.BinOp():
@@ -46,27 +59,34 @@ def scale_at(node: ast.AST, scope: Scope, steps: int = _MOST_STEPS) -> Scale | N
 
 
 def function_called(call: ast.Call, scope: Scope) -> FunctionType | None:
-    """Looks only where no code of the project's would run."""
+    """Looks only where no code of the project's would run, and only for a call that can compare two values."""
+    if len(call.args) + len(call.keywords) < 2 and not any(isinstance(given, ast.Starred) for given in call.args):
+        return None
     first, *rest = ast.unparse(call.func).split(".")
-    found = scope.get(first)
+    found = scope(first)
     for name in rest:
         found = vars(found).get(name) if isinstance(found, ModuleType) else getattr(type(found), name, None)
     return found if isinstance(found, FunctionType) else None
 
 
 def _by_name(name: str) -> Scale | None:
-    return next((scale for scale, pattern in _NAMES.items() if pattern.search(name.lower())), None)
+    scale = next((scale for scale, pattern in _NAMES.items() if pattern.search(name.lower())), None)
+    return None if scale is not RELATIVE and is_named_like_an_error(name) else scale
 
 
 def _of_call(call: ast.Call, scope: Scope, steps: int) -> Scale | None:
     function = function_called(call, scope)
-    if function and not function.__module__.startswith(("torch.", "numpy")):
+    if function and not str(function.__module__).startswith(("torch.", "numpy")):
         definition = definition_of(function.__code__)
         results = (n.value for n in (nodes_in(definition) if definition else ()) if isinstance(n, ast.Return))
-        scales = (scale_at(result, function.__globals__, steps) for result in results if result)
+        scales = (scale_at(result, function.__globals__.get, steps) for result in results if result)
         return next(filter(None, scales), None) or _by_name(callee(call))
-    if named := _by_name(callee(call)):
+    if named := _by_name(callee(call)) or (
+        None if isinstance(call.func, ast.Attribute) else scale_at(call.func, scope, steps)
+    ):
         return named
+    if not _KEEPS_THE_SCALE.fullmatch(callee(call)):
+        return None
     operands = [call.func.value, *call.args] if isinstance(call.func, ast.Attribute) else call.args
     scale = next(filter(None, (scale_at(operand, scope, steps) for operand in operands[:3])), None)
     # The distance between two figures in decibels is no longer on their scale.

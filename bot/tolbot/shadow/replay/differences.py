@@ -29,7 +29,7 @@ def unfold(outcome: Outcome, recording: Recording, origins: Origins) -> Outcome:
         else:
             ref = recording.numbers.get(error) if isinstance(error, float) else None
     difference = _difference(ref, origins)
-    return _of_operands(outcome, difference, recording) if difference else outcome
+    return of_operands(outcome, difference, recording) if difference else outcome
 
 
 def rivals(unfolded: Outcome, recording: Recording, origins: Origins) -> Iterator[tuple[Op, Outcome]]:
@@ -40,14 +40,13 @@ def rivals(unfolded: Outcome, recording: Recording, origins: Origins) -> Iterato
     figures = (ref for op in list(recording.storages.ops) for ref in op.outputs if not ref.size)
     for op in dict.fromkeys(filter(None, (_difference(ref, origins) for ref in figures))):
         if op not in behind and [ref.version for ref in op.inputs] != own:
-            yield op, _of_operands(unfolded, op, recording)
+            yield op, of_operands(unfolded, op, recording)
 
 
-def _of_operands(outcome: Outcome, difference: Op, recording: Recording) -> Outcome:
+def of_operands(outcome: Outcome, difference: Op, recording: Recording) -> Outcome:
     with unobserved():
         actual, expected = (_tensor(side, recording) for side in difference.inputs)
-    bound = outcome.comparison.bound
-    site = replace(outcome.site, sides=(bound and bound.subtracted) or ("the first operand", "the second operand"))
+    site = replace(outcome.site, sides=outcome.site.operands)
     return replace(outcome, site=site, comparison=replace(outcome.comparison, actual=actual, expected=expected))
 
 
