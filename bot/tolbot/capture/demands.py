@@ -31,5 +31,10 @@ class Demands:
                 rtol = max(rtol, float(((error - tolerance.atol) / size).nan_to_num_(0.0, math.inf, 0.0).amax()))
                 largest = max(largest, float(size.amax()))
         faintest = largest if largest * (1 - tolerance.rtol) > tolerance.atol else math.inf
-        before = self.found.get(outcome.key, Demand(0.0, 0.0, math.inf))
-        self.found[outcome.key] = Demand(max(atol, before.atol), max(rtol, before.rtol), min(faintest, before.faintest))
+        self.add(outcome.key, Demand(atol, rtol, faintest))
+
+    def add(self, key: CheckKey, demand: Demand) -> None:
+        before = self.found.get(key, demand)
+        self.found[key] = Demand(
+            max(demand.atol, before.atol), max(demand.rtol, before.rtol), min(demand.faintest, before.faintest)
+        )

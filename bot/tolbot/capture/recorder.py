@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from msgspec.structs import replace
@@ -59,6 +59,13 @@ class Recorder:
             if key not in self._loops and len(self._loops) < _MOST_LOOPS:
                 self._loops[key] = self._loop(outcome)
             outcome.loop = self._loops.get(key)
+
+    def merge(self, checks: Iterable[Check], trails: Mapping[CheckKey, Digests]) -> None:
+        """Of another process."""
+        for check in checks:
+            _add(self._checks, check)
+        for key, trail in trails.items():
+            self.trails[key] = _chained(self.trails.get(key), trail)
 
     def _loop(self, first: Outcome) -> Loop:
         # Neither the operands nor the test's frame may be kept.

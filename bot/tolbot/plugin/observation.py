@@ -10,6 +10,7 @@ import pytest
 from tolbot.capture.recorder import Recorder
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.model.results import Failure, Flags, TestResult
+from tolbot.plugin.children.plans import Report
 
 MAX_MESSAGE = 2000
 NO_DETERMINISTIC_KERNEL = r"(?s)(\S+) does not have a deterministic implementation|(.*?) defaults to a non-determinis"
@@ -36,6 +37,13 @@ class Observation:
 
     def note_outcome(self, outcome: Outcome) -> None:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
+
+    def take(self, child: Report) -> None:
+        """Its checks join the test's own as a loop's iterations do."""
+        self.recorder.merge(child.checks, child.trails)
+        self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
+        if self.watched:
+            self.watched.metrics += child.metrics
 
     def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
         """Subtests report too. One that fails, fails the test; one that is skipped doesn't skip it."""

@@ -20,6 +20,8 @@ class ObserverPlugin:
         self._hint = ""
         self._flags = self.watcher.device.flags()
         watch.on_test.append(self._begin)
+        watch.children.on_start.append(lambda plan: setattr(plan, "recorder", recorder_for(plan.test)))
+        watch.children.on_report.append(lambda report: self.current.take(report))
 
     def _begin(self, test: WatchedTest) -> None:
         # tolbot's own flag causes this warning, so a project's `-W error` must not turn it into a failure.

@@ -25,7 +25,7 @@ class Seeder:
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
         self._examples = Examples(job)
         self._test, self._generators = "", UnseededGenerators()
-        self._reseed("conftest")
+        self.reseed("conftest")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
@@ -37,12 +37,12 @@ class Seeder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        self._reseed(f"collect {collector.nodeid}")
+        self.reseed(f"collect {collector.nodeid}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._test = item.nodeid
-        self._examples.seed(item, self._reseed(self._test), self.variant)
+        self._examples.seed(item, self.reseed(self._test), self.variant)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -50,13 +50,13 @@ class Seeder:
         """A shared fixture is made for whichever test comes first, and must not disturb that test's draws."""
         if fixturedef.scope == "function":
             return (yield)
-        self._reseed(f"fixture {fixturedef.argname}")
+        self.reseed(f"fixture {fixturedef.argname}")
         try:
             return (yield)
         finally:
-            self._reseed(self._test)
+            self.reseed(self._test)
 
-    def _reseed(self, name: str) -> int:
+    def reseed(self, name: str) -> int:
         text = f"{self.seed} {self.variant} {name}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
         random.seed(seed)

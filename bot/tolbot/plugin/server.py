@@ -20,6 +20,7 @@ from tolbot.compiler.search import FallbackSearch, InductorRuns
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.reasons import Reason
+from tolbot.plugin.children.plans import Plan, Report
 from tolbot.plugin.keeping import FixtureKeeper, sharing_key
 from tolbot.plugin.observing import ObserverPlugin
 from tolbot.plugin.reseeding import Reseeding
@@ -47,6 +48,7 @@ class ReplayPlugin:
         self.job = job
         self._reseeding, self._inductor = Reseeding(job.variant), InductorRuns()
         self._scanned = False
+        self._reports: list[Report] = []
         self._recording: Recording | None = None
 
     def listen(self, watch: WatchPlugin, seeder: Seeder) -> FixtureKeeper:
@@ -55,7 +57,14 @@ class ReplayPlugin:
         self._tidier = Tidier(self.watcher.locator.origins, self.job.folder)
         self._keeper = FixtureKeeper(self._reseeding, self._tidier, self.watcher.device.name, self._recorded)
         watch.on_test.append(self._begin)
+        watch.children.on_start.append(self._plan)
+        watch.children.on_report.append(lambda report: self._reports.append(report))
         return self._keeper
+
+    def _plan(self, plan: Plan) -> None:
+        plan.request, plan.shadowed = self._request, self._recording is not None
+        if self._recording:
+            self._recording.has_children = True
 
     def _recorded(self) -> int:
         return len(self._recording.storages.ops) if self._recording else 0
@@ -103,7 +112,7 @@ class ReplayPlugin:
         return replay
 
     def _replay(self, item: pytest.Item, request: Request, *listeners: Listener) -> Replay:
-        demands = Demands()
+        demands, self._reports = Demands(), []
         self._request, self._listeners = request, [demands, *listeners]
         self.seeder.variant = self._reseeding.variant = request.variant
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
@@ -122,6 +131,8 @@ class ReplayPlugin:
         for warning in caught:
             self.observer.current.note_warning(str(warning.message))
         item._report_sections.clear()
+        for key, demand in (item for report in self._reports for item in report.demands.items()):
+            demands.add(key, demand)
         trails = self.observer.current.recorder.trails
         return Replay(
             result=self.observer.result(item),
@@ -129,6 +140,7 @@ class ReplayPlugin:
             trails=trails,
             demands=demands.found,
             reused=reused,
+            of_children={check.digests for report in self._reports for check in report.checks if check.digests},
             redraws=self._keeper.redraws(item),
         )
 
@@ -152,7 +164,12 @@ class ReplayPlugin:
             again = self._record(item, request, calls)
             for key in disturbed:
                 made = [[c.calls for c in r.result.checks if c.key == key] for r in (plain, again)]
-                if plain.trails.get(key) == request.shadow[key] and made[0] == made[1] and key in again.verdicts:
+                if (
+                    plain.trails.get(key) == request.shadow[key]
+                    and made[0] == made[1]
+                    and key in again.verdicts
+                    and key in calls
+                ):
                     replay.verdicts[key] = _unless_doubted(again.verdicts[key], replay.verdicts.get(key))
                 else:
                     replay.verdicts[key] = because(
@@ -172,6 +189,8 @@ class ReplayPlugin:
         inspector = Inspector(recording, self.watcher.locator.origins, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
+        for key, verdict in (item for report in self._reports for item in report.verdicts.items()):
+            inspector.take(key, verdict)
         replay.verdicts, self._recording = inspector.verdicts, None
         replay.reused &= inspector.met_older_data
         return self._record(item, request, calls, borrows=False) if recording.trouble is SPOILT else replay

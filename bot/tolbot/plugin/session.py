@@ -116,6 +116,7 @@ class SessionPlugin:
 
         watch = WatchPlugin(config, load_tolerances(config.rootpath / FILE_NAME), settings, device, recording=True)
         watch.on_error.append(self._refuse)
+        watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
         own = self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
         return [self.seeder, watch, listener.observer, listener, own]

@@ -15,6 +15,7 @@ from tolbot.devices.base import Device
 from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
+from tolbot.plugin.children.starting import Children
 from tolbot.plugin.parameters import parameters_of
 
 
@@ -32,7 +33,9 @@ class WatchPlugin:
         self._recording = recording
         self._remarks: dict[str, None] = {}
         self._parameters: dict[str, str] = {}
-        config.add_cleanup(hooks.install(self.watcher, settings.comparators, recording=recording).close)
+        installed = hooks.install(self.watcher, settings.comparators, recording=recording)
+        config.add_cleanup(installed.close)
+        self.children = Children(self.watcher, settings, installed)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -43,6 +46,7 @@ class WatchPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self.watcher.locator.origins.add_test_file(str(item.path))
+        self.children.test_file = str(item.path)
         self._remarks.clear()
         test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._remark])
         test.parameters = self._parameters.get(test.id)
@@ -57,6 +61,7 @@ class WatchPlugin:
         try:
             return (yield)
         finally:
+            self.children.gather()
             item.add_report_section("call", "tolbot", "\n".join(self._remarks))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -64,6 +69,7 @@ class WatchPlugin:
         try:
             return (yield)
         finally:
+            self.children.end()
             self.watcher.end()
             if error := self.watcher.error:
                 for listener in self.on_error:

@@ -70,6 +70,8 @@ class Replay(Struct, kw_only=True):
     # Whether fixtures of an earlier replay stood, and whether this test shares one that each input builds anew.
     reused: bool = False
     redraws: bool = False
+    # The hashes of each child process's checks. In the run, the first rank to fail may have ended the others.
+    of_children: set[tuple[str, str]] = set()
 
 
 class ReplayError(Exception):

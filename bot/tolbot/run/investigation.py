@@ -97,7 +97,7 @@ class Investigation:
         self.test.nondeterministic_ops = sorted({*self.test.nondeterministic_ops, *first.result.nondeterministic_ops})
         replayed = {check.key: check for check in first.result.checks}
         for check in self.test.checks:
-            if check.key in self._failing and not _is_reproduced(check, replayed.get(check.key)):
+            if check.key in self._failing and not _is_reproduced(check, first):
                 cut_short = _calls(first, check.key) < check.calls
                 self._verdicts[check.key] = (cut_short and _stopped(first)) or _ORDER
         if not self._verdicts:
@@ -114,9 +114,8 @@ class Investigation:
                 self._samplings[key] = Sampling(check.tolerance, [sample])
 
     def _agree(self, first: Replay, second: Replay) -> bool:
-        replayed = {check.key: check for check in first.result.checks}
         own = (check for check in self.test.checks if check.key in self._failing)
-        reproduced = all(_is_reproduced(check, replayed.get(check.key)) for check in own)
+        reproduced = all(_is_reproduced(check, first) for check in own)
         return reproduced and first.trails == second.trails and not (first.error or second.error)
 
     def _adopt(self, replay: Replay) -> None:
@@ -295,13 +294,14 @@ def _fails(check: Check) -> bool:
     return not check.passed and not check.discarded
 
 
-def _is_reproduced(original: Check, replayed: Check | None) -> bool:
+def _is_reproduced(original: Check, replay: Replay) -> bool:
     """Only a failing check was hashed in the run."""
+    replayed = next((check for check in replay.result.checks if check.key == original.key), None)
     if replayed is None:
         return False
     if original.passed:
         return bool(original.stats and replayed.stats and original.stats.max_abs == replayed.stats.max_abs)
-    return not replayed.passed and original.digests == replayed.digests
+    return not replayed.passed and original.digests in (replayed.digests, *replay.of_children)
 
 
 def _calls(replay: Replay, key: CheckKey) -> int:

@@ -67,12 +67,14 @@ class Inspector:
         verdict = self._verdict(outcome, true_operands)
         if outcome.comparison.bound and verdict.cause.is_rounding:
             verdict = self._doubtful_rival(rivals) or verdict
-        earlier = self.verdicts.get(outcome.key, verdict)
+        self.take(outcome.key, verdict)
+
+    def take(self, key: CheckKey, verdict: Verdict) -> None:
+        """Of one more call of a check, in this process or another."""
+        earlier = self.verdicts.get(key, verdict)
         sizes = [v.reference_rms for v in (earlier, verdict) if v.reference_rms and not v.truth_is_zero]
         combined = graver(earlier, verdict)
-        self.verdicts[outcome.key] = (
-            replace(combined, reference_rms=min(sizes), truth_is_zero=False) if sizes else combined
-        )
+        self.verdicts[key] = replace(combined, reference_rms=min(sizes), truth_is_zero=False) if sizes else combined
 
     def _doubtful_rival(self, rivals: Iterable[tuple[Op, Outcome]]) -> Verdict | None:
         for op, rival in rivals:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tolbot.capture.sites import check_names
 from tolbot.capture.sites.literals import Calls, calls_of
 from tolbot.capture.sites.measures import source_of
-from tolbot.capture.sites.origins import Origin, Origins, runs_examples
+from tolbot.capture.sites.origins import Origin, Origins, starts_a_body
 from tolbot.capture.sites.roles import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
 from tolbot.capture.sites.syntax import callee, running_node
 from tolbot.capture.sites.tallies import tally_of
@@ -100,7 +100,7 @@ class Locator:
         """From the comparator's caller out to the test, or nothing unless all of them are test code."""
         stack: list[tuple[FrameType, Origin]] = []
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and not runs_examples(frame):
+        while frame is not None and not starts_a_body(frame):
             stack.append((frame, Origin.TEST if frame.f_code is test else self.origins.of(frame)))
             if frame.f_code is test:
                 break

@@ -21,6 +21,7 @@ _COMPARATOR_MODULE = re.compile(
 _WRAPPER_MODULE = re.compile(
     r"contextlib|functools|unittest\.mock|torch\.(utils\._contextlib|amp\.autocast_mode|utils\._pytree)"
 )
+_CHILD = "multiprocessing.process"
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__", "__array_function__")
 
 
@@ -109,9 +110,9 @@ class Origins:
         return "." not in module and _HELPER_MODULE.fullmatch(path.stem) is not None
 
 
-def runs_examples(frame: FrameType) -> bool:
-    """Whether it is hypothesis, calling a test's body. Some of its wrappers pose as the test's own file."""
-    return str(frame.f_globals.get("__name__")).startswith(("hypothesis.", "hypothesis_temporary_module"))
+def starts_a_body(frame: FrameType) -> bool:
+    """Whether it is hypothesis, some of whose wrappers pose as the test's own file, or the start of a child process."""
+    return str(frame.f_globals.get("__name__")).startswith(("hypothesis.", "hypothesis_temporary_module", _CHILD))
 
 
 def _in_torch(frame: FrameType) -> bool:

@@ -1,0 +1,147 @@
+"""In a child process: watches its checks as the test's own process would, and reports them."""
+
+import marshal
+import pickle
+import random
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tolbot.capture import current, hooks
+from tolbot.capture.demands import Demands
+from tolbot.capture.sites.locate import Locator
+from tolbot.capture.sites.origins import Origins
+from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
+from tolbot.devices.select import select_device
+from tolbot.devices.switches import allow_nondeterministic_algorithms
+from tolbot.model import files
+from tolbot.model.entries import Entry
+from tolbot.model.errors import TolbotError
+from tolbot.model.tolerances import Tolerances
+from tolbot.plugin.children.plans import Plan, Report
+from tolbot.plugin.reseeding import Reseeding
+from tolbot.plugin.seeds import Seeder
+
+# One rank's failure ends the others, so it waits this long for their figures.
+_SECONDS_FOR_OTHER_RANKS = 3.0
+
+
+class Child:
+    """A forked process inherits the hooks. A spawned one installs its own, as it unpickles this."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._seeder: Seeder | None = None
+        self._reseeding: Reseeding | None = None
+
+    def __reduce__(self) -> tuple[Callable[[Plan], "Child"], tuple[Plan]]:
+        return _spawned, (self._plan,)
+
+    def install(self) -> None:
+        plan, job = self._plan, self._plan.job
+        self._reseeding = Reseeding(job.variant) if job and job.replays else None
+        device, origins = select_device(plan.device), Origins(plan.root, plan.settings.helpers)
+        origins.add_test_file(plan.file)
+        if job:
+            self._seeder = Seeder(job.seed, job)
+            self._seeder.device = device
+            device.configure(job.mode)
+            if not plan.settings.deterministic_algorithms:
+                allow_nondeterministic_algorithms()
+            self._seeder.reseed(f"child {plan.number} of {plan.file.removeprefix(str(plan.root))}")
+        hooks.install(Watcher(Tolerances(), Locator(origins), device), plan.settings.comparators, recording=bool(job))
+
+    def run(self, process: BaseProcess) -> None:
+        __tracebackhide__ = True
+        plan, watcher = self._plan, current.watcher
+        assert watcher
+        self._seed()
+        test = WatchedTest(plan.test, marshal.loads(plan.code), plan.expects_failure, overrides=plan.overrides)
+        test.parameters, test.go_on = plan.parameters, plan.request is not None
+        watcher.tolerances = _WhileTheTestLasts(plan)
+        with ExitStack() as stack:
+            if plan.recorder:
+                self._record(test, watcher, stack)
+            watcher.begin(test)
+            type(process).run(process)
+
+    def _seed(self) -> None:
+        """A fork keeps its parent's generators, as under plain pytest. Only Python's would be seeded by chance."""
+        plan = self._plan
+        variant = plan.request.variant if plan.request else 0
+        if self._reseeding:
+            self._reseeding.variant = variant
+        if self._seeder:
+            self._seeder.variant = variant
+            self._seeder.reseed(f"child {plan.number} of {plan.test}")
+        elif plan.job:
+            random.seed(f"{plan.job.seed} {variant} child {plan.number} of {plan.test}")
+
+    def _record(self, test: WatchedTest, watcher: Watcher, stack: ExitStack) -> None:
+        plan, recorder, demands = self._plan, self._plan.recorder, Demands()
+        assert recorder
+        report = Report([], recorder.trails, test.metrics, demands.found)
+
+        def write() -> None:
+            report.checks = list(recorder.checks.values())
+            with suppress(OSError, TolbotError):  # The test may have ended.
+                files.write_atomically(plan.report_file, pickle.dumps(report))
+                plan.running_file.unlink(missing_ok=True)
+
+        def before_a_failure(outcome: Outcome) -> None:
+            if not (outcome.passed or test.go_on or outcome.site.discarded or plan.report_file.exists()):
+                write()
+                deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+                while any(plan.folder.glob("*.running")) and time.monotonic() < deadline:
+                    time.sleep(0.01)
+
+        stack.callback(write)
+        test.listeners += [recorder, demands] if plan.request else [recorder]
+        if plan.shadowed:
+            self._shadow(test, watcher, report, stack)
+        test.listeners.append(before_a_failure)
+
+    def _shadow(self, test: WatchedTest, watcher: Watcher, report: Report, stack: ExitStack) -> None:
+        from tolbot.shadow.inspector import Inspector
+        from tolbot.shadow.tape.recording import Recording
+        from tolbot.shadow.tape.storages import note_existing_tensors
+
+        plan, request = self._plan, self._plan.request
+        assert request
+        stack.enter_context(_disable_current_modes())  # A fork inherits its parent's record.
+        note_existing_tensors()
+        recording = Recording(watcher.device, plan.settings.diagnose_memory * 2**20, ranks=plan.folder)
+        inspector = Inspector(recording, watcher.locator.origins, request.shadow, request.seconds, {})
+        report.verdicts = inspector.verdicts
+
+        def inspect(outcome: Outcome) -> None:
+            # OpenMP's threads don't survive a fork.
+            threads = torch.get_num_threads()
+            torch.set_num_threads(threads if self._seeder else 1)
+            inspector(outcome)
+            torch.set_num_threads(threads)
+
+        test.listeners.append(inspect)
+        stack.enter_context(recording.running())
+
+
+class _WhileTheTestLasts(Tolerances):
+    """A worker that outlives its test must not carry that test's entries into the next."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.entries)
+        self._folder = plan.folder
+
+    def for_test(self, test: str) -> list[Entry]:
+        return super().for_test(test) if self.entries and self._folder.exists() else []
+
+
+def _spawned(plan: Plan) -> Any:
+    child = Child(plan)
+    child.install()
+    return child

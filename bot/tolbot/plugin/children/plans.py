@@ -1,0 +1,53 @@
+"""What a child process is told, and what it reports."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tolbot.capture.recorder import Recorder
+from tolbot.model.checks import Check, CheckKey
+from tolbot.model.entries import Entry, Tolerance
+from tolbot.model.results import Metric
+from tolbot.model.setting_values import Settings
+from tolbot.protocol.job import Job
+from tolbot.protocol.replays import Demand, Request, Trails
+from tolbot.protocol.verdict import Verdict
+
+
+@dataclass(kw_only=True)
+class Plan:
+    # Children that run at the same time share a folder. It goes when the test ends.
+    folder: Path
+    number: int
+    root: Path
+    settings: Settings
+    device: str
+    test: str
+    # The test function's code, marshalled, and the file that it was collected from.
+    code: bytes
+    file: str
+    parameters: str | None
+    expects_failure: bool
+    entries: list[Entry]
+    overrides: dict[CheckKey, Tolerance]
+    # The rest is for `tolbot run`. Under plain pytest a child only applies entries.
+    job: Job | None = None
+    recorder: Recorder | None = None
+    request: Request | None = None
+    shadowed: bool = False
+
+    @property
+    def report_file(self) -> Path:
+        return self.folder / f"{self.number}.report"
+
+    @property
+    def running_file(self) -> Path:
+        return self.folder / f"{self.number}.running"
+
+
+@dataclass
+class Report:
+    checks: list[Check]
+    trails: Trails
+    metrics: list[Metric]
+    demands: dict[CheckKey, Demand] = field(default_factory=dict)
+    verdicts: dict[CheckKey, Verdict] = field(default_factory=dict)

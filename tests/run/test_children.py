@@ -1,0 +1,43 @@
+"""Real processes, and gloo on loopback."""
+
+from pathlib import Path
+
+import pytest
+
+from support.samples import by_name, findings_by_name, names_in, project_of
+
+SAMPLE = Path(__file__).parent / "samples" / "ranks.py"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    project = project_of(tmp_path_factory.mktemp("ranks"), SAMPLE)
+    _, results = project.run(env=LOOPBACK)
+    return project, by_name(results), findings_by_name(project.report())
+
+
+@pytest.mark.parametrize("name", [name for name in names_in(SAMPLE) if "__" in name])
+def test_cause_and_offer(run, name):
+    (finding,), cause = run[2][name], name.removeprefix("test_").partition("__")[0]
+    assert (finding["cause"], bool(finding["suggestion"])) == (cause, cause == "rounding"), finding["message"]
+
+
+def test_ranks_merge_into_one_check_with_the_worst_figures(run):
+    _, tests, findings = run
+    assert [(check.calls, check.passed) for check in tests["test_passes"].checks] == [(2, True)]
+    assert findings["test_logic__worst_rank"][0]["max_abs"] == pytest.approx(2)
+
+
+def test_a_failure_that_the_test_expects_is_no_check(run):
+    test = run[1]["test_expects_a_failure"]
+    assert (test.outcome, test.checks) == ("passed", [])
+
+
+def test_plain_pytest_applies_entries_in_forked_and_spawned_ranks(run):
+    project = run[0]
+    project.tolbot("apply", "results.json")
+    spawning = SAMPLE.read_text().replace('method="fork"', 'method="spawn"')
+    assert "2 passed" in project.pytest("-k", "rounding", env=LOOPBACK).stdout
+    project.write("test_sample.py", spawning)
+    assert "1 passed" in project.pytest("-k", "tensor_parallel", env=LOOPBACK).stdout
