@@ -1,7 +1,7 @@
 """`torch.testing.assert_close` and PyTorch's `TestCase.assertEqual`, which both compare through `Pair` classes."""
 
 import re
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,12 @@ from tolbot.tensors.internals.patching import Function, replace, require
 
 # How torch words a difference in values. Every other failure is about shape, dtype, layout or indices.
 _VALUES_DIFFER = re.compile(r"(Tensor-likes|Scalars|Quantized \S+|Sparse \w+ values) are not (close|equal)!")
+
+
+def _past_the_isclose_hook(pair: Any) -> AbstractContextManager[None]:
+    """That hook stands at the autograd key, and costs a small check a fifth more. Modes and subclasses need the key."""
+    plain = type(pair.actual) is type(pair.expected) is torch.Tensor and not torch._C._len_torch_dispatch_stack()
+    return torch._C._AutoDispatchBelowAutograd() if plain else nullcontext()
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
@@ -34,7 +40,8 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
                 if tolerance is not code:
                     pair.atol, pair.rtol = tolerance.atol, tolerance.rtol
                 try:
-                    original(pair)
+                    with _past_the_isclose_hook(pair):
+                        original(pair)
                 except failure as error:
                     raised.append(error.with_traceback(None))
                     if not _VALUES_DIFFER.match(error.msg):
