@@ -1,6 +1,7 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from support.builders import check, stats
 from tolbot.model.entries import Tolerance
@@ -58,3 +59,18 @@ def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
     like = Tolerance(0, 1e-7)
     failing = check(1, comparator=comparator, tolerance=like, stats=stats(2e-5, max_rel=max_rel))
     assert size_on_the_run(failing, like) == sized
+
+
+@pytest.mark.parametrize(
+    ("plain", "mixed", "wanted"),
+    [
+        (0.25, (0.05, 0.04, 0.04), Tolerance(0.3)),
+        (0.35, (0.05, 0.04, 0.04), Tolerance(0.05, 0.02)),
+        (0.35, (0.3, 0.07, 0.06), Tolerance(0.07, 0.05)),
+        (0.35, (0.33, 0.31, 0.25), Tolerance(0.4)),
+        (0.35, (), Tolerance(0.4)),
+    ],
+)
+def test_both_components_rise_only_where_that_saves_a_check_from_catching_little(plain, mixed, wanted):
+    stats = replace(STATS, expected_rms=1.0)
+    assert size([Need(plain, mixed=mixed)], Tolerance(0.01), stats) == wanted

@@ -5,11 +5,13 @@ import math
 from tolbot.capture.recorder import values_of
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
-from tolbot.numerics.sizing import MARGIN
+from tolbot.numerics.sizing import MARGIN, MIXED_RTOLS
 from tolbot.protocol.replays import Demand
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import wide
 from tolbot.tensors.internals.modes import unobserved
+
+_SMALL = 1e-3
 
 
 class Demands:
@@ -21,20 +23,30 @@ class Demands:
             return
         tolerance = outcome.resolution.tolerance
         atol = rtol = largest = 0.0
+        mixed = [0.0] * len(MIXED_RTOLS)
         with unobserved():
             operands = values_of(outcome.comparison)
             for _, parts in pieces(*operands) if operands else ():
                 actual, expected = (part.cpu().to(wide(part.dtype)) for part in parts)
                 error = (actual - expected).abs().nan_to_num_(0.0, 0.0, 0.0).mul_(MARGIN)
                 size = expected.abs().nan_to_num_(0.0, 0.0, 0.0)
-                atol = max(atol, float((error - tolerance.rtol * size).amax()))
+                own, most = float((error - tolerance.rtol * size).amax()), float(size.amax())
+                # An error that is small even beside the largest values needs no mixed tolerance.
+                others = (float((error - r * size).amax()) if own > _SMALL * most else own for r in MIXED_RTOLS)
+                atol, mixed = max(atol, own), list(map(max, mixed, others))
                 rtol = max(rtol, float(((error - tolerance.atol) / size).nan_to_num_(0.0, math.inf, 0.0).amax()))
-                largest = max(largest, float(size.amax()))
+                largest = max(largest, most)
         faintest = largest if largest * (1 - tolerance.rtol) > tolerance.atol else math.inf
-        self.add(outcome.key, Demand(atol, rtol, faintest))
+        self.add(
+            outcome.key,
+            Demand(atol, rtol, faintest, () if outcome.comparison.bound or outcome.comparison.ratio else tuple(mixed)),
+        )
 
     def add(self, key: CheckKey, demand: Demand) -> None:
         before = self.found.get(key, demand)
         self.found[key] = Demand(
-            max(demand.atol, before.atol), max(demand.rtol, before.rtol), min(demand.faintest, before.faintest)
+            max(demand.atol, before.atol),
+            max(demand.rtol, before.rtol),
+            min(demand.faintest, before.faintest),
+            tuple(map(max, demand.mixed, before.mixed)),
         )

@@ -14,6 +14,8 @@ class Need(NamedTuple):
 
     plain: float
     relative: float = math.inf
+    # The `atol` that it asks for beside each of `sizing.MIXED_RTOLS`, where that was measured.
+    mixed: tuple[float, ...] = ()
 
 
 class Cost(NamedTuple):

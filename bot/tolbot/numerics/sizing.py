@@ -13,6 +13,10 @@ MARGIN = 1.5
 # `rtol` is chosen only where error follows magnitude: it is small, steady from input to input, and much the tighter.
 LARGEST_RTOL, STEADY, _TIGHTER = 0.1, 3.0, 0.5
 _ENOUGH_ELEMENTS = 16
+# A tolerance above this share of the reference's RMS checks little, whatever made the error.
+LARGEST_SHARE = 0.3
+# Where a few outsized values would force such an `atol`, as a language model's do, one of these takes their part.
+MIXED_RTOLS = (0.02, 0.05, 0.1)
 # Where the worst relative error is this many times the typical one, it lies at a value that cancels to almost nothing.
 _BY_CANCELLATION = 100
 
@@ -20,7 +24,7 @@ _BY_CANCELLATION = 100
 def size(
     needs: Sequence[Need], like: Tolerance, stats: Stats | None = None, *, stay_relative: bool = False
 ) -> Tolerance | None:
-    """`like`, with one component raised to meet every need. None where no number would do.
+    """`like`, with one component, or else both, raised to meet every need. None where no number would do.
 
     `stats` are of one of the inputs, and show which component costs less. Without them, the one that grows least does.
     """
@@ -29,6 +33,8 @@ def size(
     if not plain < 1e300:
         return None
     by_plain = Tolerance(**fields | {criterion.component: max(round_up(plain), fields[criterion.component])})
+    if stats and not stay_relative and by_plain.atol > LARGEST_SHARE * stats.expected_rms:
+        by_plain = _mixed(needs, like, stats) or by_plain
     if not max(relative) <= LARGEST_RTOL:
         return by_plain
     by_rtol = Tolerance(like.atol, max(round_up(max(relative)), like.rtol))
@@ -39,6 +45,15 @@ def size(
     steady = max(relative) <= STEADY * min(relative) and stats.total >= _ENOUGH_ELEMENTS
     allowed = [criterion.allowed(stats, new, stats.expected_rms) for new in (by_rtol, by_plain)]
     return by_rtol if steady and allowed[0] <= _TIGHTER * allowed[1] else by_plain
+
+
+def _mixed(needs: Sequence[Need], like: Tolerance, stats: Stats) -> Tolerance | None:
+    """Both components raised, if the check then still catches something."""
+    atols = (max(round_up(max(column)), like.atol) for column in zip(*(need.mixed for need in needs), strict=False))
+    forms = [Tolerance(atol, rtol) for atol, rtol in zip(atols, MIXED_RTOLS, strict=False) if rtol > like.rtol]
+    allowed = {form: form.atol + form.rtol * stats.expected_rms for form in forms}
+    best = min(allowed, key=allowed.__getitem__, default=None)
+    return best if best and allowed[best] <= LARGEST_SHARE * stats.expected_rms else None
 
 
 def size_on_the_run(check: Check, like: Tolerance) -> Tolerance | None:

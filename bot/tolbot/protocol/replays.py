@@ -45,6 +45,8 @@ class Demand(NamedTuple):
     rtol: float
     # The least of the second operand's largest values, over the calls that an all-zero output fails.
     faintest: float
+    # The `atol` beside each of `sizing.MIXED_RTOLS`.
+    mixed: tuple[float, ...] = ()
 
 
 class Fallback(NamedTuple):

@@ -39,7 +39,11 @@ class Sample:
         if self.stats.nonfinite:
             return Need(math.inf)
         ratio = RATIO_RULE.error(self.stats)
-        return Need(self.demand.atol, self.demand.rtol) if ratio is None else Need(min(ratio, LARGEST_RATIO) * MARGIN)
+        return (
+            Need(self.demand.atol, self.demand.rtol, self.demand.mixed)
+            if ratio is None
+            else Need(min(ratio, LARGEST_RATIO) * MARGIN)
+        )
 
 
 @dataclass
@@ -91,7 +95,7 @@ class Sampling:
     def worst(self) -> Sample:
         """The input that sets the size."""
         finite = all(not sample.stats.nonfinite for sample in self.samples)
-        by_rtol = finite and self.proposal().rtol > self.against.rtol
+        by_rtol = finite and self._is_by_rtol(self.proposal())
         failing = [sample for sample in self.samples if not sample.check.passed] or self.samples
         return max(failing, key=lambda sample: sample.demand.rtol if by_rtol else sample.need.plain)
 
@@ -113,9 +117,12 @@ class Sampling:
             return False
         if not proposal.looser_than(self.against):
             return True
-        needs = [sample.need.relative if proposal.rtol > self.against.rtol else sample.need.plain for sample in samples]
+        needs = [sample.need.relative if self._is_by_rtol(proposal) else sample.need.plain for sample in samples]
         enough = sum(sample.stats.total for sample in samples) >= _LEAST_ELEMENTS
         return enough and max(needs) <= MARGIN * min(needs) and self.proposal(len(samples) - 2) == proposal
+
+    def _is_by_rtol(self, proposal: Tolerance) -> bool:
+        return proposal.rtol > self.against.rtol and proposal.atol == self.against.atol
 
     def proposal(self, inputs: int | None = None) -> Tolerance:
         """On that many of the first inputs, or on all."""

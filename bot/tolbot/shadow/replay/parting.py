@@ -8,11 +8,13 @@ import torch
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.execute import Buffers
 from tolbot.shadow.replay.lanes import Lane
+from tolbot.shadow.replay.likeness import run_one_model
 from tolbot.shadow.tape.ops import Op, Version, ancestors
 
 # The count of a tensor's values, and the sums of their magnitudes and their squares. No order changes them.
 Print = tuple[int, float, float]
-_LAST_BITS = 1e-11
+# What float64's own rounding may change them by: in general, and where both sides run one model.
+_LAST_BITS = 1e-11, 1e-13
 # Sides are built alike if they have this share of their operators in common.
 _ALIKE = 0.7
 
@@ -23,9 +25,8 @@ def parting_operator(evidence: Evidence, index: int) -> Op | None:
     mine, theirs = ([op for op in evidence.ops[i] if evidence.program.computes(op)] for i in (index, 1 - index))
     others = evidence.sides[1 - index].ops
     scale = evidence.scale(index)
-    known = _Known(
-        [found for version, found in prints.items() if version.op in others], 4 * evidence.twin_noise.rms / (scale or 1)
-    )
+    looseness = max(4 * evidence.twin_noise.rms / (scale or 1), _LAST_BITS[run_one_model(evidence)])
+    known = _Known([found for version, found in prints.items() if version.op in others], looseness)
     agreed = [
         op for op in mine if any(known.has(prints[ref.version]) for ref in op.outputs[:1] if ref.version in prints)
     ]
@@ -49,7 +50,7 @@ def parting_operator(evidence: Evidence, index: int) -> Op | None:
 
 class _Known:
     def __init__(self, prints: list[Print], looseness: float) -> None:
-        self._share = max(looseness, _LAST_BITS)
+        self._share = looseness
         self._by_count: dict[int, list[Print]] = defaultdict(list)
         for found in sorted(prints):
             self._by_count[found[0]].append(found)
