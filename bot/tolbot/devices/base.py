@@ -32,5 +32,14 @@ class Device(Protocol):
     def allocations(self) -> int:
         """A count that grows whenever a tensor is made on the device. Never initialises the device."""
 
+    def failure(self) -> str | None:
+        """The vendor's message, if the device has stopped working in this process. Never initialises the device."""
+
+    def release_memory(self) -> None:
+        """Hands back what the allocator has cached, for another process to use."""
+
+    def compiler_absence(self) -> str | None:
+        """What `torch.compile` lacks for this device, with the remedy."""
+
     def describe(self) -> Machine:
         """The chip, the versions and the flags."""

@@ -1,7 +1,9 @@
 """Any CPU, with or without emulated TF32."""
 
 import itertools
+import os
 import platform
+import shutil
 
 import torch
 
@@ -52,6 +54,15 @@ class CpuDevice(Device):
     def allocations(self) -> int:
         """PyTorch keeps no count for the CPU, which every test uses, so this one always grows."""
         return next(self._readings)
+
+    def failure(self) -> str | None:
+        return None
+
+    def release_memory(self) -> None:
+        """PyTorch caches none."""
+
+    def compiler_absence(self) -> str | None:
+        return None if shutil.which(os.environ.get("CXX", "g++")) else "there is no C++ compiler. Install g++."
 
     def describe(self) -> Machine:
         architecture = platform.machine().lower()

@@ -1,14 +1,19 @@
 """NVIDIA GPUs."""
 
+import itertools
 import os
 import re
 import subprocess
+import sys
 from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from tolbot.devices import switches
-from tolbot.devices.base import Device
+from tolbot.devices.accelerator import Accelerator, Chip, allow_timing
+from tolbot.devices.apart import ask_apart
 from tolbot.model.device_specs import CUDA
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError
@@ -17,14 +22,17 @@ from tolbot.model.results import Flags, Machine
 _BRANDING = {"nvidia", "tesla", "geforce", "quadro", "grid", "generation", "gpu", "amd", "instinct"}
 
 
-class CudaDevice(Device):
-    spec = CUDA
+class CudaDevice(Accelerator):
+    spec, _tool = CUDA, "nvidia-smi"
+    _readings = itertools.count(1)
 
     def absence(self) -> str | None:
-        if torch.cuda.is_available():
-            return None
+        if "torch_npu.contrib.transfer_to_npu" in sys.modules:
+            return "`transfer_to_npu` makes `torch.cuda` answer for the NPU. Use --device npu."
         if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} was built without CUDA. Install a CUDA build, or use --device cpu."
+        if torch.cuda.is_initialized() or ask_apart(torch.cuda.is_available, bool):
+            return None
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return f"no GPU is visible with CUDA_VISIBLE_DEVICES={visible!r}. Unset it, or name a GPU that exists."
         return (
@@ -33,10 +41,11 @@ class CudaDevice(Device):
         )
 
     def configure(self, mode: Mode) -> None:
-        switches.check_mode(mode, torch.cuda.get_device_name(), CUDA.reduced_format, self._has_tf32)
+        switches.check_mode(mode, self._chip.name, CUDA.reduced_format, self._chip.reduces)
         if mode == "tf32" and _tf32_forbidden():
             raise InputError("--mode tf32: NVIDIA_TF32_OVERRIDE=0 keeps TF32 off. Unset it, or use --mode strict.")
         switches.make_deterministic()
+        allow_timing()
         switches.allow_tf32(mode == "tf32")
 
     def flags(self) -> Flags:
@@ -56,20 +65,18 @@ class CudaDevice(Device):
 
     def reduced_precision(self) -> tuple[bool, bool]:
         allowed = switches.tf32_allowed()
-        return allowed if any(allowed) and not _tf32_forbidden() and self._has_tf32 else (False, False)
-
-    def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        torch.cuda.manual_seed_all(seed)
+        return allowed if any(allowed) and not _tf32_forbidden() and self._chip.reduces else (False, False)
 
     def allocations(self) -> int:
-        if not torch.cuda.is_initialized():
-            return 0
-        stats = map(torch.cuda.memory_stats_as_nested_dict, range(torch.cuda.device_count()))
-        return sum(gpu["allocation"]["all"]["allocated"] for gpu in stats)
+        """Only PyTorch's own allocator keeps a count. With another, a GPU that has started is taken to be in use."""
+        uncounted = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() != "native"
+        return next(self._readings) if uncounted else super().allocations()
+
+    def compiler_absence(self) -> str | None:
+        return None if find_spec("triton") else "Triton is not installed. Install the release that torch asks for."
 
     def describe(self) -> Machine:
-        name = torch.cuda.get_device_name()
+        name = self._chip.name
         return Machine(
             device=self.name,
             chip=chip_of(name),
@@ -80,9 +87,12 @@ class CudaDevice(Device):
             flags=self.flags(),
         )
 
-    @cached_property
-    def _has_tf32(self) -> bool:
-        return torch.cuda.is_tf32_supported()
+    @property
+    def _module(self) -> Any:
+        return torch.cuda
+
+    def _read_chip(self) -> Chip:
+        return Chip(torch.cuda.get_device_name(), torch.cuda.is_tf32_supported())
 
     @cached_property
     def _driver(self) -> str | None:

@@ -8,6 +8,7 @@ import torch
 from msgspec import Struct
 
 from tolbot.devices import probes
+from tolbot.devices.apart import first_line
 from tolbot.devices.base import Device
 from tolbot.model import patterns
 from tolbot.model.device_specs import CPU, DEVICES
@@ -53,11 +54,16 @@ def examine(device: Device, mode: Mode = "strict", chip: str | None = None) -> C
         _probe("repeatability", partial(_repeatability, device)),
         _probe("known answer", partial(_known_answer, device)),
         _probe("flags", partial(_flags, device, mode)),
+        _probe("compiler", partial(_compiler, device)),
     ]
     reduced = _reduced_format(device)
     found += [_probe(f"{reduced} off: {name}", partial(_full_precision, device, name)) for name in _PRODUCTS]
     found += [_probe(f"{reduced} on: {name}", partial(_reduced_precision, device, name, mode)) for name in _PRODUCTS]
     return Checkup("fail" if any(probe.status == "failed" for probe in found) else "pass", machine, found)
+
+
+def reduced_mode(device: Device) -> Mode:
+    return "emulated-tf32" if device.spec is CPU else "tf32"
 
 
 def _reduced_format(device: Device) -> str:
@@ -68,8 +74,7 @@ def _probe(name: str, measure: Callable[[], Outcome]) -> Probe:
     try:
         return Probe(name, *measure())
     except RuntimeError as error:
-        first_line = str(error).strip().partition("\n")[0]
-        return Probe(name, "failed", f"{type(error).__name__}: {first_line}. Check that torch suits the driver.")
+        return Probe(name, "failed", f"{type(error).__name__}: {first_line(error)}. Check that torch suits the driver.")
 
 
 def _chip(machine: Machine, wanted: str | None) -> Outcome:
@@ -113,6 +118,12 @@ def _flags(device: Device, mode: Mode) -> Outcome:
     return "ok", f"read back as mode {mode} sets them"
 
 
+def _compiler(device: Device) -> Outcome:
+    if absence := device.compiler_absence():
+        return "warning", f"torch.compile will fail: {absence}"
+    return "ok", "what torch.compile needs is installed"
+
+
 def _full_precision(device: Device, product: str) -> Outcome:
     device.configure("strict")
     bits = probes.mantissa_bits(device, _PRODUCTS[product])
@@ -123,7 +134,7 @@ def _full_precision(device: Device, product: str) -> Outcome:
 
 def _reduced_precision(device: Device, product: str, mode: Mode) -> Outcome:
     try:
-        device.configure("emulated-tf32" if device.name == "cpu" else "tf32")
+        device.configure(reduced_mode(device))
     except InputError as error:
         return "skipped", str(error)
     bits = probes.mantissa_bits(device, _PRODUCTS[product])

@@ -3,27 +3,29 @@
 import os
 from functools import cached_property
 from importlib import import_module
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
 
 from tolbot.devices import switches
-from tolbot.devices.base import Device
+from tolbot.devices.accelerator import Accelerator, Chip, allow_timing
 from tolbot.model.device_specs import NPU
 from tolbot.model.entries import Mode
 from tolbot.model.results import Flags, Machine
 
 # torch_npu's number for the 910B1. The 910 family (a bare "910B" among them) and the 310P come before it.
 _FIRST_SOC_WITH_HF32 = 220
+_REDUCING_CUBE_MATH = ("ALLOW_FP32_DOWN_PRECISION", "USE_FP16", "USE_HF32")
 _OVERFLOW_SWITCHES = ("INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
 
 
-class NpuDevice(Device):
-    spec = NPU
+class NpuDevice(Accelerator):
+    spec, _tool = NPU, "npu-smi info"
 
     def absence(self) -> str | None:
         try:
-            if self._npu.is_available():
+            if self._module.is_available():
                 return None
         except (ImportError, OSError, RuntimeError) as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
@@ -34,41 +36,44 @@ class NpuDevice(Device):
         return "torch_npu finds no NPU. Check that `npu-smi info` lists one, and that a container has /dev/davinci*."
 
     def configure(self, mode: Mode) -> None:
-        switches.check_mode(mode, self._soc_name, NPU.reduced_format, self._has_hf32)
+        switches.check_mode(mode, self._chip.name, NPU.reduced_format, self._chip.reduces)
         switches.make_deterministic()
+        allow_timing()
         # The host computes the references.
         switches.allow_tf32(False)
-        self._npu.matmul.allow_hf32 = self._npu.conv.allow_hf32 = mode == "tf32"
+        self._module.matmul.allow_hf32 = self._module.conv.allow_hf32 = mode == "tf32"
+        if self._cube_math is not None:
+            self._module.matmul.cube_math_type = type(self._cube_math)["USE_HF32" if mode == "tf32" else "KEEP_DTYPE"]
+        if not self._chip.reduces:
+            # By default these chips may compute float32 in float16.
+            self._module.set_option({"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
 
     def flags(self) -> Flags:
-        cube_math = getattr(self._npu.matmul, "cube_math_type", None)
+        cube_math = self._cube_math
         return {
             **switches.common_flags(),
-            "npu.matmul.allow_hf32": self._npu.matmul.allow_hf32,
-            "npu.conv.allow_hf32": self._npu.conv.allow_hf32,
+            "npu.matmul.allow_hf32": self._module.matmul.allow_hf32,
+            "npu.conv.allow_hf32": self._module.conv.allow_hf32,
             "npu.matmul.cube_math_type": None if cube_math is None else cube_math.name,
             **{name: os.environ.get(name) for name in (*NPU.environment, *_OVERFLOW_SWITCHES)},
         }
 
     def reduced_precision(self) -> tuple[bool, bool]:
-        allowed = bool(self._npu.matmul.allow_hf32), bool(self._npu.conv.allow_hf32)
-        return allowed if any(allowed) and self._has_hf32 else (False, False)
+        cube_math = self._cube_math
+        products = self._module.matmul.allow_hf32 if cube_math is None else cube_math.name in _REDUCING_CUBE_MATH
+        allowed = bool(products), bool(self._module.conv.allow_hf32)
+        return allowed if any(allowed) and self._chip.reduces else (False, False)
 
-    def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        self._npu.manual_seed_all(seed)
-
-    def allocations(self) -> int:
-        if not self._npu.is_initialized():
-            return 0
-        stats = map(self._npu.memory_stats_as_nested_dict, range(self._npu.device_count()))
-        return sum(npu["allocation"]["all"]["allocated"] for npu in stats)
+    def compiler_absence(self) -> str | None:
+        if any(distributions(name="triton-ascend")):
+            return None
+        return "triton-ascend is not installed. Install the release that torch_npu's guide names."
 
     def describe(self) -> Machine:
         return Machine(
             device=self.name,
-            chip=self._soc_name.lower(),
-            name=self._soc_name,
+            chip=self._chip.name.lower(),
+            name=self._chip.name,
             torch=str(torch.__version__),
             driver=self._version("DRIVER"),
             cann=self._version("CANN"),
@@ -76,21 +81,22 @@ class NpuDevice(Device):
         )
 
     @cached_property
-    def _npu(self) -> Any:
+    def _module(self) -> Any:
         return import_module("torch_npu").npu
 
-    @cached_property
-    def _soc_name(self) -> str:
+    def _read_chip(self) -> Chip:
         # Unlike CUDA's, this `get_device_name` does not start the runtime that it asks.
-        self._npu.init()
-        return str(self._npu.get_device_name())
+        self._module.init()
+        soc = import_module("torch_npu.npu._backends").get_soc_version()
+        return Chip(str(self._module.get_device_name()), soc >= _FIRST_SOC_WITH_HF32)
 
-    @cached_property
-    def _has_hf32(self) -> bool:
-        return bool(import_module("torch_npu.npu._backends").get_soc_version() >= _FIRST_SOC_WITH_HF32)
+    @property
+    def _cube_math(self) -> Any:
+        """Once it is set, it outranks `allow_hf32` for matrix products. It cannot be unset."""
+        return getattr(self._module.matmul, "cube_math_type", None)
 
     def _version(self, component: str) -> str | None:
         try:
-            return str(self._npu.utils.get_cann_version(component)) or None
+            return str(self._module.utils.get_cann_version(component)) or None
         except (AttributeError, RuntimeError):
             return None

@@ -21,6 +21,10 @@ class DeviceSpec(NamedTuple):
     # The field of a results file's machine that holds its toolkit's version, and how to reveal the driver's.
     toolkit: str | None = None
     driver_remedy: str = ""
+    # The flags that allow the reduced format in matrix products, and in convolutions.
+    reduced_flags: tuple[str, str] = ("torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32")
+    # Whether products of a matrix and a vector use it too.
+    reduces_vectors: bool = False
 
 
 CPU = DeviceSpec("cpu", "CPU", has_float64=True, reduced_format="TF32", target_names="cpu")
@@ -47,10 +51,13 @@ NPU = DeviceSpec(
         "LCCL_DETERMINISTIC": ("1",),
         "CLOSE_MATMUL_K_SHIFT": ("1",),
         "ATB_LLM_LCOC_ENABLE": ("0",),
+        "ATB_MATMUL_SHUFFLE_K_ENABLE": ("0",),
     },
     visibility=("ASCEND_RT_VISIBLE_DEVICES",),
     toolkit="cann",
     driver_remedy="Mount the driver's version.info",
+    reduced_flags=("torch.npu.matmul.allow_hf32", "torch.npu.conv.allow_hf32"),
+    reduces_vectors=True,
 )
 
 # `auto` takes the first that is present.

@@ -8,7 +8,8 @@ from tolbot.model.entries import Mode
 
 def environment(device: str, mode: Mode, seed: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """What to set on top of `inherited`. An inherited value that already gives repeatable runs is kept."""
-    variables = {"TORCHINDUCTOR_DETERMINISTIC": "1"}
+    # Triton then keeps its choices on disk, where a replay finds those of the run.
+    variables = {"TORCHINDUCTOR_DETERMINISTIC": "1", "TRITON_CACHE_AUTOTUNING": "1"}
     if not inherited.get("PYTHONHASHSEED", "").isdigit():
         variables["PYTHONHASHSEED"] = str(seed % 2**32)
     if "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE" in inherited:

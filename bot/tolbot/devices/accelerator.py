@@ -1,0 +1,107 @@
+"""What `torch.cuda` and `torch.npu` have in common."""
+
+from abc import abstractmethod
+from contextlib import ExitStack
+from functools import cache, cached_property
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from tolbot.devices.apart import ask_apart, first_line, will_not_start
+from tolbot.devices.base import Device
+from tolbot.tensors.internals.late import reroute, when_imported
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import Function
+
+
+class Chip(NamedTuple):
+    name: str
+    # Whether it has TF32 or HF32.
+    reduces: bool
+
+
+class Accelerator(Device):
+    # The vendor's command that lists its devices.
+    _tool: str
+
+    @property
+    @abstractmethod
+    def _module(self) -> Any: ...
+
+    @abstractmethod
+    def _read_chip(self) -> Chip:
+        """May start the device."""
+
+    @cached_property
+    def _chip(self) -> Chip:
+        try:
+            return self._read_chip() if self._module.is_initialized() else ask_apart(self._read_chip, Chip)
+        except (RuntimeError, AssertionError) as error:
+            raise will_not_start(self.name, error, self._tool) from None
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        self._module.manual_seed_all(seed)
+
+    def allocations(self) -> int:
+        return _tally(self._module).read()
+
+    def failure(self) -> str | None:
+        if not self._module.is_initialized():
+            return None
+        try:
+            self._module.synchronize()
+            with unobserved():
+                torch.ones(1, device=self.name).item()
+        except RuntimeError as error:
+            return first_line(error)
+        return None
+
+    def release_memory(self) -> None:
+        if self._module.is_initialized():
+            self._module.empty_cache()
+
+
+class _Tally:
+    """The allocator's count, carried over the resets that tests make when they measure memory."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._total = self._last = 0
+        for owner in (module, torch.accelerator):
+            if reset := getattr(owner, "reset_accumulated_memory_stats", None):
+                reroute(ExitStack(), reset, self._carrying_over)
+
+    def read(self) -> int:
+        count = self._count()
+        self._total += abs(count - self._last)
+        self._last = count
+        return self._total
+
+    def _count(self) -> int:
+        if not self._module.is_initialized():
+            return 0
+        stats = map(self._module.memory_stats_as_nested_dict, range(self._module.device_count()))
+        return sum(one["allocation"]["all"]["allocated"] for one in stats)
+
+    def _carrying_over(self, original: Function) -> Function:
+        def reset(*args: Any, **kwargs: Any) -> None:
+            self.read()
+            original(*args, **kwargs)
+            self._last = self._count()
+
+        return reset
+
+
+_tally = cache(_Tally)
+
+
+@cache
+def allow_timing() -> None:
+    """Inductor's deterministic mode raises at any timing that it has not vetted, such as torch_npu's or a test's."""
+
+    def lift(benchmarking: ModuleType) -> None:
+        vars(benchmarking)["may_ban_benchmarking"] = lambda: None
+
+    when_imported(ExitStack(), "torch._inductor.runtime.benchmarking", lift)

@@ -1,0 +1,47 @@
+"""Asks about an accelerator without starting it here. Once it has started, a test that forks could not use it."""
+
+import os
+import signal
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from tolbot.model.errors import NothingMeasuredError
+
+T = TypeVar("T")
+_SECONDS_TO_ANSWER = 120
+
+
+def ask_apart(question: Callable[[], T], kind: type[T]) -> T:
+    """In a forked child. Where that fails, forks are of no use to tests either, and the error is wanted here."""
+    if not hasattr(os, "fork"):
+        return question()
+    reading, writing = os.pipe()
+    with warnings.catch_warnings(action="ignore"):  # About threads, which the child doesn't need.
+        child = os.fork()
+    if not child:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_SECONDS_TO_ANSWER)
+            os.write(writing, msgspec.json.encode(question()))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    # Not to the end: a helper process of the vendor's may keep the pipe open.
+    answer = os.read(reading, 1 << 16)
+    os.close(reading)
+    os.waitpid(child, 0)
+    return msgspec.json.decode(answer, type=kind) if answer else question()
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")
+
+
+def will_not_start(device: str, error: BaseException, tool: str) -> NothingMeasuredError:
+    return NothingMeasuredError(
+        f"--device {device}: it is listed, but does not start: {first_line(error)}. Check with `{tool}` that it is "
+        "healthy and that no other process holds it, and that the driver suits this torch."
+    )
