@@ -70,12 +70,13 @@ def find_operand(recording: Recording, operand: Any, values: torch.Tensor) -> Re
 
 
 def reference_of(sides: list[Side]) -> Side:
-    """The operand named like one, else the wider one, else one without a kernel of the user's, else the second."""
+    """The operand named like one, else the host's, the wider, one without a kernel of the user's, or the second."""
     shared = sides[0].ops & sides[1].ops
 
-    def likeness(side: Side) -> tuple[bool, int, bool]:
+    def likeness(side: Side) -> tuple[bool, bool, int, bool]:
+        on_the_host = all(op.device == "cpu" for op in side.ops - shared if op.is_arithmetic or op.kind is Kind.OPAQUE)
         plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
-        return bool(_NAMED_LIKE_A_REFERENCE.search(side.text)), bits(side.ref.dtype), plain
+        return bool(_NAMED_LIKE_A_REFERENCE.search(side.text)), on_the_host, bits(side.ref.dtype), plain
 
     return max(reversed(sides), key=likeness)
 

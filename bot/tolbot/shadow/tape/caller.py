@@ -3,25 +3,41 @@
 import ast
 import os
 import sys
+import threading
 from functools import cache
 from importlib.util import find_spec
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
 from tolbot.capture.sites.syntax import running_node
 from tolbot.shadow.tape.ops import Op
 
-_SPECS = filter(None, map(find_spec, ("torch", "triton", "tolbot")))
+_SPECS = filter(None, map(find_spec, ("torch", "torch_npu", "triton", "tolbot")))
 _NOT_THE_USERS = tuple(os.path.dirname(spec.origin) + os.sep for spec in _SPECS if spec.origin)
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def users_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
+    frame = _nearest(sys._getframe(1))
+    if frame is None and torch._C._current_autograd_node() is not None:
+        # An accelerator's backward pass has a thread of its own, while the test's waits for it.
+        return _nearest(sys._current_frames().get(threading.main_thread().ident or 0))
+    return frame
+
+
+def _nearest(frame: FrameType | None) -> FrameType | None:
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def _function_of(frame: FrameType) -> CodeType:
+    """A comprehension counts as the function that it is written in."""
+    while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back and frame.f_code in frame.f_back.f_code.co_consts:
+        frame = frame.f_back
+    return frame.f_code
 
 
 @cache
@@ -32,7 +48,7 @@ def is_users(filename: str) -> bool:
 def locate(op: Op) -> None:
     frame, modules = users_frame(), []
     if frame:
-        op.code, op.line = frame.f_code, frame.f_lineno
+        op.code, op.line = _function_of(frame), frame.f_lineno
     frame = sys._getframe(1)
     while frame:
         if frame.f_code is _MODULE_CALL:

@@ -1,5 +1,6 @@
 """What an operator reads and writes, and how it is implemented."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,8 @@ EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", 
 # These read only the shape of `self`.
 SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 OVERWRITE = {"copy", "fill", "zero", "uniform", "normal", "bernoulli", "random", "exponential"}
+# Operators that are tagged as seeded, and that compute on their operands whether or not they draw.
+_COMPUTING = re.compile(r"attention|scaled_dot|rnn|lstm|gru|rrelu|softmax|^native_dropout|^_fused_dropout")
 
 
 def base_name(func: Any) -> str:
@@ -19,14 +22,17 @@ def base_name(func: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-def is_random(func: Any, arguments: dict[str, Any]) -> bool:
-    seeded = torch.Tag.nondeterministic_seeded in func.tags
-    return seeded and "query" not in arguments and base_name(func) != "native_dropout"
+def is_random(func: Any) -> bool:
+    """Whether its result is a draw, and so input data."""
+    name = base_name(func)
+    seeded = torch.Tag.nondeterministic_seeded in func.tags or name.startswith("_philox")
+    return seeded and func.namespace in ("aten", "prims") and not _COMPUTING.search(name)
 
 
 def written_names(func: Any, arguments: dict[str, Any]) -> list[str]:
     names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if base_name(func).endswith("_batch_norm") and arguments.get("training"):
+    name = base_name(func)
+    if (name.endswith("_batch_norm") and arguments.get("training")) or name.startswith("batch_norm_gather_stats"):
         names += ["running_mean", "running_var"]  # Their schemas don't say so.
     return [name for name in dict.fromkeys(names) if arguments.get(name) is not None]
 

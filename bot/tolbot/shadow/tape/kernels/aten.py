@@ -8,8 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tolbot.shadow.tape.kernels.kernel import Traits
-from tolbot.shadow.tape.kernels.stand_ins import stand_in
-from tolbot.shadow.tape.kernels.trace import Inside
+from tolbot.shadow.tape.kernels.products import MULTIPLICANDS, products_in
+from tolbot.shadow.tape.kernels.stand_ins import kept_from, stand_in
+from tolbot.shadow.tape.kernels.stand_ins.form import Form
+from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.schemas import base_name
 
@@ -21,7 +23,7 @@ def _names(text: str) -> frozenset[str]:
 _CASTS = _names("_to_copy copy")
 _MOVES = _CASTS | _names(
     "clone cat stack flip roll repeat index index_select gather constant_pad_nd tril triu lift_fresh_copy "
-    "select_backward slice_backward"
+    "select_backward slice_backward record_stream _cudnn_rnn_flatten_weight"
 )
 _BASIC = _names("add sub mul div neg sqrt abs where masked_fill maximum minimum amax amin clamp relu")
 _STEPS = _names("floor ceil round trunc sign floor_divide heaviside")
@@ -33,19 +35,9 @@ _AMBIGUOUS = _names("_linalg_svd _linalg_eigh linalg_eig linalg_qr geqrf linalg_
 # Parts of names, since each family has a form for every backend, direction and number of dimensions.
 _ROUND_INSIDE = _names(
     "attention transformer grid_sampler upsample batch_norm avg_pool3d _loss logit index_add index_put scatter_add "
-    "scatter_reduce embedding col2im unfold_backward linspace logspace arange addbmm addr prod linalg_cross"
+    "scatter_reduce embedding col2im unfold_backward linspace logspace arange addbmm addr prod linalg_cross "
+    "rnn lstm gru"
 )
-_MULTIPLICANDS = {
-    "mm": ("self", "mat2"),
-    "bmm": ("self", "mat2"),
-    "addmm": ("mat1", "mat2"),
-    "_addmm_activation": ("mat1", "mat2"),
-    "baddbmm": ("batch1", "batch2"),
-    "addbmm": ("batch1", "batch2"),
-    "convolution": ("input", "weight"),
-    "_convolution": ("input", "weight"),
-    "convolution_backward": ("grad_output", "input", "weight"),
-}
 # Kernels add long sums up in blocks, so their error stops growing with the length.
 _LONGEST_CHAIN = 4096
 
@@ -57,10 +49,33 @@ class AtenKernel:
         self.name = str(func.overloadpacket)
         self._func, self._base = func, base_name(func)
         self.traits = _traits(self._base, arguments)
+        self._kept: dict[str, Any] = {}
+
+    def note(self, arguments: Mapping[str, Any], result: Any) -> None:
+        """Of the real call, once it has returned."""
+        self._kept = kept_from(self._base, arguments, result) if self._func.namespace == "aten" else {}
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
-        result = (stand_in(self._base) or self._func)(**arguments)
-        return [leaf for leaf in tree_leaves(result) if leaf is None or isinstance(leaf, torch.Tensor)]
+        form = stand_in(self._base, self._func._overloadname)
+        if form:
+            return self._through(form, arguments)
+        if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._func.name(), "CPU"):
+            raise NoTwinError("the CPU has no such operator, and tolbot has no float64 form of it")
+        return _tensors(self._func(**arguments))
+
+    def _through(self, form: Form, arguments: Mapping[str, Any]) -> list[torch.Tensor | None]:
+        schema = self._func._schema
+        outs = [argument.name for argument in schema.arguments if argument.is_out]
+        try:
+            results = _tensors(form(**{k: v for k, v in arguments.items() if k not in outs}, **self._kept))
+        except NoTwinError:
+            raise
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            raise NoTwinError(f"its float64 form failed ({type(error).__name__}: {str(error)[:120]})") from error
+        in_place = schema.name.endswith("_") and schema.returns
+        for name, result in zip(["self"] if in_place else outs, results, strict=False):
+            arguments[name].copy_(result)
+        return results
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
         """One, and more for a long sum or several steps."""
@@ -79,10 +94,17 @@ class AtenKernel:
         if not multiplicands:
             per_result = max(math.prod(ref.size) for ref in inputs) / max(math.prod(output.size), 1)
             return max(per_result, *(max(ref.size, default=1) for ref in inputs))
+        if self._base == "matmul_backward":
+            rows, columns = math.prod(inputs[0].size[:-1]), math.prod(inputs[0].size[-1:])
+            return max(rows, columns)
         if "weight" not in op.arguments:
             return int(op.arguments[multiplicands[0]].size[-1])
         given, weight = op.arguments.get("grad_output", output).size, op.arguments["weight"].size
         return float(math.prod(given) / max(given[1], 1) if output.size == weight else math.prod(weight[1:]))
+
+
+def _tensors(result: Any) -> list[torch.Tensor | None]:
+    return [leaf for leaf in tree_leaves(result) if leaf is None or isinstance(leaf, torch.Tensor)]
 
 
 def ulps_of_a_sum(terms: float) -> float:
@@ -106,5 +128,6 @@ def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
         periodic=name in ("sin", "cos", "tan", "polar"),
         adds=name in _ADDS,
         solves=any(part in name for part in _SOLVERS),
-        multiplicands=_MULTIPLICANDS.get(name, ()),
+        products=products_in(name),
+        multiplicands=MULTIPLICANDS.get(name, ()),
     )

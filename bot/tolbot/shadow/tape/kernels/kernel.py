@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
+from tolbot.shadow.tape.kernels.products import Products
 from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, Trace
 
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ class Traits(NamedTuple):
     adds: bool = False
     # It solves or factorises. Even a stable method answers for an operand that is a few roundings off.
     solves: bool = False
-    # The arguments that TF32 and HF32 cut short.
+    # What it multiplies, itself or inside. TF32 and HF32 may be at work there.
+    products: Products | None = None
+    # The arguments that they cut short, if it is a single product.
     multiplicands: tuple[str, ...] = ()
 
 
