@@ -1,15 +1,18 @@
-"""Finds the fused kernels that torch_npu's Inductor backend should run as plain operators."""
+"""Finds the fused kernels that torch_npu's Inductor backends should run as plain operators."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from tolbot.tensors.internals.late import when_imported
 
-_PACKAGE = "torch_npu._inductor.ascend_npu_ir.ascend_npu_ir"
-_SETTING = "force_fallback_kernel_names"
+# The MLIR backend knows a kernel by its name, and the default one by the number that its name ends in.
+_BY_NAME, _BY_NUMBER = "torch_npu._inductor.ascend_npu_ir.ascend_npu_ir", "torch_npu._inductor"
+_SETTINGS = {_BY_NAME: "force_fallback_kernel_names", _BY_NUMBER: "force_fallback_kernel_id"}
 _CACHES = {
     "torch._inductor.config": ("fx_graph_cache", "fx_graph_remote_cache"),
     "torch._functorch.config": ("enable_autograd_cache", "enable_remote_autograd_cache"),
@@ -17,57 +20,74 @@ _CACHES = {
 
 
 def uses_ascend_backend() -> bool:
-    return f"{_PACKAGE}.config" in sys.modules
+    return any(f"{package}.config" in sys.modules for package in _SETTINGS)
 
 
-class _Setting(dict[str, bool]):
-    """The backend asks it about each kernel that it makes. Names end in a counter that grows with every compile."""
+class _Setting(list[Any]):
+    """A backend asks it about each kernel. The default one wants a list, and asks only one that isn't empty."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.asked: list[str] = []
-        self.positions: list[int] = []
+    def __init__(self, given: Iterable[Any], ask: Callable[[Any], bool]) -> None:
+        super().__init__(given)
+        self._ask = ask
 
-    def __contains__(self, name: object) -> bool:
-        if name not in self.asked:
-            self.asked.append(str(name))
-        return super().__contains__(name) or self.asked.index(str(name)) in self.positions
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, kernel: object) -> bool:
+        return self._ask(kernel) or super().__contains__(kernel)
+
+    def update(self, kernels: Iterable[Any]) -> None:
+        """A project may take it for the set or the dict that it replaced."""
+        self.extend(kernels)
 
 
 class AscendKernels:
     def __init__(self, stack: ExitStack) -> None:
-        self._setting = _Setting()
-        self._names: list[str] = []
-        when_imported(stack, f"{_PACKAGE}.config", self._listen)
+        self._asked: list[str | int] = []
+        self._positions: list[int] = []
+        self._kernels: list[str | int] = []
+        for package, name in _SETTINGS.items():
+            when_imported(stack, f"{package}.config", partial(self._listen, name))
 
-    def _listen(self, config: ModuleType) -> None:
-        self._setting.update(getattr(config, _SETTING, {}))
-        setattr(config, _SETTING, self._setting)
+    def _listen(self, name: str, config: ModuleType) -> None:
+        given = getattr(config, name, "all")
+        if given == "all":  # Nothing is left to search, or this release has no such setting.
+            return
+        setattr(config, name, _Setting(given, self._falls_back))
+        if name == _SETTINGS[_BY_NUMBER]:
+            vars(config)["dump_fx_graph"] = True  # What it falls back to.
         # A cached graph would never ask.
         for module, caches in _CACHES.items():
             for cache in caches:
                 setattr(import_module(module), cache, False)
 
+    def _falls_back(self, kernel: str | int) -> bool:
+        if kernel not in self._asked:
+            self._asked.append(kernel)
+        return self._asked.index(kernel) in self._positions
+
     def keep_names(self) -> None:
-        """After the first compile of the process, whose names are those that the test alone gets."""
-        self._names = list(self._setting.asked)
+        """After the first compile of the process. Names end in a counter, and these are what the test alone gets."""
+        self._kernels = list(self._asked)
 
     def search(self, passes: Callable[[], bool]) -> list[str]:
         """The fewest kernels whose fallback makes a rerun pass. Kernels are told apart by their order."""
 
         def mended_by(positions: list[int]) -> bool:
-            self._setting.asked, self._setting.positions = [], positions
+            self._asked, self._positions = [], positions
             return passes()
 
-        everything = list(range(len(self._names)))
+        everything = list(range(len(self._kernels)))
         needed = _fewest([], everything, mended_by) if everything and mended_by(everything) else []
         confirmed = bool(needed) and mended_by(needed)
-        self._setting.positions = []
-        return [self._names[position] for position in needed] if confirmed else []
+        self._positions = []
+        return [str(self._kernels[position]) for position in needed] if confirmed else []
 
-    @staticmethod
-    def setting(names: list[str]) -> str:
-        return f"`from {_PACKAGE} import config; config.{_SETTING}.update({dict.fromkeys(names, True)})`"
+    def setting(self, names: list[str]) -> str:
+        if numbers := [kernel for kernel in self._kernels if isinstance(kernel, int) and str(kernel) in names]:
+            dump = "import os; os.environ['INDUCTOR_ASCEND_DUMP_FX_GRAPH'] = '1'"
+            return f"`{dump}; from {_BY_NUMBER} import config; config.{_SETTINGS[_BY_NUMBER]} = {numbers}`"
+        return f"`from {_BY_NAME} import config; config.{_SETTINGS[_BY_NAME]}.update({dict.fromkeys(names, True)})`"
 
 
 def _fewest(kept: list[int], candidates: list[int], mended_by: Callable[[list[int]], bool]) -> list[int]:

@@ -2,15 +2,21 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
+
+# torch_npu loads its backend at the first compile, and would then register its own decompositions over a fallback.
+_ASCEND_LOADER = "torch_npu.utils._dynamo"
 
 
 def set_fallbacks(overloads: Iterable[Any]) -> ExitStack:
     """What `inductor_setting` spells out. Closing the result undoes it."""
     from torch._inductor import decomposition, lowering
 
+    if _has_an_npu():
+        import_module(_ASCEND_LOADER).register_inductor_npu()
     undo = ExitStack()
     undo.callback(decomposition.fast_random_decomps.cache_clear)
     undo.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
@@ -30,6 +36,8 @@ def set_fallbacks(overloads: Iterable[Any]) -> ExitStack:
 def inductor_setting(operators: Iterable[str]) -> str:
     """One line of Python with the same effect, for code that doesn't depend on tolbot."""
     steps = ["from torch._inductor import decomposition as d, lowering"]
+    if _has_an_npu():
+        steps += [f"from {_ASCEND_LOADER} import register_inductor_npu", "register_inductor_npu()"]
     for name in operators:
         steps += [
             f"op = torch.ops.{name}",
@@ -38,6 +46,10 @@ def inductor_setting(operators: Iterable[str]) -> str:
             "torch.compiler.config.cache_key_tag += f'+{op}'",
         ]
     return "; ".join([*steps, "d.fast_random_decomps.cache_clear()"])
+
+
+def _has_an_npu() -> bool:
+    return hasattr(torch, "npu") and bool(torch.npu.is_available())
 
 
 def _restore(table: dict[Any, Any], key: object, value: object) -> None:

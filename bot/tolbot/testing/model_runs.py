@@ -22,7 +22,8 @@ LEARNING_RATE = 0.01
 class Run:
     output: Any
     values: dict[Path, Any]
-    drew_random_numbers: bool
+    # The kinds of device whose generators it used.
+    drew_on: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Task:
                 loss = self.loss(output) if self.loss else None
             values = {"output": output, "loss": loss}
             found = dict(leaves(values)) | (self._step(model, inputs, output, loss) if self.train else {})
-            return Run(output, found, states() != before)
+            return Run(output, found, frozenset(kind for kind, _ in states() - before))
 
     def _input(self, tensor: torch.Tensor, convert: Convert) -> torch.Tensor:
         return convert(tensor.detach().clone()).requires_grad_(self.train and tensor.requires_grad)
@@ -76,13 +77,18 @@ class Task:
         return {path: value for path, value in found.items() if value is not None}
 
     @contextmanager
-    def _same_random_numbers(self) -> Iterator[Callable[[], list[list[int]]]]:
+    def _same_random_numbers(self) -> Iterator[Callable[[], set[tuple[str, bytes]]]]:
         """Seeds the generators, and puts them back afterwards. Gives a function that reads their states."""
         others = [(device, torch.get_device_module(device)) for device in self.devices if device.type != "cpu"]
         saved = torch.get_rng_state(), [module.get_rng_state(device) for device, module in others]
         torch.manual_seed(0)
+
+        def states() -> set[tuple[str, bytes]]:
+            found = [("cpu", torch.get_rng_state()), *((d.type, module.get_rng_state(d)) for d, module in others)]
+            return {(kind, bytes(state.tolist())) for kind, state in found}
+
         try:
-            yield lambda: [s.tolist() for s in (torch.get_rng_state(), *(m.get_rng_state(d) for d, m in others))]
+            yield states
         finally:
             torch.set_rng_state(saved[0])
             for (device, module), state in zip(others, saved[1], strict=True):

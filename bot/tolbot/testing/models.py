@@ -70,13 +70,14 @@ def check_model(
     references = References(model, task, home, autocast, emulated=not (compile or device or candidate is not None))
 
     transform = torch.compile if compile is True else compile or None
-    with _guarding(transform, references.eager.drew_random_numbers):
+    with _guarding(transform, bool(references.eager.drew_on)):
         result = task.run(
             model if candidate is None else candidate,
             lambda tensor: tensor.to(device) if device else tensor,
             torch.autocast(away.type, autocast) if autocast else None,
             transform,
         )
+    references.require_same_draws(result)
 
     multiplier = MULTIPLIER_FOR_16_BITS if autocast and multiplier is None else multiplier
     comparisons = compare("check_model", result.values, references.like(result), references.golden.values, multiplier)

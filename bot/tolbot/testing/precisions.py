@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from tolbot.model.device_specs import has_float64
 from tolbot.tensors.ratio import is_inexact
 
 _CASTS = frozenset(("float", "half", "bfloat16"))
@@ -22,10 +23,13 @@ _PRODUCTS = re.compile(
 
 
 def widen(value: Any) -> Any:
-    """Floating-point tensors and dtypes become float64."""
+    """Floating-point tensors and dtypes become float64. Any tensor leaves a device that has none."""
     if isinstance(value, torch.dtype):
         return torch.complex128 if value.is_complex else torch.float64 if value.is_floating_point else value
-    return value.to(widen(value.dtype)) if isinstance(value, torch.Tensor) and is_inexact(value) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value if value.is_meta or has_float64(value.device.type) else value.cpu()
+    return value.to(widen(value.dtype)) if is_inexact(value) else value
 
 
 class InFloat64(TorchFunctionMode):
@@ -34,12 +38,10 @@ class InFloat64(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _CASTS:
-            return args[0].double()
+            return widen(args[0]).double()
         if name in _DRAWS:  # A float64 draw would take other bits from the generator.
             asked = kwargs.get("dtype")
-            return func(
-                *args, **kwargs | {"dtype": torch.float32 if asked in (None, torch.float64) else asked}
-            ).double()
+            return widen(func(*args, **kwargs | {"dtype": torch.float32 if asked in (None, torch.float64) else asked}))
         if name.endswith(_AS_IT_IS) or "out" in kwargs:
             return func(*args, **kwargs)
         result = func(*tree_map(widen, args), **tree_map(widen, kwargs))

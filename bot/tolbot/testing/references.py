@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tolbot.capture import current
 from tolbot.capture.comparison import Comparison
-from tolbot.model.device_specs import has_float64
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.formats import FLOAT64, bits_of
 from tolbot.tensors.chunks import digest
@@ -55,6 +54,16 @@ class References:
                 values[path] = round_through(value, self._autocast).to(self._autocast)  # type: ignore[arg-type]
         return values
 
+    def require_same_draws(self, candidate: Run) -> None:
+        """One seed gives other numbers on another kind of device."""
+        __tracebackhide__ = True
+        if self.eager.drew_on and candidate.drew_on and self.eager.drew_on != candidate.drew_on:
+            theirs, ours = (" and ".join(sorted(run.drew_on)) for run in (self.eager, candidate))
+            raise CannotCheckError(
+                f"The model draws random numbers on {theirs} and the candidate on {ours}, so they get different ones. "
+                "Turn its dropout or sampling off for this test."
+            )
+
     def plain_output(self) -> Any:
         """Of the model as it is, with no autocast."""
         return (self._task.run(self._model) if self._autocast else self.eager).output
@@ -80,9 +89,8 @@ class References:
         return RoundedProducts(self._autocast) if self._emulated else torch.autocast(self._home.type, self._autocast)
 
     def _in_float64(self, first: Convert) -> Run:
-        place = self._home if has_float64(self._home.type) else "cpu"
         with _disable_current_modes(), torch.autocast(self._home.type, enabled=False):
-            run = self._task.run(self._model, lambda tensor: widen(first(tensor).to(place)), InFloat64())
+            run = self._task.run(self._model, lambda tensor: widen(first(tensor)), InFloat64())
         for path, value in run.values.items():
             if bits_of(dtype_name(value), 64) < FLOAT64.bits:
                 raise TypeError(f"{spell(path)} comes out as {dtype_name(value)}")
@@ -126,7 +134,7 @@ class References:
     def _require_useful(self) -> None:
         """Dropout draws other masks on another device. The reference would then look so poor that anything passed."""
         __tracebackhide__ = True
-        for path, value in self.eager.values.items() if self.eager.drew_random_numbers else ():
+        for path, value in self.eager.values.items() if self.eager.drew_on else ():
             theirs, truth = dense(value), dense(self.golden.values.get(path, value))
             if path[0] == "output" and theirs.is_floating_point() and theirs.shape == truth.shape and truth.numel():
                 with unobserved():

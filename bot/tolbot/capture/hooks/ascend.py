@@ -1,8 +1,9 @@
-"""torch_npu's `TestCase.assertRtolEqual`, whose own message is only "result error"."""
+"""torch_npu's `TestCase`: its `assertRtolEqual`, whose own message is only "result error", and its `assertEqual`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -12,40 +13,46 @@ from tolbot.capture.comparison import Comparison
 from tolbot.capture.hooks.deciding import is_numeric, observe_assertion, shapes_differ, within
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.conversion import dtype_name
+from tolbot.tensors.conversion import dense, dtype_name
 from tolbot.tensors.internals.late import reroute, when_imported
+from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.patching import Function, require
+from tolbot.tensors.statistics import aligned, mismatches
+
+Compare = Callable[[Watcher, Function, dict[str, Any], tuple[object, ...]], None]
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
     def hook(module: ModuleType) -> None:
-        reroute(stack, require(module.TestCase, "assertRtolEqual"), lambda original: _wrap(watcher, original))
+        reroute(stack, require(module.TestCase, "assertRtolEqual"), partial(_wrap, watcher, _rtol_equal))
+        if "assertEqual" in vars(module.TestCase):
+            reroute(stack, module.TestCase.assertEqual, partial(_wrap, watcher, _equal))
 
     when_imported(stack, "torch_npu.testing.testcase", hook)
 
 
-def _wrap(watcher: Watcher, original: Function) -> Function:
+def _wrap(watcher: Watcher, compare: Compare, original: Function) -> Function:
     signature = inspect.signature(original)
 
-    def assert_rtol_equal(*args: Any, **kwargs: Any) -> None:
+    def assertion(*args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         if not watcher.active:
             return original(*args, **kwargs)  # type: ignore[no-any-return]
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
-        return _compare(watcher, original, call.arguments, ())
+        return compare(watcher, original, call.arguments, ())
 
-    return assert_rtol_equal
+    return assertion
 
 
-def _compare(watcher: Watcher, original: Function, given: dict[str, Any], path: tuple[object, ...]) -> None:
+def _rtol_equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tuple[object, ...]) -> None:
     __tracebackhide__ = True
     x, y = given["x"], given["y"]
     if isinstance(x, list | tuple) and isinstance(y, list | tuple):
         for index, pair in enumerate(zip(x, y, strict=False)):
             # A list of numbers is one check, as a loop is.
             step = () if isinstance(pair[0], int | float) else (index,)
-            _compare(watcher, original, given | {"x": pair[0], "y": pair[1]}, (*path, *step))
+            _rtol_equal(watcher, original, given | {"x": pair[0], "y": pair[1]}, (*path, *step))
         return
     x, y = _as_compared(x, y), _as_compared(y, x)
     if not is_numeric(x) or not is_numeric(y):
@@ -63,9 +70,52 @@ def _compare(watcher: Watcher, original: Function, given: dict[str, Any], path: 
         __tracebackhide__ = True
         # `prec` is also the share of elements that may be wrong by any amount, so an entry never goes there.
         if tolerance is comparison.code or comparison.mismatch:
-            original(**given)
+            try:
+                original(**given)
+            except AssertionError:
+                comparison.failed_by = _kinder_rule(comparison)
+                raise
         elif not within(comparison, tolerance):
             given["self"].fail(f"result error: not within {tolerance}")
+
+    observe_assertion(watcher, comparison, call)
+
+
+def _kinder_rule(comparison: Comparison) -> Tolerance | None:
+    """It wants nearly all elements within `prec` absolutely, or nearly all relatively. Only bfloat16 gets the sum."""
+    if comparison.mismatch or not comparison.inexact or comparison.dtype == "bfloat16":
+        return None
+    with unobserved():
+        operands = aligned(dense(comparison.actual).cpu(), dense(comparison.expected).cpu())
+        rules = Tolerance(comparison.code.atol, 0.0), Tolerance(0.0, comparison.code.rtol)
+        return min(rules, key=lambda rule: int(mismatches(*operands, rule, True).count_nonzero()))
+
+
+def _equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tuple[object, ...]) -> None:
+    __tracebackhide__ = True
+    x, y, prec = given["x"], given["y"], given["prec"]
+    if isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
+        for index, pair in enumerate(zip(x, y, strict=True)):
+            step = () if isinstance(pair[0], int | float) else (index,)
+            _equal(watcher, original, given | {"x": pair[0], "y": pair[1]}, (*path, *step))
+        return
+    if not all(isinstance(v, float) or (isinstance(v, torch.Tensor) and v.layout == torch.strided) for v in (x, y)):
+        original(**given)
+        return
+    # It takes a text in the place of `prec` for the message.
+    atol = given["self"].precision if prec is None or isinstance(prec, str) else prec
+    comparison = Comparison("assertEqual", x, y, Tolerance(float(atol), 0.0), equal_nan=True, item=path)
+    exact_dtype = getattr(given["self"], "exact_dtype", False) if given["exact_dtype"] is None else given["exact_dtype"]
+    if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
+        differ = f"the dtypes differ: {dtype_name(x)} and {dtype_name(y)}" if x.dtype != y.dtype else None
+        comparison.mismatch = shapes_differ(comparison) or (differ if exact_dtype else None)
+
+    def call(tolerance: Tolerance) -> None:
+        __tracebackhide__ = True
+        if tolerance is comparison.code or comparison.mismatch:
+            original(**given)
+        elif not within(comparison, tolerance):
+            given["self"].fail(f"not within {tolerance}")
 
     observe_assertion(watcher, comparison, call)
 
