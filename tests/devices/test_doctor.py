@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from support.device import DeviceProject, needs_the_device
 from support.project import Project
 from tolbot.devices.select import select_device
 from tolbot.model.errors import NothingMeasuredError
@@ -61,3 +62,46 @@ def test_an_absent_device_is_exit_3(tmp_path):
 
     assert (done.returncode, done.stdout) == (3, "")
     assert done.stderr.startswith("tolbot: --device cuda: ")
+
+
+def self_test(project, device, **options):
+    done = project.tolbot("doctor", "--device", device, "--self-test", **options)
+    return done, json.loads((project.root / "tolbot-self-test.json").read_text())
+
+
+def test_the_self_test_passes_on_a_sound_machine(tmp_path, device):
+    done, report = self_test(Project(tmp_path), device)
+
+    assert (done.returncode, report["verdict"]) == (0, "pass"), done.stdout
+    ran = [trial for trial in report["trials"] if trial["status"] == "ok"]
+    assert {"LSTM", "dropout", "Triton dot"} <= {trial["name"] for trial in ran}
+    assert {trial["detail"] for trial in ran if trial["kernel"] == "wrong"} <= {"logic", "excess"}
+    assert report["versions"]["torch"] == report["machine"]["torch"]
+
+
+@needs_the_device
+def test_the_self_test_passes_on_the_test_device(tmp_path):
+    done, report = self_test(DeviceProject(tmp_path), "npu")
+
+    assert done.returncode == 0, done.stdout
+    assert "keeps 11 mantissa bits" in done.stdout
+    assert len({(trial["mode"], trial["dtype"]) for trial in report["trials"] if trial["status"] == "ok"}) == 6
+
+
+@needs_the_device
+def test_the_self_test_names_a_fault_that_the_probes_miss(tmp_path):
+    done, report = self_test(DeviceProject(tmp_path), "npu", env={"TEST_DEVICE_FAULT": "native_layer_norm"})
+
+    assert (done.returncode, report["verdict"]) == (1, "fail")
+    assert "failed" not in {probe["status"] for probe in report["probes"]}
+    assert {trial["name"] for trial in report["trials"] if trial["status"] == "failed"} == {"layer norm"}
+    assert "failed   layer norm, right kernel, float32, strict: should be rounding, and is excess." in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [(["--out", "a.json"], "Add --self-test"), (["--self-test", "--out", "."], "Name a file")]
+)
+def test_a_report_that_cannot_be_written_is_exit_2(tmp_path, options, words):
+    done = Project(tmp_path).tolbot("doctor", "--device", "cpu", *options)
+
+    assert done.returncode == 2 and words in done.stderr

@@ -1,5 +1,6 @@
 """PyTorch's real flags, with a double for the calls that need a GPU."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from tolbot.model.errors import InputError, NothingMeasuredError
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
     gpu = SimpleNamespace(name="NVIDIA A100-SXM4-80GB", major=8, started=False, seed=None, allocated=[3, 4])
+    gpu.allocator = "native"
 
     def properties(device=None):
         gpu.started = True
@@ -21,6 +23,7 @@ def gpu(monkeypatch, tmp_path):
     doubles = {
         "is_available": lambda: True,
         "is_initialized": lambda: gpu.started,
+        "get_allocator_backend": lambda: gpu.allocator,
         "current_device": lambda: 0,
         "device_count": lambda: 2,
         "get_device_properties": properties,
@@ -29,6 +32,7 @@ def gpu(monkeypatch, tmp_path):
     }
     for name, double in doubles.items():
         monkeypatch.setattr(torch.cuda, name, double)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setenv("PATH", str(tmp_path))
     return gpu
@@ -67,6 +71,7 @@ def test_looking_changes_no_flag_and_the_defaults_of_an_a100_are_tf32(gpu):
     assert device.reduced_precision() == (False, True)
     assert mode_in_force(device) == "tf32"
     assert device.describe().flags == before
+    assert not gpu.started
 
 
 @pytest.mark.parametrize(("mode", "allowed"), [("strict", False), ("tf32", True)])
@@ -131,10 +136,26 @@ def test_emulation_is_refused(gpu):
 
 def test_seeds_and_allocations_cover_every_gpu_and_the_host(gpu):
     gpu.started = True
+    before = CudaDevice().allocations()
+    gpu.allocated = [4, 6]
 
     CudaDevice().seed(11)
 
-    assert (gpu.seed, torch.initial_seed(), CudaDevice().allocations()) == (11, 11, 7)
+    assert (gpu.seed, torch.initial_seed(), CudaDevice().allocations() - before) == (11, 11, 3)
+
+
+def test_a_gpu_whose_allocator_keeps_no_count_is_in_use_once_it_has_started(gpu):
+    gpu.allocator, device = "cudaMallocAsync", CudaDevice()
+    assert device.allocations() == device.allocations()
+
+    gpu.started = True
+    assert device.allocations() < device.allocations()
+
+
+def test_a_cuda_build_under_transfer_to_npu_is_no_gpu(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu.contrib.transfer_to_npu", gpu)
+
+    assert "--device npu" in CudaDevice().absence()
 
 
 @pytest.mark.parametrize(

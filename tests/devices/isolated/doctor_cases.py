@@ -1,6 +1,7 @@
 """Each probe must fail on a machine that has its fault. The faults are real ones, put into the CPU."""
 
 import itertools
+import sys
 
 import msgspec
 import pytest
@@ -14,6 +15,11 @@ from tolbot.model.errors import InputError
 
 def troubles(checkup):
     return {probe.name: probe.status for probe in checkup.probes if probe.status in ("failed", "warning")}
+
+
+@pytest.fixture(autouse=True)
+def a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", sys.executable)
 
 
 class StuckAt(CpuDevice):
@@ -97,6 +103,12 @@ def test_one_bit_of_difference_between_runs_fails(monkeypatch):
 
     assert troubles(checkup) == {"repeatability": "failed"}
     assert "differ in: index_add." in checkup.probes[2].detail
+
+
+def test_a_missing_compiler_is_a_warning(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+
+    assert troubles(examine(CpuDevice())) == {"compiler": "warning"}
 
 
 def drop_last_term(left, right):
