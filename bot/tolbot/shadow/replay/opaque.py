@@ -4,24 +4,17 @@ The other side's twin is the truth, and the other side replayed at the kernel's 
 """
 
 import math
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
-from tolbot.numerics.formats import TF32
-from tolbot.shadow.replay.dice import Dice
+from tolbot.shadow.replay import cuts
 from tolbot.shadow.replay.evidence import Evidence
-from tolbot.shadow.replay.execute import execute, in_tf32, real_value
 from tolbot.shadow.replay.lanes import Lane
 from tolbot.shadow.replay.limits import EXPLAINED
 from tolbot.shadow.replay.operands import Side
-from tolbot.shadow.replay.sizes import Size, between, size_of, spread, typical
-from tolbot.shadow.tape.kernels.kernel import TracedKernel
-from tolbot.shadow.tape.kernels.products import Reduced
-from tolbot.shadow.tape.kernels.trace import NoTwinError
-from tolbot.shadow.tape.ops import Kind, Op, Ref, descendants
-from tolbot.shadow.tape.triton.launches import TritonLaunch
+from tolbot.shadow.replay.sizes import Size, between, size_of, typical
+from tolbot.shadow.tape.ops import Kind, Op, descendants
 from tolbot.tensors.dtypes import bits
 
 # A yardstick is a typical error. The limit on top of it leaves room for the worst order of summation.
@@ -36,6 +29,8 @@ class OpaqueError(NamedTuple):
     # Errors that rounding could have made, and how they were drawn.
     draws: list[torch.Tensor]
     lane: Lane
+    # It may multiply in TF32 or HF32, but errs otherwise than that would make it.
+    unlike_a_cut: bool
 
 
 def kernel_dtype(ops: list[Op], result: torch.dtype) -> torch.dtype:
@@ -58,9 +53,8 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: t
         for op in computed
         for ref, most in evidence.vetter.inner_errors(op, dtype).items()
     }
-    allowed = set(map(_reduced, evidence.opaque(index))) if dtype == torch.float32 else ()
-    cut = {op for op in computed if any(reduced.cuts(op.traits.products) for reduced in allowed)}
-    slack |= {ref: most for op in cut for ref, most in _errors_of_tf32(op).items()}
+    cut, unlike_a_cut = cuts.fitting(evidence, index, computed, error) if dtype == torch.float32 else ({}, False)
+    slack |= {ref: most for op, way in cut.items() for ref, most in cuts.errors_of(op, way).items()}
     constants = {op for op in evidence.ops[other] if evidence.kind(op) is Kind.DATA}
     lane = Lane("opaque", "chance", recast=recast, slack=slack, loose_constants=constants)
     draws = between(evidence.draws(lane))
@@ -68,42 +62,15 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: t
     last_rounding = size_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
     # The other side's operators were each vetted, so what it really errs is rounding too.
     least = last_rounding.at_least(size_of(ideal)).at_least(size_of(evidence.errors[other]))
-    return OpaqueError(error, typical(draws).at_least(least), least, [*draws, ideal], lane)
+    return OpaqueError(error, typical(draws).at_least(least), least, [*draws, ideal], lane, unlike_a_cut)
 
 
 def may_be_reduced(evidence: Evidence, index: int, dtype: torch.dtype, error: Size) -> bool:
     """Whether TF32 would explain the error, in products that the other side doesn't show or that no flag governs."""
-    unseen = evidence.opaque(index)
-    launched = any(isinstance(op.kernel, TritonLaunch) and op.device != "cpu" and not _is_traced(op) for op in unseen)
-    if dtype != torch.float32 or not (launched or any(any(_reduced(op)) for op in unseen)):
+    if dtype != torch.float32 or not any(map(cuts.is_possible, evidence.opaque(index))):
         return False
     # float16 has as many digits, and a precision that is only tried on has no limit on its exponent.
     return error.within(measure_opaque(evidence, index, torch.float16, torch.float64).yardstick.scaled(*EXPLAINED))
-
-
-def _reduced(op: Op) -> Reduced:
-    """What was followed of a large launch tells more than the flags, which `tl.dot` ignores."""
-    if isinstance(op.kernel, TracedKernel) and _is_traced(op):
-        return Reduced(*[any(node.tf32 for node in op.kernel.trace.nodes)] * 3)
-    return op.reduced
-
-
-def _is_traced(op: Op) -> bool:
-    with suppress(NoTwinError):
-        return op.trace is not None
-    return False
-
-
-def _errors_of_tf32(op: Op) -> dict[Ref, torch.Tensor]:
-    """One trial leaves some elements nearly right by chance, so two more shake the operands by as much."""
-    dice = Dice("tf32", op.index)
-    exact, cut = execute(op, real_value), execute(op, real_value, in_tf32)
-    shaken = [execute(op, real_value, lambda _, tensor: dice.shake(tensor, 2.0**-TF32.bits)) for _ in range(2)]
-    return {
-        ref: spread([ref.view(trial[ref.version] - exact[ref.version]) for trial in (cut, *shaken)])
-        for ref in op.outputs
-        if ref.inexact and ref.version
-    }
 
 
 def _to_recast(evidence: Evidence, other: int, dtype: torch.dtype) -> dict[Op, torch.dtype]:

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tolbot.devices.tf32 import truncate
+from tolbot.numerics.formats import FLOAT64, TF32
 from tolbot.shadow.tape.schemas import COMPOSITE, base_name
 
 
@@ -35,6 +35,23 @@ class Reduced(NamedTuple):
             Products.RECURRENT: self.matrix or self.convolution,
         }[products]
 
+
+class Cut(NamedTuple):
+    """A way to shorten multiplicands."""
+
+    bits: int
+    to_nearest: bool
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != torch.float64:
+            return tensor
+        dropped, held = FLOAT64.bits - self.bits, tensor.float().double()
+        cut = (held.view(torch.int64) + (self.to_nearest << dropped - 1)) & (-1 << dropped)
+        return cut.view(torch.float64).where(held.isfinite(), held)
+
+
+# It errs more than rounding does, and to one side.
+WORST_CUT = Cut(TF32.bits, to_nearest=False)
 
 MULTIPLICANDS = {
     **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
@@ -73,14 +90,11 @@ def products_in(name: str) -> Products | None:
 
 
 class CuttingProducts(TorchDispatchMode):
-    """Cuts the multiplicands of float64 products to TF32, inside larger operators too.
+    """Cuts the multiplicands of float64 products short, inside larger operators too."""
 
-    Hardware may cut them short, which errs more than rounding them, and to one side.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, cut: Cut) -> None:
         TorchDispatchMode.__init__(self)
-        self._products = 0
+        self._cut, self._products = cut.of, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -92,7 +106,7 @@ class CuttingProducts(TorchDispatchMode):
         if name in MULTIPLICANDS:
             self._products += 1
             pairs = zip(func._schema.arguments, args, strict=False)
-            return func(*(_cut(x) if argument.name in MULTIPLICANDS[name] else x for argument, x in pairs), **kwargs)
+            return func(*(self._cut(x) if a.name in MULTIPLICANDS[name] else x for a, x in pairs), **kwargs)
         key = next((key for key in _KEYS if func.has_kernel_for_dispatch_key(key)), None)
         if key is None or not (key is COMPOSITE or products_in(name)):
             return func(*args, **kwargs)
@@ -103,8 +117,4 @@ class CuttingProducts(TorchDispatchMode):
             return result
         # It multiplies out of sight.
         self._products += 1
-        return func(*tree_map_only(torch.Tensor, _cut, args), **kwargs)
-
-
-def _cut(tensor: torch.Tensor) -> torch.Tensor:
-    return truncate(tensor.float()).double() if tensor.dtype == torch.float64 else tensor
+        return func(*tree_map_only(torch.Tensor, self._cut, args), **kwargs)
