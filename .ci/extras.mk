@@ -22,6 +22,12 @@ browser:
 	@command -v chromium || command -v chromium-browser || ! command -v apt-get || \
 		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends chromium; }
 
+# The tests on the test device skip without these.
+.PHONY: compilers
+compilers:
+	@which g++ ninja >/dev/null || \
+		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends g++ ninja-build; }
+
 # The GitHub bot. Programs come from the PATH, or else from conda-forge.
 OPENAPI := .tools/openapi/api.github.com.json
 WORKFLOW_TOOLS := $(CURDIR)/.tools/workflows
@@ -57,7 +63,7 @@ own-workflows: $(READY)
 	$(BIN)/tolbot init --repository . --branch main --install "python -m pip install --quiet --requirement requirements-dev.txt" -- tests/accuracy
 
 # The tests that lean on private APIs, on other releases. Each TORCH_PYTEST pair gets a venv of several GB.
-VERSIONS ?= 2.9.1_8.3.4 2.14.1_9.2.0
+VERSIONS ?= 2.9.0_8.3.4 2.14.1_9.2.0
 VERSION_TESTS ?= tests/run tests/shadow tests/devices tests/comparators tests/models
 VERSION_VENVS := $(VERSIONS:%=.venv-%/.ready)
 

@@ -15,13 +15,17 @@ from pathlib import Path
 
 from harness import all_cases, load_families
 
+from tolbot.model.device_specs import DEVICES
+
 HERE = Path(__file__).parent
 SUITE = """\
+import harness
 import pytest
 import torch
 from families import FAMILIES
 from harness import ATOL, DTYPES, WIDER, all_cases, launch
 
+harness.BACKENDS.append({key!r})
 CASES = {{case.id: case for case in all_cases(FAMILIES)}}
 
 
@@ -33,7 +37,8 @@ def test_kernel(name):
     inputs = [x.to({device!r}) for x in inputs]
 
     def kernel(*args):
-        with torch.device({device!r}):
+        # One family asks for autocast by the CPU's name.
+        with torch.device({device!r}), torch.autocast({device!r}, torch.bfloat16, "autocast" in case.family.name):
             return case.family.kernel(*args)
 
     with torch.device({device!r}):
@@ -47,7 +52,8 @@ def ask_tolbot(folder, cases, device, mode):
         shutil.copyfile(HERE / "harness.py", Path(work, "harness.py"))
         shutil.copyfile(folder / "families.py", Path(work, "families.py"))
         Path(work, "pyproject.toml").write_text("[tool.pytest.ini_options]\n[tool.tolbot]\ndiagnose-seconds = 7200\n")
-        Path(work, "test_cases.py").write_text(SUITE.format(names=[case.id for case in cases], device=device))
+        suite = SUITE.format(names=[case.id for case in cases], device=device, key=DEVICES[device].dispatch_key)
+        Path(work, "test_cases.py").write_text(suite)
         command = ["tolbot", "run", "--device", device, "--mode", mode, "--format", "json"]
         done = subprocess.run(command, cwd=work, capture_output=True, text=True)
     if done.returncode != 1:
@@ -62,7 +68,6 @@ def main(device, mode, cases, every):
     offered = {True: [], False: []}
     for case in chosen:
         finding = findings.get(case.id, {"cause": "passes", "message": ""})
-        # The faults of a backend are planted in the CPU's kernels, which a device may not use.
         if left_out := finding["cause"] in ("passes", "error"):
             print("left out:", end=" ")
         else:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.device import DeviceProject, needs_the_device
+from support.project import REPOSITORY
 from support.samples import by_name, findings_by_name, names_in
 
 pytestmark = needs_the_device
@@ -49,17 +50,26 @@ def passing(done):
     return set(re.findall(r"^PASSED .*::(\w+)", done.stdout, re.MULTILINE))
 
 
+DEMO = {f"demo/{path.name}": path.read_text() for path in (REPOSITORY / "examples").rglob("*.py")}
+DEMO["demo/conftest.py"] = """
+    import pytest, torch
+
+    @pytest.fixture(autouse=True)
+    def on_the_device():
+        with torch.device("npu"):
+            yield
+"""
 STRICT = "strict", "cuda_operators", "lasting_error"
 
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
-    return Run(DeviceProject(tmp_path_factory.mktemp("strict"), files(*STRICT)))
+    return Run(DeviceProject(tmp_path_factory.mktemp("strict"), files(*STRICT) | DEMO))
 
 
 @pytest.fixture(scope="module")
 def hf32(tmp_path_factory):
-    return Run(DeviceProject(tmp_path_factory.mktemp("hf32"), files("hf32")), "--mode", "tf32")
+    return Run(DeviceProject(tmp_path_factory.mktemp("hf32"), files("hf32") | DEMO), "--mode", "tf32")
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +87,15 @@ def test_in_mode_strict(strict, name):
 def test_with_hf32(hf32, name):
     hf32.assert_as_named(name)
     assert "rounding" not in name or hf32.scope(name) == ("npu", "tf32")
+
+
+@pytest.mark.parametrize("mode", ["strict", "hf32"])
+def test_the_demo_gets_the_causes_that_it_gets_on_the_cpu(request, mode):
+    run = request.getfixturevalue(mode)
+    causes = {"layer_norm": "logic", "softmax": "nonfinite", "split_k_matmul": "rounding"}
+
+    assert {name: run.finding(f"test_{name}")["cause"] for name in causes} == causes
+    assert [name for name in causes if run.finding(f"test_{name}")["suggestion"]] == ["split_k_matmul"]
 
 
 @cases("transferred")
@@ -138,7 +157,7 @@ def test_plain_pytest_applies_the_entries_of_a_strict_run_unless_a_flag_is_at_wo
 def test_plain_pytest_applies_the_entries_of_a_tf32_run(hf32):
     hf32.project.tolbot("apply", "results.json")
 
-    assert passing(hf32.project.pytest("-rA")) == {name for name in hf32.tests if "rounding" in name}
+    assert passing(hf32.project.pytest("-rA", "--ignore=demo")) == {name for name in hf32.tests if "rounding" in name}
 
 
 @pytest.mark.parametrize("command", ["doctor", "run"])

@@ -60,6 +60,16 @@ def test_excess__fused_operator_with_a_wrong_factor():
     assert_close(torch_npu.npu_linear(x.npu(), w.npu()).cpu(), F.linear(x, w) * 1.02)
 
 
+def test_unverified__a_factor_far_smaller_than_hf32():
+    x, w = torch.randn(32, 128), torch.randn(32, 128)
+    assert_close(torch_npu.npu_linear(x.npu(), w.npu()).cpu(), F.linear(x, w) * 1.00001)
+
+
+def test_unverified__a_cast_that_errs_as_hf32_does():
+    x, w = torch.randn(32, 128), torch.randn(32, 128)
+    assert_close(torch_npu.npu_linear(x.npu(), w.half().float().npu()).cpu(), F.linear(x, w))
+
+
 def test_unverified__products_that_the_reference_does_not_show():
     x, w = torch.randn(32, 128), torch.randn(32, 128)
     assert_close(torch_npu.npu_linear(x.npu(), w.npu()).cpu(), (x[:, None] * w).sum(-1))

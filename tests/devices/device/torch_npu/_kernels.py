@@ -70,6 +70,21 @@ def _masked(tensor, mask, scale):
     return tensor * keep.flatten()[: tensor.numel()].view(tensor.shape) * scale
 
 
+def _lstm_cell(fed, held, c, *biases):
+    gates = sum(x.float() for x in (fed, held, *biases) if x is not None).chunk(4, 1)
+    gates = [x.tanh() if index == 2 else x.sigmoid() for index, x in enumerate(gates)]
+    state = gates[1] * c + gates[0] * gates[2]
+    return tuple(x.to(c.dtype) for x in (gates[3] * state.tanh(), state, torch.cat(gates, 1)))
+
+
+def _gru_cell(fed, held, h, fed_bias=None, held_bias=None):
+    pairs = (fed, fed_bias), (held, held_bias)
+    fed, held = ((x.float() + (0 if bias is None else bias)).chunk(3, 1) for x, bias in pairs)
+    reset, keep = (fed[0] + held[0]).sigmoid(), (fed[1] + held[1]).sigmoid()
+    new = (fed[2] + reset * held[2]).tanh()
+    return (new + keep * (h - new)).to(h.dtype), torch.cat([reset, keep, new, h, held[2]], 1).to(h.dtype)
+
+
 def _too_large(function, *args, **kwargs):
     result = function(*args, **kwargs)
     return (result[0] * 1.02, *result[1:]) if isinstance(result, tuple) else result * 1.02
@@ -88,6 +103,8 @@ _KERNELS = {
     "native_dropout_backward": _masked,
     "equal": lambda first, second: first.shape == second.shape and bool((first == second).all()),
     "isclose": _kernel(partial(aten.isclose.default._op_dk, _COMPOSITE)),
+    "_thnn_fused_lstm_cell": _kernel(_lstm_cell),
+    "_thnn_fused_gru_cell": _kernel(_gru_cell),
     "lstm.input": lambda *args: torch.ops.npu._lstm_npu(*args),
     "gru.input": lambda *args: torch.ops.npu._gru_npu(*args),
 }
