@@ -9,3 +9,9 @@ pull_request | merge_group | push | workflow_dispatch | schedule) ;;
     exit 1
     ;;
 esac
+
+# A container can lose its device while it waits. That should read as the runner's failure, not as the tests'.
+if ! bash "$(dirname "$0")/doctor.sh"; then
+    echo "This runner's device is no longer fit. Run the job again: it will get a new runner." >&2
+    exit 1
+fi

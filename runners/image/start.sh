@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Checks the device, then runs its arguments. A runner that is not fit takes no job.
+# With --self-test as the first argument, it runs that instead, and takes no job either.
 
 # Vendors' scripts are not written for `set -eu`.
 if [[ -n ${RUNNER_SETUP:-} ]]; then
@@ -8,6 +9,9 @@ if [[ -n ${RUNNER_SETUP:-} ]]; then
 fi
 set -eu
 
-PYTHONPATH="/opt/doctor${PYTHONPATH:+:$PYTHONPATH}" timeout 600 \
-    python -m tolbot doctor --device "$RUNNER_DEVICE" --chip "${RUNNER_CHIP:-*}" --mode "${RUNNER_MODE:-strict}"
+doctor=$(dirname "$0")/doctor.sh
+if [[ ${1:-} == --self-test ]]; then
+    exec bash "$doctor" "$@"
+fi
+bash "$doctor"
 exec "$@"

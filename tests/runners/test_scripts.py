@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -130,4 +131,37 @@ def test_the_runner_starts_only_if_the_doctor_passes(run, tmp_path, status):
     [("pull_request", 0), ("merge_group", 0), ("push", 0), ("pull_request_target", 1), ("issue_comment", 1), ("", 1)],
 )
 def test_privileged_events_are_refused(run, event, status):
-    assert run("image/job-started.sh", GITHUB_EVENT_NAME=event).returncode == status
+    assert run("image/job-started.sh", GITHUB_EVENT_NAME=event, RUNNER_DEVICE="cuda").returncode == status
+
+
+def test_a_device_that_was_lost_while_waiting_fails_the_job_as_it_starts(run):
+    done = run("image/job-started.sh", GITHUB_EVENT_NAME="push", RUNNER_DEVICE="cuda", STATUS="3")
+
+    assert done.stdout.startswith("-m tolbot doctor --device cuda")
+    assert (done.returncode, "no longer fit" in done.stderr) == (1, True)
+
+
+def test_the_image_runs_the_self_test_when_asked(run):
+    done = run("image/start.sh", "--self-test", "--format", "json", RUNNER_DEVICE="cuda", STATUS="1")
+
+    assert done.stdout.startswith("-m tolbot doctor --device cuda --chip * --mode strict --self-test --format json\n")
+    assert done.returncode == 1
+
+
+def test_ascend_gets_all_three_of_canns_scripts(run, tmp_path):
+    for index, folder in enumerate(("ascend-toolkit", "cann-9.0.0/share/info/ascendnpu-ir/bin", "nnal/atb")):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "set_env.sh").write_text(f"export SOURCED=${{SOURCED}}{index}\n")
+    settings = {"RUNNER_DEVICE": "npu", "RUNNER_SETUP": str(REPOSITORY / "runners/ascend/set-env.sh")}
+
+    assert "SOURCED=012\n" in run("image/start.sh", "true", ASCEND_ROOT=str(tmp_path), **settings).stdout
+    assert run("image/start.sh", "true", ASCEND_ROOT=str(tmp_path / "absent"), **settings).returncode == 1
+
+
+@pytest.mark.parametrize("image", ["a100", "ascend"])
+def test_each_images_torch_is_one_that_the_tests_run_on(image):
+    (version,) = re.findall(r"ARG TORCH_VERSION=(.*)", (REPOSITORY / "runners" / image / "Dockerfile").read_text())
+    (pairs,) = re.findall(r"^VERSIONS \?= (.*)", (REPOSITORY / ".ci/extras.mk").read_text(), re.MULTILINE)
+    pinned = re.findall(r"^torch==(.*)", (REPOSITORY / "requirements-dev.txt").read_text(), re.MULTILINE)
+
+    assert version in [*pinned, *(pair.partition("_")[0] for pair in pairs.split())]
