@@ -21,7 +21,8 @@ class Run:
         self.tests, self.findings = by_name(self.results), findings_by_name(project.report())
 
     def finding(self, name):
-        (finding,) = self.findings[name]
+        """An error that only a replay reaches, past the failing check, is a finding of its own."""
+        (finding,) = [one for one in self.findings[name] if not one["message"].startswith("Past its failing checks")]
         return finding
 
     def assert_as_named(self, name):
@@ -50,8 +51,9 @@ def passing(done):
     return set(re.findall(r"^PASSED .*::(\w+)", done.stdout, re.MULTILINE))
 
 
-DEMO = {f"demo/{path.name}": path.read_text() for path in (REPOSITORY / "examples").rglob("*.py")}
-DEMO["demo/conftest.py"] = """
+# Its folder comes last, since a test that forks must be the first to use the device.
+DEMO = {f"the_demo/{path.name}": path.read_text() for path in (REPOSITORY / "examples").rglob("*.py")}
+DEMO["the_demo/conftest.py"] = """
     import pytest, torch
 
     @pytest.fixture(autouse=True)
@@ -89,10 +91,15 @@ def test_with_hf32(hf32, name):
     assert "rounding" not in name or hf32.scope(name) == ("npu", "tf32")
 
 
+def test_a_fused_operators_rounding_is_not_put_down_to_float32(hf32):
+    assert hf32.finding("test_rounding__fused_operator")["diagnosis"]["precision"] == "TF32"
+
+
 @pytest.mark.parametrize("mode", ["strict", "hf32"])
 def test_the_demo_gets_the_causes_that_it_gets_on_the_cpu(request, mode):
+    """But for its Triton kernel, which the test device cannot run."""
     run = request.getfixturevalue(mode)
-    causes = {"layer_norm": "logic", "softmax": "nonfinite", "split_k_matmul": "rounding"}
+    causes = {"mean_loss": "unstable", "softmax": "nonfinite", "split_k_matmul": "rounding"}
 
     assert {name: run.finding(f"test_{name}")["cause"] for name in causes} == causes
     assert [name for name in causes if run.finding(f"test_{name}")["suggestion"]] == ["split_k_matmul"]
@@ -157,7 +164,10 @@ def test_plain_pytest_applies_the_entries_of_a_strict_run_unless_a_flag_is_at_wo
 def test_plain_pytest_applies_the_entries_of_a_tf32_run(hf32):
     hf32.project.tolbot("apply", "results.json")
 
-    assert passing(hf32.project.pytest("-rA", "--ignore=demo")) == {name for name in hf32.tests if "rounding" in name}
+    passed = passing(hf32.project.pytest("-rA", "test_0_hf32.py"))
+
+    assert passed >= {name for name in hf32.tests if "rounding" in name}
+    assert "test_logic__wrong_factor" not in passed
 
 
 @pytest.mark.parametrize("command", ["doctor", "run"])

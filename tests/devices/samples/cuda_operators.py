@@ -81,3 +81,15 @@ def test_unverified__lstm_with_dropout():
     model.npu().train()
     with torch.inference_mode():
         assert_close(model(x.npu())[0].cpu(), expected)
+
+
+STATE = {"scale": 1.0}
+
+
+def test_passes__and_leaves_state_behind():
+    STATE["scale"] = 1.002
+
+
+def test_nondeterministic__state_is_not_taken_for_autotuning():
+    x = torch.randn(256).half()
+    assert_close(x.npu().exp().float().cpu() * STATE["scale"], x.float().exp())

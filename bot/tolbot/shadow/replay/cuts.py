@@ -44,6 +44,8 @@ def fitting(evidence: Evidence, index: int, theirs: Sequence[Op], error: torch.T
     factor = abs(lean(error - imitated[cut], evidence.twins[1 - index]))
     scaled = (factor - _FLOAT32_FACTOR) * evidence.scale(1 - index) > _BY_CHANCE * left / math.sqrt(error.numel())
     if left <= _LESSENED * real and real <= _AS_LARGE * expected and not scaled:
+        for op in evidence.opaque(index):
+            op.tf32 |= any(_reduced(op))  # The verdict names it.
         return dict.fromkeys(products, cut), False
     return {}, any(op.tf32 for op in products) and real > AGREE * expected
 
