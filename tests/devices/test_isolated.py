@@ -24,6 +24,8 @@ def test_the_cases_that_change_global_state():
 
 @needs_the_device
 def test_the_cases_on_the_test_device(tmp_path):
-    done = DeviceProject(tmp_path).pytest("-q", *Path(__file__).with_name("on_device").glob("*_cases.py"))
+    folder = Path(__file__).with_name("on_device")
+
+    done = DeviceProject(tmp_path).pytest("-q", folder / "npu_cases.py", folder / "benchmark_cases.py")
 
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr

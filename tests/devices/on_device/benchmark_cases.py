@@ -52,7 +52,11 @@ def test_the_field_cases(judge):
 
     assert len(found) > 0.75 * len(cases)
     assert [key for key in found if "test_bug" in key[1] and is_vouched_for(found[key])] == []
-    assert [key for key in found if "test_rounding" in key[1] and FAULTS & {v.cause for v in found[key]}] == []
+    accused = {
+        name for file, name in found if "test_rounding" in name and FAULTS & {v.cause for v in found[file, name]}
+    }
+    # Its `.double()` is demoted, and in float32 `cdist` really does cancel.
+    assert accused <= {"test_rounding_differences_far_from_the_origin"}
 
 
 def test_the_labelled_cases(judge, monkeypatch):

@@ -36,7 +36,8 @@ def _kernel(function, multiplicands=(), is_hf32=_matmul_is_hf32):
     def run(*args, **kwargs):
         args = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), args)
         args = [_hf32(arg) if index in multiplicands and is_hf32() else arg for index, arg in enumerate(args)]
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to("npu"), function(*args, **kwargs))
+        with torch._C._DisableAutocast():  # The CPU's must not reach a device.
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to("npu"), function(*args, **kwargs))
 
     return run
 
