@@ -88,8 +88,15 @@ def test_the_runner_vetoes_what_would_blind_the_check():
     assert (found.cause, found.withheld, found.reasons) == ("rounding", True, ["zeros-pass"])
 
 
-def test_other_bits_than_the_runs_point_to_test_order():
-    assert investigate(bits=lambda variant: "other")[0].reasons == ["test-order"]
+def test_another_error_than_the_runs_points_to_test_order():
+    in_the_run = iter([0.2])
+    found, _ = investigate(error=lambda variant: next(in_the_run, 0.02), bits=lambda variant: "other")
+    assert found.reasons == ["test-order"]
+
+
+def test_other_last_bits_on_an_accelerator_are_diagnosed():
+    found, _ = investigate(bits=lambda variant: f"other {variant}")
+    assert (found.cause, found.reasons) == ("rounding", [])
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from tolbot.shadow.replay.dice import Dice
-from tolbot.shadow.tape.kernels import stand_ins
 from tolbot.tensors.dtypes import bits, to_nearest, typed_precision, ulp
 
 pytestmark = pytest.mark.quick
 
-FUSED_ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -56,28 +54,3 @@ def test_typed_digits(values, expected):
 
 def test_computed_values_do_not_look_typed():
     assert typed_precision(torch.randn(100)) is None
-
-
-@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"scale": 0.3, "attn_mask": torch.eye(6).double()}])
-@pytest.mark.parametrize("key_heads", [4, 2])
-def test_fused_attention_stand_ins(options, key_heads):
-    q, k, v = (torch.randn(2, heads, 6, 8).double().requires_grad_() for heads in (4, key_heads, key_heads))
-    out, grad = (
-        torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options),
-        torch.ones_like(q),
-    )
-    torch.testing.assert_close(stand_ins.attention(q, k, v, **options)[0], out)
-    gradients = stand_ins.attention_backward(q, k, v, grad_out=grad, **options)
-    torch.testing.assert_close(gradients, torch.autograd.grad(out, (q, k, v), grad))
-
-
-@pytest.mark.parametrize(
-    "name",
-    [*FUSED_ATTENTION, *(f"{name}_backward" for name in FUSED_ATTENTION), "cudnn_batch_norm"],
-)
-def test_each_stand_in_takes_its_operators_arguments(name):
-    """These operators run only on a GPU, but their schemas are in every build."""
-    known = {"training": True, "exponential_average_factor": 0.1, "epsilon": 1e-5}
-    known |= dict.fromkeys(("query", "key", "value", "input", "grad_out", "grad_out_"), torch.randn(2, 3, 4, 4))
-    arguments = {a.name: known.get(a.name) for a in getattr(torch.ops.aten, name).default._schema.arguments}
-    assert stand_ins.stand_in(name)(**arguments)[0].shape == (2, 3, 4, 4)

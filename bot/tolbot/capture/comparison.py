@@ -58,6 +58,8 @@ class Comparison:
     frame: FrameType | None = None
     # Where a project's own comparator takes its tolerance.
     parameters: Parameters | None = None
+    # What its mismatches are counted by, where it failed by a rule that is stricter than `code`.
+    failed_by: Tolerance | None = None
 
     @property
     def dtype(self) -> str | None:

@@ -129,7 +129,7 @@ class Recorder:
         if operands is None:
             return
         rtols = [t.rtol for t in (check.tolerance, check.code, *self._also)][:16]
-        measured, limit = operands, check.tolerance
+        measured, limit = operands, comparison.failed_by or check.tolerance
         if ratio := comparison.ratio:
             measured = statistics.aligned(operands[0], as_tensor(comparison.golden))
             limit = _storable(Tolerance(ratio.element_limit(limit.multiplier or 0.0)))

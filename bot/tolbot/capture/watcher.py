@@ -12,6 +12,7 @@ from tolbot.capture.comparison import Comparison
 from tolbot.capture.loops import Copy, Loop, copy_of
 from tolbot.capture.sites.locate import Locator, Site
 from tolbot.devices.base import Device
+from tolbot.devices.convolutions import Convolutions
 from tolbot.devices.select import mode_in_force
 from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Mode, Scope, Tolerance
@@ -35,6 +36,8 @@ class Outcome:
     passed: bool = False
     # A listener may set it to take further passes of this check in bulk. No listener is told of those.
     loop: Loop | None = None
+    # It has an entry for mode strict, which a flag keeps out.
+    kept_out: bool = False
 
     @property
     def key(self) -> CheckKey:
@@ -87,12 +90,16 @@ class Watcher:
         # The project's own comparators whose module has not been imported.
         self.awaited: list[str] = []
         self.checks_seen = 0
+        # Under plain pytest on an accelerator.
+        self.convolutions: Convolutions | None = None
         self._chip: str | None = None
         self._thread = _Thread()
 
     def begin(self, test: WatchedTest) -> None:
         test.allocations = self.device.allocations()
         self.test, self.failed_in_library = test, None
+        if self.convolutions:
+            self.convolutions.seen = False
 
     def end(self) -> None:
         self.test = None
@@ -147,10 +154,19 @@ class Watcher:
         elif governed and self.tolerances.for_test(test.id):
             scope = Scope(test.id, name, dtype, device, self._chip_of(device), mode)
             try:
-                outcome.resolution = self.tolerances.resolve(scope, comparison.code, test.parameters)
+                self._resolve(test, outcome, scope)
             except TolbotError as error:
                 self.error = error
         return outcome
+
+    def _resolve(self, test: WatchedTest, outcome: Outcome, scope: Scope) -> None:
+        code = outcome.comparison.code
+        outcome.resolution = self.tolerances.resolve(scope, code, test.parameters)
+        if self.convolutions and scope.mode != "strict":
+            strict = self.tolerances.resolve(scope._replace(mode="strict"), code, test.parameters)
+            if strict.entry and self.convolutions.is_still_strict():
+                outcome.resolution = strict
+            outcome.kept_out = bool(strict.entry and not outcome.resolution.entry)
 
     def _device_of(self, test: WatchedTest, comparison: Comparison) -> str:
         """Tests often copy a result to the CPU to compare it, so any use of the accelerator counts."""

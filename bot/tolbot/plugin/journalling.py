@@ -40,7 +40,13 @@ class JournalPlugin:
         self.journal.write(Began(item.nodeid, os.getpid()))
         allocations = self._device.allocations()
         handled = yield
-        self.journal.write(Ended(self._result(item), self._device.allocations() > allocations))
+        result, used = self._result(item), self._device.allocations() > allocations
+        if (used or result.outcome == "failed") and (why := self._device.failure()):
+            # As after a crash, the other tests get a new process.
+            own = f"\n{result.failure.message}" if result.failure else ""
+            message = item.session.shouldstop = f"The test left the device unusable: {why}."
+            result.outcome, result.failure = "failed", Failure(kind="crash", message=message + own)
+        self.journal.write(Ended(result, used))
         return handled
 
     def _note_attempt(self, test: WatchedTest) -> None:

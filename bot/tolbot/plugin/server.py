@@ -29,6 +29,7 @@ from tolbot.plugin.tidying import Tidier
 from tolbot.plugin.watching import WatchPlugin
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Release, Replay, Request
+from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
 from tolbot.shadow.tape.recording import SPOILT, Recording
@@ -98,10 +99,17 @@ class ReplayPlugin:
                     channel.send(self._keeper.suspects)
                 else:
                     item = items.get(request.test)
-                    channel.send(item and self._answer(item, request))
+                    channel.send(item and self._leaving_the_device(self._answer(item, request)))
         # Ending the session would let other plugins write their reports over those of the real run.
         sys.stdout.flush()
         os._exit(0)
+
+    def _leaving_the_device(self, replay: Replay) -> Replay:
+        """Replay processes take turns, and each may need all of its memory."""
+        replay.spoilt = self.watcher.device.failure() is not None
+        if not replay.spoilt:
+            self.watcher.device.release_memory()
+        return replay
 
     def _answer(self, item: pytest.Item, request: Request) -> Replay:
         if request.bisect:
@@ -161,7 +169,9 @@ class ReplayPlugin:
         if disturbed := _disturbed(request, replay):
             calls: dict[CheckKey, list[tuple[bool, Operands]]] = defaultdict(list)
             plain = self._replay(item, request, lambda outcome: _keep(outcome, disturbed, calls))
-            again = self._record(item, request, calls)
+            here = {c.key: c for c in plain.result.checks if plain.trails.get(c.key) == replay.trails.get(c.key)}
+            disturbed = [key for key in disturbed if not may_be_retuned(request.figures.get(key), here.get(key))]
+            again = self._record(item, request, calls) if disturbed else replay
             for key in disturbed:
                 made = [[c.calls for c in r.result.checks if c.key == key] for r in (plain, again)]
                 if (

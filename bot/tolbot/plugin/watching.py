@@ -12,6 +12,7 @@ from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
 from tolbot.devices.base import Device
+from tolbot.devices.convolutions import why_not_strict
 from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
@@ -83,6 +84,9 @@ class WatchPlugin:
             return
         if entry:
             self._remarks[f"{outcome.name}: {FILE_NAME} sets {tolerance} in place of {outcome.comparison.code}."] = None
+        elif outcome.kept_out:
+            flags = why_not_strict(self.watcher.device)
+            self._remarks[f"{outcome.name}: its entry in {FILE_NAME} is for mode strict, but {flags}."] = None
         elif suspended and (test := self.watcher.test) and not suspended.belongs_to(test.parameters):
             why = suspended.why_suspended(tolerance, test.parameters)
             self._remarks[f"{outcome.name}: its entry in {FILE_NAME} is suspended: {why}."] = None

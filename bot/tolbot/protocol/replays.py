@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tolbot.model.checks import CheckKey
+from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
@@ -27,6 +27,8 @@ class Request(Struct, kw_only=True):
     pictures: bool = False
     # The checks to shadow, each with the hashes that its operands must have.
     shadow: Trails = {}
+    # Their figures, for a process whose autotuning gives other bits.
+    figures: dict[CheckKey, Check] = {}
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
     # Made only so that the files which the test writes hold its own input's data again. No budget stops it.
@@ -72,6 +74,8 @@ class Replay(Struct, kw_only=True):
     redraws: bool = False
     # The hashes of each child process's checks. In the run, the first rank to fail may have ended the others.
     of_children: set[tuple[str, str]] = set()
+    # The device no longer works in that process.
+    spoilt: bool = False
 
 
 class ReplayError(Exception):

@@ -11,6 +11,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
+from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because, graver
 from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
@@ -97,7 +98,8 @@ class Investigation:
         self.test.nondeterministic_ops = sorted({*self.test.nondeterministic_ops, *first.result.nondeterministic_ops})
         replayed = {check.key: check for check in first.result.checks}
         for check in self.test.checks:
-            if check.key in self._failing and not _is_reproduced(check, first):
+            retuned = may_be_retuned(check, replayed.get(check.key))
+            if check.key in self._failing and not (_is_reproduced(check, first) or retuned):
                 cut_short = _calls(first, check.key) < check.calls
                 self._verdicts[check.key] = (cut_short and _stopped(first)) or _ORDER
         if not self._verdicts:
@@ -135,8 +137,9 @@ class Investigation:
     def _shadow(self, samples: dict[CheckKey, Sample]) -> Steps:
         for variant in sorted({sample.variant for sample in samples.values()}):
             trails = {key: sample.trail for key, sample in samples.items() if sample.variant == variant}
+            figures = {key: samples[key].check for key in trails}
             try:
-                verdicts = (yield replace(self._ask(variant), shadow=trails)).verdicts
+                verdicts = (yield replace(self._ask(variant), shadow=trails, figures=figures)).verdicts
             except OutOfBudgetError:
                 raise
             except ReplayError as error:

@@ -25,7 +25,7 @@ _LONGEST_WAIT = 2e6
 
 
 class Replayer:
-    """Starts its process on first use, and again after a replay has crashed it or hung."""
+    """Starts its process on first use, and again after a replay has crashed it, hung or spoilt the device."""
 
     def __init__(self, job: Job, scratch: Path, deadline: float) -> None:
         self._job, self._scratch, self._deadline = job, scratch, deadline
@@ -62,6 +62,8 @@ class Replayer:
         answer: Replay | None = self._receive(request.seconds + _GRACE_SECONDS, setting, request)
         if answer is None:
             raise ReplayError("a replay did not collect the test again under the same id")
+        if answer.spoilt:
+            self.close()
         return answer
 
     def release(self) -> set[str]:

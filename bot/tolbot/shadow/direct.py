@@ -8,6 +8,7 @@ from tolbot.capture import hooks
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
+from tolbot.devices.base import Device
 from tolbot.devices.select import select_device
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
@@ -18,13 +19,19 @@ from tolbot.shadow.tape.recording import SPOILT, Recording
 _DEFAULTS = Settings()
 
 
-def diagnose(function: Callable[[], object], settings: Settings = _DEFAULTS, *, borrows: bool = True) -> list[Verdict]:
+def diagnose(
+    function: Callable[[], object],
+    settings: Settings = _DEFAULTS,
+    *,
+    borrows: bool = True,
+    device: Device | None = None,
+) -> list[Verdict]:
     """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated or sized.
 
     Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
     """
     code = inspect.unwrap(getattr(function, "func", function)).__code__
-    device, origins = select_device("cpu"), Origins(Path(code.co_filename).parent, settings.helpers)
+    device, origins = device or select_device("cpu"), Origins(Path(code.co_filename).parent, settings.helpers)
     origins.add_test_file(code.co_filename)
     watcher = Watcher(Tolerances(), Locator(origins), device)
     recording = Recording(device, settings.diagnose_memory * 2**20, borrows=borrows)

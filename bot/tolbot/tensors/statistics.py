@@ -12,6 +12,8 @@ from tolbot.model.stats import Point, Stats, figure
 from tolbot.tensors.chunks import pieces, unravel
 from tolbot.tensors.small_statistics import SMALL, in_range, measure_small
 
+_NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32)
+
 
 def aligned(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if actual.device != expected.device:
@@ -26,7 +28,8 @@ def measure(actual: torch.Tensor, expected: torch.Tensor, rtols: Collection[floa
     actual, expected = aligned(actual, expected)
     wanted = sorted(set(rtols) - {0.0})
     stats = measure_small(actual, expected, wanted)
-    stats = stats or _measure(actual, expected, wanted, careful=False)
+    if has_float64(actual.device.type) or (actual.dtype in _NARROW and expected.dtype in _NARROW):
+        stats = stats or _measure(actual, expected, wanted, careful=False)
     return stats or _measure(actual, expected, wanted, careful=True) or _empty(actual)
 
 
@@ -124,8 +127,7 @@ def _norm(values: torch.Tensor, careful: bool) -> torch.Tensor:
 
 
 def _working_dtype(actual: torch.Tensor, expected: torch.Tensor, wide: bool) -> torch.dtype:
-    narrow = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32)
-    if wide or (has_float64(actual.device.type) and not (actual.dtype in narrow and expected.dtype in narrow)):
+    if wide or not (actual.dtype in _NARROW and expected.dtype in _NARROW):
         return torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
     return torch.complex64 if actual.is_complex() or expected.is_complex() else torch.float32
 

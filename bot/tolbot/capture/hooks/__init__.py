@@ -20,6 +20,8 @@ from tolbot.capture.hooks import (
     scalars,
 )
 from tolbot.capture.watcher import Watcher
+from tolbot.devices.convolutions import Convolutions
+from tolbot.model.device_specs import CPU
 from tolbot.tensors.internals.modes import unobserved
 
 
@@ -39,6 +41,8 @@ def install(watcher: Watcher, comparators: tuple[str, ...] = (), *, recording: b
             own.discover(watcher, stack, functions)
 
         modules.visit_test_code(stack, watcher.locator.origins, adopt)
+        if not recording and watcher.device.spec is not CPU:
+            watcher.convolutions = Convolutions(watcher.device, stack)
         own.install(watcher, stack, comparators)
         stack.callback(setattr, current, "watcher", current.watcher)
         current.watcher = watcher

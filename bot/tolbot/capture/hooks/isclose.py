@@ -6,6 +6,7 @@ The hook stands at the autograd key, where PyTorch takes the operator apart, so 
 import ast
 import warnings
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -15,28 +16,33 @@ from tolbot.capture.sites.syntax import parent
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import never_compiled, require
+from tolbot.tensors.internals.patching import Function, never_compiled, require
 
+_ISCLOSE = torch.ops.aten.isclose.default
 # A mask that is kept or handed on may be changed before it is asserted.
 _KEPT = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.Lambda)
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
-    call_kernel = require(torch.ops.aten.isclose.default, "_op_dk")
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    decomposed = partial(require(_ISCLOSE, "_op_dk"), torch._C.DispatchKey.CompositeImplicitAutograd)
 
     def kernel(
-        actual: torch.Tensor, expected: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+        call_kernel: Function,
+        actual: torch.Tensor,
+        expected: torch.Tensor,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        equal_nan: bool = False,
     ) -> torch.Tensor:
         __tracebackhide__ = True
         # Reading a verdict waits for the device, which a library's mask must not be made to do.
         if not watcher.active or not is_check(watcher) or actual.is_meta:
-            return call_kernel(key, actual, expected, rtol, atol, equal_nan)  # type: ignore[no-any-return]
+            return call_kernel(actual, expected, rtol, atol, equal_nan)  # type: ignore[no-any-return]
         masks: list[torch.Tensor] = []
 
         def decide(tolerance: Tolerance) -> bool:
             with unobserved():
-                masks.append(call_kernel(key, actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
+                masks.append(call_kernel(actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
                 return bool(masks[0].all())
 
         comparison = Comparison("isclose", actual, expected, Tolerance(atol, rtol), "isclose", equal_nan)
@@ -48,8 +54,15 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     stack.callback(require(library, "_destroy"))
     with warnings.catch_warnings(action="ignore"):
         for backend in {"CPU", watcher.device.spec.dispatch_key}:
-            if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend):
-                library.impl("isclose", never_compiled(kernel), f"Autograd{backend}")
+            whole = torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend)
+            hook = partial(never_compiled(kernel), _own_kernel if whole else decomposed)
+            library.impl("isclose", hook, f"Autograd{backend}")
+
+
+def _own_kernel(*arguments: object) -> object:
+    """torch_npu has one."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return _ISCLOSE(*arguments)
 
 
 def is_check(watcher: Watcher) -> bool:

@@ -1,18 +1,19 @@
 """Runs one recorded operator again, in float64 on the CPU."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from tolbot.devices.tf32 import truncate
+from tolbot.shadow.tape.kernels.products import Cut, CuttingProducts
 from tolbot.shadow.tape.kernels.trace import Inside
 from tolbot.shadow.tape.ops import Op, Ref, Version, each
 from tolbot.tensors.dtypes import wide, widened
 
 Buffers = dict[Version, torch.Tensor]
-# Gets an argument's name and value, and returns the value to use.
-Tweak = Callable[[str, torch.Tensor], torch.Tensor]
+# Gets an argument's name and value, and returns the value to use. A `Cut` reaches the products inside the operator.
+Tweak = Callable[[str, torch.Tensor], torch.Tensor] | Cut
 _EXACTLY = Inside()
 _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
 
@@ -48,12 +49,14 @@ def execute(
             return torch.zeros(value.size, dtype=wide(value.dtype))
         written = value.version in made
         tensor = value.view(made[value.version] if written else value_of(value.version))
-        if tweak and value.inexact:
+        if callable(tweak) and value.inexact:
             tensor = tensor.copy_(tweak(name, tensor)) if written else tweak(name, tensor)
         return tensor.item() if value.number else tensor
 
     assert op.kernel
-    results = op.kernel.in_float64(each(build, op.arguments), inside)
+    arguments = each(build, op.arguments)
+    with CuttingProducts(tweak) if isinstance(tweak, Cut) else nullcontext():
+        results = op.kernel.in_float64(arguments, inside)
     for index, ref in enumerate(op.returned):
         if ref and ref.version:
             _store(made, ref, ref.version, results[index] if index < len(results) else None)
@@ -79,9 +82,3 @@ def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | Non
 
 def real_value(version: Version) -> torch.Tensor:
     return widened(version.real)
-
-
-def as_tf32(op: Op) -> Tweak:
-    """Hardware may cut the multiplicands short, which errs more than rounding them, and to one side."""
-    names = op.traits.multiplicands
-    return lambda name, tensor: truncate(tensor.float()).double() if name in names else tensor

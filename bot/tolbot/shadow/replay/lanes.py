@@ -11,8 +11,9 @@ import torch
 
 from tolbot.shadow.replay import insides
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
-from tolbot.shadow.replay.execute import Buffers, Tweak, as_tf32, execute, real_value
+from tolbot.shadow.replay.execute import Buffers, Tweak, execute, real_value
 from tolbot.shadow.replay.vetting import Vetter, is_a_large_cast
+from tolbot.shadow.tape.kernels.products import WORST_CUT, Cut
 from tolbot.shadow.tape.kernels.trace import Inside, as_declared, exactly
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
 from tolbot.tensors.dtypes import bits, held_in, looks_rounded, to_nearest, ulp, widened
@@ -33,6 +34,8 @@ class Lane:
     recast: Mapping[Op, torch.dtype] = field(default_factory=dict)
     # What each kernel may add inside, in place of what vetting allowed it.
     slack: Mapping[Ref, torch.Tensor] = field(default_factory=dict)
+    # These operators cut their multiplicands short in this way.
+    cut: Mapping[Op, Cut] = field(default_factory=dict)
     # These operators add the error that they really made.
     real_errors: Collection[Op] = ()
     # These constants move by up to half an ulp, since they may have been rounded when they were made.
@@ -261,8 +264,8 @@ def _inside(lane: Lane, numbers: Mapping[float, float]) -> Inside:
 def _tweak(op: Op, lane: Lane, dice: Dice) -> Tweak | None:
     if lane.shake:
         return lambda _, tensor: dice.shake(tensor, lane.shake)
-    if op.tf32 and lane.rounding == "nearest":
-        return as_tf32(op)
+    if op in lane.cut or (op.tf32 and lane.rounding == "nearest"):
+        return lane.cut.get(op, WORST_CUT)
     if lane.in_float32:
         return lambda _, tensor: tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     if lane.frozen and (gate := op.traits.gate):

@@ -10,11 +10,12 @@ import torch
 
 from tolbot.shadow.replay.compact import compact
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
-from tolbot.shadow.replay.execute import Buffers, Tweak, as_tf32, execute, real_value
+from tolbot.shadow.replay.execute import Buffers, Tweak, execute, real_value
 from tolbot.shadow.replay.insides import by_chance
 from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED_FOR_ONE_OPERATOR
 from tolbot.shadow.replay.sizes import difference, lean, size_of, spread
 from tolbot.shadow.tape.budget import Budget
+from tolbot.shadow.tape.kernels.products import WORST_CUT
 from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, as_declared
 from tolbot.shadow.tape.ops import Kind, Op, Ref
 from tolbot.tensors.chunks import pieces
@@ -185,7 +186,7 @@ class Vetter:
             return dice.shake(tensor, jitter)
 
         trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(shake, {}, draws**-0.5)] * draws
-        trials += [(as_tf32(op), {}, 1.0)] if op.tf32 else []
+        trials += [(WORST_CUT, {}, 1.0)] if op.tf32 else []
         # A kernel takes Python's numbers in float32, and a power makes much of that.
         numbers = {n: float(torch.tensor(n).float()) for n in op.arguments.values() if type(n) is float}
         if (

@@ -12,6 +12,7 @@ from tolbot.shadow.replay.parting import parting_operator
 from tolbot.shadow.replay.quantisers import quantisers
 from tolbot.shadow.rules import doubts, twins
 from tolbot.shadow.rules.case import Case, follows_a_side
+from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.tensors.dtypes import bits, name_of
 
@@ -21,6 +22,15 @@ def no_twin(case: Case) -> Verdict | None:
         return None
     sources = (f"{case.text(index)} {case.source(index)}" for index in (0, 1))
     return because(Reason.NO_TWIN, f"{' and '.join(sources)}, so neither has a float64 twin")
+
+
+def no_form(case: Case) -> Verdict | None:
+    """Nothing is known of how such an operator of PyTorch's rounds, so it is neither accused nor vouched for."""
+    for index in (0, 1):
+        for op in case.evidence.opaque(index):
+            if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.vet(op).why_not:
+                return case.blame(op, Reason.NO_TWIN, f"{case.text(index)} comes from {case.naming.place(op)}")
+    return None
 
 
 def twins_differ(case: Case) -> Verdict | None:

@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from tolbot.model.causes import Cause
+from tolbot.model.device_specs import has_float64
 from tolbot.numerics.formats import TF32
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
@@ -40,9 +41,15 @@ def rounding(evidence: Evidence, naming: Naming, reference: int, kernel: int | N
         verdict = Verdict(
             cause=Cause.REFERENCE,
             explanation=f"The reference should be computed wider: most of the error is its own. {details}",
-            advice=f"Compute {texts[reference]} in float64{'' if op else ', and keep more of its digits'}.",
+            advice=f"Compute {texts[reference]} in float64{_how(op)}.",
         )
     return naming.blame(with_figures(replace(verdict, precision=precision), evidence, reference, op), op)
+
+
+def _how(op: Op | None) -> str:
+    if op is None:
+        return ", and keep more of its digits"
+    return "" if has_float64(op.device) else f" on the CPU, with `.cpu().double()`: on {op.device} a cast gives float32"
 
 
 def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: Op | None = None) -> Verdict:

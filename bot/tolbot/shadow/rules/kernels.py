@@ -8,7 +8,7 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED, MATTERS
 from tolbot.shadow.replay.naming import amount
-from tolbot.shadow.replay.opaque import measure_opaque
+from tolbot.shadow.replay.opaque import may_be_reduced, measure_opaque
 from tolbot.shadow.replay.sizes import Size, size_of
 from tolbot.shadow.replay.vetting import Standing
 from tolbot.shadow.rules.case import Case
@@ -52,6 +52,7 @@ def kernel_at_fault(case: Case) -> Verdict | None:
     if not math.isfinite(error.worst):
         return NO_FINITE_TWIN
     oddity = Oddities(evidence, index, dtype, measured).first()
+    oddity = oddity or ("its error is not the one that TF32 or HF32 would make" if measured.unlike_a_cut else None)
     if not oddity and error.within(yardstick.scaled(*EXPLAINED)):
         return None
     found = (
@@ -62,6 +63,8 @@ def kernel_at_fault(case: Case) -> Verdict | None:
         doubt = f"but {oddity}" if oddity else "which is too near the limit to call"
     elif error.within(measure_opaque(evidence, index, dtype, torch.float64).yardstick.scaled(*EXPLAINED)):
         doubt = f"unless the kernel keeps values in {name_of(dtype)} that {other.text} widens"
+    elif may_be_reduced(evidence, index, dtype, error):
+        doubt = "unless it multiplies in TF32 or HF32, which it may"
     elif index == case.reference:
         return because(Reason.FAR_FROM_REFERENCE, found)
     else:

@@ -13,6 +13,7 @@ Rule = Callable[[Case], Verdict | None]
 
 RULES: tuple[Rule, ...] = (
     disagreement.no_twin,
+    disagreement.no_form,
     kernels.broken_operator,
     disagreement.twins_differ,
     kernels.kernel_at_fault,

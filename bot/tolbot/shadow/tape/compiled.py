@@ -13,9 +13,7 @@ from tolbot.tensors.internals.late import when_imported
 from tolbot.tensors.internals.patching import Function, replace
 
 
-def install(programs: Programs, stack: ExitStack, has_tf32: Function) -> None:
-    """`has_tf32` says whether matrix products, and convolutions, run in TF32 now."""
-
+def install(programs: Programs, stack: ExitStack) -> None:
     def hook(module: Any) -> None:
         from torch._functorch import config as autograd_config
         from torch._inductor import config
@@ -24,7 +22,7 @@ def install(programs: Programs, stack: ExitStack, has_tf32: Function) -> None:
         stack.enter_context(config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
         stack.enter_context(autograd_config.patch(enable_autograd_cache=False))
         replace(stack, module.CompiledFxGraph, "__init__", _keeping)
-        replace(stack, module.CompiledFxGraph, "__call__", partial(_recorded, programs, has_tf32))
+        replace(stack, module.CompiledFxGraph, "__call__", partial(_recorded, programs))
 
     when_imported(stack, "torch._inductor.output_code", hook)
 
@@ -39,12 +37,12 @@ def _keeping(original: Function) -> Function:
     return init
 
 
-def _recorded(programs: Programs, has_tf32: Function, original: Function) -> Function:
+def _recorded(programs: Programs, original: Function) -> Function:
     def call(compiled: Any, inputs: Any) -> Any:
         graph, given = getattr(compiled, "_tolbot_graph", None), list(inputs)
         if graph is None or not all(is_plain(x) for x in given if isinstance(x, torch.Tensor)):
             return original(compiled, inputs)
-        kernel = partial(CompiledGraph, graph, has_tf32())
+        kernel = partial(CompiledGraph, graph)
         return programs.record(lambda: original(compiled, inputs), given, kernel, set(compiled.mutated_input_idxs))
 
     return call

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from tolbot.shadow.tape.kernels.kernel import Kernel, Traits
+from tolbot.shadow.tape.kernels.products import Reduced
 from tolbot.shadow.tape.kernels.trace import Trace
 
-_NO_TRAITS = Traits()
+_NO_TRAITS, _NOT_REDUCED = Traits(), Reduced()
 # A storage of this many elements is worth handling in parts.
 _WORTH_PARTS = 1 << 14
 
@@ -127,6 +128,9 @@ class Op:
     modules: tuple[torch.nn.Module, torch.nn.Module] | None = None
     autocast: bool = False
     backward: bool = False
+    # Where its results lie, and what the flags allowed there. `tf32` if that reaches products of its own.
+    device: str = "cpu"
+    reduced: Reduced = _NOT_REDUCED
     tf32: bool = False
     # It came from numpy before any tensor had gone there, so nothing on record went into it.
     imported: bool = False

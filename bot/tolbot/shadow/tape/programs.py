@@ -70,6 +70,7 @@ class Programs:
             if index not in changed or after[index] is not before[index]:
                 kept.add(tensor.untyped_storage())
         op.returned = [self._fresh(x, op, kept) for x in (result if isinstance(result, list | tuple) else ())]
+        op.reduced = storages.reduced(tensor for _, tensor in tensors)
         op.kernel = kernel(op, before)
         op.name = op.kernel.name
         caller.locate(op)

@@ -39,7 +39,7 @@ class Recording(TorchDispatchMode):
     def __init__(self, device: Device, budget: float, *, borrows: bool = True, ranks: Path | None = None) -> None:
         """`ranks` is the folder that the test's child processes share, if this is one."""
         TorchDispatchMode.__init__(self)
-        self.storages = Storages(Budget(budget), borrows=borrows)
+        self.storages = Storages(device, Budget(budget), borrows=borrows)
         # Why the record cannot be used.
         self.trouble: Verdict | None = None
         # Tensors that left for numpy or Python, and single values that left through `.item()`.
@@ -70,7 +70,7 @@ class Recording(TorchDispatchMode):
                 stack.enter_context(patch.object(torch.Tensor, name, self._noting_escape(getattr(torch.Tensor, name))))
             programs = Programs(self, self.storages, self._guarded)
             launches.install(programs, stack)
-            compiled.install(programs, stack, self._device.reduced_precision)
+            compiled.install(programs, stack)
             stack.enter_context(self)
             yield
 
@@ -169,8 +169,8 @@ class Recording(TorchDispatchMode):
         for tensor in tree_leaves([given[key] for key in written]):
             if isinstance(tensor, torch.Tensor) and is_plain(tensor):
                 self.storages.will_change(tensor)
-        kind = Kind.DATA if schemas.is_random(func, given) else Kind.COMPUTED
-        if func.namespace not in ("aten", "prims") or not all(map(is_plain, tensors)) or given.get("dropout_p"):
+        kind = Kind.DATA if schemas.is_random(func) else Kind.COMPUTED
+        if func.namespace not in ("aten", "prims") or not all(map(is_plain, tensors)):
             kind = Kind.OPAQUE
         kernel = AtenKernel(func, given)
         known = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
@@ -180,6 +180,7 @@ class Recording(TorchDispatchMode):
                 torch.accelerator.synchronize()
             op = self.storages.new_op(kind, name if func.namespace == "aten" else str(func.overloadpacket))
             op.kernel, op.arguments = kernel, arguments
+            kernel.note(given, result)
             op.reads = [ref.version for ref in refs_in(arguments.values()) if ref.version]
             if kind is Kind.DATA and not written:
                 op.reads = []
@@ -207,9 +208,9 @@ class Recording(TorchDispatchMode):
     def _note_setting(self, op: Op, tensors: list[torch.Tensor]) -> None:
         caller.locate(op)
         op.autocast = op.traits.casts and caller.under_autocast(tensors[0].device.type)
-        if op.traits.multiplicands and tensors[0].dtype == torch.float32:
-            reduced = self._device.reduced_precision()["convolution" in op.name]
-            op.tf32 = reduced and tensors[0].device.type == self._device.name
+        if op.traits.products or op.kind is Kind.OPAQUE:
+            op.reduced = self.storages.reduced(tensors if op.kind is Kind.OPAQUE else tensors[:1])
+            op.tf32 = op.reduced.cuts(op.traits.products)
 
     def _note_empty(self, tensor: torch.Tensor) -> None:
         if is_plain(tensor):

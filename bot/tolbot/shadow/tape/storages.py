@@ -2,11 +2,14 @@
 
 import gc
 import math
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from tolbot.devices.base import Device
 from tolbot.shadow.tape.budget import Budget
+from tolbot.shadow.tape.kernels.products import Reduced
 from tolbot.shadow.tape.loans import Loans
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version
 
@@ -36,7 +39,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Storages:
-    def __init__(self, budget: Budget, *, borrows: bool) -> None:
+    def __init__(self, device: Device, budget: Budget, *, borrows: bool) -> None:
+        self._device = device
         self.ops: list[Op] = []
         self.budget, self.loans = budget, Loans(budget, allowed=borrows)
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
@@ -48,6 +52,13 @@ class Storages:
         self.budget.spend(_BYTES_PER_OPERATOR)
         self.ops.append(Op(len(self.ops), kind, name))
         return self.ops[-1]
+
+    def reduced(self, tensors: Iterable[torch.Tensor]) -> Reduced:
+        """What the flags now allow a kernel that works on these."""
+        if not any(t.dtype == torch.float32 and t.device.type == self._device.name for t in tensors):
+            return Reduced()
+        matrix, convolution = self._device.reduced_precision()
+        return Reduced(matrix, convolution, matrix and self._device.spec.reduces_vectors)
 
     def version(self, tensor: torch.Tensor) -> Version | None:
         return self._current.get(tensor.untyped_storage())
@@ -69,16 +80,21 @@ class Storages:
         version = self.version(tensor)
         if version is None:
             older = tensor.untyped_storage() in _older or not tensor.numel()
-            ref = self.source(tensor, *((Kind.DATA, "data") if older else (Kind.OPAQUE, "an unseen kernel")))
+            ref = self.source(tensor, Kind.DATA, "data") if older else self._unseen(tensor, None)
         elif _held_as(tensor) != version.dtype:
             ref = self.source(tensor, Kind.OPAQUE, "a reinterpretation of bits", version)
             self.alias(tensor, version)
         elif not self.holds(tensor):
             self._note_read(ref_to(flat_view(tensor), version))
-            ref = self.source(tensor, Kind.OPAQUE, "an unseen kernel", version)
+            ref = self._unseen(tensor, version)
         else:
             ref = ref_to(tensor, version)
         self._note_read(ref)
+        return ref
+
+    def _unseen(self, tensor: torch.Tensor, before: Version | None) -> Ref:
+        ref = self.source(tensor, Kind.OPAQUE, "an unseen kernel", before)
+        self.ops[-1].reduced = self.reduced([tensor])
         return ref
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -105,8 +121,11 @@ class Storages:
         elif version.patches:
             self._patch(tensor, version)
         ref = ref_to(tensor, version)
+        op.device = op.device if tensor.is_cpu else tensor.device.type
         if not tensor.is_cpu and op.kind is not Kind.EMPTY and not torch.equal(_bits(ref.real), _bits(tensor.cpu())):
-            op.kind = Kind.OPAQUE  # A device's private memory format.
+            # A device's private memory format, which the record puts in the usual order.
+            self.will_change(tensor)
+            version.real[ref.view(torch.arange(version.length, device="cpu"))] = tensor.cpu()
         return ref
 
     def _whole(self, tensor: torch.Tensor, op: Op, before: Version | None) -> Version:

@@ -10,6 +10,7 @@ import torch
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
+from tolbot.numerics.formats import TF32
 from tolbot.shadow.tape import schemas
 from tolbot.shadow.tape.caller import is_users
 from tolbot.shadow.tape.kernels.aten import AtenKernel, ulps_of_a_sum
@@ -26,8 +27,8 @@ _CPU = torch.device("cpu")
 class CompiledGraph(TracedKernel):
     name = "torch.compile"
 
-    def __init__(self, graph: torch.fx.GraphModule, tf32: tuple[bool, bool], op: Op, before: Sequence[Any]) -> None:
-        self._graph, self._tf32, self._before = graph, tf32, before
+    def __init__(self, graph: torch.fx.GraphModule, op: Op, before: Sequence[Any]) -> None:
+        self._graph, self._tf32, self._before = graph, op.reduced, before
         self._written = [now is not was for now, was in zip(op.arguments["inputs"], before, strict=True)]
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
@@ -76,7 +77,7 @@ class CompiledGraph(TracedKernel):
             return Node(_applying(node, sources, target), (), *_place(node), dtype=multiple or None)
         names = [argument.name for argument in target._schema.arguments]
         given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-        random = schemas.is_random(target, given) or given.get("dropout_p") or "inductor_" in target.name()
+        random = schemas.is_random(target) or given.get("dropout_p") or "inductor_" in target.name()
         if target.namespace not in ("aten", "prims") or (random and "force_stride" not in target.name()):
             raise NoTwinError(f"it {'draws random numbers in' if random else 'calls'} `{target.overloadpacket}`")
         kernel = AtenKernel(target, {key: _example(value) for key, value in given.items()})
@@ -91,9 +92,11 @@ class CompiledGraph(TracedKernel):
 
         step = Node(_applying(node, sources, function), (), *_place(node), dtype=None if moves else dtype)
         step.adds, step.periodic, step.multiplicands = traits.adds, traits.periodic, len(traits.multiplicands)
-        step.tf32 = bool(traits.multiplicands) and _dtype(sources[0]) == torch.float32 and self._tf32["weight" in given]
+        step.tf32 = self._tf32.cuts(traits.products) and _dtype(sources[0]) == torch.float32
         if not (moves or casts or traits.basic):
             step.jitter = _jitter(node, sources, operands, traits.rounds_inside)
+        if step.tf32 and not traits.multiplicands:  # Its products are inside it.
+            step.jitter = max(step.jitter, 2.0 ** (1 - TF32.bits))
         return step
 
 
