@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from tolbot.shadow.replay import cuts
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
+from tolbot.shadow.replay.limits import EXPLAINED
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.sizes import Size, between, size_of, typical
 from tolbot.shadow.tape.ops import Kind, Op, descendants
@@ -27,6 +29,8 @@ class OpaqueError(NamedTuple):
     # Errors that rounding could have made, and how they were drawn.
     draws: list[torch.Tensor]
     lane: Lane
+    # It may multiply in TF32 or HF32, but errs otherwise than that would make it.
+    unlike_a_cut: bool
 
 
 def kernel_dtype(ops: list[Op], result: torch.dtype) -> torch.dtype:
@@ -43,20 +47,30 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: t
     other = 1 - index
     error = evidence.minus(evidence.real[index], evidence.twins[other])
     recast = _to_recast(evidence, other, dtype) if bits(others) > bits(dtype) else {}
-    computed = (op for op in evidence.ops[other] if evidence.kind(op) is Kind.COMPUTED)
+    computed = [op for op in evidence.ops[other] if evidence.kind(op) is Kind.COMPUTED]
     slack = {
         ref: most * (1.0 if op.tf32 else _TYPICAL_SHARE)
         for op in computed
         for ref, most in evidence.vetter.inner_errors(op, dtype).items()
     }
+    cut, unlike_a_cut = cuts.fitting(evidence, index, computed, error) if dtype == torch.float32 else ({}, False)
+    slack |= {ref: most for op, way in cut.items() for ref, most in cuts.errors_of(op, way).items()}
     constants = {op for op in evidence.ops[other] if evidence.kind(op) is Kind.DATA}
     lane = Lane("opaque", "chance", recast=recast, slack=slack, loose_constants=constants)
     draws = between(evidence.draws(lane))
-    ideal = evidence.deviations(Lane("ideal", "nearest", recast=recast))[other].nan_to_num(0.0, 0.0, 0.0)
+    ideal = evidence.deviations(Lane("ideal", "nearest", recast=recast, cut=cut))[other].nan_to_num(0.0, 0.0, 0.0)
     last_rounding = size_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
     # The other side's operators were each vetted, so what it really errs is rounding too.
     least = last_rounding.at_least(size_of(ideal)).at_least(size_of(evidence.errors[other]))
-    return OpaqueError(error, typical(draws).at_least(least), least, [*draws, ideal], lane)
+    return OpaqueError(error, typical(draws).at_least(least), least, [*draws, ideal], lane, unlike_a_cut)
+
+
+def may_be_reduced(evidence: Evidence, index: int, dtype: torch.dtype, error: Size) -> bool:
+    """Whether TF32 would explain the error, in products that the other side doesn't show or that no flag governs."""
+    if dtype != torch.float32 or not any(map(cuts.is_possible, evidence.opaque(index))):
+        return False
+    # float16 has as many digits, and a precision that is only tried on has no limit on its exponent.
+    return error.within(measure_opaque(evidence, index, torch.float16, torch.float64).yardstick.scaled(*EXPLAINED))
 
 
 def _to_recast(evidence: Evidence, other: int, dtype: torch.dtype) -> dict[Op, torch.dtype]:
