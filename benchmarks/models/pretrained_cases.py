@@ -7,8 +7,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from resnet import ResNet18
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+SENTENCE = "The train leaves at seven in the morning, and nobody knew why the machine had stopped."
 LAYERS = {"gpt2": "transformer.h.7.ln_2", "bert": "encoder.layer.4.output.LayerNorm", "resnet": "layer3.1.bn1"}
 
 
@@ -38,5 +39,7 @@ def test_model(named_model, change):
     if change == "scale":
         layer.weight *= 1.01
     x = torch.randn(1, 3, 224, 224) if name == "resnet" else torch.randint(1000, 20000, (1, 32))
+    if name == "bert":
+        x = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")(SENTENCE, return_tensors="pt").input_ids
     expected, actual = model(x)[0], narrow(x.bfloat16() if name == "resnet" else x)[0]
     torch.testing.assert_close(actual.float(), expected, atol=1e-2, rtol=0)

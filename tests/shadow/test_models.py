@@ -190,11 +190,11 @@ def through_float8(x, w, off):
 def test_quantising_is_rounding_and_a_wrong_scale_is_not(layer, off):
     def case():
         x, w = randn(32, 64), randn(48, 64)
-        close(layer(x, w, off), x @ w.T)
+        torch.testing.assert_close(x @ w.T, layer(x, w, off), atol=1e-7, rtol=0)
 
     verdict = verdict_on(case)
     assert (verdict.cause.is_rounding and not verdict.reason) == (off == 1), verdict.explanation
-    assert off != 1 or verdict.precision in ("8-bit", "4-bit", "float8_e4m3fn")
+    assert off != 1 or (verdict.cause == "rounding" and verdict.precision in ("8-bit", "4-bit", "float8_e4m3fn"))
 
 
 def wasteful(w):

@@ -15,8 +15,9 @@ LARGEST_RTOL, STEADY, _TIGHTER = 0.1, 3.0, 0.5
 _ENOUGH_ELEMENTS = 16
 # A tolerance above this share of the reference's RMS checks little, whatever made the error.
 LARGEST_SHARE = 0.3
-# Where a few outsized values would force such an `atol`, as a language model's do, one of these takes their part.
-MIXED_RTOLS = (0.02, 0.05, 0.1)
+# Where a few outsized values would force such an `atol`, as in a language model, one of these takes their part.
+# The last is for a step between float8 codes.
+MIXED_RTOLS = (0.02, 0.05, 0.1, 0.2)
 # Where the worst relative error is this many times the typical one, it lies at a value that cancels to almost nothing.
 _BY_CANCELLATION = 100
 
@@ -66,16 +67,17 @@ def size_on_the_run(check: Check, like: Tolerance) -> Tolerance | None:
     return size([need if relative else Need(need.plain)], like, stay_relative=relative)
 
 
-def is_purely_relative(check: Check, tolerance: Tolerance) -> bool:
+def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = False) -> bool:
     """Such a test is about its small values, which an `atol` would hide.
 
     numpy's `atol` is zero by default, so there it shows no such intent unless the error does follow the magnitude.
+    Where inputs were `varied`, this one's figures don't settle that.
     """
     stats = check.stats
     if tolerance.atol or not tolerance.rtol or not stats:
         return False
     follows = not errs_by_cancellation(stats) and float(stats.max_rel) * MARGIN * STEADY <= LARGEST_RTOL
-    return follows or check.comparator != "numpy.assert_allclose"
+    return (follows and not varied) or check.comparator != "numpy.assert_allclose"
 
 
 def errs_by_cancellation(stats: Stats) -> bool:

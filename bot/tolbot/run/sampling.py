@@ -127,5 +127,5 @@ class Sampling:
     def proposal(self, inputs: int | None = None) -> Tolerance:
         """On that many of the first inputs, or on all."""
         first, needs = self.samples[0], [sample.need for sample in self.samples[:inputs] if not sample.stats.nonfinite]
-        relative = is_purely_relative(first.check, self.against)
+        relative = all(is_purely_relative(sample.check, self.against) for sample in self.samples[:inputs])
         return size(needs, self.against, first.stats, stay_relative=relative) or self.against

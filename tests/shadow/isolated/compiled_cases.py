@@ -39,9 +39,14 @@ def formula(a, b, scale):
     return (total / total.abs().max()).tanh() * scale
 
 
+def in_two_parts(x):
+    high = x.bfloat16().float()
+    return high + (x - high).bfloat16().float()
+
+
 def verdict_on(monkeypatch, dtype, precision, scale=0.3, device_errs=1.0):
     def launch(kernel, a, b, c, depth, scale, precision, **_):
-        cut = truncate if precision == "tf32" else torch.Tensor.float
+        cut = {"tf32": truncate, "bf16x3": in_two_parts}.get(precision, torch.Tensor.float)
         c.copy_(formula(cut(a), cut(b), scale) * device_errs)
 
     def case():
@@ -58,7 +63,12 @@ def verdict_on(monkeypatch, dtype, precision, scale=0.3, device_errs=1.0):
 
 @pytest.mark.parametrize(
     ("dtype", "precision", "name"),
-    [(torch.bfloat16, "ieee", "bfloat16"), (torch.float32, "ieee", "float32"), (torch.float32, "tf32", "TF32")],
+    [
+        (torch.bfloat16, "ieee", "bfloat16"),
+        (torch.float32, "ieee", "float32"),
+        (torch.float32, "tf32", "TF32"),
+        (torch.float32, "bf16x3", "float32"),
+    ],
 )
 def test_a_right_kernel_is_rounding_of_its_own_precision(monkeypatch, dtype, precision, name):
     verdict = verdict_on(monkeypatch, dtype, precision)

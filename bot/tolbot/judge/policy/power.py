@@ -27,7 +27,7 @@ def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto 
     if rms and (share := criterion.allowed(stats, proposed, rms) / rms) > LARGEST_SHARE:
         why = f"{proposed} is {share:.2g} of the reference's RMS, so the check would catch little"
         return _veto(Reason.TOO_WIDE, why)
-    if proposed.atol and is_purely_relative(check, before):
+    if proposed.atol and is_purely_relative(check, before, varied=diagnosis.inputs > 1):
         return _veto(
             Reason.NO_LONGER_RELATIVE, f"the check is purely relative, and {proposed} would hide its small values"
         )

@@ -39,7 +39,7 @@ class Side:
         dtype, version = self.ref.dtype, self.ref.version
         while version and version.op.traits.moves and version.op.reads:
             version = version.op.reads[-1]
-            dtype = min(dtype, version.real.dtype, key=bits)
+            dtype = min(dtype, version.dtype, key=bits)
         return dtype
 
 
@@ -70,15 +70,20 @@ def find_operand(recording: Recording, operand: Any, values: torch.Tensor) -> Re
 
 
 def reference_of(sides: list[Side]) -> Side:
-    """The operand named like one, else the host's, the wider, one without a kernel of the user's, or the second."""
+    """The operand named like one, else the unquantised one, the host's, the wider, the plainer, or the second."""
     shared = sides[0].ops & sides[1].ops
 
-    def likeness(side: Side) -> tuple[bool, bool, int, bool]:
+    def likeness(side: Side) -> tuple[bool, bool, bool, int, bool]:
         on_the_host = all(op.device == "cpu" for op in side.ops - shared if op.is_arithmetic or op.kind is Kind.OPAQUE)
         plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
-        return bool(_NAMED_LIKE_A_REFERENCE.search(side.text)), on_the_host, bits(side.ref.dtype), plain
+        unquantised = not any(map(_quantises, side.ops - shared))
+        return bool(_NAMED_LIKE_A_REFERENCE.search(side.text)), unquantised, on_the_host, bits(side.ref.dtype), plain
 
     return max(reversed(sides), key=likeness)
+
+
+def _quantises(op: Op) -> bool:
+    return op.name == "round" or any(ref.dtype.itemsize == 1 and ref.dtype.is_signed for ref in op.outputs)
 
 
 def shared_inputs(first: Side, second: Side) -> set[Op]:

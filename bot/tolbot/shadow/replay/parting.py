@@ -24,12 +24,14 @@ def parting_operator(evidence: Evidence, index: int) -> Op | None:
     prints = _prints(evidence)
     mine, theirs = ([op for op in evidence.ops[i] if evidence.program.computes(op)] for i in (index, 1 - index))
     others = evidence.sides[1 - index].ops
-    scale = evidence.scale(index)
-    looseness = max(4 * evidence.twin_noise.rms / (scale or 1), _LAST_BITS[run_one_model(evidence)])
+    scale, one_model = evidence.scale(index), run_one_model(evidence)
+    looseness = max(4 * evidence.twin_noise.rms / (scale or 1), _LAST_BITS[one_model])
     known = _Known([found for version, found in prints.items() if version.op in others], looseness)
     agreed = [
         op for op in mine if any(known.has(prints[ref.version]) for ref in op.outputs[:1] if ref.version in prints)
     ]
+    if one_model and (first := _first_to_differ(mine, theirs, prints, known)):
+        return first
     settled = ancestors(ref.version for op in agreed if op.is_arithmetic and op.reads for ref in op.outputs)
     apart = [
         op for op in mine if op not in settled and op.is_arithmetic and op.reads and any(r.inexact for r in op.outputs)
@@ -67,6 +69,21 @@ class _Known:
 
     def alike(self, one: Print, other: Print) -> bool:
         return all(abs(a - b) <= 2 * self._share * a for a, b in zip(one, other, strict=True))
+
+
+def _first_to_differ(mine: list[Op], theirs: list[Op], prints: dict[Version, Print], known: _Known) -> Op | None:
+    """The first operator that its own line gives another result from the same values. A later norm may undo that."""
+    on_line: dict[object, list[Op]] = defaultdict(list)
+    for op in theirs:
+        on_line[op.code, op.line, op.name].append(op)
+    for op in mine:
+        made = next((prints[ref.version] for ref in op.outputs[:1] if ref.version in prints), None)
+        if op.modules and op.is_arithmetic and made and made[1] and not known.has(made):
+            same = [[prints[v] for v in other.reads if v in prints] for other in on_line[op.code, op.line, op.name]]
+            given = [prints[version] for version in op.reads if version in prints]
+            alike = any(len(read) == len(given) and all(map(known.alike, given, read)) for read in same)
+            return op if alike else None
+    return None
 
 
 def _go_on_from(values: list[Version], ops: list[Op], prints: dict[Version, Print], known: _Known) -> bool:

@@ -63,6 +63,10 @@ def one_ulp(dtype: torch.dtype | None) -> float:
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
 
 
+# What a product still loses where its operands are split into narrower parts.
+_IN_SEVERAL_PASSES = {"TF32x3": 2.0**-21, "BF16x3": 2.0**-16, "BF16x6": 2.0**-22}
+
+
 class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
     def __init__(self, trace: Trace, *, has_tf32: bool, most_work: float) -> None:
         super().__init__()
@@ -169,6 +173,8 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
             return super().create_dot(a, b, total, precision, *_)
         tf32 = self._has_tf32 and a.dtype.is_fp32() and precision.name == "TF32"
         jitter = self.summing_jitter(total.dtype, a.data.shape[-1])
+        if self._has_tf32 and a.dtype.is_fp32():
+            jitter = max(jitter, _IN_SEVERAL_PASSES.get(precision.name, 0.0))
         traits: dict[str, Any] = {"multiplicands": 2, "tf32": tf32, "jitter": jitter, "adds": True}
         return self.emit(lambda x, y, z: x @ y + z, (a, b, total), total.dtype, **traits)
 
