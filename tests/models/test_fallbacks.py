@@ -92,7 +92,7 @@ def planted(tmp_path_factory):
 @needs_a_compiler
 def test_a_wrong_decomposition_is_named_and_gets_no_bump(planted):
     finding = planted[1]["test_decomposition"]
-    assert (finding["cause"], finding["suggestion"], finding["candidate"]) == ("excess", None, None)
+    assert (finding["cause"], finding["suggestion"], finding["candidate"]) == ("logic", None, None)
     assert finding["diagnosis"]["fallbacks"] == ["aten.silu.default"]
     assert "Inductor's decomposition of `aten.silu.default`" in finding["diagnosis"]["advice"]
 

@@ -118,7 +118,10 @@ def test_a_models_outputs_are_checks_by_name(findings):
 
 @pytest.mark.usefixtures("findings")
 def test_applied_suggestions_pass_plain_pytest(project):
+    fragile = next(f for f in project.report()["findings"] if f["test"] == "test_it.py::test_model")
+    assert (fragile["reasons"], fragile["remedy"]["line"]) == (["lossy-formula"], 49)
     project.tolbot("apply", "results.json")
+    project.tolbot("apply", "results.json", "--only", fragile["id"], "--reason", "it cancels on purpose")
     entries = json.loads((project.root / "tolerances.json").read_text())["entries"]
     assert [entry["test"] for entry in entries] == ["test_it.py::test_model", "test_it.py::test_rounding"]
     lines = project.pytest("-rp").stdout.splitlines()

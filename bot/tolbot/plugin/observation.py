@@ -32,7 +32,8 @@ class Observation:
     # The same in the test's body, which a subtest's failing check doesn't end.
     _beside: str | None = None
     _failed_since_report: int = 0
-    _last: pytest.TestReport | None = None
+    # A report comes when it is made, and again when it is logged, which a plugin may put off.
+    _seen: list[pytest.TestReport] = field(default_factory=list)
     raised_at: str | None = None
 
     def note_outcome(self, outcome: Outcome) -> None:
@@ -48,14 +49,15 @@ class Observation:
     def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
         """Subtests report too. One that fails, fails the test; one that is skipped doesn't skip it."""
         self.seconds[report.when] = report.duration
-        if report is not self._last and not hasattr(report, "context"):
+        if report not in self._seen and not hasattr(report, "context"):
             if report.failed and _count(raised) > self._failed_since_report:
                 error = f"In {report.when}: {_describe_each(raised) or describe_failure(report)}"
                 if report.when == "call":
                     self._beside = self._beside or error
                 else:
                     self.around = self.around or error
-            self._last, self._failed_since_report = report, 0
+            self._seen.append(report)
+            self._failed_since_report = 0
         if report.failed:
             self.outcome, self.message = "failed", self.message or describe_failure(report)
             self.raised_at = self.raised_at or _raised_at(report)

@@ -4,6 +4,7 @@ Integer work runs as usual and leaves no step, unless it derives from floats. A 
 way that is unknown here has no step either, and ends the trace when it is used.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partialmethod
@@ -70,6 +71,8 @@ _IN_SEVERAL_PASSES = {"TF32x3": 2.0**-21, "BF16x3": 2.0**-16, "BF16x6": 2.0**-22
 class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
     def __init__(self, trace: Trace, *, has_tf32: bool, most_work: float) -> None:
         super().__init__()
+        precisions = ("ieee", "tf32", *map(str.lower, _IN_SEVERAL_PASSES))
+        self.options: Any = dataclasses.replace(self.options, allowed_dot_input_precisions=precisions)
         self.trace, self.work = trace, 0.0
         self._has_tf32, self._most_work = has_tf32, most_work
 
