@@ -106,17 +106,17 @@ def test_number(tmp_path, source, place):
 
 
 @pytest.mark.parametrize(
-    ("call", "numbers", "leans_on", "to_add"),
+    ("call", "numbers", "leans_on"),
     [
-        ("assert_close(a, b, atol=1e-3, rtol=RTOL)", {"atol": "1e-3", "rtol": "0.01"}, [], None),
-        ("assert_close(a, b, **LIMITS)", {"atol": "0.001", "rtol": "1e-2"}, [], None),
-        ("assert_close(a, b, atol=RTOL / 10, rtol=1e-2)", {"rtol": "1e-2"}, ["0.01"], None),
-        ("assert_close(a, b)", {}, [], {"atol": "atol", "rtol": "rtol"}),
-        ("assert allclose(a, b, 1e-2)", {"rtol": "1e-2"}, [], {"atol": "atol"}),
-        ("helper(a, b, 1.0e-3)", {"atol": "1.0e-3", "rtol": "0.01"}, [], None),
+        ("assert_close(a, b, atol=1e-3, rtol=RTOL)", {"atol": "1e-3", "rtol": "0.01"}, []),
+        ("assert_close(a, b, **LIMITS)", {"atol": "0.001", "rtol": "1e-2"}, []),
+        ("assert_close(a, b, atol=RTOL / 10, rtol=1e-2)", {"rtol": "1e-2"}, ["0.01"]),
+        ("assert_close(a, b)", {}, []),
+        ("assert allclose(a, b, 1e-2)", {"rtol": "1e-2"}, []),
+        ("helper(a, b, 1.0e-3)", {"atol": "1.0e-3", "rtol": "0.01"}, []),
     ],
 )
-def test_the_numbers_of_a_comparator(tmp_path, call, numbers, leans_on, to_add):
+def test_the_numbers_of_a_comparator(tmp_path, call, numbers, leans_on):
     found = []
 
     def finding(returns):
@@ -136,4 +136,4 @@ def test_the_numbers_of_a_comparator(tmp_path, call, numbers, leans_on, to_add):
     run(tmp_path, source, assert_close=finding(None), allclose=finding("allclose"))
     (one,) = found
     assert {component: span.text for component, span in one.numbers.items()} == numbers
-    assert ([span.text for span in one.leans_on], one.opening and one.opening.keywords) == (leans_on, to_add)
+    assert [span.text for span in one.leans_on] == leans_on

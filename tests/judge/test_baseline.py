@@ -224,12 +224,20 @@ def test_without_a_base_the_report_says_so_and_a_setting_makes_it_block():
 
 @pytest.mark.parametrize(
     "name",
-    ["tests/moved.py::test_conv3d[same]", "tests/test_conv.py::test_conv3d[0.05]", "tests/test_conv.py::test_3d"],
+    ["tests/test_conv.py::test_conv3d[0.05]", "tests/test_conv.py::test_3d"],
 )
 def test_a_renamed_test_is_compared_with_the_one_that_is_gone(name):
     lost, wider = against(case(check(atol=0.05), id=name), case(check()))
     assert (lost.cause, wider.cause, wider.test, wider.previous) == ("missing", "loosened", name, CODE)
     assert [finding.cause for finding in against(case(check(), id=name), case(check()))] == ["missing"]
+
+
+def test_a_test_that_only_moves_is_not_missing():
+    name = "tests/moved.py::test_conv3d[same]"
+    assert against(case(check(), id=name), case(check())) == []
+    assert [finding.cause for finding in against(case(check(atol=0.05), id=name), case(check()))] == ["loosened"]
+    for changed in (case(check(), id=name, outcome="skipped"), case(check(), id=name), case(id=name)):
+        assert "missing" in [finding.cause for finding in against(changed, case(check(calls=2)))]
 
 
 def test_an_unrelated_new_test_is_not_taken_for_a_renamed_one():

@@ -103,9 +103,7 @@ class Recorder:
             number, leans_on = follow(bound.expression, bound.value, outcome.site.calls, outcome.site.origins)
             check.numbers, check.leans_on = {criterion_of(check).component: number} if number else {}, list(leans_on)
         elif outcome.governed:
-            check.numbers, check.leans_on, check.opening = numbers_at(
-                outcome.site, comparison.code, comparison.parameters
-            )
+            check.numbers, check.leans_on = numbers_at(outcome.site, comparison.code, comparison.parameters)
         if not comparison.mismatch and (self._hash_all or not (comparison.bitwise and check.passed)):
             with unobserved():
                 self._measure(check, comparison)

@@ -13,7 +13,7 @@ from tolbot.judge.mixing import why_mixed
 from tolbot.judge.moves import find_moves, followed
 from tolbot.judge.pasted import pasted_entries
 from tolbot.judge.policy.granting import grant
-from tolbot.judge.renames import loosened_by_renaming, namesakes
+from tolbot.judge.renames import loosened_by_renaming, namesakes, only_moved
 from tolbot.judge.selection import may_hide_parameters, selection_notes, unseen_parameters
 from tolbot.judge.summary import about_entry, summarise
 from tolbot.model.causes import Cause
@@ -102,7 +102,10 @@ def _lost_tests(
     new = [judged for judged in tests if judged.key not in baseline] if lost else []
     known = {item.finding.id for item in found}
     renamed = loosened_by_renaming(new, [item.test for item in lost], [t for t in tests if t.key in baseline], settings)
-    return lost + [item for item in renamed if item.finding.id not in known]
+    moved = only_moved(new, [item.test for item in lost])
+    return [item for item in lost if item.test.key not in moved] + [
+        item for item in renamed if item.finding.id not in known
+    ]
 
 
 def _settle(item: Found, waivers: Tolerances | None) -> None:

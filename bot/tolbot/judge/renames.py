@@ -77,6 +77,16 @@ def loosened_by_renaming(
                 yield Found(finding, judged, one)
 
 
+def only_moved(new: Sequence[JudgedTest], gone: Sequence[JudgedTest]) -> set[tuple[str, str]]:
+    """The keys of the tests that now stand in another file, under the same name and with the same checks."""
+
+    def whole(judged: JudgedTest) -> Hashable:
+        asserted = tuple((check.calls, check.discarded) for check in judged.test.checks)
+        return judged.test.id.partition("::")[2], judged.test.parameters, _checks(judged), asserted
+
+    return {base.key for _, base in _pairs([judged for judged in new if judged.ran_to_end], gone, [whole])}
+
+
 def _file(judged: JudgedTest) -> str:
     return judged.test.id.partition("::")[0]
 

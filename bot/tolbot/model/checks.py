@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Mode, Tolerance
-from tolbot.model.spans import Opening, SourceSpan
+from tolbot.model.spans import SourceSpan
 from tolbot.model.stats import Count, Stats
 
 CheckKey = tuple[str, str | None, str, str]
@@ -41,7 +41,6 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     numbers: dict[str, SourceSpan] = {}
     # Other numbers that may go into it, through arithmetic or a choice. To edit one may change this check too.
     leans_on: list[SourceSpan] = []
-    opening: Opening | None = None
     # The test throws the result away, so the check cannot fail it.
     discarded: bool = False
     # A hash of each operand, kept for failures and under --twice.

@@ -18,18 +18,6 @@ class SourceSpan(Struct, frozen=True):
         return self.start[0]
 
 
-class Opening(Struct, frozen=True, array_like=True):
-    """A comparator's call that leaves part of its tolerance at the default. An argument can go before its `)`."""
-
-    file: str
-    start: tuple[Count, Count]
-    end: tuple[Count, Count]
-    # The CRC-32 of the call as `ast.unparse` spells it, in UTF-8. It shows whether an edit still fits.
-    checksum: Count
-    # The keyword to add, for each component that the call doesn't give.
-    keywords: dict[str, str]
-
-
 class Remedy(Struct, frozen=True):
     """The first line to change, and what to do there and at any other line."""
 

@@ -1,7 +1,6 @@
 """Finds the arguments that give a comparator its tolerance, and the numbers in test code behind them."""
 
 import ast
-import zlib
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from tolbot.capture.sites.literals import follow
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.syntax import callee
 from tolbot.model.entries import Tolerance
-from tolbot.model.spans import Opening, SourceSpan
+from tolbot.model.spans import SourceSpan
 
 # For each component of the tolerance: its keyword, and its position if it may be given by one.
 Parameters = tuple[tuple[str, str, int | None], ...]
@@ -37,7 +36,6 @@ class Numbers(NamedTuple):
 
     numbers: dict[str, SourceSpan]
     leans_on: list[SourceSpan]
-    opening: Opening | None = None
 
 
 @lru_cache(maxsize=4096)
@@ -48,7 +46,7 @@ def numbers_at(site: Site, code: Tolerance, parameters: Parameters | None) -> Nu
         call = next((node for node in ast.walk(call) if callee(node) == "approx"), None)
     if not isinstance(call, ast.Call):
         return found
-    values, missing = code.fields(), {}
+    values = code.fields()
     positional, named = [*receiver(call), *call.args], {keyword.arg: keyword.value for keyword in call.keywords}
     starred = any(isinstance(argument, ast.Starred) for argument in positional)
     for component, keyword, position in parameters or _OF_CALLEE.get(callee(call), ()):
@@ -56,15 +54,8 @@ def numbers_at(site: Site, code: Tolerance, parameters: Parameters | None) -> Nu
             continue
         by_position = position is not None and position < len(positional) and not starred
         given = positional[position or 0] if by_position else named.get(keyword)
-        if given is None and None not in named and not starred:
-            missing[component] = keyword
-        elif source := given or named.get(None):
+        if source := given or named.get(None):
             number, leans_on = follow(source, values[component], site.calls, site.origins)
             found.numbers.update({component: number} if number else {})
             found.leans_on.extend(span for span in leans_on if span not in found.leans_on)
-    # `places` and `delta` exclude each other.
-    if not missing or "places" in named or (callee(call) == "assertAlmostEqual" and len(positional) > 2):
-        return found
-    start, end = (call.lineno, call.col_offset), (call.end_lineno or 0, call.end_col_offset or 0)
-    checksum = zlib.crc32(ast.unparse(call).encode(errors="replace"))
-    return found._replace(opening=Opening(site.origins.relative(site.calls[0][2]), start, end, checksum, missing))
+    return found
