@@ -169,10 +169,10 @@ def through_int4(x, w, off):
 
 
 def with_a_zero_point(x, w, off):
-    scale = (w.max() - w.min()) / 255
-    zero = (-w.min() / scale).round()
-    q = ((w / scale).round() + zero).clamp(0, 255).to(torch.uint8)
-    return x @ ((q.to(torch.int32) - zero.int()) * scale * off).T
+    low, high = w.aminmax(dim=1, keepdim=True)
+    scale = (high - low) / 255
+    q = ((w / scale).round() + (-low / scale).round()).clamp(0, 255).to(torch.uint8)
+    return x @ ((q.to(torch.int32) - (-low / scale).round().int()) * scale * off).T
 
 
 def integer_product(x, w, off):
@@ -194,11 +194,12 @@ def test_quantising_is_rounding_and_a_wrong_scale_is_not(layer, off):
 
     verdict = verdict_on(case)
     assert (verdict.cause.is_rounding and not verdict.reason) == (off == 1), verdict.explanation
+    assert verdict.remedy is None
     assert off != 1 or (verdict.cause == "rounding" and verdict.precision in ("8-bit", "4-bit", "float8_e4m3fn"))
 
 
 def wasteful(w):
-    q, scale = codes(w, spare=16)
+    q, scale = codes(w, spare=2)
     return q * scale
 
 
@@ -223,7 +224,13 @@ def packed(w):
 
 @pytest.mark.parametrize(
     ("quantise", "cause"),
-    [(wasteful, "logic"), (truncated, "logic"), (clipped, "logic"), (unscaled, "unverified"), (packed, "unverified")],
+    [
+        (wasteful, "unverified"),
+        (truncated, "logic"),
+        (clipped, "logic"),
+        (unscaled, "unverified"),
+        (packed, "unverified"),
+    ],
 )
 def test_a_quantiser_in_doubt_is_not_vouched_for(quantise, cause):
     assert verdict_on(lambda: close(quantise(w := randn(48, 64)), w)).cause == cause

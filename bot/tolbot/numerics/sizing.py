@@ -33,7 +33,8 @@ def size(
     plain, relative = max(need.plain for need in needs), [need.relative for need in needs]
     if not plain < 1e300:
         return None
-    by_plain = Tolerance(**fields | {criterion.component: max(round_up(plain), fields[criterion.component])})
+    digits = 2 if stats and stats.scale else 1  # One digit could cost a floor in decibels another 6.
+    by_plain = Tolerance(**fields | {criterion.component: max(round_up(plain, digits), fields[criterion.component])})
     if stats and not stay_relative and by_plain.atol > LARGEST_SHARE * stats.expected_rms:
         by_plain = _mixed(needs, like, stats) or by_plain
     if not max(relative) <= LARGEST_RTOL:
@@ -92,9 +93,9 @@ def rounded(tolerance: Tolerance) -> Tolerance:
     return Tolerance(**{name: round_up(value) for name, value in tolerance.fields().items()})
 
 
-def round_up(value: float) -> float:
-    """To one significant digit, as people write tolerances."""
+def round_up(value: float, digits: int = 1) -> float:
+    """By default to one significant digit, as people write tolerances."""
     if value <= 0:
         return 0.0
     mantissa, exponent = f"{value:.9e}".split("e")
-    return float(f"{math.ceil(float(mantissa))}e{exponent}")
+    return float(f"{math.ceil(round(float(mantissa) * 10 ** (digits - 1), 9))}e{int(exponent) - digits + 1}")

@@ -31,5 +31,7 @@ ROUND_TRIP = 1000.0
 AGAINST_CONVENTION, MANY_TERMS = 3.0, 48
 # The other side proves that it can be done better if it errs this many times less at the same precision.
 WITNESS = 6.0
+# A quantiser whose codes get less far than this towards an end of their range throws precision away.
+REACH = 0.75
 # A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
 SMALL_REMEDY, LARGEST_REMEDY = 3, 8

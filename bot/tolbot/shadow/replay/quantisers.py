@@ -18,14 +18,14 @@ from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, descendants, in_order
 # What may be done with integer codes that also makes sense for the fractions they stand for.
 _ON_CODES = {"add", "sub", "mul", "div", "neg", "clamp", "sum", "mm", "bmm", "addmm", "_int_mm"}
 _SCALINGS, _SHIFTS = {"mul", "div"}, {"add", "sub"}
-# A scale that leaves the codes less than this share of their range throws bits away.
-_RANGE_IN_USE = 0.25
 
 
 class Quantiser(NamedTuple):
     rounding: Op
     clamp: Op | None
     levels: float
+    # How far its codes get towards an end of their range, as a share of the way.
+    reach: float
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Unrounded:
 
     name: str
     bits: int
+    reach: float
     traits = Traits()
     trace = caveat = None
 
@@ -45,7 +46,7 @@ class Unrounded:
 
 
 def quantisers(ops: list[Op]) -> list[Quantiser]:
-    """Among a side's own operators: scaled values that are rounded, and held to a range that they fill."""
+    """Among a side's own operators: scaled values that are rounded, and held to a range."""
     roundings = [op for op in ops if op.name == "round" and not op.arguments.get("decimals") and op.reads]
     readers: dict[Op, list[Op]] = {op: [] for op in ops}
     for op in ops if roundings else ():
@@ -84,11 +85,20 @@ def _quantiser(rounding: Op, readers: dict[Op, list[Op]]) -> Quantiser | None:
     if not before or before[-1].name not in _SCALINGS:
         return None
     clamp = next((op for op in (*after, *before) if op.name == "clamp" and _range(op)), None)
-    bytewise = any(not ref.inexact and ref.dtype.itemsize == 1 for op in after for ref in op.outputs)
-    levels = _range(clamp) if clamp else 255 * bytewise
-    codes = rounding.outputs[0].real
-    fills = codes.numel() > 1 and float(codes.max() - codes.min()) >= _RANGE_IN_USE * levels
-    return Quantiser(rounding, clamp, levels + 1) if levels >= 3 and fills else None
+    cast = next((op for op in after if op.outputs[0].dtype in (torch.int8, torch.uint8)), None)
+    if clamp:
+        low, high = clamp.arguments["min"], clamp.arguments["max"]
+    elif cast:
+        low, high = torch.iinfo(cast.outputs[0].dtype).min, torch.iinfo(cast.outputs[0].dtype).max
+    else:
+        return None
+    codes = (clamp or cast or rounding).outputs[0].real.float()
+    # A zero point is rounded too, but stands for many codes.
+    if high - low < 3 or not 1 < codes.numel() == math.prod(rounding.outputs[0].size):
+        return None
+    centre = 0 if low < 0 < high else float(codes.min())
+    reach = max(float(codes.max() - centre) / (high - max(low, 0)), float(codes.min()) / low if low < 0 else 0.0)
+    return Quantiser(rounding, clamp, high - low + 1, reach)
 
 
 def _range(clamp: Op) -> float:
@@ -110,7 +120,7 @@ def _before(op: Op) -> Iterator[Op]:
 
 
 def _after(op: Op, readers: dict[Op, list[Op]]) -> Iterator[Op]:
-    while following := [reader for reader in readers[op] if _only_shifts(reader)]:
+    while following := [reader for reader in readers[op] if _only_shifts(reader) and reader.outputs]:
         yield (op := following[0])
 
 
@@ -160,7 +170,7 @@ def _loosen(op: Op, quantiser: Quantiser, rounds: bool, vetter: Vetter) -> None:
     """A value within half a step of the range is rounded into it, and not cut off."""
     assert op.kernel
     if rounds:
-        op.kernel = Unrounded(op.kernel.name, math.ceil(math.log2(quantiser.levels)))
+        op.kernel = Unrounded(op.kernel.name, math.ceil(math.log2(quantiser.levels)), quantiser.reach)
     else:
         op.arguments |= {"min": op.arguments["min"] - 0.5001, "max": op.arguments["max"] + 0.5001}
     ref = op.outputs[0]

@@ -11,7 +11,7 @@ from tolbot.model.spans import Remedy
 from tolbot.shadow.replay.lanes import Lane
 from tolbot.shadow.replay.limits import LARGEST_REMEDY, SMALL_REMEDY
 from tolbot.shadow.replay.naming import amount
-from tolbot.shadow.replay.roles import Line
+from tolbot.shadow.replay.roles import Line, Role
 from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.replay.stability import EXACT, Stability
 from tolbot.shadow.tape.kernels.trace import Node
@@ -65,13 +65,13 @@ class RemedySearch:
 
     def _lines(self, dtype: torch.dtype) -> list[Line]:
         narrower = (role for role in self._stability.roles.own if role.dtype and bits(role.dtype) < bits(dtype))
-        return list(dict.fromkeys(role.line for role in narrower if role.line[0]))
+        return list(dict.fromkeys(role.line for role in narrower if role.line[0] and not _quantises(role)))
 
     def _gap(self, lines: Collection[Line], dtype: torch.dtype) -> torch.Tensor:
         evidence, roles, lines = self._evidence, self._stability.roles.of, set(lines)
 
         def plan(step: Op | Node, own: torch.dtype) -> torch.dtype:
-            return max(own, dtype, key=bits) if roles[step].line in lines else own
+            return max(own, dtype, key=bits) if roles[step].line in lines and not _quantises(roles[step]) else own
 
         # An operator that stays as it is goes on erring inside.
         inexact = (op for op in evidence.ops[self._index] if evidence.vetter.vet(op).slack and not op.trace)
@@ -89,6 +89,10 @@ class RemedySearch:
         if self._overshoot:
             return size.within(self._failure.scaled(1 / max(self._overshoot, cut)))
         return size.rms * cut <= self._failure.rms and not bool((gap > self._evidence.limit).any())
+
+
+def _quantises(role: Role) -> bool:
+    return role.dtype is not None and role.dtype.itemsize == 1
 
 
 def _is_within(rms: float, gap: torch.Tensor) -> bool:

@@ -61,7 +61,7 @@ def lossy_formula(case: Case) -> Verdict | None:
 
 
 def with_remedy(verdict: Verdict, case: Case) -> Verdict:
-    if not _is_at_issue(case):
+    if case.evidence.is_unquantised or not _is_at_issue(case):  # No dtype mends a quantiser's steps.
         return verdict
     side = case.evidence.sides[1 - case.reference]
     search = RemedySearch(case.stability, dtype_before_final_casts(side, case.test_code), case.overshoot)

@@ -10,9 +10,9 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
-from tolbot.shadow.replay.limits import UNSTABLE
+from tolbot.shadow.replay.limits import REACH, UNSTABLE
 from tolbot.shadow.replay.operands import Side
-from tolbot.shadow.replay.quantisers import is_scaled_to_fit
+from tolbot.shadow.replay.quantisers import Unrounded, is_scaled_to_fit
 from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.kernels.trace import Node
@@ -64,6 +64,16 @@ def lost_integers(case: Case) -> Verdict | None:
     if op := next((op for op in ops if case.evidence.vetter.vet(op).lost_integers), None):
         found = f"{case.naming.place(op)} holds whole numbers, such as positions, that are too large for {_dtype(op)}"
         return case.blame(op, Reason.LOST_INTEGERS, f"{found}. The error is rounding, but that may be a mistake")
+    return None
+
+
+def spare_codes(case: Case) -> Verdict | None:
+    for op in case.evidence.program.ops:
+        if isinstance(op.kernel, Unrounded) and op.kernel.reach < REACH:
+            found = f"the codes that {case.naming.place(op)} makes reach only {op.kernel.reach:.0%} of their range"
+            return case.blame(
+                op, Reason.ROUNDS_ON_PURPOSE, f"{found}. The error is rounding, but the scale may be wrong"
+            )
     return None
 
 

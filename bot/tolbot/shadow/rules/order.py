@@ -23,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     formulas.narrow_sum,
     formulas.narrow_positions,
     formulas.cancellation,
+    narrowing.spare_codes,
     narrowing.stray_cast,
     narrowing.narrow_constant,
     narrowing.lost_integers,
