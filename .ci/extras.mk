@@ -76,7 +76,7 @@ test-versions: $(VERSION_VENVS)
 
 $(VERSION_VENVS): .venv-%/.ready: requirements-dev.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	grep -Ev '^(torch|pytest)==' $< >$(@D)/constraints.txt
+	grep -Ev '^(torch|triton|pytest)==' $< >$(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[torch]' \
 		torch==$(word 1,$(subst _, ,$*)) pytest==$(word 2,$(subst _, ,$*)) expecttest hypothesis pytest-xdist PyYAML
 	touch $@

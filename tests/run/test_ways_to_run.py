@@ -5,6 +5,7 @@ import pytest
 from support.project import Project
 from support.samples import findings_by_name
 
+pytestmark = pytest.mark.skipif(pytest.version_tuple < (9,), reason="the suite uses the `subtests` fixture")
 SUITE = """
 import os, unittest
 import pytest, torch

@@ -1,12 +1,15 @@
 """Triton is interpreted or compiled for a whole process, so each table of cases gets its own."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from support.project import REPOSITORY, Project
+from tolbot.shadow.tape.triton.launches import TESTED
 
 
+@pytest.mark.skipif(not version("triton").startswith(TESTED), reason="this torch brings a Triton that has no twins")
 @pytest.mark.parametrize(("cases", "interpret"), [("interpreted_cases.py", "1"), ("compiled_cases.py", "0")])
 def test_cases(cases, interpret, tmp_path):
     path = Path(__file__).parent / "isolated" / cases

@@ -70,7 +70,8 @@ class Loans:
             flat = version.held
             assert flat is not None
             # One use is `flat`, and one the storage's Python object.
-            if torch._C._storage_Use_Count(flat.untyped_storage()._cdata) <= 2:
+            storage = flat.untyped_storage()
+            if torch._C._storage_Use_Count(storage._cdata) <= 2:
                 self._keep(version, flat, copy=False)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -10,9 +10,13 @@ import torch
 from tolbot.shadow.tape.kernels.kernel import Traits
 from tolbot.shadow.tape.kernels.trace import Inside
 from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.tensors.dtypes import widened
 
 Way = Literal["reduce", "reduce_scatter", "gather", "broadcast", "scatter", "exchange"]
 REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "product": torch.prod, "max": torch.amax, "min": torch.amin}
+
+# Older releases of torch don't let a dispatch mode read which it is.
+UNTOLD = "untold"
 
 
 @dataclass
@@ -42,6 +46,21 @@ class Collective:
         for result, values in zip(results, torch.cat(given).split([r.numel() for r in results]), strict=True):
             result.copy_(values.view(result.shape))
         return ()
+
+    def tell_reduction(self, given: Sequence[Sequence[Ref]], written: Sequence[Ref]) -> None:
+        """Takes the one that comes nearest to the real result."""
+
+        def error(reduction: str) -> float:
+            values: dict[str, Any] = {
+                "given": [[widened(r.real) for r in refs] for refs in given],
+                "results": [widened(r.real) for r in written],
+            }
+            replace(self, reduction=reduction).in_float64(values, Inside())
+            pairs = zip(values["results"], written, strict=True)
+            return sum(float((result - widened(ref.real)).abs().nan_to_num().sum()) for result, ref in pairs)
+
+        if self.reduction == UNTOLD:
+            self.reduction = min(REDUCTIONS, key=error)
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
         return math.sqrt(self.size)

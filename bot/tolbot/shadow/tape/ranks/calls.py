@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from tolbot.shadow.tape import caller
-from tolbot.shadow.tape.kernels.collectives import REDUCTIONS, Collective, Way
+from tolbot.shadow.tape.kernels.collectives import REDUCTIONS, UNTOLD, Collective, Way
 from tolbot.shadow.tape.ops import Kind
 from tolbot.shadow.tape.ranks.exchange import Exchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain
@@ -95,7 +95,7 @@ class Calls:
         )
         reduction = given.get("reduce_op")
         if not isinstance(reduction, str | None):
-            reduction = dist.ReduceOp.RedOpType(reduction.op()).name
+            reduction = dist.ReduceOp.RedOpType(reduction.op()).name if hasattr(reduction, "op") else UNTOLD
         call = (*known_as, self._made[known_as])
         return Collective(
             str(func.overloadpacket), way, call, group.rank(), group.size(), senders, reduction and reduction.lower()
@@ -108,7 +108,7 @@ def _is_followed(
     shares = [given.get("input_split_sizes", ()), given.get("output_split_sizes", ())]
     shares += [[t.numel() for t in inputs]] if kernel.way in ("reduce_scatter", "scatter", "exchange") else []
     even = all(len(set(sizes)) <= 1 for sizes in shares)
-    return even and kernel.reduction in (None, *REDUCTIONS) and all(map(is_plain, (*inputs, *written)))
+    return even and kernel.reduction in (None, UNTOLD, *REDUCTIONS) and all(map(is_plain, (*inputs, *written)))
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

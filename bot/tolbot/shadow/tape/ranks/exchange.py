@@ -77,6 +77,7 @@ class Exchange:
             if isinstance(call := op.kernel, Collective) and op.kind is Kind.OPAQUE:
                 given = [self._given.get((*call.call, sender)) for sender in call.senders]
                 if all(given):
+                    call.tell_reduction(list(filter(None, given)), op.written)
                     op.kind, op.arguments = Kind.COMPUTED, {**op.arguments, "given": given}
                     op.reads = op.reads + [ref.version for ref in refs_in(given) if ref.version]
         _renumber(ops)
