@@ -37,7 +37,7 @@ def fitting(evidence: Evidence, index: int, theirs: Sequence[Op], error: torch.T
         return {}, False
     formats = {DEVICES[op.device].reduced_format for op in evidence.opaque(index) if any(_reduced(op))}
     ways = [Cut(FORMATS[name].bits, to_nearest) for name in formats for to_nearest in (False, True)]
-    imitated = {cut: evidence.deviations(Lane("cut", cut=dict.fromkeys(products, cut)))[1 - index] for cut in ways}
+    imitated = {cut: evidence.deviation(1 - index, Lane("cut", cut=dict.fromkeys(products, cut))) for cut in ways}
     left, cut = min((size_of(error - imitation).rms, cut) for cut, imitation in imitated.items())
     real, expected = size_of(error).rms, size_of(imitated[cut]).rms
     # A wrong factor shows in what is left, though it be far smaller than the cut.

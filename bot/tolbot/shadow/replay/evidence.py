@@ -108,9 +108,6 @@ class Evidence:
     def errors(self) -> list[torch.Tensor]:
         return [self.minus(real, twin) for real, twin in zip(self.real, self.twins, strict=True)]
 
-    def deviations(self, lane: Lane, draw: int = 0) -> list[torch.Tensor]:
-        return [self.deviation(index, lane, draw) for index in (0, 1)]
-
     def deviation(self, index: int, lane: Lane, draw: int = 0) -> torch.Tensor:
         return self.minus(self._alone[index].run(lane, draw)[0], self.twins[index])
 
@@ -152,7 +149,8 @@ class Evidence:
     @cached_property
     def ideal_errors(self) -> list[Size]:
         """With every operator correctly rounded. This shows errors that don't average out, such as a stalled sum."""
-        return [size_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in self.deviations(Lane("ideal", "nearest"))]
+        errors = (self.deviation(index, Lane("ideal", "nearest")) for index in (0, 1))
+        return [size_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
 
     @cached_property
     def twin_noise(self) -> Size:

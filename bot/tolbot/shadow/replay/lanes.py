@@ -70,7 +70,7 @@ class Program:
         """What no later operator reads."""
         last_use = {version: op for op in self._schedule for version in op.reads}
         kept = {ref.version for ref in self.targets}
-        touched = ((op, {*op.reads, *(ref.version for ref in op.outputs if ref.version)}) for op in self._schedule)
+        touched = ((op, {*op.reads, *op.made}) for op in self._schedule)
         return {op: [v for v in versions if v not in kept and last_use.get(v, op) is op] for op, versions in touched}
 
     @cached_property
@@ -97,7 +97,7 @@ class Program:
         alive: set[Version] = set()
         now = most = 0
         for op in self._schedule:
-            made = {ref.version for ref in op.outputs if ref.version}
+            made = set(op.made)
             fresh = made.union(op.reads) - alive
             alive |= fresh
             now += sum(version.length for version in fresh)
@@ -149,7 +149,7 @@ class Program:
         rounds = op in lane.real_errors or (lane.rounding != "none" and not lane.only_float64)
         dtype = lane.plan(op, own) if lane.plan else own if rounds else torch.float64
         if bits(dtype) >= bits(source.dtype):
-            return {ref.version: value_of(source) for ref in op.outputs if ref.version}
+            return dict.fromkeys(op.made, value_of(source))
         return _as_it_was(op) if dtype == own else None
 
     def _results(
@@ -245,7 +245,7 @@ def _rounded(flat: torch.Tensor, version: Version, lane: Lane, dice: Dice, recas
 
 
 def _as_it_was(op: Op) -> Buffers:
-    return {ref.version: real_value(ref.version) for ref in op.outputs if ref.version}
+    return {version: real_value(version) for version in op.made}
 
 
 def decides_inside(op: Op) -> bool:

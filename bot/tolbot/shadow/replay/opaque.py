@@ -58,7 +58,7 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: t
     constants = {op for op in evidence.ops[other] if evidence.kind(op) is Kind.DATA}
     lane = Lane("opaque", "chance", recast=recast, slack=slack, loose_constants=constants)
     draws = between(evidence.draws(lane))
-    ideal = evidence.deviations(Lane("ideal", "nearest", recast=recast, cut=cut))[other].nan_to_num(0.0, 0.0, 0.0)
+    ideal = evidence.deviation(other, Lane("ideal", "nearest", recast=recast, cut=cut)).nan_to_num(0.0, 0.0, 0.0)
     last_rounding = size_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
     # The other side's operators were each vetted, so what it really errs is rounding too.
     least = last_rounding.at_least(size_of(ideal)).at_least(size_of(evidence.errors[other]))

@@ -27,11 +27,11 @@ def parting_operator(evidence: Evidence, index: int) -> Op | None:
     scale, one_model = evidence.scale(index), run_one_model(evidence)
     looseness = max(4 * evidence.twin_noise.rms / (scale or 1), _LAST_BITS[one_model])
     known = _Known([found for version, found in prints.items() if version.op in others], looseness)
+    if one_model and (first := _first_to_differ(mine, theirs, prints, known)):
+        return first
     agreed = [
         op for op in mine if any(known.has(prints[ref.version]) for ref in op.outputs[:1] if ref.version in prints)
     ]
-    if one_model and (first := _first_to_differ(mine, theirs, prints, known)):
-        return first
     settled = ancestors(ref.version for op in agreed if op.is_arithmetic and op.reads for ref in op.outputs)
     apart = [
         op for op in mine if op not in settled and op.is_arithmetic and op.reads and any(r.inexact for r in op.outputs)

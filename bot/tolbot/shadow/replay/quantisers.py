@@ -68,12 +68,12 @@ def unquantised(side: Side, found: list[Quantiser], vetter: Vetter) -> Side | No
     copies: dict[Version, Version] = {}
     for op in descendants(in_order(side.ops), changed):
         vetting = vetter.vet(op)
-        on_codes = any(v in copies and not v.dtype.is_floating_point for v in op.reads) or _makes_codes(op, copies)
+        on_codes = any(_is_code(ref, copies) for ref in op.inputs)
         if op.kind is not Kind.COMPUTED or not vetting.runs or vetting.standing is not Standing.SOUND:
             return None
-        if on_codes and not (op.traits.moves or op.name in _ON_CODES) and any(_is_code(r, copies) for r in op.inputs):
+        if on_codes and not (op.traits.moves or op.name in _ON_CODES):
             return None
-        copy = _copy(op, copies, on_codes)
+        copy = _copy(op, copies, on_codes or _makes_codes(op))
         if op in changed:
             _loosen(copy, changed[op], op is changed[op].rounding, vetter)
     ref = _moved(side.ref, copies)
@@ -128,7 +128,7 @@ def _is_code(ref: Ref, copies: dict[Version, Version]) -> bool:
     return ref.version in copies and not ref.inexact and copies[ref.version].dtype.is_floating_point
 
 
-def _makes_codes(op: Op, copies: dict[Version, Version]) -> bool:
+def _makes_codes(op: Op) -> bool:
     """A cast of whole numbers to an integer dtype."""
     made = op.traits.casts and not op.outputs[0].inexact and op.outputs[0].dtype != torch.bool
     return made and not bool(op.inputs[-1].real.double().frac().any())
@@ -143,10 +143,9 @@ def _moved(value: Any, copies: dict[Version, Version]) -> Any:
     return replace(value, version=version, dtype=value.dtype if value.inexact else version.dtype)
 
 
-def _copy(op: Op, copies: dict[Version, Version], on_codes: bool) -> Op:
+def _copy(op: Op, copies: dict[Version, Version], as_floats: bool) -> Op:
     """The same operator, on the copies of what it read. Codes become float64."""
     copy = replace(op, reads=[copies.get(version, version) for version in op.reads])
-    as_floats = on_codes and (_makes_codes(op, copies) or any(_is_code(ref, copies) for ref in op.inputs))
     for version in filter(None, (ref.version for ref in op.outputs)):
         real = version.real.double() if as_floats and not version.dtype.is_floating_point else version.real
         copies[version] = Version.of(copy, real, version.before and copies.get(version.before, version.before))

@@ -155,6 +155,11 @@ class Op:
         return [*self.written, *filter(None, self.returned)]
 
     @property
+    def made(self) -> list[Version]:
+        """The versions behind its outputs, each once."""
+        return list(dict.fromkeys(ref.version for ref in self.outputs if ref.version))
+
+    @property
     def inputs(self) -> list[Ref]:
         return [ref for ref in refs_in(self.arguments.values()) if ref.version]
 

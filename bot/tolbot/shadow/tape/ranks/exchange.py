@@ -93,7 +93,7 @@ class Exchange:
         return found
 
     def _step(self, op: Op) -> _Step:
-        versions = list(dict.fromkeys(ref.version for ref in op.outputs if ref.version))
+        versions = op.made
         for version in versions:
             self._numbers[version] = len(self._numbers)
         if isinstance(op.kernel, Collective):
@@ -125,7 +125,7 @@ class Exchange:
             version.op = op
         alike = self._alike.setdefault(_outline(op), [])
         for other in () if isinstance(op.kernel, Collective) else alike:
-            theirs = list(dict.fromkeys(ref.version for ref in other.outputs if ref.version))
+            theirs = other.made
             if all(
                 torch.equal(a.real.view(torch.uint8), b.real.view(torch.uint8))
                 for a, b in zip(own, theirs, strict=True)
@@ -162,8 +162,7 @@ def _outline(op: Op) -> object:
     """Equal for operators that do the same to the same values."""
     arguments = op.arguments if op.kind is Kind.COMPUTED else {}
     places = repr(each(lambda _, value: value.place if isinstance(value, Ref) else value, arguments))
-    made = dict.fromkeys(ref.version for ref in op.outputs if ref.version)
-    return op.kind, op.name, tuple(op.reads), places, tuple((version.dtype, version.length) for version in made)
+    return op.kind, op.name, tuple(op.reads), places, tuple((version.dtype, version.length) for version in op.made)
 
 
 def _renumber(ops: list[Op]) -> None:
