@@ -1,0 +1,144 @@
+# `tolbot init --update` keeps this file up to date, unless you edit it. d61bcc8254d2
+# Measures. This workflow runs the pull request's code, so it has no secrets and cannot write.
+# tolbot finds the results by the names of this file, the `measure` jobs and their artifacts: keep them.
+name: lib-accuracy
+
+on:
+  pull_request:
+    types: [opened, synchronize, reopened, ready_for_review]
+  merge_group:
+  push:
+    branches: ["main"]
+  workflow_dispatch:
+
+permissions: {}
+
+env:
+  TOLBOT_PROJECT: "lib"
+
+concurrency:
+  group: lib-accuracy-${{ github.event_name }}-${{ github.event.pull_request.number || github.sha }}
+  cancel-in-progress: true
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  plan:
+    name: plan
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    permissions:
+      actions: read # the base branch's results
+      contents: read
+      pull-requests: read # whether it is a draft
+    outputs:
+      jobs: ${{ steps.plan.outputs.jobs }}
+      base: ${{ steps.base.outputs.artifact-id }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.11"
+      - name: Install tolbot
+        uses: acme/tolbot@1111111111111111111111111111111111111111
+      - name: List the targets and shards of pyproject.toml
+        id: plan
+        working-directory: "lib"
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github plan --filters
+      - name: Fetch the base branch's results, once for all jobs
+        if: github.event_name == 'pull_request' && steps.plan.outputs.jobs != '[]'
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github base --out "$RUNNER_TEMP/tolbot-base"
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        id: base
+        if: ${{ github.event_name == 'pull_request' }}
+        with:
+          name: accuracy-base-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/tolbot-base
+          if-no-files-found: ignore
+
+  measure:
+    name: measure (${{ matrix.target }}, ${{ matrix.shard }}/${{ matrix.shards }})
+    needs: plan
+    if: needs.plan.outputs.jobs != '[]'
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.plan.outputs.jobs) }}
+    runs-on: ${{ matrix.labels }}
+    timeout-minutes: 180
+    permissions:
+      contents: read
+    env:
+      TARGET: ${{ matrix.target }}
+      SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        if: matrix.hosted
+        with:
+          python-version: "3.11"
+      - name: Install the project
+        working-directory: "lib"
+        run: |
+          pip install -e '.[test]'
+      - name: Install torch, where the runner brings none
+        if: matrix.hosted
+        run: python -m pip install --quiet torch numpy
+      - name: Install tolbot
+        uses: acme/tolbot@1111111111111111111111111111111111111111
+      - name: Take the base branch's results
+        if: needs.plan.outputs.base
+        continue-on-error: true # The tests run with or without them.
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          artifact-ids: ${{ needs.plan.outputs.base }}
+          path: ${{ runner.temp }}/tolbot-base
+      - name: Run the tests
+        working-directory: "lib"
+        # Findings (exit 1) don't fail this job: the tolbot/accuracy/lib status carries the verdict.
+        run: |
+          shopt -s nullglob
+          results="$RUNNER_TEMP/tolbot/results.json"
+          options=()
+          for file in "$RUNNER_TEMP/tolbot-base/$TARGET"/*.json; do options+=(--base "$file"); done
+          twice=()
+          case "$GITHUB_EVENT_NAME" in push | workflow_dispatch) twice=(--twice) ;; esac
+          tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" \
+            -- --rootdir=. tests -k 'not slow' || [ $? = 1 ]
+          tolbot github annotate "$results" "${options[@]}"
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        if: ${{ always() }}
+        with:
+          name: tolbot-${{ matrix.target }}-${{ matrix.shard }}-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/tolbot/results.json
+          if-no-files-found: error
+
+  audit:
+    name: audit
+    needs: measure
+    if: ${{ !cancelled() && (github.event_name == 'push' || github.event_name == 'workflow_dispatch') }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions:
+      actions: read # this run's results
+      contents: read
+    steps:
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.11"
+      - name: Install tolbot
+        uses: acme/tolbot@1111111111111111111111111111111111111111
+      - name: List the tolerances that could shrink
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: tolbot github audit
