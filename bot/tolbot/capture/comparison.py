@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from tolbot.capture.sites.arguments import Parameters
+from tolbot.capture.sites.differences import Subtraction
 from tolbot.capture.sites.locate import Claim
 from tolbot.capture.sites.measures import Measure
 from tolbot.model.entries import Tolerance
@@ -26,6 +27,7 @@ class WrittenBound(NamedTuple):
     expression: ast.expr
     value: float
     scale: Scale | None
+    subtractions: tuple[Subtraction | None, ...]
     measure: Measure | None
 
 
@@ -54,6 +56,8 @@ class Comparison:
     sides: tuple[str, str] | None = None
     swapped: bool = False
     bound: WrittenBound | None = None
+    # For a bound: its figure and its limit, as the test has them.
+    inequality: tuple[Any, Any] | None = None
     claim: Claim | None = None
     frame: FrameType | None = None
     # Where a project's own comparator takes its tolerance.

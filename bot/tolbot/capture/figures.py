@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from tolbot.capture.comparison import Comparison, WrittenBound
 from tolbot.capture.hooks.deciding import is_numeric
 from tolbot.capture.sites.check_names import text_of
+from tolbot.capture.sites.differences import Context, context_of, scope_of, uses_a_parameter
 from tolbot.capture.sites.expressions import subtracted
 from tolbot.capture.sites.inequalities import Inequality, bound_at
 from tolbot.capture.sites.literals import span_of
@@ -38,18 +39,17 @@ class _Read:
     claim: Claim
     measure: Measure | None
     text: str
+    may_be_negative: bool
 
 
-_read: dict[ast.AST | None, _Read | None] = {None: None}
+_read: dict[object, _Read | None] = {None: None}
+# Inequalities of a helper that is handed its figure. Each caller's is read apart.
+_by_caller: set[ast.AST | None] = set()
 
 
 def comparison_of(frame: FrameType, node: ast.AST | None, sides: Sides, origins: Origins) -> Comparison | None:
     """None unless the inequality is a bound."""
-    if not is_numeric(sides[0]) or not is_numeric(sides[1]):
-        return None
-    if node not in _read:
-        _read[node] = _reading(node, frame)
-    if (read := _read[node]) is None:
+    if not is_numeric(sides[0]) or not is_numeric(sides[1]) or (read := _read_once(node, frame)) is None:
         return None
     bound = read.bound
     figure, limit = sides[::-1] if bound.flipped else sides
@@ -61,7 +61,7 @@ def comparison_of(frame: FrameType, node: ast.AST | None, sides: Sides, origins:
         return None
     if comparison:
         comparison.claim, comparison.sides = read.claim, (read.text, "0")
-        comparison.frame = frame
+        comparison.frame, comparison.inequality = frame, (figure, limit)
     return comparison
 
 
@@ -81,23 +81,39 @@ def on_trial(comparison: Comparison, tolerance: Tolerance, sides: Sides, less: C
     return less(limit, sides[1]) if comparison.claim.flipped else less(sides[0], limit)
 
 
-def _reading(node: ast.AST | None, frame: FrameType) -> _Read | None:
-    scope = partial(_look_up, frame)
-    bound = bound_at(node, scope)
+def _read_once(node: ast.AST | None, frame: FrameType) -> _Read | None:
+    if node not in _read:
+        read = _read[node] = _reading(node, frame, Context(scope_of(frame), frame.f_code.co_filename))
+        if not (read and (read.bound.subtractions or read.bound.tally)) and any(
+            map(uses_a_parameter, ordered_sides(node) or ())
+        ):
+            _by_caller.add(node)
+    if node not in _by_caller or frame.f_back is None:
+        return _read[node]
+    key = node, frame.f_back.f_code, frame.f_back.f_lasti
+    if key not in _read:
+        _read[key] = _reading(node, frame, context_of(frame))
+    return _read[key]
+
+
+def _reading(node: ast.AST | None, frame: FrameType, context: Context) -> _Read | None:
+    bound = bound_at(node, context)
     if bound is None:
         return None
-    measure = None if bound.tally else measure_in(bound, scope, frame.f_code.co_filename)
-    operands = measure.sides if measure else subtracted(bound.figure)
+    measure = None if bound.tally else measure_in(bound, context.scope)
+    first = next(filter(None, bound.subtractions), None)
+    operands = first.operands if first else measure.sides if measure else subtracted(bound.figure)
     claim = Claim(bound.node, bound.figure, bound.flipped, bound.negated, operands, bound.tally)
-    return _Read(bound, claim, measure, text_of(bound.figure))
+    may_be_negative = any(one and (one.signed or one.allowances) for one in bound.subtractions)
+    return _Read(bound, claim, measure, text_of(bound.figure), may_be_negative)
 
 
 def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins: Origins) -> Comparison | None:
     bound = read.bound
     factor, offset = _value(bound.factor, frame), _value(bound.offset, frame) or 0.0
     error, limit, uniform = _tightest(figure, large, offset)
-    # Rounding can take a cosine past one.
-    if bound.tally or (bound.scale is ANGLE and error < 0):
+    # Rounding can take a cosine past one, and an `rtol` term can be more than the error.
+    if bound.tally or ((bound.scale is ANGLE or read.may_be_negative) and _extreme(figure, torch.min) < 0):
         figure = error = max(error, 0.0)
     if error < 0 or not limit >= 0:
         return None
@@ -165,19 +181,13 @@ def _written(
 ) -> WrittenBound:
     """`node` is what a person would edit."""
     span = span_of(node, filename, origins)
-    return WrittenBound(f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span, node, value, scale, read.measure)
-
-
-def _look_up(frame: FrameType, name: str) -> Any:
-    """Reading `f_locals` keeps all of them alive past a `del`, so it is done only for a local."""
-    code = frame.f_code
-    is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-    return (frame.f_locals if is_local else frame.f_globals).get(name)
+    words = f"{kind}`{text_of(node)}` at {span.file}:{span.line}"
+    return WrittenBound(words, span, node, value, scale, read.bound.subtractions, read.measure)
 
 
 def _variable(node: ast.expr | None, frame: FrameType) -> Any:
     if isinstance(node, ast.Name):
-        return _look_up(frame, node.id)
+        return scope_of(frame)(node.id)
     return getattr(node, "value", None)
 
 

@@ -69,7 +69,7 @@ class Recorder:
 
     def _loop(self, first: Outcome) -> Loop:
         # Neither the operands nor the test's frame may be kept.
-        like = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None)
+        like = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None, inequality=None)
         outcome, tolerance = dataclasses.replace(first, comparison=like), first.resolution.tolerance
 
         def record(actual: torch.Tensor, expected: torch.Tensor, calls: int) -> None:

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     CANCELLATION = "cancellation", Cause.UNSTABLE
     NARROW_SUM = "narrow-sum", Cause.UNSTABLE
     NARROW_POSITIONS = "narrow-positions", Cause.UNSTABLE
+    UNSTABLE_FORMULA = "unstable-formula", Cause.UNSTABLE
     NONFINITE = "nonfinite", Cause.NONFINITE
 
     UNREPEATABLE = "unrepeatable", Cause.NONDETERMINISTIC
@@ -45,6 +46,9 @@ class Reason(StrEnum):
     REPLAY_FAILED = "replay-failed", Cause.UNVERIFIED
     NOT_REPRODUCED = "not-reproduced", Cause.UNVERIFIED
     NO_TWIN = "no-twin", Cause.UNVERIFIED
+    TWO_ORIGINS = "two-origins", Cause.UNVERIFIED
+    UNSEEN_RANK = "unseen-rank", Cause.UNVERIFIED
+    OWN_INPUTS = "own-inputs", Cause.UNVERIFIED
     NO_FINITE_TWIN = "no-finite-twin", Cause.UNVERIFIED
     FEW_DIGITS = "few-digits", Cause.UNVERIFIED
     FAINT_DIFFERENCE = "faint-difference", Cause.UNVERIFIED

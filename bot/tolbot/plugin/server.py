@@ -199,6 +199,7 @@ class ReplayPlugin:
         inspector = Inspector(recording, self.watcher.locator.origins, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
+            inspector.finish()
         for key, verdict in (item for report in self._reports for item in report.verdicts.items()):
             inspector.take(key, verdict)
         replay.verdicts, self._recording = inspector.verdicts, None

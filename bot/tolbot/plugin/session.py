@@ -114,7 +114,8 @@ class SessionPlugin:
         from tolbot.plugin.journalling import JournalPlugin
         from tolbot.plugin.watching import WatchPlugin
 
-        watch = WatchPlugin(config, load_tolerances(config.rootpath / FILE_NAME), settings, device, recording=True)
+        tolerances = load_tolerances(config.rootpath / FILE_NAME)
+        watch = WatchPlugin(config, tolerances, settings, device, recording=True, replaying=bool(self.job.replays))
         watch.on_error.append(self._refuse)
         watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
         own = self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)

@@ -24,7 +24,14 @@ class WatchPlugin:
     """Applies entries to the tests that have some. When `recording`, it watches every test, for its listeners."""
 
     def __init__(
-        self, config: pytest.Config, tolerances: Tolerances, settings: Settings, device: Device, *, recording: bool
+        self,
+        config: pytest.Config,
+        tolerances: Tolerances,
+        settings: Settings,
+        device: Device,
+        *,
+        recording: bool,
+        replaying: bool = False,
     ) -> None:
         self.settings = settings
         self.watcher = Watcher(tolerances, Locator(Origins(config.rootpath, settings.helpers)), device)
@@ -34,7 +41,7 @@ class WatchPlugin:
         self._recording = recording
         self._remarks: dict[str, None] = {}
         self._parameters: dict[str, str] = {}
-        installed = hooks.install(self.watcher, settings.comparators, recording=recording)
+        installed = hooks.install(self.watcher, settings.comparators, recording=recording, replaying=replaying)
         config.add_cleanup(installed.close)
         self.children = Children(self.watcher, settings, installed)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tolbot.capture import hooks
+from tolbot.capture.hooks import bounds, modules, rewriting
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
@@ -28,17 +29,22 @@ def diagnose(
 ) -> list[Verdict]:
     """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated or sized.
 
-    Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
+    Bounds written by hand are seen in the function's own module, unless it is nested in another. Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
     """
-    code = inspect.unwrap(getattr(function, "func", function)).__code__
+    inner = inspect.unwrap(getattr(function, "func", function))
+    code = inner.__code__
     device, origins = device or select_device("cpu"), Origins(Path(code.co_filename).parent, settings.helpers)
     origins.add_test_file(code.co_filename)
     watcher = Watcher(Tolerances(), Locator(origins), device)
     recording = Recording(device, settings.diagnose_memory * 2**20, borrows=borrows)
     inspector = Inspector(recording, origins, None, settings.diagnose_test_seconds, {})
-    with hooks.install(watcher, settings.comparators), recording.running():
-        watcher.begin(WatchedTest(code.co_name, code, listeners=[inspector], go_on=True))
-        function()
+    with hooks.install(watcher, settings.comparators) as stack:
+        bounds.install(watcher, stack, replaying=True)
+        rewriting.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)
+        with recording.running():
+            watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], go_on=True))
+            function()
+            inspector.finish()
     if recording.trouble is SPOILT:
-        return diagnose(function, settings, borrows=False)
+        return diagnose(function, settings, borrows=False, device=device)
     return list(inspector.verdicts.values())

@@ -25,15 +25,19 @@ from tolbot.model.device_specs import CPU
 from tolbot.tensors.internals.modes import unobserved
 
 
-def install(watcher: Watcher, comparators: tuple[str, ...] = (), *, recording: bool = False) -> ExitStack:
+def install(
+    watcher: Watcher, comparators: tuple[str, ...] = (), *, recording: bool = False, replaying: bool = False
+) -> ExitStack:
     """Closing the returned stack removes the hooks. Those that no entry reaches are only for `recording`."""
     # The private APIs of `unobserved` are tried here, so that one that is gone doesn't fail each test in turn.
     with unobserved():
         pass
     with ExitStack() as stack:
-        governed = (pairs, allclose, isclose, arrays, dynamo_same, ascend, scalars)
-        for family in (*governed, bounds, equal) if recording else governed:
+        for family in (pairs, allclose, isclose, arrays, dynamo_same, ascend, scalars):
             family.install(watcher, stack)
+        if recording:
+            bounds.install(watcher, stack, replaying=replaying)
+            equal.install(watcher, stack)
 
         def adopt(functions: list[FunctionType], variables: dict[str, Any], rewritten: bool) -> None:
             if recording and not rewritten:

@@ -26,7 +26,7 @@ from tolbot.tensors.internals.patching import Function, replace
 _OPERATORS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge, "Eq": operator.eq}
 
 
-def install(watcher: Watcher, stack: ExitStack) -> None:
+def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
     def listener(name: str, left: Any, right: Any, position: Position) -> Any:
         __tracebackhide__ = True
         result = _OPERATORS[name](left, right)
@@ -37,7 +37,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         sides = (left, right) if name[0] == "L" else (right, left)
         return _observe(watcher, frame, node, sides, operator.le if "E" in name else operator.lt, result)
 
-    rewriting.install(stack, listener)
+    rewriting.install(stack, listener, replaying=replaying)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
         replace(stack, unittest.TestCase, name, lambda original: _wrap_method(watcher, original))
 

@@ -21,7 +21,7 @@ def visit_test_code(stack: ExitStack, origins: Origins, visit: Visit) -> None:
         variables = vars(module)
         file = variables.get("__file__")
         if isinstance(file, str) and origins.is_helper(file, variables.get("__name__", "")):
-            visit(list(_functions(list(variables.values()), file, variables["__name__"], set())), variables, rewritten)
+            visit(functions_of(variables), variables, rewritten)
 
     def wrap_pytests(original: Function) -> Function:
         def exec_module(hook: Any, module: ModuleType) -> None:
@@ -52,6 +52,11 @@ def visit_test_code(stack: ExitStack, origins: Origins, visit: Visit) -> None:
     for module in list(sys.modules.values()):
         if type(module) is ModuleType:
             adopt(module)
+
+
+def functions_of(variables: dict[str, Any]) -> list[FunctionType]:
+    """Returns the functions that a module's own file defines."""
+    return list(_functions(list(variables.values()), variables["__file__"], variables["__name__"], set()))
 
 
 def _functions(values: list[Any], file: str, module: str, seen: set[int]) -> Iterator[FunctionType]:

@@ -1,4 +1,7 @@
-"""Routes the inequalities of test code through a listener, which is how `<` comes to be seen."""
+"""Routes the inequalities of test code through a listener, which is how `<` comes to be seen.
+
+In a replay, the operands of the subtractions that a bound may measure pass through another.
+"""
 
 import ast
 import linecache
@@ -8,43 +11,72 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from _pytest.assertion import rewrite
 
-from tolbot.capture.sites.inequalities import is_worth_watching
-from tolbot.capture.sites.syntax import Position, ancestors, compare_at, ordered_sides, position_of
+from tolbot.capture.sites.differences import subtractions_in
+from tolbot.capture.sites.inequalities import UNKNOWN, is_worth_watching
+from tolbot.capture.sites.syntax import (
+    Position,
+    ancestors,
+    compare_at,
+    enclosing_function,
+    nodes_of,
+    ordered_sides,
+    position_of,
+)
 from tolbot.tensors.internals.patching import Function, never_compiled, replace, require
 
 _LISTENER, _PYTEST = "_tolbot_compare", "@pytest_ar"
+# The name is there only in a replay, so a run keeps its arithmetic as it is.
+_OPERAND = "_tolbot_operand"
+_COMPILERS = re.compile(r"(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
 # Reading a module takes time. One with no function that uses such a name holds no bound.
 _MEASURES = re.compile(
-    r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol", re.I
+    r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum", re.I
 )
 
 
-def install(stack: ExitStack, listener: Function) -> None:
+class _Wanted(NamedTuple):
+    inequalities: set[Position]
+    subtractions: set[Position]
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+
+def install(stack: ExitStack, listener: Function, *, replaying: bool) -> None:
     """`listener` gets the operator's name, both operands and their position, and gives the result."""
 
     def wrap(original: Function) -> Function:
         def rewrite_asserts(
             tree: ast.Module, source: bytes, module_path: str | None = None, config: Any = None
         ) -> None:
-            wanted = _wanted(tree, module_path) if module_path else set()
+            wanted = _wanted(tree, module_path) if module_path else _Wanted(set(), set())
             original(tree, source, module_path, config)
             if any(
                 alias.asname == _PYTEST for node in tree.body if isinstance(node, ast.Import) for alias in node.names
             ):
-                _route(tree, wanted)
+                _route(tree, wanted, module_path or "")
 
         return rewrite_asserts
 
     setattr(rewrite, _LISTENER, never_compiled(listener))
     stack.callback(delattr, rewrite, _LISTENER)
+    if replaying:
+        setattr(rewrite, _OPERAND, never_compiled(lambda value, *_: value))
+        stack.callback(delattr, rewrite, _OPERAND)
     replace(stack, rewrite, "rewrite_asserts", wrap)
     # Modules that were rewritten without the listener must not be taken from pytest's cache.
     stack.callback(setattr, rewrite, "PYC_TAIL", require(rewrite, "PYC_TAIL"))
-    vars(rewrite)["PYC_TAIL"] = f".tolbot2{rewrite.PYC_TAIL}"
+    vars(rewrite)["PYC_TAIL"] = f".tolbot3{'r' * replaying}{rewrite.PYC_TAIL}"
+
+
+def hear_operands(stack: ExitStack, listener: Function) -> None:
+    """`listener` gets an operand of a subtraction, its file and position, and whether it is the right one."""
+    if hasattr(rewrite, _OPERAND):
+        replace(stack, rewrite, _OPERAND, lambda _: listener)
 
 
 def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[str, Any]) -> None:
@@ -64,12 +96,12 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
         if config := getattr(loader, "config", None):
             rewrite.rewrite_asserts(tree, source.encode(), file, config)
         else:
-            _route(tree, wanted)
+            _route(tree, wanted, file)
         compiled = {_identity(code): code for code in _nested(compile(tree, file, "exec", dont_inherit=True))}
     variables.setdefault(_PYTEST, rewrite)
     for function in functions:
         code = compiled.get(_identity(function.__code__))
-        if code and any(_LISTENER in inner.co_names for inner in _nested(code)):
+        if code and any(_LISTENER in inner.co_names or _OPERAND in inner.co_consts for inner in _nested(code)):
             stack.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = code
 
@@ -86,33 +118,63 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _wanted(tree: ast.Module, file: str) -> set[Position]:
-    """Every asserted inequality, and others that may be a bound. A compiler that reads bytecode keeps its own."""
+def _wanted(tree: ast.Module, file: str) -> _Wanted:
+    """Every asserted inequality, and others that may be a bound."""
     found = [position_of(node) for node in ast.walk(tree) if isinstance(node, ast.Compare) and ordered_sides(node)]
-    wanted = set()
-    for node in filter(None, (compare_at(file, position) for position in found)):
-        around = [outer for outer, _ in ancestors(node)]
-        compiled = any("jit" in ast.unparse(decorator) for decorator in getattr(around[-1], "decorator_list", ()))
-        if not compiled and (any(isinstance(outer, ast.Assert) for outer in around) or is_worth_watching(node)):
-            wanted.add(position_of(node))
-    return wanted
+    inequalities = [
+        node
+        for node in filter(None, (compare_at(file, position) for position in found))
+        if not _is_compiled(node)
+        and (any(isinstance(outer, ast.Assert) for outer, _ in ancestors(node)) or is_worth_watching(node))
+    ]
+    return _Wanted(set(map(position_of, inequalities)), _measured(file) if hasattr(rewrite, _OPERAND) else set())
 
 
-def _route(tree: ast.Module, wanted: set[Position]) -> None:
+def _measured(file: str) -> set[Position]:
+    """The subtractions that some expression measures, with what is taken off them or divides them."""
+    figures = (node for node in nodes_of(file) if isinstance(node, ast.Call | ast.BinOp))
+    found = (one for figure in figures for one in subtractions_in(figure, UNKNOWN) if one)
+    steps = {step for one in found for step in (one.node, *one.adjustments) if isinstance(step, ast.BinOp)}
+    return {position_of(step) for step in steps if not _is_compiled(step)}
+
+
+def _is_compiled(node: ast.AST) -> bool:
+    """A compiler that reads bytecode keeps its own."""
+    decorators = getattr(enclosing_function(node), "decorator_list", ())
+    return any(_COMPILERS.fullmatch(ast.unparse(getattr(one, "func", one))) for one in decorators)
+
+
+def _route(tree: ast.Module, wanted: _Wanted, file: str) -> None:
     if wanted:
-        _Router(wanted).visit(tree)
+        _Router(wanted, file).visit(tree)
+
+
+def _constants(position: Position) -> ast.Tuple:
+    return ast.Tuple([ast.Constant(number) for number in position], ast.Load())
 
 
 class _Router(ast.NodeTransformer):
-    def __init__(self, wanted: set[Position]) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: _Wanted, file: str) -> None:
+        self._wanted, self._file = wanted, file
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if position_of(node) in self._wanted.subtractions:
+            node.left, node.right = self._heard(node, node.left), self._heard(node, node.right)
+        return node
+
+    def _heard(self, node: ast.BinOp, operand: ast.expr) -> ast.expr:
+        module, passing = ast.Name(_PYTEST, ast.Load()), ast.parse("lambda value, *_: value", mode="eval").body
+        listener = ast.Call(ast.Name("getattr", ast.Load()), [module, ast.Constant(_OPERAND), passing], [])
+        place = [ast.Constant(self._file), _constants(position_of(node)), ast.Constant(operand is node.right)]
+        return ast.fix_missing_locations(ast.copy_location(ast.Call(listener, [operand, *place], []), node))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if position_of(node) not in self._wanted:
+        if position_of(node) not in self._wanted.inequalities:
             return node
         module, operator = ast.Name(_PYTEST, ast.Load()), ast.Constant(type(node.ops[0]).__name__)
-        position = ast.Tuple([ast.Constant(number) for number in position_of(node)], ast.Load())
+        position = _constants(position_of(node))
         call = ast.Call(
             ast.Attribute(module, _LISTENER, ast.Load()), [operator, node.left, *node.comparators, position], []
         )

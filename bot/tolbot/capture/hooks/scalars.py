@@ -1,9 +1,11 @@
-"""`pytest.approx` and unittest's `assertAlmostEqual`."""
+"""`pytest.approx`, `math.isclose` and unittest's `assertAlmostEqual`."""
 
+import math
 import sys
 import unittest
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import wraps
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,10 +16,10 @@ from tolbot.capture.comparison import Comparison
 from tolbot.capture.hooks.deciding import is_numeric, is_watching, observe_assertion, shapes_differ, within
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.patching import Function, replace
 
 _APPROX_ABS, _APPROX_REL, _PLACES = 1e-12, 1e-6, 7
+_OF_ISCLOSE = ("atol", "abs_tol", None), ("rtol", "rel_tol", None)
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
@@ -26,6 +28,21 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         if "__eq__" in vars(kind):
             replace(stack, kind, "__eq__", lambda original: _wrap_approx(watcher, original))
     replace(stack, unittest.TestCase, "assertAlmostEqual", lambda original: _wrap_almost_equal(watcher, original))
+    replace(stack, math, "isclose", lambda original: _wrap_isclose(watcher, original))
+
+
+def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
+    @wraps(original)
+    def isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+        __tracebackhide__ = True
+        close = original(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
+        if not is_watching(watcher) or not (is_numeric(a) and is_numeric(b)) or not (_is_float(a) or _is_float(b)):
+            return close
+        code = Tolerance(float(abs_tol), float(rel_tol))
+        comparison = Comparison("math.isclose", a, b, code, "isclose", parameters=_OF_ISCLOSE)
+        return watcher.observe(comparison, lambda limit: close if limit is code else within(comparison, limit))
+
+    return isclose
 
 
 def _wrap_approx(watcher: Watcher, original: Function) -> Function:
@@ -75,8 +92,7 @@ def _numbers(*values: Any) -> Iterator[Any]:
         elif isinstance(value, list | tuple) and value and find_spec("numpy") and all(map(_is_real, value)):
             import numpy
 
-            with unobserved():
-                yield numpy.array([item if isinstance(item, int) else float(item) for item in value])
+            yield numpy.array([item.item() if isinstance(item, torch.Tensor) else item for item in value])
 
 
 def _is_real(value: Any) -> bool:

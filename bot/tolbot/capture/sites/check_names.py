@@ -17,7 +17,7 @@ _NOT_AN_OPERAND = re.compile(
 )
 _COMPARES = re.compile(r"assert|close", re.IGNORECASE)
 _LABEL = re.compile(r"(.*_)?(name|label|prefix|tag|key|title|desc|description|what|msg)")
-_MODULES = re.compile(r"(torch|th|np|numpy|ma)$")
+_MODULES = re.compile(r"(torch|th|np|numpy|ma|math)$")
 
 
 def call_name(call: ast.Call, called: CodeType | None) -> str:

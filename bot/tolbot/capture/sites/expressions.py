@@ -3,8 +3,9 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
-from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, parent
+from tolbot.capture.sites.syntax import ancestors, callee, enclosing_function, nodes_in, parent
 
 _MAGNITUDE = re.compile(r"f?abs|absolute|(vector_|matrix_)?norm|dist|square|pow|(mse|l1)_loss")
 _NAMED_LIKE_AN_ERROR = re.compile(
@@ -17,6 +18,7 @@ _DEPTH = 3
 
 
 def is_error(node: ast.expr) -> bool:
+    """Whether it reads like an error, by its calls and its names. This is for figures that show no subtraction."""
     found = list(parts(node))
     words = words_of(node)
     own = ast.unparse(node).lower()
@@ -27,6 +29,17 @@ def is_error(node: ast.expr) -> bool:
         return isinstance(node, ast.Name) and bool(_NAMED_LIKE_AN_ERROR.search(node.id.lower())) and len(found) <= 2
     squared = any(isinstance(p, ast.BinOp) and isinstance(p.op, ast.Pow) and is_difference(p.left) for p in found)
     return squared or any(map(is_magnitude, found)) or bool(_NAMED_LIKE_AN_ERROR.search(words))
+
+
+def is_training_loss(figure: ast.expr, limit: ast.expr) -> bool:
+    """Whether the figure is what its function minimises, or is a loss that has to fall below another."""
+    calls = [node for node in nodes_in(enclosing_function(figure)) if callee(node) in ("backward", "step", "fit")]
+    minimised = {n.id for call in calls if callee(call) == "backward" for n in ast.walk(call) if type(n) is ast.Name}
+    own = {part.id for part in ast.walk(figure) if isinstance(part, ast.Name)}
+    if any(map(is_difference, ast.walk(figure))):
+        return False
+    is_named_so = any("loss" in name.lower() for name in own)
+    return bool(own & minimised) or (is_named_so and bool(calls or "loss" in ast.unparse(limit).lower()))
 
 
 def is_named_like_an_error(name: str) -> bool:
@@ -81,6 +94,66 @@ def parts(node: ast.AST, depth: int = _DEPTH) -> Iterator[ast.AST]:
         yield from parts(value, depth - 1)
     for child in ast.iter_child_nodes(node):
         yield from parts(child, min(depth, 1) if is_difference(node) else depth)
+
+
+def values_of(name: ast.Name) -> list[ast.expr]:
+    """Returns all that the variable may hold here: what was assigned, added or appended to it, or looped over."""
+    around = {outer for outer, _ in ancestors(name)}
+    for outer, _ in ancestors(name):
+        for loop in getattr(outer, "generators", ()):
+            if _binds(loop.target, name.id) and loop.iter not in (name, *around):
+                return [loop.iter]
+    values: list[ast.expr] = []
+    for statement, value, replaces in _stores(enclosing_function(name)).get(name.id, ()):
+        if (value.end_lineno or 0, value.end_col_offset or 0) <= (name.lineno, name.col_offset):
+            always = statement in around or _runs_before(statement, around)
+            values = [value] if replaces and always else [*values, value]
+    return values
+
+
+def _runs_before(statement: ast.AST, around: set[ast.AST]) -> bool:
+    """Whether it stands, outside any branch or loop of its own, in a block that holds one of these nodes."""
+    outer = parent(statement)
+    if isinstance(outer, ast.With) and outer not in around:
+        return _runs_before(outer, around)
+    blocks = (block for _, block in ast.iter_fields(outer or statement) if isinstance(block, list))
+    return any(statement in block and not around.isdisjoint(block) for block in blocks)
+
+
+def _binds(target: ast.expr, name: str) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(target))
+
+
+@lru_cache(maxsize=64)
+def _stores(function: ast.AST) -> dict[str, list[tuple[ast.AST, ast.expr, bool]]]:
+    """For each variable, in order: a statement, the value that it stores, and whether that replaces what was there."""
+    stores: dict[str, list[tuple[ast.AST, ast.expr, bool]]] = {}
+
+    def store(statement: ast.AST, target: ast.expr, value: ast.expr, replaces: bool) -> None:
+        match target, value:
+            case ast.Tuple(names), ast.Tuple(values) if len(names) == len(values):
+                for pair in zip(names, values, strict=True):
+                    store(statement, *pair, replaces)
+            case ast.Tuple(names), _:
+                for part in names:
+                    store(statement, part, value, replaces)
+            case ast.Subscript(container), _:
+                store(statement, container, value, False)
+            case ast.Name(name), _:
+                stores.setdefault(name, []).append((statement, value, replaces))
+
+    for node in sorted(nodes_in(function), key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0))):
+        match node:
+            case ast.Assign(targets, value):
+                for target in targets:
+                    store(node, target, value, True)
+            case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value) | ast.NamedExpr(target, value):
+                store(node, target, value, True)
+            case ast.AugAssign(target, ast.Add(), value) | ast.Call(
+                ast.Attribute(target, "append" | "extend"), [value]
+            ):
+                store(node, target, value, False)
+    return stores
 
 
 def last_value(name: ast.Name) -> ast.expr | None:

@@ -69,6 +69,6 @@ def _is_the_check(node: ast.AST, has_both: bool) -> bool:
     """An `atol` and an `rtol` say more than a bound does. But an asserted bound has always been one."""
     if _COMPARATORS.fullmatch(callee(node)):
         return callee(node) != "isclose" or role_of(node) is not Role.OTHER
-    if not ordered_sides(node) or not bound_at(node, lambda _: None):
+    if not ordered_sides(node) or not bound_at(node):
         return False
     return not has_both or isinstance(node, ast.Call) or any(isinstance(n, ast.Assert) for n, _ in ancestors(node))

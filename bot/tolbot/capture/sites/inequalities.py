@@ -4,13 +4,22 @@ import ast
 from functools import cache
 from typing import NamedTuple
 
-from tolbot.capture.sites.expressions import is_error, is_plain, parts, words_of
+from tolbot.capture.sites.differences import Context, Subtraction, subtractions_in
+from tolbot.capture.sites.expressions import (
+    is_error,
+    is_plain,
+    is_training_loss,
+    parts,
+    words_of,
+)
 from tolbot.capture.sites.roles import Role, role_of
 from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, ordered_sides, parent
 from tolbot.capture.sites.tallies import tally_of
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
 from tolbot.numerics.scales import Scale
 
+# For reading a function that is not running.
+UNKNOWN = Context(lambda _: None, "")
 _COMPARATORS = ("allclose", "isclose", "equal")
 
 
@@ -30,13 +39,15 @@ class Inequality(NamedTuple):
     offset: ast.expr | None = None
     # It bounds how many comparisons were close.
     tally: bool = False
+    # What the figure measures, where the source shows it. None is a further term that can't be read.
+    subtractions: tuple[Subtraction | None, ...] = ()
 
     @property
     def is_floor(self) -> bool:
         return self.flipped != self.negated
 
 
-def bound_at(node: ast.AST | None, scope: Scope) -> Inequality | None:
+def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | None:
     """None for inequalities of other kinds: a count, a duration, a falling loss, or a difference that must be large."""
     sides = ordered_sides(node)
     if node is None or sides is None:
@@ -45,12 +56,27 @@ def bound_at(node: ast.AST | None, scope: Scope) -> Inequality | None:
         return tallied
     for flipped in (False, True):
         figure, limit = sides[::-1] if flipped else sides
-        scale = scale_at(figure, scope)
-        is_floor = bool(scale and scale.to_floor)
-        negated = flipped != is_floor
-        if (scale or is_error(figure)) and _claims(node, negated):
-            return _with_limit(Inequality(node, figure, limit, flipped, negated, scale), scope)
+        scale = scale_at(figure, context.scope)
+        negated = flipped != bool(scale and scale.to_floor)
+        if not _claims(node, negated):
+            continue
+        found = tuple(subtractions_in(figure, context))
+        if any(one and one.is_a_resource for one in found):
+            return None
+        if scale or is_error(figure) or _measures_a_difference(figure, limit, found):
+            bound = Inequality(node, figure, limit, flipped, negated, scale, subtractions=found)
+            return _with_limit(bound, context.scope)
     return None
+
+
+def _measures_a_difference(figure: ast.expr, limit: ast.expr, found: tuple[Subtraction | None, ...]) -> bool:
+    """A signed difference that is held to zero states an order, as in `(x[:-1] - x[1:]).max() <= 0`."""
+    orders = getattr(limit, "value", None) == 0
+    return any(one and not (one.signed and orders) for one in found) and not is_training_loss(figure, limit)
+
+
+def _is_an_error(figure: ast.expr) -> bool:
+    return is_error(figure) or bool(subtractions_in(figure, UNKNOWN))
 
 
 def is_worth_watching(node: ast.AST) -> bool:
@@ -60,14 +86,14 @@ def is_worth_watching(node: ast.AST) -> bool:
         return False
     # What a function measures shows only when it can be looked up.
     given = any(len(part.args) > 1 for side in sides for part in parts(side, 1) if isinstance(part, ast.Call))
-    return given or any(is_error(s) or may_be_a_floor(words_of(s)) for s in sides) or _tally_at(node) is not None
+    return given or any(_is_an_error(s) or may_be_a_floor(words_of(s)) for s in sides) or _tally_at(node) is not None
 
 
 @cache
 def skipped_by(node: ast.AST | None) -> ast.Compare | None:
     """For `if err < tiny: return`: the one bound between variables or numbers that the function then doesn't reach."""
     sides = ordered_sides(node)
-    if not isinstance(node, ast.Compare) or not sides or not _returns_early(node) or not is_error(sides[0]):
+    if not isinstance(node, ast.Compare) or not sides or not _returns_early(node) or not _is_an_error(sides[0]):
         return None
     later = [
         other
@@ -100,7 +126,7 @@ def _tally_at(node: ast.AST) -> Inequality | None:
         for close in (True,) if compares else (True, False):
             tally, own = tally_of(other, close), ordered_sides(other)
             counted = tally and tally.inequality is node and role_of(other, close) is Role.OTHER
-            if tally and counted and (not own or is_error(own[not close])):
+            if tally and counted and (not own or _is_an_error(own[not close])):
                 small, large = ordered_sides(node) or (tally.side, tally.side)
                 flipped = tally.side is large
                 return Inequality(node, tally.side, small if flipped else large, flipped, tally.negated, tally=True)

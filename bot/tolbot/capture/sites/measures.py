@@ -24,16 +24,14 @@ _MOST_STEPS = 8
 class Measure(NamedTuple):
     # As expressions of the function that holds the bound.
     sides: tuple[ast.expr, ast.expr]
-    # The file and the lines on which they are subtracted, if the source shows that.
-    subtraction: tuple[str, range] | None = None
     # The file of the function that works the figure out, if it is not written in place.
     metric: str | None = None
     # Whether the sides give the same values again at the bound, and change nothing.
     steady: bool = False
 
 
-def measure_in(bound: Inequality, scope: Scope, filename: str) -> Measure | None:
-    found = _Reader(scope, filename, bound.scale in (COSINE, ANGLE)).only(bound.figure, _MOST_STEPS)
+def measure_in(bound: Inequality, scope: Scope) -> Measure | None:
+    found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only(bound.figure, _MOST_STEPS)
     return found and found._replace(steady=all(_is_steady(side, bound.node) for side in found.sides))
 
 
@@ -65,7 +63,6 @@ def parameter_behind(node: ast.expr) -> str | None:
 
 class _Reader(NamedTuple):
     scope: Scope
-    filename: str
     is_cosine: bool
 
     def only(self, figure: ast.expr, steps: int) -> Measure | None:
@@ -108,15 +105,12 @@ class _Reader(NamedTuple):
             case ast.BinOp(ast.Constant()) | ast.BinOp(_, _, ast.Constant()):
                 return None
             case ast.BinOp(left, ast.Sub(), right) if not scale_at(node, self.scope):
-                return Measure((left, right), self._place(node))
+                return Measure((left, right))
             case ast.BinOp(top, ast.Div()) if self.is_cosine and (factors := _factors(top)):
                 return Measure(factors)
             case ast.Call():
                 return self._of_call(node, steps)
         return None
-
-    def _place(self, node: ast.expr) -> tuple[str, range]:
-        return self.filename, range(node.lineno, (node.end_lineno or 0) + 1)
 
     def _of_call(self, call: ast.Call, steps: int) -> Measure | None:
         function = function_called(call, self.scope) if self._is_own(call) else None
@@ -124,7 +118,7 @@ class _Reader(NamedTuple):
         if function and metric and (definition := definition_of(function.__code__)):
             given = dict(zip(parameters_filled(call, function.__code__), call.args, strict=False))
             given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
-            reader = _Reader(function.__globals__.get, metric, self.is_cosine)
+            reader = _Reader(function.__globals__.get, self.is_cosine)
             results = [node.value for node in nodes_in(definition) if isinstance(node, ast.Return) and node.value]
             found = {reader.only(result, steps - 1) for result in results if not _is_constant(result)}
             if len(found) == 1 and (inner := found.pop()):
@@ -135,7 +129,7 @@ class _Reader(NamedTuple):
         if len(call.args) < 2:
             return None
         if not function and _OF_TWO.fullmatch(callee(call)):
-            return Measure((call.args[0], call.args[1]), self._place(call))
+            return Measure((call.args[0], call.args[1]))
         named = scale_at(call, self.scope) in (COSINE, DECIBELS) and not scale_at(call.args[0], self.scope)
         is_a_method = isinstance(call.func, ast.Attribute) and scale_at(call.func.value, self.scope)
         # What an unread function does with its arguments is unknown, so the figure must bear them out.

@@ -105,17 +105,22 @@ def node_at(code: CodeType, instruction: int) -> ast.AST | None:
 
 
 @cache
-def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
-    """Functions stand under their first line, negated."""
+def nodes_of(filename: str) -> list[ast.AST]:
+    """Returns every node of a source file, each known to `parent`. Empty if it can't be parsed."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse("".join(linecache.getlines(filename)))
+            nodes = list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
     except (SyntaxError, ValueError, RecursionError):
-        return {}
+        return []
+    _parents.update((child, node) for node in nodes for child in _children(node))
+    return nodes
+
+
+@cache
+def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
+    """Functions stand under their first line, negated."""
     found: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
-    for node in ast.walk(tree):
-        for child in _children(node):
-            _parents[child] = node
+    for node in nodes_of(filename):
         if isinstance(node, ast.FunctionDef):
             found[-(node.decorator_list[0].lineno if node.decorator_list else node.lineno)].append(node)
         if isinstance(node, ast.Call | ast.Compare | ast.Assert | ast.Raise):

@@ -62,6 +62,10 @@ def function_called(call: ast.Call, scope: Scope) -> FunctionType | None:
     """Looks only where no code of the project's would run, and only for a call that can compare two values."""
     if len(call.args) + len(call.keywords) < 2 and not any(isinstance(given, ast.Starred) for given in call.args):
         return None
+    return function_named(call, scope)
+
+
+def function_named(call: ast.Call, scope: Scope) -> FunctionType | None:
     first, *rest = ast.unparse(call.func).split(".")
     found = scope(first)
     for name in rest:

@@ -4,8 +4,8 @@ import marshal
 import pickle
 import random
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -54,7 +54,8 @@ class Child:
             if not plan.settings.deterministic_algorithms:
                 allow_nondeterministic_algorithms()
             self._seeder.reseed(f"child {plan.number} of {plan.file.removeprefix(str(plan.root))}")
-        hooks.install(Watcher(Tolerances(), Locator(origins), device), plan.settings.comparators, recording=bool(job))
+        watcher = Watcher(Tolerances(), Locator(origins), device)
+        hooks.install(watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.replays))
 
     def run(self, process: BaseProcess) -> None:
         __tracebackhide__ = True
@@ -119,15 +120,17 @@ class Child:
         inspector = Inspector(recording, watcher.locator.origins, request.shadow, request.seconds, {})
         report.verdicts = inspector.verdicts
 
-        def inspect(outcome: Outcome) -> None:
-            # OpenMP's threads don't survive a fork.
+        @contextmanager
+        def in_one_thread() -> Iterator[None]:
+            """OpenMP's threads don't survive a fork."""
             threads = torch.get_num_threads()
             torch.set_num_threads(threads if self._seeder else 1)
-            inspector(outcome)
+            yield
             torch.set_num_threads(threads)
 
-        test.listeners.append(inspect)
+        test.listeners.append(in_one_thread()(inspector))
         stack.enter_context(recording.running())
+        stack.callback(in_one_thread()(inspector.finish))
 
 
 class _WhileTheTestLasts(Tolerances):

@@ -15,13 +15,13 @@ from tolbot.shadow.replay.dice import Dice
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.execute import execute, real_value
 from tolbot.shadow.replay.lanes import Lane
-from tolbot.shadow.replay.limits import AGREE
 from tolbot.shadow.replay.sizes import lean, size_of, spread
 from tolbot.shadow.tape.kernels.kernel import TracedKernel
 from tolbot.shadow.tape.kernels.products import Cut, Reduced
 from tolbot.shadow.tape.kernels.trace import NoTwinError
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.triton.launches import TritonLaunch
+from tolbot.shadow.thresholds import AGREE
 
 # A kernel may cut other operands than the reference has, such as attention's weights before they are normalised.
 # So the error need only be about as large as the imitated one, and be lessened by taking that away.

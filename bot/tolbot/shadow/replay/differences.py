@@ -1,71 +1,158 @@
-"""Finds, behind a hand-written bound, the two tensors whose difference it measures."""
+"""Follows a bound's figure back along the tape, to the two tensors whose difference it measures."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from tolbot.capture.sites.origins import Origins
-from tolbot.capture.watcher import Outcome
-from tolbot.shadow.tape.ops import Op, Ref, ancestors
-from tolbot.shadow.tape.recording import Recording
-from tolbot.shadow.tape.storages import is_plain
-from tolbot.tensors.internals.modes import unobserved
+from tolbot.shadow.replay.execute import Buffers, execute, real_value
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, descendants, in_order
+from tolbot.shadow.tape.reentry import Value
 
-# What turns a difference into one figure. Each is followed through its first operand.
-_SUMMARIES = re.compile(r"abs|a?max|mean|median|sum|pow|sqrt|div|mul|(linalg_vector_)?norm|_to_copy|clone")
-
-
-def unfold(outcome: Outcome, recording: Recording, origins: Origins) -> Outcome:
-    """The shadow can then judge each side, and an opaque kernel. Any other outcome is returned as it is."""
-    comparison = outcome.comparison
-    if not comparison.bound or outcome.passed or recording.trouble:
-        return outcome
-    with unobserved():
-        error = comparison.actual
-        if isinstance(error, torch.Tensor):
-            ref = recording.storages.read(error) if is_plain(error) else None
-        else:
-            ref = recording.numbers.get(error) if isinstance(error, float) else None
-    difference = _difference(ref, origins)
-    return of_operands(outcome, difference, recording) if difference else outcome
+_MAGNITUDES = re.compile(r"abs|(linalg_vector_)?norm|std|var")
+_DISTANCES = re.compile(r"dist|mse_loss|smooth_l1_loss|huber_loss")
+_SUMS = re.compile(r"(nan)?(sum|mean)|dot")
+_EXTREMES = re.compile(r"a?max|a?min|maximum|minimum|(nan)?median|sort|topk|kthvalue")
+_PASSES_ON = re.compile(
+    r"sqrt|neg|log10|log|clamp(_min|_max)?|relu|nan_to_num|where|masked_fill|masked_select|lerp|add"
+)
+# One value, or the single numbers of a loop.
+Operand = Value | list[Value]
 
 
-def rivals(unfolded: Outcome, recording: Recording, origins: Origins) -> Iterator[tuple[Op, Outcome]]:
-    """The test's other differences. Python's `max` may have joined them under the same bound, and leaves no record."""
-    operands = unfolded.comparison.actual, unfolded.comparison.expected
-    own = [recording.storages.version(operand) for operand in operands if isinstance(operand, torch.Tensor)]
-    behind = ancestors(own)
-    figures = (ref for op in list(recording.storages.ops) for ref in op.outputs if not ref.size)
-    for op in dict.fromkeys(filter(None, (_difference(ref, origins) for ref in figures))):
-        if op not in behind and [ref.version for ref in op.inputs] != own:
-            yield op, of_operands(unfolded, op, recording)
+class Adjustment(NamedTuple):
+    """What is taken off a difference's magnitude, or divides it, before it meets the limit."""
+
+    divides: bool
+    by: Operand
 
 
-def of_operands(outcome: Outcome, difference: Op, recording: Recording) -> Outcome:
-    with unobserved():
-        actual, expected = (_tensor(side, recording) for side in difference.inputs)
-    site = replace(outcome.site, sides=outcome.site.operands)
-    return replace(outcome, site=site, comparison=replace(outcome.comparison, actual=actual, expected=expected))
+@dataclass(frozen=True, eq=False)
+class Difference:
+    left: Operand
+    right: Operand
+    # The outermost comes first.
+    adjustments: tuple[Adjustment, ...] = ()
+    # The operator that takes it, if torch did, and else the file and the line.
+    op: Op | None = None
+    place: tuple[str, int] | None = None
+    # It is summed with its signs, so that the figure may be zero although the operands differ.
+    summed: bool = False
+
+    @property
+    def key(self) -> object:
+        """Equal for two differences of the same tensors."""
+        return tuple((v.version, v.place) if isinstance(v, Ref) else id(v) for v in (self.left, self.right))
 
 
-def _difference(ref: Ref | None, origins: Origins) -> Op | None:
-    while ref and ref.version:
-        op = ref.version.op
-        if not op.code or not origins.is_test_file(op.code.co_filename):
-            return None
-        operands = op.inputs
-        if op.name in ("sub", "dist", "mse_loss"):
-            plain = len(operands) == 2 and op.arguments.get("alpha", 1) == 1 and not op.written
-            return op if plain and all(side.inexact for side in operands) else None
-        ref = operands[0] if _SUMMARIES.fullmatch(op.name) and operands and not op.written else None
-    return None
+class _Path(NamedTuple):
+    """What lies between the figure and an operator."""
+
+    # The operator that takes the magnitude.
+    magnitude: Op | None = None
+    reduced: bool = False
+    summed: bool = False
+    # Under a logarithm, the error may be the divisor.
+    logarithm: bool = False
+    adjustments: tuple[Adjustment, ...] = ()
 
 
-def _tensor(ref: Ref, recording: Recording) -> torch.Tensor:
-    """A tensor that the record knows as this very value."""
-    assert ref.version
-    tensor = ref.view(ref.version.real.clone())
-    recording.storages.alias(tensor, ref.version)
-    return tensor
+def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signed: bool = False) -> list[Difference]:
+    """Returns those that the figure measures. With `signed`, the figure may itself be a difference.
+
+    A subtraction counts in test code, and in a function that takes its magnitude too. Any other is part of a result.
+    """
+    seen: set[Op] = set()
+
+    def follow(value: object, path: _Path) -> Iterator[Difference]:
+        op = value.version.op if isinstance(value, Ref) and value.inexact and value.version else None
+        if op is None or op.kind is not Kind.COMPUTED or op in seen:
+            return
+        seen.add(op)
+        operands = [_as_read(op, op.arguments.get(name)) for name in _operand_names(op)]
+        subtracts = op.name in ("sub", "rsub") or (op.name == "add" and op.arguments.get("alpha") == -1)
+        if _DISTANCES.fullmatch(op.name):
+            yield from _of(op, operands, path)
+        elif subtracts and path.magnitude:
+            if is_test_code(op) or op.code is path.magnitude.code:
+                yield from _of(op, operands, path)
+        elif subtracts:
+            rest = path._replace(reduced=False)
+            less = rest._replace(adjustments=(*path.adjustments, Adjustment(False, _times_alpha(op, operands[1]))))
+            inner = list(follow(operands[0], less)) or list(follow(operands[1], rest))
+            yield from inner or (_of(op, operands, path) if path.reduced and is_test_code(op) else ())
+        elif op.name == "div":
+            yield from follow(
+                operands[0], path._replace(adjustments=(*path.adjustments, Adjustment(True, operands[1])))
+            )
+            yield from follow(operands[1], path) if path.logarithm else ()
+        elif onward := _past(op, path):
+            for ref in op.inputs:
+                yield from follow(_as_read(op, ref), onward)
+
+    found = list(follow(figure, _Path(reduced=signed)))
+    behind = ancestors(version for one in found[1:] if one.op for version in one.op.reads) if found[1:] else set()
+    return [one for one in found if one.op not in behind]
+
+
+def figure_without(figure: Ref, differences: list[Difference]) -> torch.Tensor:
+    """Returns what the figure would be if the operands of each difference were equal."""
+    zeroed = {one.op for one in differences if one.op}
+    values: Buffers = {}
+
+    def value_of(version: Version) -> torch.Tensor:
+        return values[version] if version in values else real_value(version)
+
+    for op in descendants(in_order(ancestors([figure.version], stop=zeroed)), zeroed):
+        values |= {v: torch.zeros_like(real_value(v)) for v in op.made} if op in zeroed else execute(op, value_of)
+    assert figure.version
+    return figure.view(value_of(figure.version))
+
+
+def _past(op: Op, path: _Path) -> _Path | None:
+    """Returns the path behind an operator that an error may pass on its way to a figure. None for any other."""
+    exponent = op.arguments.get("exponent") if op.name == "pow" else None
+    squares = exponent == 2 or (
+        op.name in ("mul", "dot") and len({ref.version for ref in op.inputs}) == 1 < len(op.inputs)
+    )
+    if squares or _MAGNITUDES.fullmatch(op.name):
+        return path._replace(magnitude=op, summed=False)
+    if _SUMS.fullmatch(op.name):
+        return path._replace(reduced=True, summed=True)
+    if _EXTREMES.fullmatch(op.name):
+        return path._replace(reduced=True)
+    if op.name == "add":
+        return path._replace(magnitude=None, reduced=False)
+    passes = op.traits.moves or op.name in ("mul", "reciprocal") or exponent == 0.5 or _PASSES_ON.fullmatch(op.name)
+    return path._replace(logarithm=path.logarithm or op.name.startswith("log")) if passes else None
+
+
+def _of(op: Op, operands: list[Value], path: _Path) -> Iterator[Difference]:
+    """`a / b - 1` is read as the difference of `a` and `b`, over `b`."""
+    left, right = operands
+    if not isinstance(left, Ref) or (op.name != "add" and op.arguments.get("alpha", 1) != 1):
+        return
+    source, adjustments = left.version and left.version.op, path.adjustments
+    if source and source.name == "div" and right == 1 and not source.written and len(source.inputs) == 2:
+        left, right = source.inputs
+        adjustments = (*adjustments, Adjustment(True, right))
+    if isinstance(right, Ref) or not left.size:
+        yield Difference(left, right if isinstance(right, Ref) else right + 0.0, adjustments, op, summed=path.summed)
+
+
+def _operand_names(op: Op) -> tuple[str, str]:
+    return "self", "target" if "target" in op.arguments else "other"
+
+
+def _as_read(op: Op, value: object) -> Value:
+    """An operand that the operator writes to stands in its arguments as it ends up."""
+    if isinstance(value, Ref) and value.version and value.version.op is op:
+        return replace(value, version=value.version.before)
+    return replace(value, number=False) if isinstance(value, Ref) else value  # type: ignore[return-value]
+
+
+def _times_alpha(op: Op, value: Value) -> Value:
+    alpha = abs(op.arguments.get("alpha", 1))
+    return value if alpha == 1 else (value.real if isinstance(value, Ref) else value) * alpha

@@ -16,7 +16,8 @@ from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.quantisers import Unrounded
 from tolbot.shadow.replay.sizes import Size, between, difference, size_of, spread, typical
 from tolbot.shadow.replay.vetting import Standing, Vetter
-from tolbot.shadow.tape.ops import Kind, Op, in_order
+from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
+from tolbot.shadow.tape.storages import REINTERPRETED
 from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
 
 # How many float64 copies of an operand the rules hold at their peak.
@@ -38,7 +39,7 @@ class Evidence:
         adopted: Collection[Op] = (),
     ) -> None:
         """`adopted` came from outside the record, and count as data all the same."""
-        self._adopted = adopted
+        self._adopted, self._deadline = adopted, deadline
         self.tolerance = tolerance
         self.sides, self.inputs, self.vetter = sides, inputs, vetter
         self.program = Program([side.ref for side in sides], inputs, vetter, deadline)
@@ -69,6 +70,8 @@ class Evidence:
     def kind(self, op: Op) -> Kind:
         """As recorded, unless analysis has learnt better."""
         if op in self._adopted:
+            return Kind.DATA
+        if op.name == REINTERPRETED and op.reads[0].op in self.inputs and not op.outputs[0].inexact:
             return Kind.DATA
         return op.kind if op in self.inputs or self.vetter.vet(op).runs else Kind.OPAQUE
 
@@ -119,6 +122,10 @@ class Evidence:
     def flipped(self) -> list[Op]:
         """Operators whose decisions came out differently in the free twins."""
         return in_order({op for side in self._alone for op in side.flipped})
+
+    def twins_of(self, refs: list[Ref]) -> list[torch.Tensor]:
+        """Returns any other tensors in float64, from the same inputs."""
+        return Program(refs, self.inputs, self.vetter, self._deadline).run(Lane("twin"))
 
     def run_side(self, index: int, lane: Lane) -> torch.Tensor:
         return self._alone[index].run(lane)[0]

@@ -1,8 +1,9 @@
-"""Finds the two tensors behind a bound, and how far it is missed."""
+"""Works out what one call of a check compares: a comparator's operands, or the differences behind a bound."""
 
 import ast
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -10,80 +11,230 @@ import torch
 
 from tolbot.capture.hooks.deciding import is_numeric
 from tolbot.capture.recorder import values_of
+from tolbot.capture.sites.differences import Subtraction
+from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.measures import Measure
-from tolbot.capture.sites.origins import Origins
+from tolbot.capture.sites.syntax import position_of
 from tolbot.capture.watcher import Outcome
 from tolbot.model.entries import Tolerance
-from tolbot.model.tolerances import Resolution
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
-from tolbot.shadow.replay import differences
-from tolbot.shadow.tape.ops import Op
+from tolbot.shadow.replay.allowance import is_the_worst, values_in
+from tolbot.shadow.replay.differences import Adjustment, Difference, Operand, differences_behind, figure_without
+from tolbot.shadow.replay.sizes import size_of
+from tolbot.shadow.tape import reentry
+from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors
 from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.storages import is_plain
+from tolbot.shadow.thresholds import BORNE_OUT
+from tolbot.tensors.chunks import digest
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.ratio import quotient
-from tolbot.tensors.statistics import measure as statistics_of
-
-# A library's metric may show this many times the operands' greatest difference. Beyond that it is in doubt itself.
-_BORNE_OUT = 4
 
 
-def overshoot(outcome: Outcome) -> float | None:
-    """How many times its limit the error is, for a check that sets no limit on each element."""
-    comparison, tolerance = outcome.comparison, outcome.resolution.tolerance
-    if comparison.ratio:
-        times = quotient(comparison.ratio.needed, tolerance.multiplier or 0.0)
-    else:
+@dataclass
+class Call:
+    """One call of a check, with its values as they were at that moment."""
+
+    site: Site
+    passed: bool
+    tolerance: Tolerance
+    # The comparator's own operands. For a bound, these are its figure and zero.
+    plain: Difference
+    # For a check that sets no limit on each element: how many times its limit the error is.
+    overshoot: float | None = None
+    # The differences that its figure may measure, the likeliest first, and whether it surely measures that one.
+    differences: list[Difference] = field(default_factory=list)
+    is_certain: bool = False
+    # The figure and the limit of a ceiling, in the test's own unit.
+    ceiling: tuple[float, torch.Tensor] | None = None
+    # Why the figure may hold more than those differences.
+    doubt: str | None = None
+
+    @property
+    def compared(self) -> Difference:
+        return self.differences[0] if self.differences else self.plain
+
+    @property
+    def is_of_two_numbers(self) -> bool:
+        return not self.differences[1:] and all(map(_is_a_number, (self.compared.left, self.compared.right)))
+
+
+def joined(calls: Sequence[Call]) -> Call:
+    """Returns one call on vectors, for a loop that compares two numbers at a time."""
+    failing = next(call for call in calls if not call.passed)
+    each = [call.compared for call in calls]
+    alike = all(len(one.adjustments) == len(each[0].adjustments) for one in each)
+    adjustments = [
+        Adjustment(steps[0].divides, [step.by for step in steps])  # type: ignore[misc]
+        for steps in zip(*(one.adjustments for one in each if alike), strict=True)
+    ]
+    whole = Difference([one.left for one in each], [one.right for one in each], tuple(adjustments))  # type: ignore[misc]
+    ceilings = [call.ceiling for call in calls if call.ceiling]
+    if not failing.differences or len(ceilings) < len(calls):
+        return replace(failing, plain=whole, differences=[])
+    ceiling = max(figure for figure, _ in ceilings), torch.cat([limit.reshape(1) for _, limit in ceilings])
+    return replace(failing, differences=[whole], ceiling=ceiling)
+
+
+def _is_a_number(operand: Operand) -> bool:
+    shape = operand.size if isinstance(operand, Ref) else getattr(operand, "shape", ())
+    return not isinstance(operand, list) and not shape
+
+
+class CallReader:
+    def __init__(self, recording: Recording, outcome: Outcome, passed: bool) -> None:
+        self._recording, self._outcome, self._passed = recording, outcome, passed
+        self._bound, self._origins = outcome.comparison.bound, outcome.site.origins
+
+    def read(self, unshadowed: Sequence[torch.Tensor] | None) -> Call:
+        """`unshadowed` are the operands of a run without the shadow, if that has other bits."""
         with unobserved():
-            values = values_of(comparison) if comparison.bound else None
-            if not values:
-                return None
-            times = quotient(float(values[0].max()), tolerance.atol)
-    # A cosine falls with the square of the difference.
-    return times**0.5 if comparison.bound and comparison.bound.scale in (COSINE, ANGLE) else times
+            values = values_of(self._outcome.comparison)
+            if values is None:
+                raise TypeError("the operands hold no values")
+            left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
+            site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
+            call = Call(site, self._passed, tolerance, Difference(left, right), self._overshoot(values[0]))
+            if unshadowed:
+                return call
+            if not self._bound:
+                self._unfold_against_zero(call, values)
+                return call
+            self._unfold(call)
+        if not call.passed:
+            self._check_account(call, float(values[0].max()))
+        return call
 
+    def _operand(self, index: int, values: torch.Tensor, unshadowed: Sequence[torch.Tensor] | None) -> reentry.Value:
+        comparison, storages = self._outcome.comparison, self._recording.storages
+        if unshadowed and digest(unshadowed[index]) != digest(values):
+            return storages.source(unshadowed[index], Kind.OPAQUE, "a kernel that avoids the shadow")
+        operand = (comparison.actual, comparison.expected)[index]
+        return (
+            values.clone() if isinstance(operand, torch.Tensor) and not is_plain(operand) else self._snapshot(operand)
+        )
 
-def unfold(outcome: Outcome, recording: Recording, origins: Origins) -> tuple[Outcome, Iterable[tuple[Op, Outcome]]]:
-    """For a bound, the outcome as one of two tensors, and the other differences that it may cover."""
-    unfolded = differences.unfold(outcome, recording, origins)
-    by_source = _by_source(outcome, recording, origins) if unfolded is outcome else None
-    return by_source or (unfolded, differences.rivals(unfolded, recording, origins))
+    def _snapshot(self, operand: object) -> reentry.Value:
+        return reentry.snapshot(self._recording.storages, self._recording.exits, operand)
 
-
-def _by_source(
-    outcome: Outcome, recording: Recording, origins: Origins
-) -> tuple[Outcome, list[tuple[Op, Outcome]]] | None:
-    """Where the record doesn't lead back from the figure: a floor, or one that Python or numpy worked out."""
-    bound, frame = outcome.comparison.bound, outcome.comparison.frame
-    if not bound or not bound.measure or not frame or recording.trouble:
-        return None
-    rivals: list[tuple[Op, Outcome]] = []
-    if operands := _values(bound.measure, frame):
-        comparison = replace(outcome.comparison, actual=operands[0], expected=operands[1])
-        unfolded = replace(outcome, site=replace(outcome.site, sides=outcome.site.operands), comparison=comparison)
-    elif rivals := [
-        (op, differences.of_operands(outcome, op, recording)) for op in _subtractions(bound.measure, recording)
-    ]:
-        unfolded = rivals.pop()[1]
-    else:
-        return None
-    with unobserved():
-        values = values_of(unfolded.comparison)
-        stats = statistics_of(*values) if values else None
-        worst = float(torch.as_tensor(outcome.comparison.actual).max())
-    if stats is None or not stats.max_abs:
-        return None
-    metric, scale = bound.measure.metric, bound.scale
-    if metric is not None and not origins.is_test_file(metric) and scale in (DECIBELS, COSINE, ANGLE):
-        assert scale and scale.relative
-        if scale.relative(worst) * stats.expected_rms > _BORNE_OUT * stats.max_abs:
+    def _overshoot(self, error: torch.Tensor) -> float | None:
+        ratio, tolerance = self._outcome.comparison.ratio, self._outcome.resolution.tolerance
+        if not ratio and not self._bound:
             return None
-    # The rules ask which elements fail, so they need the limit in the operands' own unit.
-    if scale and not outcome.comparison.ratio:
-        unfolded.resolution = Resolution(Tolerance(stats.rmse / max(overshoot(outcome) or 1.0, 1.0)))
-    return unfolded, rivals
+        times = (
+            quotient(ratio.needed, tolerance.multiplier or 0.0)
+            if ratio
+            else quotient(float(error.max()), tolerance.atol)
+        )
+        # A cosine falls with the square of the difference.
+        return times**0.5 if self._bound and self._bound.scale in (COSINE, ANGLE) else times
+
+    def _is_test_code(self, op: Op) -> bool:
+        return op.code is not None and self._origins.is_test_file(op.code.co_filename)
+
+    def _unfold_against_zero(self, call: Call, values: Sequence[torch.Tensor]) -> None:
+        """`assert_close(a - b, zeros)` is a bound too."""
+        for figure, size, zero in zip((call.plain.left, call.plain.right), values, values[::-1], strict=True):
+            if not call.passed and isinstance(figure, Ref) and call.tolerance.multiplier is None and not zero.any():
+                found = differences_behind(figure, self._is_test_code, signed=True)
+                if found and not figure_without(figure, found).nan_to_num().any():
+                    call.differences, call.is_certain = found, len(found) == 1
+                    call.ceiling = float(size.abs().max()), torch.tensor(call.tolerance.atol)
+                    call.overshoot = quotient(call.ceiling[0], call.tolerance.atol)
+
+    def _unfold(self, call: Call) -> None:
+        """The tape shows what torch subtracted. The source says which of numpy's and Python's subtractions count."""
+        bound, claim = self._bound, self._outcome.comparison.claim
+        assert bound and claim and self._outcome.comparison.inequality
+        figure, limit = self._outcome.comparison.inequality
+        heard = [one for subtraction in bound.subtractions if subtraction for one in self._heard(subtraction)]
+        if claim.is_tally or bound.scale in (COSINE, ANGLE):
+            return
+        on_tape = self._on_tape(figure)
+        seen = differences_behind(on_tape, self._is_test_code) if on_tape else []
+        is_floor = bool(bound.scale and bound.scale.to_floor)
+        if not is_floor:
+            call.ceiling = float(values_in(figure).max()), values_in(limit)
+        if on_tape and seen and not call.passed:
+            rest, limits = figure_without(on_tape, seen), values_in(limit)
+            if bool((rest < limits if is_floor else rest > limits).any()):
+                return
+        call.differences = list({one.key: one for one in reversed((*seen, *heard))}.values())[::-1]
+        call.is_certain = bool(seen) or len(call.differences) == 1
+        if seen:
+            call.differences.sort(key=lambda one: one.key != seen[0].key)
+        elif call.ceiling and not call.is_certain and not call.passed:
+            worst = [one for one in heard if is_the_worst(call.ceiling[0], _operands(one), one.adjustments)]
+            call.differences.sort(key=lambda one: one not in worst)
+            call.is_certain = bool(worst)
+        if not seen and None in bound.subtractions:
+            call.doubt = "it has a further term, which could not be followed"
+
+    def _on_tape(self, figure: Any) -> Ref | None:
+        value = self._snapshot(figure) if not isinstance(figure, torch.Tensor) or is_plain(figure) else None
+        if isinstance(value, float):
+            return self._recording.numbers.get(value)
+        return value if isinstance(value, Ref) else None
+
+    def _heard(self, subtraction: Subtraction) -> Iterator[Difference]:
+        """Yields each time that it ran. Library code is not rewritten, so there only torch's operators show."""
+        node, file = subtraction.node, subtraction.filename
+        pairs = self._recording.subtractions.take((file, position_of(node)))
+        steps = [
+            (isinstance(step.op, ast.Div), [by for _, by in taken])
+            for step in subtraction.adjustments
+            if len(taken := self._recording.subtractions.take((file, position_of(step)))) == len(pairs)
+        ]
+        if len(pairs) > 1 and all(_is_a_number(value) for pair in pairs for value in pair):
+            lefts, rights = map(list, zip(*pairs, strict=True))
+            yield Difference(lefts, rights, tuple(Adjustment(*step) for step in steps), place=(file, node.lineno))
+            return
+        for turn, pair in enumerate(pairs):
+            adjustments = tuple(Adjustment(divides, by[turn]) for divides, by in steps)
+            yield Difference(*pair, adjustments, place=(file, node.lineno))
+        for op in () if pairs or self._passed else self._recording.storages.ops:
+            if op.code and op.code.co_filename == file and node.lineno <= op.line <= (node.end_lineno or 0):
+                subtracts = op.name in ("sub", "dist", "mse_loss") and len(op.inputs) == 2 and not op.written
+                yield from [Difference(op.inputs[0], op.inputs[1], op=op)] if subtracts else ()
+
+    def _check_account(self, call: Call, error: float) -> None:
+        """Adds what only the source shows, and the differences that Python may have joined under the same bound."""
+        bound, frame = self._bound, self._outcome.comparison.frame
+        assert bound
+        if not call.differences and bound.measure and frame and (sides := _evaluated(bound.measure, frame)):
+            with unobserved():
+                call.differences, call.is_certain = [Difference(*map(self._snapshot, sides))], True  # type: ignore[arg-type]
+        if not call.differences:
+            call.doubt = "the two tensors behind it could not be told" if bound.scale else None
+            return
+        with unobserved():
+            left, right = _operands(call.compared)
+            relative = bound.scale.relative if bound.scale in (DECIBELS, COSINE, ANGLE) and bound.scale else None
+            metric = bound.measure and bound.measure.metric
+            foreign = metric is not None and not self._origins.is_test_file(metric)
+            worst = size_of((left - right).nan_to_num(0.0, 0.0, 0.0)).worst
+            if relative and foreign and relative(error) * size_of(right).rms > BORNE_OUT * worst:
+                call.doubt = "its metric reports far more than the two tensors differ by"
+            elif not worst and len(call.differences) == 1:
+                call.doubt = "the two values that it subtracts are equal"
+            if not call.is_of_two_numbers:
+                call.differences += self._rivals(call.differences)
+
+    def _rivals(self, known: list[Difference]) -> list[Difference]:
+        """The test's other differences. Python's `max` may have joined them, and leaves no record."""
+        behind = ancestors(v.version for one in known for v in (one.left, one.right) if isinstance(v, Ref))
+        ops = (op for op in self._recording.storages.ops if op not in behind and self._is_test_code(op))
+        figures = (ref for op in ops for ref in op.outputs if math.prod(ref.size) == 1)
+        found = {one.key: one for ref in figures for one in differences_behind(ref, self._is_test_code)}
+        taken = {one.key for one in known}
+        return [one for key, one in found.items() if key not in taken and one.op not in behind]
 
 
-def _values(measure: Measure, frame: FrameType) -> list[Any] | None:
+def _operands(difference: Difference) -> list[torch.Tensor]:
+    return [values_in(difference.left), values_in(difference.right)]
+
+
+def _evaluated(measure: Measure, frame: FrameType) -> list[Any] | None:
     """Works the sides out again under the record, which then knows where they come from."""
     if not measure.steady:
         return None
@@ -95,11 +246,3 @@ def _values(measure: Measure, frame: FrameType) -> list[Any] | None:
     except NameError:  # A comprehension's variable is gone.
         return None
     return values if all(map(is_numeric, values)) else None
-
-
-def _subtractions(measure: Measure, recording: Recording) -> Iterator[Op]:
-    file, lines = measure.subtraction or ("", range(0))
-    for op in recording.storages.ops:
-        here = op.code and op.code.co_filename == file and op.line in lines
-        if here and op.name in ("sub", "dist", "mse_loss") and len(op.inputs) == 2 and not op.written:
-            yield op

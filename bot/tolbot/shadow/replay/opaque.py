@@ -11,10 +11,10 @@ import torch
 from tolbot.shadow.replay import cuts
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
-from tolbot.shadow.replay.limits import EXPLAINED
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.sizes import Size, between, size_of, typical
 from tolbot.shadow.tape.ops import Kind, Op, descendants
+from tolbot.shadow.thresholds import EXPLAINED
 from tolbot.tensors.dtypes import bits
 
 # A yardstick is a typical error. The limit on top of it leaves room for the worst order of summation.

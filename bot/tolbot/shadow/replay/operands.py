@@ -1,25 +1,22 @@
 """Finds a check's operands in the record, and which of the operators behind them only made its inputs."""
 
-import math
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from tolbot.shadow.tape.kernels.kernel import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors, in_order
 from tolbot.shadow.tape.recording import Recording
-from tolbot.shadow.tape.storages import is_plain
 from tolbot.tensors.chunks import digest
-from tolbot.tensors.dtypes import bits, typed_precision
+from tolbot.tensors.dtypes import bits
 
 _NAMED_LIKE_A_REFERENCE = re.compile(
     r"expect|(?<![a-z])ref(?![a-z])|reference|desired|golden|truth|baseline|(?<![a-z])want", re.I
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Side:
     text: str
     ref: Ref
@@ -33,6 +30,10 @@ class Side:
         """The operators whose results go into arithmetic on this side."""
         return ancestors(version for op in self.ops if op.is_arithmetic for version in op.reads)
 
+    def results(self) -> set[Op]:
+        """The last arithmetic, after which its values are only moved or cast."""
+        return {op for op in self.ops - self.computed_on() if op.is_arithmetic}
+
     @property
     def working_dtype(self) -> torch.dtype:
         """The result's dtype, looking back through final casts such as `.float()`."""
@@ -43,41 +44,19 @@ class Side:
         return dtype
 
 
-def find_operand(recording: Recording, operand: Any, values: torch.Tensor) -> Ref:
-    """`values` is the operand as a plain tensor. It is used where the operand has no history."""
-    if isinstance(operand, torch.Tensor) and is_plain(operand):
-        return recording.storages.read(operand)
-    if not isinstance(operand, torch.Tensor) and not getattr(operand, "shape", ()) and values.dtype == torch.float64:
-        operand = float(operand)  # numpy's comparators wrap a number in an array.
-    if (
-        isinstance(operand, float | complex)
-        and operand in recording.numbers
-        and float(f"{abs(operand):.3g}") != abs(operand)
-    ):
-        return recording.numbers[operand]
-    if isinstance(operand, float) and float(values.float()) == operand and typed_precision(values) is None:
-        values = values.float()  # A number that fits float32 to the last bit came from there.
-    typed = not isinstance(operand, torch.Tensor) and typed_precision(values) is not None
-    known = (
-        ref
-        for ref in reversed(recording.escaped)
-        if math.prod(ref.size) == values.numel() and ref.dtype == values.dtype
-    )
-    same = next((ref for ref in known if ref.size == values.shape and digest(ref.real) == digest(values)), None)
-    return same or recording.storages.source(
-        values.clone(), *((Kind.DATA, "data") if typed else (Kind.OPAQUE, "code outside torch"))
-    )
-
-
 def reference_of(sides: list[Side]) -> Side:
-    """The operand named like one, else the unquantised one, the host's, the wider, the plainer, or the second."""
+    """Returns the side that messages call the reference. No offer depends on it.
+
+    It is the one named like one, else the unquantised one, the host's, the wider, the plainer, or the second.
+    """
     shared = sides[0].ops & sides[1].ops
 
     def likeness(side: Side) -> tuple[bool, bool, bool, int, bool]:
         on_the_host = all(op.device == "cpu" for op in side.ops - shared if op.is_arithmetic or op.kind is Kind.OPAQUE)
         plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
         unquantised = not any(map(_quantises, side.ops - shared))
-        return bool(_NAMED_LIKE_A_REFERENCE.search(side.text)), unquantised, on_the_host, bits(side.ref.dtype), plain
+        named = bool(_NAMED_LIKE_A_REFERENCE.search(side.text))
+        return named, unquantised, on_the_host, bits(side.working_dtype), plain
 
     return max(reversed(sides), key=likeness)
 
@@ -100,10 +79,14 @@ def are_numpy_inputs(side: Side, unseen: list[Op]) -> bool:
     return bool(unseen) and all(op.imported and op in computed_on for op in unseen)
 
 
-def handed_out(recording: Recording, visible: Side) -> list[Ref]:
-    """Results that left for numpy or Python and that `visible` doesn't use. An opaque side may be made of them."""
-    left = (*recording.escaped, *recording.numbers.values())
-    return [ref for ref in left if any(op.is_arithmetic for op in ancestors([ref.version]) - visible.ops)]
+def handed_out(recording: Recording, sides: list[Side]) -> list[Ref]:
+    """Returns results that left torch, and that neither go into a side nor are made of its result.
+
+    A value from outside may be made of them.
+    """
+    known, results = sides[0].ops | sides[1].ops, sides[0].results() | sides[1].results()
+    behind = ((ref, ancestors([ref.version])) for ref in recording.exits.refs)
+    return [ref for ref, ops in behind if results.isdisjoint(ops) and any(op.is_arithmetic for op in ops - known)]
 
 
 def likely_inputs(recording: Recording, visible: Side, dtype: torch.dtype) -> set[Op]:
@@ -111,10 +94,9 @@ def likely_inputs(recording: Recording, visible: Side, dtype: torch.dtype) -> se
 
     That is whatever left for numpy, each first cast down to its precision, and each first cast up from it.
     """
-    escaped = (ancestors([ref.version]) for ref in recording.escaped)
-    result = visible.ref.version and visible.ref.version.op
-    computed_on = visible.computed_on()
-    inputs = {op for ops in escaped if result not in ops for op in ops} & computed_on
+    escaped = (ancestors([ref.version]) for ref in recording.exits.arrays)
+    computed_on, results = visible.computed_on(), visible.results()
+    inputs = {op for ops in escaped if results.isdisjoint(ops) for op in ops} & computed_on
     coarsest: dict[Op, int] = {}
     for op in in_order(visible.ops):
         before = min((coarsest[version.op] for version in op.reads), default=64)

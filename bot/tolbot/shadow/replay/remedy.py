@@ -9,13 +9,13 @@ import torch
 
 from tolbot.model.spans import Remedy
 from tolbot.shadow.replay.lanes import Lane
-from tolbot.shadow.replay.limits import LARGEST_REMEDY, SMALL_REMEDY
 from tolbot.shadow.replay.naming import amount
 from tolbot.shadow.replay.roles import Line, Role
 from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.replay.stability import EXACT, Stability
 from tolbot.shadow.tape.kernels.trace import Node
 from tolbot.shadow.tape.ops import Op
+from tolbot.shadow.thresholds import LARGEST_REMEDY, SMALL_REMEDY
 from tolbot.tensors.dtypes import bits, held_in, name_of
 
 _ASSIGNED = re.compile(r"\s*([A-Za-z_][\w.]*)\s*[-+*/]?=(?!=)")

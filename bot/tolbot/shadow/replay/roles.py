@@ -10,11 +10,10 @@ import torch
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.tape.kernels.trace import Node, Trace
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
+from tolbot.shadow.thresholds import LOOP_BODY, LOOP_TURNS
 from tolbot.tensors.dtypes import bits, typed_precision
 
 Line = tuple[str, int]
-# A turn of a sum lies within this many steps of the one before, and this many turns make a loop.
-_LOOP_BODY, _LOOP = 5, 4
 
 
 @dataclass(eq=False)
@@ -43,10 +42,13 @@ class Role:
     # It only moves, adds or scales what it is given.
     linear: bool = False
     sum: Sum | None = None
+    # For an addition: which turn of its sum it is, and how many up to it added a function of the total.
+    turn: int = 1
+    fed_back: int = 0
 
     @property
     def running(self) -> Sum | None:
-        return self.sum if self.sum and self.sum.turns >= _LOOP else None
+        return self.sum if self.sum and self.sum.turns >= LOOP_TURNS else None
 
 
 class Roles:
@@ -166,20 +168,29 @@ def _join_sum(role: Role) -> None:
     if path is None:
         role.sum = Sum()
         return
-    total = path[-1].sum
+    last, total = path[-1], path[-1].sum
     assert total
-    total.turns += 1
-    if total.turns <= _LOOP:
-        total.carried |= _feeds_back(role, path[-1])
+    role.turn = last.turn + 1
+    total.turns = max(total.turns, role.turn)
+    if role.turn <= 2 * LOOP_TURNS:
+        role.fed_back = last.fed_back + _feeds_back(role, last)
+        total.carried |= role.fed_back >= LOOP_TURNS - 1
     for step in path:
         step.sum = total if step.sum is None or step.sum.turns < total.turns else step.sum
 
 
 def _paths_to_last_turn(role: Role) -> Iterator[list[Role]]:
     paths = [[role]]
-    for _ in range(_LOOP_BODY):
+    for _ in range(LOOP_BODY):
         paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:64]
-        yield from (path for path in paths if path[-1].adds and path[-1].sum and path[-1].line == role.line)
+        turns = (path for path in paths if path[-1].adds and path[-1].sum)
+        joined = [path for path in turns if path[-1].line == role.line or _only_passes_on(path)]
+        yield from sorted(joined, key=lambda path: -path[-1].turn)
+
+
+def _only_passes_on(path: list[Role]) -> bool:
+    """Whether one sum goes into the next with at most a scaling between, as in a loop that was unrolled."""
+    return all(step.linear and not step.adds for step in path[1:-1])
 
 
 def _feeds_back(role: Role, last: Role) -> bool:

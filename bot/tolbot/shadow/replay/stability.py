@@ -4,16 +4,17 @@ Each step is replayed exactly and rounded once, which leaves out what happens in
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from types import CodeType
 from typing import NamedTuple
 
 import torch
 
 from tolbot.numerics.criteria import ELEMENTWISE, criterion_of
-from tolbot.shadow.replay import limits
+from tolbot.shadow import thresholds as limits
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
 from tolbot.shadow.replay.roles import Role, Roles
@@ -32,6 +33,8 @@ class Loss(NamedTuple):
     limit: float
     # What each element's error counts for. None where all count alike.
     weights: torch.Tensor | None = None
+    # It is within the limit if the operands that the side builds for a solver count as given.
+    may_be_inherent: bool = False
 
 
 class Stability:
@@ -50,33 +53,59 @@ class Stability:
         """The coarsest that the side works in."""
         return min((role.dtype for role in self.roles.own if role.dtype), key=bits, default=EXACT)
 
-    @cached_property
-    def losses(self) -> list[Loss]:
-        """Over all elements, then as the check weighs them. Empty where the formula is plainly near its floor."""
+    def excessive_loss(self) -> Loss | None:
+        """Returns the first ratio that is over its limit."""
+        losses = chain(self._losses(), self._coarse_positions())
+        return next((loss for loss in losses if loss.times > loss.limit), None)
+
+    def _losses(self) -> Iterator[Loss]:
+        """Over all elements, then as the check weighs them. None where the formula is plainly near its floor."""
         real, tolerance = self.evidence.errors[self.index], self.evidence.tolerance
-        views: list[tuple[torch.Tensor | None, float]] = [(None, limits.AGAINST_CONVENTION)]
+        views: list[tuple[torch.Tensor | None, float]] = [(None, limits.UNSTABLE_IN_16_BITS)]
         if tolerance.rtol and criterion_of(tolerance) is ELEMENTWISE:
             weights = self.evidence.limit.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
-            views.append((weights, limits.UNSTABLE_WHERE_SMALL if tolerance.atol else limits.UNSTABLE[1]))
+            views.append((weights, limits.UNSTABLE_WHERE_SMALL if tolerance.atol else limits.UNSTABLE))
         views = [(w, limit) for w, limit in views if _rms(real, w) > limit * _rms(self._last_rounding, w)]
         if not views or not self.roles.own:
-            return []
+            return
         if self._has_no_floor:
-            return self._of_a_round_trip()
-        plain = limits.UNSTABLE[bits(self.dtype) >= bits(torch.float32)]
-        # Fused code may round less often than its source says.
-        errors = [min(_rms(self._formula, w), 2 * _rms(real, w)) for w, _ in views]
-        return [
-            Loss(error / _rms(self._floor, w), plain if w is None else limit, w)
-            for error, (w, limit) in zip(errors, views, strict=True)
-        ]
+            yield from self._of_a_round_trip()
+            return
+        # One error of a few elements may be well above the typical one.
+        narrow = limits.UNSTABLE_IN_16_BITS * (1 + limits.CHANCE_OF_FEW / math.sqrt(real.numel()))
+        plain = narrow if bits(self.dtype) < bits(torch.float32) else limits.UNSTABLE
+        for weights, limit in views:
+            # Fused code may round less often than its source says.
+            error = min(_rms(self._formula, weights), limits.FUSED * _rms(real, weights))
+            loss = Loss(error / _rms(self._floor, weights), plain if weights is None else limit, weights)
+            yield loss
+            if weights is None and self._builds_a_system and error > limits.WITNESS * _rms(self._bare_floor, None):
+                yield from self._against_the_other_side(error)
+
+    @property
+    def _builds_a_system(self) -> bool:
+        """Whether it computes an operand for a solver, in float32 or more."""
+        solves = any(op.traits.solves for op in self.evidence.ops[self.index])
+        return solves and bits(self.dtype) >= bits(torch.float32) and any(role.operand for role in self.roles.own)
+
+    def _against_the_other_side(self, error: float) -> Iterator[Loss]:
+        """Rounding such an operand is unavoidable only as far as the other side's way has to do so as well."""
+        evidence, other = self.evidence, 1 - self.index
+        if self._other_computes:
+            theirs = emulated(evidence, other, self._other_roles, self._alike)
+        elif any(op.traits.multiplicands for op in evidence.ops[self.index]):
+            theirs = evidence.minus(evidence.real[other], evidence.twins[self.index])
+        else:
+            return
+        times = error / _rms(self._bare_floor.hypot(theirs.abs()), None)
+        yield Loss(times, limits.WITNESS, may_be_inherent=not self._other_computes)
 
     def _of_a_round_trip(self) -> list[Loss]:
         """With no product or solver on the way, an input should come back with most of its digits."""
         ops, other = self.evidence.ops[self.index], self.evidence.sides[1 - self.index]
         if any(op.traits.multiplicands or op.traits.solves for op in ops) or other.ops.isdisjoint(self.evidence.inputs):
             return []
-        error = min(_rms(self._formula, None), 2 * _rms(self.evidence.errors[self.index], None))
+        error = min(_rms(self._formula, None), limits.FUSED * _rms(self.evidence.errors[self.index], None))
         times = error / _rms(self._floor, None)
         is_zero = self.evidence.scale(self.index) < error
         return [Loss(times, limits.ROUND_TRIP)] if times > limits.ROUND_TRIP and not is_zero else []
@@ -85,15 +114,16 @@ class Stability:
     def last_rounding(self) -> float:
         return _rms(self._last_rounding, None)
 
-    def coarse_positions(self) -> Loss | None:
+    def _coarse_positions(self) -> Iterator[Loss]:
         """Positions that arrive in 16 bits are taken as exact, so the inputs' own rounding excuses nothing here."""
-        real = _rms(self.evidence.errors[self.index], None)
-        if real <= limits.UNSTABLE[0] * _rms(self._last_rounding, None) or bits(self.dtype) >= bits(self._usual):
-            return None
-        if not any(role.position for role in self.roles.own) or self._has_no_floor:
-            return None
-        floor = self._last_rounding.hypot(self._by_conventions)
-        return Loss(min(_rms(self._formula, None), 2 * real) / _rms(floor, None), limits.UNSTABLE[0])
+        real, limit = _rms(self.evidence.errors[self.index], None), limits.COARSER_THAN_LAST_ROUNDING
+        if real <= limit * _rms(self._last_rounding, None) or bits(self.dtype) >= bits(self._usual):
+            return
+        if any(role.position for role in self.roles.own) and not self._has_no_floor:
+            floor = self._last_rounding.hypot(self._by_conventions)
+            times = min(_rms(self._formula, None), limits.FUSED * real) / _rms(floor, None)
+            if times > limit and self.is_mended_by(lambda role: role.position):
+                yield Loss(times, limit)
 
     def is_mended_by(self, exempt: Callable[[Role], bool], weights: torch.Tensor | None = None) -> bool:
         """Whether most of the error goes when these steps work in the usual precision."""
@@ -107,24 +137,33 @@ class Stability:
     def witness(self, loss: Loss) -> float:
         """How many times less the other side errs at this side's precision. Zero where it computes nothing."""
         evidence, other = self.evidence, 1 - self.index
-        if evidence.opaque(other) or not any(op.is_arithmetic and op.reads for op in evidence.ops[other]):
+        if not self._other_computes:
             return 0.0
-        roles = Roles(evidence, other, self._test_code)
-
-        def alike(role: Role, own: torch.dtype) -> torch.dtype:
-            if role.running and not role.running.carried:
-                return EXACT
-            return self._usual if role.table else min(own, self.dtype, key=bits)
-
-        errors = [self._floor, emulated(evidence, other, roles, alike)]
+        errors = [self._bare_floor, emulated(evidence, other, self._other_roles, self._alike)]
         if loss.weights is not None and self.dtype == torch.float32:
             # PyTorch's own kernel may cancel in the same way, as its GELU does.
             with suppress(RuntimeError):
                 errors.append(evidence.deviation(other, Lane("float32", in_float32=True)))
         return _rms(self._formula, loss.weights) / max(_rms(error, loss.weights) for error in errors)
 
+    @property
+    def _other_computes(self) -> bool:
+        evidence, other = self.evidence, 1 - self.index
+        return not evidence.opaque(other) and any(op.is_arithmetic and op.reads for op in evidence.ops[other])
+
+    @cached_property
+    def _other_roles(self) -> Roles:
+        return Roles(self.evidence, 1 - self.index, self._test_code)
+
+    def _alike(self, role: Role, own: torch.dtype) -> torch.dtype:
+        """For the other side, at this side's precision."""
+        if role.running and not role.running.carried:
+            return EXACT
+        return self._usual if role.table else min(own, self.dtype, key=bits)
+
     def _as_written(self, role: Role, own: torch.dtype) -> torch.dtype:
-        return EXACT if role.running and bits(own) >= bits(self._usual) else own
+        is_long = role.running is not None and role.running.turns >= limits.LONG_SUM
+        return EXACT if is_long and bits(own) >= bits(self._usual) else own
 
     def _by_convention(self, role: Role, own: torch.dtype) -> torch.dtype:
         if role.table and not role.asked_for:
@@ -157,7 +196,11 @@ class Stability:
 
     @cached_property
     def _floor(self) -> torch.Tensor:
-        return self._by_inputs.hypot(self._last_rounding).hypot(self._by_conventions)
+        return self._bare_floor.hypot(self._by_conventions)
+
+    @cached_property
+    def _bare_floor(self) -> torch.Tensor:
+        return self._by_inputs.hypot(self._last_rounding)
 
     @cached_property
     def _by_conventions(self) -> torch.Tensor:

@@ -12,12 +12,12 @@ from tolbot.shadow.replay.compact import compact
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
 from tolbot.shadow.replay.execute import Buffers, Tweak, execute, real_value
 from tolbot.shadow.replay.insides import by_chance
-from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED_FOR_ONE_OPERATOR
 from tolbot.shadow.replay.sizes import difference, lean, size_of, spread
 from tolbot.shadow.tape.budget import Budget
 from tolbot.shadow.tape.kernels.products import WORST_CUT
 from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, as_declared
 from tolbot.shadow.tape.ops import Kind, Op, Ref
+from tolbot.shadow.thresholds import CLEARLY_EXCESS, EXPLAINED_FOR_ONE_OPERATOR
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import bits, ulp, widened
 

@@ -12,10 +12,13 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming
+from tolbot.shadow.replay.opaque import OpaqueError, measure_opaque
 from tolbot.shadow.replay.sizes import Size, size_of
 from tolbot.shadow.replay.stability import Stability
+from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.thresholds import MATTERS
 
 
 class OpaqueSide(NamedTuple):
@@ -32,6 +35,7 @@ class Case:
     recording: Recording
     # The test function, and the helpers between it and the comparator.
     test_code: Collection[CodeType]
+    # The side that messages call so.
     reference: int
     # For a check that sets no limit on each element: how many times its limit the error is.
     overshoot: float | None = None
@@ -49,14 +53,22 @@ class Case:
         return size_of(self.evidence.minus(*self.evidence.real))
 
     @cached_property
-    def stability(self) -> Stability:
-        """Of the side under test."""
-        return Stability(self.evidence, 1 - self.reference, self.test_code)
+    def stability(self) -> list[Stability]:
+        return [Stability(self.evidence, index, self.test_code) for index in (0, 1)]
 
-    def why_opaque(self, index: int) -> str:
-        """A sentence, for a kernel that says why it has no twin."""
-        unseen = ((op, self.evidence.vetter.vet(op).why_not) for op in self.evidence.opaque(index))
-        return next((f" {self.naming.place(op)} has no twin, since {why}." for op, why in unseen if why), "")
+    @cached_property
+    def at_issue(self) -> list[int]:
+        """The sides that have a twin and make a real part of the failure, the one that errs most first."""
+        evidence = self.evidence
+        followed = (index for index in (0, 1) if not evidence.opaque(index) and evidence.sides[index].ref.inexact)
+        errors = {index: size_of(evidence.errors[index]) for index in followed}
+        large = (index for index, error in errors.items() if not error.within(self.failure.scaled(MATTERS)))
+        return sorted(large, key=errors.__getitem__, reverse=True)
+
+    @cached_property
+    def opaque_error(self) -> OpaqueError:
+        assert self.opaque
+        return measure_opaque(self.evidence, *self.opaque, self.evidence.sides[1 - self.opaque.side].working_dtype)
 
     def text(self, index: int) -> str:
         return self.evidence.sides[index].text
@@ -70,5 +82,8 @@ class Case:
 
 
 def follows_a_side(evidence: Evidence) -> bool:
-    computed = (any(evidence.kind(op) is Kind.COMPUTED for op in side.ops) for side in evidence.sides)
+    computed = (
+        any(evidence.kind(op) is Kind.COMPUTED and not isinstance(op.kernel, Gather) for op in side.ops)
+        for side in evidence.sides
+    )
     return any(is_computed and not evidence.opaque(index) for index, is_computed in enumerate(computed))

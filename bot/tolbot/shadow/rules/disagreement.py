@@ -6,31 +6,15 @@ from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay import operands
-from tolbot.shadow.replay.limits import BEYOND_CHANCE, MATTERS
 from tolbot.shadow.replay.numbers import is_meant, numbers_in
 from tolbot.shadow.replay.parting import parting_operator
 from tolbot.shadow.replay.quantisers import quantisers
 from tolbot.shadow.rules import doubts, twins
-from tolbot.shadow.rules.case import Case, follows_a_side
-from tolbot.shadow.tape.kernels.aten import AtenKernel
+from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.shadow.tape.reentry import OUTSIDE
+from tolbot.shadow.thresholds import BEYOND_CHANCE, MATTERS
 from tolbot.tensors.dtypes import bits, name_of
-
-
-def no_twin(case: Case) -> Verdict | None:
-    if follows_a_side(case.evidence):
-        return None
-    sources = (f"{case.text(index)} {case.source(index)}" for index in (0, 1))
-    return because(Reason.NO_TWIN, f"{' and '.join(sources)}, so neither has a float64 twin")
-
-
-def no_form(case: Case) -> Verdict | None:
-    """Nothing is known of how such an operator of PyTorch's rounds, so it is neither accused nor vouched for."""
-    for index in (0, 1):
-        for op in case.evidence.opaque(index):
-            if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.vet(op).why_not:
-                return case.blame(op, Reason.NO_TWIN, f"{case.text(index)} comes from {case.naming.place(op)}")
-    return None
 
 
 def twins_differ(case: Case) -> Verdict | None:
@@ -41,7 +25,7 @@ def twins_differ(case: Case) -> Verdict | None:
         return doubts.flipped(case)
     if not evidence.minus(*evidence.free_twins).isfinite().all():
         return doubts.NO_FINITE_TWIN
-    verdict = _carried_rounding(case) or _unfollowed_codes(case) or twins.disagreement(evidence, _are_followed(case))
+    verdict = carried_rounding(case) or _unfollowed_codes(case) or twins.disagreement(evidence, _are_followed(case))
     if verdict.cause is Cause.LOGIC and not evidence.vetter.samples:
         verdict.parts_at = case.naming.parting(parting_operator(evidence, 1 - case.reference))
     return verdict
@@ -70,16 +54,19 @@ def _are_followed(case: Case) -> bool:
     return computed and not any(map(case.evidence.opaque, (0, 1))) and not (case.recording.numbers and numbers)
 
 
-def _carried_rounding(case: Case) -> Verdict | None:
-    """A side in float64 is no twin if it was worked out from rounded results, as a sum of `.item()` values is."""
+def carried_rounding(case: Case) -> Verdict | None:
+    """A side is no twin if numpy or Python worked some of it out from rounded results, as from `.item()` values."""
     evidence = case.evidence
+    numbers = [numbers_in(filter(evidence.program.computes, ops)) for ops in evidence.ops]
     for index, side in enumerate(evidence.sides):
-        # A number that Python worked out can pass for a literal.
+        # A number that Python worked out can pass for a literal, or go into an operator.
         plain = not side.ref.size and all(evidence.kind(op) is Kind.DATA for op in side.ops)
-        outside = plain or evidence.opaque(index)
-        sources = operands.handed_out(case.recording, evidence.sides[1 - index]) if outside else []
+        fed_back = not all(map(is_meant, numbers[index] - numbers[1 - index]))
+        outside = plain or fed_back or any(op.name == OUTSIDE for op in evidence.opaque(index))
+        sources = operands.handed_out(case.recording, evidence.sides) if outside else []
         dtype = min((ref.dtype for ref in sources), key=bits, default=torch.float64)
         if sources and case.failure.worst <= BEYOND_CHANCE * 2.0 ** -bits(dtype) * evidence.scale(1 - index):
-            found = f"{side.text} {case.source(index)}, and may carry the rounding of {name_of(dtype)} results"
+            source = "uses a number from Python" if fed_back else case.source(index)
+            found = f"{side.text} {source}, and may carry the rounding of {name_of(dtype)} results"
             return because(Reason.CARRIED_ROUNDING, found)
     return None

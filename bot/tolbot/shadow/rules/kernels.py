@@ -6,16 +6,18 @@ import torch
 
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.replay.limits import CLEARLY_EXCESS, EXPLAINED, MATTERS
 from tolbot.shadow.replay.naming import amount
 from tolbot.shadow.replay.opaque import may_be_reduced, measure_opaque
 from tolbot.shadow.replay.sizes import Size, size_of
 from tolbot.shadow.replay.vetting import Standing
 from tolbot.shadow.rules.case import Case
+from tolbot.shadow.rules.disagreement import carried_rounding
 from tolbot.shadow.rules.doubts import NO_FINITE_TWIN
 from tolbot.shadow.rules.oddities import Oddities
 from tolbot.shadow.tape.ops import Op
-from tolbot.tensors.dtypes import name_of
+from tolbot.shadow.tape.reentry import OUTSIDE
+from tolbot.shadow.thresholds import CLEARLY_EXCESS, EXPLAINED, MATTERS
+from tolbot.tensors.dtypes import bits, name_of
 
 
 def broken_operator(case: Case) -> Verdict | None:
@@ -47,7 +49,7 @@ def kernel_at_fault(case: Case) -> Verdict | None:
         return None
     evidence, (index, dtype) = case.evidence, case.opaque
     other, op = evidence.sides[1 - index], evidence.opaque(index)[0]
-    measured = measure_opaque(evidence, index, dtype, other.working_dtype)
+    measured = case.opaque_error
     error, yardstick = size_of(measured.error), measured.yardstick
     if not math.isfinite(error.worst):
         return NO_FINITE_TWIN
@@ -65,8 +67,25 @@ def kernel_at_fault(case: Case) -> Verdict | None:
         doubt = f"unless the kernel keeps values in {name_of(dtype)} that {other.text} widens"
     elif may_be_reduced(evidence, index, dtype, error):
         doubt = "unless it multiplies in TF32 or HF32, which it may"
-    elif index == case.reference:
+    elif carried := carried_rounding(case):
+        return carried
+    elif op.name == OUTSIDE and bits(dtype) >= bits(other.working_dtype):
         return because(Reason.FAR_FROM_REFERENCE, found)
     else:
         return case.blame(op, Reason.KERNEL_AT_FAULT, found)
     return case.blame(op, Reason.KERNEL_IN_DOUBT, f"{found}, {doubt}")
+
+
+def what_is_opaque(case: Case, verdict: Verdict) -> str:
+    """Returns sentences on the steps that could not be followed, and on what that leaves unseen."""
+    evidence, words = case.evidence, ""
+    for index in (0, 1):
+        unseen = [(op, evidence.vetter.vet(op).why_not) for op in evidence.opaque(index)]
+        if explained := next(((op, why) for op, why in unseen if why), None):
+            words += f" {case.naming.place(explained[0])} is opaque: it has no twin, since {explained[1]}."
+        elif unseen and verdict.cause.is_rounding:
+            words += f" {case.text(index)} {case.source(index)}, which is opaque."
+    if case.opaque and verdict.cause.is_rounding:
+        least = case.opaque_error.yardstick.scaled(*CLEARLY_EXCESS)
+        words += f" A fault in it may go unseen below {least.worst:.2g} at one element, or {least.rms:.2g} in RMS."
+    return words

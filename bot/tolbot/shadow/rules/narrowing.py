@@ -1,7 +1,7 @@
 """Rules for bugs that are themselves only rounding: a value in a dtype that is too narrow for it."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import permutations
 from types import CodeType
 
@@ -10,7 +10,6 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
-from tolbot.shadow.replay.limits import REACH, UNSTABLE
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.quantisers import Unrounded, is_scaled_to_fit
 from tolbot.shadow.replay.sizes import size_of
@@ -18,6 +17,7 @@ from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.kernels.trace import Node
 from tolbot.shadow.tape.ops import Kind, Op, ancestors, in_order
 from tolbot.shadow.tape.triton.launches import TritonLaunch
+from tolbot.shadow.thresholds import COARSER_THAN_LAST_ROUNDING, REACH
 from tolbot.tensors.dtypes import bits, looks_rounded, name_of
 
 _BELOW = "below both its inputs and its result"
@@ -51,7 +51,7 @@ def narrow_buffer(case: Case) -> Verdict | None:
 
 def narrow_constant(case: Case) -> Verdict | None:
     for index in case.followed:
-        if op := _narrow_constant(case.evidence.sides[index], case.evidence):
+        if op := _narrow_constant(case.evidence.sides[index], case.evidence, case.test_code):
             found = f"{case.text(index)} uses {case.naming.place(op)} in {_dtype(op)}, {_BELOW}"
             return case.blame(
                 op, Reason.NARROW_CONSTANT, f"{found}. The error is rounding, but that dtype may be a mistake"
@@ -94,7 +94,7 @@ def _stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Colle
     inputs = evidence.inputs
     data = [op for op in side.ops if op in inputs] or [op for op in side.ops if evidence.kind(op) is Kind.DATA]
     given = min((bits(ref.dtype) for op in data for ref in op.outputs if ref.inexact), default=64)
-    floor = min(given, bits(side.ref.dtype), bits(_model_dtype(side)))
+    floor = min(given, _result_bits(side, test_code), bits(_model_dtype(side)))
     asked_for = bits(dtype_before_final_casts(side, test_code))
     for op in in_order(side.ops):
         if op in inputs or op.autocast or not _narrows(op) or bits(op.outputs[0].dtype) >= floor:
@@ -134,23 +134,36 @@ def _stray_inside(op: Op) -> Node | None:
 def _narrow_inside(op: Op, case: Case, index: int) -> Node | None:
     """16-bit rounding in a launch, other than for a product, where the result shows it.
 
-    If the result is itself 16-bit, only arithmetic counts whose result is then widened, as into an accumulator.
+    If the result is itself 16-bit, only a value counts that is then widened, as into an accumulator or from a buffer.
     """
     wide = bits(torch.float32)
-    if not isinstance(op.kernel, TritonLaunch) or index == case.reference:
+    if not isinstance(op.kernel, TritonLaunch):
         return None
     nodes = op.kernel.trace.nodes
     if any(bits(ref.dtype) < wide for ref in op.outputs):
-        widened = {n.operands[0] for n in nodes if n.casts and n.dtype and bits(n.dtype) >= wide and n.operands}
-        nodes, least = [n for n in nodes if n in widened and not n.casts], UNSTABLE[0] * case.stability.last_rounding
+        widened = _rounded_before(n for n in nodes if n.casts and n.dtype and bits(n.dtype) >= wide)
+        nodes, least = (
+            [n for n in nodes if n in widened],
+            COARSER_THAN_LAST_ROUNDING * case.stability[index].last_rounding,
+        )
     else:
         least = 100 * 2.0**-wide * case.evidence.scale(index)
     if not nodes or size_of(case.evidence.errors[index]).rms < least:
         return None
-    roles = case.stability.roles.of
+    roles = case.stability[index].roles.of
     narrow = [n for n in nodes if n.dtype and bits(n.dtype) < wide and not (roles[n].operand or roles[n].table)]
-    mended = narrow and case.stability.is_mended_by({roles[node] for node in narrow}.__contains__)
+    mended = narrow and case.stability[index].is_mended_by({roles[node] for node in narrow}.__contains__)
     return narrow[0] if mended else None
+
+
+def _rounded_before(casts: Iterable[Node]) -> set[Node]:
+    """Returns the steps that last rounded the operands of these casts, behind any that move, store or load them."""
+    seen, pending = set[Node](), [operand for cast in casts for operand in cast.operands]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += () if node.dtype else node.operands
+    return {node for node in seen if node.dtype and node.literal is None}
 
 
 def _has_too(evidence: Evidence, side: Side, dtype: torch.dtype) -> bool:
@@ -159,15 +172,17 @@ def _has_too(evidence: Evidence, side: Side, dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1 and any(ref.dtype == dtype for op in others for ref in op.outputs)
 
 
-def _narrow_constant(side: Side, evidence: Evidence) -> Op | None:
+def _narrow_constant(side: Side, evidence: Evidence, test_code: Collection[CodeType]) -> Op | None:
     """A constant or a table that was made below the side's input and output precision, where no cast asks for that."""
     inputs = evidence.inputs
     own = [op for op in in_order(side.ops) if op not in inputs]
     shared = {version.op for op in own for version in op.reads if version.op in inputs}
-    given = [bits(ref.dtype) for op in shared for ref in op.outputs if ref.inexact]
-    if not given or any(map(_narrows, own)):
+    # Where the sides share nothing, its inputs are what it drew or was given. Typed values are constants.
+    drawn = {op for op in own if op.kind is Kind.DATA and (op.kernel or op.weight or not op.code)}
+    given = [bits(ref.dtype) for op in shared or drawn for ref in op.outputs if ref.inexact]
+    if any(map(_narrows, own)) or (shared and not given):
         return None
-    floor = min(*given, bits(side.ref.dtype))
+    floor = min([*given, _result_bits(side, test_code) if given else bits(side.working_dtype)])
     narrow = (op for op in own if op.outputs and bits(op.outputs[0].dtype) < floor)
     return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.vet(op).errs), None)
 
@@ -191,10 +206,17 @@ def _narrows(op: Op) -> bool:
     return bits(op.outputs[0].dtype) < bits(source.dtype)
 
 
+def _result_bits(side: Side, test_code: Collection[CodeType]) -> int:
+    """The precision of its result. A test that widens it for the comparison adds none."""
+    computed = max((bits(ref.dtype) for op in side.results() for ref in op.outputs if ref.inexact), default=64)
+    return min(bits(side.ref.dtype), max(computed, bits(dtype_before_final_casts(side, test_code))))
+
+
 def dtype_before_final_casts(side: Side, test_code: Collection[CodeType]) -> torch.dtype:
     """What the code under test gave, before the test cast it."""
     dtype, version = side.ref.dtype, side.ref.version
-    while version and version.op.traits.moves and version.op.code in test_code and version.op.reads:
+    # A step with no code stands for the operand's way through numpy or Python.
+    while version and version.op.traits.moves and version.op.code in (None, *test_code) and version.op.reads:
         version = version.op.reads[-1]
         dtype = min(dtype, version.dtype, key=bits)
     return dtype

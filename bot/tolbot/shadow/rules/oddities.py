@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from tolbot.numerics.formats import FLOAT32
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
-from tolbot.shadow.replay.limits import BEYOND_CHANCE, OUTLIER, UNUSUAL
 from tolbot.shadow.replay.naming import amount, element
 from tolbot.shadow.replay.opaque import OpaqueError
 from tolbot.shadow.replay.sizes import Size, between, lean, size_of, spread, typical
 from tolbot.shadow.tape.ops import Op, descendants
+from tolbot.shadow.tape.reentry import OUTSIDE
+from tolbot.shadow.thresholds import BEYOND_CHANCE, OUTLIER, UNUSUAL
 from tolbot.tensors.dtypes import bits, widened
 
 _ENOUGH_FOR_AN_RMS = 32
@@ -36,8 +38,10 @@ class Oddities:
         return f"one element errs {times:.0f}× as much as rounding explains there" if times > OUTLIER else None
 
     def _bias(self) -> str | None:
-        """One rounded constant may scale the result by half an ulp."""
-        truth, allowed = self._evidence.twins[self._other], 1.5 * 2.0 ** -bits(self._dtype) + self._inner_ulp
+        """One rounded constant may scale the result by half an ulp. numpy and Python hold theirs in float32 or more."""
+        outside = all(op.name == OUTSIDE for op in self._evidence.opaque(self._kernel))
+        constant = 2.0 ** -max(bits(self._dtype), FLOAT32.bits * outside)
+        truth, allowed = self._evidence.twins[self._other], 1.5 * constant + self._inner_ulp
         found = lean(self._error, truth)
         if abs(found) <= allowed + 4 * max(abs(lean(draw, truth)) for draw in self._measured.draws):
             return None

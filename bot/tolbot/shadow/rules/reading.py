@@ -1,9 +1,11 @@
 """Decides which of the operators behind a comparison only made its inputs, and so what the rules are asked."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import permutations
+from types import CodeType
+from typing import NamedTuple
 
-from tolbot.capture.watcher import Outcome
+from tolbot.model.entries import Tolerance
 from tolbot.shadow.replay import operands
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming
@@ -18,20 +20,23 @@ from tolbot.shadow.tape.recording import Recording
 from tolbot.tensors.dtypes import bits
 
 
+class Question(NamedTuple):
+    """Two sides, and what the check allows between them."""
+
+    sides: list[Side]
+    # The test function, and the helpers between it and the comparator.
+    test_code: Collection[CodeType]
+    tolerance: Tolerance
+    # For a check that sets no limit on each element: how many times its limit the error is.
+    overshoot: float | None
+
+
 class Reading:
     def __init__(
-        self,
-        recording: Recording,
-        vetter: Vetter,
-        outcome: Outcome,
-        sides: list[Side],
-        naming: Naming,
-        deadline: float,
-        overshoot: float | None,
+        self, recording: Recording, vetter: Vetter, question: Question, naming: Naming, deadline: float
     ) -> None:
-        self._recording, self._vetter, self._outcome, self._sides = recording, vetter, outcome, sides
-        self._naming, self._deadline, self._overshoot = naming, deadline, overshoot
-        self._reference = sides.index(operands.reference_of(sides))
+        self._recording, self._vetter, self._question, self._sides = recording, vetter, question, question.sides
+        self._naming, self._deadline = naming, deadline
         self._adopted: list[Op] = []
 
     def case(self) -> Case:
@@ -42,7 +47,7 @@ class Reading:
             return self._case(evidence)
         for index in (0, 1):
             if unseen := evidence.opaque(index):
-                other, dtype = self._sides[1 - index], kernel_dtype(unseen, self._sides[index].ref.dtype)
+                other, dtype = self._sides[1 - index], kernel_dtype(unseen, self._sides[index].working_dtype)
                 given = operands.likely_inputs(self._recording, other, min(dtype, other.working_dtype, key=bits))
                 evidence = self._evidence({*evidence.inputs, *given})
                 if not is_own_twin(dtype, other):
@@ -62,7 +67,8 @@ class Reading:
         return self._evidence(set(evidence.inputs), sides) if len(sides) == 2 else None
 
     def _with_numpy_inputs(self, evidence: Evidence) -> Evidence:
-        for index in (1 - self._reference, self._reference):
+        """Where both sides compute on arrays, the one that does more is the likelier to start from the inputs."""
+        for index in sorted((0, 1), key=lambda index: -sum(op.is_arithmetic for op in evidence.ops[index])):
             if operands.are_numpy_inputs(self._sides[index], evidence.opaque(index)):
                 self._adopted = evidence.opaque(index)
                 return self._evidence(set(evidence.inputs))
@@ -76,7 +82,7 @@ class Reading:
         if len(again.inputs) < len(evidence.inputs):
             yield again
         # What one side took out as Python numbers is input data for the other as well.
-        taken = ancestors(ref.version for ref in (*self._recording.escaped, *self._recording.numbers.values()))
+        taken = ancestors(ref.version for ref in (*self._recording.exits.refs, *self._recording.numbers.values()))
         casts = {op for ops in evidence.ops for op in ops if op in taken and op.traits.casts}
         if given := {op for op in casts if not any(o.is_arithmetic for o in ancestors(op.reads, evidence.inputs))}:
             yield self._evidence({*evidence.inputs, *given})
@@ -84,16 +90,17 @@ class Reading:
         for side, golden in permutations(self._sides):
             if all(evidence.kind(op) is Kind.DATA or op.traits.moves for op in golden.ops):
                 casts = operands.likely_inputs(self._recording, side, side.working_dtype)
-                if own := {op for op in casts if op.code in self._outcome.site.functions}:
+                if own := {op for op in casts if op.code in self._question.test_code}:
                     yield self._evidence({*evidence.inputs, *own})
 
     def _is_computed(self, op: Op) -> bool:
         return op.kind is Kind.COMPUTED and self._vetter.vet(op).runs
 
     def _evidence(self, inputs: set[Op], sides: list[Side] | None = None) -> Evidence:
-        tolerance = self._outcome.resolution.tolerance
+        tolerance = self._question.tolerance
         return Evidence(sides or self._sides, tolerance, inputs, self._vetter, self._deadline, self._adopted)
 
     def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, apart: bool = False) -> Case:
-        test_code = self._outcome.site.functions
-        return Case(evidence, self._naming, self._recording, test_code, self._reference, self._overshoot, opaque, apart)
+        sides, test_code, _, overshoot = self._question
+        reference = sides.index(operands.reference_of(sides))
+        return Case(evidence, self._naming, self._recording, test_code, reference, overshoot, opaque, apart)

@@ -9,7 +9,10 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.likeness import run_one_model
-from tolbot.shadow.replay.limits import (
+from tolbot.shadow.replay.naming import element
+from tolbot.shadow.replay.opaque import kernel_dtype
+from tolbot.shadow.replay.sizes import Size, size_of, spread
+from tolbot.shadow.thresholds import (
     AGREE,
     AGREE_LOCALLY,
     BEYOND_CHANCE,
@@ -19,9 +22,6 @@ from tolbot.shadow.replay.limits import (
     EXPLAINED,
     MATTERS,
 )
-from tolbot.shadow.replay.naming import element
-from tolbot.shadow.replay.opaque import kernel_dtype
-from tolbot.shadow.replay.sizes import Size, size_of, spread
 from tolbot.tensors.dtypes import bits
 
 

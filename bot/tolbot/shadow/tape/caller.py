@@ -65,6 +65,10 @@ def is_given_a_variable() -> bool:
     return isinstance(call, ast.Call) and any(isinstance(n, ast.Name) for a in call.args[:1] for n in ast.walk(a))
 
 
+def is_pytorchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.")
+
+
 def under_autocast(device: str) -> bool:
     """Inside the dispatcher autocast reads as off, so this looks at the state in which it was entered."""
     depth = torch.autocast_increment_nesting() - 1

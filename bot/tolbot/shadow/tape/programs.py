@@ -62,7 +62,7 @@ class Programs:
         op = storages.new_op(Kind.COMPUTED, "a program")
         op.arguments, op.reads = {"inputs": after}, [ref.version for ref in refs_in(before) if ref.version]
         tensors = [(index, x) for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
-        changed = {index for index, tensor in tensors if not storages.holds(tensor)}
+        changed = {index for index, tensor in tensors if not storages.is_unchanged(tensor, before[index])}
         for index, tensor in tensors:
             if index in changed and (writes is None or index in writes):
                 after[index] = storages.write(tensor, op, before[index].version)

@@ -1,8 +1,10 @@
 """A dispatch mode that runs each operator as usual, and records it."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,18 +13,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
+from tolbot.capture.hooks import rewriting
+from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.sites.syntax import Position
 from tolbot.devices.base import Device
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.tape import caller, compiled, schemas
+from tolbot.shadow.tape import caller, compiled, reentry, schemas
 from tolbot.shadow.tape.budget import Budget, OverBudgetError
+from tolbot.shadow.tape.exits import Exits
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.loans import SpoiltLoanError
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, refs_in
 from tolbot.shadow.tape.programs import Programs
 from tolbot.shadow.tape.ranks import calls
 from tolbot.shadow.tape.ranks.exchange import Exchange
-from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain, poison, ref_to
+from tolbot.shadow.tape.storages import Storages, fills_storage, flat_view, is_plain, poison, ref_to
+from tolbot.shadow.tape.subtractions import Subtractions
 from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.dtypes import typed_precision
 from tolbot.tensors.internals.modes import unobserved
@@ -31,6 +38,8 @@ from tolbot.tensors.internals.patching import never_compiled
 OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
 # The test is then recorded again, with copies.
 SPOILT = because(Reason.REPLAY_FAILED, "a kernel changed data that the record had not copied")
+# The methods by which values leave torch. Saving and pickling take the whole storage.
+_EXITS = ("numpy", "tolist", "item", "__float__", "__complex__", "__dlpack__", "__reduce_ex__")
 
 
 class Recording(TorchDispatchMode):
@@ -42,9 +51,8 @@ class Recording(TorchDispatchMode):
         self.storages = Storages(device, Budget(budget), borrows=borrows)
         # Why the record cannot be used.
         self.trouble: Verdict | None = None
-        # Tensors that left for numpy or Python, and single values that left through `.item()`.
-        self.escaped: list[Ref] = []
-        self.arrays: list[tuple[Any, Ref]] = []
+        self.exits, self.subtractions = Exits(), Subtractions()
+        # Single values that were read, also by PyTorch's own code. An operator may be given one back.
         self.numbers: dict[float | complex, Ref] = {}
         # What the test loads from then on may be a result of theirs.
         self.has_children = False
@@ -66,8 +74,9 @@ class Recording(TorchDispatchMode):
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self.storages.close)
-            for name in ("numpy", "tolist"):
-                stack.enter_context(patch.object(torch.Tensor, name, self._noting_escape(getattr(torch.Tensor, name))))
+            for name in _EXITS:
+                stack.enter_context(patch.object(torch.Tensor, name, self._noting_exit(name)))
+            rewriting.hear_operands(stack, self._noting_operand())
             programs = Programs(self, self.storages, self._guarded)
             launches.install(programs, stack)
             compiled.install(programs, stack)
@@ -221,13 +230,20 @@ class Recording(TorchDispatchMode):
         """`torch.tensor` and `from_numpy` announce their result with `lift_fresh`, and `torch.load` with `set_`."""
         if not is_plain(tensor) or self.storages.version(tensor):
             return
-        if name == "set" and self.has_children:
-            self._locate(self.storages.source(tensor, Kind.OPAQUE, "another process"))
-            return
-        from_numpy = not tensor.untyped_storage().resizable() or bool(self.escaped and caller.is_given_a_variable())
-        opaque = name == "lift_fresh" and from_numpy and typed_precision(tensor) is None
-        self._locate(self.storages.source(tensor, *((Kind.OPAQUE, "numpy") if opaque else (Kind.DATA, "data"))))
-        self.storages.ops[-1].imported = opaque and not self.escaped
+        borrowed = not tensor.untyped_storage().resizable()
+        from_outside = name == "lift_fresh" and (borrowed or (bool(self.exits) and caller.is_given_a_variable()))
+        first = len(self.storages.ops)
+        if (from_outside or name == "set") and reentry.relink(self.storages, self.exits, tensor):
+            pass
+        elif name == "set" and self.has_children:
+            self.storages.source(tensor, Kind.OPAQUE, calls.ANOTHER_PROCESS)
+        elif from_outside and typed_precision(tensor) is None:
+            self.storages.source(tensor, Kind.OPAQUE, reentry.OUTSIDE)
+            self.storages.ops[-1].imported = not self.exits.arrays
+        else:
+            self.storages.source(tensor, Kind.DATA, "data")
+        for op in self.storages.ops[first:]:
+            caller.locate(op)
 
     def _note_number(self, tensor: torch.Tensor, value: object) -> None:
         if isinstance(value, float | complex) and is_plain(tensor):
@@ -253,17 +269,36 @@ class Recording(TorchDispatchMode):
         )
         return version if version in self.storages.loans and not source.is_neg() else None
 
-    def _noting_escape(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _noting_exit(self, name: str) -> Callable[..., Any]:
+        original = getattr(torch.Tensor, name)
+
+        @wraps(original)
         def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
-            if not self.trouble and not torch.compiler.is_compiling():
+            # PyTorch reads values for its own use: an optimiser its step count, and a comparator for its message.
+            if self._is_listening() and not (name in ("item", "tolist") and caller.is_pytorchs(sys._getframe(1))):
                 with unobserved(), self._guarded():
                     if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
-                        self.escaped.append(self.storages.read(tensor))
-                        self.arrays.append((result, self.escaped[-1]))
+                        saved = flat_view(tensor) if name == "__reduce_ex__" else tensor
+                        self.exits.add(self.storages.read(saved), result)
             return result
 
         return method
+
+    def _noting_operand(self) -> Callable[..., Any]:
+        def listener(value: Any, file: str, position: Position, is_right: bool) -> Any:
+            if self._is_listening() and is_numeric(value):
+                with unobserved(), self._guarded():
+                    self.subtractions.note(
+                        (file, position), is_right, reentry.snapshot(self.storages, self.exits, value)
+                    )
+            return value
+
+        return listener
+
+    def _is_listening(self) -> bool:
+        """False while a compiler traces, and in tolbot's own arithmetic."""
+        return not (torch.compiler.is_compiling() or self.trouble or torch._C._is_torch_function_all_disabled())
 
     def _locate(self, ref: Ref) -> None:
         if ref.version:

@@ -16,6 +16,7 @@ from tolbot.shadow.tape.ops import Kind, Op, Ref, Version
 # The Python objects that stand for one operator, in the record and in its analysis.
 _BYTES_PER_OPERATOR = 4000
 _WORTH_LEAVING_BLANK = 1 << 20
+REINTERPRETED = "a reinterpretation of bits"
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Storages made before the test now running: at import, or by an earlier test into a cache.
 _older: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -82,7 +83,7 @@ class Storages:
             older = tensor.untyped_storage() in _older or not tensor.numel()
             ref = self.source(tensor, Kind.DATA, "data") if older else self._unseen(tensor, None)
         elif _held_as(tensor) != version.dtype:
-            ref = self.source(tensor, Kind.OPAQUE, "a reinterpretation of bits", version)
+            ref = self.source(tensor, Kind.OPAQUE, REINTERPRETED, version)
             self.alias(tensor, version)
         elif not self.holds(tensor):
             self._note_read(ref_to(flat_view(tensor), version))
@@ -105,6 +106,13 @@ class Storages:
         return self.loans.lends(version, tensor) or torch.equal(
             _bits(tensor.cpu()), _bits(ref_to(tensor, version).real)
         )
+
+    def is_unchanged(self, tensor: torch.Tensor, read: Ref) -> bool:
+        """Whether it holds what it did when it was read, also where it views its storage as another dtype."""
+        version = self.version(tensor)
+        if version and _held_as(tensor) != version.dtype:
+            return torch.equal(_bits(tensor.cpu()), _bits(read.real))
+        return self.holds(tensor)
 
     def will_change(self, tensor: torch.Tensor) -> None:
         if (version := self.version(tensor)) and self.loans.lends(version, tensor):

@@ -10,11 +10,13 @@ from torch.utils._pytree import tree_leaves
 
 from tolbot.shadow.tape import caller
 from tolbot.shadow.tape.kernels.collectives import REDUCTIONS, UNTOLD, Collective, Way
-from tolbot.shadow.tape.ops import Kind
+from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.ranks.exchange import Exchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain
 
 NAMESPACES = ("c10d", "_c10d_functional")
+# What a test loads once it has started a child.
+ANOTHER_PROCESS = "another process"
 # These change no values, since each collective has been waited for.
 _IDLE = {"wait_tensor", "_wrap_tensor_autograd", "barrier", "monitored_barrier_", "check_for_nan"}
 # The way, the argument that the rank gives, and the one that is written. With none, the result is returned.
@@ -122,3 +124,8 @@ def _wait(func: Any, result: Any) -> None:
             work.wait()
     else:
         torch.ops._c10d_functional.wait_tensor(result)
+
+
+def is_from_another_rank(op: Op) -> bool:
+    """For an opaque step: whether it is a collective, a message or a file that another process may have written."""
+    return isinstance(op.kernel, Collective) or op.name == ANOTHER_PROCESS or op.name.partition(".")[0] in NAMESPACES

@@ -22,7 +22,11 @@ MATTERS = 0.3
 # A literal with fewer digits could hide a real difference.
 ENOUGH_DIGITS = 3
 # A formula loses too much from this many times its floor: with a 16-bit step, and without.
-UNSTABLE = (6.0, 32.0)
+UNSTABLE_IN_16_BITS, UNSTABLE = 2.5, 32.0
+CHANCE_OF_FEW = 2
+COARSER_THAN_LAST_ROUNDING = 6.0
+FUSED = 2
+LONG_SUM = 16
 # The same where errors are weighed as a check with both `atol` and `rtol` weighs them.
 UNSTABLE_WHERE_SMALL = 100.0
 # The same for an input that is turned into something else and back.
@@ -35,3 +39,8 @@ WITNESS = 6.0
 REACH = 0.75
 # A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
 SMALL_REMEDY, LARGEST_REMEDY = 3, 8
+BITS_BEYOND_CHANCE = 10
+DISTINCT_ROUND_VALUES = 4
+SAME_FIGURE = 0.02
+BORNE_OUT = 4
+LOOP_BODY, LOOP_TURNS = 5, 4

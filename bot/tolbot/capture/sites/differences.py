@@ -1,0 +1,238 @@
+"""Follows a bound's figure back through the source, to the subtractions that it measures. No variable's name counts."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+from tolbot.capture.sites.check_names import parameters_filled
+from tolbot.capture.sites.expressions import is_error, is_magnitude, is_plain, parts, values_of
+from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_in, running_node
+from tolbot.capture.sites.units import Scope, function_named
+
+_SUBTRACTS = re.compile(r"sub_?|subtract")
+_DISTANCES = re.compile(r"(pairwise_)?dist(ance)?|(mse|l1)_loss|mean_(squared|absolute)_error")
+_REDUCES = re.compile(r"(nan|a)?(max|mean)|f?sum|std|var|median|quantile|percentile|average")
+# What passes an error on: conversions, moves, and functions that keep zero at zero or only change its unit.
+_PASSES_ON = re.compile(
+    r"item|tolist|float(32|64)?|double|half|to|type(_as)?|astype|cpu|detach|numpy|clone|copy|contiguous|flatten|ravel"
+    r"|view|reshape|(un)?squeeze|(as_?)?(array|tensor)|list|tuple|sorted|values|items|stack|cat|concatenate|maximum|a?min"
+    r"|sqrt|round|clamp(_min|_max)?|clip|relu|nan_to_num|masked_fill|where|div|mul|log10|abs_|hypot|topk|map"
+)
+_CLOCKS = re.compile(
+    r"(time\.)?(time|perf_counter|monotonic|process_time)(_ns)?|(timeit\.)?(timeit|default_timer)|(.*\.)?do_bench"
+    r"|.*\.(elapsed_time|total_seconds|(max_)?memory_(allocated|reserved)|memory_info|get_traced_memory|getrusage)"
+)
+_MOST_CALLS = 4
+
+
+class Context(NamedTuple):
+    """The function that an expression stands in: its variables, its file, and what its caller passed."""
+
+    scope: Scope
+    filename: str
+    arguments: Mapping[str, tuple[ast.expr, "Context"]] = {}
+    depth: int = 0
+
+    def entering(self, call: ast.Call, function: Any) -> "Context":
+        """Returns the context inside a function or a running frame, which this one's `call` entered."""
+        running = isinstance(function, FrameType)
+        code = function.f_code if running else function.__code__
+        given = dict(zip(parameters_filled(call, code), call.args, strict=False))
+        given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
+        scope = scope_of(function) if running else function.__globals__.get
+        return Context(scope, code.co_filename, {name: (node, self) for name, node in given.items()}, self.depth + 1)
+
+
+class Subtraction(NamedTuple):
+    node: ast.BinOp | ast.Call
+    filename: str
+    # Its operands, as the outermost function that shows them spells them.
+    operands: tuple[ast.expr, ast.expr]
+    # What is then taken off its magnitude, as an `rtol` term is, or divides it. The outermost comes first.
+    adjustments: tuple[ast.BinOp, ...]
+    # No `abs`, square or norm is taken of it, so the figure may be negative.
+    signed: bool
+    # It is a difference of clock readings or of memory in use.
+    is_a_resource: bool
+
+    @property
+    def allowances(self) -> list[ast.BinOp]:
+        return [step for step in self.adjustments if isinstance(step.op, ast.Sub)]
+
+
+class _Path(NamedTuple):
+    """What lies between the figure and an expression."""
+
+    magnitude: bool = False
+    reduced: bool = False
+    # Under a logarithm, the error may be the divisor.
+    logarithm: bool = False
+    adjustments: tuple[ast.BinOp, ...] = ()
+    seen: frozenset[ast.AST] = frozenset()
+
+
+def scope_of(frame: FrameType) -> Scope:
+    """Reading `f_locals` keeps all of them alive past a `del`, so it is done only for a local."""
+    code = frame.f_code
+    own = code.co_varnames + code.co_cellvars + code.co_freevars
+    return lambda name: (frame.f_locals if name in own else frame.f_globals).get(name)
+
+
+def context_of(frame: FrameType) -> Context:
+    """Returns the context of a running frame, with the arguments that its caller passed."""
+    caller = frame.f_back
+    if caller and isinstance(call := running_node(caller), ast.Call) and callee(call) == frame.f_code.co_name:
+        return Context(scope_of(caller), caller.f_code.co_filename).entering(call, frame)
+    return Context(scope_of(frame), frame.f_code.co_filename)
+
+
+def uses_a_parameter(figure: ast.expr) -> bool:
+    """Whether the figure is handed to its function, so that what it measures depends on the caller."""
+    function = enclosing_function(figure)
+    parameters = {node.arg for node in ast.walk(getattr(function, "args", figure)) if isinstance(node, ast.arg)}
+    return any(isinstance(part, ast.Name) and part.id in parameters for part in parts(figure))
+
+
+def subtractions_in(figure: ast.AST, context: Context) -> list[Subtraction | None]:
+    """Returns those that the figure measures. None stands for a term beside them that may be an error of any kind."""
+    found = list(_follow(figure, context, _Path()))
+    return list({one and one.node: one for one in found}.values()) if any(found) else []
+
+
+def _follow(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction | None]:
+    if node in path.seen:
+        return
+    path = path._replace(seen=path.seen | {node})
+    match node:
+        case ast.Name():
+            yield from _follow_terms(_held_by(node, context), path)
+        case ast.Call():
+            yield from _follow_call(node, context, path)
+        case ast.BinOp():
+            yield from _follow_arithmetic(node, context, path)
+        case ast.List(items) | ast.Tuple(items) | ast.Dict(_, items):
+            yield from _follow_terms([(item, context) for item in items], path)
+        case ast.IfExp(_, first, second):
+            yield from _follow_terms([(first, context), (second, context)], path)
+        case (
+            ast.Subscript(inner)
+            | ast.UnaryOp(ast.USub(), inner)
+            | ast.Starred(inner)
+            | ast.NamedExpr(_, inner)
+            | ast.ListComp(inner)
+            | ast.GeneratorExp(inner)
+            | ast.DictComp(_, inner)
+            | ast.Attribute(inner, "values" | "data" | "T" | "real")
+        ):
+            yield from _follow(inner, context, path)
+
+
+def _held_by(name: ast.Name, context: Context) -> list[tuple[ast.expr, Context]]:
+    own = [(value, context) for value in values_of(name)]
+    return own or list(filter(None, [context.arguments.get(name.id)]))
+
+
+def _follow_terms(terms: list[tuple[ast.expr, Context]], path: _Path) -> Iterator[Subtraction | None]:
+    """For expressions that are joined or added, or of which any one may hold."""
+    for term, context in terms:
+        found = list(_follow(term, context, path))
+        unread = not found and term not in path.seen and not is_plain(term) and is_error(term)
+        yield from [None] if unread and len(terms) > 1 else found
+
+
+def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterator[Subtraction | None]:
+    left, right = node.left, node.right
+    adjusted = path._replace(adjustments=(*path.adjustments, node))
+    match node.op:
+        case ast.Sub() if path.magnitude:
+            ratio = isinstance(left, ast.BinOp) and isinstance(left.op, ast.Div) and getattr(right, "value", 0) == 1
+            yield _found(left if ratio and isinstance(left, ast.BinOp) else node, context, path)
+        case ast.Sub():
+            inner = [*_follow(left, context, adjusted._replace(reduced=False))]
+            inner = inner if any(inner) else [*_follow(right, context, path._replace(reduced=False))]
+            typed = isinstance(left, ast.Constant) or isinstance(right, ast.Constant)
+            yield from inner if any(inner) or typed or not path.reduced else [_found(node, context, path)]
+        case ast.Div():
+            yield from _follow(left, context, adjusted._replace(reduced=False))
+            yield from _follow(right, context, path._replace(reduced=False)) if path.logarithm else ()
+        case ast.Pow():
+            yield from _follow(left, context, path._replace(magnitude=getattr(right, "value", 0) == 2, reduced=False))
+        case ast.Mult() if ast.dump(left) == ast.dump(right):
+            yield from _follow(left, context, path._replace(magnitude=True))
+        case ast.Mult():
+            for factor in (left, right):
+                yield from _follow(factor, context, path._replace(reduced=False))
+        case ast.Add():
+            yield from _follow_terms([(left, context), (right, context)], path._replace(magnitude=False, reduced=False))
+
+
+def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subtraction | None]:
+    name, operands = callee(call), _operands(call)
+    # What a function subtracts last is its result, and no error, unless it takes the magnitude itself.
+    if found := list(_follow_terms(_results(call, context), path._replace(magnitude=False, reduced=False))):
+        yield from found
+        return
+    subtracts = _SUBTRACTS.fullmatch(name) and (path.magnitude or path.reduced)
+    if len(operands) > 1 and (subtracts or _DISTANCES.fullmatch(name)):
+        yield _found(call, context, path._replace(magnitude=path.magnitude or not subtracts))
+    elif is_magnitude(call) or _REDUCES.fullmatch(name) or _PASSES_ON.fullmatch(name):
+        path = path._replace(
+            magnitude=path.magnitude or is_magnitude(call),
+            reduced=path.reduced or _REDUCES.fullmatch(name) is not None,
+            logarithm=path.logarithm or name == "log10",
+        )
+        joined = name in ("max", "min", "maximum", "where", "map", "hypot")
+        yield from _follow_terms([(operand, context) for operand in (operands if joined else operands[:1])], path)
+
+
+def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]:
+    """Returns what the called function may return, unless it is torch's or numpy's."""
+    function = function_named(call, context.scope) if context.depth < _MOST_CALLS else None
+    if function is None or str(function.__module__).startswith(("torch.", "numpy")):
+        return []
+    definition, inside = definition_of(function.__code__), context.entering(call, function)
+    returns = (node for node in (nodes_in(definition) if definition else ()) if isinstance(node, ast.Return))
+    return [(node.value, inside) for node in returns if node.value]
+
+
+def _operands(call: ast.Call) -> list[ast.expr]:
+    """Returns its arguments, after the tensor whose method it is."""
+    if not isinstance(call.func, ast.Attribute):
+        return call.args
+    of_a_module = re.fullmatch(r"(torch|th|np|numpy|math|F|statistics)(\.\w+)*", ast.unparse(call.func.value))
+    return call.args if of_a_module else [call.func.value, *call.args]
+
+
+def _found(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
+    left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else _operands(node)[:2]
+    operands = _outermost(left, context), _outermost(right, context)
+    is_a_resource = any(_reads_a_clock(operand, context, frozenset()) for operand in (left, right))
+    own = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
+    return Subtraction(node, context.filename, operands, own, not path.magnitude, is_a_resource)
+
+
+def _outermost(operand: ast.expr, context: Context) -> ast.expr:
+    given = context.arguments.get(operand.id) if isinstance(operand, ast.Name) else None
+    return _outermost(*given) if given else operand
+
+
+def _reads_a_clock(node: ast.AST, context: Context, seen: frozenset[ast.AST]) -> bool:
+    """Whether it is Python's arithmetic on a clock or a memory counter."""
+    if node in seen:
+        return False
+    inner: list[tuple[ast.AST, Context]] = []
+    match node:
+        case ast.Call(function, arguments):
+            if _CLOCKS.fullmatch(ast.unparse(function)):
+                return True
+            inner += ((a, context) for a in arguments if _REDUCES.fullmatch(callee(node)) or callee(node) == "min")
+            inner += _results(node, context)
+        case ast.Name():
+            inner += _held_by(node, context)
+        case ast.Attribute(attr="elapsed" | "duration" | "latency" | "seconds"):
+            return True
+        case ast.BinOp() | ast.Subscript() | ast.Attribute():
+            inner = [(child, context) for child in ast.iter_child_nodes(node)]
+    return any(_reads_a_clock(*pair, seen | {node}) for pair in inner)

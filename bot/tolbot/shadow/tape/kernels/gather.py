@@ -1,0 +1,52 @@
+"""The step that stands for a trip outside torch which only moved values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tolbot.shadow.tape.kernels.kernel import Traits
+from tolbot.shadow.tape.kernels.trace import Inside
+from tolbot.shadow.tape.ops import Op, Ref
+
+
+class Selection(NamedTuple):
+    """Elements of some tensors, by their flat index in the concatenation. A complex number counts as two."""
+
+    sources: list[Ref]
+    places: torch.Tensor
+
+    def reads_as(self, other: "Selection") -> bool:
+        mine, theirs = ([(ref.version, ref.place) for ref in one.sources] for one in (self, other))
+        return mine == theirs and torch.equal(self.places, other.places)
+
+    def merged(self) -> "Selection":
+        """Returns the same with one source, if all are single elements of one storage, as a loop over it gives."""
+        first = self.sources[0]
+        alike = all(ref.version is first.version and not (ref.size or ref.negative) for ref in self.sources)
+        if len(self.sources) == 1 or not alike or not first.version or first.dtype.is_complex:
+            return self
+        whole = replace(first, size=(first.version.length,), stride=(1,), offset=0)
+        return Selection([whole], torch.tensor([ref.offset for ref in self.sources], device="cpu")[self.places])
+
+    def take(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Returns the selected elements, flat, where `tensors` hold the sources' values."""
+        reals = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+        return torch.cat([real.reshape(-1) for real in reals])[self.places]
+
+
+@dataclass
+class Gather:
+    selection: Selection
+    # The same real values from another origin that fits as well.
+    rival: Ref | None = None
+    name = "a copy outside torch"
+    traits = Traits(moves=True)
+    trace = caveat = None
+
+    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+        return [self.selection.take(arguments["sources"])]
+
+    def inner_ulps(self, op: Op, output: Ref) -> float:
+        return 1.0

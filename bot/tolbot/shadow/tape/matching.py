@@ -1,0 +1,81 @@
+"""Finds an array's elements, bit for bit and in order, as a strided view of a tensor."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+# The search gives up after this many partial matches, as in a tensor that is nearly all zeros.
+_MOST_ATTEMPTS = 400
+_MOST_AT_ONCE = 1 << 20
+# A slice may take every element along a dimension, or every second, third or fourth, in either direction.
+_STEPS = (1, 2, 3, 4, -1)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits_of(values: torch.Tensor) -> torch.Tensor:
+    """Returns real values as integers that are equal where they are, for any NaN and either zero too."""
+    same = torch.where(values.isnan(), math.nan, values + 0) if values.itemsize > 1 else values
+    return same.view(_INTEGERS[values.itemsize])
+
+
+def views_of(source: torch.Tensor, wanted: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the flat indices of the first and the last view of `source` that reads as the flat `wanted`.
+
+    A view is any slice with its dimensions in any order, however it was reshaped afterwards. The list is empty if none
+    fits, and has one item if only one does.
+    """
+    flat = source.reshape(-1)
+    strides = {math.prod(source.shape[dim + 1 :]) for dim, size in enumerate(source.shape) if size > 1}
+    search = _Search(flat, wanted, [step * stride for step in _STEPS for stride in sorted(strides)])
+    starts, offsets = next(search.extend((flat == wanted[0]).nonzero()[:, 0], torch.zeros(1).long()), ((), None))
+    return [start + offsets for start in dict.fromkeys(map(int, (*starts[:1], *starts[-1:])))]
+
+
+class _Search:
+    """Grows a matching prefix by one prime factor of its length at a time, so it needs no shape."""
+
+    def __init__(self, source: torch.Tensor, wanted: torch.Tensor, steps: list[int]) -> None:
+        self._source, self._wanted, self._steps = source, wanted, steps
+        self._tried: set[tuple[int, int, int]] = set()
+
+    def extend(
+        self, starts: torch.Tensor, offsets: torch.Tensor, onward: int = 0
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """`onward` is the step that would continue the prefix's outermost dimension."""
+        state = len(offsets), int(offsets[-1]), int(offsets.sum())
+        if not len(starts) or state in self._tried or len(self._tried) >= _MOST_ATTEMPTS:
+            return
+        self._tried.add(state)
+        if len(offsets) == len(self._wanted):
+            yield starts, offsets
+            return
+        for count in _prime_factors(len(self._wanted) // len(offsets)):
+            for step in dict.fromkeys(filter(None, (onward, *self._steps))):
+                heads = torch.arange(count) * step
+                left = self._matching(starts, heads[1:2], len(offsets))
+                if len(left):
+                    grown = (heads[:, None] + offsets).reshape(-1)
+                    yield from self.extend(
+                        self._matching(left, grown[len(offsets) :], len(offsets)), grown, step * count
+                    )
+
+    def _matching(self, starts: torch.Tensor, offsets: torch.Tensor, first: int) -> torch.Tensor:
+        """Keeps the starts from which these offsets hold the wanted values, from index `first` on."""
+        starts = starts[(starts + offsets.min() >= 0) & (starts + offsets.max() < len(self._source))]
+        done = 0
+        while done < len(offsets) and len(starts):
+            some = offsets[done : done + max(min(8 * done + 8, _MOST_AT_ONCE // len(starts)), 1)]
+            wanted = self._wanted[first + done :][: len(some)]
+            starts = starts[(self._source[starts[:, None] + some] == wanted).all(1)]
+            done += len(some)
+        return starts
+
+
+def _prime_factors(number: int) -> list[int]:
+    factors = []
+    for factor in range(2, math.isqrt(number) + 1):
+        while number % factor == 0:
+            factors.append(factor)
+            number //= factor
+    return list(dict.fromkeys([*factors, number] if number > 1 else factors))

@@ -1,0 +1,26 @@
+"""The operands of test code's own subtractions, which leave no operator on the tape if numpy or Python does them."""
+
+from collections.abc import Hashable
+
+from tolbot.shadow.tape.reentry import Value
+
+Pair = tuple[Value, Value]
+
+
+class Subtractions:
+    def __init__(self) -> None:
+        self._left: dict[Hashable, list[Value]] = {}
+        self._fresh: dict[Hashable, list[Pair]] = {}
+        self._taken: dict[Hashable, list[Pair]] = {}
+
+    def note(self, place: Hashable, is_right: bool, value: Value) -> None:
+        if not is_right:
+            self._left.setdefault(place, []).append(value)
+        elif self._left.get(place):
+            self._fresh.setdefault(place, []).append((self._left[place].pop(), value))
+
+    def take(self, place: Hashable) -> list[Pair]:
+        """Returns each time that it ran since a bound last asked. If it hasn't, this bound shares the last one's."""
+        if place in self._fresh:
+            self._taken[place] = self._fresh.pop(place)
+        return self._taken.get(place, [])
