@@ -5,13 +5,11 @@ import math
 from tolbot.capture.recorder import values_of
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
-from tolbot.numerics.sizing import MARGIN, MIXED_RTOLS
+from tolbot.numerics.thresholds import MARGIN, MIXED_RTOLS, WORTH_MIXING
 from tolbot.protocol.replays import Demand
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import wide
 from tolbot.tensors.internals.modes import unobserved
-
-_SMALL = 1e-3
 
 
 class Demands:
@@ -32,7 +30,7 @@ class Demands:
                 size = expected.abs().nan_to_num_(0.0, 0.0, 0.0)
                 own, most = float((error - tolerance.rtol * size).amax()), float(size.amax())
                 # An error that is small even beside the largest values needs no mixed tolerance.
-                others = (float((error - r * size).amax()) if own > _SMALL * most else own for r in MIXED_RTOLS)
+                others = (float((error - r * size).amax()) if own > WORTH_MIXING * most else own for r in MIXED_RTOLS)
                 atol, mixed = max(atol, own), list(map(max, mixed, others))
                 rtol = max(rtol, float(((error - tolerance.atol) / size).nan_to_num_(0.0, math.inf, 0.0).amax()))
                 largest = max(largest, most)

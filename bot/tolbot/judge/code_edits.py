@@ -12,7 +12,6 @@ from typing import NamedTuple
 from tolbot.judge.judged import JudgedCheck, judge_tests
 from tolbot.judge.number_uses import stray_use
 from tolbot.judge.policy.power import lost_power, too_wide
-from tolbot.judge.policy.vetoes import OVERSIZED
 from tolbot.judge.python_source import PythonSource, UnreadableError, is_number, is_project_python
 from tolbot.judge.unseen_tests import UnseenTests, has_moved
 from tolbot.model.entries import Tolerance
@@ -20,6 +19,7 @@ from tolbot.model.findings import Finding
 from tolbot.model.results import Results
 from tolbot.model.spans import Edit, SourceSpan
 from tolbot.numerics.criteria import criterion_of
+from tolbot.numerics.thresholds import OVERSIZED
 
 # Takes a path from pytest's root folder. Gives None unless a regular file of the project is there: no link counts.
 Read = Callable[[str], bytes | None]

@@ -10,10 +10,7 @@ from tolbot.model.reasons import Reason
 from tolbot.model.stats import Stats, figure
 from tolbot.numerics.criteria import RATIO_RULE
 from tolbot.numerics.noise import noise
-
-FACTOR = 3
-# The error of a few elements varies widely by luck, so they must grow further and clear a higher floor.
-FEW_ELEMENTS, FACTOR_FOR_FEW, FLOOR_FOR_FEW = 16, 8, 4
+from tolbot.numerics.thresholds import DRIFT, DRIFT_FOR_FEW, FEW_ELEMENTS, NOISE_FOR_FEW, RESIDUAL_SHARE
 
 
 class Growth(NamedTuple):
@@ -51,7 +48,7 @@ def beyond_base(one: JudgedCheck, before: JudgedCheck) -> Growth | None:
     now, then = one.check.stats, before.check.stats
     if not now or not then or then.nonfinite or one.check.dtype != before.check.dtype:
         return None
-    if now.rmse <= then.rmse * FACTOR and now.max_abs <= then.max_abs * FACTOR:
+    if now.rmse <= then.rmse * DRIFT and now.max_abs <= then.max_abs * DRIFT:
         return None
     scale = max(now.expected_rms / then.expected_rms, 1) if then.expected_rms else 1
     if _grew(one, now, now.rmse, then.rmse * scale, now.expected_rms):
@@ -66,7 +63,7 @@ def beyond_evidence(one: JudgedCheck) -> Growth | None:
     if not stats or not evidence:
         return None
     if "ratio" in evidence and (ratio := RATIO_RULE.error(stats)) is not None:
-        grew = ratio > FACTOR * max(evidence["ratio"], 1)
+        grew = ratio > DRIFT * max(evidence["ratio"], 1)
         return Growth("the ratio to the reference's error", evidence["ratio"], ratio) if grew else None
     # `max_abs` is the greatest over many inputs and `rmse` is of one, so the first is the steadier yardstick.
     if "max_abs" in evidence:
@@ -79,8 +76,8 @@ def beyond_evidence(one: JudgedCheck) -> Growth | None:
 
 def _grew(one: JudgedCheck, stats: Stats, error: float, earlier: float, magnitude: float) -> bool:
     few = stats.total < FEW_ELEMENTS
-    if error <= earlier * (FACTOR_FOR_FEW if few else FACTOR):
+    if error <= earlier * (DRIFT_FOR_FEW if few else DRIFT):
         return False
     if not magnitude:  # A residual against zeros has no scale but its tolerance.
-        return error > one.tolerance.atol / 10
-    return error > noise(one.check.dtype, stats) * magnitude * (FLOOR_FOR_FEW if few else 1)
+        return error > one.tolerance.atol * RESIDUAL_SHARE
+    return error > noise(one.check.dtype, stats) * magnitude * (NOISE_FOR_FEW if few else 1)

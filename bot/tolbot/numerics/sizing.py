@@ -7,19 +7,16 @@ from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import Need, criterion_of
-
-# A tolerance is sized to pass this many times the largest error seen.
-MARGIN = 1.5
-# `rtol` is chosen only where error follows magnitude: it is small, steady from input to input, and much the tighter.
-LARGEST_RTOL, STEADY, _TIGHTER = 0.1, 3.0, 0.5
-_ENOUGH_ELEMENTS = 16
-# A tolerance above this share of the reference's RMS checks little, whatever made the error.
-LARGEST_SHARE = 0.3
-# Where a few outsized values would force such an `atol`, as in a language model, one of these takes their part.
-# The last is for a step between float8 codes.
-MIXED_RTOLS = (0.02, 0.05, 0.1, 0.2)
-# Where the worst relative error is this many times the typical one, it lies at a value that cancels to almost nothing.
-_BY_CANCELLATION = 100
+from tolbot.numerics.thresholds import (
+    BY_CANCELLATION,
+    ENOUGH_FOR_AN_RTOL,
+    LARGEST_RTOL,
+    LARGEST_SHARE,
+    MARGIN,
+    MIXED_RTOLS,
+    STEADY,
+    TIGHTER,
+)
 
 
 def size(
@@ -44,9 +41,9 @@ def size(
         return by_rtol
     if stats is None:
         return min(by_plain, by_rtol, key=lambda new: new.growth_from(like))
-    steady = max(relative) <= STEADY * min(relative) and stats.total >= _ENOUGH_ELEMENTS
+    steady = max(relative) <= STEADY * min(relative) and stats.total >= ENOUGH_FOR_AN_RTOL
     allowed = [criterion.allowed(stats, new, stats.expected_rms) for new in (by_rtol, by_plain)]
-    return by_rtol if steady and allowed[0] <= _TIGHTER * allowed[1] else by_plain
+    return by_rtol if steady and allowed[0] <= TIGHTER * allowed[1] else by_plain
 
 
 def _mixed(needs: Sequence[Need], like: Tolerance, stats: Stats) -> Tolerance | None:
@@ -82,7 +79,7 @@ def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = Fal
 
 
 def errs_by_cancellation(stats: Stats) -> bool:
-    return not float(stats.max_rel) * stats.expected_rms <= _BY_CANCELLATION * stats.rmse
+    return not float(stats.max_rel) * stats.expected_rms <= BY_CANCELLATION * stats.rmse
 
 
 def scaled(tolerance: Tolerance, factor: float) -> Tolerance:

@@ -4,9 +4,7 @@ import math
 
 from tolbot.model.checks import Check
 from tolbot.model.device_specs import CPU
-
-# Another order of summation leaves the error about as large, and the values as they were.
-_ERROR_RATIO, _SAME_VALUES = 2.0, 1e-3
+from tolbot.numerics.thresholds import RETUNED_ERROR, RETUNED_VALUES
 
 
 def may_be_retuned(one: Check | None, other: Check | None) -> bool:
@@ -16,6 +14,6 @@ def may_be_retuned(one: Check | None, other: Check | None) -> bool:
     first, second = one.stats, other.stats
     return (
         (one.passed, first.shape, first.nonfinite) == (other.passed, second.shape, second.nonfinite)
-        and max(first.rmse, second.rmse) <= _ERROR_RATIO * min(first.rmse, second.rmse)
-        and math.isclose(first.expected_rms, second.expected_rms, rel_tol=_SAME_VALUES, abs_tol=first.rmse)
+        and max(first.rmse, second.rmse) <= RETUNED_ERROR * min(first.rmse, second.rmse)
+        and math.isclose(first.expected_rms, second.expected_rms, rel_tol=RETUNED_VALUES, abs_tol=first.rmse)
     )

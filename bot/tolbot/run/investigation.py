@@ -10,6 +10,7 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
+from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, FEW_CONFIRMING_INPUTS, SIZING_INPUTS
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
 from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because, graver
@@ -17,9 +18,6 @@ from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
 from tolbot.run.sampling import Sample, Sampling
 
-SIZING_INPUTS, CONFIRMING_INPUTS, CONFIRMING_ROUNDS = 16, 8, 3
-# Where sizing has settled.
-_FEW_CONFIRMING_INPUTS = 3
 Steps = Generator[Request, Replay, None]
 
 
@@ -217,7 +215,7 @@ class Investigation:
             offers = {key: sampling for key, sampling in self._offers().items() if not sampling.worst.stats.nonfinite}
             proposals = {key: sampling.propose() for key, sampling in offers.items()}
             varying = any(len(sampling.samples) > 1 for sampling in offers.values())
-            inputs = _FEW_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
+            inputs = FEW_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
             for variant in [*islice(self._variants, inputs if varying else 0), 0] if offers else ():
                 replay = yield self._ask(variant, proposals)
                 own = {key: sampling.samples[0].trail for key, sampling in offers.items()}

@@ -6,11 +6,9 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.reasons import Reason
 from tolbot.numerics.criteria import RATIO_RULE
+from tolbot.numerics.thresholds import TELLING_DROP
 from tolbot.protocol.replays import Replay, ReplayError
 from tolbot.protocol.verdict import Verdict
-
-# If a fallback cuts the error against float64 by this factor, that error was no rounding.
-_TELLING_DROP = 10.0
 
 
 def may_be_miscompiled(verdict: Verdict | None) -> bool:
@@ -46,4 +44,4 @@ def _dropped(check: Check, search: Replay) -> bool:
     """Only the ratio rule measures against float64. Elsewhere a fallback also removes harmless differences."""
     mended = next((other.stats for other in search.result.checks if other.key == check.key), None)
     before, after = (RATIO_RULE.error(stats) if stats else None for stats in (check.stats, mended))
-    return before is not None and after is not None and before > _TELLING_DROP * max(after, 1.0)
+    return before is not None and after is not None and before > TELLING_DROP * max(after, 1.0)

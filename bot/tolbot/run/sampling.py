@@ -7,13 +7,12 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, Need
-from tolbot.numerics.sizing import LARGEST_RTOL, MARGIN, STEADY, errs_by_cancellation, is_purely_relative, size
+from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, size
+from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, STEADY
 from tolbot.protocol.replays import Demand, Replay
 
 # Against an exact reference the ratio is infinite, which JSON lacks.
 LARGEST_RATIO = 1e9
-# Sizing ends early only on this many inputs and elements. Fewer elements could miss a bug that rare values set off.
-LEAST_INPUTS, _LEAST_ELEMENTS = 5, 250_000
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Sampling:
         if not proposal.looser_than(self.against):
             return True
         needs = [sample.need.relative if self._is_by_rtol(proposal) else sample.need.plain for sample in samples]
-        enough = sum(sample.stats.total for sample in samples) >= _LEAST_ELEMENTS
+        enough = sum(sample.stats.total for sample in samples) >= LEAST_ELEMENTS
         return enough and max(needs) <= MARGIN * min(needs) and self.proposal(len(samples) - 2) == proposal
 
     def _is_by_rtol(self, proposal: Tolerance) -> bool:

@@ -29,7 +29,8 @@ def diagnose(
 ) -> list[Verdict]:
     """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated or sized.
 
-    Bounds written by hand are seen in the function's own module, unless it is nested in another. Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
+    Bounds written by hand are seen in the function's own module, unless it is nested in another.
+    Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
     """
     inner = inspect.unwrap(getattr(function, "func", function))
     code = inner.__code__

@@ -18,6 +18,7 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import NUMBERS_FROM_EACH
 from tolbot.protocol.verdict import Verdict, because, graver
 from tolbot.shadow.replay import operands
 from tolbot.shadow.replay.allowance import elementwise, is_the_worst
@@ -88,7 +89,7 @@ class Inspector:
         for key, calls in self._waiting.items():
             if failing := [call for call in calls if not call.passed]:
                 self._recording.settle()
-                whole = calls[1:] and self._attempt(partial(self._over_elements, calls))
+                whole = self._attempt(partial(self._over_elements, calls)) if calls[1:] else None
                 for call in [whole] if isinstance(whole, Call) else failing:
                     self.take(key, self._judge(call))
 
@@ -108,7 +109,7 @@ class Inspector:
         with unobserved():
             refs = self._refs(call.compared)
         sources = (op.reads for ref in refs for op in _behind_copies(ref))
-        if any(2 * len(reads) > len(calls) for reads in sources):
+        if any(NUMBERS_FROM_EACH * len(reads) > len(calls) for reads in sources):
             return None
         whole = replace_fields(call.compared, left=refs[0], right=refs[1])
         return replace_fields(call, **{"differences": [whole]} if call.differences else {"plain": whole})

@@ -5,8 +5,7 @@ import math
 import torch
 
 from tolbot.numerics.formats import bits_of
-
-_MOST_TYPED_DIGITS = 12
+from tolbot.numerics.thresholds import ROUND_STEP, TYPED_DIGITS
 
 
 def bits(dtype: torch.dtype) -> int:
@@ -57,15 +56,15 @@ def looks_rounded(values: torch.Tensor) -> bool:
 def typed_precision(values: torch.Tensor) -> tuple[float, int] | None:
     """If these look typed in: half a unit of the last digit, and how many digits the largest has."""
     if not values.numel() or not (values.is_floating_point() or values.is_complex()):
-        return 0.0, _MOST_TYPED_DIGITS
+        return 0.0, TYPED_DIGITS
     values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).cpu()
     exact = widened(values).nan_to_num_(0.0, 0.0, 0.0)
     largest, held = float(exact.abs().amax()), exact.to(values.dtype)
-    if not largest or bool(((exact * 16).frac() == 0).all()):
-        return 0.0, _MOST_TYPED_DIGITS  # Such as 3 or 0.25, which are meant as they stand.
+    if not largest or bool(((exact / ROUND_STEP).frac() == 0).all()):
+        return 0.0, TYPED_DIGITS  # Such as 3 or 0.25, which are meant as they stand.
     lead = math.floor(math.log10(largest)) + 1
     # A value of any origin has a decimal form as long as its precision, and that proves nothing.
-    for digits in range(1, min(_MOST_TYPED_DIGITS, math.ceil(bits(values.dtype) * math.log10(2))) + 1):
+    for digits in range(1, min(TYPED_DIGITS, math.ceil(bits(values.dtype) * math.log10(2))) + 1):
         if abs(lead) < 200 and torch.equal(exact.round(decimals=digits - lead).to(values.dtype), held):
             return 10.0 ** (lead - digits) / 2, digits
     return None

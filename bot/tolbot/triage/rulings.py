@@ -7,7 +7,8 @@ from tolbot.model.causes import Cause
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason, usual_reason
 from tolbot.numerics.criteria import Need
-from tolbot.numerics.sizing import MARGIN, size
+from tolbot.numerics.sizing import size
+from tolbot.numerics.thresholds import MARGIN
 from tolbot.triage.logs.logged import Message
 
 # An error of this share of a value is as large as the value.

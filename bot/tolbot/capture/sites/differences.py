@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.expressions import is_error, is_magnitude, is_plain, parts, values_of
+from tolbot.capture.sites.expressions import is_error, is_magnitude, is_plain, parts, source_of, values_of
 from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_in, running_node
 from tolbot.capture.sites.units import Scope, function_named
 
@@ -214,7 +214,7 @@ def _found(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtrac
 
 
 def _outermost(operand: ast.expr, context: Context) -> ast.expr:
-    given = context.arguments.get(operand.id) if isinstance(operand, ast.Name) else None
+    given = context.arguments.get(getattr(source_of(operand), "id", ""))
     return _outermost(*given) if given else operand
 
 

@@ -14,6 +14,10 @@ _NAMED_LIKE_AN_ERROR = re.compile(
 _NOT_NUMERICAL = re.compile(
     r"(?<![a-z])(time|clock|perf_counter|monotonic|elapsed|duration|seconds|latency|memory|bytes)(?![a-z])"
 )
+_CONVERTS = re.compile(
+    r"float(32|64)?|double|detach|cpu|numpy|to|astype|clone|contiguous|flatten|ravel|view|reshape|(un)?squeeze|(as)?array"
+)
+MODULES = ("torch", "np", "numpy")
 _DEPTH = 3
 
 
@@ -52,6 +56,18 @@ def is_magnitude(node: ast.AST) -> bool:
 
 def is_difference(node: ast.AST) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
+
+
+def source_of(node: ast.expr) -> ast.expr:
+    """Without the calls around it that only convert, such as `.float().flatten()`."""
+    if (
+        not isinstance(node, ast.Call)
+        or not isinstance(node.func, ast.Attribute)
+        or not _CONVERTS.fullmatch(callee(node))
+    ):
+        return node
+    of_a_module = getattr(node.func.value, "id", "") in MODULES and node.args
+    return source_of(node.args[0] if of_a_module else node.func.value)
 
 
 def subtracted(error: ast.expr) -> tuple[ast.expr, ast.expr] | None:

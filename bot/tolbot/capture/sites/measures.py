@@ -6,18 +6,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.expressions import is_error, is_named_like_an_error, is_plain, last_value, may_join_several
+from tolbot.capture.sites.expressions import (
+    MODULES,
+    is_error,
+    is_named_like_an_error,
+    is_plain,
+    last_value,
+    may_join_several,
+    source_of,
+)
 from tolbot.capture.sites.inequalities import Inequality
 from tolbot.capture.sites.syntax import ancestors, callee, definition_of, enclosing_function, nodes_in
 from tolbot.capture.sites.units import Scope, function_called, scale_at
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
 
-_CONVERTS = re.compile(
-    r"float(32|64)?|double|detach|cpu|numpy|to|astype|clone|contiguous|flatten|ravel|view|reshape|(un)?squeeze|(as)?array"
-)
 _OF_TWO = re.compile(r"dist|(mse|l1)_loss|sub(tract)?")
 _CHANGES = re.compile(r".*_|backward|step|zero_grad")
-_MODULES = ("torch", "np", "numpy")
 _MOST_STEPS = 8
 
 
@@ -33,18 +37,6 @@ class Measure(NamedTuple):
 def measure_in(bound: Inequality, scope: Scope) -> Measure | None:
     found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only(bound.figure, _MOST_STEPS)
     return found and found._replace(steady=all(_is_steady(side, bound.node) for side in found.sides))
-
-
-def source_of(node: ast.expr) -> ast.expr:
-    """Without the calls around it that only convert, such as `.float().flatten()`."""
-    if (
-        not isinstance(node, ast.Call)
-        or not isinstance(node.func, ast.Attribute)
-        or not _CONVERTS.fullmatch(callee(node))
-    ):
-        return node
-    of_a_module = getattr(node.func.value, "id", "") in _MODULES and node.args
-    return source_of(node.args[0] if of_a_module else node.func.value)
 
 
 def parameter_behind(node: ast.expr) -> str | None:
@@ -138,9 +130,7 @@ class _Reader(NamedTuple):
 
 
 def _is_constant(node: ast.expr) -> bool:
-    return not any(
-        isinstance(part, ast.Name) and part.id not in ("float", "math", *_MODULES) for part in ast.walk(node)
-    )
+    return not any(isinstance(part, ast.Name) and part.id not in ("float", "math", *MODULES) for part in ast.walk(node))
 
 
 def _factors(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
@@ -151,7 +141,7 @@ def _factors(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
         case ast.Name() if (value := last_value(node)) and _always_holds(value, node):
             return _factors(value)
         case ast.Call(ast.Attribute(owner, name), arguments):
-            operands = arguments if getattr(owner, "id", "") in _MODULES else [owner, *arguments]
+            operands = arguments if getattr(owner, "id", "") in MODULES else [owner, *arguments]
             if name in ("dot", "vdot", "inner") and len(operands) == 2:
                 return operands[0], operands[1]
             return _factors(operands[0]) if name in ("sum", "item") and operands else None

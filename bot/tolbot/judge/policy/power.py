@@ -8,7 +8,8 @@ from tolbot.model.reasons import Reason
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import BOUND, ELEMENTWISE, cost_of, criterion_of, share_allowed
 from tolbot.numerics.scales import ANGLE, COSINE, in_words, scale_of
-from tolbot.numerics.sizing import LARGEST_SHARE, is_purely_relative
+from tolbot.numerics.sizing import is_purely_relative
+from tolbot.numerics.thresholds import LARGEST_SHARE
 
 
 def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:

@@ -12,9 +12,7 @@ from tolbot.model.reasons import Reason
 from tolbot.model.setting_values import Settings
 from tolbot.numerics.criteria import criterion_of
 from tolbot.numerics.sizing import is_purely_relative
-
-# Sizing gives at most 3 times the largest error: the margin, and then one digit.
-OVERSIZED = 10
+from tolbot.numerics.thresholds import OVERSIZED
 
 
 def _by_the_runner(one: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from tolbot.model.entries import Tolerance
+from tolbot.numerics.thresholds import SAME_FIGURE
 from tolbot.shadow.replay.differences import Adjustment, Operand
 from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.tape.ops import Ref
-from tolbot.shadow.thresholds import SAME_FIGURE
 from tolbot.tensors.conversion import as_tensor
 from tolbot.tensors.dtypes import widened
 

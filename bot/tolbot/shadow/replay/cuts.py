@@ -11,6 +11,7 @@ import torch
 
 from tolbot.model.device_specs import DEVICES
 from tolbot.numerics.formats import FORMATS
+from tolbot.numerics.thresholds import AGREE, TF32_AS_LARGE, TF32_BY_CHANCE, TF32_FACTOR, TF32_LESSENED
 from tolbot.shadow.replay.dice import Dice
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.execute import execute, real_value
@@ -21,12 +22,6 @@ from tolbot.shadow.tape.kernels.products import Cut, Reduced
 from tolbot.shadow.tape.kernels.trace import NoTwinError
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.triton.launches import TritonLaunch
-from tolbot.shadow.thresholds import AGREE
-
-# A kernel may cut other operands than the reference has, such as attention's weights before they are normalised.
-# So the error need only be about as large as the imitated one, and be lessened by taking that away.
-_AS_LARGE, _LESSENED = 1.35, 0.95
-_FLOAT32_FACTOR, _BY_CHANCE = 2.0**-20, 8.0
 
 
 def fitting(evidence: Evidence, index: int, theirs: Sequence[Op], error: torch.Tensor) -> tuple[dict[Op, Cut], bool]:
@@ -42,8 +37,8 @@ def fitting(evidence: Evidence, index: int, theirs: Sequence[Op], error: torch.T
     real, expected = size_of(error).rms, size_of(imitated[cut]).rms
     # A wrong factor shows in what is left, though it be far smaller than the cut.
     factor = abs(lean(error - imitated[cut], evidence.twins[1 - index]))
-    scaled = (factor - _FLOAT32_FACTOR) * evidence.scale(1 - index) > _BY_CHANCE * left / math.sqrt(error.numel())
-    if left <= _LESSENED * real and real <= _AS_LARGE * expected and not scaled:
+    scaled = (factor - TF32_FACTOR) * evidence.scale(1 - index) > TF32_BY_CHANCE * left / math.sqrt(error.numel())
+    if left <= TF32_LESSENED * real and real <= TF32_AS_LARGE * expected and not scaled:
         for op in evidence.opaque(index):
             op.tf32 |= any(_reduced(op))  # The verdict names it.
         return dict.fromkeys(products, cut), False

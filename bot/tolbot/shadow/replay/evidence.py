@@ -8,6 +8,7 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
+from tolbot.numerics.thresholds import COSTLY_WEIGHTS, DRAWS_BY_SIZE, FEWEST_DRAWS
 from tolbot.shadow.replay.dice import BY_CHANCE
 from tolbot.shadow.replay.execute import Buffers
 from tolbot.shadow.replay.lanes import Lane, Program, decides_inside
@@ -22,8 +23,6 @@ from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
 
 # How many float64 copies of an operand the rules hold at their peak.
 _COPIES_OF_AN_OPERAND = 22
-# In elements: of an operand whose draws hardly differ in size, and of the data in a large model.
-_MANY, _COSTLY = 1 << 17, 1 << 23
 
 
 class Evidence:
@@ -50,10 +49,10 @@ class Evidence:
         self.real = [widened(side.ref.real) for side in sides]
         self.is_costly = (
             sum(ref.version.length for op in self.program.ops if op.weight for ref in op.outputs if ref.version)
-            > _COSTLY
+            > COSTLY_WEIGHTS
         )
-        self._count = (
-            16 if elements <= 32 else 8 if elements <= 1024 else 2 if elements > _MANY or self.is_costly else 4
+        self._count = next(
+            (count for most, count in DRAWS_BY_SIZE[: -1 if self.is_costly else None] if elements <= most), FEWEST_DRAWS
         )
         # Elements that are infinite or NaN on both sides match, and take no part.
         finite = self.real[0].isfinite() & self.real[1].isfinite()
@@ -166,7 +165,7 @@ class Evidence:
     @cached_property
     def twin_draws(self) -> list[list[torch.Tensor]]:
         """How far equal twins may lie apart: constants were rounded when made, and float64 rounds too."""
-        constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA}
+        constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA} - self._typed_too_narrow()
         # Where most weights are casts of the other side's, one that isn't is a different weight.
         cast = sum(version.length for op in self.program.ops if op.weight and op.traits.casts for version in op.reads)
         weights = {op for op in constants if op.weight}
@@ -179,6 +178,12 @@ class Evidence:
             slack = {ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()}
             lanes.append(Lane("float64", "chance", slack=slack, only_float64=True))
         return [between(self.draws(lane)) for lane in lanes]
+
+    def _typed_too_narrow(self) -> set[Op]:
+        """Constants of a side that computes in float64 from a narrower dtype. They don't set their own allowance."""
+        wide = (side for side in self.sides if bits(side.working_dtype) == bits(torch.float64))
+        typed = (op for side in wide for op in side.computed_on() if op.code and not (op.kernel or op.weight))
+        return {op for op in typed if not _is_float64(op) and op not in self._adopted}
 
     def _loose_numbers(self) -> dict[float, float]:
         """Those that only one side has. In a side that works in float64, a rounded one is a defect."""

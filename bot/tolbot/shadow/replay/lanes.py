@@ -9,6 +9,7 @@ from typing import Literal
 
 import torch
 
+from tolbot.numerics.thresholds import MOST_IN_A_CONSTANT
 from tolbot.shadow.replay import insides
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
 from tolbot.shadow.replay.execute import Buffers, Tweak, execute, real_value
@@ -229,7 +230,9 @@ def _data(version: Version, lane: Lane, dice: Dice) -> torch.Tensor:
         def move(piece: torch.Tensor) -> None:
             # The errors of many values average out. That of a lone factor doesn't, so it gets the worst case.
             chance = dice.uniform(piece)
-            piece.addcmul_(ulp(piece, version.dtype), chance if len(flat) > 16 else chance.sign(), value=0.5)
+            piece.addcmul_(
+                ulp(piece, version.dtype), chance if len(flat) > MOST_IN_A_CONSTANT else chance.sign(), value=0.5
+            )
 
         dice.in_pieces(flat, move)
     return flat

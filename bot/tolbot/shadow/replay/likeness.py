@@ -4,11 +4,11 @@ from collections import Counter
 
 import torch
 
+from tolbot.numerics.thresholds import ONE_MODEL
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.numbers import numbers_in
 from tolbot.shadow.tape.kernels.kernel import TracedKernel
 
-_ALIKE = 0.7
 _OF_A_DTYPE = {
     value
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -22,6 +22,6 @@ def run_one_model(evidence: Evidence) -> bool:
     if any(map(evidence.opaque, (0, 1))) or any(isinstance(op.kernel, TracedKernel) for ops in computed for op in ops):
         return False
     steps = [Counter((type(op.modules[1]), op.name) for op in ops if op.modules) for ops in computed]
-    if (steps[0] & steps[1]).total() < max(_ALIKE * max(counts.total() for counts in steps), 1):
+    if (steps[0] & steps[1]).total() < max(ONE_MODEL * max(counts.total() for counts in steps), 1):
         return False
     return _OF_A_DTYPE.isdisjoint(numbers_in(computed[0]) ^ numbers_in(computed[1]))

@@ -18,6 +18,7 @@ from tolbot.capture.sites.syntax import position_of
 from tolbot.capture.watcher import Outcome
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
+from tolbot.numerics.thresholds import BORNE_OUT
 from tolbot.shadow.replay.allowance import is_the_worst, values_in
 from tolbot.shadow.replay.differences import Adjustment, Difference, Operand, differences_behind, figure_without
 from tolbot.shadow.replay.sizes import size_of
@@ -25,7 +26,6 @@ from tolbot.shadow.tape import reentry
 from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors
 from tolbot.shadow.tape.recording import Recording
 from tolbot.shadow.tape.storages import is_plain
-from tolbot.shadow.thresholds import BORNE_OUT
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.ratio import quotient
@@ -65,7 +65,7 @@ def joined(calls: Sequence[Call]) -> Call:
     each = [call.compared for call in calls]
     alike = all(len(one.adjustments) == len(each[0].adjustments) for one in each)
     adjustments = [
-        Adjustment(steps[0].divides, [step.by for step in steps])  # type: ignore[misc]
+        Adjustment(steps[0].divides, [step.by for step in steps])
         for steps in zip(*(one.adjustments for one in each if alike), strict=True)
     ]
     whole = Difference([one.left for one in each], [one.right for one in each], tuple(adjustments))  # type: ignore[misc]
@@ -227,7 +227,8 @@ class CallReader:
         figures = (ref for op in ops for ref in op.outputs if math.prod(ref.size) == 1)
         found = {one.key: one for ref in figures for one in differences_behind(ref, self._is_test_code)}
         taken = {one.key for one in known}
-        return [one for key, one in found.items() if key not in taken and one.op not in behind]
+        others = (one for key, one in found.items() if key not in taken and isinstance(one.right, Ref))
+        return [one for one in others if one.op not in behind]
 
 
 def _operands(difference: Difference) -> list[torch.Tensor]:

@@ -5,10 +5,8 @@ import struct
 from collections.abc import Iterable
 
 from tolbot.numerics.formats import FLOAT32
+from tolbot.numerics.thresholds import EXTREME_SCALAR, MEANT_DIGITS, TYPED_DIGITS
 from tolbot.shadow.tape.ops import Op
-
-# A number of up to this many digits is meant as it stands. With more, up to the second figure, it approximates one.
-_MEANT, _TYPED = 6, 12
 
 
 def numbers_in(ops: Iterable[Op]) -> set[float]:
@@ -16,12 +14,14 @@ def numbers_in(ops: Iterable[Op]) -> set[float]:
     found: set[float] = set()
     for op in ops:
         given = [node.literal for node in op.trace.nodes] if op.trace else op.arguments.values()
-        found.update(value for value in given if type(value) is float and 1e-30 < abs(value) < 1e30)
+        found.update(
+            value for value in given if type(value) is float and 1 / EXTREME_SCALAR < abs(value) < EXTREME_SCALAR
+        )
     return found
 
 
 def is_meant(number: float) -> bool:
-    return _has_digits(number, _MEANT)
+    return _has_digits(number, MEANT_DIGITS)
 
 
 def looseness(number: float) -> float:
@@ -29,10 +29,10 @@ def looseness(number: float) -> float:
     if is_meant(number) or math.ldexp(math.frexp(number)[0], FLOAT32.bits // 2).is_integer():
         return 0.0
     if number != _in_float32(number):
-        return _half_ulp(number) if _has_digits(number, _TYPED) else 0.0
+        return _half_ulp(number) if _has_digits(number, TYPED_DIGITS) else 0.0
     # As `1 - beta` is, where `beta` was rounded first.
     rest = 1 - number
-    is_the_rest = 0 < number < 0.5 and _in_float32(float(f"{rest:.{_MEANT}g}")) == rest
+    is_the_rest = 0 < number < 0.5 and _in_float32(float(f"{rest:.{MEANT_DIGITS}g}")) == rest
     return _half_ulp(rest if is_the_rest else number)
 
 

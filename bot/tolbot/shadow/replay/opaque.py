@@ -8,17 +8,14 @@ from typing import NamedTuple
 
 import torch
 
+from tolbot.numerics.thresholds import EXPLAINED, OWN_TWIN, TYPICAL_SHARE
 from tolbot.shadow.replay import cuts
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.sizes import Size, between, size_of, typical
 from tolbot.shadow.tape.ops import Kind, Op, descendants
-from tolbot.shadow.thresholds import EXPLAINED
 from tolbot.tensors.dtypes import bits
-
-# A yardstick is a typical error. The limit on top of it leaves room for the worst order of summation.
-_TYPICAL_SHARE = 0.6
 
 
 class OpaqueError(NamedTuple):
@@ -39,7 +36,7 @@ def kernel_dtype(ops: list[Op], result: torch.dtype) -> torch.dtype:
 
 def is_own_twin(dtype: torch.dtype, other: Side) -> bool:
     """A much wider opaque side, such as a numpy reference, is as good as a twin."""
-    return bits(dtype) >= 2 * bits(other.working_dtype)
+    return bits(dtype) >= OWN_TWIN * bits(other.working_dtype)
 
 
 def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: torch.dtype) -> OpaqueError:
@@ -49,7 +46,7 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: t
     recast = _to_recast(evidence, other, dtype) if bits(others) > bits(dtype) else {}
     computed = [op for op in evidence.ops[other] if evidence.kind(op) is Kind.COMPUTED]
     slack = {
-        ref: most * (1.0 if op.tf32 else _TYPICAL_SHARE)
+        ref: most * (1.0 if op.tf32 else TYPICAL_SHARE)
         for op in computed
         for ref, most in evidence.vetter.inner_errors(op, dtype).items()
     }

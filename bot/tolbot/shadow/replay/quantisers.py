@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tolbot.numerics.thresholds import FEWEST_STEPS, FLOAT8_REACH
 from tolbot.shadow.replay.execute import execute, real_value
 from tolbot.shadow.replay.operands import Side
 from tolbot.shadow.replay.vetting import Standing, Vetter, Vetting
@@ -59,7 +60,9 @@ def is_scaled_to_fit(cast: Op) -> bool:
     """Whether a cast to float8 is given values that were scaled to use its range."""
     codes = cast.outputs[0]
     *_, first = cast, *_before(cast)
-    return first.name in _SCALINGS and float(codes.real.float().abs().max()) >= torch.finfo(codes.dtype).max / 16
+    return (
+        first.name in _SCALINGS and float(codes.real.float().abs().max()) >= torch.finfo(codes.dtype).max * FLOAT8_REACH
+    )
 
 
 def unquantised(side: Side, found: list[Quantiser], vetter: Vetter) -> Side | None:
@@ -94,7 +97,7 @@ def _quantiser(rounding: Op, readers: dict[Op, list[Op]]) -> Quantiser | None:
         return None
     codes = (clamp or cast or rounding).outputs[0].real.float()
     # A zero point is rounded too, but stands for many codes.
-    if high - low < 3 or not 1 < codes.numel() == math.prod(rounding.outputs[0].size):
+    if high - low < FEWEST_STEPS or not 1 < codes.numel() == math.prod(rounding.outputs[0].size):
         return None
     centre = 0 if low < 0 < high else float(codes.min())
     reach = max(float(codes.max() - centre) / (high - max(low, 0)), float(codes.min()) / low if low < 0 else 0.0)

@@ -15,9 +15,10 @@ from tolbot.shadow.replay.sizes import size_of
 from tolbot.shadow.replay.stability import EXACT, Stability
 from tolbot.shadow.tape.kernels.trace import Node
 from tolbot.shadow.tape.ops import Op
-from tolbot.shadow.thresholds import LARGEST_REMEDY, SMALL_REMEDY
 from tolbot.tensors.dtypes import bits, held_in, name_of
 
+# A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
+SMALL_REMEDY, LARGEST_REMEDY = 3, 8
 _ASSIGNED = re.compile(r"\s*([A-Za-z_][\w.]*)\s*[-+*/]?=(?!=)")
 
 

@@ -7,10 +7,10 @@ from types import CodeType
 
 import torch
 
+from tolbot.numerics.thresholds import LOOP_BODY, LOOP_TURNS, MOST_IN_A_CONSTANT, TABLE_AS_DATA
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.tape.kernels.trace import Node, Trace
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
-from tolbot.shadow.thresholds import LOOP_BODY, LOOP_TURNS
 from tolbot.tensors.dtypes import bits, typed_precision
 
 Line = tuple[str, int]
@@ -38,6 +38,8 @@ class Role:
     asked_for: bool = False
     # It goes into a sine or a floor, so its error counts absolutely, however large it is.
     position: bool = False
+    # It is a cast to 16 bits inside a kernel, which then widens the value again and computes on.
+    parked: bool = False
     adds: bool = False
     # It only moves, adds or scales what it is given.
     linear: bool = False
@@ -45,6 +47,10 @@ class Role:
     # For an addition: which turn of its sum it is, and how many up to it added a function of the total.
     turn: int = 1
     fed_back: int = 0
+
+    @property
+    def is_exact(self) -> bool:
+        return self.position or (self.parked and not self.operand)
 
     @property
     def running(self) -> Sum | None:
@@ -73,7 +79,7 @@ class Roles:
         sources = (op for op in ops if self._evidence.kind(op) in (Kind.DATA, Kind.OPAQUE))
         data = {op for op in sources if any(map(_is_data, op.outputs))}
         shared = (op for op in ops if op in self._evidence.inputs and op in self._evidence.program.ops)
-        least = math.prod(self._side.ref.size) / 4
+        least = math.prod(self._side.ref.size) * TABLE_AS_DATA
         return data or {op for op in shared if any(ref.inexact and math.prod(ref.size) >= least for ref in op.outputs)}
 
     def _add_operator(self, op: Op, own: bool) -> None:
@@ -119,6 +125,8 @@ class Roles:
                 _mark_positions(parents)
             for parent in parents[: node.multiplicands]:
                 _mark_operand(parent)
+        for node in trace.widened:
+            self.of[node].parked = node.casts
         self._add(op, line, None, [self.of[node] for node in trace.nodes if node not in read or node in trace.results])
 
     def _add(
@@ -134,7 +142,11 @@ class Roles:
 
 def _is_data(ref: Ref) -> bool:
     """A lone number or a typed list is a constant."""
-    return ref.inexact and math.prod(ref.size) > 1 and (math.prod(ref.size) > 16 or typed_precision(ref.real) is None)
+    return (
+        ref.inexact
+        and math.prod(ref.size) > 1
+        and (math.prod(ref.size) > MOST_IN_A_CONSTANT or typed_precision(ref.real) is None)
+    )
 
 
 def _computed(role: Role) -> bool:

@@ -14,7 +14,20 @@ from typing import NamedTuple
 import torch
 
 from tolbot.numerics.criteria import ELEMENTWISE, criterion_of
-from tolbot.shadow import thresholds as limits
+from tolbot.numerics.thresholds import (
+    FUSED,
+    INPUT_DRAWS,
+    LONG_SUM,
+    MENDED,
+    ROUND_TRIP,
+    SMALL_RESULT,
+    TRUTH_IS_ZERO,
+    UNSTABLE,
+    UNSTABLE_IN_16_BITS,
+    UNSTABLE_ON_EXACT_INPUTS,
+    UNSTABLE_WHERE_SMALL,
+    WITNESS,
+)
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
 from tolbot.shadow.replay.roles import Role, Roles
@@ -55,16 +68,16 @@ class Stability:
 
     def excessive_loss(self) -> Loss | None:
         """Returns the first ratio that is over its limit."""
-        losses = chain(self._losses(), self._coarse_positions())
+        losses = chain(self._losses(), self._of_exact_inputs())
         return next((loss for loss in losses if loss.times > loss.limit), None)
 
     def _losses(self) -> Iterator[Loss]:
         """Over all elements, then as the check weighs them. None where the formula is plainly near its floor."""
         real, tolerance = self.evidence.errors[self.index], self.evidence.tolerance
-        views: list[tuple[torch.Tensor | None, float]] = [(None, limits.UNSTABLE_IN_16_BITS)]
+        views: list[tuple[torch.Tensor | None, float]] = [(None, UNSTABLE_IN_16_BITS)]
         if tolerance.rtol and criterion_of(tolerance) is ELEMENTWISE:
-            weights = self.evidence.limit.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
-            views.append((weights, limits.UNSTABLE_WHERE_SMALL if tolerance.atol else limits.UNSTABLE))
+            by_limit = self.evidence.limit.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+            views.append((by_limit, UNSTABLE_WHERE_SMALL if tolerance.atol else UNSTABLE))
         views = [(w, limit) for w, limit in views if _rms(real, w) > limit * _rms(self._last_rounding, w)]
         if not views or not self.roles.own:
             return
@@ -72,14 +85,14 @@ class Stability:
             yield from self._of_a_round_trip()
             return
         # One error of a few elements may be well above the typical one.
-        narrow = limits.UNSTABLE_IN_16_BITS * (1 + limits.CHANCE_OF_FEW / math.sqrt(real.numel()))
-        plain = narrow if bits(self.dtype) < bits(torch.float32) else limits.UNSTABLE
+        narrow = UNSTABLE_IN_16_BITS * (1 + 1 / math.sqrt(real.numel()))
+        plain = narrow if bits(self.dtype) < bits(torch.float32) else UNSTABLE
         for weights, limit in views:
             # Fused code may round less often than its source says.
-            error = min(_rms(self._formula, weights), limits.FUSED * _rms(real, weights))
+            error = min(_rms(self._formula, weights), FUSED * _rms(real, weights))
             loss = Loss(error / _rms(self._floor, weights), plain if weights is None else limit, weights)
             yield loss
-            if weights is None and self._builds_a_system and error > limits.WITNESS * _rms(self._bare_floor, None):
+            if weights is None and self._builds_a_system and error > WITNESS * _rms(self._bare_floor, None):
                 yield from self._against_the_other_side(error)
 
     @property
@@ -98,31 +111,31 @@ class Stability:
         else:
             return
         times = error / _rms(self._bare_floor.hypot(theirs.abs()), None)
-        yield Loss(times, limits.WITNESS, may_be_inherent=not self._other_computes)
+        yield Loss(times, WITNESS, may_be_inherent=not self._other_computes)
 
     def _of_a_round_trip(self) -> list[Loss]:
         """With no product or solver on the way, an input should come back with most of its digits."""
         ops, other = self.evidence.ops[self.index], self.evidence.sides[1 - self.index]
         if any(op.traits.multiplicands or op.traits.solves for op in ops) or other.ops.isdisjoint(self.evidence.inputs):
             return []
-        error = min(_rms(self._formula, None), limits.FUSED * _rms(self.evidence.errors[self.index], None))
+        error = min(_rms(self._formula, None), FUSED * _rms(self.evidence.errors[self.index], None))
         times = error / _rms(self._floor, None)
         is_zero = self.evidence.scale(self.index) < error
-        return [Loss(times, limits.ROUND_TRIP)] if times > limits.ROUND_TRIP and not is_zero else []
+        return [Loss(times, ROUND_TRIP)] if times > ROUND_TRIP and not is_zero else []
 
     @property
     def last_rounding(self) -> float:
         return _rms(self._last_rounding, None)
 
-    def _coarse_positions(self) -> Iterator[Loss]:
-        """Positions that arrive in 16 bits are taken as exact, so the inputs' own rounding excuses nothing here."""
-        real, limit = _rms(self.evidence.errors[self.index], None), limits.COARSER_THAN_LAST_ROUNDING
+    def _of_exact_inputs(self) -> Iterator[Loss]:
+        """A position, and a value that a kernel has in float32, are exact: the inputs' rounding excuses nothing."""
+        real, limit = _rms(self.evidence.errors[self.index], None), UNSTABLE_ON_EXACT_INPUTS
         if real <= limit * _rms(self._last_rounding, None) or bits(self.dtype) >= bits(self._usual):
             return
-        if any(role.position for role in self.roles.own) and not self._has_no_floor:
+        if any(role.is_exact for role in self.roles.own) and not self._has_no_floor:
             floor = self._last_rounding.hypot(self._by_conventions)
-            times = min(_rms(self._formula, None), limits.FUSED * real) / _rms(floor, None)
-            if times > limit and self.is_mended_by(lambda role: role.position):
+            times = min(_rms(self._formula, None), FUSED * real) / _rms(floor, None)
+            if times > limit and self.is_mended_by(lambda role: role.is_exact):
                 yield Loss(times, limit)
 
     def is_mended_by(self, exempt: Callable[[Role], bool], weights: torch.Tensor | None = None) -> bool:
@@ -132,7 +145,7 @@ class Stability:
         rest = self._error(
             lambda role, own: max(own, self._usual, key=bits) if exempt(role) else self._as_written(role, own)
         )
-        return _rms(rest, weights) < _rms(self._formula, weights) / 2
+        return _rms(rest, weights) < _rms(self._formula, weights) * MENDED
 
     def witness(self, loss: Loss) -> float:
         """How many times less the other side errs at this side's precision. Zero where it computes nothing."""
@@ -162,7 +175,7 @@ class Stability:
         return self._usual if role.table else min(own, self.dtype, key=bits)
 
     def _as_written(self, role: Role, own: torch.dtype) -> torch.dtype:
-        is_long = role.running is not None and role.running.turns >= limits.LONG_SUM
+        is_long = role.running is not None and role.running.turns >= LONG_SUM
         return EXACT if is_long and bits(own) >= bits(self._usual) else own
 
     def _by_convention(self, role: Role, own: torch.dtype) -> torch.dtype:
@@ -191,7 +204,7 @@ class Stability:
         given = {
             op for op in program.ops if op in self._side.ops and not program.computes(op) and op.kind is not Kind.EMPTY
         }
-        lane, count = Lane("inputs", loose_constants=given), 2 if self.evidence.real[0].numel() > 256 else 8
+        lane, count = Lane("inputs", loose_constants=given), INPUT_DRAWS[self.evidence.real[0].numel() > SMALL_RESULT]
         return spread(self.evidence.deviation(self.index, lane, draw) for draw in range(count))
 
     @cached_property
@@ -214,7 +227,7 @@ class Stability:
             given = all(op.traits.moves for op in evidence.ops[other])
         else:
             given = not evidence.opaque(other) and not looks_rounded(evidence.sides[other].ref.real)
-        return given or evidence.scale(self.index) < _rms(evidence.errors[self.index], None) / 1000
+        return given or evidence.scale(self.index) < _rms(evidence.errors[self.index], None) * TRUTH_IS_ZERO
 
 
 def emulated(evidence: Evidence, index: int, roles: Roles, choice: Choice) -> torch.Tensor:

@@ -8,6 +8,21 @@ from functools import cache
 
 import torch
 
+from tolbot.numerics.thresholds import (
+    CLEARLY_EXCESS,
+    COARSE_HALF_ULPS,
+    COARSE_IN_DOUBT,
+    CORRECTLY_ROUNDED,
+    ENOUGH_FOR_AN_RMS,
+    EXPLAINED_FOR_ONE_OPERATOR,
+    KERNEL_DRAWS,
+    LENIENT,
+    OPERATOR_DRAWS,
+    SCALED_SHARE,
+    SMALL_RESULT,
+    TIE_ERROR,
+    TIE_SHARE,
+)
 from tolbot.shadow.replay.compact import compact
 from tolbot.shadow.replay.dice import BY_CHANCE, Dice
 from tolbot.shadow.replay.execute import Buffers, Tweak, execute, real_value
@@ -17,7 +32,6 @@ from tolbot.shadow.tape.budget import Budget
 from tolbot.shadow.tape.kernels.products import WORST_CUT
 from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, as_declared
 from tolbot.shadow.tape.ops import Kind, Op, Ref
-from tolbot.shadow.thresholds import CLEARLY_EXCESS, EXPLAINED_FOR_ONE_OPERATOR
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import bits, ulp, widened
 
@@ -148,7 +162,7 @@ class Vetter:
         spacing = ulp(exact, ref.dtype)
         worst = float((residual.abs() / spacing).amax())
         if worst <= 1:
-            if worst > 0.51:
+            if worst > CORRECTLY_ROUNDED:
                 vetting.slack[ref] = spacing * _HALF_ULP
             return
         rounding = spacing * _HALF_ULP
@@ -165,10 +179,10 @@ class Vetter:
         if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
             lenient = self._inner_error(op, ref, buffers, _lenient_jitter(op, ref)).hypot(rounding)
             doubtful = error.within(size_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
-                coarse and error.times(expected) < 10
+                coarse and error.times(expected) < COARSE_IN_DOUBT
             )
             vetting.fault(Standing.DOUBTFUL if doubtful else Standing.BROKEN, error.times(expected), ref.dtype)
-        elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, 2 * _half_ulp(op, ref)):
+        elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, COARSE_HALF_ULPS * _half_ulp(op, ref)):
             vetting.fault(Standing.DOUBTFUL, error.times(size_of(rounding)), ref.dtype)
 
     def _inner_error(self, op: Op, ref: Ref, exact: Buffers, jitter: float) -> torch.Tensor:
@@ -177,7 +191,7 @@ class Vetter:
         assert version
         result = ref.view(exact[version])
         dice = Dice("vetting", op.index, jitter)
-        draws = 2 if result.numel() > 256 else 6
+        draws = OPERATOR_DRAWS[result.numel() > SMALL_RESULT]
         # In a matrix product, the partial sums of a large result are large all the way, and each is rounded.
         share = 1.0 if op.traits.multiplicands and not op.traits.rounds_inside else _UNIFORM
         total = (result.abs() * (jitter * share)).nan_to_num_(0.0, 0.0, 0.0)
@@ -240,7 +254,7 @@ def _brief(error: torch.Tensor, ref: Ref) -> torch.Tensor:
 
 def _trials(op: Op) -> list[Buffers]:
     """A traced kernel on its real inputs: correctly rounded, then rounded by chance."""
-    draws = 3 if max(math.prod(ref.size) for ref in op.outputs) > 256 else 6
+    draws = KERNEL_DRAWS[max(math.prod(ref.size) for ref in op.outputs) > SMALL_RESULT]
     ways = [as_declared, *(by_chance(Dice("vetting", op.index, draw)) for draw in range(draws))]
     return [execute(op, real_value, inside=Inside(way)) for way in ways]
 
@@ -256,7 +270,7 @@ def _vet_program(
     if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
         assert op.trace and op.kernel
         # The real kernel may have decided a near tie the other way.
-        flips = op.trace.decides and float((residual.abs() > 2 * expected.worst).double().mean()) < 0.01
+        flips = op.trace.decides and float((residual.abs() > TIE_ERROR * expected.worst).double().mean()) < TIE_SHARE
         clear = error.times(expected) > CLEARLY_EXCESS[1] and not op.kernel.caveat and not flips
         vetting.fault(Standing.BROKEN if clear else Standing.DOUBTFUL, error.times(expected), ref.dtype)
 
@@ -264,7 +278,9 @@ def _vet_program(
 def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:
     """The wide allowance of a kernel that rounds inside is for scatter, and must not cover a wrong factor."""
     factor = abs(lean(residual, exact))
-    return exact.numel() >= 32 and factor > one_ulp and factor * size_of(exact).rms > 0.8 * error
+    return (
+        exact.numel() >= ENOUGH_FOR_AN_RMS and factor > one_ulp and factor * size_of(exact).rms > SCALED_SHARE * error
+    )
 
 
 def _fine_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
@@ -277,11 +293,11 @@ def _inner_ulps(op: Op, ref: Ref) -> float:
 
 
 def _coarse_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
-    return max(2 * _half_ulp(op, ref), _fine_jitter(op, ref, dtype))
+    return max(COARSE_HALF_ULPS * _half_ulp(op, ref), _fine_jitter(op, ref, dtype))
 
 
 def _lenient_jitter(op: Op, ref: Ref) -> float:
-    return max(_half_ulp(op, ref), 4 * _fine_jitter(op, ref, ref.dtype))
+    return max(_half_ulp(op, ref), LENIENT * _fine_jitter(op, ref, ref.dtype))
 
 
 def _half_ulp(op: Op, ref: Ref) -> float:

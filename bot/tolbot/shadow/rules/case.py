@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import MATTERS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming
@@ -18,7 +19,6 @@ from tolbot.shadow.replay.stability import Stability
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.recording import Recording
-from tolbot.shadow.thresholds import MATTERS
 
 
 class OpaqueSide(NamedTuple):

@@ -4,6 +4,7 @@ import torch
 
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import BEYOND_CHANCE, MATTERS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay import operands
 from tolbot.shadow.replay.numbers import is_meant, numbers_in
@@ -13,7 +14,6 @@ from tolbot.shadow.rules import doubts, twins
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.reentry import OUTSIDE
-from tolbot.shadow.thresholds import BEYOND_CHANCE, MATTERS
 from tolbot.tensors.dtypes import bits, name_of
 
 

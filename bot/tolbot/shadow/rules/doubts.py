@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection, Iterator
 
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import AGREE, EXPLAINED, MATTERS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.naming import amount
 from tolbot.shadow.replay.sizes import Size, size_of
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Op
-from tolbot.shadow.thresholds import AGREE, EXPLAINED, MATTERS
 from tolbot.tensors.dtypes import name_of
 
 NO_FINITE_TWIN = because(Reason.NO_FINITE_TWIN, "the float64 result is not finite where the real one is")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tolbot.model.causes import Cause
 from tolbot.model.device_specs import has_float64
 from tolbot.numerics.formats import TF32
+from tolbot.numerics.thresholds import TRUTH_IS_ZERO
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.naming import Naming, amount
@@ -57,7 +58,7 @@ def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: O
     scale = evidence.scale(1 - reference if evidence.opaque(reference) else reference)
     errors = [error if math.isfinite(error) else None for error in side_errors(evidence)]
     verdict = replace(verdict, actual_error=errors[1 - reference], reference_error=errors[reference])
-    verdict.reference_rms, verdict.truth_is_zero = scale, scale <= 1e-3 * size_of(gap).rms
+    verdict.reference_rms, verdict.truth_is_zero = scale, scale <= TRUTH_IS_ZERO * size_of(gap).rms
     if not verdict.truth_is_zero:
         name, significand = _precision(evidence, source)
         # Small elements count in the typical element's unit: their own says little where terms cancel.

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import LONG_SUM, WITNESS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.naming import amount
 from tolbot.shadow.replay.remedy import RemedySearch
 from tolbot.shadow.replay.roles import Role
 from tolbot.shadow.replay.stability import Loss, Stability
 from tolbot.shadow.rules.case import Case
-from tolbot.shadow.rules.narrowing import dtype_before_final_casts
-from tolbot.shadow.thresholds import LONG_SUM, WITNESS
+from tolbot.shadow.rules.narrowing import dtype_before_final_casts, narrow_constant, stray_cast
 from tolbot.tensors.dtypes import bits, name_of
 
 
@@ -24,6 +24,8 @@ def unstable_formula(case: Case) -> Verdict | None:
         stability = case.stability[index]
         if loss := stability.excessive_loss():
             reason, why = _explained(case, stability, loss)
+            if reason is Reason.UNSTABLE_FORMULA and (slip := stray_cast(case) or narrow_constant(case)):
+                return slip
             where = "" if loss.weights is None else " in its small elements"
             found = f"{case.text(index)} errs {amount(loss.times)}× as much{where} as the problem demands{why}"
             if index == case.reference:

@@ -5,6 +5,7 @@ import math
 import torch
 
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import CLEARLY_EXCESS, EXPLAINED, MATTERS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.naming import amount
 from tolbot.shadow.replay.opaque import may_be_reduced, measure_opaque
@@ -16,7 +17,6 @@ from tolbot.shadow.rules.doubts import NO_FINITE_TWIN
 from tolbot.shadow.rules.oddities import Oddities
 from tolbot.shadow.tape.ops import Op
 from tolbot.shadow.tape.reentry import OUTSIDE
-from tolbot.shadow.thresholds import CLEARLY_EXCESS, EXPLAINED, MATTERS
 from tolbot.tensors.dtypes import bits, name_of
 
 

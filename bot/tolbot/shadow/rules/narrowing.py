@@ -1,13 +1,14 @@
 """Rules for bugs that are themselves only rounding: a value in a dtype that is too narrow for it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import permutations
 from types import CodeType
 
 import torch
 
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import NARROW_INSIDE_16_BITS, NARROW_INSIDE_32_BITS, REACH
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.operands import Side
@@ -17,7 +18,6 @@ from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.kernels.trace import Node
 from tolbot.shadow.tape.ops import Kind, Op, ancestors, in_order
 from tolbot.shadow.tape.triton.launches import TritonLaunch
-from tolbot.shadow.thresholds import COARSER_THAN_LAST_ROUNDING, REACH
 from tolbot.tensors.dtypes import bits, looks_rounded, name_of
 
 _BELOW = "below both its inputs and its result"
@@ -134,36 +134,23 @@ def _stray_inside(op: Op) -> Node | None:
 def _narrow_inside(op: Op, case: Case, index: int) -> Node | None:
     """16-bit rounding in a launch, other than for a product, where the result shows it.
 
-    If the result is itself 16-bit, only a value counts that is then widened, as into an accumulator or from a buffer.
+    If the result is itself 16-bit, only arithmetic counts whose result is then widened, as into an accumulator.
     """
     wide = bits(torch.float32)
     if not isinstance(op.kernel, TritonLaunch):
         return None
     nodes = op.kernel.trace.nodes
     if any(bits(ref.dtype) < wide for ref in op.outputs):
-        widened = _rounded_before(n for n in nodes if n.casts and n.dtype and bits(n.dtype) >= wide)
-        nodes, least = (
-            [n for n in nodes if n in widened],
-            COARSER_THAN_LAST_ROUNDING * case.stability[index].last_rounding,
-        )
+        nodes = [node for node in nodes if node in op.kernel.trace.widened and not node.casts]
+        least = NARROW_INSIDE_16_BITS * case.stability[index].last_rounding
     else:
-        least = 100 * 2.0**-wide * case.evidence.scale(index)
+        least = NARROW_INSIDE_32_BITS * 2.0**-wide * case.evidence.scale(index)
     if not nodes or size_of(case.evidence.errors[index]).rms < least:
         return None
     roles = case.stability[index].roles.of
     narrow = [n for n in nodes if n.dtype and bits(n.dtype) < wide and not (roles[n].operand or roles[n].table)]
     mended = narrow and case.stability[index].is_mended_by({roles[node] for node in narrow}.__contains__)
     return narrow[0] if mended else None
-
-
-def _rounded_before(casts: Iterable[Node]) -> set[Node]:
-    """Returns the steps that last rounded the operands of these casts, behind any that move, store or load them."""
-    seen, pending = set[Node](), [operand for cast in casts for operand in cast.operands]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += () if node.dtype else node.operands
-    return {node for node in seen if node.dtype and node.literal is None}
 
 
 def _has_too(evidence: Evidence, side: Side, dtype: torch.dtype) -> bool:

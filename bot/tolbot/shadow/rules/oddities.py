@@ -7,6 +7,15 @@ from dataclasses import replace
 import torch
 
 from tolbot.numerics.formats import FLOAT32
+from tolbot.numerics.thresholds import (
+    BEYOND_CHANCE,
+    ENOUGH_FOR_AN_RMS,
+    MAY_CANCEL,
+    OUTLIER,
+    ROUNDED_CONSTANT,
+    SCALED_BY_CHANCE,
+    UNUSUAL,
+)
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.replay.lanes import Lane
 from tolbot.shadow.replay.naming import amount, element
@@ -14,10 +23,7 @@ from tolbot.shadow.replay.opaque import OpaqueError
 from tolbot.shadow.replay.sizes import Size, between, lean, size_of, spread, typical
 from tolbot.shadow.tape.ops import Op, descendants
 from tolbot.shadow.tape.reentry import OUTSIDE
-from tolbot.shadow.thresholds import BEYOND_CHANCE, OUTLIER, UNUSUAL
 from tolbot.tensors.dtypes import bits, widened
-
-_ENOUGH_FOR_AN_RMS = 32
 
 
 class Oddities:
@@ -27,7 +33,7 @@ class Oddities:
         # What rounding explains at each element.
         self._local = spread(measured.draws).hypot(evidence.spacing(index) / math.sqrt(12))
         # Kernels work in float32 at least, where a fast form of `exp` may be off by an ulp.
-        self._inner_ulp = 2.0 ** (1 - max(bits(dtype), 24))
+        self._inner_ulp = 2.0 ** (1 - max(bits(dtype), FLOAT32.bits))
 
     def first(self) -> str | None:
         """In words."""
@@ -41,9 +47,9 @@ class Oddities:
         """One rounded constant may scale the result by half an ulp. numpy and Python hold theirs in float32 or more."""
         outside = all(op.name == OUTSIDE for op in self._evidence.opaque(self._kernel))
         constant = 2.0 ** -max(bits(self._dtype), FLOAT32.bits * outside)
-        truth, allowed = self._evidence.twins[self._other], 1.5 * constant + self._inner_ulp
+        truth, allowed = self._evidence.twins[self._other], ROUNDED_CONSTANT * constant + self._inner_ulp
         found = lean(self._error, truth)
-        if abs(found) <= allowed + 4 * max(abs(lean(draw, truth)) for draw in self._measured.draws):
+        if abs(found) <= allowed + SCALED_BY_CHANCE * max(abs(lean(draw, truth)) for draw in self._measured.draws):
             return None
         return f"its result is {abs(found):.2g} too {'large' if found > 0 else 'small'} in proportion"
 
@@ -54,7 +60,7 @@ class Oddities:
         given = max((size_of(widened(ref.real)).rms for op in data for ref in op.outputs if ref.inexact), default=1.0)
         # A correct kernel may cancel where the reference doesn't, as `1 + tanh(x)` and an FFT do.
         middling = float(evidence.twins[other].abs().nan_to_num(0.0, 0.0, 0.0).median())
-        cancelled = 4 * self._inner_ulp * min(evidence.scale(other), max(given, middling, 1.0))
+        cancelled = MAY_CANCEL * self._inner_ulp * min(evidence.scale(other), max(given, middling, 1.0))
         beyond = (self._error.abs() - cancelled).masked_fill(~evidence.failing, 0)
         if not (beyond > BEYOND_CHANCE * self._local).any():
             return None
@@ -108,7 +114,7 @@ class Oddities:
 def _robust(error: torch.Tensor) -> Size:
     """The RMS of a few elements is as much a matter of chance as their worst."""
     size = size_of(error)
-    return size if error.numel() >= _ENOUGH_FOR_AN_RMS else Size(0.0, size.worst)
+    return size if error.numel() >= ENOUGH_FOR_AN_RMS else Size(0.0, size.worst)
 
 
 def _outline(op: Op) -> object:

@@ -3,6 +3,7 @@
 import torch
 
 from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import AGREE, BEYOND_CHANCE
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.replay.sizes import difference, size_of
 from tolbot.shadow.rules.case import Case, follows_a_side
@@ -10,7 +11,6 @@ from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.ranks.calls import is_from_another_rank
-from tolbot.shadow.thresholds import AGREE, BEYOND_CHANCE
 from tolbot.tensors.dtypes import widened
 
 

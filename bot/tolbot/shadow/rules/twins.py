@@ -6,22 +6,25 @@ from typing import NamedTuple
 import torch
 
 from tolbot.model.reasons import Reason
-from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.replay.evidence import Evidence
-from tolbot.shadow.replay.likeness import run_one_model
-from tolbot.shadow.replay.naming import element
-from tolbot.shadow.replay.opaque import kernel_dtype
-from tolbot.shadow.replay.sizes import Size, size_of, spread
-from tolbot.shadow.thresholds import (
+from tolbot.numerics.thresholds import (
     AGREE,
     AGREE_LOCALLY,
     BEYOND_CHANCE,
     DIFFER,
     DIFFER_IF_FOLLOWED,
     ENOUGH_DIGITS,
+    ENOUGH_TO_TELL,
     EXPLAINED,
+    LAST_BITS,
     MATTERS,
+    ROUNDS_ON_PURPOSE,
 )
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.replay.evidence import Evidence
+from tolbot.shadow.replay.likeness import run_one_model
+from tolbot.shadow.replay.naming import element
+from tolbot.shadow.replay.opaque import kernel_dtype
+from tolbot.shadow.replay.sizes import Size, size_of, spread
 from tolbot.tensors.dtypes import bits
 
 
@@ -56,7 +59,10 @@ def disagreement(evidence: Evidence, followed: bool) -> Verdict:
     allowed = _allowance(evidence, AGREE)
     if not gap.within(allowed) and size_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
-    closer = gap.rms > 3 * size_of(evidence.minus(*evidence.real)).rms and evidence.real[0].numel() > 16
+    closer = (
+        gap.rms > ROUNDS_ON_PURPOSE * size_of(evidence.minus(*evidence.real)).rms
+        and evidence.real[0].numel() > ENOUGH_TO_TELL
+    )
     if closer and not run_one_model(evidence) and gap.within(_allowance(evidence, DIFFER)):
         return because(Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than they really do. One may round on purpose")
     found = f"{differ}, where rounding explains about {apart.noise:.2g}"
@@ -120,4 +126,4 @@ def _allowance(evidence: Evidence, share_of_rounding: float) -> Size:
 def _last_bits(evidence: Evidence) -> Size:
     """Of float64, or of an opaque side that serves as its own twin."""
     precision = min(bits(kernel_dtype(evidence.opaque(index), torch.float64)) for index in (0, 1))
-    return size_of(evidence.minus(evidence.twins[0], torch.zeros(()))).scaled(2.0 ** (3 - precision))
+    return size_of(evidence.minus(evidence.twins[0], torch.zeros(()))).scaled(LAST_BITS * 2.0**-precision)

@@ -12,14 +12,12 @@ from typing import NamedTuple
 
 import torch
 
+from tolbot.numerics.thresholds import BITS_BEYOND_CHANCE, DISTINCT_ROUND_VALUES, ENOUGH_DIGITS, RECENT_EXITS
 from tolbot.shadow.tape.kernels.gather import Selection
 from tolbot.shadow.tape.matching import bits_of, views_of
 from tolbot.shadow.tape.ops import Ref
-from tolbot.shadow.thresholds import BITS_BEYOND_CHANCE, DISTINCT_ROUND_VALUES, ENOUGH_DIGITS
 from tolbot.tensors.dtypes import bits, typed_precision
 
-# A view is looked for in this many of the latest tensors that are large enough.
-_RECENT = 32
 # This many first values tell how varied an array is.
 _SAMPLE = 256
 
@@ -84,7 +82,7 @@ class Exits:
     def _viewed(self, values: torch.Tensor, rounded: bool, distinct: int) -> list[Selection]:
         wanted, found = bits_of(values).reshape(-1), list[Selection]()
         large = [n for n, left in enumerate(self._exits) if _length(left.ref) >= max(len(wanted), 2)]
-        for number in reversed(large[-_RECENT:]):
+        for number in reversed(large[-RECENT_EXITS:]):
             ref = self._exits[number].ref
             surprise = distinct * min(bits(ref.dtype), bits(values.dtype)) - math.log2(_length(ref))
             if surprise >= BITS_BEYOND_CHANCE and (held := self._held(number, values.dtype, rounded)) is not None:

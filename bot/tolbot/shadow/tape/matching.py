@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-# The search gives up after this many partial matches, as in a tensor that is nearly all zeros.
-_MOST_ATTEMPTS = 400
+from tolbot.numerics.thresholds import MOST_PARTIAL_MATCHES
+
 _MOST_AT_ONCE = 1 << 20
 # A slice may take every element along a dimension, or every second, third or fourth, in either direction.
 _STEPS = (1, 2, 3, 4, -1)
@@ -28,8 +28,9 @@ def views_of(source: torch.Tensor, wanted: torch.Tensor) -> list[torch.Tensor]:
     flat = source.reshape(-1)
     strides = {math.prod(source.shape[dim + 1 :]) for dim, size in enumerate(source.shape) if size > 1}
     search = _Search(flat, wanted, [step * stride for step in _STEPS for stride in sorted(strides)])
-    starts, offsets = next(search.extend((flat == wanted[0]).nonzero()[:, 0], torch.zeros(1).long()), ((), None))
-    return [start + offsets for start in dict.fromkeys(map(int, (*starts[:1], *starts[-1:])))]
+    for starts, offsets in search.extend((flat == wanted[0]).nonzero()[:, 0], torch.zeros(1).long()):
+        return [start + offsets for start in sorted({int(starts[0]), int(starts[-1])})]
+    return []
 
 
 class _Search:
@@ -44,7 +45,7 @@ class _Search:
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """`onward` is the step that would continue the prefix's outermost dimension."""
         state = len(offsets), int(offsets[-1]), int(offsets.sum())
-        if not len(starts) or state in self._tried or len(self._tried) >= _MOST_ATTEMPTS:
+        if not len(starts) or state in self._tried or len(self._tried) >= MOST_PARTIAL_MATCHES:
             return
         self._tried.add(state)
         if len(offsets) == len(self._wanted):

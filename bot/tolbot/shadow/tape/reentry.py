@@ -24,7 +24,7 @@ def snapshot(storages: Storages, exits: Exits, operand: object) -> Value:
     if known := exits.of_number(operand):
         return known
     if type(operand) in (float, int, complex):
-        return operand + 0.0  # type: ignore[operator, no-any-return]
+        return operand + 0.0  # type: ignore[operator]
     values = as_tensor(operand)
     storages.budget.spend(values.nbytes)
     return values.clone()

@@ -5,12 +5,13 @@ from itertools import permutations
 
 import torch
 
+from tolbot.numerics.thresholds import MOST_IN_A_CONSTANT
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
 from tolbot.shadow.tape.storages import Storages, is_plain
 from tolbot.tensors.dtypes import bits
 
-# So many first values pick out a tensor's likely source. Fewer in all make a constant, whose dtype is a choice.
+# So many first values pick out a tensor's likely source.
 _FIRST_VALUES = 16
 
 
@@ -37,7 +38,7 @@ def _roots(ops: set[Op]) -> Iterator[Version]:
     """Data that was there before the test, or that a module holds."""
     for op in in_order(ops):
         if op.kind is Kind.DATA and not op.reads and len(op.outputs) == 1 and (version := op.outputs[0].version):
-            older = not op.code and version.length > _FIRST_VALUES
+            older = not op.code and version.length > MOST_IN_A_CONSTANT
             if version.dtype.is_floating_point and (op.weight or older):
                 yield version
 

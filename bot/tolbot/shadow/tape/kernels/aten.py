@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tolbot.numerics.thresholds import COARSE_STEPS, LONGEST_CHAIN, PIXELS_AN_ULP, SUM_ULPS_DIVISOR
 from tolbot.shadow.tape.kernels.kernel import Traits
 from tolbot.shadow.tape.kernels.products import MULTIPLICANDS, products_in
 from tolbot.shadow.tape.kernels.stand_ins import kept_from, stand_in
@@ -38,8 +39,6 @@ _ROUND_INSIDE = _names(
     "scatter_reduce embedding col2im unfold_backward linspace logspace arange addbmm addr prod linalg_cross "
     "rnn lstm gru"
 )
-# Kernels add long sums up in blocks, so their error stops growing with the length.
-_LONGEST_CHAIN = 4096
 
 
 class AtenKernel:
@@ -79,12 +78,12 @@ class AtenKernel:
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
         """One, and more for a long sum or several steps."""
-        steps = 2.0 if self.traits.rounds_inside else 1.0
+        steps = COARSE_STEPS if self.traits.rounds_inside else 1.0
         if "upsample" in self._base and "nearest" not in self._base:
             # The weights are the fractions of rounded coordinates, which lose a bit with each doubling of the size.
-            steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / 4)
+            steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / PIXELS_AN_ULP)
         length = self._chain_length(op, output)
-        return min(max(length, 1), _LONGEST_CHAIN) if self.traits.ambiguous else steps * ulps_of_a_sum(length)
+        return min(max(length, 1), LONGEST_CHAIN) if self.traits.ambiguous else steps * ulps_of_a_sum(length)
 
     def _chain_length(self, op: Op, output: Ref) -> float:
         """About how many terms are added up for one element of the result."""
@@ -108,7 +107,7 @@ def _tensors(result: Any) -> list[torch.Tensor | None]:
 
 
 def ulps_of_a_sum(terms: float) -> float:
-    return max(math.sqrt(min(terms, _LONGEST_CHAIN)) / 8, 1.0)
+    return max(math.sqrt(min(terms, LONGEST_CHAIN)) / SUM_ULPS_DIVISOR, 1.0)
 
 
 def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
+from tolbot.numerics.thresholds import ULPS_OF_A_PROGRAM
 from tolbot.shadow.tape.kernels.products import Products
 from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, Trace
 
 if TYPE_CHECKING:
     from tolbot.shadow.tape.ops import Op, Ref
-
-_ULPS_OF_A_PROGRAM = 4.0
 
 
 class Traits(NamedTuple):
@@ -84,7 +83,7 @@ class TracedKernel(ABC):
         return None
 
     def inner_ulps(self, op: "Op", output: "Ref") -> float:
-        return _ULPS_OF_A_PROGRAM
+        return ULPS_OF_A_PROGRAM
 
     @cached_property
     def _traced(self) -> Trace | str:

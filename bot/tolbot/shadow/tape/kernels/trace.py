@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tolbot.devices.tf32 import truncate
-from tolbot.tensors.dtypes import held_in
+from tolbot.tensors.dtypes import bits, held_in
 
 
 class NoTwinError(RuntimeError):
@@ -92,6 +92,18 @@ class Trace:
     @cached_property
     def decides(self) -> bool:
         return any(node.decision is not None for node in self.nodes)
+
+    @cached_property
+    def widened(self) -> set[Node]:
+        """The steps that round to under float32, and whose result is then cast up, also from a store and a load."""
+        wide = bits(torch.float32)
+        casts = (node for node in self.nodes if node.casts and node.dtype and bits(node.dtype) >= wide)
+        seen, pending = set[Node](), [operand for cast in casts for operand in cast.operands]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += () if node.dtype else node.operands
+        return {node for node in seen if node.dtype and bits(node.dtype) < wide and node.literal is None}
 
     @cached_property
     def _spent(self) -> list[list[Node]]:
