@@ -8,7 +8,7 @@ from support.project import Project
 
 COMPARATORS = ["own", "same", "approx", "bound", "bound_on_opaque", "bound_by_reference"]
 SUITE = f"""
-    import pytest, torch
+    import ctypes, pytest, torch
     from torch._dynamo.utils import same as dynamo_same
     from kernels import verify
 
@@ -26,7 +26,9 @@ SUITE = f"""
         assert err < 1e-4
 
     def bound_on_opaque(out, plain, ref):
-        bound(torch.from_numpy(out.numpy().copy()), plain, ref)
+        copy = torch.empty_like(out)
+        ctypes.memmove(copy.data_ptr(), out.data_ptr(), out.nbytes)
+        bound(copy, plain, ref)
 
     def bound_by_reference(out, plain, ref):
         assert (out - ref).abs().max() <= 1.01 * (plain - ref).abs().max()
@@ -96,4 +98,4 @@ def test_an_edit_warns_of_a_fault_that_shares_the_bound(diagnosed):
 
 def test_a_bound_on_the_worst_of_several_errors_vouches_for_them_all(diagnosed):
     assert (diagnosed["joined"]["cause"], diagnosed["joined-bug"]["cause"]) == ("rounding", "unverified")
-    assert "may also cover `aten.sub`" in diagnosed["joined-bug"]["message"]
+    assert "may also cover the difference at tests/test_it.py:" in diagnosed["joined-bug"]["message"]

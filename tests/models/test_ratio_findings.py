@@ -7,7 +7,7 @@ import pytest
 from support.project import Project
 
 SUITE = """
-    import itertools
+    import ctypes, itertools
     import pytest, torch, tolbot
 
     def in_pairs(x):
@@ -19,7 +19,9 @@ SUITE = """
         tolbot.assert_accurate(actual, x.sum(1), x.double().sum(1), multiplier=2)
 
     def opaque(out):
-        return torch.from_numpy(out.numpy().copy())
+        copy = torch.empty_like(out)
+        ctypes.memmove(copy.data_ptr(), out.data_ptr(), out.nbytes)
+        return copy
 
     def one_wrong(out):
         return out.index_add(0, torch.tensor([7]), torch.ones(1).half())
@@ -113,13 +115,13 @@ def test_what_is_not_rounding_gets_no_offer(findings, test, cause):
 def test_a_models_outputs_are_checks_by_name(findings):
     finding = findings["test_model"]
     assert finding["check"] == "check_model(Fragile(16, 16), torch.randn(32, 16))['output']['logits']"
-    assert (finding["cause"], finding["multiplier"]) == ("rounding", 3)
+    assert (finding["cause"], finding["multiplier"]) == ("unstable", 3)
 
 
 @pytest.mark.usefixtures("findings")
 def test_applied_suggestions_pass_plain_pytest(project):
     fragile = next(f for f in project.report()["findings"] if f["test"] == "test_it.py::test_model")
-    assert (fragile["reasons"], fragile["remedy"]["line"]) == (["lossy-formula"], 49)
+    assert (fragile["reasons"], fragile["remedy"]["line"]) == (["unstable-formula"], 51)
     project.tolbot("apply", "results.json")
     project.tolbot("apply", "results.json", "--only", fragile["id"], "--reason", "it cancels on purpose")
     entries = json.loads((project.root / "tolerances.json").read_text())["entries"]

@@ -38,6 +38,6 @@ def test_plain_pytest_applies_entries_in_forked_and_spawned_ranks(run):
     project = run[0]
     project.tolbot("apply", "results.json")
     spawning = SAMPLE.read_text().replace('method="fork"', 'method="spawn"')
-    assert "2 passed" in project.pytest("-k", "rounding", env=LOOPBACK).stdout
+    assert "1 passed" in project.pytest("-k", "rounding", env=LOOPBACK).stdout
     project.write("test_sample.py", spawning)
     assert "1 passed" in project.pytest("-k", "tensor_parallel", env=LOOPBACK).stdout

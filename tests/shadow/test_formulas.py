@@ -3,6 +3,7 @@
 import copy
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -64,21 +65,40 @@ def test_a_residual_stream_is_no_running_sum():
     assert verdict_on(case).reason is None
 
 
-def test_with_no_better_formula_in_sight_cancellation_is_only_withheld():
+def test_the_ratio_alone_decides_where_no_pattern_fits():
     def drop(x):
         return 1 - x.cos()
 
     verdict = verdict_on(lambda: close(drop(x := torch.rand(64) / 100), drop(x.double()), atol=1e-10))
-    assert (verdict.cause, verdict.reason, verdict.remedy.line) == ("rounding", "lossy-formula", line_of(drop, "cos"))
+    assert (verdict.cause, verdict.reason) == ("unstable", "unstable-formula")
+    assert verdict.remedy.line == line_of(drop, "cos")
 
 
-def test_an_unstable_reference_stays_the_references_fault():
+def test_an_unstable_reference_gets_a_remedy_and_no_suggestion():
     def case():
         x = randn(32, 256) + 100
         out, expected = x.var(-1, correction=0), x.square().mean(-1) - x.mean(-1).square()
         close(out, expected)
 
-    assert verdict_on(case).cause == "reference"
+    verdict = verdict_on(case)
+    assert (verdict.cause, verdict.remedy.line) == ("unstable", line_of(case, "x.square()"))
+    assert "the fix is to the reference" in verdict.explanation
+
+
+@pytest.mark.parametrize(
+    ("reference", "reason"),
+    [
+        (lambda a: torch.linalg.svdvals(a.double()), "cancellation"),
+        (lambda a: torch.from_numpy(np.linalg.svd(a.double().numpy(), compute_uv=False)), "lossy-formula"),
+        (lambda a: torch.linalg.eigvalsh(a.double().T @ a.double()).flip(0).sqrt(), None),
+    ],
+)
+def test_a_matrix_built_for_a_solver_is_excused_only_if_the_other_side_builds_it_too(reference, reason):
+    def case():
+        a = torch.linalg.qr(randn(64, 12))[0] * torch.logspace(0, -2.7, 12) @ torch.linalg.qr(randn(12, 12))[0]
+        close(torch.linalg.eigvalsh(a.T @ a).flip(0).sqrt(), reference(a), atol=1e-9)
+
+    assert verdict_on(case).reason == reason
 
 
 @pytest.mark.parametrize(("dtype", "cause"), [(torch.float32, "rounding"), (torch.float64, "logic")])

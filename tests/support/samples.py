@@ -1,5 +1,6 @@
 """Sample suites: files of tests that the real tests run tolbot on."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -9,6 +10,14 @@ from support.project import Project
 NEEDS_A_RUN = re.compile(
     r"test_(nondeterministic|nonfinite|exact|error)__|other_inputs|other_bits|rare_bug|golden_file"
 )
+
+
+def load_module(path):
+    """Imports a file under no name, so that its bounds can be rewritten."""
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def project_of(root, sample, files=None):

@@ -58,6 +58,8 @@ class Comparison:
     bound: WrittenBound | None = None
     # For a bound: its figure and its limit, as the test has them.
     inequality: tuple[Any, Any] | None = None
+    # Where the operands were worked out from a figure: that figure's dtype, and its device unless it is the CPU.
+    stands_for: tuple[str, str | None] | None = None
     claim: Claim | None = None
     frame: FrameType | None = None
     # Where a project's own comparator takes its tolerance.
@@ -68,7 +70,9 @@ class Comparison:
     @property
     def dtype(self) -> str | None:
         """The least precise floating-point dtype of the operands."""
-        return _least_precise(dtype_name(self.actual), dtype_name(self.expected))
+        return _least_precise(
+            self.stands_for[0] if self.stands_for else dtype_name(self.actual), dtype_name(self.expected)
+        )
 
     @property
     def inexact(self) -> bool:

@@ -35,6 +35,7 @@ class Demands:
                 rtol = max(rtol, float(((error - tolerance.atol) / size).nan_to_num_(0.0, math.inf, 0.0).amax()))
                 largest = max(largest, most)
         faintest = largest if largest * (1 - tolerance.rtol) > tolerance.atol else math.inf
+        rtol = math.inf if outcome.comparison.bound else rtol  # An edit changes a bound's `atol` alone.
         self.add(
             outcome.key,
             Demand(atol, rtol, faintest, () if outcome.comparison.bound or outcome.comparison.ratio else tuple(mixed)),

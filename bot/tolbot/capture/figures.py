@@ -5,8 +5,8 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from types import FrameType
+from functools import cache, lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -76,6 +76,11 @@ def on_trial(comparison: Comparison, tolerance: Tolerance, sides: Sides, less: C
     assert comparison.claim and comparison.bound
     if comparison.ratio:
         return (comparison.ratio.needed <= (tolerance.multiplier or 0.0)) != comparison.claim.negated
+    if comparison.code.rtol:
+        size = comparison.expected
+        with unobserved():
+            error, most = comparison.actual - size, tolerance.atol + tolerance.rtol * size
+            return less(most, error) if comparison.claim.flipped else less(error, most)
     scale = comparison.bound.scale
     limit = float(scale.spell(tolerance.atol)) if scale else tolerance.atol
     return less(limit, sides[1]) if comparison.claim.flipped else less(sides[0], limit)
@@ -110,14 +115,18 @@ def _reading(node: ast.AST | None, frame: FrameType, context: Context) -> _Read 
 
 def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins: Origins) -> Comparison | None:
     bound = read.bound
+    if bound.tolerances and (elementwise := _with_rtol(read, figure, large, frame, origins)):
+        return elementwise
     factor, offset = _value(bound.factor, frame), _value(bound.offset, frame) or 0.0
     error, limit, uniform = _tightest(figure, large, offset)
     # Rounding can take a cosine past one, and an `rtol` term can be more than the error.
-    if bound.tally or ((bound.scale is ANGLE or read.may_be_negative) and _extreme(figure, torch.min) < 0):
+    negative = read.may_be_negative and (error < 0 or bool(getattr(figure, "ndim", 0)))
+    stands_for = _kind_of(figure) if negative else None
+    if bound.tally or negative or (bound.scale is ANGLE and error < 0):
         figure = error = max(error, 0.0)
     if error < 0 or not limit >= 0:
         return None
-    comparison = Comparison("bound", figure, 0.0, Tolerance(limit), governed=False)
+    comparison = Comparison("bound", figure, 0.0, Tolerance(limit), governed=False, stands_for=stands_for)
     node, value, kind = bound.limit, limit, ""
     if bound.measured or not uniform:
         # Such a limit changes with the input, so its factor is the tolerance.
@@ -128,6 +137,46 @@ def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins:
     scale = MISSES if bound.tally else bound.scale
     comparison.bound = _written(read, node, value, kind, scale, origins, frame.f_code.co_filename)
     return comparison
+
+
+def _with_rtol(read: _Read, figure: Any, large: Any, frame: FrameType, origins: Origins) -> Comparison | None:
+    """`error <= atol + rtol * size` is held as a comparator would be, between `size + error` and `size`."""
+    assert read.bound.tolerances
+    atol, rtol = (_setting(node, frame) for node in read.bound.tolerances)
+    if not atol > 0 or not rtol >= 0:
+        return None
+    if getattr(figure, "ndim", 0) or getattr(large, "ndim", 0):
+        with unobserved():
+            error, limit = (as_tensor(side).cpu().double() for side in (figure, large))
+            size: Any = (limit - atol).clamp(min=0) * (1 / rtol if rtol else 0.0)
+            actual = size + error
+    else:
+        size = max(number_of(large) - atol, 0.0) / rtol if rtol else 0.0
+        actual = size + number_of(figure)
+    comparison = Comparison("bound", actual, size, Tolerance(atol, rtol), governed=False, stands_for=_kind_of(figure))
+    comparison.bound = _written(read, read.bound.tolerances[0], atol, "", None, origins, frame.f_code.co_filename)
+    return comparison
+
+
+def _kind_of(figure: Any) -> tuple[str, str | None]:
+    with torch._C.DisableTorchFunction():
+        is_on_a_device = isinstance(figure, torch.Tensor) and not figure.is_cpu
+        return dtype_name(figure), figure.device.type if is_on_a_device else None
+
+
+def _setting(node: ast.expr, frame: FrameType) -> float:
+    """Returns the number that an expression with no call in it has, or else NaN."""
+    try:
+        is_simple = isinstance(node, ast.Name | ast.Constant)
+        value = _variable(node, frame) if is_simple else eval(_compiled(node), frame.f_globals, frame.f_locals)
+    except (NameError, LookupError, AttributeError):
+        return math.nan
+    return float(value) if isinstance(value, int | float) else math.nan
+
+
+@cache
+def _compiled(node: ast.expr) -> CodeType:
+    return compile(ast.Expression(node), "<setting>", "eval")
 
 
 def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: Origins) -> Comparison | None:

@@ -139,7 +139,14 @@ class Watcher:
             self._thread.busy = False
 
     def _loop_key(self, comparison: Comparison, copy: Copy) -> object:
-        return copy[0], comparison.code, comparison.item, comparison.governed, self.device.reduced_precision()
+        return (
+            copy[0],
+            comparison.code,
+            comparison.item,
+            comparison.governed,
+            comparison.stands_for,
+            self.device.reduced_precision(),
+        )
 
     def _prepare(self, test: WatchedTest, site: Site, comparison: Comparison) -> Outcome:
         dtype, device = comparison.dtype, self._device_of(test, comparison)
@@ -170,6 +177,8 @@ class Watcher:
 
     def _device_of(self, test: WatchedTest, comparison: Comparison) -> str:
         """Tests often copy a result to the CPU to compare it, so any use of the accelerator counts."""
+        if comparison.stands_for and (device := comparison.stands_for[1]):
+            return device
         with torch._C.DisableTorchFunction():
             for operand in (comparison.actual, comparison.expected):
                 if isinstance(operand, torch.Tensor) and not operand.is_cpu:

@@ -46,7 +46,13 @@ def pair(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
 
 def base_tolerances(test: TestResult, base: TestResult) -> dict[CheckKey, Tolerance]:
     """For each check of `test` that has a counterpart in `base`, the tolerance that was in force there."""
-    return {test.checks[i].key: base.checks[j].tolerance for i, j in pair(test.checks, base.checks).items()}
+    pairs = ((test.checks[i], base.checks[j]) for i, j in pair(test.checks, base.checks).items())
+    return {check.key: old.tolerance for check, old in pairs if not is_read_anew(check, old)}
+
+
+def is_read_anew(check: Check, old: Check) -> bool:
+    """Whether it is a bound of `atol + rtol * size` whose `rtol` an earlier release stored as a multiplier."""
+    return bool(check.bound and old.bound and check.tolerance.rtol) and old.tolerance.multiplier == check.tolerance.rtol
 
 
 def counterparts(judged: JudgedTest, base: JudgedTest | None) -> list[tuple[JudgedCheck, JudgedCheck | None]]:

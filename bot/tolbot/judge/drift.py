@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tolbot.judge.baseline import is_read_anew
 from tolbot.judge.judged import JudgedCheck
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding
@@ -46,7 +47,13 @@ def drift(one: JudgedCheck, before: JudgedCheck | None) -> Finding | None:
 def beyond_base(one: JudgedCheck, before: JudgedCheck) -> Growth | None:
     """Larger values may carry a larger error."""
     now, then = one.check.stats, before.check.stats
-    if not now or not then or then.nonfinite or one.check.dtype != before.check.dtype:
+    if (
+        not now
+        or not then
+        or then.nonfinite
+        or one.check.dtype != before.check.dtype
+        or is_read_anew(one.check, before.check)
+    ):
         return None
     if now.rmse <= then.rmse * DRIFT and now.max_abs <= then.max_abs * DRIFT:
         return None

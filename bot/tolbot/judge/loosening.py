@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from tolbot.judge.baseline import base_tolerances
+from tolbot.judge.baseline import base_tolerances, is_read_anew
 from tolbot.judge.failures import Why, cause_of
 from tolbot.judge.judged import JudgedCheck, passes_under
 from tolbot.judge.policy.offers import price
@@ -26,6 +26,8 @@ def loosened(
     one: JudgedCheck, before: JudgedCheck | None, base_file: Tolerances | None, settings: Settings
 ) -> Finding | None:
     """A check with no counterpart is held against what the base's file would give it."""
+    if before and is_read_anew(one.check, before.check):
+        return None
     if before and base_file is not None and one.check.governed and _has_other_parameters(one.test, before.test):
         old = base_file.resolve(one.scope, before.check.code, one.test.parameters)
     elif before:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from tolbot.judge import drift
 from tolbot.judge.judged import JudgedCheck
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
 from tolbot.numerics.noise import noise
 from tolbot.numerics.sizing import rounded, scaled
+from tolbot.numerics.thresholds import FEW_ELEMENTS
 
 SLACK = 10
 # More than a suggestion has, since an audit sees one input of each check.
@@ -22,7 +22,7 @@ def margin(entry: Entry, checks: Sequence[JudgedCheck]) -> float:
     criterion = criterion_of(entry.tolerance)
     now = max((criterion.error(s) or 0 for s in stats), default=0)
     ratio: float = (entry.evidence or {}).get(criterion.figure, 0) / now if now else 1
-    plausible = 30 if all(s.total < drift.FEW_ELEMENTS for s in stats) else 5
+    plausible = 30 if all(s.total < FEW_ELEMENTS for s in stats) else 5
     return ratio if 1 < ratio <= plausible else 1
 
 

@@ -203,7 +203,7 @@ class ReplayPlugin:
         for key, verdict in (item for report in self._reports for item in report.verdicts.items()):
             inspector.take(key, verdict)
         replay.verdicts, self._recording = inspector.verdicts, None
-        replay.reused &= inspector.met_older_data
+        replay.reused &= inspector.analysis.met_older_data
         return self._record(item, request, calls, borrows=False) if recording.trouble is SPOILT else replay
 
 

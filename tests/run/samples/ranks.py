@@ -90,7 +90,7 @@ def save_product(x, path):
     torch.save(x @ x, path)
 
 
-def test_rounding__checked_in_the_parent(tmp_path):
+def test_unverified__checked_in_the_parent(tmp_path):
     x = torch.randn(256, 256)
     process = multiprocessing.get_context("fork").Process(target=save_product, args=(x, tmp_path / "out.pt"))
     process.start()

@@ -1,7 +1,6 @@
 """Triton launches under the interpreter, which has to be chosen before Triton is imported."""
 
-import inspect
-import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch import randn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from support.project import REPOSITORY
+from support.samples import load_module
 from tolbot.shadow.direct import diagnose
 from tolbot.shadow.tape.triton import tracing
 
@@ -18,14 +18,9 @@ N = tl.constexpr(64)
 FIELD = {
     f"{path.parent.name}/{path.stem}::{name}": case
     for path in sorted((REPOSITORY / "benchmarks" / "field").glob("*/test_*.py"))
-    for name, case in runpy.run_path(str(path)).items()
+    for name, case in vars(load_module(path)).items()
     if name.startswith("test_")
 }
-
-
-def has_a_bound(case):
-    """Only a real run sees those. `benchmarks/field/score.py` makes one."""
-    return "    assert (" in inspect.getsource(case) or "single_bound" in case.__name__
 
 
 def verdict_on(case):
@@ -38,9 +33,10 @@ def close(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in FIELD if not has_a_bound(FIELD[name])])
+@pytest.mark.parametrize("name", FIELD)
 def test_field(name):
-    verdict = verdict_on(FIELD[name])
+    marks = getattr(FIELD[name], "pytestmark", ())
+    verdict = verdict_on(partial(FIELD[name], *(mark.args[1][0] for mark in marks)))
     offered = verdict.cause.is_rounding and verdict.reason is None
     if "::test_choice" in name or "stats_saved_in_half" in name:
         assert verdict.remedy, verdict.explanation
@@ -142,7 +138,8 @@ def test_a_stray_cast_inside_a_kernel_is_not_vouched_for():
 def test_a_kernel_with_no_twin_stays_opaque_and_says_why():
     verdict = verdict_on(lambda: close(by_rows("bits", x := randn(4, 64)), x.double().abs() / 3))
     assert verdict.cause == "rounding"
-    assert "has no twin, since it reads the bits of fp32 as int32" in verdict.explanation
+    assert "is opaque: it has no twin, since it reads the bits of fp32 as int32" in verdict.explanation
+    assert "A fault in it may go unseen below" in verdict.explanation
 
 
 def test_an_untested_release_is_refused(monkeypatch):

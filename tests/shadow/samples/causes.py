@@ -446,11 +446,49 @@ def test_rounding__golden_file():
 
 
 def test_reference__passed_first():
-    x = randn(300, 64).half()
+    x = randn(20, 64).half()
     reference = torch.zeros(64, dtype=HALF)
     for row in x:
         reference = reference + row
     torch.testing.assert_close(reference, x.float().sum(0).half(), atol=1e-7, rtol=0)
+
+
+def test_unstable__reference():
+    x = randn(300, 64).half()
+    close(x.float().sum(0).half(), sum(x))
+
+
+def test_unverified__each_side_draws_its_own_input():
+    close(randn(4096).square().mean(), randn(4096).square().mean())
+
+
+def test_unverified__two_results_with_the_same_bits():
+    x = torch.rand(64).half() + 1
+    right, wrong = x * 2, (x.float() * 2.0001).half()
+    results = [right.tolist(), wrong.tolist()]
+    np.testing.assert_allclose(results[0], (x.double() * 2.0001).numpy(), rtol=1e-9)
+
+
+def test_unverified__python_arithmetic_fed_back():
+    x = randn(500).half()
+    close(x.float() / math.sqrt(x.square().sum().item()), x.double() / x.double().norm(), atol=1e-9)
+
+
+def test_logic__though_the_error_was_printed():
+    x = randn(500).half()
+    out, ref = x.sigmoid() * math.log(2), x.double().sigmoid() * 0.7
+    print((out - ref).abs().max().item())
+    close(out, ref)
+
+
+def test_rounding__number_that_happens_to_be_round():
+    x = torch.linspace(0.3, 1.7, 12).to(BRAIN)
+    assert math.isclose(x.exp().sum().item(), x.double().exp().sum().item(), abs_tol=1e-6)
+
+
+def test_logic__float32_constants_on_a_float64_side():
+    x = randn(16, 2, dtype=torch.float64)
+    close(x @ torch.tensor([[0.1, 0.3], [0.7, 0.9]]).to(x), x @ x.new_tensor([[0.1, 0.3], [0.7, 0.9]]), atol=1e-14)
 
 
 def test_rounding__inputs_cast_at_import():

@@ -17,7 +17,7 @@ from tolbot.capture import figures
 from tolbot.capture.hooks import rewriting
 from tolbot.capture.hooks.deciding import is_watching, observe_assertion
 from tolbot.capture.sites.inequalities import skipped_by
-from tolbot.capture.sites.syntax import Position, compare_at, node_at
+from tolbot.capture.sites.syntax import Position, inequality_at, node_at
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import number_of, unobserved
@@ -30,16 +30,27 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
     def listener(name: str, left: Any, right: Any, position: Position) -> Any:
         __tracebackhide__ = True
         result = _OPERATORS[name](left, right)
-        if not is_watching(watcher):
-            return result
-        frame = sys._getframe(1)
-        node = compare_at(frame.f_code.co_filename, position)
+        return heard(sys._getframe(1), name, left, right, position, result) if is_watching(watcher) else result
+
+    def of_a_call(function: Function, name: str, position: Position) -> Function:
+        def call(*operands: Any) -> Any:
+            __tracebackhide__ = True
+            left, right = (getattr(function, "__self__", None), *operands)[-2:]
+            return heard(sys._getframe(1), name, left, right, position, function(*operands))
+
+        return call if is_watching(watcher) else function
+
+    def heard(frame: FrameType, name: str, left: Any, right: Any, position: Position, result: Any) -> Any:
+        __tracebackhide__ = True
+        node = inequality_at(frame.f_code.co_filename, position)
         sides = (left, right) if name[0] == "L" else (right, left)
         return _observe(watcher, frame, node, sides, operator.le if "E" in name else operator.lt, result)
 
-    rewriting.install(stack, listener, replaying=replaying)
+    rewriting.install(stack, listener, of_a_call, replaying=replaying)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
-        replace(stack, unittest.TestCase, name, lambda original: _wrap_method(watcher, original))
+        replace(stack, unittest.TestCase, name, lambda original: _wrap_assertion(watcher, original, 1))
+    if testing := sys.modules.get("numpy.testing"):
+        replace(stack, testing, "assert_array_less", lambda original: _wrap_assertion(watcher, original, 0))
 
 
 def _observe(
@@ -86,29 +97,31 @@ def _every(result: Any, wanted: bool) -> bool:
         return bool(result.all()) if wanted else not result.any()
 
 
-def _wrap_method(watcher: Watcher, original: Function) -> Function:
+def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Function:
+    """`first` is the position of its first operand."""
     less = operator.le if "Equal" in original.__name__ else operator.lt
+    order = -1 if "Greater" in original.__name__ else 1
 
-    def method(self: Any, a: Any, b: Any, msg: Any = None) -> None:
+    def assertion(*args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
-        sides, comparison = (a, b) if "Less" in original.__name__ else (b, a), None
-        if is_watching(watcher):
+        sides, comparison = args[first : first + 2][::order], None
+        if is_watching(watcher) and len(sides) == 2:
             frame = sys._getframe(1)
             node = _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
             comparison = figures.comparison_of(frame, node, sides, watcher.locator.origins)
         if comparison is None:
-            return original(self, a, b, msg)  # type: ignore[no-any-return]
+            return original(*args, **kwargs)  # type: ignore[no-any-return]
 
         def call(tolerance: Tolerance) -> None:
             __tracebackhide__ = True
             if tolerance is comparison.code:
-                original(self, a, b, msg)
+                original(*args, **kwargs)
             elif not _every(figures.on_trial(comparison, tolerance, sides, less), True):
-                self.fail(f"{comparison.actual} is not within {tolerance}")
+                raise AssertionError(f"{comparison.actual} is not within {tolerance}")
 
         return observe_assertion(watcher, comparison, call)
 
-    return method
+    return assertion
 
 
 @lru_cache(maxsize=4096)

@@ -18,17 +18,20 @@ from _pytest.assertion import rewrite
 from tolbot.capture.sites.differences import subtractions_in
 from tolbot.capture.sites.inequalities import UNKNOWN, is_worth_watching
 from tolbot.capture.sites.syntax import (
+    OPERATOR_OF,
     Position,
     ancestors,
-    compare_at,
+    callee,
     enclosing_function,
+    inequality_at,
+    is_an_assertion,
     nodes_of,
     ordered_sides,
     position_of,
 )
 from tolbot.tensors.internals.patching import Function, never_compiled, replace, require
 
-_LISTENER, _PYTEST = "_tolbot_compare", "@pytest_ar"
+_LISTENER, _CALL, _PYTEST = "_tolbot_compare", "_tolbot_call", "@pytest_ar"
 # The name is there only in a replay, so a run keeps its arithmetic as it is.
 _OPERAND = "_tolbot_operand"
 _COMPILERS = re.compile(r"(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
@@ -46,8 +49,11 @@ class _Wanted(NamedTuple):
         return any(self)
 
 
-def install(stack: ExitStack, listener: Function, *, replaying: bool) -> None:
-    """`listener` gets the operator's name, both operands and their position, and gives the result."""
+def install(stack: ExitStack, listener: Function, of_a_call: Function, *, replaying: bool) -> None:
+    """`listener` gets the operator's name, both operands and their position, and gives the result.
+
+    `of_a_call` gets a function such as `torch.le`, the operator's name and the position, and gives one to call instead.
+    """
 
     def wrap(original: Function) -> Function:
         def rewrite_asserts(
@@ -62,11 +68,10 @@ def install(stack: ExitStack, listener: Function, *, replaying: bool) -> None:
 
         return rewrite_asserts
 
-    setattr(rewrite, _LISTENER, never_compiled(listener))
-    stack.callback(delattr, rewrite, _LISTENER)
-    if replaying:
-        setattr(rewrite, _OPERAND, never_compiled(lambda value, *_: value))
-        stack.callback(delattr, rewrite, _OPERAND)
+    listeners = {_LISTENER: listener, _CALL: of_a_call} | ({_OPERAND: lambda value, *_: value} if replaying else {})
+    for name, function in listeners.items():
+        setattr(rewrite, name, never_compiled(function))
+        stack.callback(delattr, rewrite, name)
     replace(stack, rewrite, "rewrite_asserts", wrap)
     # Modules that were rewritten without the listener must not be taken from pytest's cache.
     stack.callback(setattr, rewrite, "PYC_TAIL", require(rewrite, "PYC_TAIL"))
@@ -101,7 +106,10 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
     variables.setdefault(_PYTEST, rewrite)
     for function in functions:
         code = compiled.get(_identity(function.__code__))
-        if code and any(_LISTENER in inner.co_names or _OPERAND in inner.co_consts for inner in _nested(code)):
+        if code and any(
+            _LISTENER in inner.co_names or _OPERAND in inner.co_consts or _CALL in inner.co_consts
+            for inner in _nested(code)
+        ):
             stack.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = code
 
@@ -120,10 +128,11 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _wanted(tree: ast.Module, file: str) -> _Wanted:
     """Every asserted inequality, and others that may be a bound."""
-    found = [position_of(node) for node in ast.walk(tree) if isinstance(node, ast.Compare) and ordered_sides(node)]
+    expressions = (node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.Call))
+    found = [position_of(node) for node in expressions if ordered_sides(node) and not is_an_assertion(node)]
     inequalities = [
         node
-        for node in filter(None, (compare_at(file, position) for position in found))
+        for node in filter(None, (inequality_at(file, position) for position in found))
         if not _is_compiled(node)
         and (any(isinstance(outer, ast.Assert) for outer, _ in ancestors(node)) or is_worth_watching(node))
     ]
@@ -153,6 +162,15 @@ def _constants(position: Position) -> ast.Tuple:
     return ast.Tuple([ast.Constant(number) for number in position], ast.Load())
 
 
+def _through(name: str, node: ast.expr, value: ast.expr, *arguments: ast.expr) -> ast.expr:
+    """Returns code that passes a value through a listener, or leaves it as it is in a process that has none."""
+    module, passing = ast.Name(_PYTEST, ast.Load()), ast.parse("lambda value, *_: value", mode="eval").body
+    listener = ast.Call(ast.Name("getattr", ast.Load()), [module, ast.Constant(name), passing], [])
+    for part in ast.walk(listener):
+        ast.copy_location(part, node)
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(listener, [value, *arguments], []), node))
+
+
 class _Router(ast.NodeTransformer):
     def __init__(self, wanted: _Wanted, file: str) -> None:
         self._wanted, self._file = wanted, file
@@ -160,14 +178,20 @@ class _Router(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
         if position_of(node) in self._wanted.subtractions:
-            node.left, node.right = self._heard(node, node.left), self._heard(node, node.right)
+            place = ast.Constant(self._file), _constants(position_of(node))
+            node.left = _through(_OPERAND, node, node.left, *place, ast.Constant(False))
+            node.right = _through(_OPERAND, node, node.right, *place, ast.Constant(True))
         return node
 
-    def _heard(self, node: ast.BinOp, operand: ast.expr) -> ast.expr:
-        module, passing = ast.Name(_PYTEST, ast.Load()), ast.parse("lambda value, *_: value", mode="eval").body
-        listener = ast.Call(ast.Name("getattr", ast.Load()), [module, ast.Constant(_OPERAND), passing], [])
-        place = [ast.Constant(self._file), _constants(position_of(node)), ast.Constant(operand is node.right)]
-        return ast.fix_missing_locations(ast.copy_location(ast.Call(listener, [operand, *place], []), node))
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        """pytest has put the function into a variable, so only the source still shows its name."""
+        self.generic_visit(node)
+        position = position_of(node)
+        source = inequality_at(self._file, position) if position in self._wanted.inequalities else None
+        if isinstance(source, ast.Call):
+            name = ast.Constant(OPERATOR_OF[callee(source)])
+            node.func = _through(_CALL, node, node.func, name, _constants(position))
+        return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)

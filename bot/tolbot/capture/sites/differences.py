@@ -18,7 +18,7 @@ _REDUCES = re.compile(r"(nan|a)?(max|mean)|f?sum|std|var|median|quantile|percent
 _PASSES_ON = re.compile(
     r"item|tolist|float(32|64)?|double|half|to|type(_as)?|astype|cpu|detach|numpy|clone|copy|contiguous|flatten|ravel"
     r"|view|reshape|(un)?squeeze|(as_?)?(array|tensor)|list|tuple|sorted|values|items|stack|cat|concatenate|maximum|a?min"
-    r"|sqrt|round|clamp(_min|_max)?|clip|relu|nan_to_num|masked_fill|where|div|mul|log10|abs_|hypot|topk|map"
+    r"|sqrt|round|clamp(_min|_max)?|clip|relu|nan_to_num|masked_fill|where|div|mul|log10|hypot|topk|map"
 )
 _CLOCKS = re.compile(
     r"(time\.)?(time|perf_counter|monotonic|process_time)(_ns)?|(timeit\.)?(timeit|default_timer)|(.*\.)?do_bench"
@@ -149,11 +149,11 @@ def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterat
         case ast.Sub() if path.magnitude:
             ratio = isinstance(left, ast.BinOp) and isinstance(left.op, ast.Div) and getattr(right, "value", 0) == 1
             yield _found(left if ratio and isinstance(left, ast.BinOp) else node, context, path)
+        case ast.Sub() if path.reduced and not _is_an_allowance(right):
+            yield from () if isinstance(left, ast.Constant) else [_found(node, context, path)]
         case ast.Sub():
             inner = [*_follow(left, context, adjusted._replace(reduced=False))]
-            inner = inner if any(inner) else [*_follow(right, context, path._replace(reduced=False))]
-            typed = isinstance(left, ast.Constant) or isinstance(right, ast.Constant)
-            yield from inner if any(inner) or typed or not path.reduced else [_found(node, context, path)]
+            yield from inner if any(inner) else _follow(right, context, path._replace(reduced=False))
         case ast.Div():
             yield from _follow(left, context, adjusted._replace(reduced=False))
             yield from _follow(right, context, path._replace(reduced=False)) if path.logarithm else ()
@@ -166,6 +166,14 @@ def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterat
                 yield from _follow(factor, context, path._replace(reduced=False))
         case ast.Add():
             yield from _follow_terms([(left, context), (right, context)], path._replace(magnitude=False, reduced=False))
+
+
+def _is_an_allowance(term: ast.expr) -> bool:
+    """Whether it is a number, or a scaled magnitude such as `rtol * b.abs()`."""
+    values = values_of(term) if isinstance(term, ast.Name) else [term]
+    scaled = (value for value in values if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult | ast.Add))
+    typed = bool(values) and all(isinstance(value, ast.Constant) for value in values)
+    return typed or any(is_magnitude(part) for value in scaled for part in parts(value, 1))
 
 
 def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subtraction | None]:

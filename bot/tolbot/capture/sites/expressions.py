@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from tolbot.capture.sites.syntax import ancestors, callee, enclosing_function, nodes_in, parent
 
-_MAGNITUDE = re.compile(r"f?abs|absolute|(vector_|matrix_)?norm|dist|square|pow|(mse|l1)_loss")
+_MAGNITUDE = re.compile(r"f?abs_?|absolute|(vector_|matrix_)?norm|dist|square|pow|(mse|l1)_loss")
 _NAMED_LIKE_AN_ERROR = re.compile(
     r"(?<![a-z])(err|errs|errors?|diffs?|differences?|deltas?|residuals?|r?mse|mae|deviations?|discrepancy|ulps?)(?![a-z])"
 )
@@ -33,17 +33,6 @@ def is_error(node: ast.expr) -> bool:
         return isinstance(node, ast.Name) and bool(_NAMED_LIKE_AN_ERROR.search(node.id.lower())) and len(found) <= 2
     squared = any(isinstance(p, ast.BinOp) and isinstance(p.op, ast.Pow) and is_difference(p.left) for p in found)
     return squared or any(map(is_magnitude, found)) or bool(_NAMED_LIKE_AN_ERROR.search(words))
-
-
-def is_training_loss(figure: ast.expr, limit: ast.expr) -> bool:
-    """Whether the figure is what its function minimises, or is a loss that has to fall below another."""
-    calls = [node for node in nodes_in(enclosing_function(figure)) if callee(node) in ("backward", "step", "fit")]
-    minimised = {n.id for call in calls if callee(call) == "backward" for n in ast.walk(call) if type(n) is ast.Name}
-    own = {part.id for part in ast.walk(figure) if isinstance(part, ast.Name)}
-    if any(map(is_difference, ast.walk(figure))):
-        return False
-    is_named_so = any("loss" in name.lower() for name in own)
-    return bool(own & minimised) or (is_named_so and bool(calls or "loss" in ast.unparse(limit).lower()))
 
 
 def is_named_like_an_error(name: str) -> bool:

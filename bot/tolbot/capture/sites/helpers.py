@@ -9,7 +9,7 @@ from tolbot.capture.sites.expressions import is_difference, is_error, is_magnitu
 from tolbot.capture.sites.inequalities import bound_at
 from tolbot.capture.sites.measures import parameter_behind
 from tolbot.capture.sites.roles import Role, role_of
-from tolbot.capture.sites.syntax import ancestors, callee, definition_of, nodes_in, ordered_sides
+from tolbot.capture.sites.syntax import ancestors, callee, definition_of, is_an_assertion, nodes_in, ordered_sides
 
 TOLERANCES = {
     "atol": re.compile(r"atol|abs_?(tol|tolerance|err)|tol|tolerance|eps|epsilon"),
@@ -71,4 +71,4 @@ def _is_the_check(node: ast.AST, has_both: bool) -> bool:
         return callee(node) != "isclose" or role_of(node) is not Role.OTHER
     if not ordered_sides(node) or not bound_at(node):
         return False
-    return not has_both or isinstance(node, ast.Call) or any(isinstance(n, ast.Assert) for n, _ in ancestors(node))
+    return not has_both or is_an_assertion(node) or any(isinstance(n, ast.Assert) for n, _ in ancestors(node))

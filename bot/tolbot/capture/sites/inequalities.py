@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from tolbot.capture.sites.differences import Context, Subtraction, subtractions_in
 from tolbot.capture.sites.expressions import (
+    is_difference,
     is_error,
     is_plain,
-    is_training_loss,
     parts,
+    source_of,
+    values_of,
     words_of,
 )
 from tolbot.capture.sites.roles import Role, role_of
-from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, ordered_sides, parent
+from tolbot.capture.sites.syntax import callee, enclosing_function, is_an_assertion, nodes_in, ordered_sides, parent
 from tolbot.capture.sites.tallies import tally_of
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
 from tolbot.numerics.scales import Scale
@@ -41,6 +43,8 @@ class Inequality(NamedTuple):
     tally: bool = False
     # What the figure measures, where the source shows it. None is a further term that can't be read.
     subtractions: tuple[Subtraction | None, ...] = ()
+    # For a limit of the form `atol + rtol * abs(value)`: those two.
+    tolerances: tuple[ast.expr, ast.expr] | None = None
 
     @property
     def is_floor(self) -> bool:
@@ -61,7 +65,7 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
         if not _claims(node, negated):
             continue
         found = tuple(subtractions_in(figure, context))
-        if any(one and one.is_a_resource for one in found):
+        if any(one and (one.is_a_resource or _is_minimised(one)) for one in found):
             return None
         if scale or is_error(figure) or _measures_a_difference(figure, limit, found):
             bound = Inequality(node, figure, limit, flipped, negated, scale, subtractions=found)
@@ -72,7 +76,21 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
 def _measures_a_difference(figure: ast.expr, limit: ast.expr, found: tuple[Subtraction | None, ...]) -> bool:
     """A signed difference that is held to zero states an order, as in `(x[:-1] - x[1:]).max() <= 0`."""
     orders = getattr(limit, "value", None) == 0
-    return any(one and not (one.signed and orders) for one in found) and not is_training_loss(figure, limit)
+    return any(one and not (one.signed and orders) for one in found) and not _is_a_later_loss(figure, limit)
+
+
+def _is_minimised(subtraction: Subtraction) -> bool:
+    """Whether it is measured by a training loss: a value that its function calls `backward` on."""
+    calls = (node for node in nodes_in(enclosing_function(subtraction.node)) if callee(node) == "backward")
+    losses = (part for call in calls for part in ast.walk(call) if isinstance(part, ast.Name | ast.Call))
+    return any(one and one.node is subtraction.node for loss in losses for one in subtractions_in(loss, UNKNOWN))
+
+
+def _is_a_later_loss(figure: ast.expr, limit: ast.expr) -> bool:
+    """Whether it is called a loss, and is measured in a function that trains or is held against another loss."""
+    trains = any(callee(node) in ("step", "fit") for node in nodes_in(enclosing_function(figure)))
+    is_named_so = "loss" in ast.unparse(figure).lower() and not any(map(is_difference, ast.walk(figure)))
+    return is_named_so and (trains or "loss" in ast.unparse(limit).lower())
 
 
 def _is_an_error(figure: ast.expr) -> bool:
@@ -112,7 +130,7 @@ def _returns_early(node: ast.AST) -> bool:
 
 
 def _claims(node: ast.AST, negated: bool) -> bool:
-    if isinstance(node, ast.Call):
+    if is_an_assertion(node):
         return not negated
     return role_of(node, not negated) in (Role.ASSERTED, Role.RETURNED) or tally_of(node, not negated) is not None
 
@@ -121,7 +139,7 @@ def _tally_at(node: ast.AST) -> Inequality | None:
     """The inequality, if some comparison in its function is counted towards it."""
     for other in nodes_in(enclosing_function(node)):
         compares = callee(other) in _COMPARATORS
-        if other is node or not (compares or (isinstance(other, ast.Compare) and ordered_sides(other))):
+        if other is node or not (compares or (ordered_sides(other) and not is_an_assertion(other))):
             continue
         for close in (True,) if compares else (True, False):
             tally, own = tally_of(other, close), ordered_sides(other)
@@ -141,10 +159,33 @@ def _with_limit(bound: Inequality, scope: Scope) -> Inequality:
         return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls), offset=less)
     if is_plain(limit) and not _scales_an_error(limit):
         return bound
+    bound = bound._replace(tolerances=_tolerances_in(limit) if bound.subtractions else None)
     if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Add):
         offset, limit = _split(limit)
     factor = _split(limit)[0] if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Mult) else None
     return bound._replace(measured=True, factor=factor, offset=offset)
+
+
+def _tolerances_in(limit: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+    for atol, term in _either_order(limit, ast.Add):
+        for rtol, size in _either_order(term, ast.Mult):
+            settings = not any(isinstance(node, ast.Call) for one in (atol, rtol) for node in ast.walk(one))
+            size = source_of(_held(size))
+            if settings and callee(size) in ("abs", "absolute", "fabs") and not subtractions_in(size, UNKNOWN):
+                return atol, rtol
+    return None
+
+
+def _either_order(node: ast.expr, operator: type[ast.operator]) -> list[tuple[ast.expr, ast.expr]]:
+    node = _held(node)
+    fits = isinstance(node, ast.BinOp) and isinstance(node.op, operator)
+    return [(node.left, node.right), (node.right, node.left)] if fits and isinstance(node, ast.BinOp) else []
+
+
+def _held(node: ast.expr) -> ast.expr:
+    """Returns the one expression that a variable holds, or else the node itself."""
+    values = values_of(node) if isinstance(node, ast.Name) else []
+    return values[0] if len(values) == 1 else node
 
 
 def _scales_an_error(limit: ast.expr) -> bool:

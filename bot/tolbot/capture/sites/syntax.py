@@ -10,7 +10,14 @@ from functools import cache, lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 
-_INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?")
+_INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?|assert_array_less")
+# The functions of torch and numpy, and the methods of a tensor, that stand for an operator.
+OPERATOR_OF = {
+    **dict.fromkeys(("lt", "less"), "Lt"),
+    **dict.fromkeys(("le", "less_equal"), "LtE"),
+    **dict.fromkeys(("gt", "greater"), "Gt"),
+    **dict.fromkeys(("ge", "greater_equal"), "GtE"),
+}
 _LEAVES = (ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop)
 Position = tuple[int, int, int, int]
 _parents: dict[ast.AST, ast.AST] = {}
@@ -50,8 +57,15 @@ def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
         case ast.Compare(left, [ast.Eq()], [ast.Attribute(attr="inf") | ast.Call(args=[ast.Constant("inf")]) as right]):
             return right, left
         case ast.Call(args=[first, second, *_]) if found := _INEQUALITY.fullmatch(callee(node)):
-            return (first, second) if found[1] == "Less" else (second, first)
+            return (second, first) if found[1] == "Greater" else (first, second)
+        case ast.Call(ast.Attribute(first, name), [second], []) | ast.Call(ast.Attribute(_, name), [first, second], []):
+            return {"L": (first, second), "G": (second, first)}.get(OPERATOR_OF.get(name, " ")[0])
     return None
+
+
+def is_an_assertion(inequality: ast.AST) -> bool:
+    """Whether it is a call that raises, such as `assertLess`, and not an expression."""
+    return _INEQUALITY.fullmatch(callee(inequality)) is not None
 
 
 @lru_cache(maxsize=64)
@@ -79,9 +93,9 @@ def position_of(node: ast.expr) -> Position:
 
 
 @cache
-def compare_at(filename: str, position: Position) -> ast.Compare | None:
+def inequality_at(filename: str, position: Position) -> ast.expr | None:
     nodes = _nodes_by_last_line(filename).get(position[2], [])
-    return next((node for node in nodes if isinstance(node, ast.Compare) and position_of(node) == position), None)
+    return next((n for n in nodes if isinstance(n, ast.expr) and position_of(n) == position and ordered_sides(n)), None)
 
 
 def _children(node: ast.AST) -> Iterator[ast.AST]:

@@ -4,7 +4,7 @@ import ast
 from typing import NamedTuple
 
 from tolbot.capture.sites.roles import Role, role_of
-from tolbot.capture.sites.syntax import callee, later_uses, ordered_sides, parent
+from tolbot.capture.sites.syntax import callee, is_an_assertion, later_uses, ordered_sides, parent
 
 _COUNTS = ("sum", "mean", "count_nonzero")
 _KEEPS = (
@@ -41,7 +41,7 @@ def tally_of(node: ast.AST, close: bool = True, counted: bool = False, steps: in
         return None
     if counted and (sides := ordered_sides(outer)) and node in sides:
         holds = (node is sides[1]) == close
-        asserted = holds if isinstance(outer, ast.Call) else role_of(outer, holds) is Role.ASSERTED
+        asserted = holds if is_an_assertion(outer) else role_of(outer, holds) is Role.ASSERTED
         return Tally(outer, node, not holds) if asserted else None
     following, close, counts = _next(node, outer, close)
     tallies = (tally_of(one, close, counted or counts, steps - 1) for one in following)

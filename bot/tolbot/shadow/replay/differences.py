@@ -78,6 +78,8 @@ def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signe
         elif subtracts and path.magnitude:
             if is_test_code(op) or op.code is path.magnitude.code:
                 yield from _of(op, operands, path)
+        elif subtracts and path.reduced and not _is_an_allowance(operands[1]):
+            yield from _of(op, operands, path) if is_test_code(op) else ()
         elif subtracts:
             rest = path._replace(reduced=False)
             less = rest._replace(adjustments=(*path.adjustments, Adjustment(False, _times_alpha(op, operands[1]))))
@@ -127,6 +129,14 @@ def _past(op: Op, path: _Path) -> _Path | None:
         return path._replace(magnitude=None, reduced=False)
     passes = op.traits.moves or op.name in ("mul", "reciprocal") or exponent == 0.5 or _PASSES_ON.fullmatch(op.name)
     return path._replace(logarithm=path.logarithm or op.name.startswith("log")) if passes else None
+
+
+def _is_an_allowance(value: object) -> bool:
+    """Whether it is a number, or a magnitude that is at most scaled and shifted, as `rtol * b.abs()` is."""
+    op = value.version.op if isinstance(value, Ref) and value.version and value.size else None
+    if op is None or op.name in ("abs", "maximum"):
+        return True
+    return (op.name in ("mul", "add") or op.traits.moves) and all(map(_is_an_allowance, op.inputs))
 
 
 def _of(op: Op, operands: list[Value], path: _Path) -> Iterator[Difference]:

@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -11,7 +12,9 @@ import torch
 
 from tolbot.capture.hooks.deciding import is_numeric
 from tolbot.capture.recorder import values_of
+from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.differences import Subtraction
+from tolbot.capture.sites.expressions import subtracted
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.measures import Measure
 from tolbot.capture.sites.syntax import position_of
@@ -94,7 +97,7 @@ class CallReader:
                 raise TypeError("the operands hold no values")
             left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
             site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
-            call = Call(site, self._passed, tolerance, Difference(left, right), self._overshoot(values[0]))
+            call = Call(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
             if unshadowed:
                 return call
             if not self._bound:
@@ -117,15 +120,15 @@ class CallReader:
     def _snapshot(self, operand: object) -> reentry.Value:
         return reentry.snapshot(self._recording.storages, self._recording.exits, operand)
 
-    def _overshoot(self, error: torch.Tensor) -> float | None:
+    def _overshoot(self, values: Sequence[torch.Tensor]) -> float | None:
         ratio, tolerance = self._outcome.comparison.ratio, self._outcome.resolution.tolerance
         if not ratio and not self._bound:
             return None
-        times = (
-            quotient(ratio.needed, tolerance.multiplier or 0.0)
-            if ratio
-            else quotient(float(error.max()), tolerance.atol)
-        )
+        if ratio:
+            times = quotient(ratio.needed, tolerance.multiplier or 0.0)
+        else:
+            figure, size = (value.cpu().double() for value in values)
+            times = float(((figure - size) / (tolerance.atol + tolerance.rtol * size)).nan_to_num(0.0).max())
         # A cosine falls with the square of the difference.
         return times**0.5 if self._bound and self._bound.scale in (COSINE, ANGLE) else times
 
@@ -141,6 +144,7 @@ class CallReader:
                     call.differences, call.is_certain = found, len(found) == 1
                     call.ceiling = float(size.abs().max()), torch.tensor(call.tolerance.atol)
                     call.overshoot = quotient(call.ceiling[0], call.tolerance.atol)
+                    call.site = replace(call.site, operands=_operands_in(call.site.sides[figure is call.plain.right]))
 
     def _unfold(self, call: Call) -> None:
         """The tape shows what torch subtracted. The source says which of numpy's and Python's subtractions count."""
@@ -233,6 +237,13 @@ class CallReader:
 
 def _operands(difference: Difference) -> list[torch.Tensor]:
     return [values_in(difference.left), values_in(difference.right)]
+
+
+def _operands_in(text: str) -> tuple[str, str]:
+    with suppress(SyntaxError):  # A long text is cut short.
+        if sides := subtracted(ast.parse(text, mode="eval").body):
+            return text_of(sides[0]), text_of(sides[1])
+    return "the first operand", "the second operand"
 
 
 def _evaluated(measure: Measure, frame: FrameType) -> list[Any] | None:

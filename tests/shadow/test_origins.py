@@ -1,0 +1,65 @@
+"""Values that left torch are found again by their elements, and chance finds nothing."""
+
+import random
+
+import pytest
+import torch
+
+from tolbot.shadow.tape.exits import Exits
+from tolbot.shadow.tape.matching import bits_of, views_of
+from tolbot.shadow.tape.ops import Kind, Op, Version
+from tolbot.shadow.tape.storages import ref_to
+
+pytestmark = pytest.mark.quick
+
+
+def left(*tensors):
+    exits = Exits()
+    for tensor in tensors:
+        exits.add(ref_to(tensor, Version.of(Op(0, Kind.DATA, "data"), tensor.reshape(-1))), None)
+    return exits
+
+
+def sources_of(exits, values):
+    return [[exits.refs.index(ref) for ref in origin.sources] for origin in exits.origins(values)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_view_is_found_at_its_own_elements(seed):
+    chance = random.Random(seed)
+    shape = [chance.randint(4, 9) for _ in range(chance.randint(2, 4))]
+    source = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(torch.bfloat16)
+    places = torch.arange(source.numel()).view(shape)
+    places = places[tuple(slice(chance.randint(0, 1), None, chance.randint(1, 2)) for _ in shape)]
+    places = places.permute(chance.sample(range(len(shape)), len(shape))).reshape(-1)
+    (found,) = views_of(bits_of(source), bits_of(source.reshape(-1)[places]))
+    assert torch.equal(found, places)
+
+
+def test_one_changed_bit_or_another_order_is_no_origin():
+    torch.manual_seed(0)
+    result = torch.randn(8, 16).half()
+    changed = result.clone()
+    changed.view(torch.int16)[-1, -1] ^= 1
+    exits = left(result)
+    assert sources_of(exits, result.double()) == [[0]]
+    assert sources_of(exits, changed) == sources_of(exits, result.reshape(-1).sort().values) == []
+
+
+def test_a_narrow_number_is_in_any_large_tensor_by_chance():
+    torch.manual_seed(0)
+    result = torch.randn(4096)
+    assert sources_of(left(result), result[7].double()) == [[0]]
+    assert sources_of(left(result.bfloat16()), result[7].bfloat16().double()) == []
+
+
+def test_a_round_value_is_taken_for_a_literal():
+    assert sources_of(left(torch.ones(3)), torch.ones(3)) == []
+
+
+def test_a_loop_settles_which_of_two_equal_numbers_is_meant():
+    torch.manual_seed(0)
+    new, old = torch.randn(2, 4)
+    old[0] = new[0]
+    exits = left(*(loss.clone() for loss in (*new, *old)))
+    assert (sources_of(exits, new), sources_of(exits, old)) == ([[0, 1, 2, 3]], [[4, 5, 6, 7]])
