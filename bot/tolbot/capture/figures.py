@@ -4,6 +4,7 @@ import ast
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from types import CodeType, FrameType
@@ -17,12 +18,13 @@ from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.differences import Context, context_of, scope_of, uses_a_parameter
 from tolbot.capture.sites.expressions import subtracted
 from tolbot.capture.sites.inequalities import Inequality, bound_at
-from tolbot.capture.sites.literals import span_of
+from tolbot.capture.sites.literals import span_of, table_behind
 from tolbot.capture.sites.locate import Claim
 from tolbot.capture.sites.measures import Measure, measure_in
 from tolbot.capture.sites.origins import Origins
 from tolbot.capture.sites.syntax import ordered_sides
 from tolbot.model.entries import Tolerance
+from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
 from tolbot.numerics.scales import ANGLE, COUNT, DECIBELS, MISSES, SHARE, Scale
 from tolbot.tensors.conversion import as_tensor, dtype_name
@@ -135,7 +137,7 @@ def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins:
             (bound.factor, factor, "the factor ") if bound.factor and factor else (node, math.nan, "a factor on ")
         )
     scale = MISSES if bound.tally else bound.scale
-    comparison.bound = _written(read, node, value, kind, scale, origins, frame.f_code.co_filename)
+    comparison.bound = _written(read, node, value, kind, scale, origins, frame)
     return comparison
 
 
@@ -154,7 +156,7 @@ def _with_rtol(read: _Read, figure: Any, large: Any, frame: FrameType, origins: 
         size = max(number_of(large) - atol, 0.0) / rtol if rtol else 0.0
         actual = size + number_of(figure)
     comparison = Comparison("bound", actual, size, Tolerance(atol, rtol), governed=False, stands_for=_kind_of(figure))
-    comparison.bound = _written(read, read.bound.tolerances[0], atol, "", None, origins, frame.f_code.co_filename)
+    comparison.bound = _written(read, read.bound.tolerances[0], atol, "", None, origins, frame)
     return comparison
 
 
@@ -165,18 +167,24 @@ def _kind_of(figure: Any) -> tuple[str, str | None]:
 
 
 def _setting(node: ast.expr, frame: FrameType) -> float:
-    """Returns the number that an expression with no call in it has, or else NaN."""
-    try:
-        is_simple = isinstance(node, ast.Name | ast.Constant)
-        value = _variable(node, frame) if is_simple else eval(_compiled(node), frame.f_globals, frame.f_locals)
-    except (NameError, LookupError, AttributeError):
-        return math.nan
+    value = _evaluated(node, frame)
     return float(value) if isinstance(value, int | float) else math.nan
 
 
+def _evaluated(node: ast.expr, frame: FrameType) -> Any:
+    """Returns the value of an expression with no call in it, or else None."""
+    if isinstance(node, ast.Name | ast.Constant):
+        return _variable(node, frame)
+    code = _compiled(node)
+    with suppress(NameError, LookupError, AttributeError):
+        return code and eval(code, frame.f_globals, frame.f_locals)
+    return None
+
+
 @cache
-def _compiled(node: ast.expr) -> CodeType:
-    return compile(ast.Expression(node), "<setting>", "eval")
+def _compiled(node: ast.expr) -> CodeType | None:
+    calls = any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
+    return None if calls else compile(ast.Expression(node), "<setting>", "eval")
 
 
 def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: Origins) -> Comparison | None:
@@ -196,7 +204,7 @@ def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: O
         factor = 10 ** ((_value(bound.offset, frame) or 0.0) / 20) if scale is DECIBELS else 1.0
         _hold_against(comparison, error, limit / factor, factor, 0.0)
     value = math.nan if bound.measured else floor
-    comparison.bound = _written(read, bound.limit, value, "", scale, origins, frame.f_code.co_filename)
+    comparison.bound = _written(read, bound.limit, value, "", scale, origins, frame)
     return comparison
 
 
@@ -224,14 +232,29 @@ def _extreme(value: Any, pick: Callable[[torch.Tensor], torch.Tensor]) -> float:
         return float(pick(as_tensor(value)))
 
 
-@lru_cache(maxsize=4096)
 def _written(
-    read: _Read, node: ast.expr, value: float, kind: str, scale: Scale | None, origins: Origins, filename: str
+    read: _Read, node: ast.expr, value: float, kind: str, scale: Scale | None, origins: Origins, frame: FrameType
 ) -> WrittenBound:
     """`node` is what a person would edit."""
+    words, span = _described(node, kind, origins, frame.f_code.co_filename)
+    source = _item_in_use(node, frame) if isinstance(node, ast.Subscript) else node
+    return WrittenBound(words, span, source, value, scale, read.bound.subtractions, read.measure)
+
+
+@lru_cache(maxsize=4096)
+def _described(node: ast.expr, kind: str, origins: Origins, filename: str) -> tuple[str, SourceSpan]:
     span = span_of(node, filename, origins)
-    words = f"{kind}`{text_of(node)}` at {span.file}:{span.line}"
-    return WrittenBound(words, span, node, value, scale, read.bound.subtractions, read.measure)
+    return f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span
+
+
+def _item_in_use(lookup: ast.Subscript, frame: FrameType) -> ast.expr:
+    """For `LIMITS[dtype]`: the item of the table that this key picks, since several may hold the same number."""
+    table, live, key = table_behind(lookup), _evaluated(lookup.value, frame), _evaluated(lookup.slice, frame)
+    if table is None or type(live) is not dict or len(live) != len(table.values):
+        return lookup
+    return next(
+        (item for one, item in zip(live, table.values, strict=True) if type(one) is type(key) and one == key), lookup
+    )
 
 
 def _variable(node: ast.expr | None, frame: FrameType) -> Any:

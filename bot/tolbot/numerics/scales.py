@@ -56,7 +56,9 @@ SHARE = Scale("share", None, _complement, _complement)
 COUNT = Scale("count", None, _reciprocal, lambda error: round(_reciprocal(error), 9))
 # A ceiling on how many are not.
 MISSES = Scale("misses")
-_BY_NAME = {scale.name: scale for scale in (RELATIVE, PERCENT, ANGLE, DECIBELS, COSINE, SHARE, COUNT, MISSES)}
+# A ceiling on what an `rtol` term leaves of the error, in the operands' own unit.
+BEYOND_RTOL = Scale("beyond-rtol")
+_BY_NAME = {s.name: s for s in (RELATIVE, PERCENT, ANGLE, DECIBELS, COSINE, SHARE, COUNT, MISSES, BEYOND_RTOL)}
 
 
 def scale_of(stats: Stats | None) -> Scale | None:

@@ -158,6 +158,10 @@ def _stores(function: ast.AST) -> dict[str, list[tuple[ast.AST, ast.expr, bool]]
                 ast.Attribute(target, "append" | "extend"), [value]
             ):
                 store(node, target, value, False)
+            case ast.AugAssign(target, ast.Sub(), value):
+                store(node, target, ast.copy_location(ast.BinOp(target, ast.Sub(), value), node), True)
+            case ast.Expr(ast.Call(ast.Attribute(target, "sub_")) as call):
+                store(node, target, call, True)
     return stores
 
 

@@ -18,7 +18,7 @@ from tolbot.capture.sites.roles import Role, role_of
 from tolbot.capture.sites.syntax import callee, enclosing_function, is_an_assertion, nodes_in, ordered_sides, parent
 from tolbot.capture.sites.tallies import tally_of
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
-from tolbot.numerics.scales import Scale
+from tolbot.numerics.scales import BEYOND_RTOL, Scale
 
 # For reading a function that is not running.
 UNKNOWN = Context(lambda _: None, "")
@@ -68,6 +68,8 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
         if any(one and (one.is_a_resource or _is_minimised(one)) for one in found):
             return None
         if scale or is_error(figure) or _measures_a_difference(figure, limit, found):
+            less_a_term = bool(found) and all(one and one.allowances == list(one.adjustments) != [] for one in found)
+            scale = scale or (BEYOND_RTOL if less_a_term else None)
             bound = Inequality(node, figure, limit, flipped, negated, scale, subtractions=found)
             return _with_limit(bound, context.scope)
     return None

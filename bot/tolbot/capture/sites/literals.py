@@ -40,6 +40,20 @@ def follow(expression: ast.expr, value: float, calls: Calls, origins: Origins) -
     return Followed(None, tuple(span_of(*one, origins) for one in dict.fromkeys((*found, *computed))))
 
 
+@lru_cache(maxsize=4096)
+def table_behind(lookup: ast.Subscript) -> ast.Dict | None:
+    """Returns the dict display that `NAME[key]` reads, if the function or its module assigns only that to the name."""
+    if not isinstance(name := lookup.value, ast.Name):
+        return None
+    function = module = enclosing_function(name)
+    while outer := parent(module):
+        module = outer
+    if any(isinstance(node, ast.arg) and node.arg == name.id for node in nodes_in(function)):
+        return None
+    found = list(_assigned(name.id, nodes_in(function))) or list(_assigned(name.id, ast.iter_child_nodes(module)))
+    return found[0] if len(found) == 1 and isinstance(found[0], ast.Dict) else None
+
+
 def span_of(node: ast.expr, filename: str, origins: Origins) -> SourceSpan:
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
     on_one_line = linecache.getline(filename, start[0]).encode()[start[1] : end[1]].decode(errors="replace")

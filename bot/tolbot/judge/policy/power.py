@@ -7,7 +7,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import BOUND, ELEMENTWISE, cost_of, criterion_of, share_allowed
-from tolbot.numerics.scales import ANGLE, COSINE, in_words, scale_of
+from tolbot.numerics.scales import ANGLE, BEYOND_RTOL, COSINE, in_words, scale_of
 from tolbot.numerics.sizing import is_purely_relative
 from tolbot.numerics.thresholds import LARGEST_SHARE
 
@@ -41,7 +41,8 @@ def _bound_lost_power(check: Check, stats: Stats, diagnosis: Diagnosis, proposed
     errors = (diagnosis.actual_error or 0.0) + (diagnosis.reference_error or 0.0)
     proportional = criterion_of(check) is BOUND and scale_of(stats) not in (COSINE, ANGLE)
     if proportional and stats.max_abs and diagnosis.reference_rms and not diagnosis.is_about_zero:
-        shares.append(proposed.atol / stats.max_abs * errors / diagnosis.reference_rms)
+        unit = 1.0 if scale_of(stats) is BEYOND_RTOL else errors / stats.max_abs
+        shares.append(proposed.atol * unit / diagnosis.reference_rms)
     share, limit = max(shares), in_words(proposed, stats)
     if share >= 1:
         return _veto(Reason.ZEROS_PASS, f"with {limit}, an all-zero output would pass")

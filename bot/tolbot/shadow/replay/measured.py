@@ -14,7 +14,7 @@ from tolbot.capture.hooks.deciding import is_numeric
 from tolbot.capture.recorder import values_of
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.differences import Subtraction
-from tolbot.capture.sites.expressions import subtracted
+from tolbot.capture.sites.expressions import may_join_several, subtracted
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.measures import Measure
 from tolbot.capture.sites.syntax import position_of
@@ -203,8 +203,8 @@ class CallReader:
 
     def _check_account(self, call: Call, error: float) -> None:
         """Adds what only the source shows, and the differences that Python may have joined under the same bound."""
-        bound, frame = self._bound, self._outcome.comparison.frame
-        assert bound
+        bound, claim, frame = self._bound, self._outcome.comparison.claim, self._outcome.comparison.frame
+        assert bound and claim
         if not call.differences and bound.measure and frame and (sides := _evaluated(bound.measure, frame)):
             with unobserved():
                 call.differences, call.is_certain = [Difference(*map(self._snapshot, sides))], True  # type: ignore[arg-type]
@@ -221,7 +221,8 @@ class CallReader:
                 call.doubt = "its metric reports far more than the two tensors differ by"
             elif not worst and len(call.differences) == 1:
                 call.doubt = "the two values that it subtracts are equal"
-            if not call.is_of_two_numbers:
+            is_read_whole = bound.subtractions and all(bound.subtractions) and not may_join_several(claim.figure)
+            if not is_read_whole and not call.is_of_two_numbers:
                 call.differences += self._rivals(call.differences)
 
     def _rivals(self, known: list[Difference]) -> list[Difference]:
