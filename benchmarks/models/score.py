@@ -28,6 +28,8 @@ def main(args):
     with tempfile.TemporaryDirectory() as work:
         shutil.copytree(Path(__file__).parent, work, dirs_exist_ok=True)
         Path(work, "pytest.ini").write_text("[pytest]\npython_files = *_cases.py\n")
+        # A CPU without bfloat16 instructions needs more than the default for GPT-2.
+        Path(work, "pyproject.toml").write_text("[tool.tolbot]\ndiagnose-seconds = 3600\ndiagnose-test-seconds = 900\n")
         plain = cpu_seconds(["pytest", *args], work)
         watched = cpu_seconds(["tolbot", "run", "--device", "cpu", "--out", "r.json", "--", *args], work)
         report = subprocess.run(["tolbot", "check", "r.json", "--format", "json"], cwd=work, capture_output=True)

@@ -65,6 +65,12 @@ def test_a_residual_stream_is_no_running_sum():
     assert verdict_on(case).reason is None
 
 
+@pytest.mark.parametrize(("least", "reason"), [(0.5, None), (0.05, "lossy-formula"), (0.001, "unstable-formula")])
+def test_a_round_trip_that_loses_digits_gets_no_suggestion(least, reason):
+    verdict = verdict_on(lambda: close((angle := least * (1 + torch.rand(200))).cos().acos(), angle, atol=1e-12))
+    assert verdict.reason == reason
+
+
 def test_the_ratio_alone_decides_where_no_pattern_fits():
     def drop(x):
         return 1 - x.cos()

@@ -40,7 +40,7 @@ RESULTS = {
         None,
         "x = torch.randn(6, 8, 32).bfloat16()\nreturn x.exp().sum(-1), x.double().exp().sum(-1)",
     ),
-    "rounding in float32": (None, "x = torch.randn(6, 8, 32)\nreturn x.logsumexp(-1), x.double().logsumexp(-1)"),
+    "rounding in float32": (None, "x = torch.randn(6, 8, 32)\nreturn x.sin().sum(-1), x.double().sin().sum(-1)"),
     "a fault below the rounding": (
         "twins-differ",
         "x = torch.randn(6, 8, 256).bfloat16()\nreturn x.std(-1), x.double().std(-1, correction=0)",
@@ -78,6 +78,9 @@ OTHERS = {
     "a ratio less one": "assert ({a}.double() / {b}.double() - 1).abs().max() < RTOL",
     "in place": "d = {a}.double().clone()\nd.sub_({b})\nassert d.abs_().max() < ATOL",
     "a relative norm": "assert np.linalg.norm(array({a}) - array({b})) / np.linalg.norm(array({b})) < RTOL",
+    "a cosine": "assert F.cosine_similarity({a}.double().flatten(), {b}.double().flatten(), dim=0) > 1 - 4e-16",
+    "a similarity by hand": "p, q = {a}.double(), {b}.double()\ndiff = 1 - 2 * (p * q).sum() / (p * p + q * q).sum()\n"
+    "assert diff < 4e-16",
     "a loss function": "loss = F.mse_loss({a}.double(), {b}.double())\nassert loss < ATOL**2",
     "a metric with a plain name": "unittest.TestCase().assertLess(gap({a}, {b}), ATOL)",
     "a figure that is handed on": "below(({a} - {b}).abs().max().item(), ATOL)",

@@ -122,7 +122,7 @@ UNSTABLE_IN_16_BITS, UNSTABLE = 3.0, 32.0
 UNSTABLE_WHERE_SMALL = 100.0
 # Where the inputs count as exact: sampling coordinates in float16, or a probability parked in a float16 buffer.
 UNSTABLE_ON_EXACT_INPUTS = 6.0
-# For an input that is turned into something else and back: an angle through `acos` near one.
+# An input that is turned into something else and back is called unstable only from here: an angle through `acos`.
 ROUND_TRIP = 1000.0
 # The other side shows a better way if it errs this many times less at the same precision: an SVD, not a Gram matrix.
 WITNESS = 6.0

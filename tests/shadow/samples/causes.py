@@ -491,6 +491,19 @@ def test_logic__float32_constants_on_a_float64_side():
     close(x @ torch.tensor([[0.1, 0.3], [0.7, 0.9]]).to(x), x @ x.new_tensor([[0.1, 0.3], [0.7, 0.9]]), atol=1e-14)
 
 
+def test_rounding__result_in_half_that_the_test_widens():
+    def embed(x):
+        return x.sin().half()
+
+    x = randn(64, 64)
+    torch.testing.assert_close(embed(x).float(), x.sin())
+
+
+def test_rounding__float64_reference_with_the_same_float32_angles():
+    x = randn(64, 32)
+    close(*(t * (torch.arange(32.0) * 1.7).cos().to(t.dtype) for t in (x, x.double())), atol=1e-12)
+
+
 def test_rounding__inputs_cast_at_import():
     close(NARROW.exp(), WIDE.exp())
 

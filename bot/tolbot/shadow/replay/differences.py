@@ -40,6 +40,8 @@ class Difference:
     place: tuple[str, int] | None = None
     # It is summed with its signs, so that the figure may be zero although the operands differ.
     summed: bool = False
+    # The figure is a similarity, such as a cosine, which multiplies the two in place of subtracting them.
+    is_a_product: bool = False
 
     @property
     def key(self) -> object:
@@ -85,6 +87,8 @@ def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signe
             less = rest._replace(adjustments=(*path.adjustments, Adjustment(False, _times_alpha(op, operands[1]))))
             inner = list(follow(operands[0], less)) or list(follow(operands[1], rest))
             yield from inner or (_of(op, operands, path) if path.reduced and is_test_code(op) else ())
+        elif factors := _of_a_dot_product(op, path):
+            yield Difference(*factors, op=op, is_a_product=True)
         elif op.name == "div":
             yield from follow(
                 operands[0], path._replace(adjustments=(*path.adjustments, Adjustment(True, operands[1])))
@@ -101,14 +105,19 @@ def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signe
 
 def figure_without(figure: Ref, differences: list[Difference]) -> torch.Tensor:
     """Returns what the figure would be if the operands of each difference were equal."""
-    zeroed = {one.op for one in differences if one.op}
+    zeroed = {one.op for one in differences if one.op and not one.is_a_product}
     values: Buffers = {}
+    for left, right in ((one.left, one.right) for one in differences if one.is_a_product):
+        assert isinstance(left, Ref) and isinstance(right, Ref) and left.version
+        left.view(values.setdefault(left.version, real_value(left.version))).copy_(right.real)
+    replaced = {version.op for version in values}
 
     def value_of(version: Version) -> torch.Tensor:
         return values[version] if version in values else real_value(version)
 
-    for op in descendants(in_order(ancestors([figure.version], stop=zeroed)), zeroed):
-        values |= {v: torch.zeros_like(real_value(v)) for v in op.made} if op in zeroed else execute(op, value_of)
+    for op in descendants(in_order(ancestors([figure.version], stop=zeroed | replaced)), zeroed | replaced):
+        if op not in replaced:
+            values |= {v: torch.zeros_like(real_value(v)) for v in op.made} if op in zeroed else execute(op, value_of)
     assert figure.version
     return figure.view(value_of(figure.version))
 
@@ -129,6 +138,24 @@ def _past(op: Op, path: _Path) -> _Path | None:
         return path._replace(magnitude=None, reduced=False)
     passes = op.traits.moves or op.name in ("mul", "reciprocal") or exponent == 0.5 or _PASSES_ON.fullmatch(op.name)
     return path._replace(logarithm=path.logarithm or op.name.startswith("log")) if passes else None
+
+
+def _of_a_dot_product(op: Op, path: _Path) -> tuple[Ref, Ref] | None:
+    """Returns the two tensors that it multiplies to be summed, before each was divided by its norm."""
+    if path.magnitude or op.written or not (op.name == "dot" or (op.name == "mul" and path.summed)):
+        return None
+    factors = [_before_its_norm(ref) for ref in op.inputs]
+    alike = len(factors) == 2 and factors[0].size == factors[1].size != () and 0 not in factors[0].stride
+    return (factors[0], factors[1]) if alike and factors[0].version is not factors[1].version else None
+
+
+def _before_its_norm(ref: Ref) -> Ref:
+    op = ref.version and ref.version.op
+    if op and op.name == "div" and len(op.inputs) == 2 and op.inputs[0].size == ref.size and not op.written:
+        vector, norm = op.inputs
+        if vector.version and vector.version.op in ancestors([norm.version], stop=[vector.version.op]):
+            return vector
+    return ref
 
 
 def _is_an_allowance(value: object) -> bool:

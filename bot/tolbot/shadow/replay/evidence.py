@@ -66,6 +66,10 @@ class Evidence:
         """Whether a quantiser counts as rounding here."""
         return any(isinstance(op.kernel, Unrounded) for op in self.program.ops)
 
+    @cached_property
+    def is_in_float64(self) -> bool:
+        return all(bits(side.working_dtype) >= bits(torch.float64) for side in self.sides)
+
     def kind(self, op: Op) -> Kind:
         """As recorded, unless analysis has learnt better."""
         if op in self._adopted:
@@ -180,10 +184,9 @@ class Evidence:
         return [between(self.draws(lane)) for lane in lanes]
 
     def _typed_too_narrow(self) -> set[Op]:
-        """Constants of a side that computes in float64 from a narrower dtype. They don't set their own allowance."""
-        wide = (side for side in self.sides if bits(side.working_dtype) == bits(torch.float64))
-        typed = (op for side in wide for op in side.computed_on() if op.code and not (op.kernel or op.weight))
-        return {op for op in typed if not _is_float64(op) and op not in self._adopted}
+        """Constants of a narrower dtype in a check of float64 results. They don't set their own allowance."""
+        typed = (op for side in self.sides for op in side.computed_on() if op.code and not (op.kernel or op.weight))
+        return {op for op in typed if self.is_in_float64 and not _is_float64(op) and op not in self._adopted}
 
     def _loose_numbers(self) -> dict[float, float]:
         """Those that only one side has. In a side that works in float64, a rounded one is a defect."""

@@ -152,7 +152,7 @@ class CallReader:
         assert bound and claim and self._outcome.comparison.inequality
         figure, limit = self._outcome.comparison.inequality
         heard = [one for subtraction in bound.subtractions if subtraction for one in self._heard(subtraction)]
-        if claim.is_tally or bound.scale in (COSINE, ANGLE):
+        if claim.is_tally:
             return
         on_tape = self._on_tape(figure)
         seen = differences_behind(on_tape, self._is_test_code) if on_tape else []

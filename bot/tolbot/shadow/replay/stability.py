@@ -46,7 +46,7 @@ class Loss(NamedTuple):
     limit: float
     # What each element's error counts for. None where all count alike.
     weights: torch.Tensor | None = None
-    # It is within the limit if the operands that the side builds for a solver count as given.
+    # What the side builds on the way, such as a matrix to solve or another colour space, may be the problem itself.
     may_be_inherent: bool = False
 
 
@@ -54,8 +54,8 @@ class Stability:
     def __init__(self, evidence: Evidence, index: int, test_code: Collection[CodeType]) -> None:
         self.evidence, self.index, self._test_code = evidence, index, test_code
         self._side = evidence.sides[index]
-        # float32 is the convention for tables and sums, unless the side works in more.
-        self._usual = max(torch.float32, self._side.working_dtype.to_real(), key=bits)
+        # float32 is the convention for tables and sums, unless both sides work in more.
+        self._usual = EXACT if evidence.is_in_float64 else torch.float32
 
     @cached_property
     def roles(self) -> Roles:
@@ -121,7 +121,7 @@ class Stability:
         error = min(_rms(self._formula, None), FUSED * _rms(self.evidence.errors[self.index], None))
         times = error / _rms(self._floor, None)
         is_zero = self.evidence.scale(self.index) < error
-        return [Loss(times, ROUND_TRIP)] if times > ROUND_TRIP and not is_zero else []
+        return [] if is_zero else [Loss(times, UNSTABLE, may_be_inherent=times <= ROUND_TRIP)]
 
     @property
     def last_rounding(self) -> float:
@@ -193,7 +193,7 @@ class Stability:
 
     @cached_property
     def _last_rounding(self) -> torch.Tensor:
-        twin, dtype = self.evidence.twins[self.index], self._side.working_dtype
+        twin, dtype = self.evidence.twins[self.index], min(self._side.working_dtype, self._usual, key=bits)
         spacing = ulp(twin.to(torch.complex128), dtype if self._side.ref.inexact else EXACT) / math.sqrt(12)
         return self.evidence.minus(spacing, torch.zeros_like(spacing))
 

@@ -44,7 +44,7 @@ def _explained(case: Case, stability: Stability, loss: Loss) -> tuple[Reason, st
     if loss.may_be_inherent:
         return (
             Reason.LOSSY_FORMULA,
-            ", unless the problem is the matrix that it builds, which the other side can't show",
+            ", unless what it builds on the way is itself the problem",
         )
     if is_owed_to(_is_long_sum):
         sums = (

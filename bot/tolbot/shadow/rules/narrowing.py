@@ -1,7 +1,7 @@
 """Rules for bugs that are themselves only rounding: a value in a dtype that is too narrow for it."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import permutations
 from types import CodeType
 
@@ -194,16 +194,21 @@ def _narrows(op: Op) -> bool:
 
 
 def _result_bits(side: Side, test_code: Collection[CodeType]) -> int:
-    """The precision of its result. A test that widens it for the comparison adds none."""
-    computed = max((bits(ref.dtype) for op in side.results() for ref in op.outputs if ref.inexact), default=64)
-    return min(bits(side.ref.dtype), max(computed, bits(dtype_before_final_casts(side, test_code))))
+    """The precision that the code under test gave. The test's own casts for the comparison add none."""
+    *_, given = _final_moves(side, test_code)
+    return min(bits(side.ref.dtype), bits(given))
 
 
 def dtype_before_final_casts(side: Side, test_code: Collection[CodeType]) -> torch.dtype:
-    """What the code under test gave, before the test cast it."""
-    dtype, version = side.ref.dtype, side.ref.version
+    """The coarsest dtype that the result has had since the code under test gave it."""
+    return min(_final_moves(side, test_code), key=bits)
+
+
+def _final_moves(side: Side, test_code: Collection[CodeType]) -> Iterator[torch.dtype]:
+    """Yields the operand's dtype, then that before each move or cast that the test made of it."""
+    yield side.ref.dtype
+    version = side.ref.version
     # A step with no code stands for the operand's way through numpy or Python.
     while version and version.op.traits.moves and version.op.code in (None, *test_code) and version.op.reads:
         version = version.op.reads[-1]
-        dtype = min(dtype, version.dtype, key=bits)
-    return dtype
+        yield version.dtype
