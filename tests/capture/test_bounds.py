@@ -27,8 +27,9 @@ def seconds():
     return time.perf_counter() - start
 
 def train(weight, x):
-    loss = ((x * weight - x) ** 2).mean()
-    loss.backward()
+    for _ in range(2):
+        loss = ((x * weight - x) ** 2).mean()
+        loss.backward()
     return loss
 
 {decorator}
@@ -61,6 +62,9 @@ def checks_of(folder, body, decorator=""):
         "loss = ((a - b) ** 2).mean()\nassert loss < 0.5",
         "worst = 0\nfor p, q in zip(a, b):\n    worst = max((p - q).abs(), worst)\nassert worst < 0.5",
         "gaps = []\ngaps.append((a - b).abs().max())\nassert max(gaps) < 0.5",
+        "v = (a.requires_grad_() - b).abs().max()\nassert v < 0.5\nv.backward()",
+        # The walk through these must not double at each line.
+        "d = (a - b).abs()\n" + "d = d + 0.001 * d\n" * 40 + "assert d.max() < 0.5",
         "assert torch.lt((a - b).abs(), 0.5).all()",
         "assert not (a - b).abs().gt(0.5).any()",
         # The figure is below zero here, and the check keeps the dtype that it has when it fails.
@@ -76,7 +80,8 @@ def test_a_reduced_difference_is_a_check_whatever_it_is_called(tmp_path, body):
     [
         "start = time.time()\nd = time.time() - start\nassert abs(d - 1.0) < 1e9",
         "assert abs(seconds() - 1.0) < 1e9",
-        "w = torch.ones(8, requires_grad=True)\nv = ((x * w - b) ** 2).mean()\nv.backward()\nassert v.item() < 0.5",
+        "w = torch.ones(8, requires_grad=True)\nfor _ in range(2):\n    ((x * w - b) ** 2).mean().backward()\n"
+        "v = F.mse_loss(x * w, b)\nassert v.item() < 0.5",
         "assert train(torch.ones(8, requires_grad=True), x) < 0.5",
         "assert (a - b - 1).abs().max() > 0.5",
         "x = x.sort().values\nassert (x[:-1] - x[1:]).max() <= 0",
@@ -88,8 +93,21 @@ def test_durations_losses_orders_and_differences_that_must_be_large_stay_out(tmp
     assert checks_of(tmp_path, body) == []
 
 
+def test_the_hooks_run_no_code_twice_and_leave_a_builtin_unbound(tmp_path):
+    body = """
+        class Limits:
+            reads, close = [], math.isclose
+            atol = property(lambda self: self.reads.append(1) or 0.5)
+
+        limits = Limits()
+        assert ((a - b).abs() <= limits.atol + 0.25 * b.abs()).all()
+        assert (limits.reads, limits.close(1.0, 2.0)) == ([1], False)
+    """
+    assert len(checks_of(tmp_path, textwrap.dedent(body))) == 1
+
+
 def test_only_a_compiler_keeps_its_function_as_it_is(tmp_path):
-    decorator = '@pytest.mark.parametrize("use_jit, jitter", [])'
+    decorator = '@pytest.mark.parametrize("use_jit, jitter", [])\n@pytest.mark.skipif(False, reason="jit")'
     assert checks_of(tmp_path, "assert (a - b).abs().max() < 0.5", decorator) == [("float32", Tolerance(0.5))]
 
 

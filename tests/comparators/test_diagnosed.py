@@ -37,7 +37,7 @@ SUITE = f"""
     @pytest.mark.parametrize("comparator", {COMPARATORS})
     def test_sum(comparator, scale):
         x = torch.randn(1024, 64).half()
-        out = sum(x[:, i : i + 2].sum(1) for i in range(0, 64, 2))
+        out = sum(x[:, i : i + 4].sum(1) for i in range(0, 64, 4))
         globals()[comparator](out * scale, x.sum(1), x.double().sum(1))
 
     def sums(terms, bug):

@@ -130,3 +130,28 @@ def test_an_rtol_asks_about_the_small_elements_however_it_is_written(tmp_path, s
     results = "x = torch.linspace(-12, 4, 48).view(6, 8) + torch.rand(6, 8)\nreturn (1 + x.exp()).log(), F.softplus(x)"
     found, explanation = reason_for(tmp_path, results, SPELLINGS[spelling].replace("ATOL", "1e-14"), naming)
     assert (found, "in its small elements" in explanation) == ("cancellation", True), explanation
+
+
+RIGHT_AND_WRONG = "x = torch.randn(6, 8).half()\nreturn [(x * k).exp() for k in (1, 1.02)], x.double().exp()"
+
+
+@pytest.mark.parametrize(
+    ("spelling", "reason"),
+    [
+        ("e = gap(bad, ref)\nassert e < 9\nf = gap(good, ref)\nassert f < 9\nassert e < ATOL", "twins-differ"),
+        ("e = gap(good, ref)\nassert e < 9\nf = gap(bad, ref)\nassert f < 9\nassert e < ATOL", None),
+        ("e = [np.abs(array(o) - array(ref)).max() for o in (bad, good)]\nassert max(e) < ATOL", "twins-differ"),
+        (
+            "assert max(abs(array(good) - array(ref)).max(), abs(np.subtract(array(bad), array(ref))).max()) < ATOL",
+            "other-difference",
+        ),
+        ("leak = bad.sum().item()\nassert (good - ref).abs().max().item() + leak < ATOL", "other-difference"),
+        ("assert max((good - ref).abs().max().item(), bad.min().item() / 1e6) < ATOL", "other-difference"),
+        ("good[:, 6:] = 9\nassert (good - ref).abs()[:, :6].max() < ATOL", "other-difference"),
+        ("good[:, 6:] = 9\nassert np.abs(array(good) - array(ref))[:, :6].max() < ATOL", "other-difference"),
+        ("assert (bad - ref).abs()[:, :6].max() < ATOL", "twins-differ"),
+    ],
+)
+def test_a_bound_is_judged_by_the_difference_that_its_figure_holds(tmp_path, spelling, reason):
+    found, explanation = reason_for(tmp_path, RIGHT_AND_WRONG, spelling, ("(good, bad)", "ref", False))
+    assert found == reason, explanation

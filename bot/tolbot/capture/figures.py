@@ -1,13 +1,14 @@
 """Turns the two values of an inequality into a comparison: an error against zero, under the limit as its tolerance."""
 
 import ast
+import inspect
 import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from types import CodeType, FrameType
+from functools import lru_cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -167,24 +168,24 @@ def _kind_of(figure: Any) -> tuple[str, str | None]:
 
 
 def _setting(node: ast.expr, frame: FrameType) -> float:
-    value = _evaluated(node, frame)
+    value = _looked_up(node, frame)
     return float(value) if isinstance(value, int | float) else math.nan
 
 
-def _evaluated(node: ast.expr, frame: FrameType) -> Any:
-    """Returns the value of an expression with no call in it, or else None."""
-    if isinstance(node, ast.Name | ast.Constant):
-        return _variable(node, frame)
-    code = _compiled(node)
-    with suppress(NameError, LookupError, AttributeError):
-        return code and eval(code, frame.f_globals, frame.f_locals)
-    return None
-
-
-@cache
-def _compiled(node: ast.expr) -> CodeType | None:
-    calls = any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
-    return None if calls else compile(ast.Expression(node), "<setting>", "eval")
+def _looked_up(node: ast.expr, frame: FrameType) -> Any:
+    """Returns the value of a number, a variable, or an attribute or item of one, if no code runs for it. Else None."""
+    match node:
+        case ast.Attribute(owner, name):
+            found = _looked_up(owner, frame)
+            if name == "dtype" and is_numeric(found):
+                with torch._C.DisableTorchFunction():
+                    return getattr(found, name, None)
+            return inspect.getattr_static(found, name, None)
+        case ast.Subscript(table, key):
+            found = _looked_up(table, frame)
+            with suppress(LookupError, TypeError):
+                return found[_looked_up(key, frame)] if type(found) in (dict, list, tuple) else None
+    return _variable(node, frame) if isinstance(node, ast.Name | ast.Constant) else None
 
 
 def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: Origins) -> Comparison | None:
@@ -249,7 +250,7 @@ def _described(node: ast.expr, kind: str, origins: Origins, filename: str) -> tu
 
 def _item_in_use(lookup: ast.Subscript, frame: FrameType) -> ast.expr:
     """For `LIMITS[dtype]`: the item of the table that this key picks, since several may hold the same number."""
-    table, live, key = table_behind(lookup), _evaluated(lookup.value, frame), _evaluated(lookup.slice, frame)
+    table, live, key = table_behind(lookup), _looked_up(lookup.value, frame), _looked_up(lookup.slice, frame)
     if table is None or type(live) is not dict or len(live) != len(table.values):
         return lookup
     return next(

@@ -12,6 +12,10 @@ BITS_BEYOND_CHANCE = 10
 DISTINCT_ROUND_VALUES = 4
 # A view is sought in this many of the latest results, for this many partial matches. A ReLU's zeros match anywhere.
 RECENT_EXITS, MOST_PARTIAL_MATCHES = 32, 400
+# This many first values tell how varied an array is. A slice may take these steps, as `x[::8]` and `x[::-1]` do.
+FIRST_VALUES, SLICE_STEPS = 256, (1, 2, 3, 4, 5, 6, 7, 8, 10, 16, -1)
+# A figure is followed through this many calls, as from `assert_ratio` into `get_error_ratio`.
+MOST_CALLS = 4
 # A figure is its difference's worst element if they agree to this share. bfloat16 rounds the test's own arithmetic.
 SAME_FIGURE = 0.02
 # A library's metric may show this many times the operands' greatest difference. A PSNR with a wrong peak shows more.
@@ -132,6 +136,8 @@ FUSED = 2
 MENDED = 0.5
 # A turn of a sum lies within this many steps of the last, and this many turns make a loop, as in a residual stream.
 LOOP_BODY, LOOP_TURNS = 5, 4
+# The last turn is sought along this many paths, so that a wide `cat` is cheap.
+MOST_PATHS = 64
 # From this many terms a sum is long, and float32 is the convention for it: 1,024 losses added one at a time.
 LONG_SUM = 16
 

@@ -101,7 +101,7 @@ def _limit_of(call: Call, difference: Difference, refs: list[Ref]) -> tuple[Tole
     if difference is call.plain:
         return call.tolerance, call.overshoot
     values = [widened(ref.real) for ref in refs]
-    figure, limit = call.ceiling or (math.nan, torch.ones(()))
+    figure, limit = call.unfolded.ceiling or (math.nan, torch.ones(()))
     overshoot = None if is_the_worst(figure, values, difference.adjustments) else call.overshoot
     return elementwise(limit, values, difference.adjustments, overshoot), overshoot
 

@@ -56,7 +56,7 @@ class Inspector:
             return
         if not passed:
             self._recording.settle()
-        # A bound that is not wanted still uses up its subtractions.
+        # A bound that is not wanted still ends a batch of its subtractions.
         passed = passed or not self._wants(outcome.key)
         call = self.analysis.attempt(lambda: CallReader(self._recording, outcome, passed).read(true_operands))
         if isinstance(call, Call) and call.is_of_two_numbers:
@@ -92,17 +92,25 @@ class Inspector:
         if any(NUMBERS_FROM_EACH * len(reads) > len(calls) for reads in sources):
             return None
         whole = replace_fields(call.compared, left=refs[0], right=refs[1])
-        return replace_fields(call, **{"differences": [whole]} if call.differences else {"plain": whole})
+        if call.differences:
+            return replace_fields(call, unfolded=replace_fields(call.unfolded, differences=[whole]))
+        return replace_fields(call, plain=whole)
 
     def _judge(self, call: Call) -> Verdict:
         verdict = self.analysis.verdict(call, call.compared)
         if verdict.cause is Cause.LOGIC and call.compared.summed:
             verdict = self.analysis.verdict(call, call.plain)
+        elif call.compared.selected and _accuses(verdict) and not _accuses(self.analysis.verdict(call, call.plain)):
+            return _in_part(verdict)
         if not verdict.cause.is_rounding:
-            return verdict if call.is_certain or not call.differences else self._unless_unanimous(call, verdict)
-        if call.doubt:
-            return because(Reason.OTHER_DIFFERENCE, f"the bound may cover more than rounding, since {call.doubt}")
-        for rival in call.differences[1:]:
+            return (
+                verdict if call.unfolded.is_certain or not call.differences else self._unless_unanimous(call, verdict)
+            )
+        if call.unfolded.doubt:
+            return because(
+                Reason.OTHER_DIFFERENCE, f"the bound may cover more than rounding, since {call.unfolded.doubt}"
+            )
+        for rival in (one for one in call.differences[1:] if not one.is_zero):
             if not (other := self._of_rival(call, rival)).cause.is_rounding or other.reason:
                 what = f"{self._place(rival)}, which is {other.cause}"
                 return because(
@@ -112,6 +120,8 @@ class Inspector:
 
     def _unless_unanimous(self, call: Call, verdict: Verdict) -> Verdict:
         """One of several differences is at fault, but the figure may be another's."""
+        if len(call.differences) == 1:
+            return _in_part(verdict)
         if not any(self._of_rival(call, rival).cause.is_rounding for rival in call.differences[1:]):
             return verdict
         what = f"{self._place(call.compared)}, which is {verdict.cause}"
@@ -128,6 +138,18 @@ class Inspector:
             return self._naming.place(difference.op)
         file, line = difference.place or ("", 0)
         return f"the difference at {self._naming.relative(file)}:{line}"
+
+
+def _accuses(verdict: Verdict) -> bool:
+    return verdict.cause.rank < Cause.UNVERIFIED.rank
+
+
+def _in_part(verdict: Verdict) -> Verdict:
+    """The fault may lie where the test doesn't look, as in padding."""
+    if not _accuses(verdict):
+        return verdict
+    found = f"the bound looks at a part of a difference. As a whole that is {verdict.cause}, and the part may not be"
+    return because(Reason.OTHER_DIFFERENCE, f"{found}. Select the elements before subtracting them")
 
 
 def _behind_copies(ref: Ref) -> Iterator[Op]:

@@ -34,7 +34,7 @@ from tolbot.tensors.internals.patching import Function, never_compiled, replace,
 _LISTENER, _CALL, _PYTEST = "_tolbot_compare", "_tolbot_call", "@pytest_ar"
 # The name is there only in a replay, so a run keeps its arithmetic as it is.
 _OPERAND = "_tolbot_operand"
-_COMPILERS = re.compile(r"(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
+_COMPILERS = re.compile(r"(?!(pytest\.)?mark\.)(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
 # Reading a module takes time. One with no function that uses such a name holds no bound.
 _MEASURES = re.compile(
     r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum", re.I

@@ -5,7 +5,7 @@ import sys
 import unittest
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from functools import wraps
+from functools import update_wrapper
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,7 +16,7 @@ from tolbot.capture.comparison import Comparison
 from tolbot.capture.hooks.deciding import is_numeric, is_watching, observe_assertion, shapes_differ, within
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.patching import Function, never_compiled, replace
 
 _APPROX_ABS, _APPROX_REL, _PLACES = 1e-12, 1e-6, 7
 _OF_ISCLOSE = ("atol", "abs_tol", None), ("rtol", "rel_tol", None)
@@ -28,11 +28,23 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         if "__eq__" in vars(kind):
             replace(stack, kind, "__eq__", lambda original: _wrap_approx(watcher, original))
     replace(stack, unittest.TestCase, "assertAlmostEqual", lambda original: _wrap_almost_equal(watcher, original))
-    replace(stack, math, "isclose", lambda original: _wrap_isclose(watcher, original))
+    stack.callback(setattr, math, "isclose", math.isclose)
+    vars(math)["isclose"] = _as_a_builtin(math.isclose, never_compiled(_wrap_isclose(watcher, math.isclose)))
+
+
+def _as_a_builtin(original: Function, hook: Function) -> Function:
+    """A class that holds a builtin doesn't make a method of it, as it would of a Python function."""
+
+    class Builtin:
+        __call__ = staticmethod(hook)
+
+        def __reduce__(self) -> str:
+            return original.__name__
+
+    return update_wrapper(Builtin(), original)
 
 
 def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
-    @wraps(original)
     def isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
         __tracebackhide__ = True
         close = original(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
@@ -92,7 +104,12 @@ def _numbers(*values: Any) -> Iterator[Any]:
         elif isinstance(value, list | tuple) and value and find_spec("numpy") and all(map(_is_real, value)):
             import numpy
 
-            yield numpy.array([item.item() if isinstance(item, torch.Tensor) else item for item in value])
+            yield numpy.array([_plain(item) for item in value])
+
+
+def _plain(number: Any) -> Any:
+    """`.item()` lets the shadow see a tensor's value leave."""
+    return number if isinstance(number, int) else number.item() if isinstance(number, torch.Tensor) else float(number)
 
 
 def _is_real(value: Any) -> bool:

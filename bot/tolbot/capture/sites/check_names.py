@@ -22,7 +22,9 @@ _MODULES = re.compile(r"(torch|th|np|numpy|ma|math)$")
 
 def call_name(call: ast.Call, called: CodeType | None) -> str:
     """`called` is the helper that the call entered, or None if it is the comparator itself."""
-    name = callee(call) or ast.unparse(call.func)
+    called_as = ast.unparse(call.func)
+    # torch's or numpy's `isclose` may be asserted of the same operands, and must keep its name.
+    name = called_as if called_as == "math.isclose" else callee(call) or called_as
     keywords = [k for k in call.keywords if k.arg and not _NOT_AN_OPERAND.search(k.arg)]
     if called is None:
         operands = [*receiver(call), *call.args, *(keyword.value for keyword in keywords)]

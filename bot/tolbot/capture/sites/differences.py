@@ -7,12 +7,13 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.expressions import is_error, is_magnitude, is_plain, parts, source_of, values_of
+from tolbot.capture.sites.expressions import is_magnitude, parts, source_of, values_of
 from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_in, running_node
 from tolbot.capture.sites.units import Scope, function_named
+from tolbot.numerics.thresholds import MOST_CALLS
 
 _SUBTRACTS = re.compile(r"sub_?|subtract")
-_DISTANCES = re.compile(r"(pairwise_)?dist(ance)?|(mse|l1)_loss|mean_(squared|absolute)_error")
+_DISTANCES = re.compile(r"(pairwise_)?dist(ance)?|(mse|(smooth_)?l1|huber)_loss|mean_(squared|absolute)_error")
 _REDUCES = re.compile(r"(nan|a)?(max|mean)|f?sum|std|var|median|quantile|percentile|average")
 # What passes an error on: conversions, moves, and functions that keep zero at zero or only change its unit.
 _PASSES_ON = re.compile(
@@ -24,7 +25,7 @@ _CLOCKS = re.compile(
     r"(time\.)?(time|perf_counter|monotonic|process_time)(_ns)?|(timeit\.)?(timeit|default_timer)|(.*\.)?do_bench"
     r"|.*\.(elapsed_time|total_seconds|(max_)?memory_(allocated|reserved)|memory_info|get_traced_memory|getrusage)"
 )
-_MOST_CALLS = 4
+_MAKES_A_NUMBER = re.compile(r"float|list|dict|math|np|numpy|torch")
 
 
 class Context(NamedTuple):
@@ -56,6 +57,8 @@ class Subtraction(NamedTuple):
     signed: bool
     # It is a difference of clock readings or of memory in use.
     is_a_resource: bool
+    # It may be sliced or masked on its way to the figure.
+    selected: bool
 
     @property
     def allowances(self) -> list[ast.BinOp]:
@@ -65,12 +68,14 @@ class Subtraction(NamedTuple):
 class _Path(NamedTuple):
     """What lies between the figure and an expression."""
 
+    # What each expression led to, for the whole walk. Without it a chain of reassignments takes exponential time.
+    known: dict[object, list["Subtraction | None"]]
     magnitude: bool = False
     reduced: bool = False
     # Under a logarithm, the error may be the divisor.
     logarithm: bool = False
     adjustments: tuple[ast.BinOp, ...] = ()
-    seen: frozenset[ast.AST] = frozenset()
+    selected: bool = False
 
 
 def scope_of(frame: FrameType) -> Scope:
@@ -97,14 +102,19 @@ def uses_a_parameter(figure: ast.expr) -> bool:
 
 def subtractions_in(figure: ast.AST, context: Context) -> list[Subtraction | None]:
     """Returns those that the figure measures. None stands for a term beside them that may be an error of any kind."""
-    found = list(_follow(figure, context, _Path()))
-    return list({one and one.node: one for one in found}.values()) if any(found) else []
+    found = _follow(figure, context, _Path({}))
+    return found if any(found) else []
 
 
-def _follow(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction | None]:
-    if node in path.seen:
-        return
-    path = path._replace(seen=path.seen | {node})
+def _follow(node: ast.AST, context: Context, path: _Path) -> list[Subtraction | None]:
+    key = node, context.depth, path.magnitude, path.reduced, path.logarithm
+    if key not in path.known:
+        path.known[key] = []
+        path.known[key] = list({one and one.node: one for one in _step(node, context, path)}.values())
+    return path.known[key]
+
+
+def _step(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction | None]:
     match node:
         case ast.Name():
             yield from _follow_terms(_held_by(node, context), path)
@@ -116,9 +126,10 @@ def _follow(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtractio
             yield from _follow_terms([(item, context) for item in items], path)
         case ast.IfExp(_, first, second):
             yield from _follow_terms([(first, context), (second, context)], path)
+        case ast.Subscript(inner):
+            yield from _follow(inner, context, path._replace(selected=True))
         case (
-            ast.Subscript(inner)
-            | ast.UnaryOp(ast.USub(), inner)
+            ast.UnaryOp(ast.USub(), inner)
             | ast.Starred(inner)
             | ast.NamedExpr(_, inner)
             | ast.ListComp(inner)
@@ -136,10 +147,16 @@ def _held_by(name: ast.Name, context: Context) -> list[tuple[ast.expr, Context]]
 
 def _follow_terms(terms: list[tuple[ast.expr, Context]], path: _Path) -> Iterator[Subtraction | None]:
     """For expressions that are joined or added, or of which any one may hold."""
-    for term, context in terms:
-        found = list(_follow(term, context, path))
-        unread = not found and term not in path.seen and not is_plain(term) and is_error(term)
-        yield from [None] if unread and len(terms) > 1 else found
+    each = [(_follow(term, context, path), _is_typed(term, context)) for term, context in terms]
+    for found, is_typed in each if any(found for found, _ in each) else ():
+        yield from found or ([] if is_typed else [None])
+
+
+def _is_typed(term: ast.expr, context: Context) -> bool:
+    """Whether it is a number in the source, such as a start for a maximum or an epsilon, or an empty container."""
+    if isinstance(term, ast.Name):
+        return all(isinstance(value, ast.Constant) for value, _ in _held_by(term, context))
+    return not any(isinstance(part, ast.Name) and not _MAKES_A_NUMBER.fullmatch(part.id) for part in ast.walk(term))
 
 
 def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterator[Subtraction | None]:
@@ -162,8 +179,9 @@ def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterat
         case ast.Mult() if ast.dump(left) == ast.dump(right):
             yield from _follow(left, context, path._replace(magnitude=True))
         case ast.Mult():
+            masked = path.selected or not any(isinstance(factor, ast.Constant) for factor in (left, right))
             for factor in (left, right):
-                yield from _follow(factor, context, path._replace(reduced=False))
+                yield from _follow(factor, context, path._replace(reduced=False, selected=masked))
         case ast.Add():
             yield from _follow_terms([(left, context), (right, context)], path._replace(magnitude=False, reduced=False))
 
@@ -190,14 +208,18 @@ def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subt
             magnitude=path.magnitude or is_magnitude(call),
             reduced=path.reduced or _REDUCES.fullmatch(name) is not None,
             logarithm=path.logarithm or name == "log10",
+            selected=path.selected or name in ("where", "masked_fill"),
         )
-        joined = name in ("max", "min", "maximum", "where", "map", "hypot")
-        yield from _follow_terms([(operand, context) for operand in (operands if joined else operands[:1])], path)
+        joined = name in ("maximum", "hypot") or (name in ("max", "min") and isinstance(call.func, ast.Name))
+        terms = operands if joined else operands[1:] if name in ("where", "map") else operands[:1]
+        if name == "where" and len(operands) > len(call.args):
+            terms = [operands[0], *operands[2:]]
+        yield from _follow_terms([(term, context) for term in terms], path)
 
 
 def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]:
     """Returns what the called function may return, unless it is torch's or numpy's."""
-    function = function_named(call, context.scope) if context.depth < _MOST_CALLS else None
+    function = function_named(call, context.scope) if context.depth < MOST_CALLS else None
     if function is None or str(function.__module__).startswith(("torch.", "numpy")):
         return []
     definition, inside = definition_of(function.__code__), context.entering(call, function)
@@ -216,9 +238,9 @@ def _operands(call: ast.Call) -> list[ast.expr]:
 def _found(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
     left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else _operands(node)[:2]
     operands = _outermost(left, context), _outermost(right, context)
-    is_a_resource = any(_reads_a_clock(operand, context, frozenset()) for operand in (left, right))
+    is_a_resource = any(_reads_a_clock(operand, context, set()) for operand in (left, right))
     own = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
-    return Subtraction(node, context.filename, operands, own, not path.magnitude, is_a_resource)
+    return Subtraction(node, context.filename, operands, own, not path.magnitude, is_a_resource, path.selected)
 
 
 def _outermost(operand: ast.expr, context: Context) -> ast.expr:
@@ -226,10 +248,11 @@ def _outermost(operand: ast.expr, context: Context) -> ast.expr:
     return _outermost(*given) if given else operand
 
 
-def _reads_a_clock(node: ast.AST, context: Context, seen: frozenset[ast.AST]) -> bool:
+def _reads_a_clock(node: ast.AST, context: Context, seen: set[ast.AST]) -> bool:
     """Whether it is Python's arithmetic on a clock or a memory counter."""
     if node in seen:
         return False
+    seen.add(node)
     inner: list[tuple[ast.AST, Context]] = []
     match node:
         case ast.Call(function, arguments):
@@ -239,8 +262,6 @@ def _reads_a_clock(node: ast.AST, context: Context, seen: frozenset[ast.AST]) ->
             inner += _results(node, context)
         case ast.Name():
             inner += _held_by(node, context)
-        case ast.Attribute(attr="elapsed" | "duration" | "latency" | "seconds"):
-            return True
         case ast.BinOp() | ast.Subscript() | ast.Attribute():
             inner = [(child, context) for child in ast.iter_child_nodes(node)]
-    return any(_reads_a_clock(*pair, seen | {node}) for pair in inner)
+    return any(_reads_a_clock(*pair, seen) for pair in inner)

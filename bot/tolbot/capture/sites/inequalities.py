@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tolbot.capture.sites.differences import Context, Subtraction, subtractions_in
 from tolbot.capture.sites.expressions import (
-    is_difference,
     is_error,
     is_plain,
     parts,
@@ -15,7 +14,15 @@ from tolbot.capture.sites.expressions import (
     words_of,
 )
 from tolbot.capture.sites.roles import Role, role_of
-from tolbot.capture.sites.syntax import callee, enclosing_function, is_an_assertion, nodes_in, ordered_sides, parent
+from tolbot.capture.sites.syntax import (
+    ancestors,
+    callee,
+    enclosing_function,
+    is_an_assertion,
+    nodes_in,
+    ordered_sides,
+    parent,
+)
 from tolbot.capture.sites.tallies import tally_of
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
 from tolbot.numerics.scales import BEYOND_RTOL, Scale
@@ -65,7 +72,7 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
         if not _claims(node, negated):
             continue
         found = tuple(subtractions_in(figure, context))
-        if any(one and (one.is_a_resource or _is_minimised(one)) for one in found):
+        if any(one and (one.is_a_resource or _is_a_training_loss(one)) for one in found):
             return None
         if scale or is_error(figure) or _measures_a_difference(figure, limit, found):
             less_a_term = bool(found) and all(one and one.allowances == list(one.adjustments) != [] for one in found)
@@ -76,23 +83,25 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
 
 
 def _measures_a_difference(figure: ast.expr, limit: ast.expr, found: tuple[Subtraction | None, ...]) -> bool:
-    """A signed difference that is held to zero states an order, as in `(x[:-1] - x[1:]).max() <= 0`."""
+    """A signed difference that is held to zero states an order, and so does one loss that is held to another."""
     orders = getattr(limit, "value", None) == 0
-    return any(one and not (one.signed and orders) for one in found) and not _is_a_later_loss(figure, limit)
+    falls = all("loss" in ast.unparse(side).lower() for side in (figure, limit))
+    return any(one and not (one.signed and orders) for one in found) and not falls
 
 
-def _is_minimised(subtraction: Subtraction) -> bool:
-    """Whether it is measured by a training loss: a value that its function calls `backward` on."""
-    calls = (node for node in nodes_in(enclosing_function(subtraction.node)) if callee(node) == "backward")
+def _is_a_training_loss(subtraction: Subtraction) -> bool:
+    """Whether its function trains, in a loop or with an optimiser, on this difference or another from its target."""
+    nodes = nodes_in(enclosing_function(subtraction.node))
+    steps = any(callee(node) == "step" for node in nodes)
+    calls = (n for n in nodes if callee(n) == "backward" and (steps or any(map(_is_a_loop, ancestors(n)))))
     losses = (part for call in calls for part in ast.walk(call) if isinstance(part, ast.Name | ast.Call))
-    return any(one and one.node is subtraction.node for loss in losses for one in subtractions_in(loss, UNKNOWN))
+    trained = [one for loss in losses for one in subtractions_in(loss, UNKNOWN) if one]
+    target = ast.dump(subtraction.operands[1])
+    return any(one.node is subtraction.node or ast.dump(one.operands[1]) == target for one in trained)
 
 
-def _is_a_later_loss(figure: ast.expr, limit: ast.expr) -> bool:
-    """Whether it is called a loss, and is measured in a function that trains or is held against another loss."""
-    trains = any(callee(node) in ("step", "fit") for node in nodes_in(enclosing_function(figure)))
-    is_named_so = "loss" in ast.unparse(figure).lower() and not any(map(is_difference, ast.walk(figure)))
-    return is_named_so and (trains or "loss" in ast.unparse(limit).lower())
+def _is_a_loop(step: tuple[ast.AST, ast.AST]) -> bool:
+    return isinstance(step[0], ast.For | ast.While)
 
 
 def _is_an_error(figure: ast.expr) -> bool:

@@ -14,7 +14,7 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.setting_values import Settings
-from tolbot.numerics.scales import scale_of
+from tolbot.numerics.scales import COUNT, MISSES, SHARE, scale_of
 from tolbot.numerics.sizing import size_on_the_run
 
 
@@ -55,7 +55,7 @@ def offer(one: JudgedCheck, settings: Settings) -> Offer:
 def _is_editable(check: Check) -> bool:
     """Rounding is no ground to let more elements be wrong by any amount, and a measured floor has no factor."""
     scale = scale_of(check.stats)
-    if scale and (scale.relative is None or (scale.to_floor and check.tolerance.multiplier is not None)):
+    if scale in (SHARE, COUNT, MISSES) or (scale and scale.to_floor and check.tolerance.multiplier is not None):
         return False
     return check.bound is not None
 

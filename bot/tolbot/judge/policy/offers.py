@@ -105,7 +105,8 @@ def _fill_edit(finding: Finding, fix: EditSource, vouched: bool) -> None:
     if finding.is_too_large or not finding.cause.traits.offer:
         return
     was = "" if number and number == check.limit else f" from {fix.text(check.tolerance)}"
-    when = "In the source" if finding.cause.is_rounding else "Only if you have verified that this is rounding"
+    is_verified = finding.cause.is_rounding and Reason.LOSSY_FORMULA not in finding.reasons
+    when = "In the source" if is_verified else "Only if you have verified that this is rounding"
     shared = "Don't widen this bound as it is: give this check one of its own first."
     diagnosis = finding.diagnosis or Diagnosis(cause=finding.cause, explanation="", against=check.tolerance)
     advice = (

@@ -7,17 +7,21 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.thresholds import SAME_FIGURE
-from tolbot.shadow.replay.differences import Adjustment, Operand
+from tolbot.shadow.replay.differences import Adjustment, Difference, values_in
 from tolbot.shadow.replay.sizes import size_of
-from tolbot.shadow.tape.ops import Ref
-from tolbot.tensors.conversion import as_tensor
-from tolbot.tensors.dtypes import widened
 
 
-def values_in(operand: Operand) -> torch.Tensor:
-    if isinstance(operand, list):
-        return torch.cat([values_in(number).reshape(1) for number in operand])
-    return widened(operand.real if isinstance(operand, Ref) else as_tensor(operand).cpu())
+def reproduces(figure: float, difference: Difference) -> bool:
+    """Whether the figure is the difference's maximum, mean, sum, norm or mean square, after its adjustments."""
+    operands = difference.values
+    if is_the_worst(figure, operands, difference.adjustments):
+        return True
+    error = (operands[0] - operands[1]).abs().nan_to_num(0.0, 0.0, 0.0)
+    divisors = [by.abs() for divides, by in _fitting(difference.adjustments, error) if divides]
+    error = error / math.prod((by for by in divisors if by.ndim), start=torch.ones(()))
+    squares, scale = error.square(), math.prod(float(by) for by in divisors if not by.ndim)
+    figures = error.max(), error.mean(), error.sum(), squares.mean(), squares.sum(), squares.mean().sqrt(), error.norm()
+    return any(math.isclose(float(one), figure * scale, rel_tol=SAME_FIGURE) for one in figures)
 
 
 def is_the_worst(figure: float, operands: Sequence[torch.Tensor], adjustments: Sequence[Adjustment]) -> bool:

@@ -1,5 +1,6 @@
 """Follows a bound's figure back along the tape, to the two tensors whose difference it measures."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +11,9 @@ import torch
 from tolbot.shadow.replay.execute import Buffers, execute, real_value
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, descendants, in_order
 from tolbot.shadow.tape.reentry import Value
+from tolbot.tensors.conversion import as_tensor
+from tolbot.tensors.dtypes import widened
+from tolbot.tensors.internals.modes import unobserved
 
 _MAGNITUDES = re.compile(r"abs|(linalg_vector_)?norm|std|var")
 _DISTANCES = re.compile(r"dist|mse_loss|smooth_l1_loss|huber_loss")
@@ -18,8 +22,20 @@ _EXTREMES = re.compile(r"a?max|a?min|maximum|minimum|(nan)?median|sort|topk|kthv
 _PASSES_ON = re.compile(
     r"sqrt|neg|log10|log|clamp(_min|_max)?|relu|nan_to_num|where|masked_fill|masked_select|lerp|add"
 )
+_SELECTS = re.compile(r"where|masked_(fill|select)|index(_select)?|gather|tri[lu]")
 # One value, or the single numbers of a loop.
 Operand = Value | list[Value]
+
+
+def values_in(operand: Operand) -> torch.Tensor:
+    if isinstance(operand, list):
+        return torch.cat([values_in(number).reshape(1) for number in operand])
+    return widened(operand.real if isinstance(operand, Ref) else as_tensor(operand).cpu())
+
+
+def is_a_number(operand: Operand) -> bool:
+    shape = operand.size if isinstance(operand, Ref) else getattr(operand, "shape", ())
+    return not isinstance(operand, list) and not shape
 
 
 class Adjustment(NamedTuple):
@@ -42,6 +58,17 @@ class Difference:
     summed: bool = False
     # The figure is a similarity, such as a cosine, which multiplies the two in place of subtracting them.
     is_a_product: bool = False
+    # It is sliced or masked on its way to the figure.
+    selected: bool = False
+
+    @property
+    def values(self) -> list[torch.Tensor]:
+        return [values_in(self.left), values_in(self.right)]
+
+    @property
+    def is_zero(self) -> bool:
+        with unobserved():
+            return bool(torch.eq(*self.values).all())
 
     @property
     def key(self) -> object:
@@ -56,6 +83,7 @@ class _Path(NamedTuple):
     magnitude: Op | None = None
     reduced: bool = False
     summed: bool = False
+    selected: bool = False
     # Under a logarithm, the error may be the divisor.
     logarithm: bool = False
     adjustments: tuple[Adjustment, ...] = ()
@@ -73,6 +101,8 @@ def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signe
         if op is None or op.kind is not Kind.COMPUTED or op in seen:
             return
         seen.add(op)
+        if isinstance(value, Ref) and math.prod(value.size) < math.prod(op.outputs[0].size):
+            path = path._replace(selected=True)
         operands = [_as_read(op, op.arguments.get(name)) for name in _operand_names(op)]
         subtracts = op.name in ("sub", "rsub") or (op.name == "add" and op.arguments.get("alpha") == -1)
         if _DISTANCES.fullmatch(op.name):
@@ -136,6 +166,8 @@ def _past(op: Op, path: _Path) -> _Path | None:
         return path._replace(reduced=True)
     if op.name == "add":
         return path._replace(magnitude=None, reduced=False)
+    masks = op.name == "mul" and len(op.inputs) == 2 and all(ref.size for ref in op.inputs)
+    path = path._replace(selected=path.selected or masks or _SELECTS.fullmatch(op.name) is not None)
     passes = op.traits.moves or op.name in ("mul", "reciprocal") or exponent == 0.5 or _PASSES_ON.fullmatch(op.name)
     return path._replace(logarithm=path.logarithm or op.name.startswith("log")) if passes else None
 
@@ -176,7 +208,14 @@ def _of(op: Op, operands: list[Value], path: _Path) -> Iterator[Difference]:
         left, right = source.inputs
         adjustments = (*adjustments, Adjustment(True, right))
     if isinstance(right, Ref) or not left.size:
-        yield Difference(left, right if isinstance(right, Ref) else right + 0.0, adjustments, op, summed=path.summed)
+        yield Difference(
+            left,
+            right if isinstance(right, Ref) else right + 0.0,
+            adjustments,
+            op,
+            summed=path.summed,
+            selected=path.selected,
+        )
 
 
 def _operand_names(op: Op) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from types import CodeType
 
 import torch
 
-from tolbot.numerics.thresholds import LOOP_BODY, LOOP_TURNS, MOST_IN_A_CONSTANT, TABLE_AS_DATA
+from tolbot.numerics.thresholds import LOOP_BODY, LOOP_TURNS, MOST_IN_A_CONSTANT, MOST_PATHS, TABLE_AS_DATA
 from tolbot.shadow.replay.evidence import Evidence
 from tolbot.shadow.tape.kernels.trace import Node, Trace
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
@@ -194,7 +194,7 @@ def _join_sum(role: Role) -> None:
 def _paths_to_last_turn(role: Role) -> Iterator[list[Role]]:
     paths = [[role]]
     for _ in range(LOOP_BODY):
-        paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:64]
+        paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:MOST_PATHS]
         turns = (path for path in paths if path[-1].adds and path[-1].sum)
         joined = [path for path in turns if path[-1].line == role.line or _only_passes_on(path)]
         yield from sorted(joined, key=lambda path: -path[-1].turn)

@@ -64,7 +64,7 @@ def carried_rounding(case: Case) -> Verdict | None:
         fed_back = not all(map(is_meant, numbers[index] - numbers[1 - index]))
         outside = plain or fed_back or any(op.name == OUTSIDE for op in evidence.opaque(index))
         sources = operands.handed_out(case.recording, evidence.sides) if outside else []
-        dtype = min((ref.dtype for ref in sources), key=bits, default=torch.float64)
+        dtype = min((operands.Side.of("", ref).working_dtype for ref in sources), key=bits, default=torch.float64)
         if sources and case.failure.worst <= BEYOND_CHANCE * 2.0 ** -bits(dtype) * evidence.scale(1 - index):
             source = "uses a number from Python" if fed_back else case.source(index)
             found = f"{side.text} {source}, and may carry the rounding of {name_of(dtype)} results"

@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 import torch
 
-from tolbot.numerics.thresholds import BITS_BEYOND_CHANCE, DISTINCT_ROUND_VALUES, ENOUGH_DIGITS, RECENT_EXITS
+from tolbot.numerics.thresholds import (
+    BITS_BEYOND_CHANCE,
+    DISTINCT_ROUND_VALUES,
+    ENOUGH_DIGITS,
+    FIRST_VALUES,
+    RECENT_EXITS,
+)
 from tolbot.shadow.tape.kernels.gather import Selection
 from tolbot.shadow.tape.matching import bits_of, views_of
 from tolbot.shadow.tape.ops import Ref
 from tolbot.tensors.dtypes import bits, typed_precision
-
-# This many first values tell how varied an array is.
-_SAMPLE = 256
 
 
 class Exit(NamedTuple):
@@ -64,7 +67,7 @@ class Exits:
         if not self._exits or not values.numel() or not (values.is_floating_point() or values.is_complex()):
             return []
         values = _reals(values.cpu())
-        sample = values.reshape(-1)[:_SAMPLE].double()
+        sample = values.reshape(-1)[:FIRST_VALUES].double()
         distinct, typed = len(sample.unique()), typed_precision(sample)
         if typed and (not typed[0] or typed[1] <= ENOUGH_DIGITS) and distinct < DISTINCT_ROUND_VALUES:
             return []
@@ -74,7 +77,7 @@ class Exits:
                 return found
         return []
 
-    def _held(self, number: int, dtype: torch.dtype, rounded: bool) -> torch.Tensor | None:
+    def held(self, number: int, dtype: torch.dtype, rounded: bool) -> torch.Tensor | None:
         """Returns the bits of an exit in that dtype. None if the cast would round, unless it may."""
         ref = self._exits[number].ref
         return bits_of(_reals(ref.real).to(dtype)) if rounded or bits(ref.dtype) <= bits(dtype) else None
@@ -85,7 +88,7 @@ class Exits:
         for number in reversed(large[-RECENT_EXITS:]):
             ref = self._exits[number].ref
             surprise = distinct * min(bits(ref.dtype), bits(values.dtype)) - math.log2(_length(ref))
-            if surprise >= BITS_BEYOND_CHANCE and (held := self._held(number, values.dtype, rounded)) is not None:
+            if surprise >= BITS_BEYOND_CHANCE and (held := self.held(number, values.dtype, rounded)) is not None:
                 found += (Selection([ref], index) for index in views_of(held, wanted))
         return _distinct(found)
 
@@ -98,7 +101,7 @@ class Exits:
                 return _distinct([Selection([self._exits[n].ref for n in run], pieces.index(run)) for run in runs])
         return []
 
-    def _starting_with(self, dtype: torch.dtype) -> dict[int, list[int]]:
+    def starting_with(self, dtype: torch.dtype) -> dict[int, list[int]]:
         done, table = self._by_first.get(dtype, (0, {}))
         for number in range(done, len(self._exits)):
             real = _reals(self._exits[number].ref.real)
@@ -114,11 +117,11 @@ class _Pieces:
         self._exits, self._values, self._dim, self._rounded = exits, values, dim, rounded
         self._wanted = self._in_order(bits_of(values))
 
-    def at(self, start: int, after: int = -1, before: float = math.inf) -> Iterator[tuple[int, int]]:
+    def at(self, start: int, after: int = -1, before: float = math.inf, order: int = 1) -> Iterator[tuple[int, int]]:
         """Yields the number and the length of each exit between those two whose values stand at `start`."""
-        numbers = self._exits._starting_with(self._values.dtype).get(int(self._wanted[start]), [])
-        for number in numbers[bisect_right(numbers, after) : bisect_left(numbers, before)]:
-            held = self._exits._held(number, self._values.dtype, self._rounded)
+        numbers = self._exits.starting_with(self._values.dtype).get(int(self._wanted[start]), [])
+        for number in numbers[bisect_right(numbers, after) : bisect_left(numbers, before)][::order]:
+            held = self._exits.held(number, self._values.dtype, self._rounded)
             if held is not None and torch.equal(self._in_order(held), self._wanted[start : start + held.numel()]):
                 yield number, held.numel()
 
@@ -132,14 +135,15 @@ class _Pieces:
             starts.append(starts[-1] + piece[1])
         latest = list[int]()
         for start, end in reversed(list(pairwise(starts))):
-            fitting = self.at(start, before=latest[-1] if latest else math.inf)
-            latest.append(max(number for number, length in fitting if length == end - start))
+            fitting = self.at(start, before=latest[-1] if latest else math.inf, order=-1)
+            latest.append(next(number for number, length in fitting if length == end - start))
         both = [latest[::-1], earliest]
         return [run for run in both if len({b - a for a, b in pairwise(run)}) == 1] or both
 
     def index(self, run: list[int]) -> torch.Tensor:
         """Returns, for each element of the array, its flat index in the concatenation of these exits."""
-        shapes = [_shape(self._exits._exits[number].ref) for number in run]
+        refs = self._exits.refs
+        shapes = [_shape(refs[number]) for number in run]
         parts = torch.arange(len(self._wanted)).split([math.prod(shape) for shape in shapes])
         taken = torch.cat([self._in_order(part.view(shape)) for part, shape in zip(parts, shapes, strict=True)])
         places = self._in_order(torch.arange(len(taken)).view(self._values.shape))

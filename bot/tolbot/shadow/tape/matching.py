@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from tolbot.numerics.thresholds import MOST_PARTIAL_MATCHES
+from tolbot.numerics.thresholds import MOST_PARTIAL_MATCHES, SLICE_STEPS
 
 _MOST_AT_ONCE = 1 << 20
-# A slice may take every element along a dimension, or every second, third or fourth, in either direction.
-_STEPS = (1, 2, 3, 4, -1)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -27,7 +25,7 @@ def views_of(source: torch.Tensor, wanted: torch.Tensor) -> list[torch.Tensor]:
     """
     flat = source.reshape(-1)
     strides = {math.prod(source.shape[dim + 1 :]) for dim, size in enumerate(source.shape) if size > 1}
-    search = _Search(flat, wanted, [step * stride for step in _STEPS for stride in sorted(strides)])
+    search = _Search(flat, wanted, [step * stride for step in SLICE_STEPS for stride in sorted(strides)])
     for starts, offsets in search.extend((flat == wanted[0]).nonzero()[:, 0], torch.zeros(1).long()):
         return [start + offsets for start in sorted({int(starts[0]), int(starts[-1])})]
     return []

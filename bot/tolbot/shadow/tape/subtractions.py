@@ -11,7 +11,7 @@ class Subtractions:
     def __init__(self) -> None:
         self._left: dict[Hashable, list[Value]] = {}
         self._fresh: dict[Hashable, list[Pair]] = {}
-        self._taken: dict[Hashable, list[Pair]] = {}
+        self._batches: dict[Hashable, list[list[Pair]]] = {}
 
     def note(self, place: Hashable, is_right: bool, value: Value) -> None:
         if not is_right:
@@ -19,8 +19,8 @@ class Subtractions:
         elif self._left.get(place):
             self._fresh.setdefault(place, []).append((self._left[place].pop(), value))
 
-    def take(self, place: Hashable) -> list[Pair]:
-        """Returns each time that it ran since a bound last asked. If it hasn't, this bound shares the last one's."""
+    def batches(self, place: Hashable) -> list[list[Pair]]:
+        """Returns each time that it ran, in one batch for each stretch between two calls of a bound."""
         if place in self._fresh:
-            self._taken[place] = self._fresh.pop(place)
-        return self._taken.get(place, [])
+            self._batches.setdefault(place, []).append(self._fresh.pop(place))
+        return self._batches.get(place, [])
