@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from support.builders import (
     CHECK,
@@ -249,3 +250,12 @@ def test_a_new_entry_that_is_suspended_is_still_a_loosening():
     asleep = entry(9, replaces={"atol": 0.001, "rtol": 0})
     findings = against(case(check()), case(check()), [asleep], [])
     assert [(finding.cause, finding.blocking) for finding in findings] == [("loosened", True), ("stale", False)]
+
+
+@pytest.mark.parametrize(("multiplier", "causes"), [(0.01, []), (2.0, ["loosened"])])
+def test_an_rtol_that_the_base_stored_as_a_multiplier_is_no_loosening(multiplier, causes):
+    head, base = (
+        case(replace(check(), tolerance=tolerance, bound="`atol` at t.py:3", governed=False))
+        for tolerance in (Tolerance(0.5, 0.01), Tolerance(multiplier=multiplier))
+    )
+    assert [finding.cause for finding in against(head, base)] == causes
