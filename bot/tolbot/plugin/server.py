@@ -213,7 +213,7 @@ def _disturbed(request: Request, replay: Replay) -> list[CheckKey]:
 
 def _unless_doubted(opaque: Verdict, seen: Verdict | None) -> Verdict:
     """A replay with other bits vouches for nothing, but what it found amiss still counts."""
-    if seen is None or seen.cause.is_rounding or not opaque.cause.is_rounding:
+    if seen is None or seen.reason is None or not opaque.cause.is_rounding:
         return opaque
     explanation = f"In a replay whose last bits differ: {seen.explanation}"
     return replace(seen, cause=Cause.UNVERIFIED, reason=Reason.NOT_REPRODUCED, explanation=explanation)
