@@ -37,7 +37,9 @@ SUITE = f"""
     @pytest.mark.parametrize("comparator", {COMPARATORS})
     def test_sum(comparator, scale):
         x = torch.randn(1024, 64).half()
-        out = sum(x[:, i : i + 4].sum(1) for i in range(0, 64, 4))
+        # `same` passes a sum of fewer parts, and one element of a sum of that many is `unstable`.
+        width = 3 if comparator == "same" else 8
+        out = sum(part.sum(1) for part in x.split(width, 1))
         globals()[comparator](out * scale, x.sum(1), x.double().sum(1))
 
     def sums(terms, bug):

@@ -162,3 +162,8 @@ def test_a_generator_that_test_code_makes_at_import_is_seeded(findings):
     (finding,) = findings["test_others.py::test_own_generator"]
     assert finding["suggestion"], finding["message"]
     assert finding["diagnosis"]["inputs"] > 1
+
+
+def test_inputs_that_give_a_bound_the_same_figure_count_as_distinct(findings):
+    (finding,) = findings["test_others.py::test_always_one_ulp"]
+    assert (finding["diagnosis"]["inputs"], len(set(finding["diagnosis"]["spread"]))) == (16, 1)

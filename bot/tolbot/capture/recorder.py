@@ -5,14 +5,17 @@ import dataclasses
 import hashlib
 import math
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from msgspec.structs import replace
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.hooks.deciding import is_numeric
 from tolbot.capture.loops import Loop, copy_of
 from tolbot.capture.sites.arguments import numbers_at
+from tolbot.capture.sites.differences import scope_of
+from tolbot.capture.sites.expressions import source_of
 from tolbot.capture.sites.literals import follow
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
@@ -142,7 +145,20 @@ class Recorder:
         if self._hash_all or not check.passed:
             # A bound's second operand is zero, which must not pass for a golden value.
             check.digests = digest(operands[0]), digest(operands[0 if comparison.bound else 1])
-            self.trails[check.key] = _chained(self.trails.get(check.key), check.digests)
+            trail = check.digests
+            for tensor in _subtracted(comparison) if self._hash_all else ():
+                trail = _chained(trail, (digest(tensor),) * 2)
+            self.trails[check.key] = _chained(self.trails.get(check.key), trail)
+
+
+def _subtracted(comparison: Comparison) -> Iterator[torch.Tensor]:
+    """Yields the variables that a bound subtracts whole. Its figure alone, often one ulp, can't tell inputs apart."""
+    bound, frame = comparison.bound, comparison.frame
+    for one in filter(None, bound.subtractions) if bound and frame else ():
+        for name in (source_of(operand) for operand in one.operands if not one.selected):
+            value = scope_of(frame)(name.id) if frame and isinstance(name, ast.Name) else None
+            if is_numeric(value) and (values := values_of(Comparison("", value, value, Tolerance()))):
+                yield values[0]
 
 
 def _add(checks: dict[CheckKey, Check], check: Check) -> None:

@@ -126,6 +126,8 @@ def _step(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction 
             yield from _follow_terms([(item, context) for item in items], path)
         case ast.IfExp(_, first, second):
             yield from _follow_terms([(first, context), (second, context)], path)
+        case ast.Subscript(ast.Name() as name, ast.Constant(key)) if item := _item(values_of(name), key):
+            yield from _follow(item, context, path)
         case ast.Subscript(inner):
             yield from _follow(inner, context, path._replace(selected=True))
         case (
@@ -138,6 +140,16 @@ def _step(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction 
             | ast.Attribute(inner, "values" | "data" | "T" | "real")
         ):
             yield from _follow(inner, context, path)
+
+
+def _item(values: list[ast.expr], key: object) -> ast.expr | None:
+    """Returns the item under this key, if the values are one dict display."""
+    match values:
+        case [ast.Dict(keys, items)]:
+            return next(
+                (item for one, item in zip(keys, items, strict=True) if getattr(one, "value", ...) == key), None
+            )
+    return None
 
 
 def _held_by(name: ast.Name, context: Context) -> list[tuple[ast.expr, Context]]:
