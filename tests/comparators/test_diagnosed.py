@@ -38,7 +38,7 @@ SUITE = f"""
     def test_sum(comparator, scale):
         x = torch.randn(1024, 64).half()
         # `same` passes a sum of fewer parts, and one element of a sum of that many is `unstable`.
-        width = 3 if comparator == "same" else 8
+        width = 3 if comparator == "same" else 16
         out = sum(part.sum(1) for part in x.split(width, 1))
         globals()[comparator](out * scale, x.sum(1), x.double().sum(1))
 
