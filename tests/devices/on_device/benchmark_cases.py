@@ -55,8 +55,8 @@ def test_the_field_cases(judge):
     accused = {
         name for file, name in found if "test_rounding" in name and FAULTS & {v.cause for v in found[file, name]}
     }
-    # Its `.double()` is demoted, and in float32 `cdist` really does cancel.
-    assert accused <= {"test_rounding_differences_far_from_the_origin"}
+    # Their references' `.double()` is demoted, and in float32 `cdist` and `1 - cos` really do cancel.
+    assert accused <= {"test_rounding_differences_far_from_the_origin", "test_rounding_half_angle"}
 
 
 def test_the_labelled_cases(judge, monkeypatch):
@@ -71,4 +71,8 @@ def test_the_labelled_cases(judge, monkeypatch):
     found = {case: verdicts for case in cases if (verdicts := judge(partial(harness.Case.check, case)))}
 
     assert len(found) > 0.75 * len(cases)
-    assert [case for case in found if is_vouched_for(found[case]) == bool(case.fault)] == []
+    assert [case for case in found if case.fault and is_vouched_for(found[case])] == []
+    # A reference that keeps a running sum in 16 bits gets a remedy instead.
+    refused = [case for case in found if not case.fault and not is_vouched_for(found[case])]
+    assert not any(case.wide_reference for case in refused)
+    assert {verdict.reason for case in refused for verdict in found[case]} <= {"narrow-sum"}

@@ -47,18 +47,18 @@ class Side:
 def reference_of(sides: list[Side]) -> Side:
     """Returns the side that messages call the reference. No offer depends on it.
 
-    It is the one named like one, else the unquantised one, the host's, the wider, the plainer, the one computed
-    wider, or the second.
+    It is the one named like one, else the unquantised one, the host's, the wider, the plainer, the one computed in
+    float64, or the second.
     """
     shared = sides[0].ops & sides[1].ops
 
-    def likeness(side: Side) -> tuple[bool, bool, bool, int, bool, int]:
+    def likeness(side: Side) -> tuple[bool, bool, bool, int, bool, bool]:
         on_the_host = all(op.device == "cpu" for op in side.ops - shared if op.is_arithmetic or op.kind is Kind.OPAQUE)
         plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
         unquantised = not any(map(_quantises, side.ops - shared))
         named = bool(_NAMED_LIKE_A_REFERENCE.search(side.text))
-        computed = (bits(ref.dtype) for op in side.results() - shared for ref in op.outputs if ref.inexact)
-        return named, unquantised, on_the_host, bits(side.working_dtype), plain, max(computed, default=0)
+        in_float64 = any(ref.dtype is torch.float64 for op in side.results() - shared for ref in op.outputs)
+        return named, unquantised, on_the_host, bits(side.working_dtype), plain, in_float64
 
     return max(reversed(sides), key=likeness)
 
