@@ -7,7 +7,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from support.samples import load_module
 from tolbot.capture import hooks
+from tolbot.capture.hooks import bounds, modules, rewriting
 from tolbot.capture.recorder import Recorder
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.origins import Origins
@@ -36,14 +38,22 @@ def recorded(form, fault, *, one_at_a_time):
             out.copy_(expected + 0.01 * torch.randn(3, 4, generator=generator) + fault * (step == 100))
             torch.testing.assert_close(FORMS[form](out), FORMS[form](expected), atol=0.1, rtol=0.01)
 
+    (check,), told = watched(loop, one_at_a_time=one_at_a_time)
+    return replace(check, digests=None), told
+
+
+def watched(loop, *, one_at_a_time=False, module=None):
+    """Returns the checks, and how many comparisons the listeners were told of."""
     told = []
     recorder = Recorder(hash_all=one_at_a_time, also=[Tolerance(0, 0.002)])
     watcher = Watcher(Tolerances(), Locator(Origins(Path(__file__).parent, ())), select_device("cpu"))
-    with hooks.install(watcher):
+    with hooks.install(watcher) as stack:
+        if module:
+            bounds.install(watcher, stack, replaying=False)
+            rewriting.recompile(stack, modules.functions_of(vars(module)), vars(module))
         watcher.begin(WatchedTest("loop", loop.__code__, listeners=[recorder, told.append], go_on=True))
         loop()
-    (check,) = recorder.checks.values()
-    return replace(check, digests=None), len(told)
+    return list(recorder.checks.values()), len(told)
 
 
 @pytest.mark.parametrize("fault", [0, 1])
@@ -54,3 +64,44 @@ def test_the_figures_are_the_same(form, fault):
     assert (bulk.calls, bulk.passed) == (150, not fault)
     assert numpy.allclose(bulk.stats.needs, single.stats.needs, rtol=1e-12)
     assert replace(bulk, stats=replace(bulk.stats, needs=single.stats.needs)) == single
+
+
+def test_a_long_loop_keeps_the_extremes_of_every_batch():
+    def loop():
+        for step in range(40):
+            expected = torch.ones(4096)
+            assert torch.allclose(expected + (0.5 if step == 9 else step / 256), expected, atol=1)
+
+    (check,), told = watched(loop)
+    assert told < 10
+    assert (check.calls, check.stats.max_abs) == (40, 0.5)
+
+
+CHEAP_CHECKS = {
+    "allclose": "assert torch.allclose(out, expected, atol=limit, rtol=0)",
+    "inference mode": "with torch.inference_mode():\n        assert torch.allclose(out + 0, expected + 0, 0, limit)",
+    "a bound": "assert (out - expected).abs().max() < limit",
+    "a number": "if (out - expected).abs().max().item() > limit:\n        raise AssertionError",
+    "a signed bound": "assert (out - expected).max() < limit",
+}
+
+
+@pytest.mark.parametrize("fault", [0, 1])
+@pytest.mark.parametrize("spelling", CHEAP_CHECKS)
+def test_a_cheap_check_keeps_its_callers_and_limits_apart(tmp_path, spelling, fault):
+    path = tmp_path / "test_compare.py"
+    path.write_text(f"import torch\ndef compare(out, expected, limit):\n    {CHEAP_CHECKS[spelling]}\n")
+    module = load_module(path)
+
+    def loop():
+        generator = torch.Generator().manual_seed(0)
+        for step in range(60):
+            expected = torch.randn(2, generator=generator)
+            out = expected + 0.01 * torch.randn(2, generator=generator)
+            module.compare(out + fault * (step == 50), expected, 0.1 if step < 55 else 0.2)
+            module.compare(expected, out, 0.1)
+
+    (bulk, told), (single, _) = (watched(loop, one_at_a_time=flag, module=module) for flag in (False, True))
+    assert told < 40
+    assert [(check.calls, check.passed) for check in bulk] == [(55, not fault), (60, True), (5, True)]
+    assert [(c.name, c.stats.max_abs) for c in bulk] == [(c.name, c.stats.max_abs) for c in single]

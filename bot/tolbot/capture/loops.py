@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tolbot.capture.comparison import Comparison
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
 
 _MOST_BYTES = 1 << 14
-_BATCH_BYTES = 1 << 18
+# Few enough that torch ranks a batch of tiny operands on one thread: idle threads spin, and cost more than the work.
+_BATCH_BYTES = 1 << 17
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _IN_NUMPY = {"d": torch.float64, "f": torch.float32, "e": torch.float16}
@@ -24,10 +24,10 @@ Form = tuple[torch.dtype, tuple[int, ...]]
 Copy = tuple[tuple[Form, Form], bytes, bytes]
 
 
-def copy_of(comparison: Comparison) -> Copy | None:
+def copy_of(actual: Any, expected: Any) -> Copy | None:
     """None unless both operands are small, real and on the CPU."""
     with torch._C.DisableTorchFunction():
-        first, second = _raw(comparison.actual), _raw(comparison.expected)
+        first, second = _raw(actual), _raw(expected)
     if first is None or second is None or (first[0][1] != second[0][1] and second[0][1]):
         return None
     return (first[0], second[0]), first[1], second[1]
@@ -68,25 +68,36 @@ class Loop:
         """
         self.tolerance, self._rtols, self._record = tolerance, rtols, record
         self._copies: list[Copy] = []
+        self._dropped = self._unranked_bytes = 0
 
     def add(self, copy: Copy) -> None:
         self._copies.append(copy)
-        if len(self._copies) * (len(copy[1]) + 64) > _BATCH_BYTES:
-            self.flush()
+        self._unranked_bytes += len(copy[1]) + 64
+        if self._unranked_bytes > _BATCH_BYTES:
+            self._drop_all_but_extremes()
 
     def flush(self) -> None:
-        copies, self._copies = self._copies, []
-        if not copies:
+        if not self._copies:
             return
-        forms, *sides = zip(*copies, strict=True)
+        self._drop_all_but_extremes()
         with unobserved():
-            actual, expected = (
-                torch.frombuffer(bytearray().join(side), dtype=dtype).view(len(copies), *shape)
-                for side, (dtype, shape) in zip(sides, forms[0], strict=True)
-            )
-            rows = self._extremes(*(side.double().view(len(copies), -1) for side in (actual, expected)))
-            for row in rows:
-                self._record(actual[row], expected[row], len(copies) - len(rows) + 1 if row == rows[0] else 1)
+            for actual, expected in zip(*self._stacked(), strict=True):
+                self._record(actual, expected, 1 + self._dropped)
+                self._dropped = 0
+        self._copies = []
+
+    def _stacked(self) -> list[torch.Tensor]:
+        forms, *sides = zip(*self._copies, strict=True)
+        return [
+            torch.frombuffer(bytearray().join(side), dtype=dtype).view(len(side), *shape)
+            for side, (dtype, shape) in zip(sides, forms[0], strict=True)
+        ]
+
+    def _drop_all_but_extremes(self) -> None:
+        with unobserved():
+            rows = self._extremes(*(side.double().view(len(side), -1) for side in self._stacked()))
+        self._dropped += len(self._copies) - len(rows)
+        self._copies, self._unranked_bytes = [self._copies[row] for row in rows], 0
 
     def _extremes(self, actual: torch.Tensor, expected: torch.Tensor) -> list[int]:
         finite = actual.isfinite() & expected.isfinite()

@@ -57,7 +57,8 @@ class Recorder:
         if self._hash_all or not check or check.calls < _CALLS_OF_A_LOOP or not outcome.passed or not check.stats:
             return
         counted = outcome.site.tally or (comparison.claim and comparison.claim.is_tally)
-        if not (counted or comparison.ratio or comparison.bitwise) and (copy := copy_of(comparison)):
+        in_bulk = not (counted or comparison.ratio or comparison.bitwise)
+        if in_bulk and (copy := copy_of(comparison.actual, comparison.expected)):
             key = outcome.key, copy[0]
             if key not in self._loops and len(self._loops) < _MOST_LOOPS:
                 self._loops[key] = self._loop(outcome)

@@ -4,13 +4,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from types import CodeType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.loops import Copy, Loop, copy_of
-from tolbot.capture.sites.locate import Locator, Site
+from tolbot.capture.sites.locate import Locator, Site, call_path
 from tolbot.devices.base import Device
 from tolbot.devices.convolutions import Convolutions
 from tolbot.devices.select import mode_in_force
@@ -19,6 +20,15 @@ from tolbot.model.entries import Mode, Scope, Tolerance
 from tolbot.model.errors import TolbotError
 from tolbot.model.results import Metric
 from tolbot.model.tolerances import Resolution, Tolerances
+
+
+@dataclass(slots=True)
+class Iteration:
+    """One call of a hook, and the loop that takes it if it passes. Without a loop, `observe` must have it."""
+
+    key: object
+    copy: Copy
+    loop: Loop | None
 
 
 @dataclass
@@ -60,6 +70,8 @@ class WatchedTest:
     metrics: list[Metric] = field(default_factory=list)
     unrepeatable: str | None = None
     loops: dict[Site, dict[object, Loop]] = field(default_factory=dict)
+    # The same loops by `Watcher.iteration`'s keys, where the code's own tolerance is in force.
+    shortcuts: dict[object, Loop] = field(default_factory=dict)
     _names: dict[tuple[object, ...], str] = field(default_factory=dict)
     _uses: Counter[str] = field(default_factory=Counter)
 
@@ -109,7 +121,24 @@ class Watcher:
         """False between tests, and inside a comparator that is already being watched."""
         return self.test is not None and not self._thread.busy
 
-    def observe(self, comparison: Comparison, decide: Callable[[Tolerance], bool]) -> bool:
+    def iteration(self, caller: FrameType | None, settings: object, actual: Any, expected: Any) -> Iteration | None:
+        """None unless the test has a loop. A cheap comparator's hook asks this before it builds a comparison.
+
+        `settings` is all that the comparison depends on, besides its operands and the path to it.
+        """
+        test = self.test
+        if not (test and test.loops and (copy := copy_of(actual, expected))):
+            return None
+        key = call_path(caller, test.code), settings, copy[0], self.device.reduced_precision()
+        return Iteration(key, copy, test.shortcuts.get(key))
+
+    def passed_again(self, loop: Loop, copy: Copy) -> None:
+        self.checks_seen += 1
+        loop.add(copy)
+
+    def observe(
+        self, comparison: Comparison, decide: Callable[[Tolerance], bool], iteration: Iteration | None = None
+    ) -> bool:
         """Runs the real comparator, `decide`, under the right tolerance. Returns the verdict that the test sees."""
         __tracebackhide__ = True
         test, self.locator.blocked_by = self.test, None
@@ -122,17 +151,20 @@ class Watcher:
                 return passed
             self.checks_seen += 1
             loops = test.loops.get(site)
-            copy = copy_of(comparison) if loops else None
+            operands = comparison.actual, comparison.expected
+            copy = copy_of(*operands) if loops else None
             loop = loops.get(self._loop_key(comparison, copy)) if loops and copy else None
             if loop and copy and decide(loop.tolerance or comparison.code):
                 loop.add(copy)
+                if iteration and iteration.copy == copy and loop.tolerance is None and not site.managers:
+                    test.shortcuts[iteration.key] = loop
                 return True
             outcome = self._prepare(test, site, comparison)
             outcome.passed = not loop and decide(outcome.resolution.tolerance)
             for listener in test.listeners:
                 listener(outcome)
             # Where the device is told by its allocations, a later iteration may be another check.
-            if outcome.loop and outcome.device == self.device.name and (copy := copy_of(comparison)):
+            if outcome.loop and outcome.device == self.device.name and (copy := copy_of(*operands)):
                 test.loops.setdefault(site, {})[self._loop_key(comparison, copy)] = outcome.loop
             return outcome.passed or (test.go_on and not (site.discarded or site.tally or comparison.mismatch))
         finally:

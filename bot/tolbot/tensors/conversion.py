@@ -1,5 +1,6 @@
 """Takes tensors, numpy arrays and numbers alike."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,13 @@ from tolbot.numerics.formats import FLOAT64, bits_of
 def dtype_name(value: Any) -> str:
     if type(value) in (float, complex):
         return "float64" if type(value) is float else "complex128"
-    return str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+    dtype = getattr(value, "dtype", type(value).__name__)
+    return _name_of(dtype) if type(dtype) is torch.dtype else str(dtype).removeprefix("torch.")
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def as_tensor(value: Any) -> torch.Tensor:

@@ -3,6 +3,7 @@
 A Python wrapper would break TorchScript, FX and `__torch_function__` tables.
 """
 
+import sys
 import warnings
 from contextlib import ExitStack
 
@@ -23,15 +24,26 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         actual: torch.Tensor, expected: torch.Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
     ) -> bool:
         __tracebackhide__ = True
+        active = watcher.active
+        iteration = (
+            watcher.iteration(sys._getframe().f_back, (rtol, atol, equal_nan), actual, expected) if active else None
+        )
+        if iteration and iteration.loop:
+            # This is allclose's own definition, and is quicker to call than its kernel. Plain tensors that
+            # get here are already below autograd, autocast and dispatch modes.
+            with torch._C.DisableTorchFunction():
+                if torch.isclose(actual, expected, rtol, atol, equal_nan).all():
+                    watcher.passed_again(iteration.loop, iteration.copy)
+                    return True
 
         def decide(tolerance: Tolerance) -> bool:
             with unobserved():
                 return bool(call_kernel(composite, actual, expected, tolerance.rtol, tolerance.atol, equal_nan))
 
         code = Tolerance(atol, rtol)
-        if not watcher.active:
+        if not active:
             return decide(code)
-        return watcher.observe(Comparison("allclose", actual, expected, code, "allclose", equal_nan), decide)
+        return watcher.observe(Comparison("allclose", actual, expected, code, "allclose", equal_nan), decide, iteration)
 
     library = torch.library.Library("aten", "IMPL")
     stack.callback(require(library, "_destroy"))

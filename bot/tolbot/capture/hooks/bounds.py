@@ -13,12 +13,14 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from tolbot.capture import figures
 from tolbot.capture.hooks import rewriting
 from tolbot.capture.hooks.deciding import is_watching, observe_assertion
 from tolbot.capture.sites.inequalities import skipped_by
 from tolbot.capture.sites.syntax import Position, inequality_at, node_at
-from tolbot.capture.watcher import Watcher
+from tolbot.capture.watcher import Iteration, Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import number_of, unobserved
 from tolbot.tensors.internals.patching import Function, replace
@@ -42,15 +44,35 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
 
     def heard(frame: FrameType, name: str, left: Any, right: Any, position: Position, result: Any) -> Any:
         __tracebackhide__ = True
+        iteration = _iteration(watcher, frame, left, right, result)
+        if iteration and iteration.loop:
+            watcher.passed_again(iteration.loop, iteration.copy)
+            return result
         node = inequality_at(frame.f_code.co_filename, position)
         sides = (left, right) if name[0] == "L" else (right, left)
-        return _observe(watcher, frame, node, sides, operator.le if "E" in name else operator.lt, result)
+        less = operator.le if "E" in name else operator.lt
+        return _observe(watcher, frame, node, sides, less, result, (left, iteration))
 
     rewriting.install(stack, listener, of_a_call, replaying=replaying)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
         replace(stack, unittest.TestCase, name, lambda original: _wrap_assertion(watcher, original, 1))
     if testing := sys.modules.get("numpy.testing"):
         replace(stack, testing, "assert_array_less", lambda original: _wrap_assertion(watcher, original, 0))
+
+
+def _iteration(watcher: Watcher, frame: FrameType, figure: Any, limit: Any, result: Any) -> Iteration | None:
+    """For one figure, not negative, against a number. The key holds the verdict, so only a pass finds its loop."""
+    if not (watcher.test and watcher.test.loops and type(limit) is float and type(figure) in (float, torch.Tensor)):
+        return None
+    if torch._C._len_torch_dispatch_stack():
+        return None
+    with torch._C.DisableTorchFunction():
+        if type(figure) is not float and (figure.ndim or not figure.is_cpu):
+            return None
+        if (figure if type(figure) is float else figure.item()) < 0:
+            return None
+        verdict = bool(result)
+    return watcher.iteration(frame, (limit, verdict), figure, 0.0)
 
 
 def _observe(
@@ -60,7 +82,9 @@ def _observe(
     sides: figures.Sides,
     less: Callable[..., Any],
     result: Any,
+    shortcut: tuple[Any, Iteration | None],
 ) -> Any:
+    """`shortcut` is what `_iteration` took for the figure, and what it returned."""
     __tracebackhide__ = True
     origins = watcher.locator.origins
     if (skipped := skipped_by(node)) and _every(result, True):
@@ -82,8 +106,9 @@ def _observe(
             holds = _every(result, wanted)
         return holds
 
+    iteration = shortcut[1] if comparison.actual is shortcut[0] and not (skipped or sides[0] is sides[1]) else None
     # Only a replay goes on past a failure.
-    if watcher.observe(comparison, decide) and not holds:
+    if watcher.observe(comparison, decide, iteration) and not holds:
         return (result | True) if wanted else (result & False)
     return result
 

@@ -67,19 +67,12 @@ class Locator:
 
     def find(self, test: CodeType | None, returns: str | None, claim: Claim | None = None) -> Site | None:
         """`returns` is the name of a comparator that returns its verdict; None for one that raises."""
-        stack: list[object] = [returns, id(test)]
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            stack += id(code), frame.f_lasti
-            if code is test:
-                break
-            frame = frame.f_back
-        if known := self._by_stack.get(tuple(stack)):
+        stack = returns, id(test), call_path(sys._getframe(1), test)
+        if known := self._by_stack.get(stack):
             return known[0]
         site = self._find(test, returns, claim)
         if site and not site.managers:
-            self._by_stack[tuple(stack)] = site, [frame.f_code for frame, _ in walk_stack(sys._getframe(1))]
+            self._by_stack[stack] = site, [frame.f_code for frame, _ in walk_stack(sys._getframe(1))]
         return site
 
     def _find(self, test: CodeType | None, returns: str | None, claim: Claim | None) -> Site | None:
@@ -158,6 +151,16 @@ class Locator:
             origins=self.origins,
             tally=tally,
         )
+
+
+def call_path(frame: FrameType | None, test: CodeType | None) -> tuple[int, ...]:
+    """The code and instruction of each frame, out to the test's."""
+    path: tuple[int, ...] = ()
+    while frame is not None:
+        code = frame.f_code
+        path += id(code), frame.f_lasti
+        frame = None if code is test else frame.f_back
+    return path
 
 
 def _up_to_outermost_test_frame(
