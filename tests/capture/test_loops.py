@@ -79,6 +79,7 @@ def test_a_long_loop_keeps_the_extremes_of_every_batch():
 
 CHEAP_CHECKS = {
     "allclose": "assert torch.allclose(out, expected, atol=limit, rtol=0)",
+    "strided": "assert torch.allclose(out.expand(3, 2).T, expected.expand(3, 2).T, atol=limit, rtol=0)",
     "inference mode": "with torch.inference_mode():\n        assert torch.allclose(out + 0, expected + 0, 0, limit)",
     "a bound": "assert (out - expected).abs().max() < limit",
     "a number": "if (out - expected).abs().max().item() > limit:\n        raise AssertionError",
@@ -98,7 +99,7 @@ def test_a_cheap_check_keeps_its_callers_and_limits_apart(tmp_path, spelling, fa
         for step in range(60):
             expected = torch.randn(2, generator=generator)
             out = expected + 0.01 * torch.randn(2, generator=generator)
-            module.compare(out + fault * (step == 50), expected, 0.1 if step < 55 else 0.2)
+            module.compare(out + torch.tensor([0, fault * (step == 50)]), expected, 0.1 if step < 55 else 0.2)
             module.compare(expected, out, 0.1)
 
     (bulk, told), (single, _) = (watched(loop, one_at_a_time=flag, module=module) for flag in (False, True))

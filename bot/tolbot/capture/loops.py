@@ -33,19 +33,24 @@ def copy_of(actual: Any, expected: Any) -> Copy | None:
     return (first[0], second[0]), first[1], second[1]
 
 
+def all_true(mask: torch.Tensor) -> bool:
+    """For a new mask over operands that `copy_of` took. Reading its bytes costs a third of `all()`."""
+    return 0 not in _MEMORY.from_address(mask.data_ptr())[: mask.nbytes]
+
+
 def _raw(value: Any) -> tuple[Form, bytes] | None:
     kind = type(value)
     if kind in _PLAIN:
         try:
-            dtype, size, address = value.dtype, value.nbytes, value.data_ptr()
-        except RuntimeError:  # It has no storage of its own.
+            dtype, shape, size, address = value.dtype, value.shape, value.nbytes, value.data_ptr()
+        except RuntimeError:  # It is nested, or has no storage of its own.
             return None
-        if not (address and 0 < size <= _MOST_BYTES and value.is_cpu and dtype in _FLOATS) or value.is_nested:
+        if not (address and 0 < size <= _MOST_BYTES and value.is_cpu and dtype in _FLOATS):
             return None
         if not value.is_contiguous() or value.is_neg():
             with unobserved():
                 return _raw(value.clone(memory_format=torch.contiguous_format))
-        return (dtype, value.shape), _MEMORY.from_address(address)[:size]
+        return (dtype, shape), _MEMORY.from_address(address)[:size]
     if kind is float:
         return _NUMBER, _pack(value)
     if kind.__module__ == "numpy" and value.dtype.char in _IN_NUMPY and value.dtype.isnative:

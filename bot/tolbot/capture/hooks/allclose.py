@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import torch
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.loops import all_true
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
@@ -32,7 +33,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
             # This is allclose's own definition, and is quicker to call than its kernel. Plain tensors that
             # get here are already below autograd, autocast and dispatch modes.
             with torch._C.DisableTorchFunction():
-                if torch.isclose(actual, expected, rtol, atol, equal_nan).all():
+                if all_true(torch.isclose(actual, expected, rtol, atol, equal_nan)):
                     watcher.passed_again(iteration.loop, iteration.copy)
                     return True
 
