@@ -1,5 +1,6 @@
 """A loop that is measured in bulk gives the check that one iteration at a time would give."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -106,3 +107,32 @@ def test_a_cheap_check_keeps_its_callers_and_limits_apart(tmp_path, spelling, fa
     assert told < 40
     assert [(check.calls, check.passed) for check in bulk] == [(55, not fault), (60, True), (5, True)]
     assert [(c.name, c.stats.max_abs) for c in bulk] == [(c.name, c.stats.max_abs) for c in single]
+
+
+def test_threads_share_a_loop():
+    def work(_):
+        for step in range(200):
+            expected = torch.ones(4096)
+            assert torch.allclose(expected + step / 256, expected, atol=1)
+
+    def loop():
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, [0]))
+            list(pool.map(work, range(4)))
+
+    (check,), _ = watched(loop)
+    assert (check.calls, check.stats.max_abs) == (1000, 199 / 256)
+
+
+def test_a_loop_leaves_a_bound_under_vmap_alone(tmp_path):
+    path = tmp_path / "test_compare.py"
+    path.write_text("def close(out, expected):\n    return (out - expected).abs().max() < 1e-5\n")
+    module, ones = load_module(path), torch.ones(3, 4)
+
+    def loop():
+        for _ in range(8):
+            assert torch.allclose(ones, ones)
+        assert torch.vmap(module.close)(ones, ones).all()
+
+    checks, _ = watched(loop, module=module)
+    assert [check.calls for check in checks] == [8]

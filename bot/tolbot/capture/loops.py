@@ -60,6 +60,14 @@ def _raw(value: Any) -> tuple[Form, bytes] | None:
     return None
 
 
+def _stacked(copies: list[Copy]) -> list[torch.Tensor]:
+    forms, *sides = zip(*copies, strict=True)
+    return [
+        torch.frombuffer(bytearray().join(side), dtype=dtype).view(len(side), *shape)
+        for side, (dtype, shape) in zip(sides, forms[0], strict=True)
+    ]
+
+
 class Loop:
     def __init__(
         self,
@@ -82,27 +90,23 @@ class Loop:
             self._drop_all_but_extremes()
 
     def flush(self) -> None:
-        if not self._copies:
-            return
         self._drop_all_but_extremes()
+        copies, self._copies = self._copies, []
         with unobserved():
-            for actual, expected in zip(*self._stacked(), strict=True):
-                self._record(actual, expected, 1 + self._dropped)
-                self._dropped = 0
-        self._copies = []
-
-    def _stacked(self) -> list[torch.Tensor]:
-        forms, *sides = zip(*self._copies, strict=True)
-        return [
-            torch.frombuffer(bytearray().join(side), dtype=dtype).view(len(side), *shape)
-            for side, (dtype, shape) in zip(sides, forms[0], strict=True)
-        ]
+            for actual, expected in zip(*_stacked(copies), strict=True) if copies else ():
+                dropped, self._dropped = self._dropped, 0
+                self._record(actual, expected, 1 + dropped)
 
     def _drop_all_but_extremes(self) -> None:
+        # The list is taken out first, since other threads add to it while torch works.
+        copies, self._copies, self._unranked_bytes = self._copies, [], 0
+        if not copies:
+            return
         with unobserved():
-            rows = self._extremes(*(side.double().view(len(side), -1) for side in self._stacked()))
-        self._dropped += len(self._copies) - len(rows)
-        self._copies, self._unranked_bytes = [self._copies[row] for row in rows], 0
+            rows = self._extremes(*(side.double().view(len(side), -1) for side in _stacked(copies)))
+        kept, dropped = [copies[row] for row in rows], len(copies) - len(rows)
+        self._copies += kept
+        self._dropped += dropped
 
     def _extremes(self, actual: torch.Tensor, expected: torch.Tensor) -> list[int]:
         finite = actual.isfinite() & expected.isfinite()

@@ -69,9 +69,12 @@ def _iteration(watcher: Watcher, frame: FrameType, figure: Any, limit: Any, resu
     with torch._C.DisableTorchFunction():
         if type(figure) is not float and (figure.ndim or not figure.is_cpu):
             return None
-        if (figure if type(figure) is float else figure.item()) < 0:
+        try:
+            value, verdict = figure if type(figure) is float else figure.item(), bool(result)
+        except RuntimeError:  # It has no value to read, as under vmap.
             return None
-        verdict = bool(result)
+    if value < 0:
+        return None
     return watcher.iteration(frame, (limit, verdict), figure, 0.0)
 
 
