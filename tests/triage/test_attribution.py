@@ -69,7 +69,8 @@ def test_gtest_and_dynamo_report_only_what_failed():
 @pytest.mark.parametrize(
     ("log", "verdict"),
     [
-        (f"{START}{SMALL}\n=== 3 passed in 1.0s ===", "pass"),
+        (f"{START}=== 3 passed in 1.0s ===", "pass"),
+        (f"{START}XFAIL a.py::test_a - Tensor-likes are not close!\n=== 3 passed, 1 xfailed in 1.0s ===", "pass"),
         ("Ran 3 tests in 1.0s\n\nOK", "pass"),
         ('<testsuite><testcase name="a"/></testsuite>', "pass"),
         ("", "fail"),
@@ -86,6 +87,56 @@ def test_gtest_and_dynamo_report_only_what_failed():
 def test_only_the_runners_own_word_is_a_pass(log, verdict):
     report = report_of(log)
     assert (report.verdict, report.findings, len(report.notes)) == (verdict, [], 1)
+
+
+@pytest.mark.parametrize(
+    ("log", "test"),
+    [
+        (f"{START}{SMALL}\n=== 3 passed in 1.0s ===", None),
+        (f"{SMALL}\nRan 3 tests in 1.0s\n\nOK", None),
+        (f"=== PASSES ===\n___ test_a ___\n--- Captured log call ---\n{SMALL}\n=== 3 passed in 1.0s ===", "test_a"),
+        (f"=== XFAILURES ===\n___ test_a ___\n{SMALL}\n=== 3 passed, 1 xfailed in 1.0s ===", "test_a"),
+        (f"=== warnings summary ===\n{SMALL}\n=== 3 passed in 1.0s ===", None),
+        (f"[ RUN      ] A.B\n{SMALL}\n[       OK ] A.B (1 ms)\n", "A.B"),
+        (f"cuda eval  net   \n{SMALL}\npass\n", "net"),
+        (f'<testsuite><testcase name="a"><system-out>{SMALL}</system-out></testcase></testsuite>', "a"),
+        (f'<testsuite><testcase name="a"/><system-err>{SMALL}</system-err></testsuite>', None),
+    ],
+)
+def test_a_log_that_shows_a_mismatch_never_passes(log, test):
+    report = report_of(log)
+    (finding,) = report.findings
+    assert (report.verdict, finding.test, finding.max_abs, finding.candidate) == ("fail", test, 1e-4, None)
+    assert "The runner counted no failure" in finding.message
+    assert report.counts.failed == 0
+
+
+def summary(*messages):
+    lines = (failed(message, f"a.py::test_{name}") for name, message in zip("abc", messages, strict=False))
+    return f"\n=== short test summary info ===\n{''.join(lines)}"
+
+
+def test_a_paste_starts_in_the_failure_before_the_first_whole_one():
+    findings = report_of(f"{SMALL}\n___ test_c ___\n{LARGER}{summary('', '', '')}").findings
+    assert {f.test: f.max_abs for f in findings if f.candidate} == {"a.py::test_b": 1e-4, "a.py::test_c": 2e-4}
+    assert len(findings) == 3
+
+
+def test_figures_that_only_the_order_attributes_get_no_candidate():
+    findings = report_of(SMALL + summary("", "")).findings
+    assert {f.test: (f.max_abs, f.candidate) for f in findings} == {
+        "a.py::test_a": (None, None),
+        "a.py::test_b": (1e-4, None),
+    }
+
+
+def test_the_summary_supplies_the_start_that_a_paste_lost():
+    (finding,) = report_of(SMALL.partition("\n")[2] + summary("Tensor-likes are not equal!")).findings
+    assert (finding.cause, finding.max_abs) == ("exact", 1e-4)
+
+
+def test_a_paste_keeps_a_failure_that_the_summary_contradicts():
+    assert set(found(SMALL + summary(LARGER))) == {("a.py::test_a", 2e-4), (None, 1e-4)}
 
 
 def test_failures_beyond_the_limit_are_said_to_be_left_out(monkeypatch):

@@ -184,6 +184,18 @@ def test_hard_wraps_change_nothing(project, style):
         assert outline(report_of(fold(text, width))) == outline(report_of(text)), width
 
 
+@pytest.mark.parametrize("style", ["long", "short", "line", "native", "xdist"])
+def test_a_paste_that_starts_inside_a_failure_gives_one_finding_for_each_test(project, style):
+    lines = (project.root / f"{style}.log").read_text(encoding="utf-8").splitlines(keepends=True)
+    starts = [at for at, line in enumerate(lines) if "Mismatched elements" in line or "relative difference" in line]
+    for start in starts[::2]:
+        findings = report_of("".join(lines[start:])).findings
+        assert len(findings) == len(EXPECTED), start
+        for finding in findings:
+            _, error, candidate = EXPECTED[finding.test.partition("::")[2]]
+            assert not finding.candidate or (finding.max_abs == error and candidate), start
+
+
 def test_unittest(project):
     assert read(project, "unittest.log")[1] == UNITTEST
 

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import random
+import re
 import textwrap
 
 import pytest
@@ -25,6 +26,14 @@ def test_every_failure_is_read_and_decided(path):
         assert {name: getattr(finding, name) for name in stated} == stated
         assert finding.suggestion is None
         assert failure["bump"] in ("unclear", "yes" if finding.candidate else "no")
+
+
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
+def test_a_paste_that_starts_anywhere_adds_no_finding(path):
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+    whole = len(report_of("".join(lines)).findings)
+    for start in range(len(lines)):
+        assert len(report_of("".join(lines[start:])).findings) <= whole, start
 
 
 def prefixed(prefix):
@@ -109,8 +118,9 @@ def test_cut_and_shuffled_logs_never_crash_or_hang():
             random_.shuffle(parts)
         data = separator.join(parts)
         with contextlib.suppress(InputError):
-            report = report_of(data[random_.choice([0, random_.randrange(len(data))]) :][: random_.randrange(4000)])
-            assert json.loads(render(report, "json"))["verdict"] == "fail"
+            data = data[random_.choice([0, random_.randrange(len(data))]) :][: random_.randrange(4000)]
+            report = report_of(data)
+            assert json.loads(render(report, "json"))["verdict"] == "fail" or not re.search(rb"FAIL|Error|iffer", data)
             assert not any(finding.suggestion for finding in report.findings)
             candidates += any(finding.candidate for finding in report.findings)
     assert candidates > 100

@@ -90,6 +90,8 @@ def _least_value(error: float, message: Message) -> float:
 def _too_large(error: float, message: Message, limits: Limits) -> Ruling | None:
     if message.scaled and error <= NARROW * (message.atol or 0):
         return None
+    if message.peak is not None:
+        return _against_peak(error, message.peak, message, limits)
     value = _least_value(error, message)
     if error <= limits.share * value or _near_zero(error, value, message, limits):
         return None
@@ -103,6 +105,17 @@ def _too_large(error: float, message: Message, limits: Limits) -> Ruling | None:
             Reason.LARGE_IN_LOG, f"The error reaches {error:.3g}, and some elements are off by their whole size."
         )
     return Ruling(Reason.FROM_A_LOG, f"The error is {error:.3g}, and the log doesn't show how large the values are.")
+
+
+def _against_peak(error: float, peak: float, message: Message, limits: Limits) -> Ruling | None:
+    """Most values may be far below the peak, so the test's own tolerance bounds the error and its mean too."""
+    if error >= AS_LARGE * peak:
+        return Ruling(Reason.LARGE_IN_LOG, f"The error, {error:.3g}, is as large as the values ({peak:.3g}).")
+    atol, rtol = message.atol or 0, message.rtol or 0
+    small = error <= min(limits.share * peak, max(100 * atol, limits.small * peak))
+    if small and (message.mean_abs or 0) <= atol + rtol * peak:
+        return None
+    return Ruling(Reason.FROM_A_LOG, f"An error of {error:.3g} at values up to {peak:.3g} is large for rounding.")
 
 
 def _failing_share(message: Message) -> float:

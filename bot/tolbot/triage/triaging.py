@@ -11,6 +11,7 @@ from tolbot.model.entries import Entry, Scope, Tolerance
 from tolbot.model.findings import Counts, Finding, Report, finding_id
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import Figure, figure
+from tolbot.triage.logs.ledger import UNCOUNTED
 from tolbot.triage.logs.logged import Log, LoggedFailure, Message
 from tolbot.triage.rulings import Ruling, rule
 from tolbot.triage.scopes import Given, dtype_of, how_to_verify, scope_of
@@ -26,7 +27,7 @@ class _Case(NamedTuple):
 
 
 def triage(logs: Sequence[Log], given: Given | None = None) -> Report:
-    """Passes only where every log ends with its runner's own word that nothing failed."""
+    """Passes only where every log ends with its runner's own word that nothing failed, and shows no mismatch."""
     given = given or Given()
     groups: dict[Scope, dict[str, _Case]] = defaultdict(dict)
     for log, name in zip(logs, _short_names(logs), strict=True):
@@ -55,7 +56,8 @@ def _rulings(failure: LoggedFailure) -> Iterator[tuple[Message, Ruling]]:
         if failure.unrepeatable:
             yield message, Ruling(Reason.UNREPEATABLE, failure.unrepeatable)
         elif failure.messages:
-            yield message, rule(message, message.dtype or dtype_of(failure))
+            ruling = rule(message, message.dtype or dtype_of(failure))
+            yield message, Ruling(ruling.reason, f"{ruling.why} {failure.doubt}") if failure.doubt else ruling
         elif failure.error:
             yield message, Ruling(Reason.TEST_ERROR, f"No comparison that tolbot can read: {failure.error.strip()}")
         else:
@@ -151,7 +153,7 @@ def _what_was_missed(log: Log) -> Iterator[str]:
 
 def _counts(logs: Sequence[Log]) -> Counts:
     """The runners' own counts, or as much as the failures show where a log has none."""
-    failed = sum(max(log.counts.failed, len({failure.test for failure in log.failures})) for log in logs)
+    failed = sum(max(log.counts.failed, len({f.test for f in log.failures if f.doubt != UNCOUNTED})) for log in logs)
     passed, skipped = sum(log.counts.passed for log in logs), sum(log.counts.skipped for log in logs)
     observed = sum(len({failure.test for failure in log.failures if failure.messages}) for log in logs)
     return Counts(tests=failed + passed + skipped, passed=passed, failed=failed, skipped=skipped, observed=observed)

@@ -5,7 +5,7 @@ import re
 from tolbot.triage.logs.logged import LoggedFailure, Message, Runner
 from tolbot.triage.logs.messages import PHRASES, distinct, read_messages, regions
 from tolbot.triage.logs.phrases import Phrase
-from tolbot.triage.logs.readers import dynamo
+from tolbot.triage.logs.readers import aiter, dynamo
 
 # Stands for the name of a test under --tb=line, which prints neither names nor source code.
 UNNAMED = "?"
@@ -45,7 +45,7 @@ class Body:
             self._texts, self._size = [text[cut:]], len(text) - cut
 
     def start_captured_output(self) -> None:
-        """What a test printed is no failure of its, except for dynamo, which logs its figures and returns False."""
+        """What a test printed is no failure of its, except for dynamo and aiter, which log their figures and return."""
         self._read(self._take())
         self._captured = True
 
@@ -76,7 +76,7 @@ class Body:
             return
         if self._captured:
             if not any(message.max_abs is not None for message in self._messages):
-                self._keep(text, dynamo.PHRASES)
+                self._keep(text, dynamo.PHRASES + aiter.PHRASES * asserted(self._error))
             return
         if self.runner == "dynamo":
             self._read_model(text)
@@ -116,6 +116,11 @@ class Body:
         self._messages += read_messages(text, phrases)
         if self.test:
             self._messages = list(distinct(self._messages))
+
+
+def asserted(error: str | None) -> bool:
+    """Whether an exception's first line is, or may be, that of a failed assertion."""
+    return (error or "assert").lower().startswith("assert")
 
 
 def _quiet_place(text: str) -> int:

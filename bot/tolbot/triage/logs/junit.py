@@ -10,7 +10,7 @@ from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts
 from tolbot.triage.logs.body import Body
 from tolbot.triage.logs.clean import clean
-from tolbot.triage.logs.ledger import OVERFLOW, Ledger
+from tolbot.triage.logs.ledger import OVERFLOW, Ledger, uncounted
 from tolbot.triage.logs.logged import Log, LoggedFailure
 from tolbot.triage.logs.messages import distinct
 
@@ -20,6 +20,7 @@ _PIECE = 1 << 18
 _START = re.compile(r"\s*+(?:<\?xml|<!DOCTYPE test|(?:<!--.*?-->\s*+)*+<(?:\w+:)?test(?:suites?|case)\b)", re.DOTALL)
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(?:27|x1[bB]);")
 _FAILURES = ("failure", "error", "flakyFailure", "flakyError")
+_OUTPUTS = ("system-out", "system-err")
 
 
 def is_junit(head: str) -> bool:
@@ -46,12 +47,13 @@ def read_junit(pieces: Iterable[str], source: str) -> Log:
         notes.append(f"{problem} Failures after that line were not read.")
     complete = not notes and reader.counts.tests > 0 and (reader.counts.failed > 0 or not reader.admits_failure)
     notes += [OVERFLOW] * reader.found.overflowed
-    return Log(source=source, failures=list(reader.found), counts=reader.counts, complete=complete, notes=notes)
+    failures = list(reader.found or reader.excused)
+    return Log(source=source, failures=failures, counts=reader.counts, complete=complete, notes=notes)
 
 
 class _Reader:
     def __init__(self, source: str) -> None:
-        self.found, self.counts = Ledger(), Counts()
+        self.found, self.excused, self.counts = Ledger(), Ledger(), Counts()
         # A suite can count an error that belongs to none of its cases.
         self.admits_failure = False
         self._source, self._depth = source, 0
@@ -81,11 +83,14 @@ class _Reader:
         if tag == "testcase":
             self.end_case()
             self._case, self._outcome = attributes, "passed"
+        elif tag in _OUTPUTS and not self._failure:
+            self._end_body()
+            self._body = None if self.found else Body()
         elif self._case is None:
             self.admits_failure |= any(attributes.get(name, "").strip(" 0") for name in ("failures", "errors"))
         elif tag == "skipped" and self._outcome == "passed":
             self._outcome = "skipped"
-        elif tag in _FAILURES or (tag in ("system-out", "system-err") and self._failure):
+        elif tag in _FAILURES or tag in _OUTPUTS:
             self._end_body()
             self._body, self._summary = Body(_test_id(self._case)), attributes.get("message", "")
             if tag not in _FAILURES:
@@ -114,6 +119,11 @@ class _Reader:
             return
         self._body.add(clean(self._text))
         failure, summary = self._body.close(), clean(self._summary[:_PIECE])
+        self._body, self._text = None, ""
+        if failure.test is None:
+            for mismatch in uncounted(replace(failure, test=_test_id(self._case) if self._case else None)):
+                self.excused.add(mismatch)
+            return
         if not failure.messages and summary.strip():
             body = Body(failure.test)
             body.add(summary)
@@ -121,7 +131,6 @@ class _Reader:
             failure = replace(failure, messages=body.close().messages, error=error)
         first = self._failure or failure
         self._failure = replace(first, messages=distinct((*first.messages, *failure.messages)))
-        self._body, self._text = None, ""
 
     def end_case(self) -> None:
         self._end_body()

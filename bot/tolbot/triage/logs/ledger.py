@@ -2,17 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import pairwise, takewhile
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tolbot.model.findings import Counts
-from tolbot.triage.logs.logged import LoggedFailure
-from tolbot.triage.logs.messages import stated
+from tolbot.triage.logs.body import asserted
+from tolbot.triage.logs.logged import LoggedFailure, Message
+from tolbot.triage.logs.messages import distinct, stated
 
 MOST_FAILURES = 10_000
 # Each message becomes a finding that repeats its test's name. This bounds the characters of them all.
 _MOST_TEXT = 6_000_000
 OVERFLOW = f"Only the first failures are listed: {MOST_FAILURES:,} at most. Split the log to see the rest."
+UNCOUNTED = "The runner counted no failure for it."
+_BY_ORDER = "Only the order of the summary ties these figures to this test."
 
 
 def figures(failure: LoggedFailure) -> frozenset[object]:
@@ -21,8 +25,21 @@ def figures(failure: LoggedFailure) -> frozenset[object]:
 
 def _is_bare(failure: LoggedFailure) -> bool:
     """Only a summary line tells of it, and that line may be the start of a comparison's message."""
-    asserted = (failure.error or "assert").lower().startswith("assert")
-    return asserted and not failure.file and not any(map(stated, failure.messages))
+    return asserted(failure.error) and not failure.file and not any(map(stated, failure.messages))
+
+
+def uncounted(failure: LoggedFailure) -> list[LoggedFailure]:
+    """The mismatches in text that the runner blames on no test. They are listed where nothing else failed."""
+    messages = distinct(filter(stated, failure.messages))
+    return [replace(failure, messages=messages, doubt=UNCOUNTED)] if messages else []
+
+
+def _joined(start: Message, end: Message) -> Message | None:
+    """One message from two parts of it. None if they disagree."""
+    said = stated(start) | stated(end)
+    if len(dict(said)) < len(said):
+        return None
+    return replace(end, **{name: value for name, value in asdict(start).items() if getattr(end, name) is None})
 
 
 def _shortened(statements: set[frozenset[tuple[str, str]]]) -> set[frozenset[tuple[str, str]]]:
@@ -64,9 +81,15 @@ class Run:
 
     def __init__(self) -> None:
         self.tracebacks, self.reruns, self.summaries, self.progress, self.loose = (Ledger() for _ in range(5))
+        # What passing tests printed, and expected failures.
+        self.excused = Ledger()
+        # The text above the log's first marker, read as the end of a traceback, and what it added to `loose`.
+        self.beheaded: LoggedFailure | None = None
+        self.loose_above = 0
         # Under --tb=line, failures have no names and come in the order of the summary.
         self.unnamed: list[LoggedFailure] = []
         self.summary_order: list[str] = []
+        self.lost_start = False
         # Test by test, for runners that end with no count.
         self.counts = Counts()
 
@@ -76,7 +99,7 @@ class Run:
 
     def failures(self, failed: int | None) -> list[LoggedFailure]:
         """`failed` is the runner's own count, or None where the run has no end."""
-        found = self._named([*self.tracebacks, *self._paired()])
+        found = self._named([*self.tracebacks, *self._paired(ended=failed is not None)])
         listed = {failure.test for failure in found}
         told = {failure.test for failure in found if failure.messages}
         summaries = [s for s in self.summaries if s.test not in (told if s.messages else listed)]
@@ -88,12 +111,36 @@ class Run:
             found += [failure for failure in self.progress if failure.test not in listed]
         # absl, which JAX uses, announces its tests as GoogleTest does and then reports them as unittest does.
         found = [f for f in found if f.runner != "gtest" or (f.test or "").replace(".", "::") not in listed]
-        return self._with_loose(found, failed)
+        if owner := self._owner_of_beheaded(found):
+            found = [owner if failure.test == owner.test else failure for failure in found]
+        found = self._with_loose(found, list(self.loose)[self.loose_above if owner else 0 :], failed)
+        return found or list(self.excused)
 
-    def _paired(self) -> list[LoggedFailure]:
-        if len(self.unnamed) != len(self.summary_order):
+    def _owner_of_beheaded(self, found: list[LoggedFailure]) -> LoggedFailure | None:
+        """Tracebacks come in the summary's order, so a paste starts in the last one before those that it names."""
+        whole = {failure.test for failure in self._named(self.tracebacks)}
+        lost = list(dict.fromkeys(takewhile(lambda test: test not in whole, self.summary_order)))
+        end, owner = self.beheaded, next((failure for failure in found if [failure.test] == lost[-1:]), None)
+        if not end or not end.messages or not owner or (owner.error and asserted(owner.error) != asserted(end.error)):
+            return None
+        messages = [_joined(start, part) for start in owner.messages or (Message(),) for part in end.messages]
+        if not whole and (len(messages) > 1 or None in messages):
+            return None
+        if any(message.max_abs is not None for message in owner.messages):
+            return owner
+        doubt = None if whole or len(lost) == 1 else _BY_ORDER
+        joined = distinct(filter(None, messages)) or end.messages
+        return replace(owner, messages=joined, file=end.file, line=end.line, doubt=doubt)
+
+    def _paired(self, ended: bool) -> list[LoggedFailure]:
+        tests = self.summary_order[-len(self.unnamed) :] if self.lost_start else self.summary_order
+        doubt = _BY_ORDER if self.lost_start and not ended else None
+        # A failure's last line repeats the start of its message.
+        if self.lost_start and len(parts := self.unnamed[0].messages) == 2 and (joined := _joined(parts[1], parts[0])):
+            self.unnamed[0] = replace(self.unnamed[0], messages=(joined,))
+        if len(self.unnamed) != len(tests):
             return [replace(failure, test=None) for failure in self.unnamed if failure.messages]
-        return [replace(failure, test=test) for failure, test in zip(self.unnamed, self.summary_order, strict=True)]
+        return [replace(failure, test=test, doubt=doubt) for failure, test in zip(self.unnamed, tests, strict=True)]
 
     def _named(self, failures: Iterable[LoggedFailure]) -> list[LoggedFailure]:
         """Gives each failure its node id. Tests of one name in several files go by file, else by order."""
@@ -123,14 +170,20 @@ class Run:
                 changed[attempt.test] = replace(last, unrepeatable="Its figures changed from one attempt to the next.")
         return [failure for failure in found if failure.test not in changed] + list(changed.values())
 
-    def _with_loose(self, found: list[LoggedFailure], failed: int | None) -> list[LoggedFailure]:
+    def _with_loose(
+        self, found: list[LoggedFailure], loose: list[LoggedFailure], failed: int | None
+    ) -> list[LoggedFailure]:
         """Messages outside any test's report count only where the reports leave a failure unexplained."""
         known = {stated(message) for failure in found for message in failure.messages}
-        copies = known | _shortened(known | {stated(failure.messages[0]) for failure in self.loose})
-        named = {stated(failure.messages[0]) for failure in self.loose if failure.test}
-        loose = [
-            f for f in self.loose if (said := stated(f.messages[0])) not in copies and (f.test or said not in named)
-        ]
+        said = [stated(failure.messages[0]) for failure in loose]
+        copies = known | _shortened(known | set(said))
+        # A paste may start with the end of a message that it repeats, and pytest may repeat the tolerances below one.
+        copies |= {end for end in said[:1] if any(end < other for other in known)}
+        copies |= {below for above, below in pairwise(said) if below < above}
+        named = {one for one, failure in zip(said, loose, strict=True) if failure.test}
+        loose = [f for one, f in zip(said, loose, strict=True) if one not in copies and (f.test or one not in named)]
+        if failed == 0 and not found:
+            return [mismatch for failure in loose for mismatch in uncounted(failure)]
         bare = [failure for failure in found if _is_bare(failure)]
         if len(bare) == len(loose) == 1:
             return [replace(f, messages=loose[0].messages) if f is bare[0] else f for f in found]

@@ -25,6 +25,9 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The magnitude of the expected value where the difference is greatest, and of the largest one printed.
     value: float | None = None
     largest: float | None = None
+    # Of the whole tensors: the largest expected magnitude, and the mean difference.
+    peak: float | None = None
+    mean_abs: float | None = None
     dtype: str | None = None
     # The comparison is known to have a tolerance; its text ends early, after the greatest difference.
     inexact: bool = False
@@ -53,6 +56,8 @@ class LoggedFailure(Struct, frozen=True, kw_only=True):
     device: str | None = None
     # How attempts at the same test differed.
     unrepeatable: str | None = None
+    # Why the messages may not be what failed this test, which rules out a candidate.
+    doubt: str | None = None
 
 
 class Log(Struct, kw_only=True):

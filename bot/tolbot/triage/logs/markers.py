@@ -76,7 +76,7 @@ def case_name(case: str) -> str:
 
 def summary_message(rest: str) -> str:
     """What follows the node id. Where pytest cut the line short, the last word may be half a number."""
-    message = rest.removeprefix(" -").strip(" \t|")
+    message = rest.removeprefix(" -").strip(" \t|" if rest.lstrip().startswith("|") else " \t")
     return f"{message.rpartition(' ')[0] or message} …" if message.endswith("...") else message
 
 

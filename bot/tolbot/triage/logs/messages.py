@@ -9,18 +9,24 @@ from tolbot.triage.logs.logged import Message
 from tolbot.triage.logs.phrases import Fields, Phrase, possible
 from tolbot.triage.logs.quoting import unquoted_messages
 from tolbot.triage.logs.readers import (
+    aiter,
     asserts,
     bounds,
     dynamo,
+    executorch,
     gtest,
     kernel_libraries,
     numpy_testing,
     onnxruntime,
     pytorch,
     ratio_rule,
+    transformer_engine,
 )
 
-_READERS = (pytorch, numpy_testing, dynamo, gtest, kernel_libraries, onnxruntime, asserts, bounds, ratio_rule)
+_READERS = (
+    *(pytorch, numpy_testing, dynamo, gtest, kernel_libraries, onnxruntime, asserts, bounds, ratio_rule),
+    *(executorch, transformer_engine, aiter),
+)
 PHRASES = [phrase for reader in _READERS for phrase in reader.PHRASES]
 # Of a test that reports more comparisons than this, the worst are kept.
 MOST_MESSAGES = 10
@@ -38,6 +44,10 @@ _CUES = (
     "False =",
     "assert ",
     " tol=",
+    "checkAllclose",
+    "delta details",
+    "close enough",
+    "CHECK FAILED",
 )
 _BEFORE, _AFTER = 1000, 4000
 # What may lie between an assert's own message and pytest's explanation of it: the rest of a line, and a wrap.
@@ -105,7 +115,7 @@ def _conflict(message: Fields, fields: Fields) -> bool:
 
 def _complete(fields: Fields) -> Message:
     """Adds what follows from the stated figures, which always win."""
-    derived = _from_elements(fields)
+    derived = {"max_abs": fields.get("rounded_abs")} | _from_elements(fields)
     if fields.get("call"):
         derived |= {"atol": fields.get("call_atol"), "rtol": fields.get("call_rtol")}
     if "abs_at" in fields and fields["abs_at"] == fields.get("rel_at") and fields["max_rel"] > 0:

@@ -8,14 +8,17 @@ from msgspec.structs import replace
 from tolbot.model.findings import Counts
 from tolbot.triage.logs import markers
 from tolbot.triage.logs.body import UNNAMED, Body
-from tolbot.triage.logs.ledger import MOST_FAILURES, OVERFLOW, Ledger, Run
+from tolbot.triage.logs.ledger import MOST_FAILURES, OVERFLOW, Ledger, Run, uncounted
 from tolbot.triage.logs.logged import Log, LoggedFailure, Message
 from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.readers import dynamo
 
 Marker = re.Match[str]
 Keep = Callable[[LoggedFailure], None]
-_IGNORED_PARTS = ("PASSES", "XPASSES", "XFAILURES", "warnings summary")
+_EXCUSED_PARTS = ("PASSES", "XPASSES", "XFAILURES", "warnings summary")
+_LONGEST_TRACEBACK = 1 << 18
+# Only --tb=line puts an exception's message after a file and a line.
+_CRASH = re.compile(r"[\w.]{0,100}(?:Error|Exception|Failed):|assert ")
 _REST_OF_ID = re.compile(r"\n *(\S{1,500}+)(?=( -\s)| *$)", re.MULTILINE)
 # pytest-pspec puts a class's docstring in place of its name.
 _AFTER_DOCSTRING = re.compile(r"\n(?: .{0,200}\n){1,10}? +::(\S{1,500}+)")
@@ -45,6 +48,9 @@ class _Scanner:
         self._unclaimed: tuple[Message, ...] = ()
         self._body: Body | None = Body()
         self._keep: Keep = self._keep_loose
+        # A paste may start inside a traceback, so the text above the first marker is also read as one.
+        self._beheaded: Body | None = Body("beheaded")
+        self._above = 0
 
     def feed(self, block: str) -> None:
         position = 0
@@ -53,6 +59,8 @@ class _Scanner:
             if marker.start() < position or not self._believes(kind, marker):
                 continue
             self._add(block[position : marker.start()])
+            if self._beheaded and kind != "captured":
+                self._end_beheaded(self._beheaded, kind)
             position = getattr(self, f"_on_{kind}")(marker) or marker.end()
         self._add(block[position:])
         if self._body and self._body.test is None:
@@ -68,11 +76,25 @@ class _Scanner:
         """Under -s, FAILED stands alone above the next test's name, just as if a summary line had been wrapped."""
         if kind == "summary" and marker[0].lstrip().startswith(("FAILED\n", "ERROR\n")):
             return self._part != "test session starts"
+        if kind == "crash" and self._beheaded:
+            return bool(_CRASH.match(marker.string, marker.end()))
         return kind != "crash" or (self._body is not None and self._body.test == UNNAMED)
 
     def _add(self, text: str) -> None:
         if self._body:
             self._body.add(text)
+        if self._beheaded:
+            self._beheaded.add(text)
+            self._above += len(text)
+            self._beheaded = self._beheaded if self._above < _LONGEST_TRACEBACK else None
+
+    def _end_beheaded(self, body: Body, kind: str) -> None:
+        self._beheaded = None
+        if kind == "crash":
+            self._body, self._run.lost_start = body, True
+        elif kind in ("header", "part"):
+            self._begin_loose()
+            self._run.beheaded, self._run.loose_above = body.close(), len(self._run.loose)
 
     def _begin(self, body: Body | None, keep: Keep = _discard) -> None:
         if self._body:
@@ -87,6 +109,10 @@ class _Scanner:
             self._run.loose.add(LoggedFailure(test=message.test, messages=(message,)))
         if figures := [message for message in failure.messages if message.dynamo]:
             self._unclaimed = distinct((*self._unclaimed, *figures))
+
+    def _excuse(self, failure: LoggedFailure) -> None:
+        for mismatch in uncounted(failure):
+            self._run.excused.add(mismatch)
 
     def _end_run(self, counts: Counts | None) -> None:
         self._begin_loose()
@@ -110,18 +136,21 @@ class _Scanner:
         self._part = marker["part"]
         if self._part == "FAILURES":
             self._begin_unnamed()
-        elif self._part in _IGNORED_PARTS:
-            self._begin(None)
+        elif self._part in _EXCUSED_PARTS:
+            self._begin(Body(), self._excuse)
         else:
             self._begin_loose()
 
     def _on_header(self, marker: Marker) -> None:
         ledger = self._run.reruns if self._part == "RERUNS" else self._run.tracebacks
-        if self._part in _IGNORED_PARTS or ledger.overflowed:
+        name = markers.header_name(marker["header"])
+        if ledger.overflowed:
             self._begin(None)
+        elif self._part in _EXCUSED_PARTS:
+            self._begin(Body(), lambda failure: self._excuse(replace(failure, test=name)))
         else:
             sure = self._part in ("FAILURES", "ERRORS", "RERUNS")
-            self._begin(Body(markers.header_name(marker["header"])), lambda f: self._keep_traceback(f, ledger, sure))
+            self._begin(Body(name), lambda f: self._keep_traceback(f, ledger, sure))
 
     def _keep_traceback(self, failure: LoggedFailure, ledger: Ledger, sure: bool) -> None:
         """Other tools print such headers too, and pytest ends a test with failed subtests with an empty one."""
@@ -129,8 +158,9 @@ class _Scanner:
             ledger.add(failure)
 
     def _on_captured(self, marker: Marker) -> None:
-        if self._body and self._body.test:
-            self._body.start_captured_output()
+        for body in (self._body, self._beheaded):
+            if body and body.test:
+                body.start_captured_output()
 
     def _begin_unnamed(self) -> None:
         self._begin(Body(UNNAMED), self._keep_loose)
@@ -187,7 +217,7 @@ class _Scanner:
         elif self._body and self._body.test == test:
             outcome = {"OK": "passed", "FAILED": "failed", "SKIPPED": "skipped"}[state]
             self._count(Counts(tests=1, **{outcome: 1}))
-            self._keep = self._run.tracebacks.add if state == "FAILED" else _discard
+            self._keep = self._run.tracebacks.add if state == "FAILED" else self._excuse
             self._begin_loose()
         elif state == "FAILED":
             self._begin_loose()
@@ -215,6 +245,7 @@ class _Scanner:
         self._keep_loose(LoggedFailure(messages=after))
         if status in dynamo.PASSED:
             self._count(Counts(tests=1, passed=1))
+            self._excuse(failure)
         elif status or failure.messages:
             self._count(Counts(tests=1, failed=1))
             unrepeatable = "Two eager runs differ." if status in dynamo.UNREPEATABLE else None
