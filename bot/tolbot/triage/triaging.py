@@ -35,7 +35,7 @@ def triage(logs: Sequence[Log], given: Given | None = None) -> Report:
             scope = scope_of(failure, given)
             target = name if len(logs) > 1 else given.chip or scope.device
             for message, ruling in _rulings(failure):
-                key = finding_id(scope, ruling.cause, message.mismatched, message.max_abs, message.rmse)
+                key = finding_id(_spelled(scope), ruling.cause, message.mismatched, message.max_abs, message.rmse)
                 groups[scope].setdefault(key, _Case(failure, message, ruling, target))
     findings = [finding for scope, cases in groups.items() for finding in _findings(scope, _telling(cases))]
     findings.sort(key=lambda finding: (finding.cause.rank, finding.candidate is not None))
@@ -44,6 +44,12 @@ def triage(logs: Sequence[Log], given: Given | None = None) -> Report:
     notes += [_CANDIDATES] * any(finding.candidate for finding in findings)
     passed = clean and not findings
     return Report(verdict="pass" if passed else "fail", counts=_counts(logs), findings=findings, notes=notes)
+
+
+def _spelled(scope: Scope) -> str:
+    """What an id hashes. It must stay the same when `Scope` gains a field."""
+    names = ("test", "check", "dtype", "device", "chip", "mode")
+    return f"Scope({', '.join(f'{name}={getattr(scope, name)!r}' for name in names)})"
 
 
 def _short_names(logs: Sequence[Log]) -> list[str]:
