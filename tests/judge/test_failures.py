@@ -89,7 +89,7 @@ def test_without_diagnosis_the_candidate_is_sized_on_the_one_input():
 
 
 def test_a_candidate_that_would_accept_zeros_says_so():
-    assert "all-zero output" in only(case(failing(None, error=39))).message
+    assert "all-zero output" in only(case(failing(None, error=14, stats=stats(14, expected_max=30.0)))).message
 
 
 def test_an_error_too_large_to_size_gets_no_candidate():

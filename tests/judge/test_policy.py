@@ -3,6 +3,7 @@
 import ast
 
 import pytest
+from msgspec.structs import replace
 
 from support.builders import CODE, TEST, case, diagnosis, failing, results, stats, tolerances
 from support.project import REPOSITORY
@@ -86,6 +87,41 @@ def test_what_no_veto_meets_is_a_suggestion(check):
 def test_nothing_is_on_offer(check, reasons):
     (finding,) = findings_of(case(check))
     assert (finding.suggestion, finding.candidate, finding.edit, finding.reasons) == (None, None, None, reasons)
+
+
+def of_size(cause, error, largest):
+    figures = stats(error, expected_max=largest, expected_rms=largest)
+    return failing(error=error, stats=figures, diagnosis=cause and diagnosis("unverified", 2 * error, reasons=[cause]))
+
+
+@pytest.mark.parametrize("reason", [None, "no-twin", "cancellation"])
+@pytest.mark.parametrize(
+    ("error", "largest", "is_offered"),
+    [(1, 1, False), (0.01, 0.02, False), (1, 0, False), (1, 9, True), (0.01, 0, True)],
+)
+def test_an_error_as_large_as_the_values_gets_no_candidate(reason, error, largest, is_offered):
+    (finding,) = findings_of(case(of_size(reason, error, largest)))
+    assert (finding.cause == "unstable", bool(finding.candidate)) == (reason == "cancellation", is_offered)
+    assert ("as-large-as-values" in finding.reasons) == ("nearly any result" in finding.message) != is_offered
+
+
+@pytest.mark.parametrize(
+    ("error", "figures", "measured", "is_advised"),
+    [
+        (0.6, {}, {}, False),
+        (0.6, {"zeros_error": 900.0}, {}, True),
+        (0.01, {"zeros_error": 0.01}, {}, False),
+        (0.6, {"scale": "relative"}, {"actual_error": 0.1, "reference_rms": 9.0}, False),
+        (0.6, {"scale": "percent"}, {}, True),
+        (40.0, {}, {"actual_error": 0.1, "reference_rms": 9.0}, True),
+        (0.01, {}, {"actual_error": 0.1, "reference_rms": 0.1}, False),
+    ],
+)
+def test_nor_is_a_bound_widened_for_it(error, figures, measured, is_advised):
+    check = bound(error=error)
+    check.stats, check.diagnosis = replace(check.stats, **figures), diagnosis("unverified", 2 * error, **measured)
+    (finding,) = findings_of(case(check))
+    assert ("change `TOL`" in (finding.diagnosis.advice or "")) == is_advised
 
 
 def test_an_unknown_cause_reads_as_unverified():

@@ -66,6 +66,7 @@ class Reason(StrEnum):
     UNCONFIRMED = "unconfirmed", Cause.UNVERIFIED
     METRIC_LOSS = "metric-loss", Cause.UNVERIFIED
     COVERS_A_FAULT = "covers-a-fault", Cause.UNVERIFIED
+    AS_LARGE_AS_VALUES = "as-large-as-values", Cause.UNVERIFIED
 
     DRIFT = "drift", Cause.DRIFT
 

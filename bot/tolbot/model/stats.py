@@ -66,6 +66,8 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     picture: Picture | None = None
     # For a bound whose error is not in the operands' own unit: a name from `numerics/scales.py`.
     scale: str | None = None
+    # For a bound: the figure that an all-zero output would give. None if unknown, or known only to exceed the limit.
+    zeros_error: Amount | None = None
 
     def needed_atol(self, rtol: float) -> tuple[float, float]:
         """Bounds on the least atol that passes with `rtol`. They are equal where that rtol was measured.

@@ -162,6 +162,9 @@ MARGIN = 1.5
 LARGEST_RTOL, STEADY, TIGHTER, ENOUGH_FOR_AN_RTOL = 0.1, 3.0, 0.5, 16
 # A tolerance above this share of the reference's RMS checks little, as for an ill-conditioned solve in 16 bits.
 LARGEST_SHARE = 0.3
+# An error that is not verified as rounding gets no candidate from this share of the values, as a score of 0 for 1, or a
+# result that is halved. A reference of zeros has no size, so it counts as the second: a residual of 1e-6 keeps its own.
+AS_LARGE_AS_THE_VALUES, SIZE_OF_ZEROS = 0.5, 1.0
 # Where a language model's outsized values would force such an `atol`, one of these takes their part. The last is for a
 # step between float8 codes. They are tried from an error of this share of the largest value.
 MIXED_RTOLS, WORTH_MIXING = (0.02, 0.05, 0.1, 0.2), 1e-3

@@ -7,7 +7,7 @@ from tolbot.judge.judged import JudgedCheck, JudgedTest
 from tolbot.judge.policy.drafting import entry_for
 from tolbot.judge.policy.merging import Pending, merge_edits, merge_parameters
 from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto, fill
-from tolbot.judge.policy.power import newly_blind
+from tolbot.judge.policy.power import is_as_large_as_the_values, newly_blind
 from tolbot.judge.policy.suspects import Suspects
 from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.model.causes import Cause
@@ -16,6 +16,8 @@ from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.setting_values import Settings
 from tolbot.numerics.scales import COUNT, MISSES, SHARE, scale_of
 from tolbot.numerics.sizing import size_on_the_run
+
+_AS_LARGE = "No tolerance is offered: the error is so large that one for it would pass nearly any result."
 
 
 def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Settings, *, saw_all: bool) -> None:
@@ -43,6 +45,8 @@ def offer(one: JudgedCheck, settings: Settings) -> Offer:
         return Offer(None, vetoes)
     if not check.governed and not _is_editable(check):
         return Offer(None, (*vetoes, Veto(Reason.OUT_OF_REACH)))
+    if not cause.is_rounding and is_as_large_as_the_values(check):
+        return Offer(None, (*vetoes, Veto(Reason.AS_LARGE_AS_VALUES, _AS_LARGE)))
     proposed = diagnosis.proposed if diagnosis else size_on_the_run(check, one.tolerance)
     untried = cause.is_rounding and diagnosis is not None and not (diagnosis.confirmed or diagnosis.withheld)
     if untried or not proposed or not proposed.same_rule(one.tolerance) or not proposed.looser_than(one.tolerance):

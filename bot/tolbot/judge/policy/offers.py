@@ -67,9 +67,10 @@ class Offer(NamedTuple):
 def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
     fix, vetoes = offer
     finding.reasons = list(dict.fromkeys((*finding.reasons, *(veto.reason for veto in vetoes))))
+    if fix or Reason.AS_LARGE_AS_VALUES in finding.reasons:
+        finding.message = " ".join((*(veto.why for veto in vetoes if veto.why), finding.message))
     if fix is None:
         return
-    finding.message = " ".join((*(veto.why for veto in vetoes if veto.why), finding.message))
     if finding.cause.is_rounding and not all(veto.reason.cause.is_rounding for veto in vetoes):
         finding.cause = Cause.UNVERIFIED
     if isinstance(fix, EditSource):

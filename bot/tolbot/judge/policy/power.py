@@ -9,7 +9,7 @@ from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import BOUND, ELEMENTWISE, cost_of, criterion_of, share_allowed
 from tolbot.numerics.scales import ANGLE, BEYOND_RTOL, COSINE, in_words, scale_of
 from tolbot.numerics.sizing import is_purely_relative
-from tolbot.numerics.thresholds import LARGEST_SHARE
+from tolbot.numerics.thresholds import AS_LARGE_AS_THE_VALUES, LARGEST_SHARE, SIZE_OF_ZEROS
 
 
 def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
@@ -50,6 +50,23 @@ def _bound_lost_power(check: Check, stats: Stats, diagnosis: Diagnosis, proposed
         why = f"{limit} allows {share:.2g} of the reference's RMS, so the check would catch little"
         return _veto(Reason.TOO_WIDE, why)
     return None
+
+
+def is_as_large_as_the_values(check: Check) -> bool:
+    """Whether the error is so large that a tolerance for it would pass nearly any result."""
+    stats, diagnosis, scale = check.stats, check.diagnosis, scale_of(check.stats)
+    if stats is None:
+        return False
+    if scale and scale.relative:
+        share = scale.relative(stats.max_abs)
+    elif size := stats.expected_max or stats.zeros_error:
+        share = stats.max_abs / size
+    elif diagnosis and diagnosis.reference_rms and not diagnosis.is_about_zero:
+        # A bound's figure may be a sum or a square. The errors that a replay measured are in the values' own unit.
+        share = max(diagnosis.actual_error or 0.0, diagnosis.reference_error or 0.0) / diagnosis.reference_rms
+    else:
+        share = stats.max_abs / SIZE_OF_ZEROS
+    return share >= AS_LARGE_AS_THE_VALUES
 
 
 def newly_blind(stats: Stats | None, before: Tolerance, after: Tolerance) -> bool:
