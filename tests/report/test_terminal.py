@@ -36,7 +36,7 @@ def test_a_suggestion_reads_in_80_columns_and_ends_with_the_command():
 
 def test_a_bug_ends_with_the_command_that_repeats_it():
     command = shlex.split(text_of(case(failing("logic")), seed=7, args=["tests", "--dtype=half"]).splitlines()[-1])
-    assert command[-9:] == ["--device", "cuda", "--mode", "tf32", "--seed", "7", "--", "--dtype=half", TEST]
+    assert command[-9:] == ["--device", "cuda", "--mode", "tf32", "--seed", "7", "--", TEST, "--dtype=half"]
 
 
 def test_a_quoted_command_stays_on_one_line():
