@@ -93,3 +93,14 @@ def test_a_new_rule_does_not_change_the_noise_that_the_others_see(monkeypatch):
     before = verdict_on("test_excess__custom_operator")
     monkeypatch.setattr(order, "RULES", (curious, *order.RULES))
     assert verdict_on("test_excess__custom_operator") == before
+
+
+@pytest.mark.parametrize("gaps", [(1, 5, 2), (5, 1)])
+def test_a_loop_is_explained_by_its_worst_call(gaps):
+    def test():
+        x = torch.randn(8)
+        for gap in gaps:
+            torch.testing.assert_close(x + gap, x * 1)
+
+    (verdict,) = diagnose(test)
+    assert "differ by up to 5 in float64" in verdict.explanation

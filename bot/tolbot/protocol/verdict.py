@@ -26,6 +26,8 @@ class Verdict(Struct, kw_only=True):
     truth_is_zero: bool = False
     # The reference's RMS. In a loop, the least over the iterations that fail.
     reference_rms: float | None = None
+    # The greatest difference of the call that the explanation is about.
+    max_abs: float = 0.0
 
 
 _OPENINGS = {

@@ -74,10 +74,13 @@ class Inspector:
                     self.take(key, self._judge(call))
 
     def take(self, key: CheckKey, verdict: Verdict) -> None:
-        """Of one more call of a check, in this process or another."""
+        """Of one more call of a check, in this process or another. Among like verdicts, the worst call's counts."""
         earlier = self.verdicts.get(key, verdict)
         sizes = [v.reference_rms for v in (earlier, verdict) if v.reference_rms and not v.truth_is_zero]
         combined = graver(earlier, verdict)
+        if (verdict.cause, verdict.reason) == (earlier.cause, earlier.reason) and verdict.max_abs > earlier.max_abs:
+            # A later step of a loop may only inherit the difference, so the first place stays.
+            combined = replace(verdict, parts_at=earlier.parts_at or verdict.parts_at)
         self.verdicts[key] = replace(combined, reference_rms=min(sizes), truth_is_zero=False) if sizes else combined
 
     def _wants(self, key: CheckKey) -> bool:

@@ -1,5 +1,6 @@
 """A verdict is an account of the failure, clause by clause. Only a complete one is rounding."""
 
+import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -54,4 +55,5 @@ def verdict_of(case: Case) -> Verdict:
     elif follows_a_side(evidence):
         verdict = explaining.with_figures(verdict, evidence, case.reference)
     verdict = replace(verdict, explanation=verdict.explanation + kernels.what_is_opaque(case, verdict))
+    verdict.max_abs = case.failure.worst if math.isfinite(case.failure.worst) else 0.0
     return formulas.with_remedy(verdict, case) if verdict.reason in _OF_PRECISION else verdict
