@@ -73,6 +73,7 @@ def test_the_self_test_passes_on_a_sound_machine(tmp_path, device):
     done, report = self_test(Project(tmp_path), device)
 
     assert (done.returncode, report["verdict"]) == (0, "pass"), done.stdout
+    assert "nanobind" not in done.stderr, "Triton's objects outlive the process"
     ran = [trial for trial in report["trials"] if trial["status"] == "ok"]
     assert {"LSTM", "dropout", "Triton dot"} <= {trial["name"] for trial in ran}
     assert {trial["detail"] for trial in ran if trial["kernel"] == "wrong"} <= {"logic", "excess"}

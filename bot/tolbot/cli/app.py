@@ -1,6 +1,7 @@
 """Assembles the commands."""
 
 import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -54,4 +55,6 @@ def main() -> None:
         with ending_cleanly():
             app(prog_name="tolbot")
     finally:
-        gc.freeze()
+        # Native libraries that come with torch must be freed at exit: Triton reports each object that is left.
+        if "torch" not in sys.modules:
+            gc.freeze()
