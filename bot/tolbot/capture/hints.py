@@ -6,7 +6,7 @@ from types import FrameType, TracebackType
 from tolbot.capture.hooks.deciding import is_numeric
 from tolbot.capture.sites.expressions import is_error, parts
 from tolbot.capture.sites.helpers import is_named_like_a_comparator, tolerances_of
-from tolbot.capture.sites.origins import Origin, Origins
+from tolbot.capture.sites.origins import Origin, Origins, is_pythons_or_pytests
 from tolbot.capture.sites.syntax import ancestors, callee, node_at, ordered_sides
 from tolbot.capture.watcher import Watcher
 from tolbot.numerics.formats import FORMATS
@@ -17,6 +17,11 @@ def hint(watcher: Watcher, error: BaseException) -> str:
     """A line to follow the failure's message, or nothing."""
     origins, asserted = watcher.locator.origins, isinstance(error, AssertionError)
     if asserted and watcher.failed_in_library:
+        if is_pythons_or_pytests(watcher.failed_in_library):
+            return (
+                "\nA comparison failed in code that the standard library or pytest calls, so it is no check. "
+                "Compare the values in the test itself."
+            )
         name = origins.relative(watcher.failed_in_library)
         return f"\nA comparison failed under {name}, which counts as library code. {_as_helper(name)}"
     if asserted and watcher.awaited:
@@ -53,7 +58,11 @@ def _about_function(frame: FrameType, origins: Origins) -> str:
 
 def _is_given_two_results(frame: FrameType) -> bool:
     code = frame.f_code
-    if not is_named_like_a_comparator(code) or "<locals>" in code.co_qualname:
+    if (
+        not is_named_like_a_comparator(code)
+        or "<locals>" in code.co_qualname
+        or is_pythons_or_pytests(code.co_filename)
+    ):
         return False
     values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
     shapes = [tuple(getattr(v, "shape", ())) for v in values if is_numeric(v) and dtype_name(v) in FORMATS]

@@ -2,10 +2,13 @@
 
 import inspect
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import pytest
+import wrapt
 
 from tolbot.protocol.job import Job
 
@@ -14,23 +17,34 @@ class Examples:
     def __init__(self, job: Job | None) -> None:
         self._job = job
         self._own_seeds: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+        self._prepare: Callable[[Any], Any] = lambda test: test
+        wrapt.register_post_import_hook(self._hook_state_machines, "hypothesis.stateful")
 
     def seed(self, item: pytest.Item, seed: int, variant: int) -> None:
-        """A test that fixes its own examples keeps them, but for sizing."""
+        self._prepare = partial(self._seeded, item.config, seed, variant)
         test: Any = getattr(item, "function", None)
-        if not hasattr(test, "hypothesis"):
-            return
-        # A decorator around `@given` has copies of the attributes that hypothesis reads.
-        test = inspect.unwrap(test, stop=lambda outer: not hasattr(vars(outer)["__wrapped__"], "hypothesis"))
+        if hasattr(test, "hypothesis"):
+            # A decorator around `@given` has copies of the attributes that hypothesis reads.
+            test = inspect.unwrap(test, stop=lambda outer: not hasattr(vars(outer)["__wrapped__"], "hypothesis"))
+            self._prepare(test)
+
+    def _hook_state_machines(self, stateful: Any) -> None:
+        """A state machine's `@given` function is made only while its test runs."""
+        if make := getattr(stateful, "get_state_machine_test", None):
+            stateful.get_state_machine_test = lambda *args, **kwargs: self._prepare(make(*args, **kwargs))
+
+    def _seeded(self, config: pytest.Config, seed: int, variant: int, test: Any) -> Any:
+        """A test that fixes its own examples keeps them, but for sizing."""
         own = self._own_seeds.setdefault(test, test._hypothesis_internal_use_seed)
         settings = test._hypothesis_internal_use_settings
-        fixed = own is not None or settings.derandomize or item.config.getoption("hypothesis_seed", None) is not None
+        fixed = own is not None or settings.derandomize or config.getoption("hypothesis_seed", None) is not None
         test._hypothesis_internal_use_seed = own if fixed and not variant else seed
         test._hypothesis_internal_use_settings = self._repeatable(settings)
         # It also draws the literals of the modules imported so far, which depend on the tests that were collected.
         providers: Any = sys.modules.get("hypothesis.internal.conjecture.providers")
         if providers:
             providers._get_local_constants = lambda: providers._local_constants
+        return test
 
     def _repeatable(self, settings: Any) -> Any:
         """Stored examples differ from run to run, and shrinking draws some that no replay would."""

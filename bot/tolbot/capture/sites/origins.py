@@ -21,6 +21,7 @@ _COMPARATOR_MODULE = re.compile(
 _WRAPPER_MODULE = re.compile(
     r"contextlib|functools|unittest\.mock|torch\.(utils\._contextlib|amp\.autocast_mode|utils\._pytree)"
 )
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _CHILD = "multiprocessing.process"
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__", "__array_function__")
 
@@ -82,7 +83,7 @@ class Origins:
 
     def relative(self, filename: str) -> str:
         """For reports: from the project's root, or from the installed package's name on."""
-        installed = re.split(r"[/\\](?:site|dist)-packages[/\\]", filename)
+        installed = _INSTALLED.split(filename)
         path = Path(installed[-1])
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
@@ -108,6 +109,14 @@ class Origins:
         if _TEST_MODULE.fullmatch(path.stem) or any(map(_TEST_FOLDER.fullmatch, folders)):
             return True
         return "." not in module and _HELPER_MODULE.fullmatch(path.stem) is not None
+
+
+def is_pythons_or_pytests(filename: str) -> bool:
+    """Whether it is a file of the standard library or of pytest, neither of which can be a project's helper."""
+    *installed, own = _INSTALLED.split(filename)
+    if installed:
+        return Path(own).parts[0] in ("_pytest", "pluggy")
+    return filename.startswith("<frozen ") or Path(filename).is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def starts_a_body(frame: FrameType) -> bool:
