@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 
+from support.builders import case, results
 from support.samples import load_module
 from tolbot.capture import hooks
 from tolbot.capture.hooks import bounds, modules, rewriting
@@ -12,19 +13,24 @@ from tolbot.capture.recorder import Recorder
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
+from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.devices.select import select_device
+from tolbot.judge.audit import audit
 from tolbot.model.entries import Tolerance
 from tolbot.model.tolerances import Tolerances
 
 pytestmark = pytest.mark.quick
 MODULE = """
-import math, time
+import math, time, weakref
 import pytest, torch
 import torch.nn.functional as F
 
 def seconds():
     start = time.perf_counter()
     return time.perf_counter() - start
+
+def worst(p, q):
+    return (p - q).abs().max().item()
 
 def train(weight, x):
     for _ in range(2):
@@ -41,17 +47,22 @@ def test():
 
 
 def checks_of(folder, body, decorator=""):
+    return [(check.dtype, check.tolerance) for check in recorded(folder, body, decorator)]
+
+
+def recorded(folder, body, decorator=""):
     path = folder / "test_snippet.py"
     path.write_text(MODULE.format(body=textwrap.indent(body, "    "), decorator=decorator))
-    module, recorder = load_module(path), Recorder()
+    module, recorder, zeros = load_module(path), Recorder(), ZeroOutputs()
     watcher = Watcher(Tolerances(), Locator(Origins(folder, ())), select_device("cpu"))
     with hooks.install(watcher) as stack:
         bounds.install(watcher, stack, replaying=False)
         rewriting.recompile(stack, modules.functions_of(vars(module)), vars(module))
-        watcher.begin(WatchedTest("test", module.test.__code__, listeners=[recorder]))
+        watcher.begin(WatchedTest("test", module.test.__code__, listeners=[recorder, zeros]))
         torch.manual_seed(0)
         module.test()
-    return [(check.dtype, check.tolerance) for check in recorder.checks.values()]
+    zeros.fill(recorder.checks.values())
+    return list(recorder.checks.values())
 
 
 @pytest.mark.parametrize(
@@ -121,3 +132,72 @@ def test_only_a_compiler_keeps_its_function_as_it_is(tmp_path):
 )
 def test_both_components_are_held(tmp_path, body, dtype):
     assert checks_of(tmp_path, body) == [(dtype, Tolerance(0.5, 0.25))]
+
+
+SMALL = "ref = torch.full((100,), 0.01)\nout, zeros = ref * 1.001, ref * 0\n"
+
+
+def blind(folder, body):
+    checks = recorded(folder, SMALL + body)
+    assert len(checks) == 1
+    return [finding.message for finding in audit([results(case(*checks))], Tolerances()).findings]
+
+
+@pytest.mark.parametrize(
+    ("figure", "of_zeros"),
+    [
+        ("(out - ref).abs().max()", 0.01),
+        ("abs(ref.numpy() - out.numpy()).mean()", 0.01),
+        ("(out - ref).abs().sum().item()", 1),
+        ("(out - 0.01).abs().sum()", 1),
+        ("torch.linalg.norm(out - ref)", 0.1),
+        ("((out - ref) ** 2).mean()", 1e-4),
+        ("(out - ref).pow(2).mean().sqrt()", 0.01),
+        ("F.mse_loss(out, ref)", 1e-4),
+        ("worst(out, ref)", 0.01),
+        ("worst(out, ref.neg().neg())", 0.01),
+        ("abs(out.sum().item() - 1.0)", 1),
+        ("abs(1.0 - out.sum().item())", 1),
+    ],
+)
+def test_a_bound_is_blind_from_the_figure_that_zeros_would_give(tmp_path, figure, of_zeros):
+    (tmp_path / "wide").mkdir()
+    (message,) = blind(tmp_path / "wide", f"error = {figure}\nassert error < {of_zeros * 1.1}")
+    assert f"would be only {of_zeros:g}." in message
+    assert blind(tmp_path, f"assert {figure} < {of_zeros * 0.9}") == []
+
+
+@pytest.mark.parametrize(
+    ("body", "is_blind"),
+    [
+        ("assert (zeros.clone() - ref).abs().max() < 0.5", True),
+        ("assert ((out - ref).abs() <= 0.5 + 0.1 * ref.abs()).all()", True),
+        ("assert ((out - ref).abs() <= 0.001 + 0.1 * ref.abs()).all()", False),
+        ("for _ in range(9):\n    assert (out - ref).abs().max() < 0.5", True),
+        ("for ref in [ref] * 9 + [ref + 9]:\n    assert (ref * 1 - ref).abs().max() < 0.5", False),
+        ("for ref in [ref] * 99 + [ref + 9]:\n    assert (ref * 1 - ref).abs().max() < 0.5", False),
+        ("ref[-1] = out[-1] = 9\nassert (out - ref).abs().max() < 0.5", False),
+        ("assert (zeros - out).abs().max() < 0.5", False),
+        ("assert (out - torch.zeros(100)).abs().max() < 0.5", False),
+        ("assert abs(out.mean() - 0) < 0.5", False),
+        ("assert (out - ref).abs().sum(0).max() < 0.5", False),
+        ("assert (out - ref).abs().max() * 1000 < 0.5", False),
+        ("error = abs(out.mean().item() - 0.01)\nerror /= 0.01\nassert error < 0.5", False),
+        ("error = (a - b).abs().max()\na = b = ref\nassert error < 0.5", False),
+    ],
+)
+def test_a_bound_is_called_blind_only_where_that_is_certain(tmp_path, body, is_blind):
+    assert bool(blind(tmp_path, body)) == is_blind
+
+
+def test_reading_the_operands_keeps_none_alive_and_leaves_locals_whole(tmp_path):
+    body = """
+        assert (a - b).abs().max() < 0.5
+        alive = weakref.ref(a)
+        del a
+        assert alive() is None
+        given = locals()
+        assert (x - b).abs().max() < 0.5
+        assert given["x"] is x
+    """
+    assert len(checks_of(tmp_path, textwrap.dedent(body))) == 2

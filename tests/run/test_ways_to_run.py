@@ -1,15 +1,22 @@
-"""Subtests, hypothesis and shared fixtures, through one real run."""
+"""Subtests, hypothesis, shared fixtures and inherited tests, through one real run."""
 
+import json
+
+import msgspec
 import pytest
 
 from support.project import Project
 from support.samples import findings_by_name
+from tolbot.model.findings import Finding
+from tolbot.report import wording
 
 pytestmark = pytest.mark.skipif(pytest.version_tuple < (9,), reason="the suite uses the `subtests` fixture")
 SUITE = """
-import os, unittest
+import asyncio, os, unittest
 import pytest, torch
 from hypothesis import given, seed, settings, strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from common import Common
 
 settings.register_profile('slow', deadline=None)
 settings.load_profile('slow')
@@ -56,6 +63,22 @@ def test_rounding_given_own_seed(n): exp(torch.arange(n).sin())
 @given(st.sampled_from([1, 1.1]))
 def test_logic_given(scale): exp(torch.rand(64), scale)
 
+class Machine(RuleBasedStateMachine):
+    @rule(n=st.integers(32, 4000))
+    def step(self, n): exp(torch.rand(n))
+
+TestRoundingMachine = Machine.TestCase
+TestRoundingMachine.settings = settings(max_examples=2, stateful_step_count=2)
+def test_rounding_machine(): run_state_machine_as_test(Machine)
+
+class TestChild(Common, unittest.TestCase):
+    def test_hint_unittest(self): self.assertNotAlmostEqual(1.0, 1.0)
+    def test_hint_asyncio(self):
+        async def compare(): torch.testing.assert_close(torch.ones(2), torch.zeros(2))
+        asyncio.run(compare())
+
+def test_blind_bound(): assert abs(torch.full((100,), 1e-5).sum().item() - 0.001) < 1e-2
+
 @pytest.fixture(scope="session")
 def loaded(tmp_path_factory):
     log("loaded")
@@ -67,6 +90,10 @@ def loaded(tmp_path_factory):
 def test_rounding_loaded(loaded, n):
     assert loaded[1].exists()
     exp(loaded[0] * torch.rand(64))
+"""
+COMMON = """
+class Common:
+    def test_inherited(self): raise ImportError("\\nIt needs a library.")
 """
 DRAWN = """
 import pytest, torch
@@ -105,14 +132,15 @@ class TestLeak:
     def test_error_past_the_check(self, pool): exp(torch.rand(64)); pool.append(1)
 """
 ROUNDING = [
-    *("subtest", "fixture_subtest", "given", "given_method", "given_own_seed"),
+    *("subtest", "fixture_subtest", "given", "given_method", "given_own_seed", "machine"),
     *("loaded[2]", "drawn[3]", "changes_its_fixture", "computed[0]", "computed[1]"),
 ]
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("ways"), {"test_a.py": SUITE, "test_b.py": DRAWN, "test_c.py": STATEFUL})
+    files = {"test_a.py": SUITE, "test_b.py": DRAWN, "test_c.py": STATEFUL, "common.py": COMMON}
+    project = Project(tmp_path_factory.mktemp("ways"), files)
     project.run()
     project.found = findings_by_name(project.report())
     project.builds = {name: len((project.root / name).read_text()) for name in ("loaded", "unloaded", "drawn")}
@@ -135,6 +163,29 @@ def test_a_bug_in_one_case_gets_no_suggestion(project, name):
 def test_an_error_is_not_lost_behind_rounding(project, name, words):
     error, rounding = project.found[f"test_error_{name}"]
     assert (error["cause"], words in error["message"], rounding["cause"]) == ("error", True, "rounding")
+
+
+def test_a_state_machines_test_case_is_seeded(project):
+    assert [(finding["cause"], bool(finding["suggestion"])) for finding in project.found["runTest"]] == [
+        ("rounding", True)
+    ]
+
+
+def test_an_inherited_tests_error_has_its_own_place_and_words(project):
+    (finding,) = project.found["test_inherited"]
+    assert (finding["file"], finding["line"]) == ("common.py", 3)
+    assert wording.cause(msgspec.convert(finding, Finding)).startswith("error: ImportError: It needs a library.")
+
+
+def test_the_standard_library_is_never_called_a_helper(project):
+    messages = [finding["message"] for name, found in project.found.items() if "_hint_" in name for finding in found]
+    assert len(messages) == 2
+    assert not any("tool.tolbot" in message for message in messages), messages
+
+
+def test_the_audit_finds_a_bound_that_zeros_would_pass(project):
+    report = json.loads(project.tolbot("audit", "results.json", "--format", "json").stdout)
+    assert [finding["cause"] for finding in findings_by_name(report)["test_blind_bound"]] == ["blind"]
 
 
 def test_shared_fixtures_are_built_once_for_each_process_or_input(project):

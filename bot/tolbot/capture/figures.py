@@ -168,23 +168,23 @@ def _kind_of(figure: Any) -> tuple[str, str | None]:
 
 
 def _setting(node: ast.expr, frame: FrameType) -> float:
-    value = _looked_up(node, frame)
+    value = looked_up(node, frame)
     return float(value) if isinstance(value, int | float) else math.nan
 
 
-def _looked_up(node: ast.expr, frame: FrameType) -> Any:
+def looked_up(node: ast.expr, frame: FrameType) -> Any:
     """Returns the value of a number, a variable, or an attribute or item of one, if no code runs for it. Else None."""
     match node:
         case ast.Attribute(owner, name):
-            found = _looked_up(owner, frame)
+            found = looked_up(owner, frame)
             if name == "dtype" and is_numeric(found):
                 with torch._C.DisableTorchFunction():
                     return getattr(found, name, None)
             return inspect.getattr_static(found, name, None)
         case ast.Subscript(table, key):
-            found = _looked_up(table, frame)
+            found = looked_up(table, frame)
             with suppress(LookupError, TypeError):
-                return found[_looked_up(key, frame)] if type(found) in (dict, list, tuple) else None
+                return found[looked_up(key, frame)] if type(found) in (dict, list, tuple) else None
     return _variable(node, frame) if isinstance(node, ast.Name | ast.Constant) else None
 
 
@@ -250,7 +250,7 @@ def _described(node: ast.expr, kind: str, origins: Origins, filename: str) -> tu
 
 def _item_in_use(lookup: ast.Subscript, frame: FrameType) -> ast.expr:
     """For `LIMITS[dtype]`: the item of the table that this key picks, since several may hold the same number."""
-    table, live, key = table_behind(lookup), _looked_up(lookup.value, frame), _looked_up(lookup.slice, frame)
+    table, live, key = table_behind(lookup), looked_up(lookup.value, frame), looked_up(lookup.slice, frame)
     if table is None or type(live) is not dict or len(live) != len(table.values):
         return lookup
     return next(

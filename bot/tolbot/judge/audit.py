@@ -185,7 +185,11 @@ def _blind(one: JudgedCheck) -> Finding | None:
             reasons=[Reason.BLIND],
         )
     if one.asserted and not one.check.exact and stats and criterion_of(one.check).cost(stats, one.tolerance).zeros_pass:
-        message = f"An all-zero output would pass, though the reference reaches {stats.expected_max:.3g}."
+        message = "An all-zero output would pass."
+        if stats.zeros_error:
+            message = f"An all-zero output would pass: its error would be only {stats.zeros_error:.3g}."
+        elif stats.expected_max:
+            message = f"An all-zero output would pass, though the reference reaches {stats.expected_max:.3g}."
         return one.finding(
             Cause.BLIND, f"{message} Tighten the tolerance or scale the inputs.", blocking=False, reasons=[Reason.BLIND]
         )

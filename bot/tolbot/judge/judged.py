@@ -91,6 +91,11 @@ class JudgedTest(Struct, gc=False):
         return self.results.run.target, self.test.id
 
     @property
+    def file(self) -> str:
+        """The file that defines the test."""
+        return self.test.file or self.test.id.partition("::")[0]
+
+    @property
     def ran_to_end(self) -> bool:
         """Whether every check of the test is on record."""
         failure = self.test.failure
@@ -125,7 +130,7 @@ class JudgedTest(Struct, gc=False):
             cause=reason.cause,
             reasons=[reason],
             message=message,
-            file=self.test.id.partition("::")[0],
+            file=self.file,
             line=self.test.line,
             metrics=self.test.metrics,
         )

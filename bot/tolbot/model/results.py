@@ -65,6 +65,8 @@ class TestResult(Struct, kw_only=True, omit_defaults=True):
     outcome: Literal["passed", "failed", "skipped", "missing"]
     # What a positional id, such as `[dtype0]`, stands for.
     parameters: str | None = None
+    # The file that holds `line`, where the id names another, as for an inherited test.
+    file: str | None = None
     line: Count | None = None
     seconds: Amount = 0.0
     checks: list[Check] = []

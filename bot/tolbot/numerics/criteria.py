@@ -71,7 +71,8 @@ class Elementwise:
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
         largest = stats.expected_max
         caught = tolerance.rtol + tolerance.atol / largest if largest and stats.expected_rms else math.inf
-        return Cost(caught, largest > 0 and largest * (1 - tolerance.rtol) <= tolerance.atol)
+        zeros_pass = largest > 0 and largest * (1 - tolerance.rtol) <= tolerance.atol
+        return Cost(caught, zeros_pass or 0 < (stats.zeros_error or 0.0) < tolerance.atol)
 
 
 class Bound(Elementwise):
@@ -81,9 +82,9 @@ class Bound(Elementwise):
         return Need(margin * stats.max_abs)
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
-        """The figures are those of the error alone, so only its scale can relate it to the values behind it."""
+        """A figure that is not in the operands' unit is related to them by its scale."""
         share = share_allowed(stats, tolerance)
-        return Cost(math.inf, zeros_pass=False) if share is None else Cost(share, share >= 1)
+        return super().cost(stats, tolerance) if share is None else Cost(share, share >= 1)
 
 
 class RatioRule:

@@ -9,6 +9,7 @@ import pytest
 
 from tolbot.capture.recorder import Recorder
 from tolbot.capture.watcher import Outcome, WatchedTest
+from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.model.results import Failure, Flags, TestResult
 from tolbot.plugin.children.plans import Report
 
@@ -35,6 +36,7 @@ class Observation:
     # A report comes when it is made, and again when it is logged, which a plugin may put off.
     _seen: list[pytest.TestReport] = field(default_factory=list)
     raised_at: str | None = None
+    zeros: ZeroOutputs = field(default_factory=ZeroOutputs)
 
     def note_outcome(self, outcome: Outcome) -> None:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
@@ -70,6 +72,7 @@ class Observation:
 
     def result(self, line: int | None, hint: str = "") -> TestResult:
         checks = list(self.recorder.checks.values())
+        self.zeros.fill(checks)
         failure = None
         if self.outcome == "failed":
             stopped_by_check = any(not check.passed and not check.discarded for check in checks)

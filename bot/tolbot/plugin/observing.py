@@ -1,5 +1,6 @@
 """The pytest hooks that build an `Observation` of each test, in a run and in its replays."""
 
+import os
 import warnings
 from collections.abc import Callable, Generator
 
@@ -27,12 +28,16 @@ class ObserverPlugin:
         # tolbot's own flag causes this warning, so a project's `-W error` must not turn it into a failure.
         warnings.filterwarnings("always", NO_DETERMINISTIC_KERNEL)
         self.current = Observation(test.id, self._recorder_for(test.id), watched=test)
-        test.listeners += [self.current.recorder, self.current.note_outcome, self._note_flags]
+        test.listeners += [self.current.recorder, self.current.zeros, self.current.note_outcome, self._note_flags]
         self._hint = ""
 
     def result(self, item: pytest.Item) -> TestResult:
-        line = item.location[1]
-        return self.current.result(None if line is None else max(line + 1, 0), self._hint)
+        file, line, _ = item.location
+        result = self.current.result(None if line is None else max(line + 1, 0), self._hint)
+        if line is not None and file != item.nodeid.partition("::")[0]:
+            path = os.path.normpath(item.config.rootpath / file)
+            result.file = None if path == str(item.path) else self.watcher.locator.origins.relative(path)
+        return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -1,6 +1,7 @@
 """The phrases that the terminal report and the comment share. All of it is plain text."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -104,7 +105,8 @@ def _cause(which: Cause, finding: Finding) -> str:
 
 
 def _first_words(message: str) -> str:
-    line = message.strip().partition("\n")[0]
+    """The first line, and the next one too if the first ends in a colon, as an exception's bare name does."""
+    line = re.sub(r":\s*\n\s*", ": ", message.strip()).partition("\n")[0]
     return line if len(line) <= 60 else f"{line[:59]}…"
 
 

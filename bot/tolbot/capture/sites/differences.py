@@ -1,7 +1,9 @@
 """Follows a bound's figure back through the source, to the subtractions that it measures. No variable's name counts."""
 
 import ast
+import inspect
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -59,6 +61,8 @@ class Subtraction(NamedTuple):
     is_a_resource: bool
     # It may be sliced or masked on its way to the figure.
     selected: bool
+    # The expressions that lead from the figure to it.
+    route: tuple[ast.AST, ...]
 
     @property
     def allowances(self) -> list[ast.BinOp]:
@@ -76,13 +80,26 @@ class _Path(NamedTuple):
     logarithm: bool = False
     adjustments: tuple[ast.BinOp, ...] = ()
     selected: bool = False
+    route: tuple[ast.AST, ...] = ()
 
 
 def scope_of(frame: FrameType) -> Scope:
-    """Reading `f_locals` keeps all of them alive past a `del`, so it is done only for a local."""
     code = frame.f_code
     own = code.co_varnames + code.co_cellvars + code.co_freevars
-    return lambda name: (frame.f_locals if name in own else frame.f_globals).get(name)
+
+    def value_of(name: str) -> Any:
+        if name not in own:
+            return frame.f_globals.get(name)
+        variables = frame.f_locals
+        value = variables.get(name)
+        # Before Python 3.13 this is a copy, which would keep them all alive past a `del`. It is emptied, unless
+        # something holds it besides the frame and this function, as after `locals()`.
+        if type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) <= 3:
+            for one in own:
+                variables.pop(one, None)
+        return value
+
+    return value_of
 
 
 def context_of(frame: FrameType) -> Context:
@@ -109,7 +126,7 @@ def subtractions_in(figure: ast.AST, context: Context) -> list[Subtraction | Non
 def _follow(node: ast.AST, context: Context, path: _Path) -> list[Subtraction | None]:
     key = node, context.depth, path.magnitude, path.reduced, path.logarithm
     if key not in path.known:
-        path.known[key] = []
+        path.known[key], path = [], path._replace(route=(*path.route, node))
         path.known[key] = list({one and one.node: one for one in _step(node, context, path)}.values())
     return path.known[key]
 
@@ -207,7 +224,7 @@ def _is_an_allowance(term: ast.expr) -> bool:
 
 
 def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subtraction | None]:
-    name, operands = callee(call), _operands(call)
+    name, operands = callee(call), operands_of(call)
     # What a function subtracts last is its result, and no error, unless it takes the magnitude itself.
     if found := list(_follow_terms(_results(call, context), path._replace(magnitude=False, reduced=False))):
         yield from found
@@ -239,7 +256,7 @@ def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]
     return [(node.value, inside) for node in returns if node.value]
 
 
-def _operands(call: ast.Call) -> list[ast.expr]:
+def operands_of(call: ast.Call) -> list[ast.expr]:
     """Returns its arguments, after the tensor whose method it is."""
     if not isinstance(call.func, ast.Attribute):
         return call.args
@@ -248,11 +265,12 @@ def _operands(call: ast.Call) -> list[ast.expr]:
 
 
 def _found(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
-    left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else _operands(node)[:2]
+    left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else operands_of(node)[:2]
     operands = _outermost(left, context), _outermost(right, context)
     is_a_resource = any(_reads_a_clock(operand, context, set()) for operand in (left, right))
     own = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
-    return Subtraction(node, context.filename, operands, own, not path.magnitude, is_a_resource, path.selected)
+    signed = not path.magnitude
+    return Subtraction(node, context.filename, operands, own, signed, is_a_resource, path.selected, path.route)
 
 
 def _outermost(operand: ast.expr, context: Context) -> ast.expr:

@@ -36,7 +36,7 @@ class Measure(NamedTuple):
 
 def measure_in(bound: Inequality, scope: Scope) -> Measure | None:
     found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only(bound.figure, _MOST_STEPS)
-    return found and found._replace(steady=all(_is_steady(side, bound.node) for side in found.sides))
+    return found and found._replace(steady=all(is_steady(side, bound.node) for side in found.sides))
 
 
 def parameter_behind(node: ast.expr) -> str | None:
@@ -173,7 +173,8 @@ def _always_holds(value: ast.expr, use: ast.Name) -> bool:
     return False
 
 
-def _is_steady(side: ast.expr, bound: ast.AST) -> bool:
+def is_steady(side: ast.expr, bound: ast.AST) -> bool:
+    """Whether the expression gives the same value again at the bound, and changes nothing."""
     parts = list(ast.walk(side))
     if any(
         isinstance(part, ast.NamedExpr) or (isinstance(part, ast.Call) and source_of(part) is part) for part in parts

@@ -1,0 +1,76 @@
+"""Reads a bound's figure as a norm of one difference, where the source shows that it is one."""
+
+import ast
+import math
+import re
+from typing import NamedTuple
+
+from tolbot.capture.sites.differences import Subtraction, operands_of
+from tolbot.capture.sites.expressions import source_of, values_of
+from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in
+
+_KEEPS = re.compile(r"item|float")
+# What each function does to the difference, in order. A number is a power of its magnitude.
+_STEPS: dict[str, tuple[float | str, ...]] = {
+    **dict.fromkeys(("sub", "subtract"), ()),
+    **dict.fromkeys(("abs", "abs_", "fabs", "absolute"), (1,)),
+    **dict.fromkeys(("max", "amax"), ("max",)),
+    **dict.fromkeys(("norm", "vector_norm", "dist"), (2, "sum", 0.5)),
+    "square": (2,),
+    "sqrt": (0.5,),
+    "sum": ("sum",),
+    "mean": ("mean",),
+    "l1_loss": (1, "mean"),
+    "mse_loss": (2, "mean"),
+}
+
+
+class Norm(NamedTuple):
+    """`vector_norm(difference, order) ** power`, with a mean in place of the norm's sum if `is_mean`."""
+
+    order: float
+    power: float
+    is_mean: bool
+
+    def figure(self, norm: float, elements: int) -> float:
+        return float((norm / (elements if self.is_mean else 1) ** (1 / self.order)) ** self.power)
+
+
+def norm_of(subtraction: Subtraction) -> Norm | None:
+    """None where the figure is anything else: signed, scaled, selected, or reduced along one dimension."""
+    route = subtraction.route
+    if route[-1] is not subtraction.node:
+        return None
+    power, reduction, order = 0.0, "", math.inf
+    for node, inner in zip(route[::-1], (None, *route[:0:-1]), strict=True):
+        if (steps := _steps(node, inner)) is None:
+            return None
+        for step in steps:
+            if not isinstance(step, str):
+                power = (power or 1) * step
+            elif not power:
+                return None
+            elif not reduction:
+                reduction, order = step, math.inf if step == "max" else power
+    return Norm(order, power, reduction == "mean") if power else None
+
+
+def _steps(node: ast.AST, inner: ast.AST | None) -> tuple[float | str, ...] | None:
+    """What an expression does to the next one on the route. The subtraction itself has none."""
+    match node:
+        case ast.BinOp(_, ast.Sub()) if inner is None:
+            return ()
+        case ast.BinOp(_, ast.Pow(), ast.Constant(2 | 0.5 as power)):
+            return (float(power),)  # type: ignore[arg-type]
+        case ast.Name(name) if len(values_of(node)) <= 1:
+            changed = (one.target for one in nodes_in(enclosing_function(node)) if isinstance(one, ast.AugAssign))
+            return None if any(getattr(target, "id", None) == name for target in changed) else ()
+        case ast.Call():
+            enters = inner is not None and enclosing_function(inner) is not enclosing_function(node)
+            if enters or source_of(node) is not node or _KEEPS.fullmatch(callee(node)):
+                return ()
+            rest = operands_of(node)[1 if inner else 2 :]
+            if callee(node) == "pow" and [getattr(one, "value", None) for one in rest] == [2]:
+                return (2,)
+            return None if rest or node.keywords else _STEPS.get(callee(node))
+    return None
