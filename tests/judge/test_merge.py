@@ -68,6 +68,7 @@ def test_one_scope_on_both_sides_stays_a_conflict(project):
         "Conflict in t.py::b: ours atol 0.1, rtol 0; theirs atol 0.2, rtol 0.",
     )
     assert git(project, "status", "--short").stdout == f"UU {NAME}\n"
+    assert project.tolbot("merge").stdout == done.stdout
     by_hand = keep((project.root / NAME).read_text(), 2)
     assert list(parse_tolerances(by_hand)) == [A, entry(0.2, test=B.test), C]
 
@@ -75,6 +76,23 @@ def test_one_scope_on_both_sides_stays_a_conflict(project):
     again = project.tolbot("merge")
     assert (again.returncode, "resolved by hand" in again.stderr) == (2, True)
     assert (project.root / NAME).read_bytes() == by_hand
+
+
+@pytest.mark.parametrize("style", ["merge", "diff3"])
+@pytest.mark.parametrize("place", ["t.py::a", "t.py::n", "t.py::o"], ids=["outside", "ours", "theirs"])
+def test_an_edit_among_the_markers_is_not_lost(project, place, style):
+    git(project, "config", "merge.conflictStyle", style)
+    n, o, z = (entry(test=f"t.py::{name}") for name in "noz")
+    diverge(project, dump(A, B, z), dump(A, B, n, z), dump(A, B, o, z))
+    edited = (project.root / NAME).read_text().replace(place, f"{place}2")
+    (project.root / NAME).write_text(edited)
+    done = project.tolbot("merge")
+    assert (done.returncode, "edited by hand" in done.stderr, (project.root / NAME).read_text()) == (2, True, edited)
+
+    git(project, "checkout", "--merge", "--", NAME)
+    git(project, "update-ref", "-d", "AUTO_MERGE")
+    assert project.tolbot("merge").returncode == 0
+    assert (project.root / NAME).read_bytes() == dump(A, B, n, o, z)
 
 
 @pytest.mark.parametrize(("theirs", "code"), [(A, 0), (entry(0.2, test=C.test), 1)], ids=["clean", "conflict"])

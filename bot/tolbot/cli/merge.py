@@ -1,6 +1,11 @@
 """`tolbot merge`."""
 
+import os
+import re
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +16,8 @@ from tolbot.model.errors import InputError
 
 if TYPE_CHECKING:
     from tolbot.model.tolerances_merge import Conflict
+
+_CONFLICT = re.compile(rb"(?ms)^<{7}[^\n]*\n(.*?)(?:^\|{7}.*?)?^={7,}\n(.*?)^>{7}[^\n]*\n")
 
 
 def merge(
@@ -38,13 +45,12 @@ def merge(
         path = tolerances or options.find_project(None).tolerances
         base, ours, theirs = _stages(path)
         name, now = str(path), files.read_bytes(path, MAX_BYTES) if path.exists() else b""
-        as_git_left_it = [b"", *(side.replace(b"\r\n", b"\n") for side in (ours, theirs) if side)]
-        if b"<<<<<<<" not in now and now.replace(b"\r\n", b"\n") not in as_git_left_it:
-            raise InputError(
-                f"{path}: was resolved by hand. Keep that with `git add`, or undo it with `git checkout --merge`."
-            )
     # A driver gets an empty base for a file that both sides added.
     merged = merge_tolerances(base or None, ours, theirs, name)
+    if not versions and _sides(now) not in _as_left(path, base, ours, theirs, merged.text.encode()):
+        done, finish = ("edited", "Finish that, then") if b"<<<<<<<" in now else ("resolved", "Keep that with")
+        undo = f"git checkout --merge -- {path.name}"
+        raise InputError(f"{path}: was {done} by hand. {finish} `git add`, or undo it with `{undo}`.")
     files.write_atomically(path, (merged.text.replace("\n", "\r\n") if b"\r\n" in now else merged.text).encode())
     if merged.conflicts or merged.tie:
         way = f"All else is merged. Settle this in {name}, then `git add` it."
@@ -62,6 +68,25 @@ def _stages(path: Path) -> list[bytes | None]:
     if not blobs:
         raise InputError(f"{path}: git has no conflict in it. Run this when a merge or a rebase has stopped on it.")
     return [_git(path, "cat-file", "blob", blobs[stage]) if stage in blobs else None for stage in (1, 2, 3)]
+
+
+def _as_left(
+    path: Path, base: bytes | None, ours: bytes | None, theirs: bytes | None, merged: bytes
+) -> Iterator[tuple[bytes, ...]]:
+    """The sides of each text that git, or this command, may have left in the file."""
+    yield from map(_sides, (b"", ours or b"", theirs or b"", merged))
+    with suppress(InputError):  # Only git's default strategy records this.
+        yield _sides(_git(path, "cat-file", "blob", f"AUTO_MERGE:./{path.name}"))
+    with suppress(InputError), tempfile.TemporaryDirectory() as folder:
+        names = [os.path.join(folder, name) for name in ("ours", "base", "theirs")]
+        for name, data in zip(names, (ours, base, theirs), strict=True):
+            Path(name).write_bytes(data or b"")
+        yield tuple(_sides(_git(path, "merge-file", "-p", side, *names))[0] for side in ("--ours", "--theirs"))
+
+
+def _sides(text: bytes) -> tuple[bytes, ...]:
+    """The text with each conflict settled for our side, and for theirs. Labels and conflict styles drop out."""
+    return tuple(_CONFLICT.sub(side, text.replace(b"\r\n", b"\n")) for side in (rb"\1", rb"\2"))
 
 
 def _git(path: Path, *words: str) -> bytes:
