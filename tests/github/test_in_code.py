@@ -66,6 +66,16 @@ def test_a_number_that_cannot_be_changed_gets_an_entry(bot, hub, obstacle):
     assert git(hub.store.path, "diff", "--name-only", before, hub.head(pull)) == b"tolerances.json\n"
 
 
+@pytest.mark.parametrize(("use", "made"), [("", "1 number"), ("norm(x, eps=TOL)", "1 entry")])
+def test_a_constant_that_another_file_uses_stays(bot, hub, use, made):
+    source = "TOL = 0.005\ndef test_conv3d():\n    assert_close(x, y, atol=TOL)\n"
+    pull = bot.open(files={FILE: source, "tests/gpu/test_norm.py": f"from test_conv import TOL\n{use}\n"})
+    results = measured(0.008)
+    results.tests[0].checks[0].numbers = {"atol": SourceSpan(FILE, (1, 6), (1, 11), "0.005")}
+    bot.measure(pull, results)
+    assert f"Committed {made}" in bot.approve(pull)
+
+
 def test_a_fork_gets_the_diff_and_passes_once_it_is_pushed(bot, hub, tmp_path):
     pull = bot.open(measured(0.008), author="outsider", repo=FORK)
     reply = bot.approve(pull)

@@ -30,8 +30,13 @@ def case(name, *checks, **fields):
 
 def edit(source, *tests, others=(), **run):
     runs = [b.results(*tests, **run)]
+    for test in tests if isinstance(source, str) else ():
+        above = source.partition(f"def {test.id.partition('::')[2].partition('[')[0]}(")[0]
+        for check in test.checks:
+            check.line = above.count("\n") + 2 if check.line == b.check().line else check.line
     files = {FILE: source if isinstance(source, bytes) else source.encode(), **dict(others)}
-    return edit_code([f for f in judge(runs, b.tolerances()).findings if f.suggestion or f.edit], runs, files.get)
+    findings = [f for f in judge(runs, b.tolerances()).findings if f.suggestion or f.edit]
+    return edit_code(findings, runs, files.get, files.keys)
 
 
 def rounding(source, text="0.005", **fields):
@@ -48,7 +53,7 @@ def obstacles(edits):
 def test_only_the_number_changes(encoding, end):
     start = "# coding: latin-1\n" if encoding == "latin-1" else "# é\n"
     source = f"{start}\f\n{ONE.replace('x, y', 'é,  y').rstrip()}".replace("\n", end)
-    edits = edit(source.encode(encoding), case("test_a", rounding(source), line=3))
+    edits = edit(source.encode(encoding), case("test_a", rounding(source, line=4), line=3))
     assert edits.files == {FILE: source.replace("atol=0.005", "atol=0.05").encode(encoding)}
     assert ([made.edit for made in edits.made], edits.left) == ([Edit(FILE, 4, "0.005", "0.05")], [])
 
@@ -113,9 +118,20 @@ USES = {
     "def test_b():\n    assert_close(x, y, atol=10 * TOL)\n": ["shared"],
     "def test_b():\n    norm(x, eps=TOL)\n": ["shared"],
     "def test_b():\n    eps = {1: TOL}\n    x + eps.get(1)\n": ["shared"],
-    "def helper(atol=TOL):\n    close(x, y, atol=atol)\ndef test_c():\n    helper()\n": ["not-run"],
+    "def helper(atol=TOL):\n    assert_close(x, y, atol=atol)\ndef test_c():\n    helper()\n": ["not-run"],
     "class TestC:\n    def test_b(self):\n        assert_close(x, y, atol=TOL)\n": ["not-run"],
     "def test_c():\n    assert_close(x, y, atol=0.005)\n": [],
+    "def test_b(TOL=1):\n    norm(x, eps=TOL)\n": [],
+    "def test_b():\n    assert x, 'over %s' % TOL\n    print(f'{TOL}')\n": [],
+    "def test_b():\n    load(f'golden_{TOL}.pt')\n": ["shared"],
+    "def test_b():\n    assert matrix_rank(x, atol=TOL) == 2\n": ["shared"],
+    "def test_b():\n    assert not allclose(x, y, atol=TOL)\n": ["shared"],
+    "def test_b():\n    norm(x, eps=globals()['TOL'])\n": ["shared"],
+    "def test_b():\n    global TOL\n    TOL *= 2\n": ["shared"],
+    "def test_b():\n    with raises(AssertionError):\n        test_a()\n": ["shared"],
+    "close = partial(assert_close, atol=TOL)\n": ["shared"],
+    "class TestC:\n    tol = TOL\n": ["shared"],
+    "def again(tol=TOL):\n    again([tol])\nagain()\n": ["shared"],
 }
 
 
@@ -132,6 +148,115 @@ def test_a_skipped_test_of_another_file_may_import_the_number(start, edited):
     other = {"test_gpu.py": f"{start}\ndef test_g():\n    assert_close(x, y, atol=TOL)\n".encode()}
     skipped = b.case(id="test_gpu.py::test_g", outcome="skipped")
     assert bool(edit(source, case("test_a", rounding(source)), skipped, others=other).files) is edited
+
+
+CHECK = "assert_close(x, y, atol=tol)"
+HELPER = f"def check(x, y, tol):\n    {CHECK}\n"
+LISTED = "@mark.parametrize('n, tol', [(1, 0.005)]{})\ndef test_a(n, tol):\n    {}"
+# The run recorded one check, on the last line.
+LIMITS = {
+    "parameter": LISTED.format("", f"x = ones(n)\n    {CHECK}"),
+    "named rows": f"ROWS = [param(0.005, id='a')]\n@mark.parametrize('tol', ROWS)\ndef test_a(tol):\n    {CHECK}",
+    "loop": f"def test_a():\n    for n, tol in [(1, 0.005)]:\n        x = ones(n)\n        {CHECK}",
+    "keywords": "TOLS = {'atol': 0.005}\ndef test_a():\n    assert_close(x, y, **TOLS)",
+    "table": "T = {half: (0.005, 1)}\ndef test_a():\n    a, n = T.get(half)\n    assert_close(ones(n), y, atol=a)",
+    "argument": f"{HELPER}def other():\n    check(x, y, 1)\ndef test_a():\n    check(x, y, 0.005)",
+    "default": HELPER.replace("tol):", "tol=0.005):") + "def f():\n    check(x, y, 1)\ndef test_a():\n    check(x, y)",
+    "imported helper": "from helpers import check\ndef test_a():\n    check(x, y, tol=0.005)",
+    "helper's module": "import helpers\ndef test_a():\n    helpers.check(x, y, 0.005)",
+}
+MORE_THAN_LIMITS = {
+    "parameter": LISTED.format("", f"x = norm(x, eps=tol)\n    {CHECK}"),
+    "indirect": LISTED.format(", indirect=['tol']", CHECK),
+    "fixture": "@fixture\ndef model(tol):\n    return Norm(tol)\n" + LISTED.format("", CHECK),
+    "argument": f"def check(tol):\n    x = norm(tol)\n    {CHECK}\ndef test_a():\n    check(0.005)",
+    "second check": f"{HELPER}    assert not allclose(x, z, atol=tol)\ndef test_a():\n    check(x, y, 0.005)",
+    "second call": HELPER.replace("=tol", "=0.005") + "def test_a():\n    check(x, y); fails(lambda: check(x, z))",
+    "imported helper": "from helpers import norm\ndef test_a():\n    norm(x, y, 0.005)",
+    "unknown helper": "def test_a(tools):\n    tools.check(x, y, 0.005)",
+    "wrapped helper": f"@scaled\n{HELPER}def test_a():\n    check(x, y, 0.005)",
+    "same line": f"def test_a():\n    tol = 0.005\n    assert not allclose(x, z, atol=tol); {CHECK}",
+    "operand": "def test_a():\n    tol = 0.005\n    assert_close(x, tol, atol=tol)",
+    "closure": f"def test_a():\n    tol = 0.005\n    def verify():\n        {CHECK}\n    {CHECK}",
+    "may be expected to fail": f"def test_a(outcome):\n    tol = 0.005\n    with outcome:\n        {CHECK}",
+}
+
+
+def edit_last_line(source):
+    helpers = f"{HELPER}def norm(x, y, tol):\n    x = layer_norm(x, eps=tol)\n    {CHECK}\n"
+    check = rounding(source, line=source.count("\n") + 1)
+    return edit(source, case("test_a", check), others={"tests/helpers.py": helpers.encode()})
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_number_that_is_only_a_limit_changes(name):
+    assert edit_last_line(LIMITS[name]).files == {FILE: LIMITS[name].replace("0.005", "0.05").encode()}
+
+
+@pytest.mark.parametrize("name", MORE_THAN_LIMITS)
+def test_a_number_with_other_work_stays(name):
+    edits = edit_last_line(MORE_THAN_LIMITS[name])
+    assert obstacles(edits) == ["shared"]
+    assert "is used at tests/" in edits.left[0].message
+
+
+@pytest.mark.parametrize(("traced", "edited"), [(True, True), (False, False)])
+def test_another_test_may_take_another_row_of_the_table(traced, edited):
+    source = TWO.replace("0.005", "{half: 0.005, single: 0.001}").replace("=TOL", "=TOL[dtype]")
+    other = b.failing("logic", numbers={"atol": span(source, "0.001")} if traced else {})
+    assert bool(edit(source, case("test_a", rounding(source)), case("test_b", other)).files) is edited
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("from test_conv import TOL as EPS", ["shared"]),
+        ("from test_conv import *\nnorm(eps=TOL)", ["shared"]),
+        ("import test_conv\nnorm(eps=getattr(test_conv, 'TOL'))", ["shared"]),
+        ("from common import TOL\nnorm(eps=TOL)", ["shared"]),
+        ("from test_conv import TOL\ndef (", ["unreadable"]),
+        (None, ["unreadable"]),
+        ("from test_conv import ones\nTOL = 1\nnorm(eps=TOL)", []),
+        ("def (", []),
+    ],
+)
+def test_a_file_that_was_never_collected_may_use_a_constant(text, expected):
+    source = TWO.partition("def test_b")[0]
+    others = {"gpu/test_it.py": text and text.encode(), "tests/common.py": b"from test_conv import *"}
+    edits = edit(source, case("test_a", rounding(source)), others=others)
+    assert ([item.obstacle for item in edits.left], bool(edits.files)) == (expected, not expected)
+
+
+@pytest.mark.parametrize("other", [b.failing("logic", line=4), b.check(0.03, atol=0.1, replaced=b.CODE, line=4)])
+@pytest.mark.parametrize(("name", "edited"), [("test_a[1-0.005]", False), ("test_a[one]", True)])
+def test_an_id_stays_if_a_fault_or_an_entry_hangs_on_it(name, edited, other):
+    source = LISTED.format("", f"{CHECK}\n    assert_close(p, q)")
+    test = case(name, rounding(source), replace(other, name="assert_close(p, q)"))
+    assert bool(edit(source, test).files) is edited
+
+
+@pytest.mark.parametrize(("outcome", "edited"), [("passed", True), ("skipped", False)])
+def test_an_inherited_test_counts_in_each_class(outcome, edited):
+    source = "class Base:\n    def test_a(self):\n        assert_close(x, y, atol=0.005)\n"
+    heirs = {"test_it.py": b"from test_conv import Base\nclass TestA(Base): ...\nclass TestB(Base): ...\n"}
+    first = b.case(rounding(source, line=3), id="test_it.py::TestA::test_a", line=2)
+    second = b.case(id="test_it.py::TestB::test_a", outcome=outcome, line=2)
+    assert bool(edit(source, first, second, others=heirs).files) is edited
+    assert obstacles(edit(source, first, others=heirs, args=["-k", "TestA"])) == ["not-run"]
+
+
+def test_each_file_is_indexed_once(monkeypatch):
+    def walked(count):
+        tests = [ONE.replace("test_a", f"test_{n}") for n in range(count)]
+        numbers = [SourceSpan(FILE, (2 * n + 2, 28), (2 * n + 2, 33), "0.005") for n in range(count)]
+        cases = [case(f"test_{n}", b.failing(numbers={"atol": number})) for n, number in enumerate(numbers)]
+        nodes, children = [], ast.iter_child_nodes
+        with monkeypatch.context() as patch:
+            patch.setattr(ast, "iter_child_nodes", lambda node: nodes.append(node) or children(node))
+            assert len(edit("".join(tests), *cases).made) == count
+        return len(nodes)
+
+    assert walked(80) <= 4 * walked(20)
 
 
 def test_a_number_for_both_components_is_left_alone():
@@ -162,7 +287,7 @@ def test_a_call_without_a_number_names_the_way_out():
     "now", [f"\n{TWO}", TWO.replace("0.005", "0.004"), TWO.replace("0.005", "0.0051"), f"EPS = 0.005\n{TWO}", ""]
 )
 def test_nothing_changes_once_the_source_has_moved_on(now):
-    other = b.case(b.failing(numbers={"atol": span(ONE, file="t.py")}), id="t.py::test_a", line=1)
+    other = b.case(b.failing(numbers={"atol": span(ONE, file="t.py")}, file="t.py", line=2), id="t.py::test_a", line=1)
     tests = case("test_a", rounding(TWO), line=3), case("test_b", rounding(TWO), line=6), other
     assert len(edit(TWO, *tests, others={"t.py": ONE.encode()}).files) == 2
     assert obstacles(edit(now, *tests, others={"t.py": ONE.encode()})) == ["moved-on"] * 3
@@ -173,7 +298,7 @@ def test_nothing_changes_once_the_source_has_moved_on(now):
 )
 def test_no_other_kind_of_path_is_even_read(file):
     runs = [b.results(case("test_a", b.failing(numbers={"atol": span(ONE, file=file)})))]
-    edits = edit_code(judge(runs, b.tolerances()).findings, runs, pytest.fail)
+    edits = edit_code(judge(runs, b.tolerances()).findings, runs, pytest.fail, list)
     assert obstacles(edits) == ["unreadable"]
 
 
@@ -190,16 +315,16 @@ def test_an_edit_must_be_a_plain_number(new):
     runs = [b.results(case("test_a", rounding(ONE, governed=False, bound="it", limit=span(ONE))))]
     (finding,) = judge(runs, b.tolerances()).findings
     forged = replace(finding, edit=replace(finding.edit, new=new))
-    assert obstacles(edit_code([forged], runs, {FILE: ONE.encode()}.get)) == ["not-vouched"]
+    assert obstacles(edit_code([forged], runs, {FILE: ONE.encode()}.get, list)) == ["not-vouched"]
 
 
 def test_a_span_of_anything_but_a_literal_changes_nothing():
-    line = "    f(x1, 'a 0.005', True, 2j, atol=0.005, n=[3])  # 7"
+    line = "    same(x1, 'a 0.005', True, 2j, atol=0.005, n=[3])  # 7"
     source, dice = f"def test_a():\n{line}\n", random.Random(0)
     literals = {(n.col_offset, n.end_col_offset) for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Constant)}
     numbers = {(start, end) for start, end in literals if line[start:end] in ("0.005", "3")}
     short = [(start, start + dice.randint(0, 6)) for start in range(len(line)) for _ in range(3)]
-    for start, end in {*literals, *short, (13, 18)}:
+    for start, end in {*literals, *short, (16, 21)}:
         number = SourceSpan(FILE, (2, start), (2, end), line[start:end])
         files = edit(source, case("test_a", b.failing(numbers={"atol": number}))).files
         expected = {FILE: f"def test_a():\n{line[:start]}0.05{line[end:]}\n".encode()}

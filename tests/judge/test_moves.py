@@ -9,6 +9,7 @@ from tolbot.judge.judged import judge_tests
 from tolbot.judge.judging import judge
 from tolbot.judge.loosening import widened
 from tolbot.judge.moves import after_moves, find_moves
+from tolbot.model.setting_values import Settings
 
 pytestmark = pytest.mark.quick
 OLD, HALF, BRAIN = "t.py::test_a", "dtype=torch.float16", "dtype=torch.bfloat16"
@@ -26,7 +27,7 @@ def covered(**fields):
 def moved(entries, base, head):
     sides = (judge_tests([b.results(*tests)], None) for tests in (head, base))
     old = b.tolerances(*entries)
-    return list(after_moves(old, find_moves(old, *sides, lambda _: True))[0])
+    return list(after_moves(old, find_moves(old, *sides, lambda _: True), [b.results(*head)], Settings())[0])
 
 
 def loosenings(base_entries, base, entries, head):
@@ -81,13 +82,35 @@ def test_an_entry_does_not_follow_a_stranger(head):
     assert len(loosenings(entries, base, [*entries, entry(head[-1].id, check=None)], head)) == 1
 
 
-@pytest.mark.parametrize(("rmse", "is_new"), [(0.02, True), (0.009, False)])
-def test_an_entry_does_not_move_onto_a_new_fault(rmse, is_new):
-    bug = {"stats": b.stats(0.04, rmse=rmse), "diagnosis": b.diagnosis("logic")}
-    base, new = [b.case(covered(), id=OLD)], "u.py::test_a"
-    assert moved([entry()], base, [b.case(b.failing(**bug), id=new)]) == [entry(OLD if is_new else new)]
+@pytest.mark.parametrize("cause", ["logic", "unverified"])
+@pytest.mark.parametrize(
+    ("new", "rmse", "is_new"),
+    [
+        ("u.py::test_a", 0.02, True),
+        ("u.py::test_a", 0.001, True),
+        ("t.py::test_b", 0.009, True),
+        ("u.py::test_a", 0.009, False),
+    ],
+)
+def test_an_entry_does_not_move_onto_a_fault(new, rmse, is_new, cause):
+    """A person may move it along with the very test that it was accepted for."""
+    bug = {"stats": b.stats(0.04, rmse=rmse), "diagnosis": b.diagnosis(cause)}
+    base = [b.case(covered(), id=OLD)]
+    assert moved([entry()], base, [b.case(b.failing(**bug), id=new)]) == [entry()]
     found = loosenings([entry()], base, [entry(new)], [b.case(covered(**bug), id=new)])
-    assert [finding.because for finding in found] == ["logic"] * is_new
+    assert [finding.because for finding in found] == [cause] * is_new
+
+
+def test_an_entry_does_not_move_onto_a_failure_without_a_diagnosis():
+    assert moved([entry()], [b.case(covered(), id=OLD)], [b.case(b.failing(None), id="u.py::test_a")]) == [entry()]
+
+
+def test_no_move_fails_a_check_that_passes():
+    tight, base = entry(atol=0.002), [b.case(b.check(0.001, atol=0.002, replaced=b.CODE), id=OLD)]
+    assert moved([tight], base, [b.case(b.check(0.004), id="u.py::test_a")]) == [tight]
+    assert moved([tight], base, [b.case(b.check(0.001), id="u.py::test_a")]) == [entry("u.py::test_a", 0.002)]
+    head = [b.case(b.failing(), id="u.py::test_a"), b.case(covered(dtype="float16"), id="t.py::test_new")]
+    assert entry("t.py::*") in moved([entry("t.py::*")], [b.case(covered(), id=OLD)], head)
 
 
 def test_a_pattern_moves_only_as_far_as_its_tests():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from tolbot.model.entries import Entry
     from tolbot.model.findings import Report
     from tolbot.model.results import Results
+    from tolbot.model.setting_values import Settings
     from tolbot.model.tolerances import Tolerances
 
 
@@ -47,7 +49,7 @@ def apply(
 
     # Judged under the file's lock, so that what another `apply` has just written counts.
     def change(old: "Tolerances") -> "Tolerances":
-        moved = _move(old, runs, bases, root, lines) if bases else old
+        moved = _move(old, runs, bases, root, project.settings, lines) if bases else old
         report = judge(runs, moved, settings=project.settings, alone=True)
         if in_code:
             lines.extend(_edit(report, only or (), runs, root))
@@ -63,10 +65,14 @@ def apply(
 
 
 def _move(
-    old: "Tolerances", runs: "Sequence[Results]", bases: "Sequence[Results]", root: Path, lines: list[str]
+    old: "Tolerances",
+    runs: "Sequence[Results]",
+    bases: "Sequence[Results]",
+    root: Path,
+    settings: "Settings",
+    lines: list[str],
 ) -> "Tolerances":
     from tolbot.judge import coverage
-    from tolbot.judge.failures import cause_of
     from tolbot.judge.judged import JudgedTest, judge_tests
     from tolbot.judge.moves import after_moves, find_moves
     from tolbot.report.wording import plural
@@ -84,14 +90,14 @@ def _move(
         return judged.key[0] in alike or not os.path.exists(root / judged.test.id.partition("::")[0])
 
     moves = find_moves(old, judge_tests(runs, None), judge_tests(bases, None), is_gone)
-    new, made = after_moves(old, moves)
+    new, made, refused = after_moves(old, moves, runs, settings)
     done = set(map(id, made))
     for move in moves:
         way = f"{_name(move.old)} to {_name(move.new)}"
         if id(move) in done:
             lines.append(f"{'Copied' if move.stays else 'Moved'} {way}")
-        elif move.fault:
-            lines.append(f"Did not move {way}: it would cover a failure whose cause is {cause_of(move.fault).cause}.")
+        elif id(move) in refused:
+            lines.append(f"Did not move {way}: {refused[id(move)]}.")
         elif not move.stays:
             lines.append(f"Did not move {way}: an entry is there already. `tolbot audit --write` removes the old one.")
     lines.append(f"Moved {plural(len(made), 'entry', 'entries')}." if made else "No entry was moved.")
@@ -115,12 +121,20 @@ def _edit(report: "Report", only: Sequence[str], runs: "Sequence[Results]", root
     def read(file: str) -> bytes | None:
         path = root.resolve() / file
         is_plain = os.path.isfile(path) and os.path.realpath(path) == str(path)
-        return files.read_bytes(path, MAX_BYTES) if is_plain else None
+        with suppress(InputError):
+            return files.read_bytes(path, MAX_BYTES) if is_plain else None
+        return None
+
+    def paths() -> Iterator[str]:
+        for folder, folders, names in os.walk(root):
+            is_environment = folder != str(root) and ("pyvenv.cfg" in names or "conda-meta" in folders)
+            folders[:] = [name for name in folders if not is_environment and not name.startswith(".")]
+            yield from (Path(folder, name).relative_to(root).as_posix() for name in names if name.endswith(".py"))
 
     if unknown := sorted(set(only) - {finding.id for finding in report.findings}):
         raise InputError(f"no finding has the ID {unknown[0][:40]!r}. `tolbot check` lists those that are still open.")
     chosen = [f for f in report.findings if (f.id in only if only else f.suggestion or f.edit)]
-    edits = edit_code(chosen, runs, read)
+    edits = edit_code(chosen, runs, read, paths)
     if stale := next((item for item in edits.left if item.obstacle is Obstacle.MOVED_ON), None):
         raise InputError(stale.message)
     for file, data in edits.files.items():

@@ -42,7 +42,11 @@ def edit(client: Client, head: str, findings: Sequence[Finding], runs: Sequence[
                 before[name] = client.blob(blob.sha).decode().encode()
         return before.get(name)
 
-    edits = edit_code([finding for finding in findings if finding.suggestion or finding.edit], runs, read)
+    def paths() -> list[str]:
+        folder = client.project.path("")
+        return [path.removeprefix(folder) for path in client.tree(head) if path.startswith(folder)]
+
+    edits = edit_code([finding for finding in findings if finding.suggestion or finding.edit], runs, read, paths)
     return Edited(edits, before, set(_grants(edits, before, runs)))
 
 

@@ -1,18 +1,23 @@
 """Vouched offers as changes to numbers in test code.
 
+A number changes only if each of its uses is the limit of a recorded check, and the new value suits all those checks.
 Results may be a stranger's. Whatever they hold, a file is only parsed, and one numeric literal becomes another.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from enum import StrEnum
 from typing import NamedTuple
 
 from tolbot.judge.judged import JudgedCheck, judge_tests
-from tolbot.judge.number_uses import stray_use
+from tolbot.judge.limits import Limits
+from tolbot.judge.mentions import Function, Mentions, Place, Read, UnreadableFileError
+from tolbot.judge.number_uses import NumberUses, StrayUseError
 from tolbot.judge.policy.power import lost_power, too_wide
-from tolbot.judge.python_source import PythonSource, UnreadableError, is_number, is_project_python
+from tolbot.judge.python_source import UnreadableError, is_number
 from tolbot.judge.unseen_tests import UnseenTests, has_moved
 from tolbot.model.entries import Tolerance
 from tolbot.model.findings import Finding
@@ -21,8 +26,6 @@ from tolbot.model.spans import Edit, SourceSpan
 from tolbot.numerics.criteria import criterion_of
 from tolbot.numerics.thresholds import OVERSIZED
 
-# Takes a path from pytest's root folder. Gives None unless a regular file of the project is there: no link counts.
-Read = Callable[[str], bytes | None]
 _OWN_NUMBER = "Give the check a number of its own, then run again."
 _ENTRY = "Plain `tolbot apply` writes an entry instead."
 
@@ -73,12 +76,18 @@ class _Wish(NamedTuple):
         return {self.one.check.numbers[component]: text for component, text in self.texts.items()}
 
 
-def edit_code(findings: Iterable[Finding], runs: Sequence[Results], read: Read) -> CodeEdits:
-    """`findings` are those to act on. `runs` should hold every target, since one number serves them all."""
-    editor, wishes, left = _Editor(runs, read), [], []
+def edit_code(
+    findings: Iterable[Finding], runs: Sequence[Results], read: Read, paths: Callable[[], Iterable[str]]
+) -> CodeEdits:
+    """`findings` are those to act on, and `paths` lists the project's files.
+
+    `runs` should hold every target, since one number serves them all.
+    """
+    editor, wishes, left = _Editor(runs, read, paths), [], []
     for finding in findings:
         try:
-            wishes.append(editor.wish(finding))
+            with _reading():
+                wishes.append(editor.wish(finding))
         except _BlockedError as blocked:
             left.append(_left(finding, blocked))
     if stale := next((item for item in left if item.obstacle is Obstacle.MOVED_ON), None):
@@ -99,15 +108,21 @@ def edit_code(findings: Iterable[Finding], runs: Sequence[Results], read: Read) 
         wishes = [wish for wish in wishes if lost.keys().isdisjoint(wish.numbers)]
 
 
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableFileError as error:
+        raise _BlockedError(Obstacle.UNREADABLE, f"{error}. Check the file, or make the edit by hand.") from None
+
+
 def _left(finding: Finding, blocked: _BlockedError) -> LeftAlone:
     entry_helps = finding.suggestion and blocked.obstacle is not Obstacle.MOVED_ON
     return LeftAlone(finding, blocked.obstacle, f"{blocked.message} {_ENTRY}" if entry_helps else blocked.message)
 
 
 class _Editor:
-    def __init__(self, runs: Sequence[Results], read: Read) -> None:
-        self._read = read
-        self._sources: dict[str, PythonSource | str] = {}
+    def __init__(self, runs: Sequence[Results], read: Read, paths: Callable[[], Iterable[str]]) -> None:
         self._named: dict[object, list[JudgedCheck]] = defaultdict(list)
         self._under: dict[SourceSpan, list[tuple[JudgedCheck, str]]] = defaultdict(list)
         self._leaning: dict[SourceSpan, JudgedCheck] = {}
@@ -119,7 +134,12 @@ class _Editor:
                     if number := one.check.numbers.get(component):
                         self._under[number].append((one, component))
                 self._leaning.update(dict.fromkeys(one.check.leans_on, one))
-        self._unseen = UnseenTests(runs, tests, self._readable)
+        checks = [one.check for judged in tests for one in judged.checks]
+        files = {judged.test.id.partition("::")[0] for judged in tests} | {number.file for number in self._under}
+        self._mentions = Mentions(read, paths, files)
+        self._unseen = UnseenTests(runs, tests, self._mentions)
+        self._uses = NumberUses(self._mentions, self._unseen.named, {check.comparator for check in checks})
+        self._limits = Limits(checks, self._mentions, self._uses)
 
     def wish(self, finding: Finding) -> _Wish:
         alike = self._named.get((finding.target, finding.test, finding.check, finding.dtype), ())
@@ -132,9 +152,8 @@ class _Editor:
             raise _BlockedError(Obstacle.HAS_ENTRY, "An entry, not the code, sets this check's tolerance.")
         wish = _Wish(finding, one, _texts(finding, one))
         for number in wish.numbers:
-            source = self._source(number.file)
-            own_file = one.test.id.partition("::")[0] == number.file
-            if not source.number_at(number) or (own_file and has_moved(one.test, source)):
+            module = self._mentions.module(number.file)
+            if not module.source.number_at(number) or has_moved(one.test, module):
                 why = f"{number.file} has changed since the run, so nothing is edited. Run the tests again."
                 raise _BlockedError(Obstacle.MOVED_ON, why)
         return wish
@@ -147,13 +166,15 @@ class _Editor:
         for number, group in groups.items():
             try:
                 self._guard_checks(number, float(texts[number]), group)
-                self._guard_source(number)
+                with _reading():
+                    self._guard_uses(number)
+                self._guard_ids(number)
             except _BlockedError as blocked:
                 lost[number] = blocked
         for file in () if lost else sorted({number.file for number in texts}):
             own = {number: text for number, text in texts.items() if number.file == file}
             try:
-                files[file] = self._source(file).with_numbers(own)
+                files[file] = self._mentions.module(file).source.with_numbers(own)
             except UnreadableError as error:
                 lost |= dict.fromkeys(own, _BlockedError(Obstacle.UNREADABLE, f"{file} {error}. Edit it by hand."))
         return files, lost
@@ -180,33 +201,33 @@ class _Editor:
             if why:
                 raise _shared(number, why, one)
 
-    def _guard_source(self, number: SourceSpan) -> None:
-        source = self._source(number.file)
-        node = source.number_at(number)
-        assert node, "`wish` has found it"
-        checks = [one.check for one, _ in self._under[number] if (one.check.limit or one.check).file == number.file]
-        if line := stray_use(source, node, checks):
-            raise _BlockedError(Obstacle.SHARED, f"{_place(number)} is also used on line {line}. {_OWN_NUMBER}")
-        if unseen := self._unseen.first(number.file, source, node):
-            way = "Run that too, or give the check a number of its own."
-            raise _BlockedError(Obstacle.NOT_RUN, f"{_place(number)} may also govern {unseen}. {way}")
-
-    def _source(self, file: str) -> PythonSource:
-        if file not in self._sources:
-            data = self._read(file) if is_project_python(file) else None
-            try:
-                self._sources[file] = "is no Python file of the project" if data is None else PythonSource(data)
-            except UnreadableError as error:
-                self._sources[file] = str(error)
-        if isinstance(source := self._sources[file], str):
-            raise _BlockedError(Obstacle.UNREADABLE, f"{file[:200]} {source}. Check the file, or edit it by hand.")
-        return source
-
-    def _readable(self, file: str) -> PythonSource | None:
+    def _guard_uses(self, number: SourceSpan) -> None:
         try:
-            return self._source(file)
-        except _BlockedError:
-            return None
+            uses = self._limits.uses_of(number)
+        except StrayUseError as error:
+            raise _stray(number, error.place) from None
+        for module, node in (use.path[0] for use in uses):
+            function = module.owner(node)
+            assert isinstance(function, Function), "Any other use is stray"
+            is_test = self._uses.is_test(function)
+            if unseen := self._unseen.of_test(module, function) if is_test else self._unseen.of_fixture(module):
+                way = "Run that too, or give the check a number of its own."
+                raise _BlockedError(Obstacle.NOT_RUN, f"{_place(number)} may also govern {unseen}. {way}")
+        if stray := next((use for use in uses if not self._limits.holds(use)), None):
+            raise _stray(number, stray.path[0])
+
+    def _guard_ids(self, number: SourceSpan) -> None:
+        """A parametrized number is in its test's id. A new id loses an entry, and gives a fault other inputs."""
+        module = self._mentions.module(number.file)
+        if not (node := module.source.number_at(number)) or module.owner(node):
+            return
+        in_an_id = re.compile(rf"[\[-]{re.escape(str(node.value))}[-_\]]")
+        for test in (one.test for one, _ in self._under[number] if in_an_id.search(one.test.id)):
+            for check in test.checks:
+                is_fault = not check.passed and not (check.diagnosis and check.diagnosis.conclusion.is_rounding)
+                if is_fault or check.origin == "entry":
+                    why = f"is in the id {test.id}, which sets the seed and the entries of {check.name}"
+                    raise _BlockedError(Obstacle.SHARED, f"{_place(number)} {why}. Give the parameters `ids=`.")
 
 
 def _texts(finding: Finding, one: JudgedCheck) -> dict[str, str]:
@@ -243,6 +264,11 @@ def _is_as_rough(one: JudgedCheck, component: str, peer: _Wish, new: Tolerance) 
         new = diagnosis.proposed  # A floor is not spelt in the unit of its error.
     error = float(stats.max_rel) if component == "rtol" else criterion_of(check).error(stats) or 0.0
     return new.fields()[component] <= OVERSIZED * error and not too_wide(stats, check.code, new)
+
+
+def _stray(number: SourceSpan, place: Place) -> _BlockedError:
+    why = f"is used at {place}, where the run does not show that it is only the limit of a check"
+    return _BlockedError(Obstacle.SHARED, f"{_place(number)} {why}. {_OWN_NUMBER}")
 
 
 def _shared(number: SourceSpan, how: str, one: JudgedCheck) -> _BlockedError:

@@ -2,19 +2,22 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tolbot.judge.baseline import counterparts
 from tolbot.judge.failures import cause_of
-from tolbot.judge.judged import JudgedCheck, JudgedTest
+from tolbot.judge.judged import JudgedCheck, JudgedTest, judge_tests
+from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.judge.renames import Pair, function, namesakes, parameters, renamed
 from tolbot.model import patterns
+from tolbot.model.causes import Cause
 from tolbot.model.entries import MEASURED_ON, Entry
 from tolbot.model.errors import InputError
-from tolbot.model.results import TestResult
+from tolbot.model.results import Results, TestResult
+from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 
 # Seeds follow a test's id, so a new name alone changes the RMS error a little.
@@ -28,7 +31,7 @@ class Move(NamedTuple):
     stays: bool
     # The parameters that have another position now.
     shifted: str | None
-    # A check that it would newly reach, and in which diagnosis has found a fault that the base doesn't show.
+    # A check that it would newly reach, whose diagnosis is not rounding, and that the base may not have had.
     fault: JudgedCheck | None
 
 
@@ -59,17 +62,61 @@ def find_moves(
     return [move for entry in tolerances for move in _moves(entry, served[entry.key], heirs, ids)]
 
 
-def after_moves(tolerances: Tolerances, moves: Sequence[Move]) -> tuple[Tolerances, list[Move]]:
-    """Also gives the moves that were made. None covers a fault, or displaces an entry that is in its right place."""
-    leaving = {move.old.key for move in moves if not move.stays and not move.fault}
+def after_moves(
+    tolerances: Tolerances, moves: Sequence[Move], runs: Sequence[Results], settings: Settings
+) -> tuple[Tolerances, list[Move], dict[int, str]]:
+    """Also gives the moves that were made, and why others were refused, by their `id()`.
+
+    The runs are judged under the new file, so no move loosens a fault or fails a check that passes.
+    """
+    before = [one for judged in judge_tests(runs, tolerances) for one in judged.checks] if moves else []
+    refused = {id(move): _covers(move.fault, settings) for move in moves if move.fault}
+    while True:
+        new, made = _moved(tolerances, moves, refused)
+        if not made:
+            return tolerances, [], refused
+        after = (one for judged in judge_tests(runs, new) for one in judged.checks)
+        blamed: dict[int, str] = {}
+        for was, now in zip(before, after, strict=True):
+            if why := _harm(was, now, settings):
+                keys = {entry.key for entry in (was.entry, now.entry, now.suspended) if entry}
+                blamed |= {id(move): why for move in [m for m in made if keys & {m.old.key, m.new.key}] or made}
+        if not blamed:
+            return new, made, refused
+        refused |= blamed
+
+
+def _harm(was: JudgedCheck, now: JudgedCheck, settings: Settings) -> str | None:
+    if not was.asserted or now.tolerance == was.tolerance:
+        return None
+    if was.passes and not now.passes:
+        return f"{was.check.name} in {was.test.id} passes, and might fail then"
+    is_fault = (was.fails or not was.passes) and not _cause(was, settings).is_rounding
+    return _covers(was, settings) if is_fault and now.tolerance.looser_than(was.tolerance) else None
+
+
+def _covers(one: JudgedCheck, settings: Settings) -> str:
+    return f"it would cover a failure whose cause is {_cause(one, settings)}"
+
+
+def _cause(one: JudgedCheck, settings: Settings) -> Cause:
+    """As its finding has it."""
+    cause = cause_of(one).cause
+    is_doubted = cause.is_rounding and not all(veto.reason.cause.is_rounding for veto in own_vetoes(one, settings))
+    return Cause.UNVERIFIED if is_doubted else cause
+
+
+def _moved(tolerances: Tolerances, moves: Sequence[Move], refused: Container[int]) -> tuple[Tolerances, list[Move]]:
+    """No move displaces an entry that is in its right place."""
+    stuck = {move.old.key for move in moves if move.stays or id(move) in refused}
+    leaving = {move.old.key for move in moves if not move.stays and id(move) not in refused}
     held = {entry.key: entry for entry in tolerances if entry.key not in leaving}
 
     def is_free(move: Move) -> bool:
         holder = held.get(move.new.key)
         return holder is None or (move.shifted is not None and move.shifted not in (holder.measured_on or ()))
 
-    made = [move for move in moves if not move.fault and is_free(move)]
-    stuck = {move.old.key for move in moves if move.stays or move.fault}
+    made = [move for move in moves if id(move) not in refused and is_free(move)]
     return tolerances.changed(map(_stamped, made), [move.old for move in made if move.old.key not in stuck]), made
 
 
@@ -122,10 +169,13 @@ def _is_same_check(one: JudgedCheck, before: JudgedCheck) -> bool:
 
 
 def _is_new_fault(one: JudgedCheck, before: JudgedCheck | None) -> bool:
-    if not one.check.diagnosis or cause_of(one).cause.traits.offer:
+    """The base's checks passed, so it has no diagnosis. Only the same test with the same error shows the same fault."""
+    if not one.check.diagnosis or cause_of(one).cause.is_rounding:
         return False
-    now, then = one.check.stats, before.check.stats if before else None
-    return not now or not then or now.rmse > SAME_ERROR * then.rmse
+    if not before or not (now := one.check.stats) or not (then := before.check.stats):
+        return True
+    name, old_name = (function(side.test).rpartition("::")[2] for side in (one, before))
+    return name != old_name or now.rmse > SAME_ERROR * then.rmse or then.rmse > SAME_ERROR * now.rmse
 
 
 def _moves(entry: Entry, served: Sequence[TestResult], heirs: dict[str, _Heir], ids: list[str]) -> Iterator[Move]:
