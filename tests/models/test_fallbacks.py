@@ -83,9 +83,7 @@ def setting_of(finding):
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    settings = "[tool.tolbot]\ndiagnose-test-seconds = 600\n"
-    files = {"conftest.py": PLANTED, "test_it.py": SUITE, "pyproject.toml": settings}
-    project = Project(tmp_path_factory.mktemp("planted"), files)
+    project = Project(tmp_path_factory.mktemp("planted"), {"conftest.py": PLANTED, "test_it.py": SUITE})
     return project, findings_of(project)
 
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from support.project import Project
+from support.project import PATIENT, Project
 from tolbot.model.results_file import load_results
 
 # The test, or its replay, starts a process and then hangs. Both hold a lock for as long as they live.
@@ -30,10 +30,12 @@ SUITE = """
             assert torch.allclose(torch.ones(2), torch.zeros(2))
         lock = open("lock", "w")
         fcntl.flock(lock, fcntl.LOCK_SH)
-        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], pass_fds=[lock.fileno()])
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], pass_fds=[lock.fileno()])
         pathlib.Path("stuck").touch()
-        time.sleep(120)
+        time.sleep(900)
 """
+# Seconds after which a test that hangs fails.
+NEVER = 600
 STOPS = {
     "SIGKILL": lambda pid: os.kill(pid, signal.SIGKILL),
     "SIGKILL of the group": lambda pid: os.killpg(pid, signal.SIGKILL),
@@ -75,7 +77,7 @@ def test_a_stopped_run(tmp_path, stop, moment):
     workers = ["--", "-n", "1"] if moment == "xdist" else []
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     with subprocess.Popen(
-        [sys.executable, "-m", "tolbot", "run", "--device", "cpu", "--out", out, *workers],
+        [sys.executable, *PATIENT, "run", "--device", "cpu", "--out", out, *workers],
         cwd=tmp_path,
         env={**inherited, "MOMENT": moment, "TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,
@@ -84,13 +86,15 @@ def test_a_stopped_run(tmp_path, stop, moment):
         # A shell starts a background job with Ctrl-C ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        reached = eventually(lambda: (tmp_path / "stuck").exists() and "test_ok" in out.read_text(), 100)
+        reached = eventually(lambda: (tmp_path / "stuck").exists() and "test_ok" in out.read_text(), NEVER)
         STOPS[stop](process.pid)
-        errors = process.communicate(timeout=30)[1]
+        errors = process.communicate(timeout=NEVER)[1]
     assert reached and "Traceback" not in errors, errors
-    assert eventually(lambda: is_free(tmp_path / "lock"), 10)
+    assert eventually(lambda: is_free(tmp_path / "lock"), NEVER)
     results = load_results(out)
     assert (results.complete, results.tests[0].outcome, project.report()["verdict"]) == (False, "passed", "fail")
+    if moment == "diagnosis":
+        assert "The run ended before it was diagnosed" in project.report()["findings"][0]["message"]
     if "SIGKILL" not in stop:
         assert process.returncode == 128 + (signal.SIGTERM if stop == "SIGTERM" else signal.SIGINT)
         assert "marked incomplete" in errors

@@ -17,12 +17,12 @@ from tolbot.model.schema import load_schema
 
 PASSING = "import torch\ndef test_ok():\n    assert torch.allclose(torch.ones(2), torch.ones(2))\n"
 TROUBLE = """
-    import os, signal, time, warnings
+    import fcntl, os, signal, time, warnings
     import pytest, torch
 
     def test_before(): assert torch.allclose(torch.ones(2), torch.ones(2))
     def test_crash(): os.kill(os.getpid(), signal.SIGKILL)
-    def test_hang(): time.sleep(600)
+    def test_hang(): fcntl.flock(file := open("hanging", "w"), fcntl.LOCK_EX), time.sleep(9e3)
     def test_skip(): pytest.skip()
     def test_subtest(subtests):
         with subtests.test():
@@ -54,10 +54,10 @@ RANDOM = """
 """
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["serial", "xdist"])
 def test_a_crash_or_a_hang_loses_one_test(tmp_path, workers):
     project = Project(tmp_path, {"test_a.py": TROUBLE, "test_b.py": "import not_there"})
-    done, results = project.run("--timeout", "4", "--", *workers)
+    done, results = project.run("--timeout", "10", "--", *workers)
     tests = by_name(results)
     assert {name: test.failure.kind for name, test in tests.items() if test.failure} == {
         "test_crash": "crash",

@@ -135,23 +135,24 @@ def test_inputs_made_at_import_are_drawn_again_in_fresh_processes(tmp_path):
     assert diagnosis.inputs >= 8
 
 
-def test_budgets_end_in_a_candidate_with_the_reason(tmp_path):
-    suite = """
-    def test_slow(): time.sleep(1), exp(torch.rand(64).half())
-    def test_large(): exp(torch.rand(100_000).half())
-    """
-    settings = "[tool.tolbot]\ndiagnose-test-seconds = 8\ndiagnose-memory = 1"
-    project = Project(tmp_path, {"test_a.py": HEAD + suite, "pyproject.toml": settings})
+@pytest.mark.parametrize(
+    ("setting", "body", "reason"),
+    [
+        ("diagnose-memory", "exp(torch.rand(100_000).half())", "out-of-memory"),
+        (
+            "diagnose-test-seconds",
+            'time.sleep(9e3 * os.path.exists("ran")), open("ran", "w"), exp(torch.rand(64).half())',
+            "out-of-time",
+        ),
+    ],
+)
+def test_budgets_end_in_a_candidate_with_the_reason(tmp_path, setting, body, reason):
+    files = {"test_a.py": f"{HEAD}\n    def test_a(): {body}", "pyproject.toml": f"[tool.tolbot]\n{setting} = 1"}
+    project = Project(tmp_path, files)
     project.run()
-    found = {name: finding for name, (finding,) in findings_by_name(project.report()).items()}
-    assert [(f["suggestion"], bool(f["candidate"])) for f in found.values()] == [(None, True)] * 2
-    assert (found["test_large"]["cause"], found["test_large"]["reasons"]) == ("unverified", ["out-of-memory"])
-    assert (found["test_slow"]["cause"], found["test_slow"]["reasons"]) in (
-        ("rounding", ["unsized"]),
-        ("unverified", ["out-of-time"]),
-    )
-    assert "diagnose-test-seconds" in found["test_slow"]["message"]
-    assert "diagnose-memory" in found["test_large"]["message"]
+    (found,) = project.report()["findings"]
+    assert (found["cause"], found["reasons"], found["suggestion"]) == ("unverified", [reason], None)
+    assert found["candidate"] and setting in found["message"]
 
 
 def test_a_widened_tolerance_is_diagnosed_against_the_bases(tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 from tolbot.model.results_file import load_results
 
 REPOSITORY = Path(__file__).parents[2]
+PATIENT = "-P", Path(__file__).with_name("patient.py")
 
 
 class Project:
@@ -34,8 +35,8 @@ class Project:
         command = [sys.executable, *map(str, args)]
         return subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True, **options)
 
-    def tolbot(self, *args, **options):
-        done = self.python("-m", "tolbot", *args, **options)
+    def tolbot(self, *args, program=("-m", "tolbot"), **options):
+        done = self.python(*program, *args, **options)
         assert "Traceback (most recent call last)" not in done.stderr, done.stderr
         return done
 
@@ -44,7 +45,7 @@ class Project:
 
     def run(self, *args, out="results.json", **options):
         """`tolbot run` on the CPU. Returns the process and the results that it wrote."""
-        done = self.tolbot("run", "--device", "cpu", "--out", out, *args, **options)
+        done = self.tolbot("run", "--device", "cpu", "--out", out, *args, program=PATIENT, **options)
         assert (self.root / out).exists(), done.stderr
         return done, load_results(self.root / out)
 

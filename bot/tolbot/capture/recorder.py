@@ -71,6 +71,9 @@ class Recorder:
         for key, trail in trails.items():
             self.trails[key] = _chained(self.trails.get(key), trail)
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        self._checks = {check.key: check for check in renamed(self.checks.values(), names)}
+
     def _loop(self, first: Outcome) -> Loop:
         # Neither the operands nor the test's frame may be kept.
         like = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None, inequality=None)
@@ -87,6 +90,7 @@ class Recorder:
         comparison, (tolerance, entry, _) = outcome.comparison, outcome.resolution
         check = Check(
             name=outcome.name,
+            former=outcome.former,
             comparator=comparison.comparator,
             file=outcome.site.file,
             line=outcome.site.line,
@@ -150,6 +154,12 @@ class Recorder:
             for tensor in _subtracted(comparison) if self._hash_all else ():
                 trail = _chained(trail, (digest(tensor),) * 2)
             self.trails[check.key] = _chained(self.trails.get(check.key), trail)
+
+
+def renamed(checks: Iterable[Check], names: Mapping[str, str]) -> Iterator[Check]:
+    for check in checks:
+        name = names.get(check.name, check.name)
+        yield check if name == check.name else replace(check, name=name, former=check.former or check.name)
 
 
 def _subtracted(comparison: Comparison) -> Iterator[torch.Tensor]:

@@ -1,7 +1,6 @@
 """Stands between the hooks and the running test: names each check and gives it its tolerance."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
@@ -11,10 +10,12 @@ import torch
 
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.loops import Copy, Loop, copy_of
+from tolbot.capture.naming import Names
 from tolbot.capture.sites.locate import Locator, Site, call_path
 from tolbot.devices.base import Device
 from tolbot.devices.convolutions import Convolutions
 from tolbot.devices.select import mode_in_force
+from tolbot.model import patterns
 from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Mode, Scope, Tolerance
 from tolbot.model.errors import TolbotError
@@ -48,6 +49,7 @@ class Outcome:
     loop: Loop | None = None
     # It has an entry for mode strict, which a flag keeps out.
     kept_out: bool = False
+    former: str | None = None
 
     @property
     def key(self) -> CheckKey:
@@ -72,17 +74,7 @@ class WatchedTest:
     loops: dict[Site, dict[object, Loop]] = field(default_factory=dict)
     # The same loops by `Watcher.iteration`'s keys, where the code's own tolerance is in force.
     shortcuts: dict[object, Loop] = field(default_factory=dict)
-    _names: dict[tuple[object, ...], str] = field(default_factory=dict)
-    _uses: Counter[str] = field(default_factory=Counter)
-
-    def name(self, site: Site, comparison: Comparison) -> str:
-        """Another assertion of the same text, or another tolerance in a loop, gets an ordinal."""
-        key = (site, comparison.item, comparison.code)
-        if key not in self._names:
-            text = site.name + "".join(f"[{step!r}]" for step in comparison.item)
-            self._uses[text] += 1
-            self._names[key] = text if self._uses[text] == 1 else f"{text} #{self._uses[text]}"
-        return self._names[key]
+    names: Names = field(default_factory=Names)
 
 
 class _Thread(threading.local):
@@ -109,6 +101,8 @@ class Watcher:
 
     def begin(self, test: WatchedTest) -> None:
         test.allocations = self.device.allocations()
+        named = (entry.check for entry in self.tolerances.for_test(test.id) if entry.check)
+        test.names.known += (patterns.pieces(patterns.check_pattern(check))[0] for check in named)
         self.test, self.failed_in_library = test, None
         if self.convolutions:
             self.convolutions.seen = False
@@ -184,14 +178,15 @@ class Watcher:
         dtype, device = comparison.dtype, self._device_of(test, comparison)
         mode = mode_in_force(self.device) if device == self.device.name else "strict"
         governed = comparison.governed and comparison.inexact and not test.expects_failure
-        name = test.name(site, comparison)
+        name, former = test.names.of(site, comparison)
         if comparison.sides or comparison.swapped:
             site = replace(site, sides=comparison.sides or (site.sides[1], site.sides[0]))
         outcome = Outcome(comparison, site, name, dtype, device, mode, governed, Resolution(comparison.code))
+        outcome.former = former
         if outcome.key in test.overrides:
             outcome.resolution = Resolution(test.overrides[outcome.key])
         elif governed and self.tolerances.for_test(test.id):
-            scope = Scope(test.id, name, dtype, device, self._chip_of(device), mode)
+            scope = Scope(test.id, name, dtype, device, self._chip_of(device), mode, former)
             try:
                 self._resolve(test, outcome, scope)
             except TolbotError as error:

@@ -159,7 +159,8 @@ def _values(entry: Entry | None) -> object:
     if entry is None:
         return None
     evidence = {name: float(v) if isinstance(v, int) else v for name, v in (entry.evidence or {}).items()}
-    return entry.key, entry.tolerance, entry.replaced, evidence
+    *scope, waive = entry.identity
+    return (scope, waive), entry.tolerance, entry.replaced, evidence
 
 
 def _fingerprint(*parts: object) -> str:

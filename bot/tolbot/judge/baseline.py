@@ -15,6 +15,7 @@ from tolbot.model.results import TestResult
 _LIKENESS: tuple[Callable[[Check], Hashable], ...] = (
     lambda check: check.key,
     lambda check: check.name,
+    lambda check: check.former or check.name,
     lambda check: (check.dtype, check.tolerance, check.stats and check.stats.shape),
     lambda check: (check.dtype, check.stats and check.stats.shape),
     lambda check: None,

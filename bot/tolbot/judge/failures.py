@@ -97,6 +97,8 @@ def cause_of(one: JudgedCheck) -> Why:
         return Why(diagnosis.conclusion, diagnosis.codes, sentence(diagnosis.explanation))
     if check.passed:
         return Why.of(Reason.NOT_DIAGNOSED, f"It passed in the run, with {check.tolerance}, so it was not diagnosed.")
+    if not one.results.complete:
+        return Why.of(Reason.NOT_DIAGNOSED, "The run ended before it was diagnosed, so this may be rounding or a bug.")
     return Why.of(Reason.NOT_DIAGNOSED, "Diagnosis was off, so this may be rounding or a bug.")
 
 

@@ -103,7 +103,7 @@ def _about(
 ) -> Finding:
     limits = new.fields() if new else {}
     return Finding(
-        id=finding_id(Cause.LOOSENED, FILE_NAME, *subject.scope, subject.waive),
+        id=finding_id(Cause.LOOSENED, FILE_NAME, *subject.identity),
         test=subject.test,
         check=subject.check,
         dtype=subject.dtype,

@@ -44,6 +44,12 @@ class JudgedCheck(Struct, gc=False):
             return False
         return self.passes is False or (self.test.outcome == "failed" and self.fails_elsewhere(self.tolerance))
 
+    @property
+    def _lasting_name(self) -> str:
+        """The check's former name if no other shares it, so that a finding keeps its id and its approvals."""
+        former = self.check.former
+        return former if former and sum(one.former == former for one in self.test.checks) == 1 else self.check.name
+
     def fails_elsewhere(self, tolerance: Tolerance) -> bool:
         diagnosis = self.check.diagnosis
         return diagnosis is not None and diagnosis.failing_inputs > 0 and diagnosis.against.same_as(tolerance)
@@ -61,7 +67,7 @@ class JudgedCheck(Struct, gc=False):
                 "ref_rmse": stats.ref_rmse,
             }
         return Finding(
-            id=finding_id(cause, target, self.test.id, *check.key),
+            id=finding_id(cause, target, self.test.id, self._lasting_name, *check.key[1:]),
             test=self.test.id,
             check=check.name,
             target=target,

@@ -47,7 +47,7 @@ def summarise(
 def about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None = None) -> Finding:
     """A finding about an entry itself, with the figures of `like`. It doesn't block."""
     own: dict[str, Any] = {
-        "id": finding_id(cause, *entry.scope, entry.waive),
+        "id": finding_id(cause, *entry.identity),
         "test": entry.test,
         "check": entry.check,
         "target": None,

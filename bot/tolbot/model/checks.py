@@ -16,6 +16,8 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     """The iterations of a loop are one check, with the figures of the worst."""
 
     name: str
+    # The name that it has in an earlier release, or in a process by itself. Entries under that name reach it too.
+    former: str | None = None
     comparator: str
     file: str
     line: Count

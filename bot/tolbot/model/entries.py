@@ -64,6 +64,8 @@ class Scope(NamedTuple):
     device: str | None = None
     chip: str | None = None
     mode: str | None = None
+    # A check's former name. An entry has no such field.
+    former: str | None = None
 
     def narrowest(self) -> "Scope":
         """The scope for an entry that reaches only this check. CPUs are not told apart, so laptops and CI agree."""
@@ -71,6 +73,7 @@ class Scope(NamedTuple):
             test=patterns.escape(self.test),
             check=self.check and patterns.escape_check(self.check),
             chip=None if self.device == "cpu" else self.chip,
+            former=None,
         )
 
 
@@ -101,6 +104,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
         evidence: dict[str, Any] | None = None,
     ) -> "Entry":
         fields: dict[str, Any] = {**scope._asdict(), **tolerance.fields()}
+        del fields["former"]
         return cls(**fields, replaces=replaces.fields() if replaces else None, reason=reason, evidence=evidence)
 
     @property
@@ -111,6 +115,11 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def key(self) -> tuple[Scope, str | None]:
         """No two entries of a file share this. A waiver may stand beside a tolerance of the same scope."""
         return self.scope, self.waive
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """The key as the id of a finding hashes it."""
+        return self.test, self.check, self.dtype, self.device, self.chip, self.mode, self.waive
 
     @property
     def tolerance(self) -> Tolerance:
@@ -143,7 +152,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def reaches(self, scope: Scope) -> bool:
         check = self.check and patterns.check_pattern(self.check)
         mine = (self.test, check, self.dtype, self.device, self.chip, self.mode)
-        for pattern, value in zip(mine, scope, strict=True):
+        for pattern, value in zip(mine, scope, strict=False):
             if pattern is not None and not patterns.matches(pattern, value or ""):
-                return False
+                return bool(scope.former) and self.reaches(scope._replace(check=scope.former, former=None))
         return True

@@ -128,6 +128,5 @@ class Results(Struct, kw_only=True):
         device, chip = (machine.device, machine.chip) if machine else (None, None)
         if check is None:
             return Scope(test.id, None, None, device, chip, self.run.mode)
-        return Scope(
-            test.id, check.name, check.dtype, check.device, chip if check.device == device else None, check.mode
-        )
+        chip = chip if check.device == device else None
+        return Scope(test.id, check.name, check.dtype, check.device, chip, check.mode, check.former)

@@ -70,8 +70,9 @@ class Tolerances:
             return Resolution(code)
         best = rivals
         if len(rivals) > 1:
-            top = max(entry.precedence for entry in rivals)
-            best = sorted((entry for entry in rivals if entry.precedence == top), key=sort_key)
+            ranks = [(entry.precedence, entry.reaches(scope._replace(former=None))) for entry in rivals]
+            top = max(ranks)
+            best = sorted((entry for entry, rank in zip(rivals, ranks, strict=True) if rank == top), key=sort_key)
         for other in best[1:]:
             if other.tolerance != best[0].tolerance:
                 raise self._tie(best[0], other, scope.test)

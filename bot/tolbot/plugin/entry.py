@@ -19,10 +19,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     """Runs before any conftest, since those may make inputs as they are imported, and before pytest-cov starts."""
     options = early_config.known_args_namespace
     if options.tolbot_job:
-        from tolbot.plugin.session import start_job
+        from tolbot.plugin.session import starting_job
 
-        start_job(early_config, options.tolbot_job)
-    elif options.tolbot_seed is not None:
+        with starting_job(early_config, options.tolbot_job):
+            return (yield)
+    if options.tolbot_seed is not None:
         from tolbot.plugin.stopping import stopping_pytest
 
         with stopping_pytest():

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import pytest
 
-from tolbot.capture.recorder import Recorder
+from tolbot.capture.naming import told_apart
+from tolbot.capture.recorder import Recorder, renamed
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.model.results import Failure, Flags, TestResult
@@ -41,11 +42,16 @@ class Observation:
     def note_outcome(self, outcome: Outcome) -> None:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
 
-    def take(self, child: Report) -> None:
-        """Its checks join the test's own as a loop's iterations do."""
-        self.recorder.merge(child.checks, child.trails)
-        self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
-        if self.watched:
+    def take(self, children: list[Report]) -> None:
+        """Their checks join the test's own as a loop's iterations do, unless they are on different lines."""
+        assert self.watched
+        processes = [self.watched.names.places(), *(child.places for child in children)]
+        texts = told_apart(processes)
+        own, *theirs = ({name: one.by_source for name, one in p.items() if one.text in texts} for p in processes)
+        self.recorder.rename(own)
+        for child, names in zip(children, theirs, strict=True):
+            self.recorder.merge(renamed(child.checks, names), child.trails)
+            self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
             self.watched.metrics += child.metrics
 
     def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:

@@ -22,7 +22,7 @@ class ObserverPlugin:
         self._flags = self.watcher.device.flags()
         watch.on_test.append(self._begin)
         watch.children.on_start.append(lambda plan: setattr(plan, "recorder", recorder_for(plan.test)))
-        watch.children.on_report.append(lambda report: self.current.take(report))
+        watch.children.on_report.append(lambda reports: self.current.take(reports))
 
     def _begin(self, test: WatchedTest) -> None:
         # tolbot's own flag causes this warning, so a project's `-W error` must not turn it into a failure.

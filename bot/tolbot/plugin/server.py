@@ -28,7 +28,7 @@ from tolbot.plugin.seeds import Seeder
 from tolbot.plugin.tidying import Tidier
 from tolbot.plugin.watching import WatchPlugin
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import Release, Replay, Request
+from tolbot.protocol.replays import Entered, Release, Replay, Request
 from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
@@ -42,6 +42,7 @@ Listener = Callable[[Outcome], None]
 class ReplayPlugin:
     _request: Request
     _listeners: list[Listener]
+    _channel: Connection
     observer: ObserverPlugin
 
     def __init__(self, job: Job) -> None:
@@ -59,7 +60,7 @@ class ReplayPlugin:
         self._keeper = FixtureKeeper(self._reseeding, self._tidier, self.watcher.device.name, self._recorded)
         watch.on_test.append(self._begin)
         watch.children.on_start.append(self._plan)
-        watch.children.on_report.append(lambda report: self._reports.append(report))
+        watch.children.on_report.append(lambda reports: self._reports.extend(reports))
         return self._keeper
 
     def _plan(self, plan: Plan) -> None:
@@ -76,6 +77,7 @@ class ReplayPlugin:
     def _begin(self, test: WatchedTest) -> None:
         test.overrides, test.go_on = self._request.overrides, True
         test.listeners += self._listeners
+        test.names.known += self._request.names
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -89,7 +91,7 @@ class ReplayPlugin:
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         assert self.job.channel is not None
         items = {item.nodeid: item for item in session.items}
-        channel = Connection(self.job.channel)
+        channel = self._channel = Connection(self.job.channel)
         channel.send({test: sharing_key(items[test]) for test in self.job.only if test in items})
         with suppress(EOFError, ConnectionError):
             while True:
@@ -103,6 +105,10 @@ class ReplayPlugin:
         # Ending the session would let other plugins write their reports over those of the real run.
         sys.stdout.flush()
         os._exit(0)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self._channel.send(Entered())
 
     def _leaving_the_device(self, replay: Replay) -> Replay:
         """Replay processes take turns, and each may need all of its memory."""

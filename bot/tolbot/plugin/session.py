@@ -27,12 +27,24 @@ _FOR_REPLAYS = {
 }
 
 
-def start_job(config: pytest.Config, path: Path) -> None:
+@contextmanager
+def starting_job(config: pytest.Config, path: Path) -> Iterator[None]:
+    """The first conftest files are imported inside it."""
     job = read_job(path)
     if job.replays:
         # pytest-cov is about to start, which erases the real run's data.
         config.known_args_namespace.cov_source = []
-    config.pluginmanager.register(SessionPlugin(job))
+    session = SessionPlugin(job)
+    config.pluginmanager.register(session)
+    if not job.replays:
+        yield
+        return
+    errors = _ReplayErrors(session.journal)
+    config.pluginmanager.register(errors)
+    try:
+        yield
+    except Exception as error:
+        errors.end(error.__cause__ or error)
 
 
 @contextmanager
@@ -117,6 +129,7 @@ class SessionPlugin:
         tolerances = load_tolerances(config.rootpath / FILE_NAME)
         watch = WatchPlugin(config, tolerances, settings, device, recording=True, replaying=bool(self.job.replays))
         watch.on_error.append(self._refuse)
+        watch.children.folder = self.job.folder
         watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
         own = self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
@@ -136,6 +149,34 @@ class SessionPlugin:
             self.journal.write(Broke("a failure that a plugin or a conftest file added to the session"))
         self._tests_failed = exitstatus == pytest.ExitCode.TESTS_FAILED
         self.journal.write(Finished(int(exitstatus)))
+
+
+class _ReplayErrors:
+    """Tells `tolbot run` of an exception outside the tests, since nobody reads a replay's output."""
+
+    def __init__(self, journal: JournalWriter) -> None:
+        self._journal = journal
+
+    def end(self, error: BaseException) -> None:
+        """Ending the session instead would let other plugins write their reports over those of the real run."""
+        self._journal.write(Broke(_described(error)))
+        os._exit(pytest.ExitCode.INTERNAL_ERROR)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.end(excinfo.value)
+
+    pytest_keyboard_interrupt = pytest_internalerror
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
+        if call.when == "collect" and call.excinfo:
+            error = call.excinfo.value
+            self._journal.write(Broke(_described(error.__cause__ or error), in_collection=True))
+
+
+def _described(error: BaseException) -> str:
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    return text[:300].encode(errors="replace").decode()
 
 
 class _XdistController:

@@ -55,6 +55,7 @@ class Broke(Struct, tag=True):
     """pytest failed outside any test, as in a hook at the end of the session."""
 
     message: str
+    in_collection: bool = False
 
 
 Event = Started | Collected | Renamed | Began | Ended | WorkerDied | Refused | Finished | Broke

@@ -25,6 +25,8 @@ class Request(Struct, kw_only=True):
     batched: bool = False
     overrides: dict[CheckKey, Tolerance] = {}
     pictures: bool = False
+    # The checks' names that differ from those which a process would give them by itself.
+    names: list[str] = []
     # The checks to shadow, each with the hashes that its operands must have.
     shadow: Trails = {}
     # Their figures, for a process whose autotuning gives other bits.
@@ -38,6 +40,10 @@ class Request(Struct, kw_only=True):
 
 class Release(Struct):
     """Asks to tear the kept fixtures down. The answer lists the tests that used one whose teardown ever failed."""
+
+
+class Entered(Struct):
+    """Comes ahead of a replay's answer, once the test is set up."""
 
 
 class Demand(NamedTuple):
@@ -92,3 +98,7 @@ class ReplayError(Exception):
 
 class OutOfBudgetError(ReplayError):
     reason = Reason.OUT_OF_TIME
+
+
+def out_of_time(setting: str) -> OutOfBudgetError:
+    return OutOfBudgetError(f"diagnosis ran out of time (`{setting}`)")

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,18 +12,23 @@ from tolbot.judge.loosening import widened
 from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
+from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request, out_of_time
 from tolbot.run.investigation import Investigation, Steps
 from tolbot.run.ordering import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
+from tolbot.run.turns import Turns
 
 Waiting = tuple[Investigation, Steps, Request]
 # Past the budget, for a process that only puts the suite's files back.
 _SECONDS_TO_RESTART = 60
+# Several processes start at once, so each may take longer than the run's own did.
+_SLOWER_TO_START = 3
 
 
-def diagnose(results: Results, base: Sequence[Results], job: Job, settings: Settings, scratch: Path) -> None:
+def diagnose(
+    results: Results, base: Sequence[Results], job: Job, settings: Settings, scratch: Path, seconds_to_start: float
+) -> None:
     """Puts a diagnosis on each check that fails, or that passes only because its tolerance was widened."""
     before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
     cases = []
@@ -34,37 +39,42 @@ def diagnose(results: Results, base: Sequence[Results], job: Job, settings: Sett
     if cases:
         with progress("Diagnosing") as update:
             job = replace(job, shard=(1, 1), only=[case.test.id for case in cases])
-            _Driver(job, settings, scratch, lambda done: update(done, len(cases), "")).run(cases)
+            _Driver(job, settings, scratch, seconds_to_start, lambda done: update(done, len(cases), "")).run(cases)
 
 
 class _Driver:
-    def __init__(self, job: Job, settings: Settings, scratch: Path, on_done: Callable[[int], None]) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, scratch: Path, seconds_to_start: float, on_done: Callable[[int], None]
+    ) -> None:
         self._job, self._settings, self._scratch, self._on_done = job, settings, scratch, on_done
         self._deadline = time.monotonic() + settings.diagnose_seconds
-        self._done = 0
+        self._seconds_to_start = _SLOWER_TO_START * seconds_to_start + settings.diagnose_test_seconds
+        self._done: set[Investigation] = set()
+        self._turns = Turns(self._deadline)
         # The shadow disturbs torch.compile for good, so nothing is sized in its process.
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
         # Those that need their inputs drawn from the first import on, by variant and kind of process.
         self._waiting: dict[tuple[int, bool], list[Waiting]] = defaultdict(list)
-        # Those whose shared fixtures make inputs, by stage and variant.
+        # Those whose shared fixtures make inputs, or whose process must wait its turn, by stage and variant.
         self._batches: dict[tuple[int, int], list[Waiting]] = defaultdict(list)
 
     def run(self, cases: Sequence[Investigation]) -> None:
-        with ExitStack() as stack:
+        with closing(self._turns):
             for replayer in (self._plain, self._shadow):
-                stack.callback(replayer.close)
                 replayer.start()
-            with suppress(ReplayError):
-                self._plain.wait_until_ready()
-            for case in worst_first(cases, self._plain.sharing):
+            for replayer in (self._plain, self._shadow):
+                with suppress(ReplayError):
+                    replayer.wait_until_ready()
+            for case in worst_first(cases, self._plain.sharing or self._shadow.sharing):
                 self._advance(case, case.steps(), None)
             self._serve_batches()
             imported_others = [case.test.id for batch in self._waiting.values() for case, _, _ in batch]
-            self._serve_waiting(stack, imported_others)
-            self._shadow.release()
-            suspects = self._plain.release()
-            for case in (case for case in cases if case.test.id in suspects):
-                self._advance(case, case.teardown_steps(), None, counts=False)
+            self._serve_waiting(imported_others)
+            for replayer in (self._shadow, self._plain):
+                replayer.release()
+            for case in [case for case in cases if case.test.id in self._plain.suspects]:
+                self._advance(case, case.teardown_steps(), None)
+            self._serve_batches()
         if imported_others:
             # A module may save its inputs as it is imported.
             with closing(self._replayer(replace(self._job, only=imported_others))) as last, suppress(ReplayError):
@@ -75,16 +85,16 @@ class _Driver:
             for case, steps, request in self._batches.pop(min(self._batches)):
                 self._advance(case, steps, self._answer(case, request, self._shadow if request.shadow else self._plain))
 
-    def _serve_waiting(self, stack: ExitStack, tests: list[str]) -> None:
+    def _serve_waiting(self, tests: list[str]) -> None:
         """Starting a process is most of the cost, so the next variant's starts while this one's does."""
         started: dict[int, Replayer] = {}
         while self._waiting:
             variant, shadow = min(self._waiting)
             batch = self._waiting.pop((variant, shadow))
             for wanted in {variant, variant if shadow else variant + 1} - started.keys():
-                job = replace(self._job, variant=wanted, only=tests)
-                started[wanted] = stack.enter_context(closing(self._replayer(job)))
-                started[wanted].start()
+                started[wanted] = self._replayer(replace(self._job, variant=wanted, only=tests))
+                if not self._turns.needed:
+                    started[wanted].start()
             with closing(started.pop(variant)) as fresh:
                 answers = [self._answer(case, request, fresh) for case, _, request in batch]
                 fresh.release()
@@ -93,11 +103,9 @@ class _Driver:
             self._serve_batches()
 
     def _replayer(self, job: Job) -> Replayer:
-        return Replayer(job, self._scratch, self._deadline)
+        return self._turns.add(Replayer(job, self._scratch, self._deadline, self._seconds_to_start))
 
-    def _advance(
-        self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None, counts: bool = True
-    ) -> None:
+    def _advance(self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None) -> None:
         """Goes on until the investigation ends, or has to wait for others."""
         try:
             while True:
@@ -108,7 +116,8 @@ class _Driver:
                 if request.from_import:
                     self._waiting[request.variant, bool(request.shadow)].append((case, steps, request))
                     return
-                if request.batched:
+                replayer = self._shadow if request.shadow else self._plain
+                if request.batched or (self._turns.must_wait(replayer) and not request.bisect):
                     stage = 3 if request.restores else 2 if request.shadow else int(request.variant == 0)
                     self._batches[stage, request.variant].append((case, steps, request))
                     return
@@ -116,26 +125,39 @@ class _Driver:
                     with closing(self._replayer(replace(self._job, only=[case.test.id]))) as own:
                         answer = self._answer(case, request, own)
                     continue
-                answer = self._answer(case, request, self._shadow if request.shadow else self._plain)
+                answer = self._answer(case, request, replayer)
         except StopIteration:
-            self._done += counts
-            self._on_done(self._done)
+            self._done.add(case)
+            self._on_done(len(self._done))
 
     def _answer(self, case: Investigation, request: Request, replayer: Replayer) -> Replay | ReplayError:
-        try:
-            if request.restores:
-                replayer.wait_until_ready(_SECONDS_TO_RESTART)
-                return replayer.replay(replace(request, seconds=3 * case.test.seconds), "diagnose-test-seconds")
-            self._time_left(case)
-            replayer.wait_until_ready()
-            seconds, setting = self._time_left(case)
-            began = time.monotonic()
+        spent = case.seconds
+
+        def ask() -> Replay | ReplayError:
+            case.seconds = spent  # A try that another process got in the way of is not the test's to pay for.
             try:
-                return replayer.replay(replace(request, seconds=seconds), setting)
-            finally:
-                case.seconds += time.monotonic() - began
-        except ReplayError as error:
+                return self._replay(case, request, replayer)
+            except ReplayError as error:
+                return error
+
+        try:
+            if not request.restores:
+                self._time_left(case)
+        except OutOfBudgetError as error:
             return error
+        return self._turns.answer(replayer, ask)
+
+    def _replay(self, case: Investigation, request: Request, replayer: Replayer) -> Replay:
+        if request.restores:
+            replayer.wait_until_ready(_SECONDS_TO_RESTART)
+            return replayer.replay(replace(request, seconds=3 * case.test.seconds), "diagnose-test-seconds")
+        replayer.wait_until_ready()
+        seconds, setting = self._time_left(case)
+        began = time.monotonic()
+        try:
+            return replayer.replay(replace(request, seconds=seconds), setting)
+        finally:
+            case.seconds += time.monotonic() - began
 
     def _time_left(self, case: Investigation) -> tuple[float, str]:
         seconds, setting = min(
@@ -143,5 +165,5 @@ class _Driver:
             (self._settings.diagnose_test_seconds - case.seconds, "diagnose-test-seconds"),
         )
         if seconds <= 0:
-            raise OutOfBudgetError(f"diagnosis ran out of time (`{setting}`)")
+            raise out_of_time(setting)
         return seconds, setting

@@ -31,6 +31,7 @@ class Investigation:
         self._samplings: dict[CheckKey, Sampling] = {}
         self._failing = [check.key for check in test.checks if _fails(check) or check.key in bumped]
         self._shadowed: set[tuple[CheckKey, int]] = set()
+        self._names = [check.name for check in test.checks if check.former]
         self._variants = count(1)
         self._from_import = False
         self._compiled = False
@@ -63,7 +64,7 @@ class Investigation:
         if failure and failure.finished and not failure.then:
             failure.finished = False
             with suppress(ReplayError):
-                replay = yield Request(test=self.test.id, overrides=self._bumped, alone=True, restores=True)
+                replay = yield replace(self._ask(0), alone=True, batched=False, restores=True)
                 failure.finished, failure.then = replay.error is None, replay.error
 
     def _ask(self, variant: int, overrides: dict[CheckKey, Tolerance] | None = None) -> Request:
@@ -77,6 +78,7 @@ class Investigation:
             alone=self._alone,
             batched=self._redraws and self._drew_others and not self._alone,
             overrides=tolerances,
+            names=self._names,
         )
 
     def _open(self) -> dict[CheckKey, Sampling]:
@@ -87,6 +89,8 @@ class Investigation:
     def _repeat(self) -> Steps:
         """Two replays must agree with each other and with the run. They go on past failures, to find them all."""
         first = yield replace(self._ask(0), pictures=True)
+        if self._learn_names(first):
+            first = yield replace(self._ask(0), pictures=True)
         second = yield self._ask(0)
         if second.reused and not self._agree(first, second):
             self._alone = True  # A kept fixture may carry state from one replay to the next.
@@ -112,6 +116,20 @@ class Investigation:
             steady = first.trails.get(key) == second.trails.get(key) and key not in self._verdicts
             if sample and steady and not (check.exact or check.discarded or sample.stats.nonfinite):
                 self._samplings[key] = Sampling(check.tolerance, [sample])
+
+    def _learn_names(self, replay: Replay) -> bool:
+        """A replay goes further than the run, so it may be the first to see two processes give two lines one name."""
+        new = [check for check in replay.result.checks if check.former and check.name not in self._names]
+        self._names = [*self._names, *(check.name for check in new)]
+        by_line = {(check.former, check.file, check.line): check for check in reversed(new)}
+        renamed = False
+        for check in self.test.checks:
+            if same := by_line.get((check.former or check.name, check.file, check.line)):
+                old, check.name, check.former = check.key, same.name, same.former
+                self._failing = [check.key if key == old else key for key in self._failing]
+                self._bumped = {check.key if key == old else key: value for key, value in self._bumped.items()}
+                renamed = True
+        return renamed or any(check.key not in replay.trails for check in new if check.stats)
 
     def _agree(self, first: Replay, second: Replay) -> bool:
         own = (check for check in self.test.checks if check.key in self._failing)

@@ -28,9 +28,9 @@ def measure(
     try:
         require_torch()
         with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as scratch:
-            measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
+            start = measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
             if diagnose:
-                driver.diagnose(results, bases, job, settings, Path(scratch))
+                driver.diagnose(results, bases, job, settings, Path(scratch), start)
         results.complete = True
     except TolbotError as error:
         results.problem = str(error)

@@ -1,5 +1,6 @@
 """Starts a replay process and asks it for replays."""
 
+import subprocess
 import time
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -11,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from tolbot.protocol.job import Job
-from tolbot.protocol.journal import JournalReader, Refused
-from tolbot.protocol.replays import OutOfBudgetError, Release, Replay, ReplayError, Request
+from tolbot.protocol.journal import Broke, JournalReader, Refused
+from tolbot.protocol.replays import Entered, OutOfBudgetError, Release, Replay, ReplayError, Request, out_of_time
 from tolbot.run.launch import launch
 from tolbot.run.processes import GuardedProcess
 from tolbot.run.supervisor import describe_exit
@@ -20,36 +21,49 @@ from tolbot.run.supervisor import describe_exit
 # The shadow stops by itself at the deadline. This is for it to say so.
 _GRACE_SECONDS = 5
 _SECONDS_TO_TEAR_DOWN = 60
-# The system call takes milliseconds, in 32 bits. This is 23 days.
-_LONGEST_WAIT = 2e6
+_POLL_SECONDS = 0.5
 
 
 class Replayer:
     """Starts its process on first use, and again after a replay has crashed it, hung or spoilt the device."""
 
-    def __init__(self, job: Job, scratch: Path, deadline: float) -> None:
-        self._job, self._scratch, self._deadline = job, scratch, deadline
+    def __init__(self, job: Job, scratch: Path, deadline: float, seconds_to_start: float) -> None:
+        self._job, self._scratch, self._deadline, self._seconds_to_start = job, scratch, deadline, seconds_to_start
         self._live: tuple[GuardedProcess, Path, Connection] | None = None
         # For each test, a key that it shares with those that use the same fixtures.
         self.sharing: dict[str, str] = {}
-        self._ready = False
+        # The tests that used a kept fixture whose teardown failed.
+        self.suspects: set[str] = set()
+        # Whether the last replay got past the test's set-up.
+        self.entered_the_test = False
+        self._ready, self._ready_by = False, 0.0
         self._broken: ReplayError | None = None
+
+    @property
+    def was_started(self) -> bool:
+        return bool(self._live or self._broken)
 
     def start(self) -> None:
         """Returns at once, so that two processes can start side by side."""
-        if self._live is None and self._broken is None:
+        if not self.was_started:
             ours, theirs = Pipe()
             job = replace(self._job, channel=theirs.fileno())
             extra = ["--tb=no", f"--basetemp={mkdtemp(dir=self._scratch)}"]
             self._live = *launch(job, self._scratch, self._scratch / "replays.log", extra), ours
-            self._ready = False
+            self._ready, self._ready_by = False, time.monotonic() + self._seconds_to_start
             theirs.close()
 
     def wait_until_ready(self, least_seconds: float = 0) -> None:
+        """A process that did not start is not tried again until it is closed."""
         self.start()
+        self.entered_the_test = False
         if not self._ready and self._broken is None:
+            late = out_of_time("diagnose-seconds")
+            if self._ready_by < self._deadline:
+                late = OutOfBudgetError("a replay's process did not start in time (`diagnose-test-seconds`)")
+            seconds = min(self._ready_by, self._deadline) - time.monotonic()
             try:
-                self.sharing = self._receive(max(self._deadline - time.monotonic(), least_seconds), "diagnose-seconds")
+                self.sharing = self._receive(max(seconds, least_seconds), late)
                 self._ready = True
             except ReplayError as error:
                 self._broken = error
@@ -59,21 +73,21 @@ class Replayer:
     def replay(self, request: Request, setting: str) -> Replay:
         """`setting` names the budget that `request.seconds` is the rest of."""
         self.wait_until_ready()
-        answer: Replay | None = self._receive(request.seconds + _GRACE_SECONDS, setting, request)
+        answer: Replay | None = self._receive(request.seconds + _GRACE_SECONDS, out_of_time(setting), request)
         if answer is None:
-            raise ReplayError("a replay did not collect the test again under the same id")
+            raise self._last_words() or ReplayError("a replay did not collect the test again under the same id")
         if answer.spoilt:
             self.close()
         return answer
 
-    def release(self) -> set[str]:
-        """Tears the kept fixtures down. Returns the tests that used one whose teardown failed."""
+    def release(self) -> None:
+        """Tears the kept fixtures down."""
         with suppress(ReplayError):
             if self._live and self._ready:
-                return set(self._receive(_SECONDS_TO_TEAR_DOWN, "diagnose-seconds", Release()))
-        return set()
+                self.suspects |= self._receive(_SECONDS_TO_TEAR_DOWN, out_of_time("diagnose-seconds"), Release())
 
     def close(self) -> None:
+        self._broken = None
         if self._live:
             process, _, channel = self._live
             self._live = None
@@ -81,19 +95,39 @@ class Replayer:
             process.kill()
             process.wait()
 
-    def _receive(self, seconds: float, setting: str, request: Request | Release | None = None) -> Any:
+    def _receive(self, seconds: float, late: ReplayError, request: Request | Release | None = None) -> Any:
         assert self._live
-        process, folder, channel = self._live
+        process, _, channel = self._live
+        end, error = time.monotonic() + seconds, late
         try:
             if request:
                 channel.send(request)
-            if channel.poll(min(max(seconds, 0), _LONGEST_WAIT)):
-                return channel.recv()
+            while True:
+                left = max(end - time.monotonic(), 0)
+                if channel.poll(min(left, _POLL_SECONDS)):
+                    if not isinstance(message := channel.recv(), Entered):
+                        return message
+                    self.entered_the_test = True
+                elif process.poll() is not None:  # A process that it forked holds the channel open.
+                    raise EOFError
+                elif not left:
+                    break
         except (EOFError, ConnectionError):
-            self.close()
-            for event in JournalReader(folder).news():
-                if isinstance(event, Refused):
-                    raise ReplayError(f"a replay did not start: {event.message.rstrip('.')}") from None
-            raise ReplayError(f"a replay ended its process ({describe_exit(process.returncode)})") from None
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+            how = "it closed tolbot's socket" if process.returncode is None else describe_exit(process.returncode)
+            error = self._last_words(ended=True) or ReplayError(f"a replay ended its process ({how})")
         self.close()
-        raise OutOfBudgetError(f"diagnosis ran out of time (`{setting}`)")
+        raise error
+
+    def _last_words(self, *, ended: bool = False) -> ReplayError | None:
+        """Returns the error that the process reported last: one that ended it, or one in collection."""
+        assert self._live
+        for event in reversed(list(JournalReader(self._live[1]).news())):
+            match event:
+                case Refused(message):
+                    return ReplayError(f"a replay did not start: {message.rstrip('.')}")
+                case Broke(message, in_collection) if in_collection != ended:
+                    where = "could not collect the test again, and stopped" if in_collection else "ended its process"
+                    return ReplayError(f"a replay {where} with {message.rstrip('.')}")
+        return None

@@ -21,8 +21,8 @@ _SOURCES = [f":/*.{ending}" for ending in ("py", "pyx", "c", "cc", "cpp", "cu", 
 
 def measure_suite(
     job: Job, results: Results, project: Path, out: Path, scratch: Path, log: Path, timeout: float
-) -> None:
-    """Fills `results` in, and keeps `out` up to date as tests end."""
+) -> float:
+    """Fills `results` in, and keeps `out` up to date as tests end. Returns the seconds that pytest took to start."""
     first = Supervisor(job, scratch, log, timeout)
     failed, edits = 0, _uncommitted_edits()
 
@@ -54,6 +54,7 @@ def measure_suite(
             second.run(lambda _: _show(update, second, ""))
         for test in results.tests:
             test.unrepeatable = test.unrepeatable or difference(test, second.tests.get(test.id))
+    return first.seconds_to_start
 
 
 def difference(one: TestResult, other: TestResult | None) -> str | None:

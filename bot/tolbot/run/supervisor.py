@@ -36,6 +36,9 @@ class Supervisor:
         self.root: Path | None = None
         self.collection: SuiteCollection | None = None
         self.used_device = False
+        # How long pytest took to start and collect.
+        self.seconds_to_start = 0.0
+        self._began = time.monotonic()
         # Why the suite did not run to its end.
         self.problem: str | None = None
         self._job, self._scratch, self._log, self._timeout = job, scratch, log, timeout
@@ -94,6 +97,7 @@ class Supervisor:
                 self.root, self.machine = Path(root), machine
             case journal.Collected(tests, collection) if self.collection is None:
                 self.planned, self.collection = tests, collection
+                self.seconds_to_start = time.monotonic() - self._began
             case journal.Renamed(renamed):
                 self._renamed = renamed
             case journal.Began(test, pid):

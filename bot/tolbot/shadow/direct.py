@@ -1,6 +1,7 @@
 """The shadow's verdicts on one function, in this process. For tables of cases and for trying a rule out."""
 
 import inspect
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def diagnose(
     borrows: bool = True,
     device: Device | None = None,
 ) -> list[Verdict]:
-    """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated or sized.
+    """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated, sized or timed.
 
     Bounds written by hand are seen in the function's own module, unless it is nested in another.
     Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
@@ -38,7 +39,7 @@ def diagnose(
     origins.add_test_file(code.co_filename)
     watcher = Watcher(Tolerances(), Locator(origins), device)
     recording = Recording(device, settings.diagnose_memory * 2**20, borrows=borrows)
-    inspector = Inspector(recording, origins, None, settings.diagnose_test_seconds, {})
+    inspector = Inspector(recording, origins, None, math.inf, {})
     with hooks.install(watcher, settings.comparators) as stack:
         bounds.install(watcher, stack, replaying=True)
         rewriting.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)

@@ -75,7 +75,7 @@ def install(stack: ExitStack, listener: Function, of_a_call: Function, *, replay
     replace(stack, rewrite, "rewrite_asserts", wrap)
     # Modules that were rewritten without the listener must not be taken from pytest's cache.
     stack.callback(setattr, rewrite, "PYC_TAIL", require(rewrite, "PYC_TAIL"))
-    vars(rewrite)["PYC_TAIL"] = f".tolbot3{'r' * replaying}{rewrite.PYC_TAIL}"
+    vars(rewrite)["PYC_TAIL"] = f".tolbot4{'r' * replaying}{rewrite.PYC_TAIL}"
 
 
 def hear_operands(stack: ExitStack, listener: Function) -> None:
@@ -106,10 +106,7 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
     variables.setdefault(_PYTEST, rewrite)
     for function in functions:
         code = compiled.get(_identity(function.__code__))
-        if code and any(
-            _LISTENER in inner.co_names or _OPERAND in inner.co_consts or _CALL in inner.co_consts
-            for inner in _nested(code)
-        ):
+        if code and any(name in inner.co_consts for inner in _nested(code) for name in (_LISTENER, _OPERAND, _CALL)):
             stack.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = code
 
@@ -162,13 +159,16 @@ def _constants(position: Position) -> ast.Tuple:
     return ast.Tuple([ast.Constant(number) for number in position], ast.Load())
 
 
-def _through(name: str, node: ast.expr, value: ast.expr, *arguments: ast.expr) -> ast.expr:
-    """Returns code that passes a value through a listener, or leaves it as it is in a process that has none."""
-    module, passing = ast.Name(_PYTEST, ast.Load()), ast.parse("lambda value, *_: value", mode="eval").body
+def _through(name: str, node: ast.expr, *arguments: ast.expr, otherwise: str = "lambda value, *_: value") -> ast.expr:
+    """Returns code that calls a listener, or `otherwise` in a process that has none.
+
+    It holds no branch, since Dynamo knows an `assert` by the one jump in its bytecode.
+    """
+    module, passing = ast.Name(_PYTEST, ast.Load()), ast.parse(otherwise, mode="eval").body
     listener = ast.Call(ast.Name("getattr", ast.Load()), [module, ast.Constant(name), passing], [])
     for part in ast.walk(listener):
         ast.copy_location(part, node)
-    return ast.fix_missing_locations(ast.copy_location(ast.Call(listener, [value, *arguments], []), node))
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(listener, list(arguments), []), node))
 
 
 class _Router(ast.NodeTransformer):
@@ -197,11 +197,7 @@ class _Router(ast.NodeTransformer):
         self.generic_visit(node)
         if position_of(node) not in self._wanted.inequalities:
             return node
-        module, operator = ast.Name(_PYTEST, ast.Load()), ast.Constant(type(node.ops[0]).__name__)
-        position = _constants(position_of(node))
-        call = ast.Call(
-            ast.Attribute(module, _LISTENER, ast.Load()), [operator, node.left, *node.comparators, position], []
-        )
-        # The function may be pickled to a process that has no listener.
-        present = ast.Call(ast.Name("hasattr", ast.Load()), [module, ast.Constant(_LISTENER)], [])
-        return ast.fix_missing_locations(ast.copy_location(ast.IfExp(present, call, node), node))
+        plain = ast.unparse(ast.Compare(ast.Name("left"), node.ops, [ast.Name("right")]))
+        operator, position = ast.Constant(type(node.ops[0]).__name__), _constants(position_of(node))
+        operands = operator, node.left, *node.comparators, position
+        return _through(_LISTENER, node, *operands, otherwise=f"lambda _, left, right, __: {plain}")

@@ -5,7 +5,7 @@ import re
 from copy import deepcopy
 from types import CodeType
 
-from tolbot.capture.sites.syntax import callee, enclosing_function
+from tolbot.capture.sites.syntax import callee, enclosing_function, position_of
 
 MAX_OPERAND = 120
 # A helper may take a whole configuration. Operands after the second are named only while they fit in this.
@@ -39,6 +39,19 @@ def call_name(call: ast.Call, called: CodeType | None) -> str:
     texts = [text_of(operand) for operand in (*positional, *named)]
     fit = sum(index < 2 or len(", ".join(texts[: index + 1])) <= MAX_OPERANDS for index in range(len(texts)))
     return f"{name}({', '.join(texts if fit == len(texts) else [*texts[:fit], '...'])})"
+
+
+def place_of(function: CodeType, node: ast.AST | None, called: CodeType | None) -> str:
+    """Returns the function's name, with the node's number among those like it unless it is the first."""
+
+    def text(one: ast.AST) -> object:
+        return call_name(one, called) if isinstance(one, ast.Call) else type(one)
+
+    if not isinstance(node, ast.expr):
+        return function.co_name
+    others = (one for one in ast.walk(enclosing_function(node)) if isinstance(one, ast.expr))
+    before = sum(position_of(one) < position_of(node) and text(one) == text(node) for one in others)
+    return f"{function.co_name} ({before + 1})" if before else function.co_name
 
 
 def is_method(code: CodeType) -> bool:

@@ -17,6 +17,7 @@ from tolbot.capture.sites.roles import EXPECTS_FAILURE, Role, context_managers, 
 from tolbot.capture.sites.syntax import callee, running_node
 from tolbot.capture.sites.tallies import tally_of
 
+_Step = tuple[FrameType, ast.AST | None]
 _COMPREHENSION = re.compile(r"<(genexpr|listcomp|dictcomp|setcomp)>")
 
 
@@ -25,6 +26,8 @@ class Site:
     """One path through test code to a comparator."""
 
     name: str
+    # The name that releases up to daa9d40 gave it, after a decorator's wrapper.
+    former: str | None
     file: str
     line: int
     # The operands as written, in the comparator's order.
@@ -42,6 +45,14 @@ class Site:
     origins: Origins
     # The inequality that asserts how many such comparisons are close, where no single one is asserted.
     tally: ast.AST | None
+    # Each function on the path, innermost first, with the node that it was running.
+    steps: tuple[tuple[CodeType, ast.AST | None], ...]
+
+    def place(self) -> str:
+        """Describes the path by the source alone, so that every process gets the same words."""
+        called = (None, *(code for code, _ in self.steps))
+        parts = [check_names.place_of(*step, inner) for step, inner in zip(self.steps, called, strict=False)]
+        return " > ".join(reversed(parts))
 
 
 class Claim(NamedTuple):
@@ -125,15 +136,17 @@ class Locator:
             role, tally = _role([node for _, node in steps], close=not (claim and claim.negated))
         if role is Role.OTHER and not tally:
             return None
+        written = tuple((frame.f_code, node) for frame, node in steps)
         steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
-        # A decorator such as `parameterized.expand` may pose as the test.
-        outer, statement = next((s for s in reversed(steps) if self.origins.of(s[0]) is Origin.TEST), steps[-1])
+        own = self._without_wrappers(steps)
+        outer, statement = own[-1]
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
         helpers = [frame for frame, node in steps if isinstance(node, ast.Call)]
         sides = _sides(check_names.operand_texts(calls[0], labelled=True) if calls else None, calls, helpers)
         compared = claim and claim.operands and tuple(check_names.text_of(source_of(o)) for o in claim.operands)
         return Site(
-            name=_name(steps),
+            name=_name(own),
+            former=_name(steps) if len(own) < len(steps) else None,
             file=self.origins.relative(outer.f_code.co_filename),
             line=getattr(statement, "lineno", None) or outer.f_lineno or 0,
             sides=sides,
@@ -150,7 +163,19 @@ class Locator:
             calls=calls_of(frames),
             origins=self.origins,
             tally=tally,
+            steps=written[: len(own)],
         )
+
+    def _without_wrappers(self, steps: list[_Step]) -> list[_Step]:
+        """A decorator's wrapper may pose as the test, as that of `parameterized.expand` does."""
+        while len(steps) > 1:
+            (inner, _), (outer, call) = steps[-2:]
+            forwards = isinstance(call, ast.Call) and any(isinstance(one, ast.Starred) for one in call.args)
+            enters_the_test = [frame.f_code.co_name.startswith("test") for frame in (outer, inner)] == [False, True]
+            if self.origins.of(outer) is Origin.TEST and not (forwards and enters_the_test):
+                break
+            steps = steps[:-1]
+        return steps
 
 
 def call_path(frame: FrameType | None, test: CodeType | None) -> tuple[int, ...]:
@@ -200,7 +225,7 @@ def _role(nodes: list[ast.AST | None], close: bool) -> tuple[Role, ast.AST | Non
     return Role.DISCARDED, None
 
 
-def _name(steps: list[tuple[FrameType, ast.AST | None]]) -> str:
+def _name(steps: list[_Step]) -> str:
     parts = []
     for index, (_, node) in enumerate(steps):
         called = steps[index - 1][0].f_code if index else None

@@ -36,6 +36,7 @@ class Child:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._variant = plan.request.variant if plan.request else 0
         self._seeder: Seeder | None = None
         self._reseeding: Reseeding | None = None
 
@@ -53,7 +54,9 @@ class Child:
             device.configure(job.mode)
             if not plan.settings.deterministic_algorithms:
                 allow_nondeterministic_algorithms()
-            self._seeder.reseed(f"child {plan.number} of {plan.file.removeprefix(str(plan.root))}")
+            # Before any import, so that a seed which the project sets there holds.
+            self._seeder.variant = self._variant
+            self._seeder.reseed(f"child {plan.number} of {plan.test}")
         watcher = Watcher(Tolerances(), Locator(origins), device)
         hooks.install(watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.replays))
 
@@ -64,6 +67,7 @@ class Child:
         self._seed()
         test = WatchedTest(plan.test, marshal.loads(plan.code), plan.expects_failure, overrides=plan.overrides)
         test.parameters, test.go_on = plan.parameters, plan.request is not None
+        test.names.known += plan.names
         watcher.tolerances = _WhileTheTestLasts(plan)
         with ExitStack() as stack:
             if plan.recorder:
@@ -74,22 +78,18 @@ class Child:
     def _seed(self) -> None:
         """A fork keeps its parent's generators, as under plain pytest. Only Python's would be seeded by chance."""
         plan = self._plan
-        variant = plan.request.variant if plan.request else 0
         if self._reseeding:
-            self._reseeding.variant = variant
-        if self._seeder:
-            self._seeder.variant = variant
-            self._seeder.reseed(f"child {plan.number} of {plan.test}")
-        elif plan.job:
-            random.seed(f"{plan.job.seed} {variant} child {plan.number} of {plan.test}")
+            self._reseeding.variant = self._variant
+        if plan.job and not self._seeder:
+            random.seed(f"{plan.job.seed} {self._variant} child {plan.number} of {plan.test}")
 
     def _record(self, test: WatchedTest, watcher: Watcher, stack: ExitStack) -> None:
         plan, recorder, demands = self._plan, self._plan.recorder, Demands()
         assert recorder
-        report = Report([], recorder.trails, test.metrics, demands.found)
+        report = Report([], recorder.trails, test.metrics, demands=demands.found)
 
         def write() -> None:
-            report.checks = list(recorder.checks.values())
+            report.checks, report.places = list(recorder.checks.values()), test.names.places()
             with suppress(OSError, TolbotError):  # The test may have ended.
                 files.write_atomically(plan.report_file, pickle.dumps(report))
                 plan.running_file.unlink(missing_ok=True)

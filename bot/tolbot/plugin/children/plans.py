@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tolbot.capture.naming import Place
 from tolbot.capture.recorder import Recorder
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Entry, Tolerance
@@ -15,7 +16,7 @@ from tolbot.protocol.verdict import Verdict
 
 @dataclass(kw_only=True)
 class Plan:
-    # Children that run at the same time share a folder. It goes when the test ends.
+    # Children that run at the same time share a folder. It goes once they or the test have ended.
     folder: Path
     number: int
     root: Path
@@ -29,6 +30,7 @@ class Plan:
     expects_failure: bool
     entries: list[Entry]
     overrides: dict[CheckKey, Tolerance]
+    names: list[str]
     # The rest is for `tolbot run`. Under plain pytest a child only applies entries.
     job: Job | None = None
     recorder: Recorder | None = None
@@ -49,5 +51,6 @@ class Report:
     checks: list[Check]
     trails: Trails
     metrics: list[Metric]
+    places: dict[str, Place] = field(default_factory=dict)
     demands: dict[CheckKey, Demand] = field(default_factory=dict)
     verdicts: dict[CheckKey, Verdict] = field(default_factory=dict)

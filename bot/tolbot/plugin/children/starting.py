@@ -1,9 +1,12 @@
 """In the test's process: gives each child that runs test code a plan, and gathers the reports."""
 
 import marshal
+import os
 import pickle
+import shutil
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -29,45 +32,70 @@ _TORCHS_TESTS = "torch.testing._internal."
 
 class Children:
     def __init__(self, watcher: Watcher, settings: Settings, stack: ExitStack) -> None:
-        # Called in order to complete a child's plan, and with its report.
+        # Called in order to complete a child's plan, and with the reports of a test's children.
         self.on_start: list[Callable[[Plan], None]] = []
-        self.on_report: list[Callable[[Report], None]] = []
+        self.on_report: list[Callable[[list[Report]], None]] = []
         self.test_file = ""
+        # Under `tolbot run`, a folder that goes when the run ends, however it does.
+        self.folder: str | None = None
         self._watcher, self._settings = watcher, settings
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._started: list[tuple[BaseProcess, Plan]] = []
-        self._gathered = 0
+        # Those whose reports are yet to be read. A process keeps files open for as long as anything refers to it.
+        self._started: list[tuple[weakref.ref[BaseProcess], Plan]] = []
+        self._reports: list[Report] = []
+        self._count, self._gathered, self._pid = 0, 0, os.getpid()
         replace(stack, BaseProcess, "start", self._starting)
 
     def gather(self) -> None:
-        """In the order of their starts, so that the result doesn't depend on which ended first."""
-        for _, plan in self._started[self._gathered :]:
-            with suppress(FileNotFoundError):
-                report = pickle.loads(plan.report_file.read_bytes())
-                for listener in self.on_report:
-                    listener(report)
-        self._gathered = len(self._started)
+        self._read_reports()
+        reports, self._reports = self._reports, []
+        for listener in self.on_report if reports else ():
+            listener(reports)
 
     def end(self) -> None:
         self.gather()
         if self._scratch:
             self._scratch.cleanup()
-        self._scratch, self._started, self._gathered = None, [], 0
+        self._scratch, self._started, self._gathered, self._count = None, [], 0, 0
+
+    def _read_reports(self) -> None:
+        """In the order of their starts, so that the result doesn't depend on which ended first."""
+        for _, plan in self._started[self._gathered :]:
+            with suppress(FileNotFoundError):
+                self._reports.append(pickle.loads(plan.report_file.read_bytes()))
+        self._gathered = len(self._started)
+
+    def _next_folder(self) -> Path:
+        """Returns the folder of the children that are running, or else removes theirs and makes a new one."""
+        if not all(_has_ended(process()) for process, _ in self._started):
+            return self._started[-1][1].folder
+        if self._started and os.getpid() == self._pid:  # A fork inherits this list, with itself in it.
+            self._read_reports()
+            shutil.rmtree(self._started[-1][1].folder, ignore_errors=True)
+            self._started, self._gathered = [], 0
+        if not self._scratch:
+            self._scratch = tempfile.TemporaryDirectory(prefix="tolbot-", dir=self.folder, ignore_cleanup_errors=True)
+        return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
     def _starting(self, original: Function) -> Function:
         def start(process: BaseProcess) -> None:
             test = self._watcher.test
-            if test and self._runs_test_code(process) and not self._may_fail():
-                child = Child(self._plan(process, test))
-                # It comes first, so that a spawned process is set up before it imports the test's module.
-                process.__dict__ = {"_tolbot": child, **vars(process), "run": partial(child.run, process)}
-            original(process)
+            if not (test and self._runs_test_code(process)) or self._may_fail():
+                original(process)
+                return
+            child = Child(self._plan(process, test))
+            # It comes first, so that a spawned process is set up before it imports the test's module.
+            process.__dict__ = {"_tolbot": child, **vars(process), "run": partial(child.run, process)}
+            try:
+                original(process)
+            finally:
+                del vars(process)["_tolbot"], vars(process)["run"]
 
         return start
 
     def _runs_test_code(self, process: Any) -> bool:
         origins = self._watcher.locator.origins
-        if str(getattr(process._target, "__module__", "")).startswith(_POOLS):
+        if "run" in vars(process) or str(getattr(process._target, "__module__", "")).startswith(_POOLS):
             return False
         return any(
             origins.is_test_file(code.co_filename)
@@ -83,11 +111,9 @@ class Children:
         return any(map(failure_is_caught, filter(None, map(running_node, frames))))
 
     def _plan(self, process: BaseProcess, test: WatchedTest) -> Plan:
-        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True)
-        running = [plan.folder for other, plan in self._started if not _has_ended(other)]
         plan = Plan(
-            folder=running[-1] if running else Path(tempfile.mkdtemp(dir=self._scratch.name)),
-            number=len(self._started),
+            folder=self._next_folder(),
+            number=self._count,
             root=self._watcher.locator.origins.root,
             settings=self._settings,
             device=self._watcher.device.name,
@@ -98,11 +124,13 @@ class Children:
             expects_failure=test.expects_failure,
             entries=self._watcher.tolerances.for_test(test.id),
             overrides=dict(test.overrides),
+            names=test.names.known,
         )
         for listener in self.on_start:
             listener(plan)
         plan.running_file.touch()
-        self._started.append((process, plan))
+        self._started.append((weakref.ref(process), plan))
+        self._count += 1
         return plan
 
 
@@ -115,4 +143,4 @@ def _functions(things: tuple[Any, ...]) -> Iterator[tuple[CodeType, str]]:
 
 def _has_ended(process: Any) -> bool:
     """Whether the test has seen it end. Asking the system would make that a race."""
-    return process._popen is None or process._popen.returncode is not None
+    return process is None or process._popen is None or process._popen.returncode is not None

@@ -1,0 +1,60 @@
+"""Lets replay processes run side by side, or makes them take turns where they can't, as with a fixed port."""
+
+import time
+from collections.abc import Callable
+
+from tolbot.protocol.replays import Replay, ReplayError
+from tolbot.run.replayer import Replayer
+
+# Each try costs the other processes a restart, and a test may fail in every replay for a reason of its own.
+_TRIES_ALONE = 3
+
+
+class Turns:
+    def __init__(self, deadline: float) -> None:
+        # Whether a replay failed beside other processes and then worked alone.
+        self.needed = False
+        self._deadline, self._tries = deadline, _TRIES_ALONE
+        self._replayers: list[Replayer] = []
+
+    def add(self, replayer: Replayer) -> Replayer:
+        self._replayers.append(replayer)
+        return replayer
+
+    def close(self) -> None:
+        for replayer in self._replayers:
+            replayer.close()
+
+    def must_wait(self, replayer: Replayer) -> bool:
+        return self.needed and bool(self._others(replayer))
+
+    def answer(self, replayer: Replayer, ask: Callable[[], Replay | ReplayError]) -> Replay | ReplayError:
+        """Calls `ask`, and once more with no other process alive if the test did not get going."""
+        if self.needed:
+            self._end_others(replayer)
+        answer = ask()
+        in_time = time.monotonic() < self._deadline
+        if not (_never_got_going(replayer, answer) and self._others(replayer) and self._tries and in_time):
+            return answer
+        self._tries -= 1
+        self._end_others(replayer)
+        if isinstance(answer, ReplayError):
+            replayer.close()
+        replayer.release()  # pytest keeps the error of a shared fixture until it is torn down.
+        answer = ask()
+        self.needed = not _never_got_going(replayer, answer)
+        return answer
+
+    def _others(self, replayer: Replayer) -> list[Replayer]:
+        return [other for other in self._replayers if other is not replayer and other.was_started]
+
+    def _end_others(self, replayer: Replayer) -> None:
+        for other in self._others(replayer):
+            other.release()
+            other.close()
+
+
+def _never_got_going(replayer: Replayer, answer: Replay | ReplayError) -> bool:
+    if isinstance(answer, ReplayError):
+        return not replayer.entered_the_test
+    return bool(answer.error) and not answer.result.checks
