@@ -11,7 +11,7 @@ demo: $(READY)
 	examples/demo.sh build/demo
 
 test: $(READY)
-	TOLBOT_DEVICE=cpu $(BIN)/pytest -n 2 --dist loadfile -q
+	TOLBOT_DEVICE=cpu OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q
 
 quick: $(READY)
 	$(BIN)/pytest -q -m quick

@@ -176,6 +176,9 @@ OVERSIZED = 10
 SIZING_INPUTS, CONFIRMING_INPUTS, CONFIRMING_ROUNDS = 16, 8, 3
 # Steady errors on this many inputs and elements end sizing early, and this many confirm: a 512×512 product.
 LEAST_INPUTS, LEAST_ELEMENTS, FEW_CONFIRMING_INPUTS = 5, 250_000, 3
+# They are steady if the tolerance is this many standard deviations above their mean, in logarithms. GPT-2's worst
+# logit in bfloat16 varies by a fifth, and a tolerance from five inputs then fails about as seldom as one from sixteen.
+SETTLED_DEVIATIONS = 3.5
 
 # --- Between runs
 

@@ -295,9 +295,7 @@ class Investigation:
 
 
 def _sets_the_size(sampling: Sampling) -> Sample:
-    """Once sizing has settled, the margin over the test's own input covers every other."""
-    own = sampling.samples[0]
-    return own if sampling.settled and not sampling.one_sided and not own.check.passed else sampling.worst
+    return sampling.samples[0] if sampling.own_stands_for_the_worst else sampling.worst
 
 
 def _settled(samplings: Iterable[Sampling]) -> bool:

@@ -14,6 +14,14 @@ from tolbot.protocol.job import Job
 from tolbot.run.environment import environment
 from tolbot.run.processes import GuardedProcess
 
+_FOR_REPLAYS = {
+    # The idle threads of one process must not spin while another works.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # The most that glibc raises these to by itself. Below that, each temporary tensor is paged in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+
 
 def launch(job: Job, scratch: Path, log: Path, extra: Sequence[str] = ()) -> tuple[GuardedProcess, Path]:
     """Starts pytest. Returns the process and the folder for its journals."""
@@ -21,12 +29,11 @@ def launch(job: Job, scratch: Path, log: Path, extra: Sequence[str] = ()) -> tup
     job = msgspec.structs.replace(job, folder=str(folder))
     files.write_atomically(folder / "job", msgspec.json.encode(job))
     own = ["-p", "tolbot", f"--tolbot-job={folder / 'job'}", "--continue-on-collection-errors"]
-    # Replay processes take turns. The idle threads of one must not spin while the other works.
-    waiting = {"OMP_WAIT_POLICY": "PASSIVE"} if job.replays else {}
+    defaults = _FOR_REPLAYS if job.replays else {}
     with log.open("ab") as output:
         process = GuardedProcess(
             [sys.executable, "-m", "pytest", *own, *job.args, *extra],
-            env={**waiting, **os.environ, **environment(job.device, job.mode, job.seed, os.environ)},
+            env={**defaults, **os.environ, **environment(job.device, job.mode, job.seed, os.environ)},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

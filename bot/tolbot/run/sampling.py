@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean, stdev
 
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, Need
-from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, size
-from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, STEADY
+from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, round_up, size
+from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, SETTLED_DEVIATIONS, STEADY
 from tolbot.protocol.replays import Demand, Replay
 
 # Against an exact reference the ratio is infinite, which JSON lacks.
@@ -110,15 +111,29 @@ class Sampling:
 
     @property
     def settled(self) -> bool:
-        """Whether the errors vary by less than the margin, and the last two inputs left the digit as it was."""
+        """Whether the proposal stands well clear of the errors' scatter, and the last two inputs left it as it was."""
         samples, proposal = self.samples, self.proposal()
         if len(samples) < LEAST_INPUTS or any(sample.stats.nonfinite for sample in samples):
             return False
         if not proposal.looser_than(self.against):
             return True
-        needs = [sample.need.relative if self._is_by_rtol(proposal) else sample.need.plain for sample in samples]
-        enough = sum(sample.stats.total for sample in samples) >= LEAST_ELEMENTS
-        return enough and max(needs) <= MARGIN * min(needs) and self.proposal(len(samples) - 2) == proposal
+        needs, elements = self._needs(), sum(sample.stats.total for sample in samples)
+        if elements < LEAST_ELEMENTS or not 0 < min(needs) <= max(needs) < math.inf:
+            return False
+        logarithms = [math.log(need / MARGIN) for need in needs]
+        clear = math.log(round_up(max(needs))) >= fmean(logarithms) + SETTLED_DEVIATIONS * stdev(logarithms)
+        return clear and self.proposal(len(samples) - 2) == proposal
+
+    @property
+    def own_stands_for_the_worst(self) -> bool:
+        """Whether sizing has settled, and the margin over the test's own input covers every other."""
+        needs = self._needs()
+        covered = max(needs) <= MARGIN * needs[0] and not self.samples[0].check.passed
+        return covered and self.settled and not self.one_sided
+
+    def _needs(self) -> list[float]:
+        by_rtol = not any(sample.stats.nonfinite for sample in self.samples) and self._is_by_rtol(self.proposal())
+        return [sample.need.relative if by_rtol else sample.need.plain for sample in self.samples]
 
     def _is_by_rtol(self, proposal: Tolerance) -> bool:
         return proposal.rtol > self.against.rtol and proposal.atol == self.against.atol

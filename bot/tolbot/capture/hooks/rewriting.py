@@ -28,6 +28,7 @@ from tolbot.capture.sites.syntax import (
     nodes_of,
     ordered_sides,
     position_of,
+    walk,
 )
 from tolbot.tensors.internals.patching import Function, never_compiled, replace, require
 
@@ -59,7 +60,7 @@ def install(stack: ExitStack, listener: Function, of_a_call: Function, *, replay
         def rewrite_asserts(
             tree: ast.Module, source: bytes, module_path: str | None = None, config: Any = None
         ) -> None:
-            wanted = _wanted(tree, module_path) if module_path else _Wanted(set(), set())
+            wanted = _wanted(walk(tree), module_path) if module_path else _Wanted(set(), set())
             original(tree, source, module_path, config)
             if any(
                 alias.asname == _PYTEST for node in tree.body if isinstance(node, ast.Import) for alias in node.names
@@ -93,11 +94,11 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
     names = (" ".join(c.co_names + c.co_varnames) for function in functions for c in _nested(function.__code__))
     if not any(map(_MEASURES.search, names)):
         return
+    if not (wanted := _wanted(nodes_of(file), file)):
+        return
     source = "".join(linecache.getlines(file))
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(source, file)
-        if not (wanted := _wanted(tree, file)):
-            return
         if config := getattr(loader, "config", None):
             rewrite.rewrite_asserts(tree, source.encode(), file, config)
         else:
@@ -123,9 +124,9 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _wanted(tree: ast.Module, file: str) -> _Wanted:
+def _wanted(nodes: list[ast.AST], file: str) -> _Wanted:
     """Every asserted inequality, and others that may be a bound."""
-    expressions = (node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.Call))
+    expressions = (node for node in nodes if isinstance(node, (ast.Compare, ast.Call)))
     found = [position_of(node) for node in expressions if ordered_sides(node) and not is_an_assertion(node)]
     inequalities = [
         node
@@ -174,6 +175,15 @@ def _through(name: str, node: ast.expr, *arguments: ast.expr, otherwise: str = "
 class _Router(ast.NodeTransformer):
     def __init__(self, wanted: _Wanted, file: str) -> None:
         self._wanted, self._file = wanted, file
+        self._lines = {position[0] for positions in wanted for position in positions}
+
+    def visit(self, node: ast.AST) -> Any:
+        """Most of a module holds nothing that is wanted."""
+        if isinstance(node, ast.FunctionDef):
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if self._lines.isdisjoint(range(first, (node.end_lineno or 0) + 1)):
+                return node
+        return super().visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)

@@ -3,9 +3,10 @@
 import ast
 import re
 from copy import deepcopy
+from functools import lru_cache
 from types import CodeType
 
-from tolbot.capture.sites.syntax import callee, enclosing_function, position_of
+from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in, position_of
 
 MAX_OPERAND = 120
 # A helper may take a whole configuration. Operands after the second are named only while they fit in this.
@@ -20,6 +21,7 @@ _LABEL = re.compile(r"(.*_)?(name|label|prefix|tag|key|title|desc|description|wh
 _MODULES = re.compile(r"(torch|th|np|numpy|ma|math)$")
 
 
+@lru_cache(maxsize=4096)
 def call_name(call: ast.Call, called: CodeType | None) -> str:
     """`called` is the helper that the call entered, or None if it is the comparator itself."""
     called_as = ast.unparse(call.func)
@@ -49,7 +51,7 @@ def place_of(function: CodeType, node: ast.AST | None, called: CodeType | None) 
 
     if not isinstance(node, ast.expr):
         return function.co_name
-    others = (one for one in ast.walk(enclosing_function(node)) if isinstance(one, ast.expr))
+    others = (one for one in nodes_in(enclosing_function(node)) if isinstance(one, ast.expr))
     before = sum(position_of(one) < position_of(node) and text(one) == text(node) for one in others)
     return f"{function.co_name} ({before + 1})" if before else function.co_name
 
@@ -88,11 +90,15 @@ def operand_texts(call: ast.Call, *, labelled: bool = False) -> tuple[str, str] 
 
 def is_one_of_several(call: ast.Call) -> bool:
     """Whether the helper that makes this call compares other operands too, so that its own name says too little."""
-    calls = (node for node in ast.walk(enclosing_function(call)) if isinstance(node, ast.Call))
-    compared = {operand_texts(other) for other in calls if other is call or _COMPARES.search(callee(other))}
-    return len(compared - {None}) > 1
+    return len({operand_texts(call), *_compared_in(enclosing_function(call))} - {None}) > 1
 
 
+@lru_cache(maxsize=1024)
+def _compared_in(function: ast.AST) -> set[tuple[str, str] | None]:
+    return {operand_texts(call) for call in nodes_in(function, ast.Call) if _COMPARES.search(callee(call))}
+
+
+@lru_cache(maxsize=4096)
 def text_of(node: ast.AST) -> str:
     text = ast.unparse(node)
     return text if len(text) <= MAX_OPERAND else text[: MAX_OPERAND - 3] + "..."

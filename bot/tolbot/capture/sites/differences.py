@@ -252,7 +252,7 @@ def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]
     if function is None or str(function.__module__).startswith(("torch.", "numpy")):
         return []
     definition, inside = definition_of(function.__code__), context.entering(call, function)
-    returns = (node for node in (nodes_in(definition) if definition else ()) if isinstance(node, ast.Return))
+    returns = nodes_in(definition, ast.Return) if definition else ()
     return [(node.value, inside) for node in returns if node.value]
 
 

@@ -167,7 +167,7 @@ def _stores(function: ast.AST) -> dict[str, list[tuple[ast.AST, ast.expr, bool]]
 
 def last_value(name: ast.Name) -> ast.expr | None:
     """As `last_assigned`, and also through `a, b = x, y`."""
-    names = (node for node in nodes_in(enclosing_function(name)) if isinstance(node, ast.Name) and node.id == name.id)
+    names = (node for node in nodes_in(enclosing_function(name), ast.Name) if node.id == name.id)
     stores = [node for node in names if isinstance(node.ctx, ast.Store) and node.lineno < name.lineno]
     store = max(stores, key=lambda node: node.lineno, default=None)
     targets = parent(store) if store else None
@@ -178,12 +178,12 @@ def last_value(name: ast.Name) -> ast.expr | None:
     return last_assigned(name)
 
 
+@lru_cache(maxsize=4096)
 def last_assigned(name: ast.Name) -> ast.expr | None:
-    earlier = [
+    earlier: list[ast.Assign] = [
         node
-        for node in nodes_in(enclosing_function(name))
-        if isinstance(node, ast.Assign)
-        and (node.end_lineno or 0, node.end_col_offset or 0) <= (name.lineno, name.col_offset)
+        for node in nodes_in(enclosing_function(name), ast.Assign)
+        if (node.end_lineno or 0, node.end_col_offset or 0) <= (name.lineno, name.col_offset)
         and any(isinstance(target, ast.Name) and target.id == name.id for target in node.targets)
     ]
     return max(earlier, key=lambda node: (node.lineno, node.col_offset)).value if earlier else None

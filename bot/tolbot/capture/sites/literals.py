@@ -15,6 +15,7 @@ from tolbot.model.spans import SourceSpan
 _MOST_STEPS = 8
 # The code and the running instruction of a frame, then of its callers in test code. Equal code may be of two files.
 Calls = tuple[tuple[CodeType, int, str], ...]
+_ASSIGNMENTS = ast.Assign, ast.AnnAssign, ast.For
 
 
 class Followed(NamedTuple):
@@ -50,7 +51,8 @@ def table_behind(lookup: ast.Subscript) -> ast.Dict | None:
         module = outer
     if any(isinstance(node, ast.arg) and node.arg == name.id for node in nodes_in(function)):
         return None
-    found = list(_assigned(name.id, nodes_in(function))) or list(_assigned(name.id, ast.iter_child_nodes(module)))
+    found = list(_assigned(name.id, nodes_in(function, _ASSIGNMENTS)))
+    found = found or list(_assigned(name.id, ast.iter_child_nodes(module)))
     return found[0] if len(found) == 1 and isinstance(found[0], ast.Dict) else None
 
 
@@ -97,10 +99,8 @@ def _choices(node: ast.AST) -> list[ast.expr]:
 def _bindings(name: ast.Name, calls: Calls) -> list[tuple[ast.expr, Calls]]:
     """What the variable may have been given: in its function, as an argument, or else in its module."""
     function = enclosing_function(name)
-    found = [(value, calls) for value in _assigned(name.id, nodes_in(function))]
-    if isinstance(function, ast.FunctionDef) and name.id in (
-        a.arg for a in ast.walk(function.args) if type(a) is ast.arg
-    ):
+    found = [(value, calls) for value in _assigned(name.id, nodes_in(function, _ASSIGNMENTS))]
+    if isinstance(function, ast.FunctionDef) and name.id in (a.arg for a in nodes_in(function.args, ast.arg)):
         return found + _arguments(name.id, function, calls)
     module = function
     while outer := parent(module):
@@ -118,6 +118,8 @@ def _assigned(name: str, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
 
 
 def _binds(target: ast.expr, name: str) -> bool:
+    if isinstance(target, ast.Name):
+        return target.id == name
     return any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in ast.walk(target))
 
 

@@ -111,7 +111,7 @@ class _Reader(NamedTuple):
             given = dict(zip(parameters_filled(call, function.__code__), call.args, strict=False))
             given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
             reader = _Reader(function.__globals__.get, self.is_cosine)
-            results = [node.value for node in nodes_in(definition) if isinstance(node, ast.Return) and node.value]
+            results = [node.value for node in nodes_in(definition, ast.Return) if node.value]
             found = {reader.only(result, steps - 1) for result in results if not _is_constant(result)}
             if len(found) == 1 and (inner := found.pop()):
                 first, second = (given.get(parameter_behind(side) or "?") for side in inner.sides)

@@ -63,7 +63,7 @@ def _steps(node: ast.AST, inner: ast.AST | None) -> tuple[float | str, ...] | No
         case ast.BinOp(_, ast.Pow(), ast.Constant(2 | 0.5 as power)):
             return (float(power),)  # type: ignore[arg-type]
         case ast.Name(name) if len(values_of(node)) <= 1:
-            changed = (one.target for one in nodes_in(enclosing_function(node)) if isinstance(one, ast.AugAssign))
+            changed = (one.target for one in nodes_in(enclosing_function(node), ast.AugAssign))
             return None if any(getattr(target, "id", None) == name for target in changed) else ()
         case ast.Call():
             enters = inner is not None and enclosing_function(inner) is not enclosing_function(node)

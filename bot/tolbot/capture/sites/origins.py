@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Sequence
 from enum import Enum, auto
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -41,6 +42,7 @@ class Origins:
         self._test_files: set[str] = set()
         self._known: dict[str, Origin] = {HOOK_FILE: Origin.COMPARATOR}
         self._declared: dict[tuple[str, int], Origin] = {}
+        self.relative = cache(self._relative)
 
     def declare(self, code: CodeType, origin: Origin) -> None:
         """For one function and those nested in it, whatever the rest of its file is."""
@@ -81,7 +83,7 @@ class Origins:
             self._known[filename] = self._classify(filename, module)
         return self._known[filename]
 
-    def relative(self, filename: str) -> str:
+    def _relative(self, filename: str) -> str:
         """For reports: from the project's root, or from the installed package's name on."""
         installed = _INSTALLED.split(filename)
         path = Path(installed[-1])

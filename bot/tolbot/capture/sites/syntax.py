@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import islice
 from types import CodeType, FrameType
+from typing import Any
 
 _INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?|assert_array_less")
 # The functions of torch and numpy, and the methods of a tensor, that stand for an operator.
@@ -18,7 +19,9 @@ OPERATOR_OF = {
     **dict.fromkeys(("gt", "greater"), "Gt"),
     **dict.fromkeys(("ge", "greater_equal"), "GtE"),
 }
-_LEAVES = (ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop)
+_OPERATORS = ast.operator, ast.cmpop, ast.unaryop, ast.boolop
+_LEAVES = {ast.Constant, *(one for kind in _OPERATORS for one in kind.__subclasses__())}
+_RUNNING = ast.Call, ast.Compare, ast.Assert, ast.Raise
 Position = tuple[int, int, int, int]
 _parents: dict[ast.AST, ast.AST] = {}
 
@@ -68,9 +71,24 @@ def is_an_assertion(inequality: ast.AST) -> bool:
     return _INEQUALITY.fullmatch(callee(inequality)) is not None
 
 
-@lru_cache(maxsize=64)
-def nodes_in(function: ast.AST) -> tuple[ast.AST, ...]:
-    return tuple(ast.walk(function))
+def walk(root: ast.AST, parents: dict[ast.AST, ast.AST] | None = None) -> list[ast.AST]:
+    """Returns what `ast.walk` yields, less each `Load` and `Store`, in a third of the time. It can note the parents."""
+    nodes = [root]
+    for node in nodes:
+        for field in node._fields:
+            value = getattr(node, field, None) if field != "ctx" else None
+            for child in value if type(value) is list else (value,):
+                if isinstance(child, ast.AST):
+                    nodes.append(child)
+                    if parents is not None and type(child) not in _LEAVES:
+                        parents[child] = node
+    return nodes
+
+
+@lru_cache(maxsize=256)
+def nodes_in(function: ast.AST, kind: Any = ast.AST) -> tuple[Any, ...]:
+    """Returns its nodes of one type, or of a union of types."""
+    return tuple(walk(function) if kind is ast.AST else (n for n in nodes_in(function) if isinstance(n, kind)))
 
 
 def later_uses(statement: ast.stmt, name: str) -> Iterator[ast.Name]:
@@ -98,10 +116,6 @@ def inequality_at(filename: str, position: Position) -> ast.expr | None:
     return next((n for n in nodes if isinstance(n, ast.expr) and position_of(n) == position and ordered_sides(n)), None)
 
 
-def _children(node: ast.AST) -> Iterator[ast.AST]:
-    return (child for child in ast.iter_child_nodes(node) if not isinstance(child, _LEAVES))
-
-
 def running_node(frame: FrameType) -> ast.AST | None:
     return node_at(frame.f_code, frame.f_lasti)
 
@@ -123,11 +137,9 @@ def nodes_of(filename: str) -> list[ast.AST]:
     """Returns every node of a source file, each known to `parent`. Empty if it can't be parsed."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            nodes = list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
+            return walk(ast.parse("".join(linecache.getlines(filename))), _parents)
     except (SyntaxError, ValueError, RecursionError):
         return []
-    _parents.update((child, node) for node in nodes for child in _children(node))
-    return nodes
 
 
 @cache
@@ -137,6 +149,6 @@ def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
     for node in nodes_of(filename):
         if isinstance(node, ast.FunctionDef):
             found[-(node.decorator_list[0].lineno if node.decorator_list else node.lineno)].append(node)
-        if isinstance(node, ast.Call | ast.Compare | ast.Assert | ast.Raise):
+        elif isinstance(node, _RUNNING):
             found[node.end_lineno or 0].append(node)
     return found

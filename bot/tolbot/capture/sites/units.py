@@ -82,7 +82,7 @@ def _of_call(call: ast.Call, scope: Scope, steps: int) -> Scale | None:
     function = function_called(call, scope)
     if function and not str(function.__module__).startswith(("torch.", "numpy")):
         definition = definition_of(function.__code__)
-        results = (n.value for n in (nodes_in(definition) if definition else ()) if isinstance(n, ast.Return))
+        results = (n.value for n in (nodes_in(definition, ast.Return) if definition else ()))
         scales = (scale_at(result, function.__globals__.get, steps) for result in results if result)
         return next(filter(None, scales), None) or _by_name(callee(call))
     if named := _by_name(callee(call)) or (
