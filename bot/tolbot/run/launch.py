@@ -20,6 +20,8 @@ _FOR_REPLAYS = {
     # The most that glibc raises these to by itself. Below that, each temporary tensor is paged in anew.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # Larger tensors are paged in 2 MiB at a time, where the kernel offers transparent huge pages.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 
