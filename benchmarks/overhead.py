@@ -1,4 +1,4 @@
-"""What `tolbot run` costs beside plain pytest in CPU time, each pair measured in turn in one run.
+"""What `tolbot run` costs beside plain pytest, each pair measured in turn in one run.
 
 python benchmarks/overhead.py [suite] [loop] [large] [diagnosis] [start]
 python benchmarks/overhead.py suite -- PYTEST_ARGS    # the suite in the working directory
@@ -10,9 +10,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from tolbot.model.results_file import load_results
 
@@ -87,19 +89,24 @@ def cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def timed(command: list[str], folder: Path, expected: int = 0, **variables: str) -> float:
-    start = cpu_seconds()
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float
+
+
+def timed(command: list[str], folder: Path, expected: int = 0, **variables: str) -> Seconds:
+    wall, cpu = time.perf_counter(), cpu_seconds()
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode != expected:
         sys.exit(f"{' '.join(command)}: exit {done.returncode}\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return cpu_seconds() - start
+    return Seconds(time.perf_counter() - wall, cpu_seconds() - cpu)
 
 
 def run_command(out: Path, *args: str) -> list[str]:
     return [*TOLBOT, "run", "--device", "cpu", "--out", str(out / "results.json"), "--", "-q", *args]
 
 
-def in_turn(commands: Sequence[list[str]], folder: Path, swapped: bool) -> list[float]:
+def in_turn(commands: Sequence[list[str]], folder: Path, swapped: bool) -> list[Seconds]:
     """The times in the order given. Swapping who goes first cancels a drift in the machine's speed."""
     step = -1 if swapped else 1
     return [timed(command, folder) for command in commands[::step]][::step]
@@ -110,11 +117,10 @@ def compare(name: str, test: str, args: list[str]) -> None:
         folder = Path.cwd() if args else scratch
         commands = [*PYTEST, *args], run_command(scratch, *args)
         rounds = [in_turn(commands, folder, swapped=turn % 2 == 1) for turn in range(ROUNDS + 1)][1:]
-    ratios = sorted(ours / plain for plain, ours in rounds)
-    plain = statistics.median(plain for plain, _ in rounds)
-    print(
-        f"{name}: pytest {plain:.1f} s, tolbot {statistics.median(ratios):.3f}× ({ratios[0]:.3f} to {ratios[-1]:.3f})"
-    )
+    for index, clock in enumerate(Seconds._fields):
+        ratios = sorted(ours[index] / plain[index] for plain, ours in rounds)
+        seconds, spread = statistics.median(plain[index] for plain, _ in rounds), f"{ratios[0]:.3f} to {ratios[-1]:.3f}"
+        print(f"{name}, {clock} time: pytest {seconds:.1f} s, tolbot {statistics.median(ratios):.3f}× ({spread})")
 
 
 def suite(args: list[str]) -> None:
@@ -156,7 +162,7 @@ def start(_: list[str]) -> None:
         (folder / "tolerances.json").write_text('{"tolbot": 1, "entries": []}')
         (folder / "ci.log").write_text("1 passed in 0.1s\n")
         for args in ("--help", "check results.json", "apply results.json", "audit results.json", "triage ci.log"):
-            seconds = statistics.median(timed([*TOLBOT, *args.split()], folder) for _ in range(ROUNDS))
+            seconds = statistics.median(timed([*TOLBOT, *args.split()], folder).cpu for _ in range(ROUNDS))
             print(f"start: tolbot {args} {seconds:.2f} s")
 
 
