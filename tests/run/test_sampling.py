@@ -1,8 +1,8 @@
 """When sizing may stop early, and when the test's own input may stand for the worst."""
 
 import pytest
-from support import builders
 
+from support import builders
 from tolbot.model.entries import Tolerance
 from tolbot.protocol.replays import Demand
 from tolbot.run.sampling import Sample, Sampling
