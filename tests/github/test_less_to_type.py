@@ -94,6 +94,8 @@ def test_a_test_id_stays_one_path_in_the_command(test):
         ("-x tests --data tests", "tests", "-x --data tests"),
         ("--data tests --ragged tests", "tests", "--data tests --ragged"),
         ("--lf --sw-skip --stepwise tests --swap", "tests --lf --sw", "--swap"),
+        ("tests --sizes 64 100", "tests", "--sizes 64 100"),
+        ("tests tests --data tests", "tests tests", "--data tests"),
         ("tests --dtype half more", None, "--dtype half"),
     ],
 )

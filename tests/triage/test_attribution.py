@@ -111,6 +111,11 @@ def test_a_log_that_shows_a_mismatch_never_passes(log, test):
     assert report.counts.failed == 0
 
 
+def test_each_mismatch_of_a_green_run_is_listed():
+    log = f"{START}{SMALL}\n=== PASSES ===\n___ test_a ___\n{LARGER}\n=== 3 passed in 1.0s ==="
+    assert set(found(log)) == {(None, 1e-4), ("test_a", 2e-4)}
+
+
 def summary(*messages):
     lines = (failed(message, f"a.py::test_{name}") for name, message in zip("abc", messages, strict=False))
     return f"\n=== short test summary info ===\n{''.join(lines)}"
@@ -128,6 +133,12 @@ def test_figures_that_only_the_order_attributes_get_no_candidate():
         "a.py::test_a": (None, None),
         "a.py::test_b": (1e-4, None),
     }
+
+
+def test_a_warning_above_the_failures_is_not_the_end_of_one():
+    above = "/srv/app/conftest.py:31: ImportError: no module named apex\n"
+    log = f"{above}=== FAILURES ===\n___ test_a ___\n{SMALL}{summary('')}=== 1 failed in 1.0s ==="
+    assert [(f.test, bool(f.candidate)) for f in report_of(log).findings] == [("a.py::test_a", True)]
 
 
 def test_the_summary_supplies_the_start_that_a_paste_lost():

@@ -124,6 +124,13 @@ def test_what_aiter_logged_does_not_explain_another_exception():
     assert [finding.cause for finding in report_of(log).findings] == ["error"]
 
 
+def test_what_aiter_logged_gets_no_candidate_since_another_assertion_may_have_failed():
+    log = f"___ test_a ___\nE   assert [1, 2] == [2, 1]\n--- Captured stderr call ---\n{aiter('failed!')}"
+    (finding,) = report_of(f"{log}FAILED a.py::test_a\n").findings
+    assert (finding.max_abs, finding.candidate) == (0.03125, None)
+    assert "may have failed for another reason" in finding.message
+
+
 def test_checks_that_passed_are_no_mismatch():
     log = "[checkAllclose atol=0.01 rtol=0.01 passed~]\nNUMERICAL CHECK PASSED: abs. error = 0.001 (tol = 0.01)\n"
     assert report_of(f"{log}=== 2 passed in 1.0s ===").verdict == "pass"

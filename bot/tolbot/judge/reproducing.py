@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tolbot.model.findings import Finding
@@ -40,10 +41,15 @@ def _suites_options(results: Results) -> list[str]:
     places: dict[str, list[int]] = {}
     for place, arg in enumerate(args):
         places.setdefault(arg, []).append(place)
-    # Only pytest knows whether the word after an option is its value. Any other word is a path.
     after_option = {place + 1 for place, arg in enumerate(args) if _MAY_TAKE_A_VALUE.fullmatch(arg)}
-    paths = {place for place, arg in enumerate(args) if place not in after_option and not arg.startswith(("-", "@"))}
-    for path in results.collection.filters if results.collection else ():
-        if not path.startswith("-") and path in places and paths.isdisjoint(places[path]):
-            paths.add(places[path][-1])
+    if results.collection:
+        # These are the words that pytest took for paths. One of them may also be an option's value.
+        counts = Counter(word for word in results.collection.filters if not word.startswith("-"))
+        paths = {
+            place
+            for word, count in counts.items()
+            for place in sorted(places.get(word, ()), key=lambda place: place not in after_option)[-count:]
+        }
+    else:
+        paths = {place for place, arg in enumerate(args) if not (place in after_option or arg.startswith(("-", "@")))}
     return [arg for place, arg in enumerate(args) if place not in paths and not _BY_PAST_RUNS.fullmatch(arg)]

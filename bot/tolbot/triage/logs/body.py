@@ -10,6 +10,7 @@ from tolbot.triage.logs.readers import aiter, dynamo
 # Stands for the name of a test under --tb=line, which prints neither names nor source code.
 UNNAMED = "?"
 _LARGEST = 1 << 18
+_ONLY_LOGGED = "The test logged these figures, and may have failed for another reason."
 # pytest marks the exception's lines with E. Lines below one, up to an empty line, are its hard wraps.
 _MARKED = re.compile(r"\n {0,8}E(?: {3}.*| *$)(?:\n *\S.*)*+", re.MULTILINE)
 _MARK = re.compile(r"\n {0,8}E(?: {3,}| *$)", re.MULTILINE)
@@ -33,6 +34,7 @@ class Body:
         self._marked = self._captured = False
         self._messages: list[Message] = []
         self._error: str | None = None
+        self._doubt: str | None = None
         self._frame: tuple[str, int] | None = None
 
     def add(self, text: str) -> None:
@@ -65,6 +67,7 @@ class Body:
             file=file,
             line=line,
             device=self.device,
+            doubt=self._doubt,
         )
 
     def _take(self) -> str:
@@ -76,7 +79,10 @@ class Body:
             return
         if self._captured:
             if not any(message.max_abs is not None for message in self._messages):
-                self._keep(text, dynamo.PHRASES + aiter.PHRASES * asserted(self._error))
+                self._keep(text, dynamo.PHRASES)
+                if asserted(self._error) and (logged := read_messages(text, aiter.PHRASES)):
+                    self._messages += logged
+                    self._doubt = _ONLY_LOGGED
             return
         if self.runner == "dynamo":
             self._read_model(text)

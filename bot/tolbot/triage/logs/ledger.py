@@ -114,7 +114,7 @@ class Run:
         if owner := self._owner_of_beheaded(found):
             found = [owner if failure.test == owner.test else failure for failure in found]
         found = self._with_loose(found, list(self.loose)[self.loose_above if owner else 0 :], failed)
-        return found or list(self.excused)
+        return found if any(failure.doubt != UNCOUNTED for failure in found) else [*found, *self.excused]
 
     def _owner_of_beheaded(self, found: list[LoggedFailure]) -> LoggedFailure | None:
         """Tracebacks come in the summary's order, so a paste starts in the last one before those that it names."""

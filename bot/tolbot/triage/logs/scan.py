@@ -134,6 +134,10 @@ class _Scanner:
             self._end_run(None)
             self._running = True
         self._part = marker["part"]
+        if self._run.lost_start and self._part in ("ERRORS", "FAILURES"):  # The failures had not begun after all.
+            for failure in self._run.unnamed:
+                self._keep_loose(failure)
+            self._run.lost_start, self._run.unnamed = False, []
         if self._part == "FAILURES":
             self._begin_unnamed()
         elif self._part in _EXCUSED_PARTS:
