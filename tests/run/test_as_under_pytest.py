@@ -6,15 +6,18 @@ from support.project import Project
 from support.samples import by_name, findings_by_name
 
 SEEDED = """
-    import multiprocessing, torch
+    import multiprocessing, pytest, torch
     torch.manual_seed(3)
+    context = multiprocessing.get_context("spawn")
 
     def draw(queue): queue.put(torch.rand(2).tolist())
 
-    def test_a_seed_at_import_holds_in_a_spawned_child():
-        context = multiprocessing.get_context("spawn")
+    class Worker(context.Process): pass
+
+    @pytest.mark.parametrize("kind", [context.Process, Worker])
+    def test_a_seed_at_import_holds_in_a_spawned_child(kind):
         queue = context.SimpleQueue()
-        context.Process(target=draw, args=(queue,)).start()
+        kind(target=draw, args=(queue,)).start()
         assert queue.get() == torch.rand(2, generator=torch.Generator().manual_seed(3)).tolist()
 """
 MODELS = """
@@ -86,6 +89,19 @@ NAMES = """
         assert_close(out, ref, atol=1e-7, rtol=0)
         assert in_child(0) == 0
 
+    class Rounds(multiprocessing.get_context("fork").Process):
+        def run(self):
+            out, ref = product()
+            assert_close(out, ref, atol=1e-7, rtol=0)
+
+    class Exact(multiprocessing.get_context("fork").Process):
+        def run(self):
+            out, ref = exact()
+            assert_close(out, ref, atol=1e-7, rtol=0)
+
+    def test_methods_of_one_name():
+        assert [(one.start(), one.join(), one.exitcode)[2] for one in (Rounds(), Exact())] == [0, 0]
+
     def expanded(function):
         def wrapper(*args): return function(*args, 1)
         return wrapper
@@ -103,7 +119,7 @@ def test_what_passes_under_pytest_passes(tmp_path):
     project = Project(tmp_path, {"test_seeded.py": SEEDED, "test_others.py": OTHERS, "model_helpers.py": MODELS})
     (tmp_path / "tmp").mkdir()
     done, results = project.run(env={"TMPDIR": str(tmp_path / "tmp")})
-    assert ([test.outcome for test in results.tests], done.returncode) == (["passed"] * 4, 0), done.stdout
+    assert ([test.outcome for test in results.tests], done.returncode) == (["passed"] * 5, 0), done.stdout
     assert [check.calls for check in by_name(results)["test_ended_children_hold_nothing"].checks] == [6]
 
 
@@ -120,6 +136,7 @@ def named(tmp_path_factory):
         ("test_second_rank_only_in_a_replay", RANKS),
         ("test_one_line", [PLAIN]),
         ("test_parent_and_child", [f"{PLAIN} in test_parent_and_child", RANKS[0]]),
+        ("test_methods_of_one_name", [f"{PLAIN} in Rounds.run", f"{PLAIN} in Exact.run"]),
         ("test_wrapped", ["assert_close(out * scale, ref)"]),
     ],
 )
@@ -133,8 +150,8 @@ def test_an_entry_for_one_line_leaves_the_others_tight(named):
     project = named[0]
     project.entries()
     project.tolbot("apply", "results.json")
-    assert "5 passed" in project.pytest().stdout
-    assert "3 failed, 2 passed" in project.pytest(env={"BUG": "3e-6"}).stdout
+    assert "6 passed" in project.pytest().stdout
+    assert "4 failed, 2 passed" in project.pytest(env={"BUG": "3e-6"}).stdout
 
 
 def test_entries_under_former_names_still_apply(named):
@@ -145,4 +162,4 @@ def test_entries_under_former_names_still_apply(named):
         {"test": "*", "check": RANKS[1], "atol": 1e-6, "rtol": 0},
     )
     assert project.report()["verdict"] == "pass"
-    assert "2 failed, 3 passed" in project.pytest(env={"BUG": "3e-6"}).stdout
+    assert "2 failed, 4 passed" in project.pytest(env={"BUG": "3e-6"}).stdout

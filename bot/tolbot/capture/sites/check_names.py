@@ -49,11 +49,12 @@ def place_of(function: CodeType, node: ast.AST | None, called: CodeType | None) 
     def text(one: ast.AST) -> object:
         return call_name(one, called) if isinstance(one, ast.Call) else type(one)
 
+    name = function.co_qualname.rpartition("<locals>.")[2]
     if not isinstance(node, ast.expr):
-        return function.co_name
+        return name
     others = (one for one in nodes_in(enclosing_function(node)) if isinstance(one, ast.expr))
     before = sum(position_of(one) < position_of(node) and text(one) == text(node) for one in others)
-    return f"{function.co_name} ({before + 1})" if before else function.co_name
+    return f"{name} ({before + 1})" if before else name
 
 
 def is_method(code: CodeType) -> bool:

@@ -43,6 +43,11 @@ class Child:
     def __reduce__(self) -> tuple[Callable[[Plan], "Child"], tuple[Plan]]:
         return _spawned, (self._plan,)
 
+    def pickled(self, process: BaseProcess, protocol: int) -> tuple[Any, ...]:
+        """Pickles the process after this child, since unpickling its class or target imports the test's module."""
+        make, args, *rest = type(process).__reduce_ex__(process, protocol)
+        return _make_after, (self, make, args), *rest
+
     def install(self) -> None:
         plan, job = self._plan, self._plan.job
         self._reseeding = Reseeding(job.variant) if job and job.replays else None
@@ -142,6 +147,10 @@ class _WhileTheTestLasts(Tolerances):
 
     def for_test(self, test: str) -> list[Entry]:
         return super().for_test(test) if self.entries and self._folder.exists() else []
+
+
+def _make_after(child: Child, make: Callable[..., BaseProcess], args: tuple[Any, ...]) -> BaseProcess:
+    return make(*args)
 
 
 def _spawned(plan: Plan) -> Any:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from multiprocessing.process import BaseProcess
+from multiprocessing.process import BaseProcess, current_process
 from pathlib import Path
 from traceback import walk_stack
 from types import CodeType
@@ -84,12 +84,11 @@ class Children:
                 original(process)
                 return
             child = Child(self._plan(process, test))
-            # It comes first, so that a spawned process is set up before it imports the test's module.
-            process.__dict__ = {"_tolbot": child, **vars(process), "run": partial(child.run, process)}
+            vars(process).update(run=partial(child.run, process), __reduce_ex__=partial(child.pickled, process))
             try:
                 original(process)
             finally:
-                del vars(process)["_tolbot"], vars(process)["run"]
+                del vars(process)["run"], vars(process)["__reduce_ex__"]
 
         return start
 
@@ -143,4 +142,6 @@ def _functions(things: tuple[Any, ...]) -> Iterator[tuple[CodeType, str]]:
 
 def _has_ended(process: Any) -> bool:
     """Whether the test has seen it end. Asking the system would make that a race."""
-    return process is None or process._popen is None or process._popen.returncode is not None
+    if process is None or process._closed or process is current_process():
+        return True
+    return process._popen is not None and process._popen.returncode is not None  # Another thread may be starting it.
