@@ -45,7 +45,8 @@ class Child:
 
     def pickled(self, process: BaseProcess, protocol: int) -> tuple[Any, ...]:
         """Pickles the process after this child, since unpickling its class or target imports the test's module."""
-        make, args, *rest = type(process).__reduce_ex__(process, protocol)
+        reduced: Any = type(process).__reduce_ex__(process, protocol)
+        make, args, *rest = reduced
         return _make_after, (self, make, args), *rest
 
     def install(self) -> None:
