@@ -28,7 +28,7 @@ def case(name, *checks, **fields):
     return b.case(*checks, id=f"{FILE}::{name}", **{"line": None} | fields)
 
 
-def edit(source, *tests, others=(), **run):
+def edit(source, *tests, others=(), entries=(), **run):
     runs = [b.results(*tests, **run)]
     for test in tests if isinstance(source, str) else ():
         above = source.partition(f"def {test.id.partition('::')[2].partition('[')[0]}(")[0]
@@ -36,7 +36,7 @@ def edit(source, *tests, others=(), **run):
             check.line = above.count("\n") + 2 if check.line == b.check().line else check.line
     files = {FILE: source if isinstance(source, bytes) else source.encode(), **dict(others)}
     findings = [f for f in judge(runs, b.tolerances()).findings if f.suggestion or f.edit]
-    return edit_code(findings, runs, files.get, files.keys)
+    return edit_code(findings, runs, files.get, files.keys, entries)
 
 
 def rounding(source, text="0.005", **fields):
@@ -123,6 +123,8 @@ USES = {
     "def test_c():\n    assert_close(x, y, atol=0.005)\n": [],
     "def test_b(TOL=1):\n    norm(x, eps=TOL)\n": [],
     "def test_b():\n    assert x, 'over %s' % TOL\n    print(f'{TOL}')\n": [],
+    "def test_b():\n    print('tol', TOL)\n    self.assertEqual(a, b, f'{TOL}')\n": [],
+    "def test_b():\n    self.assertIn(f'eps={TOL}', repr(layer))\n": ["shared"],
     "def test_b():\n    load(f'golden_{TOL}.pt')\n": ["shared"],
     "def test_b():\n    assert matrix_rank(x, atol=TOL) == 2\n": ["shared"],
     "def test_b():\n    assert not allclose(x, y, atol=TOL)\n": ["shared"],
@@ -243,6 +245,68 @@ def test_an_inherited_test_counts_in_each_class(outcome, edited):
     second = b.case(id="test_it.py::TestB::test_a", outcome=outcome, line=2)
     assert bool(edit(source, first, second, others=heirs).files) is edited
     assert obstacles(edit(source, first, others=heirs, args=["-k", "TestA"])) == ["not-run"]
+
+
+BASE = "class TestBase:\n    def test_a(self):\n        assert_close(x, y, atol=0.005)\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "edited"),
+    [
+        (BASE, "from test_conv import TestBase\nclass TestFast(TestBase): ...", False),
+        (BASE, "import test_conv\nclass TestFast(test_conv.TestBase): ...", False),
+        (BASE, "from middle import Middle\nclass TestFast(Middle): ...", False),
+        (BASE, "from test_conv import ones\nclass TestFast: ...", True),
+        (ONE, "from test_conv import test_a", False),
+        (ONE, "from test_conv import test_a as test_fast", False),
+        (ONE, "from test_conv import *", False),
+        (ONE, "from test_conv import ones\ndef test_a(): ...", True),
+    ],
+)
+@pytest.mark.parametrize("skipped", [[], [b.case(id="gpu/test_it.py", outcome="skipped")]], ids=["absent", "skipped"])
+def test_a_file_that_did_not_run_may_collect_the_test(source, text, edited, skipped):
+    middle = b"from test_conv import TestBase\nclass Middle(TestBase): ..."
+    others = {"gpu/test_it.py": text.encode(), "tests/middle.py": middle}
+    test = case("TestBase::test_a" if source is BASE else "test_a", rounding(source, line=source.count("\n")))
+    edits = edit(source, test, *skipped, others=others, args=["tests"])
+    assert (bool(edits.files), ["gpu/test_it.py" in item.message for item in edits.left]) == (
+        edited,
+        [True] * (1 - edited),
+    )
+
+
+@pytest.mark.parametrize(
+    "call", ["from kit import assert_close\n{}assert_close", "import kit.compare as c\n{}c.assert_close"]
+)
+@pytest.mark.parametrize(("work", "edited"), [("pass", True), ("x = x[y > atol]", False)])
+def test_a_helper_that_is_named_like_a_comparator_is_read(call, work, edited):
+    source = call.format("def test_a():\n    ") + "(x, y, atol=0.005)"
+    helper = f"import torch\ndef assert_close(x, y, atol):\n    {work}\n    assert torch.allclose(x, y, atol=atol)"
+    others = {"tests/kit/__init__.py": b"from .compare import *", "tests/kit/compare.py": helper.encode()}
+    assert bool(edit(source, case("test_a", rounding(source)), others=others).files) is edited
+
+
+@pytest.mark.parametrize("conftest", [b"from layers import *", b"pytest_plugins = ['tests.layers']"])
+def test_a_parameter_reaches_a_fixture_that_conftest_loads(conftest):
+    source = LISTED.format("", CHECK)
+    others = {"tests/conftest.py": conftest, "tests/layers.py": b"@fixture\ndef norm(tol):\n    return Norm(tol)"}
+    assert obstacles(edit(source, case("test_a", rounding(source)), others=others)) == ["shared"]
+
+
+def test_an_id_stays_if_another_test_or_another_device_has_it():
+    mark = "@mark.parametrize('tol', ROWS)\n"
+    source = f"ROWS = [0.005]\n{mark}def test_a(tol):\n    {CHECK}\n{mark}def test_b(tol):\n    assert_close(p, q)"
+    own = case("test_a[0.005]", rounding(source))
+    assert edit(source, own).files
+    assert obstacles(edit(source, own, case("test_b[0.005]", b.check()))) == ["shared"]
+    assert obstacles(edit(source, own, entries=[b.entry(test=own.id, device="npu")])) == ["shared"]
+
+
+@pytest.mark.parametrize(("ids", "edited"), [("['5e-03']", True), ("lambda v: f'{v:.0e}'", False)])
+def test_a_computed_id_may_hold_the_number_in_any_form(ids, edited):
+    source = LISTED.format(f", ids={ids}", f"{CHECK}\n    assert_close(p, q)")
+    test = case("test_a[5e-03]", rounding(source), b.failing("logic", line=4, name="assert_close(p, q)"))
+    assert bool(edit(source, test).files) is edited
 
 
 def test_each_file_is_indexed_once(monkeypatch):

@@ -52,7 +52,7 @@ def apply(
         moved = _move(old, runs, bases, root, project.settings, lines) if bases else old
         report = judge(runs, moved, settings=project.settings, alone=True)
         if in_code:
-            lines.extend(_edit(report, only or (), runs, root))
+            lines.extend(_edit(report, only or (), runs, root, moved))
             return moved
         entries = entries_for(choose(report, only or (), reason), reason)
         new = moved.changed(put=entries)
@@ -112,7 +112,9 @@ def _arguments(runs: "Sequence[Results]") -> set[tuple[str, ...]]:
     return {tuple(results.run.args) for results in runs}
 
 
-def _edit(report: "Report", only: Sequence[str], runs: "Sequence[Results]", root: Path) -> Iterator[str]:
+def _edit(
+    report: "Report", only: Sequence[str], runs: "Sequence[Results]", root: Path, tolerances: "Tolerances"
+) -> Iterator[str]:
     from tolbot.judge.code_edits import Obstacle, edit_code
     from tolbot.judge.python_source import MAX_BYTES
     from tolbot.model import files
@@ -134,7 +136,7 @@ def _edit(report: "Report", only: Sequence[str], runs: "Sequence[Results]", root
     if unknown := sorted(set(only) - {finding.id for finding in report.findings}):
         raise InputError(f"no finding has the ID {unknown[0][:40]!r}. `tolbot check` lists those that are still open.")
     chosen = [f for f in report.findings if (f.id in only if only else f.suggestion or f.edit)]
-    edits = edit_code(chosen, runs, read, paths)
+    edits = edit_code(chosen, runs, read, paths, tolerances.entries)
     if stale := next((item for item in edits.left if item.obstacle is Obstacle.MOVED_ON), None):
         raise InputError(stale.message)
     for file, data in edits.files.items():

@@ -49,7 +49,7 @@ def merge(
     merged = merge_tolerances(base or None, ours, theirs, name)
     if not versions and _sides(now) not in _as_left(path, base, ours, theirs, merged.text.encode()):
         done, finish = ("edited", "Finish that, then") if b"<<<<<<<" in now else ("resolved", "Keep that with")
-        undo = f"git checkout --merge -- {path.name}"
+        undo = f"git checkout --merge -- {path}"
         raise InputError(f"{path}: was {done} by hand. {finish} `git add`, or undo it with `{undo}`.")
     files.write_atomically(path, (merged.text.replace("\n", "\r\n") if b"\r\n" in now else merged.text).encode())
     if merged.conflicts or merged.tie:

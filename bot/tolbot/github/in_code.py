@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tolbot.github import grants
 from tolbot.github.client import Client
+from tolbot.github.revisions import tolerances_at
 from tolbot.judge.code_edits import CodeEdits, edit_code
 from tolbot.judge.python_source import MAX_BYTES, PythonSource
 from tolbot.model.findings import Finding
@@ -46,7 +47,8 @@ def edit(client: Client, head: str, findings: Sequence[Finding], runs: Sequence[
         folder = client.project.path("")
         return [path.removeprefix(folder) for path in client.tree(head) if path.startswith(folder)]
 
-    edits = edit_code([finding for finding in findings if finding.suggestion or finding.edit], runs, read, paths)
+    offered = [finding for finding in findings if finding.suggestion or finding.edit]
+    edits = edit_code(offered, runs, read, paths, tolerances_at(client, head)[0].entries)
     return Edited(edits, before, set(_grants(edits, before, runs)))
 
 

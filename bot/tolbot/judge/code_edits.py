@@ -4,6 +4,7 @@ A number changes only if each of its uses is the limit of a recorded check, and 
 Results may be a stranger's. Whatever they hold, a file is only parsed, and one numeric literal becomes another.
 """
 
+import ast
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,9 +20,11 @@ from tolbot.judge.number_uses import NumberUses, StrayUseError
 from tolbot.judge.policy.power import lost_power, too_wide
 from tolbot.judge.python_source import UnreadableError, is_number
 from tolbot.judge.unseen_tests import UnseenTests, has_moved
-from tolbot.model.entries import Tolerance
+from tolbot.model.checks import Check
+from tolbot.model.collection import function_of
+from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding
-from tolbot.model.results import Results
+from tolbot.model.results import Results, TestResult
 from tolbot.model.spans import Edit, SourceSpan
 from tolbot.numerics.criteria import criterion_of
 from tolbot.numerics.thresholds import OVERSIZED
@@ -77,13 +80,17 @@ class _Wish(NamedTuple):
 
 
 def edit_code(
-    findings: Iterable[Finding], runs: Sequence[Results], read: Read, paths: Callable[[], Iterable[str]]
+    findings: Iterable[Finding],
+    runs: Sequence[Results],
+    read: Read,
+    paths: Callable[[], Iterable[str]],
+    entries: Sequence[Entry] = (),
 ) -> CodeEdits:
-    """`findings` are those to act on, and `paths` lists the project's files.
+    """`findings` are those to act on, `paths` lists the project's files, and `entries` are in `tolerances.json`.
 
     `runs` should hold every target, since one number serves them all.
     """
-    editor, wishes, left = _Editor(runs, read, paths), [], []
+    editor, wishes, left = _Editor(runs, read, paths, entries), [], []
     for finding in findings:
         try:
             with _reading():
@@ -122,12 +129,17 @@ def _left(finding: Finding, blocked: _BlockedError) -> LeftAlone:
 
 
 class _Editor:
-    def __init__(self, runs: Sequence[Results], read: Read, paths: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self, runs: Sequence[Results], read: Read, paths: Callable[[], Iterable[str]], entries: Sequence[Entry]
+    ) -> None:
+        self._entries = entries
+        self._results: dict[str, list[TestResult]] = defaultdict(list)
         self._named: dict[object, list[JudgedCheck]] = defaultdict(list)
         self._under: dict[SourceSpan, list[tuple[JudgedCheck, str]]] = defaultdict(list)
         self._leaning: dict[SourceSpan, JudgedCheck] = {}
         tests = judge_tests(runs, None)
         for judged in tests:
+            self._results[function_of(judged.test.id).rpartition("::")[2]].append(judged.test)
             for one in judged.checks:
                 self._named[*judged.key, one.check.name, one.check.dtype].append(one)
                 for component in one.check.code.fields():
@@ -217,17 +229,34 @@ class _Editor:
             raise _stray(number, stray.path[0])
 
     def _guard_ids(self, number: SourceSpan) -> None:
-        """A parametrized number is in its test's id. A new id loses an entry, and gives a fault other inputs."""
-        module = self._mentions.module(number.file)
-        if not (node := module.source.number_at(number)) or module.owner(node):
-            return
-        in_an_id = re.compile(rf"[\[-]{re.escape(str(node.value))}[-_\]]")
-        for test in (one.test for one, _ in self._under[number] if in_an_id.search(one.test.id)):
-            for check in test.checks:
-                is_fault = not check.passed and not (check.diagnosis and check.diagnosis.conclusion.is_rounding)
-                if is_fault or check.origin == "entry":
-                    why = f"is in the id {test.id}, which sets the seed and the entries of {check.name}"
-                    raise _BlockedError(Obstacle.SHARED, f"{_place(number)} {why}. Give the parameters `ids=`.")
+        """A parametrized number is in its tests' ids. A new id loses its entries, and draws other inputs."""
+        node = self._mentions.module(number.file).source.number_at(number)
+        assert node, "`wish` has found it"
+        has_it = re.compile(rf"\[(.*[^\w.])?{re.escape(str(node.value))}(?![\d.])")
+        own = {one.test.id for one, _ in self._under[number]}
+        for module, mark in self._uses.marks[node]:
+            test = module.parents[mark]
+            assert isinstance(mark, ast.Call) and isinstance(test, Function), "Any other mark is stray"
+            ids = next((keyword.value for keyword in mark.keywords if keyword.arg == "ids"), None)
+            is_computed = ids and not isinstance(ids, ast.List | ast.Tuple) and ast.unparse(ids) not in ("str", "repr")
+            results = (
+                one
+                for one in self._results[test.name]
+                if (is_computed or has_it.search(one.id))
+                and self._unseen.may_collect(one.id.partition("::")[0], module)
+            )
+            at_risk = [
+                *(one.id for one in results if one.id not in own or any(map(_hangs_on_its_id, one.checks))),
+                *(one.test for one in self._entries if f"::{test.name}[" in one.test and has_it.search(one.test)),
+            ]
+            if at_risk:
+                why = f"may be in the id {at_risk[0]}, which sets that test's seed and entries"
+                raise _BlockedError(Obstacle.SHARED, f"{_place(number)} {why}. Give the parameters a list of `ids=`.")
+
+
+def _hangs_on_its_id(check: Check) -> bool:
+    is_fault = not check.passed and not (check.diagnosis and check.diagnosis.conclusion.is_rounding)
+    return is_fault or check.origin == "entry"
 
 
 def _texts(finding: Finding, one: JudgedCheck) -> dict[str, str]:

@@ -26,8 +26,11 @@ class Module:
     def __init__(self, path: str, source: PythonSource) -> None:
         self.path, self.source, self.parents = path, source, source.parents
         self.functions: dict[str, list[Function]] = defaultdict(list)
-        # The words of its import statements, and `*`.
+        # The words of its import statements and `pytest_plugins`, and `*`. Then those words for each name it binds.
         self.imports: set[str] = set()
+        self.bound: dict[str, set[str]] = defaultdict(set)
+        # The names of its classes, by each word of their bases.
+        self.subclasses: dict[str, set[str]] = defaultdict(set)
         # Attributes, `getattr` strings and `import ... as`.
         self.indirect: dict[str, list[ast.AST]] = defaultdict(list)
         # For each line, the first line of its statement.
@@ -52,13 +55,20 @@ class Module:
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 self.functions[node.name].append(node)
+            case ast.ClassDef(name, bases):
+                for word in re.findall(r"\w+", " ".join(map(ast.unparse, bases))):
+                    self.subclasses[word].add(name)
             case ast.arg(name):
                 self._locals.add((self.parents[parent], name))
             case ast.Name(name, ast.Store()) if not any(type(n) is ast.comprehension for n in self.around(node)):
                 self._locals.add((self.owner(node), name))
             case ast.alias(name, other):
-                self.imports.update(name.split("."), (getattr(parent, "module", None) or "").split("."))
+                words = {*name.split("."), *(getattr(parent, "module", None) or "").split(".")}
+                self.imports |= words
+                self.bound[other or name.partition(".")[0]] |= words
                 self.indirect[name] += [node] if other else []
+            case ast.Assign([ast.Name("pytest_plugins")], plugins):
+                self.imports.update(re.findall(r"\w+", ast.unparse(plugins)))
             case ast.Attribute(_, name):
                 self.indirect[name].append(node)
             case ast.Constant(str(name)) if callee(parent).endswith("attr") or callee(getattr(parent, "value", node)):
@@ -140,12 +150,44 @@ class Mentions:
         return [self.module(other) for other in sorted(self._importers(file) & self._having.get(name, set()) - {file})]
 
     def _imported(self, module: Module) -> list[Module]:
-        """The test code that it imports directly, and the conftest files above it."""
+        """Returns the conftest files above it, and the test code that it or they import, directly or not."""
         above = (
             f for f in self._test_code if stem(f) == "conftest" and module.path.startswith(f[: -len("conftest.py")])
         )
-        files = {*above, *(file for file in self._test_code if stem(file) in module.imports)}
-        return [self.module(file) for file in sorted(files - {module.path})]
+        return [other for other in self._with_imports({module.path, *above}) if other is not module]
+
+    def named_by(self, words: set[str]) -> list[Module]:
+        """Returns the test code that an import statement with these words may load."""
+        return self._with_imports(self._named(words))
+
+    def collecting(self, file: str, name: str) -> Iterator[Module]:
+        """Yields the other files in which pytest may collect this test or class, or a subclass of it."""
+        names, pending = {name}, [name]
+        starred = [one for one in self.importers(file, stem(file)) if "*" in one.imports]
+        yield from (one for one in starred if stem(file) in one.bound["*"])
+        while pending:
+            name = pending.pop()
+            for module in (self.module(file), *self.importers(file, name)):
+                heirs = module.subclasses[name] | {alias for alias, words in module.bound.items() if name in words}
+                pending += heirs - names
+                names |= heirs
+                if module.path != file and (heirs or name in module.indirect):
+                    yield module
+
+    def dependents(self, file: str) -> list[str]:
+        """Returns the files that may use what this one defines."""
+        folder = file.removesuffix("conftest.py") if stem(file) == "conftest" else ""
+        return sorted(other for other in self._importers(file) if other.startswith(folder))
+
+    def _named(self, words: set[str]) -> set[str]:
+        return {file for file in self._test_code if stem(file.removesuffix("/__init__.py")) in words}
+
+    def _with_imports(self, files: set[str]) -> list[Module]:
+        pending = list(files)
+        while pending:
+            pending += self._named(self.module(pending.pop()).imports) - files
+            files.update(pending)
+        return [self.module(file) for file in sorted(files)]
 
     def _seeing(self, file: str) -> set[str]:
         found, pending = {file}, [file]

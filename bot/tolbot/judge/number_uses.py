@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tolbot.judge.mentions import Function, Mentions, Module, Place, callee, stem
+from tolbot.judge.mentions import Function, Mentions, Module, Place, callee
 
 _MOST_NESTED = 8
 _MOST_STEPS = 100_000
@@ -17,7 +17,9 @@ _COMPARES = re.compile(
     r"assert_(close|allclose|accurate)|assert(Almost|Rtol)?Equal|allclose|isclose|approx|same|check_model"
     r"|assert(Less|Greater)(Equal)?|[lg][te]|(less|greater)(_equal)?"
 )
-_SHOWS_TEXT = re.compile(r"print|fail|assert\w*")
+# The first argument of each call that can be a message.
+_FIRST_MESSAGE = {"print": 0, "fail": 0, "assertTrue": 1, "assertFalse": 1}
+_ASSERTS_TWO = re.compile(r"assert(Not)?(Almost)?(Equal|Less|Greater|In)(Equal)?")
 _PASSES_ARGUMENTS_ON = re.compile(r"staticmethod|classmethod|torch\.(no_grad|inference_mode)(\(\))?")
 # An index or a key that the source doesn't spell.
 _ANY = ...
@@ -67,6 +69,8 @@ class NumberUses:
     def __init__(self, mentions: Mentions, tests: Collection[str], comparators: Collection[str]) -> None:
         """`tests` and `comparators` are the names of those in the results."""
         self._mentions, self._tests, self._comparators = mentions, tests, comparators
+        # For each number that `of` has followed: the `parametrize` marks that it reaches.
+        self.marks: dict[ast.AST, list[Place]] = {}
 
     def of(self, number: Place) -> list[Use]:
         pending: list[_Value | Use] = [_Value(*number)]
@@ -83,6 +87,9 @@ class NumberUses:
                 raise StrayUseError(step.path[0] if isinstance(step, Use) else step.place)
             pending += [one for one in following if one not in seen]
             seen.update(following)
+        values = (one for one in seen if isinstance(one, _Value))
+        outers = {Place(one.module, one.module.parents[one.node]) for one in values}
+        self.marks[number.node] = sorted((one for one in outers if callee(one.node) == "parametrize"), key=str)
         return sorted(set(uses), key=lambda use: (use.path[0].module.path, use.path[0].line))
 
     def is_test(self, function: Function) -> bool:
@@ -201,15 +208,13 @@ class NumberUses:
     def _helpers(self, module: Module, call: ast.Call) -> list[Place]:
         """The functions of the test code that the call may mean."""
         name, is_method = callee(call), _is_on_self(call)
-        match call.func:
-            case ast.Name() if name in module.functions:
-                modules = [module]
-            case _ if is_method or isinstance(call.func, ast.Name):
-                modules = [module, *self._mentions.imported(module)]
-            case ast.Attribute(ast.Name(owner)) if owner in module.imports:
-                modules = [other for other in self._mentions.imported(module) if stem(other.path) == owner]
-            case _:
-                modules = []
+        root = ast.unparse(call.func).partition(".")[0]
+        if isinstance(call.func, ast.Name) and name in module.functions:
+            modules = [module]
+        elif root in module.bound:
+            modules = self._mentions.named_by(module.bound[root])
+        else:
+            modules = [module, *self._mentions.imported(module)]
         if is_method and any(name in one.functions for one in modules):
             modules += self._mentions.importers(module.path, name)
         named = (Place(one, f) for one in modules for f in one.functions.get(name, ()) if one.is_method(f) == is_method)
@@ -258,8 +263,10 @@ def _is_in_a_message(place: Place) -> bool:
     for outer in place.module.around(node):
         if isinstance(outer, ast.Raise) or getattr(outer, "msg", None) is node:
             return True
-        if isinstance(node, ast.JoinedStr) and _SHOWS_TEXT.fullmatch(callee(outer)):
-            return True
+        if isinstance(outer, ast.Call) and (isinstance(node, ast.JoinedStr) or callee(outer) == "print"):
+            first = _FIRST_MESSAGE.get(callee(outer), 2 if _ASSERTS_TWO.fullmatch(callee(outer)) else len(outer.args))
+            if node in outer.args[first:] and isinstance(node, ast.JoinedStr | ast.Name):
+                return True
         if isinstance(node := outer, ast.keyword) and node.arg in ("msg", "err_msg"):
             return True
     return False

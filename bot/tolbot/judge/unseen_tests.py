@@ -7,7 +7,7 @@ from functools import cache
 
 from tolbot.judge import coverage
 from tolbot.judge.judged import JudgedTest
-from tolbot.judge.mentions import Function, Mentions, Module
+from tolbot.judge.mentions import Function, Mentions, Module, stem
 from tolbot.judge.selection import may_hide_parameters
 from tolbot.model.results import Results, TestResult
 
@@ -27,6 +27,7 @@ class UnseenTests:
         for test in dict.fromkeys(judged.test.id for judged in tests):
             path = _path(test)
             self.named.setdefault(path[-1], defaultdict(list))[path[0]].append(test)
+        self._collected = {_path(judged.test.id)[0] for judged in tests if "::" in judged.test.id}
         whole = all(map(coverage.is_whole, coverage.by_target(runs).values()))
         self._every_parameter = whole and not any(
             may_hide_parameters(r) or (r.collection and r.collection.left_out) for r in runs
@@ -36,13 +37,16 @@ class UnseenTests:
         # Each names one, in words that can follow "may also govern".
         self.of_test, self.of_fixture = cache(self._of_test), cache(self._of_fixture)
 
+    def may_collect(self, file: str, module: Module) -> bool:
+        return file == module.path or self._mentions.may_import(file, module.path)
+
     def _of_test(self, module: Module, test: Function) -> str | None:
         """Other classes may inherit it, also in other files."""
         classes = module.classes(test)
         ids = [
             one
             for file, named in self.named.get(test.name, {}).items()
-            if file == module.path or self._mentions.may_import(file, module.path)
+            if self.may_collect(file, module)
             for one in named
             if not classes or len(_path(one)) > 2
         ]
@@ -55,6 +59,9 @@ class UnseenTests:
         for name in () if self._every_file else classes:
             if module.reads(None, name) or self._mentions.elsewhere(module.path, name):
                 return f"subclasses of {name} that this run left out"
+        for other in self._mentions.collecting(module.path, classes[0] if classes else test.name):
+            if other.path not in self._collected and _is_a_test_file(other.path):
+                return f"{other.path}, which did not run"
         return None
 
     def _of_fixture(self, module: Module) -> str | None:
@@ -63,7 +70,15 @@ class UnseenTests:
         tests = (test for test in self._unfinished if not has_tests or _path(test)[0] == module.path)
         if unfinished := min(tests, default=None):
             return f"{unfinished}, which did not run to its end"
+        for file in () if has_tests else filter(_is_a_test_file, self._mentions.dependents(module.path)):
+            functions = () if file in self._collected else self._mentions.module(file).functions
+            if any(name.startswith("test") for name in functions):
+                return f"{file}, which did not run"
         return None if self._every_file else "tests that this run left out"
+
+
+def _is_a_test_file(file: str) -> bool:
+    return stem(file).startswith("test") or stem(file).endswith("_test")
 
 
 def has_moved(test: TestResult, module: Module) -> bool:
