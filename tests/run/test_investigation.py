@@ -138,9 +138,10 @@ def test_a_veto_on_another_input_stands():
         ({2: 0.016}, 100_000, 5, 3, [0]),
         ({2: 0.016}, 288, 16, 8, [0, 2]),
         ({4: 0.021}, 100_000, 7, 3, [0]),
-        ({2: 0.04}, 100_000, 16, 8, [0, 2]),
+        ({2: 0.04}, 100_000, 8, 3, [0, 2]),
+        (dict.fromkeys(range(4, 24, 2), 0.035) | {2: 0.04}, 100_000, 16, 8, [0, 2]),
     ],
-    ids=["steady", "few elements", "a new digit", "unsteady"],
+    ids=["steady", "few elements", "a new digit", "one outlier", "unsteady"],
 )
 def test_sizing_stops_once_the_digit_stands(errors, total, inputs, confirmations, shadowed):
     found, requests = investigate(error=lambda variant: errors.get(variant, 0.015), total=total)
