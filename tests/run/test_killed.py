@@ -94,7 +94,8 @@ def test_a_stopped_run(tmp_path, stop, moment):
     results = load_results(out)
     assert (results.complete, results.tests[0].outcome, project.report()["verdict"]) == (False, "passed", "fail")
     if moment == "diagnosis":
-        assert "The run ended before it was diagnosed" in project.report()["findings"][0]["message"]
+        (message,) = (one["message"] for one in project.report()["findings"] if one["cause"] == "unverified")
+        assert "The run ended before it was diagnosed" in message
     if "SIGKILL" not in stop:
         assert process.returncode == 128 + (signal.SIGTERM if stop == "SIGTERM" else signal.SIGINT)
         assert "marked incomplete" in errors
