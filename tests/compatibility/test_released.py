@@ -16,8 +16,8 @@ import tolbot
 from support.project import REPOSITORY, Project
 from tolbot.cli.app import app
 from tolbot.cli.exits import ending_cleanly
-from tolbot.github import grants
-from tolbot.github.commands import parse_command
+from tolbot.github.pulls.commands import parse_command
+from tolbot.github.results import approvals
 from tolbot.judge.judging import judge
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
@@ -152,10 +152,12 @@ def test_triage_ids(release, key, expected):
 def test_approvals_keep_their_fingerprints(release, key, expected):
     head, base = (load_results(Path(name)) for name in ("head.json", "base.json"))
     findings = judge([head], load_tolerances(Path(key)), base=[base], base_tolerances=Tolerances()).findings
-    assert {finding.id: grants.grants_for(finding, "b" * 40) for finding in findings} == expected["grants"]
-    assert grants.digest("acme/kernels", 7, "a" * 40, findings, "b" * 40) == expected["digest"]
+    assert {finding.id: approvals.grants_for(finding, "b" * 40) for finding in findings} == expected["grants"]
+    assert approvals.digest("acme/kernels", 7, "a" * 40, findings, "b" * 40) == expected["digest"]
     if "digest_in_code" in expected:
-        assert grants.digest("acme/kernels", 7, "a" * 40, findings, "b" * 40, edits=True) == expected["digest_in_code"]
+        assert (
+            approvals.digest("acme/kernels", 7, "a" * 40, findings, "b" * 40, edits=True) == expected["digest_in_code"]
+        )
 
 
 def test_stored_files_open_whole(release):

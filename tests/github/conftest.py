@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from support.conversation import Conversation, on_a100
 from support.fake_github.server import serving
-from tolbot.github import connection
+from tolbot.github.api import connection
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 
 from tolbot.github import scaffold
-from tolbot.github.names import Project
-from tolbot.github.source import Source
-from tolbot.github.workflows import Choices, render
+from tolbot.github.api.names import Project
+from tolbot.github.init.source import Source
+from tolbot.github.init.workflows import Choices, render
 
 targets = {name: scaffold.target_from(name, 2) for name in ("a100", "ascend-910b")}
 sources = Source("acme/tolbot", "1" * 40), Source("https://git.example/tolbot", "1" * 40), Source()

@@ -8,7 +8,7 @@ import pytest
 from support import builders as b
 from support.conversation import on_a100, tolerances_file
 from support.fake_github.hub import zipped
-from tolbot.github import artifacts
+from tolbot.github.results import artifacts
 from tolbot.model.results_file import dump_results
 
 GOOD = dump_results(on_a100())

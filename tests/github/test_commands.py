@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.conversation import on_a100
-from tolbot.github.commands import APPROVE, RETEST, Approve, Mistake, Retest, parse_command
+from tolbot.github.pulls.commands import APPROVE, RETEST, Approve, Mistake, Retest, parse_command
 
 DIGEST = "7c1e09ab52d4"
 

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 from support.fake_github.store import git
 from support.project import REPOSITORY, Project
 from tolbot.cli.app import app
-from tolbot.github import source
-from tolbot.github.source import Source
-from tolbot.github.workflows import Choices, render
+from tolbot.github.init import source
+from tolbot.github.init.source import Source
+from tolbot.github.init.workflows import Choices, render
 from tolbot.model.settings import Target, load_settings
 from tolbot.model.tolerances_file import load_tolerances
 

@@ -9,7 +9,7 @@ from support import builders as b
 from support.conversation import on_a100
 from support.fake_github.hub import UPSTREAM
 from support.project import Project
-from tolbot.github.commands import USAGE
+from tolbot.github.pulls.commands import USAGE
 from tolbot.judge.judging import judge
 from tolbot.model.collection import SuiteCollection
 

@@ -6,8 +6,8 @@ import pytest
 
 from support import builders as b
 from support.conversation import ASCEND, SETTINGS, SOURCE, Conversation, on_a100, on_ascend
-from tolbot.github.names import Project
-from tolbot.github.workflows import Choices, render
+from tolbot.github.api.names import Project
+from tolbot.github.init.workflows import Choices, render
 
 FOLDER = "packages/speech"
 

@@ -18,10 +18,10 @@ from support.fake_github import shapes
 from support.fake_github.hub import ACTIONS_BOT
 from support.fake_github.store import git
 from tolbot.cli.app import app
-from tolbot.github.names import Project
-from tolbot.github.source import Source
-from tolbot.github.thread import Record
-from tolbot.github.workflows import Choices, render
+from tolbot.github.api.names import Project
+from tolbot.github.init.source import Source
+from tolbot.github.init.workflows import Choices, render
+from tolbot.github.pulls.thread import Record
 from tolbot.model.results import Results
 
 DAA9D40 = Path(__file__).parents[1] / "compatibility" / "daa9d40"

@@ -7,7 +7,7 @@ import pytest
 from support import builders as b
 from support.conversation import ASCEND, SETTINGS, on_a100, on_ascend
 from support.fake_github.hub import ACTIONS_BOT, FORK
-from tolbot.github import progress
+from tolbot.github.results import progress
 
 BUG = on_a100(b.failing("logic"))
 

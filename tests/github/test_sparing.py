@@ -9,7 +9,7 @@ import pytest
 from support import builders as b
 from support.conversation import ASCEND, SETTINGS, on_a100, on_ascend, permissions, tolerances_file
 from support.fake_github import shapes
-from tolbot.github import progress
+from tolbot.github.results import progress
 
 BUG = on_a100(b.failing("logic"))
 OPTIONAL = f"{SETTINGS}{ASCEND}optional = true\n"
@@ -127,7 +127,7 @@ def test_paths_are_filtered_by_the_settings_of_the_base(bare, plan):
 
 
 def test_a_list_of_files_that_may_be_cut_short_is_measured(bare, plan, monkeypatch):
-    monkeypatch.setattr("tolbot.github.filters.MOST_FILES", 2)
+    monkeypatch.setattr("tolbot.github.pulls.filters.MOST_FILES", 2)
     assert plan(bare.open(files={"a.md": "", "b.md": ""}))
 
 

@@ -17,8 +17,8 @@ from support.fake_github import shapes
 from support.fake_github.hub import ACTIONS_BOT, UPSTREAM, zipped
 from support.project import Project
 from tolbot.cli.app import app
-from tolbot.github.source import Source
-from tolbot.github.workflows import Choices, render
+from tolbot.github.init.source import Source
+from tolbot.github.init.workflows import Choices, render
 from tolbot.model.results_file import dump_results
 from tolbot.model.tolerances_file import dump_tolerances
 

@@ -35,9 +35,10 @@ def report(
 
     With RESULTS, the exit code is 1 if a finding blocks. Without, only the status carries the verdict.
     """
-    from tolbot.github import actions, events
-    from tolbot.github.assess import Given
-    from tolbot.github.reconcile import await_attempt, reconcile
+    from tolbot.github import events
+    from tolbot.github.api import actions
+    from tolbot.github.pulls.assess import Given
+    from tolbot.github.pulls.reconcile import await_attempt, reconcile
 
     if base and not results:
         raise InputError("--base: goes with RESULTS. Give both, or neither.")
@@ -57,7 +58,8 @@ def report(
 @app.command()
 def command(pages: PagesOption = None) -> None:
     """Answer the command in the event's comment."""
-    from tolbot.github import actions, events
+    from tolbot.github import events
+    from tolbot.github.api import actions
 
     events.answer(actions.connect(), actions.event(), pages)
 
@@ -65,8 +67,8 @@ def command(pages: PagesOption = None) -> None:
 @app.command()
 def nightly() -> None:
     """Start a run of the accuracy workflow on the default branch, unless its settings turn that off."""
-    from tolbot.github import actions
-    from tolbot.github.revisions import settings_at
+    from tolbot.github.api import actions
+    from tolbot.github.results.revisions import settings_at
 
     client = actions.connect()
     if settings_at(client, client.repo.default_branch or "HEAD")[0].nightly:
@@ -83,7 +85,8 @@ def plan(
     ] = False,
 ) -> None:
     """Print one job for each target and shard, and set them as the step's output `jobs`."""
-    from tolbot.github import actions, jobs
+    from tolbot.github import jobs
+    from tolbot.github.api import actions
 
     matrix = jobs.plan(find_project(None).settings)
     if filters and jobs.is_skipped(actions.connect()):
@@ -100,7 +103,8 @@ def base(
     ] = None,
 ) -> None:
     """Fetch the base branch's results for the pull request that is being tested."""
-    from tolbot.github import actions, jobs
+    from tolbot.github import jobs
+    from tolbot.github.api import actions
 
     jobs.fetch_base(actions.connect(), actions.require("GITHUB_SHA"), target, out)
 
@@ -118,6 +122,7 @@ def annotate(results: Annotated[Path, typer.Argument(metavar="RESULTS")], base: 
 @app.command()
 def audit(run: Annotated[int, typer.Option(metavar="ID", envvar="GITHUB_RUN_ID", help="The workflow run.")]) -> None:
     """Write the audit of a workflow run's results as the job summary."""
-    from tolbot.github import actions, jobs
+    from tolbot.github import jobs
+    from tolbot.github.api import actions
 
     jobs.audit_run(actions.connect(), run)

@@ -3,22 +3,23 @@
 from contextlib import suppress
 from pathlib import Path
 
-from tolbot.github import actions, replies
-from tolbot.github.actions import Event
-from tolbot.github.approve import approve
-from tolbot.github.base import base_branch
-from tolbot.github.client import Client
-from tolbot.github.commands import Approve, Command, Help, Retest, parse_command, set_as_code
-from tolbot.github.merge_group import report_group
-from tolbot.github.objects import WorkflowRun
-from tolbot.github.progress import progress_of, wait_for
-from tolbot.github.reconcile import pulls_of, reconcile
-from tolbot.github.request import Refusal, Request
-from tolbot.github.retest import retest
-from tolbot.github.revisions import settings_at
-from tolbot.github.snapshot import look
+from tolbot.github.api import actions
+from tolbot.github.api.actions import Event
+from tolbot.github.api.client import Client
+from tolbot.github.api.objects import WorkflowRun
+from tolbot.github.branch.merge_group import report_group
+from tolbot.github.handlers.approve import approve
+from tolbot.github.handlers.request import Refusal, Request
+from tolbot.github.handlers.retest import retest
+from tolbot.github.pulls import replies
+from tolbot.github.pulls.commands import Approve, Command, Help, Retest, parse_command, set_as_code
+from tolbot.github.pulls.reconcile import pulls_of, reconcile
+from tolbot.github.pulls.snapshot import look
+from tolbot.github.pulls.thread import Record
+from tolbot.github.results.base import base_branch
+from tolbot.github.results.progress import progress_of, wait_for
+from tolbot.github.results.revisions import settings_at
 from tolbot.github.sweep import Sweep
-from tolbot.github.thread import Record
 from tolbot.model.errors import InputError
 
 NO_PULL = "There is no pull request to report on. Give --pr N, or set GITHUB_EVENT_PATH to an event that has one."

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tolbot.github import actions
-from tolbot.github.names import HOSTED, SELF_HOSTED
+from tolbot.github.api import actions
+from tolbot.github.api.names import HOSTED, SELF_HOSTED
 from tolbot.judge.judging import judge
 from tolbot.model.causes import Subject
 from tolbot.model.errors import InputError
@@ -20,7 +20,7 @@ from tolbot.report import escape, wording
 from tolbot.report.markdown import render_markdown
 
 if TYPE_CHECKING:
-    from tolbot.github.client import Client
+    from tolbot.github.api.client import Client
 
 MAX_JOBS = 256
 MAX_ANNOTATIONS = 10
@@ -43,9 +43,9 @@ def plan(settings: Settings) -> str:
 
 def is_skipped(client: "Client") -> bool:
     """Whether the base branch's filters spare the event's pull request. If GitHub doesn't answer, it is measured."""
-    from tolbot.github.connection import ApiError
-    from tolbot.github.filters import why_skipped
-    from tolbot.github.revisions import settings_at
+    from tolbot.github.api.connection import ApiError
+    from tolbot.github.pulls.filters import why_skipped
+    from tolbot.github.results.revisions import settings_at
 
     if (named := actions.event().pull_request) is None:
         return False
@@ -63,9 +63,9 @@ def is_skipped(client: "Client") -> bool:
 
 def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -> None:
     """Without `target`, each has a folder. The tests run with or without a base, so a failure is only a warning."""
-    from tolbot.github.base import base_branch
-    from tolbot.github.connection import ApiError
-    from tolbot.github.revisions import settings_at
+    from tolbot.github.api.connection import ApiError
+    from tolbot.github.results.base import base_branch
+    from tolbot.github.results.revisions import settings_at
 
     pull = actions.event().pull_request
     if pull is None or pull.base is None:
@@ -104,8 +104,8 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
 
 
 def audit_run(client: "Client", run_id: int) -> None:
-    from tolbot.github.arrivals import collect_for
-    from tolbot.github.revisions import settings_at, tolerances_at
+    from tolbot.github.results.missing_results import collect_for
+    from tolbot.github.results.revisions import settings_at, tolerances_at
     from tolbot.judge.audit import audit
 
     run = client.run(run_id)

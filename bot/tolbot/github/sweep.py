@@ -8,19 +8,19 @@ from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 
-from tolbot.github import revisions
-from tolbot.github.base import base_branch
-from tolbot.github.basis import Basis, basis_of, fingerprint
-from tolbot.github.client import Client
-from tolbot.github.connection import ApiError
-from tolbot.github.merge_group import report_group, unsettled_groups
-from tolbot.github.objects import Pull, WorkflowRun, is_sha
-from tolbot.github.progress import progress_of
-from tolbot.github.reconcile import OPEN_PULLS, reconcile
-from tolbot.github.snapshot import run_among, run_of, terms
-from tolbot.github.thread import Thread
-from tolbot.github.trunk import watch
-from tolbot.github.unanswered import answer_late
+from tolbot.github.api.client import Client
+from tolbot.github.api.connection import ApiError
+from tolbot.github.api.objects import Pull, WorkflowRun, is_sha
+from tolbot.github.branch.default_branch import watch
+from tolbot.github.branch.merge_group import report_group, unsettled_groups
+from tolbot.github.handlers.unanswered import answer_late
+from tolbot.github.pulls.reconcile import OPEN_PULLS, reconcile
+from tolbot.github.pulls.snapshot import run_among, run_of, terms
+from tolbot.github.pulls.thread import Thread
+from tolbot.github.results import revisions
+from tolbot.github.results.base import base_branch
+from tolbot.github.results.progress import progress_of
+from tolbot.github.results.status_inputs import Basis, basis_of, fingerprint
 from tolbot.model.errors import InputError
 from tolbot.report import escape
 

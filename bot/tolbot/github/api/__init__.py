@@ -1,0 +1,1 @@
+"""Talks to GitHub's API and to the Actions runner."""

@@ -1,0 +1,1 @@
+"""Reports on the default branch and on merge groups."""

@@ -1,0 +1,61 @@
+"""Watches a branch: a status on each of its commits, and for the default branch, an issue while it is red."""
+
+from msgspec.structs import replace
+
+from tolbot.github.api.client import Client
+from tolbot.github.branch import failure_issue
+from tolbot.github.branch.failure_issue import Verdict
+from tolbot.github.pulls.assess import judge_by, malformed, unknown_targets
+from tolbot.github.pulls.publish import set_status
+from tolbot.github.results import revisions
+from tolbot.github.results.base import base_branch
+from tolbot.github.results.missing_results import account, collect_for
+from tolbot.github.results.progress import Progress, progress_of
+from tolbot.github.results.status_inputs import Basis, basis_of
+from tolbot.model.causes import Cause
+from tolbot.model.errors import InputError
+from tolbot.report import escape
+from tolbot.report.wording import headline
+
+# GitHub drops a waiting report for a newer one, so each makes up for those before it.
+COMMITS = 5
+
+
+def watch(client: Client, name: str) -> None:
+    branch, context = base_branch(client, name), client.project.branch_status(name)
+    if not branch.runs:
+        return
+    settings = revisions.settings_at(client, name)[0]
+    newest = {run.head_sha: run for run in reversed(branch.runs)}
+    commits = [sha for sha in branch.line(branch.tip) if sha in newest][:COMMITS]
+    # Oldest first, so that the issue finds the earlier verdicts in place.
+    for sha in reversed(commits):
+        progress = progress_of(client, newest[sha], settings)
+        basis = Basis(run=progress.version, judged=progress.run.id)
+        if basis_of(client.status(sha, context)) == basis:
+            continue
+        verdict = _judge(client, progress) if progress.settled or progress.ended else None
+        state = verdict.state if verdict else "pending"
+        description = "Measuring" if not verdict or state == "pending" else headline(verdict.report)
+        set_status(client, sha, state, description, basis.onto(progress.run.html_url), context)
+        if state not in ("success", "pending"):
+            print(escape.terminal(f"{name} at {sha[:7]}: {description}."))
+    if name == client.repo.default_branch:
+        failure_issue.update(client, branch, commits, lambda run: _judge(client, progress_of(client, run, settings)))
+
+
+def _judge(client: Client, progress: Progress) -> Verdict:
+    """By the commit's own settings and entries, and with no base: whatever fails, fails."""
+    run = progress.run
+    settings, unreadable = revisions.settings_at(client, run.head_sha)
+    tolerances, problem = revisions.tolerances_at(client, run.head_sha)
+    collected = collect_for(client, run, settings)
+    try:
+        report = judge_by(replace(settings, require_base=False), collected.results, tolerances)
+    except InputError as error:  # Two entries tie.
+        report, problem = malformed(str(error)), str(error)
+    report = malformed(problem) if problem else report
+    findings = [unknown_targets(unreadable)] if unreadable else []
+    findings += [finding for finding in report.findings if finding.cause is not Cause.DRIFT]
+    report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
+    return Verdict(progress, report, collected.results, settings.optional_targets)

@@ -1,0 +1,165 @@
+"""The one issue about the default branch: open while it is red, and naming where that began."""
+
+import re
+import sys
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tolbot.github.api.client import Client
+from tolbot.github.api.connection import ApiError
+from tolbot.github.api.objects import Issue, WorkflowRun
+from tolbot.github.pulls import advice
+from tolbot.github.results.base import BaseBranch
+from tolbot.github.results.progress import Progress
+from tolbot.github.results.status_inputs import Basis, basis_of
+from tolbot.judge.machines import machine_changes
+from tolbot.model.causes import Cause
+from tolbot.model.findings import Report
+from tolbot.model.results import Results
+from tolbot.report.markdown import render_markdown
+
+_RECORD = re.compile(r"<!-- tolbot:issue (\{.*\}) -->")
+_ISSUES_READ, _COMMITS_READ = 200, 30
+
+
+class Verdict(NamedTuple):
+    progress: Progress
+    report: Report
+    results: Sequence[Results]
+    optional: Collection[str]
+
+    @property
+    def state(self) -> str:
+        """`error` where results are missing and nothing else is wrong, which says nothing of the commit."""
+        causes = {finding.cause for finding in self.report.findings if finding.blocking}
+        if causes - {Cause.MISSING}:
+            return "failure"
+        return "pending" if not self.progress.settled else "error" if causes else "success"
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    """Hidden in the issue's first line."""
+
+    project: str = ""
+    # The version of the run that the issue shows.
+    shown: str = ""
+    # The sentence on where it began, once no later verdict can change that.
+    origin: str = ""
+
+
+Judge = Callable[[WorkflowRun], Verdict]
+
+
+def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: Judge) -> None:
+    """`commits` are the newest that have a run, newest first. Their statuses are up to date."""
+    if (latest := _latest(client, branch, commits)) is None:
+        return
+    try:
+        _update(client, branch, *latest, judge)
+    except ApiError as error:
+        if error.status not in (403, 410):
+            raise
+        if latest[0] != "success":
+            remedy = "Turn issues on, and let `tolbot init --update` give the workflow that right."
+            print(f"tolbot: no issue says that the branch is red: {error.detail}. {remedy}", file=sys.stderr)
+
+
+def _latest(client: Client, branch: BaseBranch, commits: Sequence[str]) -> tuple[str, Basis, WorkflowRun] | None:
+    """The newest verdict. A run that someone cancelled gives none."""
+    runs = {run.id: run for run in branch.runs}
+    for sha in commits:
+        for status in client.statuses(sha, client.project.branch_status(branch.name)):
+            basis = basis_of(status)
+            run = runs.get(basis.judged) if basis else None
+            if basis and run and status.state != "pending" and (status.state, run.conclusion) != ("error", "cancelled"):
+                return status.state, basis, run
+    return None
+
+
+def _update(client: Client, branch: BaseBranch, state: str, basis: Basis, run: WorkflowRun, judge: Judge) -> None:
+    listed = ((issue, _record(issue)) for issue in islice(client.own_issues(), _ISSUES_READ))
+    own = [(issue, record) for issue, record in listed if record and record.project == client.project.folder]
+    # Two reporters at once can each open one. The first is kept.
+    own.sort(key=lambda pair: pair[0].number)
+    issue, record = own[0] if own else (None, Record(client.project.folder))
+    for repeat, _ in own[1:]:
+        if repeat.state == "open":
+            client.edit_issue(replace(repeat, state="closed"))
+    if state == "success":
+        if issue and (issue.state == "open" or record.shown):
+            text = f"**Green again** at {run.head_sha}, in [this run]({run.html_url})."
+            client.edit_issue(replace(issue, state="closed", body=_body(Record(record.project), text)))
+        return
+    if record.shown == basis.run and (record.origin or state == "error"):
+        return
+    verdict = judge(run)
+    if verdict.state not in ("failure", "error"):  # The run is being repeated.
+        return
+    origin, certain = record.origin if state == "failure" else "", True
+    if not origin and state == "failure":
+        origin, certain = _origin(client, branch, verdict, judge)
+    text = render_markdown(
+        verdict.report,
+        title=f"{client.project.title} on {branch.name}",
+        commit=run.head_sha,
+        lead=[origin] if origin else [],
+        optional=verdict.optional,
+        footer=f"From [this run]({run.html_url}). This issue is edited after each run, and closed once one passes.",
+    )
+    title = f"{client.project.title} fails on {branch.name}"
+    body = _body(Record(record.project, basis.run, origin if certain else ""), text)
+    if issue is None:
+        client.open_issue(title, body)
+    elif body != issue.body:
+        client.edit_issue(Issue(issue.number, title, body))
+
+
+def _origin(client: Client, branch: BaseBranch, verdict: Verdict, judge: Judge) -> tuple[str, bool]:
+    """Walks back through the statuses to the last pass. Not certain while a commit between is being measured."""
+    bad, first, certain = verdict.progress.run.head_sha, verdict.progress.run.id, True
+    between: list[str] = []
+    for sha in islice(branch.line(bad), _COMMITS_READ):
+        statuses = client.statuses(sha, client.project.branch_status(branch.name))
+        for status in statuses:
+            basis = basis_of(status)
+            if basis and status.state == "failure":
+                bad, first, between, certain = sha, basis.judged, [], True
+            elif basis and status.state == "success":
+                failing = verdict if first == verdict.progress.run.id else judge(client.run(first))
+                changes = machine_changes(failing.results, judge(client.run(basis.judged)).results)
+                return _began(bad, sha, len(between), advice.upgrades(changes)), certain
+        if sha != bad:
+            between.append(sha)
+            certain = certain and not (statuses and statuses[0].state == "pending")
+    return f"**It has failed since {bad} at least.** No pass is on record shortly before that.", certain
+
+
+def _began(bad: str, good: str, unmeasured: int, upgrades: str) -> str:
+    """GitHub turns a commit's hash into a link."""
+    if bad == good:
+        why = f"The machine changed: {upgrades}." if upgrades else "Its machines look the same: is a test flaky?"
+        return f"**No commit is to blame: {bad} passed, and failed when it was measured again.** {why}"
+    if upgrades:
+        return f"**The machine changed: {upgrades}.** That was between {good}, which passed, and {bad}, which failed."
+    if unmeasured:
+        among = f"{bad}, or is among the {unmeasured} without a verdict before it"
+        return f"**The first bad commit is {among}.** {good} passed."
+    return f"**The first bad commit is {bad}.** Its parent, {good}, passed."
+
+
+def _body(record: Record, text: str) -> str:
+    hidden = msgspec.json.encode(record).decode().replace(">", "\\u003e")
+    return f"<!-- tolbot:issue {hidden} -->\n{text}".strip()
+
+
+def _record(issue: Issue) -> Record | None:
+    found = _RECORD.match(issue.body or "")
+    try:
+        return msgspec.json.decode(found[1], type=Record) if found else None
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,1 @@
+"""Carries out the commands that people write in comments."""

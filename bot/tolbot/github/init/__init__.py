@@ -1,0 +1,1 @@
+"""Writes and updates the workflows for `tolbot init`."""

@@ -1,0 +1,41 @@
+"""`tolbot init --update`: brings the workflows that tolbot wrote up to date."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
+
+from tolbot.github.api.names import Kind
+from tolbot.github.init import workflows
+from tolbot.github.init.scaffold import read
+from tolbot.github.init.workflows import Choices
+from tolbot.model import files
+
+
+def written_with(root: Path, guess: Choices) -> Choices:
+    path = root / guess.project.workflow_path()
+    return workflows.choices_in(_text(path), guess.project, guess) if path.is_file() else guess
+
+
+def update(root: Path, before: Choices, after: Choices, *, force: bool) -> Iterator[str]:
+    """Says what it changes in each file, or would change in one that was edited."""
+    wanted = workflows.render(after)
+    for kind in get_args(Kind):
+        name = after.project.workflow_path(kind)
+        path, new = root / name, wanted[name]
+        old = _text(path) if path.exists() else None
+        if old == new:
+            yield f"{name} is up to date."
+            continue
+        label = "/dev/null" if old is None else f"a/{name}"
+        yield from difflib.unified_diff((old or "").splitlines(), new.splitlines(), label, f"b/{name}", lineterm="")
+        if old is None or force or workflows.is_unedited(old, kind, before):
+            files.write_atomically(path, new.encode())
+            yield f"{'Wrote' if old is None else 'Updated'} {name}."
+        else:
+            yield f"Kept {name}, which has been edited. Make the changes above yourself, or overwrite it with --force."
+
+
+def _text(path: Path) -> str:
+    """git may have given it other line ends."""
+    return read(path).replace("\r\n", "\n")

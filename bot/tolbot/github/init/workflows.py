@@ -1,0 +1,82 @@
+"""The text of the workflows, and what can be read back from one that tolbot wrote."""
+
+import hashlib
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple, get_args
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tolbot.github.api.names import Kind, Project
+from tolbot.github.init.source import HERE, Source
+from tolbot.model.errors import InputError
+
+OLDEST_PYTHON = "3.11"
+_STAMP = "# `tolbot init --update` keeps this file up to date, unless you edit it. {}\n"
+_SOURCE = re.compile(r'- name: Install tolbot\n +(?:uses: (\./)|(?:uses: |run: .*"git\+)(\S+)@([0-9a-f]{40}))')
+_BRANCH = re.compile(r'^    branches: \[("(?:[^"\\]|\\.)*")[],]', re.MULTILINE)
+_INSTALL = re.compile(r"- name: Install the project\n(?: +working-directory: .*\n)? +run: \|\n {10}(.*)\n")
+_ARGUMENTS = re.compile(r"^ +--(.*) \|\| \[ \$\? = 1 \]$", re.MULTILINE)
+
+
+class Choices(NamedTuple):
+    source: Source
+    branch: str
+    install: str
+    pytest_args: Sequence[str] = ()
+    project: Project = Project()
+    python: str = OLDEST_PYTHON
+
+
+def render(choices: Choices) -> dict[str, str]:
+    """By path. Each starts with a hash of the rest, which shows later whether it was edited."""
+    return {choices.project.workflow_path(kind): _stamped(_render(choices, kind)) for kind in get_args(Kind)}
+
+
+def choices_in(text: str, project: Project, guess: Choices) -> Choices:
+    """What the measuring workflow was written with. `guess` serves for whatever an edit has made unreadable."""
+    choices = guess._replace(source=source_in(text), project=project)
+    text = "".join(line for line in text.splitlines(keepends=True) if "${{" not in line and "\t" not in line)
+    with suppress(ValueError):
+        if found := _BRANCH.search(text):
+            choices = choices._replace(branch=json.loads(found[1]))
+        if found := _INSTALL.search(text):
+            choices = choices._replace(install=found[1])
+        if found := _ARGUMENTS.search(text):
+            choices = choices._replace(pytest_args=shlex.split(found[1]))
+    return choices
+
+
+def source_in(text: str) -> Source:
+    found = _SOURCE.search(text)
+    return Source() if found is None else Source(HERE) if found[1] else Source(found[2], found[3])
+
+
+def is_unedited(text: str, kind: Kind, choices: Choices) -> bool:
+    """The first release wrote no hash, so its files are held against its templates."""
+    if text == _stamped(text.partition("\n")[2]):
+        return True
+    return kind != "sweep" and text == _render(choices._replace(source=source_in(text)), kind, "templates/released")
+
+
+def _stamped(text: str) -> str:
+    return _STAMP.format(hashlib.sha256(text.encode()).hexdigest()[:12]) + text
+
+
+def _render(choices: Choices, kind: Kind, folder: str = "templates") -> str:
+    for text in (choices.branch, choices.install, *choices.pytest_args):
+        if "${{" in text or not text.isprintable():
+            raise InputError(f"{text!r}: can't be written into a workflow. Leave out `${{{{` and line breaks.")
+    # Actions has taken the double braces.
+    environment = Environment(
+        "<%", "%>", "<<", ">>", "<#", "#>",
+        loader=PackageLoader("tolbot.github.init", folder),
+        undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True,
+    )  # fmt: skip
+    environment.filters["quoted"] = json.dumps
+    environment.filters["step"] = lambda text: text.strip().replace("\n", "\n      ")
+    arguments = "".join(f" {shlex.quote(argument)}" for argument in choices.pytest_args)
+    return environment.get_template(Project().workflow(kind)).render(choices._asdict(), pytest_args=arguments)

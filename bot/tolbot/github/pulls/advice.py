@@ -1,0 +1,96 @@
+"""What the accuracy comment tells people to do. All of it is Markdown."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from tolbot.github.api.names import Project
+from tolbot.github.pulls.assess import Assessment
+from tolbot.github.pulls.commands import APPROVE, HELP, RETEST
+from tolbot.github.pulls.selection import in_groups
+from tolbot.github.results.missing_results import is_absence
+from tolbot.judge.machines import Change
+from tolbot.model.tolerances import FILE_NAME
+from tolbot.report import escape
+from tolbot.report.wording import headline, plural
+
+FEW = 3
+_GROUPS = {"loosened": "loosened checks that pass the old tolerance too", "missing": "tests and checks that are gone"}
+
+
+def lead(assessment: Assessment, project: Project) -> list[str]:
+    """What changes how the findings should be read, so it comes before them."""
+    return list(filter(None, [retest_outcome(assessment), *_lead(assessment, project)]))
+
+
+def retest_outcome(assessment: Assessment) -> str | None:
+    run, records = assessment.snapshot.measured, assessment.snapshot.thread.records
+    before = next((r for r in reversed(records) if run and r.run == run.id and r.attempt < run.run_attempt), None)
+    if before is None or assessment.is_partial:
+        return None
+    if before.outcome == assessment.outcome:
+        return "**Retested: the outcome is the same.**"
+    was, now = escape.markdown(before.headline), headline(assessment.judged)
+    return f"**Retested: the outcome changed**, though the code did not. Before: {was}. Now: {now}."
+
+
+def upgrades(changes: Mapping[str, Sequence[Change]]) -> str:
+    def words(change: Change) -> str:
+        return "{} {} → {}".format(*(escape.shorten(part, 40) for part in change))
+
+    listed = (f"{', '.join(map(words, own))} on {target}" for target, own in changes.items())
+    return escape.markdown(escape.shorten("; ".join(listed), 600))
+
+
+def steps(assessment: Assessment) -> list[str]:
+    unpushed = {finding.id for finding in assessment.unpushed}
+    blocking = [finding for finding in assessment.report.findings if finding.blocking and finding.id not in unpushed]
+    if assessment.digest is None:
+        suggested = not assessment.is_partial and any(finding.suggestion for finding in blocking)
+        return [f"`tolbot apply RESULTS` writes the suggestions into `{FILE_NAME}`."] if suggested else []
+    ids, run = {finding.id for finding in blocking}, assessment.snapshot.measured
+    bulk = [finding for finding in assessment.bulk if finding.id in ids]
+    command, steps = f"{APPROVE} {assessment.digest}", []
+    if run and run.html_url and any(map(is_absence, blocking)):
+        steps.append(f"Results are missing: see the jobs of [the run]({run.html_url})")
+    if bulk:
+        steps.append(f"A maintainer accepts the changes that are due to rounding with `{command}`")
+    if len(bulk) < len(blocking):
+        groups = in_groups(blocking, assessment.upgrades)
+        if groups["machine"]:
+            count = plural(len(groups["machine"]), "finding")
+            steps.append(f"To accept the {count} of rounding and drift there: `{command} machine reason: TEXT`")
+        others = "Anything else" if bulk or groups["machine"] else "Each finding"
+        steps.append(f"{others} needs a fix, or a maintainer's `{command} ID reason: TEXT`")
+        for name, meaning in _GROUPS.items():
+            if len(groups[name]) > FEW:
+                steps.append(f"In place of an ID, `{name}` names the {len(groups[name]):,} {meaning}")
+        steps.append(f"`{RETEST}` measures again, and `{HELP}` shows how to approve many at once")
+    return steps
+
+
+def _lead(assessment: Assessment, project: Project) -> Iterator[str]:
+    snapshot, fails = assessment.snapshot, assessment.report.verdict == "fail"
+    if assessment.is_partial:
+        yield f"**{escape.markdown(snapshot.waiting_for)}.** This is what has arrived. Approvals wait for the rest."
+    if assessment.unpushed:
+        count = plural(len(assessment.unpushed), "change is", "changes are")
+        yield f"**{count} approved, and the author has yet to push that.** The reply to the approval says how."
+    if assessment.conflicts:
+        verb = "conflicts" if snapshot.pull.mergeable is False else "may conflict"
+        merge = escape.code(f"git merge {shlex.quote(f'origin/{snapshot.pull.base.ref}')}")
+        where = f" in {escape.code(project.folder)}" if project.folder else ""
+        yield (
+            f"**This branch {verb} with its base, which has changed `{FILE_NAME}` too.** Run {merge}. "
+            f"If git stops at that file, `tolbot merge`{where} merges it by entry. Approvals still hold afterwards."
+        )
+    renew = (
+        f"`gh workflow run {project.workflow()}` or the nightly run measures the base anew, and this is then judged "
+        "again. If the base has moved on, push a commit."
+    )
+    if fails and assessment.upgrades:
+        yield (
+            f"**The machine is not the base's: {upgrades(assessment.upgrades)}.** "
+            f"Unless this pull request did that, it may not be the cause of these findings. {renew}"
+        )
+    elif fails and assessment.base == "expired":
+        yield f"**The base's results have expired**, so these findings may be the base's own. {renew}"

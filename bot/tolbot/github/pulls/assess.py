@@ -1,0 +1,204 @@
+"""Judges a pull request from its raw measurements, by the base branch's settings and tolerances."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from tolbot.github.api.client import Client
+from tolbot.github.pulls.snapshot import Snapshot
+from tolbot.github.results import approvals, revisions
+from tolbot.github.results.artifacts import Collected
+from tolbot.github.results.base import BaseResults, base_branch
+from tolbot.github.results.missing_results import account, collect_for, is_absence, spare_optional
+from tolbot.github.results.status_inputs import Basis, fingerprint
+from tolbot.judge.judging import base_gaps, judge
+from tolbot.judge.machines import Change, machine_changes
+from tolbot.model.causes import Cause
+from tolbot.model.errors import InputError
+from tolbot.model.findings import Counts, Finding, Report, finding_id
+from tolbot.model.reasons import Reason
+from tolbot.model.results import Results
+from tolbot.model.settings import Settings
+from tolbot.model.tolerances import FILE_NAME, Tolerances
+
+
+class Given(NamedTuple):
+    """Results from files, in place of a workflow run's."""
+
+    results: Sequence[Results]
+    base: Sequence[Results] = ()
+
+
+@dataclass
+class Assessment:
+    snapshot: Snapshot
+    # Before approvals.
+    judged: Report
+    basis: Basis
+    # None where nothing can be approved.
+    digest: str | None = None
+    collected: Collected = field(default_factory=Collected)
+    # How many of the results had the base's to be compared with.
+    base: Literal["all", "some", "none", "expired"] = "none"
+    # For each target whose machine is not the base's.
+    upgrades: dict[str, list[Change]] = field(default_factory=dict)
+    # The base has changed tolerances.json too, and GitHub doesn't say that the branch merges.
+    conflicts: bool = False
+
+    @cached_property
+    def report(self) -> Report:
+        snapshot, findings = self.snapshot, self.judged.findings
+        also = approvals.in_code(findings, self.collected.results) if snapshot.thread.granted else {}
+        if (run := snapshot.measured) and run.head_sha != snapshot.pull.head.sha:
+            also |= {
+                f.id: approvals.for_edit(f, run.head_sha, committed=True) for f in findings if f.suggestion or f.edit
+            }
+        return approvals.honour(self.judged, snapshot.thread.granted, snapshot.code, also)
+
+    @property
+    def bulk(self) -> list[Finding]:
+        """What the digest alone approves."""
+        return approvals.in_bulk(self.judged.findings, edits=self.snapshot.settings.approve_in_code)
+
+    @property
+    def is_partial(self) -> bool:
+        return self.snapshot.judged is not None and not self.snapshot.judged.settled
+
+    @property
+    def unpushed(self) -> list[Finding]:
+        """Those whose change is approved, and which block until it is on the branch."""
+        granted, head = self.snapshot.thread.granted, self.snapshot.pull.head.sha
+        blocking = [finding for finding in self.report.findings if finding.blocking] if granted else []
+        return [
+            f
+            for f in blocking
+            if approvals.awaits_push(f, granted) or approvals.for_edit(f, head, committed=False) in granted
+        ]
+
+    @property
+    def outcome(self) -> str:
+        """The same for two runs with the same findings."""
+        return hashlib.sha256(" ".join(sorted(f.id for f in self.judged.findings)).encode()).hexdigest()[:12]
+
+
+def assess(client: Client, snapshot: Snapshot, given: Given | None = None) -> Assessment | None:
+    """None while no results are in."""
+    pull, settings, run = snapshot.pull, snapshot.settings, snapshot.measured
+    if given:
+        collected = Collected(list(given.results))
+    elif run:
+        collected = collect_for(client, run, settings)
+    else:
+        return None
+    span = revisions.span(client, pull, run.head_sha if run else pull.head.sha, collected.results)
+    if given:
+        base = BaseResults(list(given.base))
+    else:
+        base = base_branch(client, pull.base.ref).results(span.base, settings.targets, collected.results)
+    notes = [*collected.problems, *_notes(client, snapshot, span), *_base_notes(base, span.base)]
+    approved, problem = revisions.tolerances_at(client, span.base)
+    notes += [f"The base's {FILE_NAME} counts as empty: {problem}"] if problem else []
+    at_fork = approved if span.fork_point == span.base else revisions.tolerances_at(client, span.fork_point)[0]
+    head, problem = revisions.tolerances_at(client, pull.head.sha)
+    if problem:
+        return Assessment(snapshot, malformed(problem), snapshot.basis)
+    try:
+        tolerances = revisions.merged(approved, at_fork, head)
+        report = judge_by(settings, collected.results, tolerances, base.results, approved)
+    except InputError as error:  # Two entries tie.
+        return Assessment(snapshot, malformed(str(error)), snapshot.basis)
+    report.notes[:0] = notes
+    if snapshot.judged and any(map(is_absence, report.findings)):
+        newer = settings.targets.keys() - revisions.settings_at(client, span.base)[0].targets.keys()
+        report = account(client, report, snapshot.judged, collected, newer)
+    if snapshot.settings_problem:
+        report = approvals.with_findings(report, [unknown_targets(snapshot.settings_problem), *report.findings])
+
+    assessment = Assessment(snapshot, report, snapshot.basis, collected=collected)
+    assessment.upgrades = machine_changes(collected.results, base.results)
+    if base.results:
+        assessment.base = "some" if any(base_gaps(collected.results, base.results)) else "all"
+    elif base.expired:
+        assessment.base = "expired"
+    if given:
+        return assessment
+    if not assessment.is_partial:
+        place = f"{client.name}/{client.project.folder}".rstrip("/")
+        assessment.digest = approvals.digest(
+            place, pull.number, pull.head.sha, report.findings, snapshot.code, edits=settings.approve_in_code
+        )
+    _settle_basis(client, assessment, base, span.base)
+    if head.entries != at_fork.entries:
+        latest = revisions.tolerances_at(client, pull.base.ref)[0].entries
+        assessment.conflicts = pull.mergeable is not True and latest not in (at_fork.entries, head.entries)
+        assessment.basis = replace(assessment.basis, entries=fingerprint(latest))
+    return assessment
+
+
+def judge_by(
+    settings: Settings,
+    runs: Sequence[Results],
+    tolerances: Tolerances,
+    base: Sequence[Results] = (),
+    approved: Tolerances | None = None,
+) -> Report:
+    report = judge(runs, tolerances, base=base, base_tolerances=approved, targets=settings.targets, settings=settings)
+    return spare_optional(report, settings)
+
+
+def malformed(problem: str) -> Report:
+    return Report(verdict="fail", counts=Counts(), findings=[_error(FILE_NAME, problem)])
+
+
+def unknown_targets(problem: str) -> Finding:
+    return _error("pyproject.toml", f"The base's settings can't be read, so its targets are unknown: {problem}")
+
+
+def _error(file: str, message: str) -> Finding:
+    return Finding(
+        id=finding_id(Cause.ERROR, file),
+        test=None,
+        cause=Cause.ERROR,
+        reasons=[Reason.BAD_FILE],
+        message=message,
+        file=file,
+    )
+
+
+def _settle_basis(client: Client, assessment: Assessment, base: BaseResults, commit: str) -> None:
+    """A pass against the very base, on like machines, is final. Any other verdict may change with the base's runs."""
+    snapshot, passes = assessment.snapshot, assessment.report.verdict == "pass"
+    if not passes or base.inexact or not base.results or assessment.upgrades:
+        arrived = base_branch(client, snapshot.pull.base.ref).version(commit)
+        assessment.basis = replace(assessment.basis, base=commit, arrived=arrived)
+    if passes:
+        approvals = fingerprint(sorted(snapshot.thread.granted)) if assessment.judged.verdict == "fail" else ""
+        assessment.basis = replace(assessment.basis, terms="", approvals=approvals)
+
+
+def _notes(client: Client, snapshot: Snapshot, span: revisions.Span) -> Iterator[str]:
+    run = snapshot.measured
+    if run and run.head_sha != snapshot.pull.head.sha:
+        yield f"Measured at {run.head_sha[:7]}. Since then, only the bot has changed tolerances."
+    if snapshot.judged and snapshot.judged.stuck:
+        minutes = snapshot.settings.runner_wait_minutes
+        yield f"No runner has taken some jobs in {minutes:g} minutes. If one does, this report is updated."
+    if snapshot.thread.has_lapsed_approvals:
+        yield "An approval has lapsed: its comment was edited or deleted, or its author may no longer approve."
+    if revisions.settings_at(client, snapshot.pull.head.sha) != revisions.settings_at(client, span.fork_point):
+        yield "This pull request changes tolbot's settings. It is judged by those of the base branch."
+
+
+def _base_notes(base: BaseResults, commit: str) -> Iterator[str]:
+    for other in sorted(set(base.commits.values()) - {commit}):
+        targets = ", ".join(target for target, sha in base.commits.items() if sha == other)
+        yield f"The base lacks results for {targets} at {commit[:7]}, so those of {other[:7]} stand in."
+    if base.expired:
+        targets = ", ".join(sorted(base.expired))
+        yield f"The base's results for {targets} have expired, so its own failures count against this change."
+    if base.late:
+        yield "The base's own run has not ended. This is judged again when its results arrive."

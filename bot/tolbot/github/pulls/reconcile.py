@@ -1,0 +1,93 @@
+"""Brings a pull request's comment and status in line with its current state. Safe to repeat, late or at once."""
+
+from itertools import islice
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tolbot.github.api import actions
+from tolbot.github.api.client import Client
+from tolbot.github.api.objects import Pull, WorkflowRun, is_sha, same_repo
+from tolbot.github.pulls.assess import Assessment, Given, assess
+from tolbot.github.pulls.publish import as_markdown, publish, publish_wait, set_pull_status
+from tolbot.github.pulls.snapshot import Snapshot, look
+from tolbot.github.results.progress import progress_of, wait_for
+from tolbot.github.results.status_inputs import basis_of, fingerprint
+from tolbot.report import escape, wording
+
+ROUNDS = 4
+OPEN_PULLS = 100
+
+
+def reconcile(client: Client, number: int, pages: Path | None = None, given: Given | None = None) -> Assessment | None:
+    """Looks again after writing. If something changed meanwhile, a newer report may just have been overwritten."""
+    snapshot, assessment = look(client, number, runs=not given), None
+    for _ in range(ROUNDS):
+        if snapshot.pull.state != "open":
+            print(f"#{number}: is closed, so it is left as it is.")
+            return None
+        if given and (other := _other_commit(client, snapshot.pull, given)):
+            print(f"#{number}: these results are of {other[:7]}, which is not its head, so they are not reported.")
+            return None
+        assessment = assess(client, snapshot, given)
+        if assessment and assessment.collected.expired and _keep_pass(client, snapshot):
+            print(f"#{number}: its results have expired, and its pass stands.")
+            return None
+        if assessment:
+            publish(client, assessment, pages)
+        else:
+            publish_wait(client, snapshot)
+        before, snapshot = snapshot, look(client, number, runs=not given)
+        if snapshot.version == before.version and len(snapshot.thread.reports) < 2:
+            break
+    whole = assessment and not assessment.is_partial
+    said = wording.headline(assessment.report) if assessment and whole else snapshot.waiting_for
+    print(escape.terminal(f"#{number}: {said}."))
+    if assessment:
+        actions.add_summary(as_markdown(client, assessment, f"Accuracy of #{number}", limit=actions.SUMMARY_BYTES))
+    return assessment
+
+
+def pulls_of(client: Client, run: WorkflowRun) -> list[int]:
+    """A run's own list of pull requests is empty for forks, and an artifact could name any."""
+    repo = run.head_repository
+    if repo is None or not run.head_branch:
+        return [pull.number for pull in islice(client.open_pulls(), OPEN_PULLS) if pull.head.sha == run.head_sha]
+    pulls = client.open_pulls(head=f"{repo.full_name.partition('/')[0]}:{run.head_branch}")
+    return [pull.number for pull in pulls if same_repo(pull.head.repo, repo)]
+
+
+def await_attempt(client: Client, number: int, attempt: int) -> None:
+    """A re-run by GITHUB_TOKEN may end without an event. After an hour, the sweep takes over."""
+    snapshot = look(client, number)
+
+    def has_ended(run: WorkflowRun) -> bool:
+        return run.run_attempt >= attempt and progress_of(client, run, snapshot.settings).settled
+
+    if snapshot.run:
+        wait_for(client, snapshot.run, has_ended)
+
+
+def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
+    """Without its results a pass can't be worked out again. It stands while its run, base branch and approvals do."""
+    status, now = client.status(snapshot.pull.head.sha, client.project.status), snapshot.basis
+    if status is None or status.state != "success":
+        return False
+    approvals = fingerprint(sorted(snapshot.thread.granted))
+    if was := basis_of(status):
+        holds = (was.run, was.into) == (now.run, now.into) and was.approvals in ("", approvals)
+    else:
+        holds = not snapshot.thread.has_lapsed_approvals
+    if holds:
+        link = replace(now, terms="", approvals=approvals if snapshot.thread.granted else "").onto(status.target_url)
+        set_pull_status(client, snapshot.pull, status.state, status.description or "", link)
+    return holds
+
+
+def _other_commit(client: Client, pull: Pull, given: Given) -> str | None:
+    """Results count for the head, for a merge of it, and for a commit that GitHub has never seen: a local merge."""
+    for sha in {results.run.commit for results in given.results} - {pull.head.sha}:
+        commit = client.commit(sha) if sha and is_sha(sha) else None
+        if commit and pull.head.sha not in [parent.sha for parent in commit.parents[1:]]:
+            return commit.sha
+    return None

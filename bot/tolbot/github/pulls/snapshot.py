@@ -1,0 +1,113 @@
+"""Where a pull request stands at this moment. Events only say when to look."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tolbot.github.api.client import Client
+from tolbot.github.api.objects import Pull, WorkflowRun, same_repo
+from tolbot.github.pulls.filters import Skip, why_skipped
+from tolbot.github.pulls.thread import Thread
+from tolbot.github.results.artifacts import slot_of
+from tolbot.github.results.progress import Progress, progress_of, reruns
+from tolbot.github.results.revisions import settings_at
+from tolbot.github.results.status_inputs import Basis, fingerprint
+from tolbot.model.settings import Settings
+
+
+@dataclass
+class Snapshot:
+    pull: Pull
+    # The base branch's, and why they could not be read.
+    settings: Settings
+    settings_problem: str | None
+    thread: Thread
+    # Of the head commit's run.
+    progress: Progress | None = None
+    # The run to judge: that one, or while it is outstanding, the one before the bot's own commit.
+    judged: Progress | None = None
+    skipped: Skip | None = None
+
+    @property
+    def run(self) -> WorkflowRun | None:
+        return self.progress.run if self.progress else None
+
+    @property
+    def measured(self) -> WorkflowRun | None:
+        return self.judged.run if self.judged else None
+
+    @property
+    def version(self) -> object:
+        """Differs wherever the verdict could."""
+        return self.pull.head.sha, self.basis, self.judged and self.judged.version, self.skipped, self.thread.records
+
+    @property
+    def basis(self) -> Basis:
+        return Basis(
+            run=self.progress.version if self.progress else "none",
+            open=not (self.run and self.run.finished),
+            into=fingerprint(self.pull.base.ref),
+            terms=terms(self.pull, self.settings),
+        )
+
+    @property
+    def code(self) -> str:
+        return self.thread.lineage()[-1]
+
+    @property
+    def waiting_for(self) -> str:
+        if self.skipped:
+            return self.skipped.value[1]
+        if self.progress is None:
+            if self.pull.mergeable is False:
+                return "A merge conflict keeps the accuracy workflow from starting"
+            return "Waiting for the accuracy workflow to start"
+        if self.progress.run.awaits_approval:
+            return "Waiting for a maintainer to approve the accuracy workflow's run"
+        if self.progress.ended and self.progress.awaited:
+            return f"Waiting for {', '.join(self.progress.awaited)}"
+        return "Waiting for the accuracy workflow to finish"
+
+
+def terms(pull: Pull, settings: Settings) -> str:
+    return fingerprint(settings, pull.draft and settings.skip_drafts)
+
+
+def look(client: Client, number: int, *, runs: bool = True) -> Snapshot:
+    pull = client.pull(number)
+    settings, problem = settings_at(client, pull.base.ref or pull.base.sha)
+    snapshot = Snapshot(pull, settings, problem, Thread(client, pull, settings.bot_login))
+    for commit in snapshot.thread.lineage() if runs else ():
+        if (run := run_of(client, pull, commit)) is None:
+            continue
+        progress = progress_of(client, run, settings)
+        if commit == pull.head.sha:
+            snapshot.progress = progress
+        if progress.settled:
+            snapshot.judged = progress
+        # During a re-run, the earlier commit's verdict must not replace a failure of this one.
+        if progress.settled or reruns(client, run):
+            break
+    if snapshot.judged is None and snapshot.progress and snapshot.progress.ended:
+        snapshot.judged = snapshot.progress
+    elif (
+        (run := snapshot.measured) and (skip := why_skipped(client, pull, settings)) and not _has_measured(client, run)
+    ):
+        snapshot.judged, snapshot.skipped = None, skip
+    return snapshot
+
+
+def _has_measured(client: Client, run: WorkflowRun) -> bool:
+    """A workflow that knows no filters measures anyway, and what was measured counts."""
+    return any(slot_of(job) and job.conclusion != "skipped" for job in client.jobs(run.id))
+
+
+def run_of(client: Client, pull: Pull, commit: str) -> WorkflowRun | None:
+    return run_among(client.runs(event="pull_request", head_sha=commit), pull, commit)
+
+
+def run_among(runs: Iterable[WorkflowRun], pull: Pull, commit: str) -> WorkflowRun | None:
+    for run in runs:
+        own = pull.head.repo is None or run.head_repository is None or same_repo(run.head_repository, pull.head.repo)
+        if own and run.head_sha == commit and run.head_branch in (None, pull.head.ref) and run.conclusion != "skipped":
+            return run
+    return None

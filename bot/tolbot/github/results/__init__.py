@@ -1,0 +1,1 @@
+"""Fetches the results of workflow runs, and tracks what is missing and what was approved."""

@@ -1,0 +1,111 @@
+"""What a run delivered, and what became of the rest. Pull requests, merge groups and branches all go by this."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from tolbot.github.api.client import Client
+from tolbot.github.api.objects import Job, WorkflowRun
+from tolbot.github.results import approvals, artifacts
+from tolbot.github.results.artifacts import Collected, slot_of
+from tolbot.github.results.progress import Progress
+from tolbot.judge import coverage
+from tolbot.model.causes import Cause
+from tolbot.model.findings import Finding, Report
+from tolbot.model.reasons import Reason
+from tolbot.model.results import Results
+from tolbot.model.settings import Settings, Target
+from tolbot.model.tolerances import FILE_NAME
+
+_FATES = {
+    "failure": "Its job failed, and the job's log says why.",
+    "timed_out": "Its job ran out of time.",
+    "cancelled": "Its job was cancelled, or ran out of time. Run it again.",
+    "skipped": "Its job was skipped.",
+    "success": "Its job ended well, but left none that can be used.",
+}
+
+
+def collect_for(client: Client, run: WorkflowRun, settings: Settings) -> Collected:
+    """A pull request can edit a target's device and mode. Results that differ from the base's don't count."""
+    found = artifacts.collect(client, artifacts.current(client, run))
+    kept = Collected(problems=found.problems, expired=found.expired)
+    for name, results in zip(found.names, found.results, strict=True):
+        if difference := _difference(results, settings.targets.get(results.run.target)):
+            kept.problems.append(f"The artifact {name} was left out: {difference}.")
+        else:
+            kept.names.append(name)
+            kept.results.append(results)
+    return kept
+
+
+def is_absence(finding: Finding) -> bool:
+    return Reason.NO_RESULTS in finding.reasons
+
+
+def account(
+    client: Client, report: Report, progress: Progress, collected: Collected, newer: Collection[str] = ()
+) -> Report:
+    """Says why each absent result is absent, unless it is on its way. `newer` targets came after the run began."""
+    findings = [f for f in report.findings if progress.settled or not is_absence(f)]
+    jobs = client.jobs(progress.run.id) if any(map(is_absence, findings)) else []
+    shards = {
+        coverage.missing(Reason.NO_RESULTS, target, ("shard", *shard), "").id: shard
+        for target, own in coverage.by_target(collected.results).items()
+        for shard in coverage.absent_shards(own)
+    }
+    for index, finding in enumerate(findings):
+        if is_absence(finding) and finding.target:
+            shard = shards.get(finding.id)
+            own = [j for j in jobs if (s := slot_of(j)) and s[0] == finding.target and (not shard or s[1] == shard[0])]
+            if finding.target in collected.expired:
+                why = "They have expired. Push a commit to measure again."
+            elif finding.target in newer and not own:
+                why = "The base gained it after this run began, so a retest won't help. Push a commit."
+            else:
+                why = _fate(own[0]) if own else _why_no_job(jobs)
+            what = "Shard {}/{}".format(*shard) if shard else finding.target
+            findings[index] = replace(finding, message=f"{what} sent no results. {why}")
+    return approvals.with_findings(report, findings)
+
+
+def spare_optional(report: Report, settings: Settings) -> Report:
+    """A loosened entry is a change to the file, and needs review wherever it shows."""
+    optional = settings.optional_targets
+    findings = [
+        replace(finding, blocking=False)
+        if finding.target in optional and not (finding.cause is Cause.LOOSENED and _is_about_an_entry(finding))
+        else finding
+        for finding in report.findings
+    ]
+    return approvals.with_findings(report, findings)
+
+
+def _is_about_an_entry(finding: Finding) -> bool:
+    return finding.entry is not None or finding.previous_entry is not None
+
+
+def _fate(job: Job) -> str:
+    if job.status == "in_progress":
+        return "Its job is still running."
+    if job.status != "completed" or (job.conclusion == "cancelled" and not job.runner_name):
+        return "No runner has taken its job. Check its runners."
+    return _FATES.get(job.conclusion or "", _FATES["failure"])
+
+
+def _why_no_job(jobs: Sequence[Job]) -> str:
+    others = {job.conclusion for job in jobs if not slot_of(job)}
+    if "failure" in others:
+        return "A job that it needs failed, and that job's log says why."
+    return _FATES["skipped"] if "skipped" in others else "The run has no job for it."
+
+
+def _difference(results: Results, target: Target | None) -> str | None:
+    machine = results.run.machine
+    if results.run.root:
+        return f"pytest's root folder is not the one with {FILE_NAME}. Give pytest `--rootdir=.` in accuracy.yml"
+    if target and machine and target.device not in ("auto", machine.device):
+        return f"it ran on {machine.device}, and the base's settings ask for {target.device}"
+    if target and results.run.mode != target.mode:
+        return f"it ran in mode {results.run.mode}, and the base's settings ask for {target.mode}"
+    return None

@@ -1,0 +1,61 @@
+"""What the repository holds at a commit: its settings and tolerances."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tolbot.github.api.client import Client
+from tolbot.github.api.connection import ApiError
+from tolbot.github.api.objects import Pull, is_sha
+from tolbot.model import settings, tolerances_file
+from tolbot.model.errors import InputError
+from tolbot.model.results import Results
+from tolbot.model.settings import Settings
+from tolbot.model.tolerances import FILE_NAME, Tolerances
+
+
+class Span(NamedTuple):
+    """Where a branch left its base, and the base's commit that its run was merged with."""
+
+    fork_point: str
+    base: str
+
+
+def settings_at(client: Client, ref: str) -> tuple[Settings, str | None]:
+    """The defaults and the reason, where the file is malformed."""
+    try:
+        return settings.parse_settings(client.file("pyproject.toml", ref, settings.MAX_BYTES) or b""), None
+    except ApiError:
+        raise
+    except InputError as error:
+        return Settings(), str(error)
+
+
+def tolerances_at(client: Client, commit: str) -> tuple[Tolerances, str | None]:
+    """No entries and the reason, where the file is malformed."""
+    try:
+        data = client.file(FILE_NAME, commit, tolerances_file.MAX_BYTES)
+        return Tolerances() if data is None else tolerances_file.parse_tolerances(data), None
+    except ApiError:
+        raise
+    except InputError as error:
+        return Tolerances(), str(error)
+
+
+def merged(base: Tolerances, fork_point: Tolerances, head: Tolerances) -> Tolerances:
+    """`base` with the branch's changes. An entry that the base gained meanwhile is not one that the branch removed."""
+    before, kept = {entry.key: entry for entry in fork_point}, {entry.key for entry in head}
+    changed = [entry for entry in head if before.get(entry.key) != entry]
+    return base.changed(put=changed, drop=[entry for entry in fork_point if entry.key not in kept])
+
+
+def span(client: Client, pull: Pull, measured: str, runs: Sequence[Results]) -> Span:
+    """Results name the merge commit that they ran on. Its first parent counts only if the base branch has it."""
+    branch = pull.base.ref or pull.base.sha
+    fork_point = client.merge_base(branch, pull.head.sha) or pull.base.sha
+    claimed = next((r.run.commit for r in runs if is_sha(r.run.commit)), None)
+    commit = client.commit(claimed) if claimed and claimed != measured else None
+    match [parent.sha for parent in commit.parents] if commit else []:
+        case [base, head] if head == measured and base != fork_point:
+            if client.merge_base(branch, base) == base and client.merge_base(fork_point, base) == fork_point:
+                return Span(fork_point, base)
+    return Span(fork_point, fork_point)

@@ -1,0 +1,45 @@
+"""What a verdict rests on. It travels in the query of the status's link, so one request shows whether it holds."""
+
+import hashlib
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from tolbot.github.api.objects import Status
+
+
+class Basis(Struct, frozen=True, omit_defaults=True):
+    """Mostly fingerprints. What is empty is nothing that the verdict depends on."""
+
+    # How far the head's run had come, and whether it had further to go.
+    run: str
+    open: bool = False
+    # The name of the base branch.
+    into: str = ""
+    # The base's commit, and which of its results had arrived.
+    base: str = ""
+    arrived: str = ""
+    approvals: str = ""
+    # The base's settings, and whether the pull request is a draft.
+    terms: str = ""
+    # The base's tolerances.json, where the pull request changes its own.
+    entries: str = ""
+    # On a branch's commit: the run that was judged.
+    judged: int = 0
+
+    def onto(self, link: str | None) -> str | None:
+        return link and urlsplit(link)._replace(query=urlencode(msgspec.to_builtins(self))).geturl()
+
+
+def basis_of(status: Status | None) -> Basis | None:
+    """None for a status that an earlier release, or anyone else, has set."""
+    try:
+        query = urlsplit(status.target_url or "").query if status else ""
+        return msgspec.convert(dict(parse_qsl(query)), Basis, strict=False)
+    except (msgspec.ValidationError, ValueError):
+        return None
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:8]
