@@ -15,7 +15,7 @@ from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.devices.select import select_device
-from tolbot.judge.audit import audit
+from tolbot.judge.audit.audit import audit
 from tolbot.model.entries import Tolerance
 from tolbot.model.tolerances import Tolerances
 

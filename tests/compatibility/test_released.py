@@ -18,7 +18,7 @@ from tolbot.cli.app import app
 from tolbot.cli.exits import ending_cleanly
 from tolbot.github.pulls.commands import parse_command
 from tolbot.github.results import approvals
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
 from tolbot.model.results_file import dump_results, load_results

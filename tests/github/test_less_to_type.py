@@ -10,7 +10,7 @@ from support.conversation import on_a100
 from support.fake_github.hub import UPSTREAM
 from support.project import Project
 from tolbot.github.pulls.commands import USAGE
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.collection import SuiteCollection
 
 

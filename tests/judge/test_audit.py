@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.builders import CODE, TEST, case, check, entry, failing, machine, results, stats, tolerances
-from tolbot.judge.audit import audit, tightened
-from tolbot.judge.judged import judge_tests
-from tolbot.judge.judging import judge
+from tolbot.judge.audit.audit import audit, tightened
+from tolbot.judge.core.outcomes import judge_tests
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Failure
 from tolbot.model.settings import Settings, Target

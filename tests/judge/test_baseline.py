@@ -15,8 +15,8 @@ from support.builders import (
     stats,
     tolerances,
 )
-from tolbot.judge.baseline import base_tolerances
-from tolbot.judge.judging import judge
+from tolbot.judge.baseline.baseline import base_tolerances
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Failure, Metric
 from tolbot.model.settings import Settings

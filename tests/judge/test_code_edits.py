@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from support import builders as b
-from tolbot.judge.code_edits import edit_code
-from tolbot.judge.judging import judge
+from tolbot.judge.edits.code_edits import edit_code
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import Edit, SourceSpan
 

@@ -1,7 +1,7 @@
 import pytest
 
 from support.builders import case, check, results, tolerances
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.collection import SuiteCollection
 
 

@@ -14,7 +14,7 @@ from support.builders import (
     stats,
     tolerances,
 )
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Scope, Tolerance
 from tolbot.model.results import Failure, Metric
 from tolbot.model.settings import Settings

@@ -1,7 +1,7 @@
 import pytest
 
 from support.builders import CODE, TEST, case, check, entry, results, tolerances
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 
 CODES = CODE.fields()

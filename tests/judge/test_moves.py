@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from support import builders as b
-from tolbot.judge.audit import audit, tightened
-from tolbot.judge.judged import judge_tests
-from tolbot.judge.judging import judge
-from tolbot.judge.loosening import widened
-from tolbot.judge.moves import after_moves, find_moves
+from tolbot.judge.audit.audit import audit, tightened
+from tolbot.judge.baseline.loosening import widened
+from tolbot.judge.baseline.moves import after_moves, find_moves
+from tolbot.judge.core.outcomes import judge_tests
+from tolbot.judge.pipeline import judge
 from tolbot.model.setting_values import Settings
 
 pytestmark = pytest.mark.quick

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from support.builders import CODE, TEST, case, diagnosis, failing, results, stats, tolerances
 from support.project import REPOSITORY
 from tolbot.github.results.approvals import in_bulk
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Metric
 from tolbot.model.results_file import dump_results, parse_results

@@ -1,8 +1,8 @@
 import pytest
 
 from support.builders import case, check, diagnosis, entry, failing, machine, results, stats, tolerances
-from tolbot.judge.choosing import choose, entries_for
-from tolbot.judge.judging import judge
+from tolbot.judge.edits.select_offers import choose, entries_for
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
 from tolbot.model.results import Failure

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from support import builders
 from support.browser import CHROMIUM, Browser
 from support.logs import SAMPLES, report_of
-from tolbot.judge.audit import audit
-from tolbot.judge.judging import judge
+from tolbot.judge.audit.audit import audit
+from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Picture
 from tolbot.report import charts

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.builders import case, check, diagnosis, entry, failing, machine, results, tolerances
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.results import Failure, Metric
 from tolbot.model.spans import Parting, Remedy
 from tolbot.report import escape

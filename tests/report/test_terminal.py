@@ -2,8 +2,8 @@ import re
 import shlex
 
 from support.builders import TEST, case, check, diagnosis, failing, results, tolerances
-from tolbot.judge.audit import audit
-from tolbot.judge.judging import judge
+from tolbot.judge.audit.audit import audit
+from tolbot.judge.pipeline import judge
 from tolbot.model.results import Failure, Metric
 from tolbot.report.terminal import print_report, render_text
 

@@ -35,8 +35,8 @@ def apply(
     tolerances: options.TolerancesOption = None,
 ) -> None:
     """Write suggestions into tolerances.json, or into test code. A candidate needs --only and --reason."""
-    from tolbot.judge.choosing import choose, entries_for
-    from tolbot.judge.judging import judge
+    from tolbot.judge.edits.select_offers import choose, entries_for
+    from tolbot.judge.pipeline import judge
     from tolbot.model.tolerances_file import update_tolerances
 
     if in_code and reason is not None:
@@ -72,9 +72,9 @@ def _move(
     settings: "Settings",
     lines: list[str],
 ) -> "Tolerances":
-    from tolbot.judge import coverage
-    from tolbot.judge.judged import JudgedTest, judge_tests
-    from tolbot.judge.moves import after_moves, find_moves
+    from tolbot.judge.baseline.moves import after_moves, find_moves
+    from tolbot.judge.core.outcomes import JudgedTest, judge_tests
+    from tolbot.judge.coverage import coverage
     from tolbot.report.wording import plural
 
     own, theirs = coverage.by_target(runs), coverage.by_target(bases)
@@ -115,8 +115,8 @@ def _arguments(runs: "Sequence[Results]") -> set[tuple[str, ...]]:
 def _edit(
     report: "Report", only: Sequence[str], runs: "Sequence[Results]", root: Path, tolerances: "Tolerances"
 ) -> Iterator[str]:
-    from tolbot.judge.code_edits import Obstacle, edit_code
-    from tolbot.judge.python_source import MAX_BYTES
+    from tolbot.judge.edits.code_edits import Obstacle, edit_code
+    from tolbot.judge.edits.python_source import MAX_BYTES
     from tolbot.model import files
     from tolbot.report.wording import plural
 

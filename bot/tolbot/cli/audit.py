@@ -17,8 +17,8 @@ def audit(
     format: options.FormatOption = "text",
 ) -> None:
     """Find entries to tighten or drop, and checks that catch nothing."""
-    from tolbot.judge import audit as auditing
-    from tolbot.judge.reach import file_of
+    from tolbot.judge.audit import audit as auditing
+    from tolbot.judge.audit.reach import file_of
     from tolbot.model.findings import Report
     from tolbot.model.tolerances import Tolerances
     from tolbot.model.tolerances_file import load_tolerances, update_tolerances

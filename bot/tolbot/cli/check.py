@@ -23,7 +23,7 @@ def check(
     format: options.FormatOption = "text",
 ) -> None:
     """Judge results against tolerances.json, and against the base branch."""
-    from tolbot.judge.judging import judge
+    from tolbot.judge.pipeline import judge
     from tolbot.model.tolerances_file import load_tolerances
 
     runs = options.load_runs(results)

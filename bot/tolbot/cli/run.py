@@ -38,7 +38,7 @@ def run(
     """Run a pytest suite deterministically, diagnose its failures, and write the results."""
     from msgspec.structs import replace
 
-    from tolbot.judge.judging import judge
+    from tolbot.judge.pipeline import judge
     from tolbot.model.results import Results, Run
     from tolbot.model.results_file import load_results
     from tolbot.model.tolerances import FILE_NAME

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tolbot.github.api import actions
 from tolbot.github.api.names import HOSTED, SELF_HOSTED
-from tolbot.judge.judging import judge
+from tolbot.judge.pipeline import judge
 from tolbot.model.causes import Subject
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Finding
@@ -106,7 +106,7 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
 def audit_run(client: "Client", run_id: int) -> None:
     from tolbot.github.results.missing_results import collect_for
     from tolbot.github.results.revisions import settings_at, tolerances_at
-    from tolbot.judge.audit import audit
+    from tolbot.judge.audit.audit import audit
 
     run = client.run(run_id)
     settings, unreadable = settings_at(client, run.head_sha)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tolbot.judge.loosening import would_do
+from tolbot.judge.baseline.loosening import would_do
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance

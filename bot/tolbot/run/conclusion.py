@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from tolbot.judge.policy.power import lost_power
+from tolbot.judge.policy.sensitivity import lost_power
 from tolbot.model.checks import Check
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Tolerance

@@ -17,7 +17,7 @@ from tolbot.github.pulls import advice
 from tolbot.github.results.base import BaseBranch
 from tolbot.github.results.progress import Progress
 from tolbot.github.results.status_inputs import Basis, basis_of
-from tolbot.judge.machines import machine_changes
+from tolbot.judge.baseline.machines import machine_changes
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Report
 from tolbot.model.results import Results

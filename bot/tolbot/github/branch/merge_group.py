@@ -16,7 +16,7 @@ from tolbot.github.results.artifacts import Collected
 from tolbot.github.results.base import BaseResults, base_branch
 from tolbot.github.results.missing_results import account, collect_for, is_absence
 from tolbot.github.results.progress import Progress, is_overdue, progress_of
-from tolbot.judge.machines import machine_changes
+from tolbot.judge.baseline.machines import machine_changes
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Report

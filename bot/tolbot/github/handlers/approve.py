@@ -15,7 +15,7 @@ from tolbot.github.pulls.assess import Assessment, assess
 from tolbot.github.pulls.commands import Approve
 from tolbot.github.pulls.thread import Record, hash_of
 from tolbot.github.results import approvals
-from tolbot.judge.choosing import entries_for
+from tolbot.judge.edits.select_offers import entries_for
 from tolbot.model.entries import Entry
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Finding

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tolbot.github.api.client import Client
 from tolbot.github.results import approvals
 from tolbot.github.results.revisions import tolerances_at
-from tolbot.judge.code_edits import CodeEdits, edit_code
-from tolbot.judge.python_source import MAX_BYTES, PythonSource
+from tolbot.judge.edits.code_edits import CodeEdits, edit_code
+from tolbot.judge.edits.python_source import MAX_BYTES, PythonSource
 from tolbot.model.findings import Finding
 from tolbot.model.results import Results
 

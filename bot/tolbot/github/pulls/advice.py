@@ -8,7 +8,7 @@ from tolbot.github.pulls.assess import Assessment
 from tolbot.github.pulls.commands import APPROVE, HELP, RETEST
 from tolbot.github.pulls.selection import in_groups
 from tolbot.github.results.missing_results import is_absence
-from tolbot.judge.machines import Change
+from tolbot.judge.baseline.machines import Change
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
 from tolbot.report.wording import headline, plural

@@ -15,8 +15,8 @@ from tolbot.github.results.artifacts import Collected
 from tolbot.github.results.base import BaseResults, base_branch
 from tolbot.github.results.missing_results import account, collect_for, is_absence, spare_optional
 from tolbot.github.results.status_inputs import Basis, fingerprint
-from tolbot.judge.judging import base_gaps, judge
-from tolbot.judge.machines import Change, machine_changes
+from tolbot.judge.baseline.machines import Change, machine_changes
+from tolbot.judge.pipeline import base_gaps, judge
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts, Finding, Report, finding_id

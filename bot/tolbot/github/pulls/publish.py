@@ -14,7 +14,7 @@ from tolbot.github.pulls.filters import Skip
 from tolbot.github.pulls.snapshot import Snapshot
 from tolbot.github.pulls.thread import Thread
 from tolbot.github.results.missing_results import is_absence
-from tolbot.judge.machines import Change
+from tolbot.judge.baseline.machines import Change
 from tolbot.model.files import write_atomically
 from tolbot.model.findings import Report
 from tolbot.report import escape, wording

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from tolbot.github.pulls.commands import APPROVE, HELP, RETEST, USAGE, Mistake
-from tolbot.judge.code_edits import CodeEdits
+from tolbot.judge.edits.code_edits import CodeEdits
 from tolbot.model.findings import Finding
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from tolbot.judge.policy.power import too_wide
-from tolbot.judge.python_source import is_number
+from tolbot.judge.edits.python_source import is_number
+from tolbot.judge.policy.sensitivity import too_wide
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Tolerance

@@ -11,8 +11,8 @@ from tolbot.github.api.objects import Artifact, WorkflowRun, same_repo
 from tolbot.github.results import artifacts
 from tolbot.github.results.artifacts import Collected, Slot
 from tolbot.github.results.status_inputs import fingerprint
-from tolbot.judge.coverage import is_whole
-from tolbot.judge.machines import machine_changes
+from tolbot.judge.baseline.machines import machine_changes
+from tolbot.judge.coverage.coverage import is_whole
 from tolbot.model.results import Results
 
 ANCESTORS = 100

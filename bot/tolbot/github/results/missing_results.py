@@ -9,7 +9,7 @@ from tolbot.github.api.objects import Job, WorkflowRun
 from tolbot.github.results import approvals, artifacts
 from tolbot.github.results.artifacts import Collected, slot_of
 from tolbot.github.results.progress import Progress
-from tolbot.judge import coverage
+from tolbot.judge.coverage import coverage
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding, Report
 from tolbot.model.reasons import Reason

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tolbot.judge.failures import cause_of
-from tolbot.judge.judged import JudgedCheck
+from tolbot.judge.core.failures import cause_of
+from tolbot.judge.core.outcomes import JudgedCheck
 from tolbot.judge.policy.offers import Veto
-from tolbot.judge.policy.power import lost_power
+from tolbot.judge.policy.sensitivity import lost_power
 from tolbot.model.causes import Cause
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.reasons import Reason

@@ -1,0 +1,40 @@
+"""Entries that miss their check only because of characters that nobody can see, as pasted from a page or a log."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from tolbot.judge.core.outcomes import JudgedTest
+from tolbot.judge.core.summary import about_entry
+from tolbot.model.causes import Cause
+from tolbot.model.entries import Entry
+from tolbot.model.findings import Finding
+from tolbot.model.tolerances import Tolerances
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Iterator[tuple[Entry, Finding]]:
+    """The findings hold no entry, since `audit --write` would remove it where it should be retyped."""
+    for entry in tolerances:
+        test, check = _visible(entry.test), entry.check and _visible(entry.check)
+        if (test, check) == (entry.test, entry.check):
+            continue
+        if not _reaches(entry, tests) and _reaches(replace(entry, test=test, check=check), tests):
+            field, text, meant = ("test", entry.test, test) if test != entry.test else ("check", entry.check, check)
+            message = f"The entry matches nothing: its `{field}`, `{text!a}`, has an invisible character."
+            finding = about_entry(Cause.STALE, entry, f"{message} Retype it as `{meant}`.")
+            yield entry, replace(finding, entry=None)
+
+
+def _visible(text: str) -> str:
+    if text.isprintable():
+        return text.strip()
+    spaced = (" " if character.isspace() else character for character in _COLOUR.sub("", text))
+    return "".join(filter(str.isprintable, spaced)).strip()
+
+
+def _reaches(entry: Entry, tests: Sequence[JudgedTest]) -> bool:
+    alone = Tolerances([entry])
+    return any(entry.reaches(one.scope) for judged in tests if alone.for_test(judged.test.id) for one in judged.checks)

@@ -1,0 +1,1 @@
+"""Compares results and tolerances with those of the base branch."""

@@ -1,0 +1,1 @@
+"""Decides which checks pass under today's tolerances, and assembles the report."""

@@ -1,0 +1,1 @@
+"""Finds the targets, shards and tests that should have reported and did not."""

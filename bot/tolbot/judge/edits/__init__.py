@@ -1,0 +1,1 @@
+"""Chooses what `tolbot apply` writes, and edits tolerances in test code."""

@@ -1,0 +1,285 @@
+"""Every use of a number in test code. Results show only the checks that ran, so the uses are read from the source.
+
+The number is followed through variables, tables, parameter lists and helpers' arguments. Whatever else takes it,
+other than a comparison or a message, raises `StrayUseError`.
+"""
+
+import ast
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from tolbot.judge.edits.source_index import Function, Mentions, Module, Place, callee
+
+_MOST_NESTED = 8
+_MOST_STEPS = 100_000
+_COMPARES = re.compile(
+    r"assert_(close|allclose|accurate)|assert(Almost|Rtol)?Equal|allclose|isclose|approx|same|check_model"
+    r"|assert(Less|Greater)(Equal)?|[lg][te]|(less|greater)(_equal)?"
+)
+# The first argument of each call that can be a message.
+_FIRST_MESSAGE = {"print": 0, "fail": 0, "assertTrue": 1, "assertFalse": 1}
+_ASSERTS_TWO = re.compile(r"assert(Not)?(Almost)?(Equal|Less|Greater|In)(Equal)?")
+_PASSES_ARGUMENTS_ON = re.compile(r"staticmethod|classmethod|torch\.(no_grad|inference_mode)(\(\))?")
+# An index or a key that the source doesn't spell.
+_ANY = ...
+
+
+class StrayUseError(Exception):
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+
+class Use(NamedTuple):
+    """One way to a comparison that takes the number: the calls from a test inwards, and last the number's place."""
+
+    path: tuple[Place, ...]
+
+
+class _Cell(int):
+    """An index in `pytest.param(...)`."""
+
+
+class _Value(NamedTuple):
+    """An expression that holds the number."""
+
+    module: Module
+    node: ast.AST
+    # The number's key in each container that it is in, innermost first.
+    keys: tuple[object, ...] = ()
+    # The calls that have handed it to this function, outermost first.
+    calls: tuple[Place, ...] = ()
+
+    @property
+    def place(self) -> Place:
+        return Place(self.module, self.node)
+
+    def at(self, node: ast.AST, *key: object) -> "_Value":
+        return self._replace(node=node, keys=(*key, *self.keys))
+
+    def item(self, node: ast.AST, key: object = _ANY) -> list["_Value"]:
+        """Nothing, if the number is known to have another key."""
+        if not self.keys:
+            raise StrayUseError(self.place)
+        fits = key is _ANY or self.keys[0] in (_ANY, key)
+        return [self._replace(node=node, keys=self.keys[1:])] if fits else []
+
+
+class NumberUses:
+    def __init__(self, mentions: Mentions, tests: Collection[str], comparators: Collection[str]) -> None:
+        """`tests` and `comparators` are the names of those in the results."""
+        self._mentions, self._tests, self._comparators = mentions, tests, comparators
+        # For each number that `of` has followed: the `parametrize` marks that it reaches.
+        self.marks: dict[ast.AST, list[Place]] = {}
+
+    def of(self, number: Place) -> list[Use]:
+        pending: list[_Value | Use] = [_Value(*number)]
+        seen, uses = set(pending), []
+        while pending:
+            if isinstance(step := pending.pop(), Use):
+                is_whole, callers = self._callers(step.path[0])
+                uses += [step] * is_whole
+                following: list[_Value | Use] = [Use((call, *step.path)) for call in callers]
+                depth = len(step.path)
+            else:
+                following, depth = list(self._taken(step)), len(step.keys) + len(step.calls)
+            if depth > _MOST_NESTED or len(seen) > _MOST_STEPS:
+                raise StrayUseError(step.path[0] if isinstance(step, Use) else step.place)
+            pending += [one for one in following if one not in seen]
+            seen.update(following)
+        values = (one for one in seen if isinstance(one, _Value))
+        outers = {Place(one.module, one.module.parents[one.node]) for one in values}
+        self.marks[number.node] = sorted((one for one in outers if callee(one.node) == "parametrize"), key=str)
+        return sorted(set(uses), key=lambda use: (use.path[0].module.path, use.path[0].line))
+
+    def is_test(self, function: Function) -> bool:
+        return function.name.startswith("test") or function.name in self._tests
+
+    def _taken(self, value: _Value) -> Iterator[_Value | Use]:
+        """Where the value goes next."""
+        node, parents = value.node, value.module.parents
+        if _is_in_a_message(value.place):
+            return
+        match outer := parents[node]:
+            case ast.Tuple(items) | ast.List(items):
+                yield value.at(outer, _index(node, items))
+            case ast.Dict(keys, values) if node in values and (key := keys[values.index(node)]):
+                yield value.at(outer, _key(key))
+            case ast.Subscript(table, key, ast.Load()) if table is node and not isinstance(key, ast.Slice):
+                yield from value.item(outer, _key(key))
+            case ast.Attribute(_, "get") if callee(parents[outer]) == "get":
+                yield from value.item(parents[outer])
+            case ast.IfExp(test) if test is not node:
+                yield value.at(outer)
+            case ast.BoolOp(ast.Or()):
+                yield value.at(outer)
+            case ast.Assign(targets, source) if source is node:
+                yield from (read for target in targets for read in self._assigned(value.at(target)))
+            case ast.AnnAssign(target, _, source) if source is node:
+                yield from self._assigned(value.at(target))
+            case ast.For(target):
+                yield from self._assigned(*value.item(target))
+            case ast.arguments():
+                yield from self._as_default(value, outer)
+            case ast.Call(function) if function is not node:
+                yield from self._as_argument(value, outer, _index(node, outer.args))
+            case ast.keyword(name) if isinstance(call := parents[outer], ast.Call):
+                yield from self._as_argument(value, call, name or _ANY)
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(None)]):
+                pass
+            case ast.Compare() | ast.BinOp() if not value.keys:
+                yield Use((*value.calls, value.place))
+            case _:
+                raise StrayUseError(value.place)
+
+    def _assigned(self, target: _Value) -> Iterator[_Value]:
+        module, node = target.module, target.node
+        if isinstance(node, ast.Tuple | ast.List):
+            for part in node.elts:
+                yield from (read for one in target.item(part, _index(part, node.elts)) for read in self._assigned(one))
+            return
+        holder = next(n for n in module.around(node) if isinstance(n, Function | ast.ClassDef | ast.Module))
+        if not isinstance(node, ast.Name) or holder is not (module.scope(node) or module.source.tree):
+            raise StrayUseError(target.place)
+        if isinstance(holder, Function):
+            yield from _reads(target, holder, node.id)
+        elif others := self._mentions.elsewhere(module.path, node.id):
+            raise StrayUseError(others[0])
+        else:
+            strings = (other for other in module.indirect.get(node.id, ()) if isinstance(other, ast.Constant))
+            yield from map(target.at, (*module.reads(None, node.id), *strings))
+
+    def _as_argument(self, value: _Value, call: ast.Call, key: object) -> Iterator[_Value | Use]:
+        name, inside = callee(call), (*value.calls, Place(value.module, call))
+        if helpers := self._helpers(value.module, call):
+            module, helper = helpers[0]
+            assert isinstance(helper, Function)
+            parameter = _parameters(helpers[0], call).get(key)
+            is_plain = all(_PASSES_ARGUMENTS_ON.fullmatch(ast.unparse(mark)) for mark in helper.decorator_list)
+            if len(helpers) > 1 or not parameter or not is_plain:
+                raise StrayUseError(value.place)
+            yield from _reads(value._replace(module=module, calls=inside), helper, parameter)
+        elif name in self._comparators or _COMPARES.fullmatch(name):
+            yield Use((*value.calls, value.place))
+        elif name == "float" or (name == "get" and key == 1):
+            yield value.at(call)
+        elif name == "dict" and isinstance(key, str):
+            yield value.at(call, key)
+        elif name == "param" and isinstance(key, int):
+            yield value.at(call, _Cell(key))
+        elif name == "parametrize" and key == 1:
+            yield from self._as_parameter(value, call)
+        else:
+            raise StrayUseError(value.place)
+
+    def _as_parameter(self, rows: _Value, mark: ast.Call) -> Iterator[_Value]:
+        module, test = rows.module, rows.module.parents[mark]
+        texts = [node.value for node in ast.walk(mark.args[0]) if isinstance(node, ast.Constant)]
+        names = re.findall(r"\w+", " ".join(map(str, texts)))
+        if not isinstance(test, Function) or not names or any(key.arg == "indirect" for key in mark.keywords):
+            raise StrayUseError(rows.place)
+        (row,) = rows.item(mark)
+        is_a_row = len(names) > 1 or (row.keys and isinstance(row.keys[0], _Cell))
+        for index, name in enumerate(names):
+            for cell in row.item(mark, index) if is_a_row else [row]:
+                # A fixture gets the test's parameter by its name.
+                if any(name in one.fixture_arguments for one in (module, *self._mentions.imported(module))):
+                    raise StrayUseError(rows.place)
+                yield from _reads(cell, test, name)
+
+    def _as_default(self, value: _Value, signature: ast.arguments) -> Iterator[_Value]:
+        function = value.module.parents[signature]
+        if not isinstance(function, Function):
+            raise StrayUseError(value.place)
+        defaults = [
+            *zip((*signature.posonlyargs, *signature.args)[::-1], signature.defaults[::-1], strict=False),
+            *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+        ]
+        name = next(parameter.arg for parameter, default in defaults if default is value.node)
+        is_started, calls = self._callers(Place(value.module, function.body[0]))
+        if is_started:
+            yield from _reads(value, function, name)
+        for call in calls:
+            assert isinstance(call.node, ast.Call)
+            given = (*(_index(a, call.node.args) for a in call.node.args), *(k.arg for k in call.node.keywords))
+            if name not in map(_parameters(Place(value.module, function), call.node).get, given):
+                yield from _reads(value._replace(calls=(call,)), function, name)
+
+    def _helpers(self, module: Module, call: ast.Call) -> list[Place]:
+        """The functions of the test code that the call may mean."""
+        name, is_method = callee(call), _is_on_self(call)
+        root = ast.unparse(call.func).partition(".")[0]
+        if isinstance(call.func, ast.Name) and name in module.functions:
+            modules = [module]
+        elif root in module.bound:
+            modules = self._mentions.named_by(module.bound[root])
+        else:
+            modules = [module, *self._mentions.imported(module)]
+        if is_method and any(name in one.functions for one in modules):
+            modules += self._mentions.importers(module.path, name)
+        named = (Place(one, f) for one in modules for f in one.functions.get(name, ()) if one.is_method(f) == is_method)
+        return list(dict.fromkeys(named))
+
+    def _callers(self, place: Place) -> tuple[bool, list[Place]]:
+        """For the function that holds the place: whether something other than test code may start it, and its calls."""
+        module, function = place.module, place.module.owner(place.node)
+        # Whether this expects a failure can differ from one parameter to the next.
+        managers = (item for n in module.around(place.node) if isinstance(n, ast.With) for item in n.items)
+        if not isinstance(function, Function) or any(isinstance(item.context_expr, ast.Name) for item in managers):
+            raise StrayUseError(place)
+        nodes: list[ast.AST] = [*module.reads(None, function.name)]
+        nodes += module.indirect.get(function.name, ()) if module.is_method(function) else ()
+        places = [Place(module, node) for node in nodes]
+        if not self.is_test(function) and not module.owner(function):
+            places += self._mentions.elsewhere(module.path, function.name)
+        outers = (Place(one, one.parents[node]) for one, node in places)
+        calls = [call for call, at in zip(outers, places, strict=True) if getattr(call.node, "func", None) is at.node]
+        return self.is_test(function) or not calls or len(calls) < len(places), calls
+
+
+def _reads(value: _Value, function: Function, name: str) -> Iterator[_Value]:
+    for node in value.module.reads(function, name):
+        if value.module.owner(node) is not function and not _is_in_a_message(Place(value.module, node)):
+            raise StrayUseError(Place(value.module, node))
+        yield value.at(node)
+
+
+def _parameters(helper: Place, call: ast.Call) -> dict[object, str]:
+    """By the call's positions and keywords."""
+    function = helper.node
+    assert isinstance(function, Function)
+    is_static = any(ast.unparse(mark) == "staticmethod" for mark in function.decorator_list)
+    names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
+    by_position: dict[object, str] = dict(enumerate(names[_is_on_self(call) and not is_static :]))
+    return by_position | {name: name for name in (*names, *(one.arg for one in function.args.kwonlyargs))}
+
+
+def _is_on_self(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Attribute) and getattr(call.func.value, "id", "") in ("self", "cls")
+
+
+def _is_in_a_message(place: Place) -> bool:
+    node = place.node
+    for outer in place.module.around(node):
+        if isinstance(outer, ast.Raise) or getattr(outer, "msg", None) is node:
+            return True
+        if isinstance(outer, ast.Call) and (isinstance(node, ast.JoinedStr) or callee(outer) == "print"):
+            first = _FIRST_MESSAGE.get(callee(outer), 2 if _ASSERTS_TWO.fullmatch(callee(outer)) else len(outer.args))
+            if node in outer.args[first:] and isinstance(node, ast.JoinedStr | ast.Name):
+                return True
+        if isinstance(node := outer, ast.keyword) and node.arg in ("msg", "err_msg"):
+            return True
+    return False
+
+
+def _index(node: ast.AST, items: list[ast.expr]) -> object:
+    for index, item in enumerate(items):
+        if isinstance(item, ast.Starred):
+            break
+        if item is node:
+            return index
+    return _ANY
+
+
+def _key(node: ast.expr) -> object:
+    return node.value if isinstance(node, ast.Constant) else _ANY

@@ -1,0 +1,237 @@
+"""Where a project's test code mentions a name. It errs towards too many, which only costs an edit."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from tolbot.judge.edits.python_source import PythonSource, UnreadableError, is_project_python
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+# Takes a path from pytest's root folder. Gives None unless a regular file of the project is there: no link counts.
+Read = Callable[[str], bytes | None]
+# What these hold can reach a file that doesn't name them.
+_SEEN_BY_ALL = ("conftest", "__init__")
+
+
+class UnreadableFileError(Exception):
+    """Its text is a sentence without its full stop."""
+
+
+class Module:
+    """One file, indexed in one pass."""
+
+    def __init__(self, path: str, source: PythonSource) -> None:
+        self.path, self.source, self.parents = path, source, source.parents
+        self.functions: dict[str, list[Function]] = defaultdict(list)
+        # The words of its import statements and `pytest_plugins`, and `*`. Then those words for each name it binds.
+        self.imports: set[str] = set()
+        self.bound: dict[str, set[str]] = defaultdict(set)
+        # The names of its classes, by each word of their bases.
+        self.subclasses: dict[str, set[str]] = defaultdict(set)
+        # Attributes, `getattr` strings and `import ... as`.
+        self.indirect: dict[str, list[ast.AST]] = defaultdict(list)
+        # For each line, the first line of its statement.
+        self.statement: dict[int, int] = {}
+        self._owners: dict[ast.AST, Function | ast.Lambda | None] = {}
+        self._locals: set[tuple[ast.AST | None, str]] = set()
+        self._reads: dict[tuple[ast.AST | None, str], list[ast.Name]] = defaultdict(list)
+        for node, parent in self.parents.items():  # Outer nodes come first.
+            is_apart = isinstance(node, ast.arguments) or node in getattr(parent, "decorator_list", ())
+            inside = parent if isinstance(parent, Function | ast.Lambda) and not is_apart else None
+            self._owners[node] = inside or self._owners.get(parent)
+            self._index(node, parent)
+        declared = (node for node in self.parents if isinstance(node, ast.Global | ast.Nonlocal))
+        self._locals -= {(self.owner(node), name) for node in declared for name in node.names}
+        for node, parent in self.parents.items():
+            if isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign)):
+                self._reads[self.scope(node), node.id].append(node)
+
+    def _index(self, node: ast.AST, parent: ast.AST) -> None:
+        if isinstance(node, ast.stmt):
+            self.statement |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), node.lineno)
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                self.functions[node.name].append(node)
+            case ast.ClassDef(name, bases):
+                for word in re.findall(r"\w+", " ".join(map(ast.unparse, bases))):
+                    self.subclasses[word].add(name)
+            case ast.arg(name):
+                self._locals.add((self.parents[parent], name))
+            case ast.Name(name, ast.Store()) if not any(type(n) is ast.comprehension for n in self.around(node)):
+                self._locals.add((self.owner(node), name))
+            case ast.alias(name, other):
+                words = {*name.split("."), *(getattr(parent, "module", None) or "").split(".")}
+                self.imports |= words
+                self.bound[other or name.partition(".")[0]] |= words
+                self.indirect[name] += [node] if other else []
+            case ast.Assign([ast.Name("pytest_plugins")], plugins):
+                self.imports.update(re.findall(r"\w+", ast.unparse(plugins)))
+            case ast.Attribute(_, name):
+                self.indirect[name].append(node)
+            case ast.Constant(str(name)) if callee(parent).endswith("attr") or callee(getattr(parent, "value", node)):
+                self.indirect[name].append(node)
+
+    def owner(self, node: ast.AST) -> Function | ast.Lambda | None:
+        """The function in whose body it stands."""
+        return self._owners[node]
+
+    def scope(self, name: ast.Name) -> Function | ast.Lambda | None:
+        """The function whose variable it is."""
+        function = self.owner(name)
+        while function and (function, name.id) not in self._locals:
+            function = self.owner(function)
+        return function
+
+    def reads(self, scope: ast.AST | None, name: str) -> list[ast.Name]:
+        return self._reads.get((scope, name), [])
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def classes(self, function: Function) -> list[str]:
+        """Those around it, outermost first."""
+        return [node.name for node in self.around(function) if isinstance(node, ast.ClassDef)][::-1]
+
+    def is_method(self, function: Function) -> bool:
+        scopes = (node for node in self.around(function) if isinstance(node, ast.ClassDef | Function))
+        return isinstance(next(scopes, None), ast.ClassDef)
+
+    @cached_property
+    def fixture_arguments(self) -> set[str]:
+        functions = (function for named in self.functions.values() for function in named)
+        fixtures = (f for f in functions if any("fixture" in ast.unparse(mark) for mark in f.decorator_list))
+        return {node.arg for fixture in fixtures for node in ast.walk(fixture.args) if isinstance(node, ast.arg)}
+
+
+class Place(NamedTuple):
+    module: Module
+    node: ast.AST
+
+    @property
+    def line(self) -> int:
+        return getattr(self.node, "lineno", 0)
+
+    def __str__(self) -> str:
+        return f"{self.module.path}:{self.line}"
+
+
+class Mentions:
+    """Reads a file only once a question needs it. `files` are all of the project's, and `known` those in results."""
+
+    def __init__(self, read: Read, files: Callable[[], Iterable[str]], known: Iterable[str]) -> None:
+        self._files, self._known = files, set(known)
+        self._read = cache(lambda file: read(file) if is_project_python(file) else None)
+        self._parsed, self._words, self._importers = cache(self._parse), cache(self._words_in), cache(self._seeing)
+        self.imported, self.elsewhere = cache(self._imported), cache(self._elsewhere)
+
+    def module(self, file: str) -> Module:
+        if isinstance(parsed := self._parsed(file), str):
+            raise UnreadableFileError(f"{file[:200]} {parsed}")
+        return parsed
+
+    def may_import(self, importer: str, file: str) -> bool:
+        return self._read(importer) is None or stem(file) in self._words(importer)
+
+    def _elsewhere(self, file: str, name: str) -> list[Place]:
+        """In the other files that may import this one, directly or not."""
+        places = []
+        for module in self.importers(file, name):
+            names = module.reads(None, name) if not module.imports.isdisjoint((name, "*")) else []
+            places += [Place(module, node) for node in (*names, *module.indirect.get(name, ()))]
+        return places
+
+    def importers(self, file: str, name: str) -> list[Module]:
+        """Those that have the name in their text."""
+        return [self.module(other) for other in sorted(self._importers(file) & self._having.get(name, set()) - {file})]
+
+    def _imported(self, module: Module) -> list[Module]:
+        """Returns the conftest files above it, and the test code that it or they import, directly or not."""
+        above = (
+            f for f in self._test_code if stem(f) == "conftest" and module.path.startswith(f[: -len("conftest.py")])
+        )
+        return [other for other in self._with_imports({module.path, *above}) if other is not module]
+
+    def named_by(self, words: set[str]) -> list[Module]:
+        """Returns the test code that an import statement with these words may load."""
+        return self._with_imports(self._named(words))
+
+    def collecting(self, file: str, name: str) -> Iterator[Module]:
+        """Yields the other files in which pytest may collect this test or class, or a subclass of it."""
+        names, pending = {name}, [name]
+        starred = [one for one in self.importers(file, stem(file)) if "*" in one.imports]
+        yield from (one for one in starred if stem(file) in one.bound["*"])
+        while pending:
+            name = pending.pop()
+            for module in (self.module(file), *self.importers(file, name)):
+                heirs = module.subclasses[name] | {alias for alias, words in module.bound.items() if name in words}
+                pending += heirs - names
+                names |= heirs
+                if module.path != file and (heirs or name in module.indirect):
+                    yield module
+
+    def dependents(self, file: str) -> list[str]:
+        """Returns the files that may use what this one defines."""
+        folder = file.removesuffix("conftest.py") if stem(file) == "conftest" else ""
+        return sorted(other for other in self._importers(file) if other.startswith(folder))
+
+    def _named(self, words: set[str]) -> set[str]:
+        return {file for file in self._test_code if stem(file.removesuffix("/__init__.py")) in words}
+
+    def _with_imports(self, files: set[str]) -> list[Module]:
+        pending = list(files)
+        while pending:
+            pending += self._named(self.module(pending.pop()).imports) - files
+            files.update(pending)
+        return [self.module(file) for file in sorted(files)]
+
+    def _seeing(self, file: str) -> set[str]:
+        found, pending = {file}, [file]
+        while pending:
+            if (name := stem(pending.pop())) in _SEEN_BY_ALL:
+                return set(self._test_code)
+            pending += self._having.get(name, set()) - found
+            found.update(pending)
+        return found
+
+    @cached_property
+    def _test_code(self) -> list[str]:
+        """Also what the run never collected."""
+        folders = {file.rpartition("/")[0] for file in self._known}
+        files = filter(is_project_python, self._files())
+        return sorted(file for file in files if "test" in file.lower() or file.rpartition("/")[0] in folders)
+
+    @cached_property
+    def _having(self) -> dict[str, set[str]]:
+        having = defaultdict(set)
+        for file in self._test_code:
+            for word in self._words(file):
+                having[word].add(file)
+        return having
+
+    def _words_in(self, file: str) -> set[str]:
+        if (data := self._read(file)) is None:
+            raise UnreadableFileError(f"{file[:200]} may use the number too, and cannot be read")
+        return set(re.findall(r"\w+", data.decode(errors="replace")))
+
+    def _parse(self, file: str) -> Module | str:
+        data = self._read(file)
+        try:
+            return "is no Python file of the project" if data is None else Module(file, PythonSource(data))
+        except UnreadableError as error:
+            return str(error)
+
+
+def callee(node: ast.AST) -> str:
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+            return name
+    return ""
+
+
+def stem(file: str) -> str:
+    return file.rpartition("/")[2].removesuffix(".py")

@@ -1,0 +1,165 @@
+"""Results and tolerances in, a report out."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from tolbot.judge.audit.invisible_characters import pasted_entries
+from tolbot.judge.baseline.against_base import compare
+from tolbot.judge.baseline.baseline import lost_test
+from tolbot.judge.baseline.file_changes import file_loosenings
+from tolbot.judge.baseline.moves import find_moves, followed
+from tolbot.judge.baseline.renames import loosened_by_renaming, namesakes, only_moved
+from tolbot.judge.core.elsewhere import add_passing_targets
+from tolbot.judge.core.failures import Found, has_new_error_around
+from tolbot.judge.core.outcomes import JudgedTest, judge_both
+from tolbot.judge.core.summary import about_entry, summarise
+from tolbot.judge.coverage import coverage
+from tolbot.judge.coverage.selection import may_hide_parameters, selection_notes, unseen_parameters
+from tolbot.judge.coverage.shard_consistency import why_mixed
+from tolbot.judge.policy.grant import grant
+from tolbot.model.causes import Cause
+from tolbot.model.findings import Finding, Report
+from tolbot.model.patterns import is_pattern
+from tolbot.model.reasons import Reason
+from tolbot.model.results import Results
+from tolbot.model.setting_values import Settings, implied_by
+from tolbot.model.tolerances import FILE_NAME, Tolerances
+
+_DEFAULTS = Settings()
+
+
+def judge(
+    runs: Sequence[Results],
+    tolerances: Tolerances,
+    *,
+    base: Sequence[Results] | None = None,
+    base_tolerances: Tolerances | None = None,
+    targets: Collection[str] = (),
+    settings: Settings = _DEFAULTS,
+    alone: bool = False,
+    expect_base: bool = True,
+) -> Report:
+    """`targets` must have reported; by default, those of the base.
+
+    With `alone`, a runner judges just its own part: other shards, targets and selections, and a base, are not demanded.
+    Without `expect_base`, no note says that the base is absent.
+    """
+    tests, base_tests = judge_both(runs, tolerances, base or (), base_tolerances)
+    baseline = {judged.key: judged for judged in base_tests}
+    whole = {target for target, own in coverage.by_target(runs).items() if coverage.is_whole(own)}
+    if base_tolerances and base_tolerances.entries != tolerances.entries:
+        moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in whole)
+        base_tolerances = followed(base_tolerances, tolerances, moves)
+    same = namesakes(tests, base_tests)
+    found = [item for test in tests for item in compare(test, same.get(test.key), base_tolerances, settings)]
+    if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
+        found += _lost_tests(tests, baseline, whole, found, settings)
+    expected = set(targets or (results.run.target for results in base or ()))
+    saw_all = all(r.run.target in whole and not may_hide_parameters(r) for r in runs) and expected <= whole
+    grant(found, [*tests, *unseen_parameters(tests)], settings, saw_all=saw_all)
+    for item in found:
+        if item.finding.on_base and item.finding.cause is Cause.ERROR:
+            item.finding.on_base = not has_new_error_around(item.test, baseline[item.test.key])
+        _settle(item, base_tolerances if item.finding.cause is Cause.LOOSENED else tolerances)
+
+    findings = [item.finding for item in found]
+    if base_tolerances is not None:
+        named = [finding for finding in findings if finding.cause is Cause.LOOSENED]
+        findings += file_loosenings(tolerances, base_tolerances, tests, named)
+    add_passing_targets(findings, tests)
+    findings += [*_suspended_entries(tests), *coverage.unfinished(runs), *coverage.mixed(runs)]
+    findings += [finding for _, finding in pasted_entries(tolerances, tests)]
+    gaps = list(base_gaps(runs, base or ())) if expect_base else []
+    if alone:
+        findings += coverage.unmeasured([results for results in runs if results.run.shard == (1, 1)])
+    else:
+        findings += [*coverage.unreported(runs, expected), *coverage.unmeasured(runs)]
+        findings += [
+            coverage.missing(Reason.NO_BASE, target, "base", gap) for target, gap in gaps if settings.require_base
+        ]
+    return summarise(findings, runs, tests, [*(gap for _, gap in gaps), *_run_notes(runs), *_operator_notes(tests)])
+
+
+def _suspended_entries(tests: Sequence[JudgedTest]) -> Iterator[Finding]:
+    reached = {one.suspended.key: one for judged in tests for one in judged.checks if one.suspended}
+    for one in reached.values():
+        if (entry := one.suspended) and (entry.belongs_to(one.test.parameters) or not is_pattern(entry.test)):
+            why = entry.why_suspended(one.check.code, one.test.parameters)
+            way = "update `replaces`" if entry.belongs_to(one.test.parameters) else "move it with `tolbot apply --base`"
+            yield about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or {way}.")
+
+
+def _lost_tests(
+    tests: Sequence[JudgedTest],
+    baseline: Mapping[tuple[str, str], JudgedTest],
+    whole: set[str],
+    found: Sequence[Found],
+    settings: Settings,
+) -> list[Found]:
+    """A target with an absent shard has one finding for that, not one for each test."""
+    present = {judged.key for judged in tests} if baseline else set()
+    absent = (judged for key, judged in baseline.items() if key[0] in whole and key not in present)
+    lost = [Found(finding, judged) for judged in absent if (finding := lost_test(judged))]
+    new = [judged for judged in tests if judged.key not in baseline] if lost else []
+    known = {item.finding.id for item in found}
+    renamed = loosened_by_renaming(new, [item.test for item in lost], [t for t in tests if t.key in baseline], settings)
+    moved = only_moved(new, [item.test for item in lost])
+    return [item for item in lost if item.test.key not in moved] + [
+        item for item in renamed if item.finding.id not in known
+    ]
+
+
+def _settle(item: Found, waivers: Tolerances | None) -> None:
+    """Decides whether a finding blocks. Only the base's file can waive a loosening, or one would excuse itself."""
+    finding, judged = item.finding, item.test
+    finding.blocking = not finding.on_base
+    if waivers is None:
+        return
+    if item.check:
+        waiver = waivers.waiver(item.check.scope, finding.cause)
+    else:
+        scope = judged.results.scope(judged.test)._replace(check=finding.check, dtype=finding.dtype)
+        waiver = waivers.waiver(scope, finding.cause)
+        if not waiver and not finding.check:
+            each = [waivers.waiver(one.scope, finding.cause) for one in judged.checks]
+            waiver = each[0] if each and all(each) else None
+    if waiver and item.fatal:
+        finding.message += " An entry waives this cause, but no waiver makes a failing test pass."
+    elif waiver:
+        finding.blocking, finding.waived = False, f"{FILE_NAME}: {waiver.reason}"
+
+
+def base_gaps(runs: Sequence[Results], base: Sequence[Results]) -> Iterator[tuple[str | None, str]]:
+    unchecked = "loosening in test code and drift were not checked"
+    if not base:
+        yield None, f"There are no base results, so {unchecked}."
+        return
+    known = coverage.by_target(base)
+    for target, own in coverage.by_target(runs).items():
+        if target not in known:
+            yield target, f"The base has no results for {target}, so {unchecked} there."
+        elif why_mixed(known[target]) or not (coverage.is_whole(known[target]) or _same_shards(own, known[target])):
+            yield target, f"The base's results for {target} are incomplete, so for some tests {unchecked}."
+
+
+def _same_shards(runs: Sequence[Results], base: Sequence[Results]) -> bool:
+    return {r.run.shard for r in runs} <= {r.run.shard for r in base if r.complete and not r.problem}
+
+
+def _run_notes(runs: Sequence[Results]) -> Iterator[str]:
+    yield from selection_notes(runs)
+    commits = {results.run.target: results.run.commit for results in runs if results.collection and results.run.commit}
+    if len(set(commits.values())) > 1:
+        each = ", ".join(f"{target} at {commit[:7]}" for target, commit in sorted(commits.items()))
+        yield f"The targets measured different commits: {each}."
+    for root in sorted({results.run.root for results in runs} - {""}):
+        yield f"pytest's root folder was {root}, so it read {FILE_NAME} and the settings there."
+    # Reports show a target by its name, which must not pass a CPU off as an A100.
+    for run in {results.run.target: results.run for results in runs}.values():
+        device, mode = implied_by(run.target)
+        if run.machine and (device not in ("auto", run.machine.device) or mode not in (None, run.mode)):
+            yield f"Despite its name, the target {run.target} ran on {run.machine.device}, in mode {run.mode}."
+
+
+def _operator_notes(tests: Sequence[JudgedTest]) -> Iterator[str]:
+    if operators := sorted({name for judged in tests for name in judged.test.nondeterministic_ops}):
+        yield f"These operators ran without a deterministic implementation: {', '.join(operators)}."
