@@ -24,10 +24,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         with starting_job(early_config, options.tolbot_job):
             return (yield)
     if options.tolbot_seed is not None:
-        from tolbot.plugin.stopping import stopping_pytest
+        from tolbot.plugin.abort import stopping_pytest
 
         with stopping_pytest():
-            from tolbot.plugin.seeds import Seeder
+            from tolbot.plugin.seeding.seeds import Seeder
 
             early_config.pluginmanager.register(Seeder(options.tolbot_seed))
     return (yield)
@@ -35,6 +35,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.tolbot_job is None and (config.rootpath / "tolerances.json").is_file():
-        from tolbot.plugin.applying import start_applying
+        from tolbot.plugin.plain_pytest import start_applying
 
         start_applying(config)

@@ -14,8 +14,8 @@ from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings, load_settings
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.model.tolerances_file import load_tolerances
-from tolbot.plugin.selecting import SelectionPlugin, ignore_last_run
-from tolbot.plugin.stopping import stopping_pytest
+from tolbot.plugin.abort import stopping_pytest
+from tolbot.plugin.record.sharding import SelectionPlugin, ignore_last_run
 from tolbot.protocol.job import Job, read_job
 from tolbot.protocol.journal import Broke, Finished, JournalWriter, Refused, Started, WorkerDied
 
@@ -67,11 +67,11 @@ class SessionPlugin:
         self._failed_reports = 0
         self._tests_failed = False
         with stopping_pytest(self._refuse), _lasting():
-            from tolbot.plugin.seeds import Seeder
+            from tolbot.plugin.seeding.seeds import Seeder
 
             self._server = None
             if job.replays:
-                from tolbot.plugin.server import ReplayPlugin
+                from tolbot.plugin.replay.server import ReplayPlugin
 
                 self._server = ReplayPlugin(job)
             self.seeder = Seeder(job.seed, job)
@@ -123,8 +123,8 @@ class SessionPlugin:
             config.pluginmanager.register(plugin)
 
     def _plugins(self, config: pytest.Config, settings: Settings, device: Device) -> list[object]:
-        from tolbot.plugin.journalling import JournalPlugin
-        from tolbot.plugin.watching import WatchPlugin
+        from tolbot.plugin.lifecycle import WatchPlugin
+        from tolbot.plugin.record.results_writer import JournalPlugin
 
         tolerances = load_tolerances(config.rootpath / FILE_NAME)
         watch = WatchPlugin(config, tolerances, settings, device, recording=True, replaying=bool(self.job.replays))

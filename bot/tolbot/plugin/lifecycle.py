@@ -16,7 +16,7 @@ from tolbot.devices.convolutions import why_not_strict
 from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
-from tolbot.plugin.children.starting import Children
+from tolbot.plugin.children.parent import Children
 from tolbot.plugin.parameters import parameters_of
 
 

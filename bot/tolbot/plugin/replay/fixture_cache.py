@@ -14,8 +14,8 @@ import pytest
 import torch
 from _pytest.fixtures import SubRequest
 
-from tolbot.plugin.reseeding import Reseeding
-from tolbot.plugin.tidying import Tidier
+from tolbot.plugin.replay.temp_files import Tidier
+from tolbot.plugin.seeding.seed_offsets import Reseeding
 
 
 @dataclass

@@ -10,8 +10,8 @@ from tolbot.capture.hints import hint
 from tolbot.capture.recorder import Recorder
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.model.results import TestResult
-from tolbot.plugin.observation import NO_DETERMINISTIC_KERNEL, Observation
-from tolbot.plugin.watching import WatchPlugin
+from tolbot.plugin.lifecycle import WatchPlugin
+from tolbot.plugin.record.observation import NO_DETERMINISTIC_KERNEL, Observation
 
 
 class ObserverPlugin:

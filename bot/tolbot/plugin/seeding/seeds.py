@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tolbot.devices.base import Device
-from tolbot.plugin.examples import Examples
-from tolbot.plugin.generators import UnseededGenerators
+from tolbot.plugin.seeding.generators import UnseededGenerators
+from tolbot.plugin.seeding.hypothesis_seeds import Examples
 from tolbot.protocol.job import Job
 
 

@@ -24,8 +24,8 @@ from tolbot.model.entries import Entry
 from tolbot.model.errors import TolbotError
 from tolbot.model.tolerances import Tolerances
 from tolbot.plugin.children.plans import Plan, Report
-from tolbot.plugin.reseeding import Reseeding
-from tolbot.plugin.seeds import Seeder
+from tolbot.plugin.seeding.seed_offsets import Reseeding
+from tolbot.plugin.seeding.seeds import Seeder
 
 # One rank's failure ends the others, so it waits this long for their figures.
 _SECONDS_FOR_OTHER_RANKS = 3.0

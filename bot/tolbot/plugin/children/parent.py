@@ -20,7 +20,7 @@ from tolbot.capture.sites.roles import failure_is_caught
 from tolbot.capture.sites.syntax import running_node
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.model.setting_values import Settings
-from tolbot.plugin.children.inside import Child
+from tolbot.plugin.children.child import Child
 from tolbot.plugin.children.plans import Plan, Report
 from tolbot.tensors.internals.patching import Function, replace
 

@@ -8,7 +8,7 @@ from tolbot.model.errors import TolbotError
 from tolbot.model.settings import load_settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 from tolbot.model.tolerances_file import MAX_BYTES, load_tolerances
-from tolbot.plugin.stopping import stopping_pytest
+from tolbot.plugin.abort import stopping_pytest
 
 
 def start_applying(config: pytest.Config) -> None:
@@ -41,7 +41,7 @@ class ApplyPlugin:
             from tolbot.devices.select import select_device
 
             device = select_device("auto")
-            from tolbot.plugin.watching import WatchPlugin
+            from tolbot.plugin.lifecycle import WatchPlugin
 
             settings = load_settings(session.config.rootpath)
             watch = WatchPlugin(session.config, self._tolerances, settings, device, recording=False)

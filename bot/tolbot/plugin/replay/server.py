@@ -21,12 +21,12 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.reasons import Reason
 from tolbot.plugin.children.plans import Plan, Report
-from tolbot.plugin.keeping import FixtureKeeper, sharing_key
-from tolbot.plugin.observing import ObserverPlugin
-from tolbot.plugin.reseeding import Reseeding
-from tolbot.plugin.seeds import Seeder
-from tolbot.plugin.tidying import Tidier
-from tolbot.plugin.watching import WatchPlugin
+from tolbot.plugin.lifecycle import WatchPlugin
+from tolbot.plugin.record.observing import ObserverPlugin
+from tolbot.plugin.replay.fixture_cache import FixtureKeeper, sharing_key
+from tolbot.plugin.replay.temp_files import Tidier
+from tolbot.plugin.seeding.seed_offsets import Reseeding
+from tolbot.plugin.seeding.seeds import Seeder
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Entered, Release, Replay, Request
 from tolbot.protocol.tuning import may_be_retuned

@@ -1,0 +1,1 @@
+"""Selects the tests of a run and records each one's result."""

@@ -1,0 +1,1 @@
+"""Runs failing tests again on request, in a replay process."""
