@@ -14,8 +14,8 @@ from torch.testing import assert_close
 from tolbot.shadow.direct import diagnose
 from tolbot.shadow.tape import schemas
 from tolbot.shadow.tape.kernels.aten import AtenKernel
-from tolbot.shadow.tape.kernels.stand_ins import stand_in
-from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError
+from tolbot.shadow.tape.kernels.reference_ops import stand_in
+from tolbot.shadow.tape.trace import Inside, NoTwinError
 
 aten = torch.ops.aten
 # A check behind one of these is `unverified`, and names it. Parts of names.

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tolbot.shadow.replay.dice import Dice
+from tolbot.shadow.analysis.stochastic_rounding import Dice
 from tolbot.tensors.dtypes import bits, to_nearest, typed_precision, ulp
 
 pytestmark = pytest.mark.quick

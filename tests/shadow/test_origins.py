@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from tolbot.shadow.tape.exits import Exits
-from tolbot.shadow.tape.matching import bits_of, views_of
+from tolbot.shadow.tape.exported_values import Exits
 from tolbot.shadow.tape.ops import Kind, Op, Version
 from tolbot.shadow.tape.storages import ref_to
+from tolbot.shadow.tape.view_search import bits_of, views_of
 
 pytestmark = pytest.mark.quick
 

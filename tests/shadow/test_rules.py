@@ -85,7 +85,7 @@ def test_reason_and_message(name, reason, words):
 
 
 def test_a_new_rule_does_not_change_the_noise_that_the_others_see(monkeypatch):
-    from tolbot.shadow.replay.lanes import Lane
+    from tolbot.shadow.analysis.interpreter import Lane
 
     def curious(case):
         case.evidence.draws(Lane("curious", "chance"))

@@ -16,7 +16,7 @@ from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.inspector import Inspector
-from tolbot.shadow.tape.recording import SPOILT, Recording
+from tolbot.shadow.tape.recorder import SPOILT, Recording
 
 _DEFAULTS = Settings()
 

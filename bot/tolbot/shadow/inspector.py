@@ -14,13 +14,13 @@ from tolbot.model.checks import CheckKey
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import NUMBERS_FROM_EACH
 from tolbot.protocol.verdict import Verdict, because, graver
-from tolbot.shadow.analysis import Analysis
-from tolbot.shadow.replay.differences import Difference
-from tolbot.shadow.replay.measured import Call, CallReader, joined
-from tolbot.shadow.replay.naming import Naming
+from tolbot.shadow.analysis.bound_differences import Difference
+from tolbot.shadow.analysis.bound_operands import Call, CallReader, joined
+from tolbot.shadow.analysis.op_names import Naming
+from tolbot.shadow.analyzer import Analysis
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Op, Ref
-from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.recorder import Recording
 from tolbot.tensors.internals.modes import unobserved
 
 Operands = tuple[torch.Tensor, torch.Tensor]

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from support.project import REPOSITORY
 from support.samples import load_module
 from tolbot.shadow.direct import diagnose
-from tolbot.shadow.tape.triton import tracing
+from tolbot.shadow.tape.triton import tracer
 
 N = tl.constexpr(64)
 FIELD = {
@@ -151,8 +151,8 @@ def test_an_untested_release_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(("factor", "cause"), [(1.0, "rounding"), (1.0003, "logic")])
 def test_a_sample_of_a_large_grid_convicts(monkeypatch, factor, cause):
-    monkeypatch.setattr(tracing, "WHOLE", 400)
-    monkeypatch.setattr(tracing, "SAMPLE", 200)
+    monkeypatch.setattr(tracer, "WHOLE", 400)
+    monkeypatch.setattr(tracer, "SAMPLE", 200)
     verdict = verdict_on(lambda: close(by_rows("exp", x := randn(128, 64).half(), factor) * 2, x.double().exp() / 1.5))
     assert verdict.cause == cause
     assert "of its 128 programs" in verdict.explanation

@@ -115,7 +115,7 @@ class Child:
 
     def _shadow(self, test: WatchedTest, watcher: Watcher, report: Report, stack: ExitStack) -> None:
         from tolbot.shadow.inspector import Inspector
-        from tolbot.shadow.tape.recording import Recording
+        from tolbot.shadow.tape.recorder import Recording
         from tolbot.shadow.tape.storages import note_existing_tensors
 
         plan, request = self._plan, self._plan.request

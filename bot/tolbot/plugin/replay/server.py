@@ -32,7 +32,7 @@ from tolbot.protocol.replays import Entered, Release, Replay, Request
 from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
-from tolbot.shadow.tape.recording import SPOILT, Recording
+from tolbot.shadow.tape.recorder import SPOILT, Recording
 from tolbot.shadow.tape.storages import note_existing_tensors
 from tolbot.tensors.internals.modes import unobserved
 

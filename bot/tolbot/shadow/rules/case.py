@@ -11,14 +11,14 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import MATTERS
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.replay.evidence import Evidence
-from tolbot.shadow.replay.naming import Naming
-from tolbot.shadow.replay.opaque import OpaqueError, measure_opaque
-from tolbot.shadow.replay.sizes import Size, size_of
-from tolbot.shadow.replay.stability import Stability
+from tolbot.shadow.analysis.error_norms import Size, size_of
+from tolbot.shadow.analysis.evidence import Evidence
+from tolbot.shadow.analysis.op_names import Naming
+from tolbot.shadow.analysis.opaque import OpaqueError, measure_opaque
+from tolbot.shadow.analysis.stability import Stability
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
-from tolbot.shadow.tape.recording import Recording
+from tolbot.shadow.tape.recorder import Recording
 
 
 class OpaqueSide(NamedTuple):

@@ -7,16 +7,16 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import CLEARLY_EXCESS, EXPLAINED, MATTERS
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.replay.naming import amount
-from tolbot.shadow.replay.opaque import may_be_reduced, measure_opaque
-from tolbot.shadow.replay.sizes import Size, size_of
-from tolbot.shadow.replay.vetting import Standing
+from tolbot.shadow.analysis.error_norms import Size, size_of
+from tolbot.shadow.analysis.op_check import Standing
+from tolbot.shadow.analysis.op_names import amount
+from tolbot.shadow.analysis.opaque import may_be_reduced, measure_opaque
 from tolbot.shadow.rules.case import Case
-from tolbot.shadow.rules.disagreement import carried_rounding
-from tolbot.shadow.rules.doubts import NO_FINITE_TWIN
-from tolbot.shadow.rules.oddities import Oddities
+from tolbot.shadow.rules.error_patterns import Oddities
+from tolbot.shadow.rules.float64_mismatch import carried_rounding
+from tolbot.shadow.rules.inconclusive import NO_FINITE_TWIN
+from tolbot.shadow.tape.imported_values import OUTSIDE
 from tolbot.shadow.tape.ops import Op
-from tolbot.shadow.tape.reentry import OUTSIDE
 from tolbot.tensors.dtypes import bits, name_of
 
 

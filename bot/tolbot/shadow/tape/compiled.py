@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from tolbot.shadow.tape.fused_ops import Programs
 from tolbot.shadow.tape.kernels.graphs import CompiledGraph
-from tolbot.shadow.tape.programs import Programs
 from tolbot.shadow.tape.storages import is_plain
 from tolbot.tensors.internals.late import when_imported
 from tolbot.tensors.internals.patching import Function, replace

@@ -9,9 +9,9 @@ import torch
 
 from tolbot.devices.base import Device
 from tolbot.shadow.tape.budget import Budget
-from tolbot.shadow.tape.kernels.products import Reduced
-from tolbot.shadow.tape.loans import Loans
+from tolbot.shadow.tape.copy_on_write import Loans
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version
+from tolbot.shadow.tape.tf32 import Reduced
 
 # The Python objects that stand for one operator, in the record and in its analysis.
 _BYTES_PER_OPERATOR = 4000

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from tolbot.shadow.tape.reentry import Value
+from tolbot.shadow.tape.imported_values import Value
 
 Pair = tuple[Value, Value]
 

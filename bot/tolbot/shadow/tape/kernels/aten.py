@@ -8,13 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tolbot.numerics.thresholds import COARSE_STEPS, LONGEST_CHAIN, PIXELS_AN_ULP, SUM_ULPS_DIVISOR
-from tolbot.shadow.tape.kernels.kernel import Traits
-from tolbot.shadow.tape.kernels.products import MULTIPLICANDS, products_in
-from tolbot.shadow.tape.kernels.stand_ins import kept_from, stand_in
-from tolbot.shadow.tape.kernels.stand_ins.form import Form
-from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError
-from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.shadow.tape.kernels.reference_ops import kept_from, stand_in
+from tolbot.shadow.tape.kernels.reference_ops.common import Form
+from tolbot.shadow.tape.ops import Op, Ref, Traits
 from tolbot.shadow.tape.schemas import base_name
+from tolbot.shadow.tape.tf32 import MULTIPLICANDS, products_in
+from tolbot.shadow.tape.trace import Inside, NoTwinError
 
 
 def _names(text: str) -> frozenset[str]:

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from tolbot.shadow.tape.kernels.kernel import Traits
-from tolbot.shadow.tape.kernels.trace import Inside
-from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.shadow.tape.ops import Op, Ref, Traits
+from tolbot.shadow.tape.trace import Inside
 from tolbot.tensors.dtypes import widened
 
 Way = Literal["reduce", "reduce_scatter", "gather", "broadcast", "scatter", "exchange"]

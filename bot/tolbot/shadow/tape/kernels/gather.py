@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tolbot.shadow.tape.kernels.kernel import Traits
-from tolbot.shadow.tape.kernels.trace import Inside
-from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.shadow.tape.ops import Op, Ref, Traits
+from tolbot.shadow.tape.trace import Inside
 
 
 class Selection(NamedTuple):

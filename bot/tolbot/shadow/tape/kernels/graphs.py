@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from tolbot.numerics.formats import TF32
 from tolbot.shadow.tape import schemas
-from tolbot.shadow.tape.caller import is_users
+from tolbot.shadow.tape.call_site import is_users
 from tolbot.shadow.tape.kernels.aten import AtenKernel, ulps_of_a_sum
-from tolbot.shadow.tape.kernels.kernel import TracedKernel
-from tolbot.shadow.tape.kernels.trace import Inside, Node, NoTwinError, Trace, as_declared
+from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
+from tolbot.shadow.tape.trace import Inside, Node, NoTwinError, Trace, as_declared
 from tolbot.tensors.dtypes import wide, widened
 from tolbot.tensors.internals.patching import Function
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from tolbot.shadow.tape import caller
+from tolbot.shadow.tape import call_site
 from tolbot.shadow.tape.kernels.collectives import REDUCTIONS, UNTOLD, Collective, Way
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.ranks.exchange import Exchange
@@ -73,7 +73,7 @@ class Calls:
             pairs = zip(written, before, strict=True) if written else [(result, None)]
             op.written = [storages.write(tensor, op, version) for tensor, version in pairs]
             op.kernel, op.arguments, op.reads = kernel, {"results": op.written}, list(filter(None, before))
-            caller.locate(op)
+            call_site.locate(op)
 
         return finish
 

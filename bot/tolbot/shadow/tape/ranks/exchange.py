@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tolbot.shadow.tape.kernels.collectives import Collective
-from tolbot.shadow.tape.kernels.kernel import TracedKernel
+from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, in_order, refs_in
 from tolbot.shadow.tape.storages import Storages
 

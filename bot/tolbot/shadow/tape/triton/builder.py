@@ -15,9 +15,9 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from tolbot.shadow.tape.caller import users_frame
+from tolbot.shadow.tape.call_site import users_frame
 from tolbot.shadow.tape.kernels.aten import ulps_of_a_sum
-from tolbot.shadow.tape.kernels.trace import Node, NoTwinError, Trace, as_declared
+from tolbot.shadow.tape.trace import Node, NoTwinError, Trace, as_declared
 
 Function = Callable[..., Any]
 FLOATS = {

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tolbot.shadow.tape.kernels.trace import NoTwinError
+from tolbot.shadow.tape.trace import NoTwinError
 from tolbot.shadow.tape.triton.memory import ATOMICS, Builder
 from tolbot.shadow.tape.triton.scans import Scans
 

@@ -5,49 +5,23 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.kernels.kernel import TracedKernel
-from tolbot.shadow.tape.kernels.trace import Inside, NoTwinError, Trace
+from tolbot.shadow.tape.fused_ops import Programs
+from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
-from tolbot.shadow.tape.programs import Programs
 from tolbot.shadow.tape.storages import flat_view, is_plain
+from tolbot.shadow.tape.trace import Inside, NoTwinError, Trace
+from tolbot.shadow.tape.triton.arguments import Call, Descriptor, Pointer
 from tolbot.tensors.internals.late import when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.patching import Function, replace
 
 # A hook that misses in another release could give wrong numbers and no error.
 TESTED = ("3.7", "3.8", "3.9")
-
-
-class Pointer(NamedTuple):
-    """Into one of the launch's storages, in bytes. `type` is Triton's, such as "*fp16"."""
-
-    storage: int
-    offset: int
-    type: str
-
-
-class Descriptor(NamedTuple):
-    base: Pointer
-    shape: Sequence[int]
-    strides: Sequence[int]
-    block_shape: Sequence[int]
-    padding: str
-
-
-@dataclass
-class Call:
-    """A launch as it was about to run, with no hold on its tensors."""
-
-    function: Function
-    arguments: dict[str, Any]
-    grid: tuple[int, ...]
-    interpreted: bool
 
 
 def install(programs: Programs, stack: ExitStack) -> None:
@@ -94,7 +68,7 @@ class TritonLaunch(TracedKernel):
         version = sys.modules["triton"].__version__
         if ".".join(version.split(".")[:2]) not in TESTED:
             raise NoTwinError(f"tolbot is not tested with Triton {version}, only with {TESTED[0]} to {TESTED[-1]}")
-        from tolbot.shadow.tape.triton.tracing import trace_launch
+        from tolbot.shadow.tape.triton.tracer import trace_launch
 
         trace, stored = trace_launch(self._call, [ref.real for ref in self._before])
         # What the programs outside a sample wrote.

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from tolbot.shadow.tape.kernels.trace import Node, NoTwinError, Trace
+from tolbot.shadow.tape.trace import Node, NoTwinError, Trace
 from tolbot.shadow.tape.triton.builder import ArithmeticBuilder, dtype_of, is_traced, numpy_dtype, to_numpy
 from tolbot.tensors.dtypes import name_of, widened
 

@@ -1,0 +1,144 @@
+"""Works out what one call of a check compares: a comparator's operands, or the differences behind a bound."""
+
+import ast
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from tolbot.capture.recorder import values_of
+from tolbot.capture.sites.check_names import text_of
+from tolbot.capture.sites.expressions import subtracted
+from tolbot.capture.sites.locate import Site
+from tolbot.capture.watcher import Outcome
+from tolbot.model.entries import Tolerance
+from tolbot.numerics.scales import ANGLE, COSINE
+from tolbot.shadow.analysis.bound_differences import (
+    Adjustment,
+    Difference,
+    differences_behind,
+    figure_without,
+    is_a_number,
+)
+from tolbot.shadow.analysis.bound_terms import Unfolded, Unfolding
+from tolbot.shadow.tape import imported_values
+from tolbot.shadow.tape.ops import Kind, Op, Ref
+from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.storages import is_plain
+from tolbot.tensors.chunks import digest
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.ratio import quotient
+
+
+@dataclass
+class Call:
+    """One call of a check, with its values as they were at that moment."""
+
+    site: Site
+    passed: bool
+    tolerance: Tolerance
+    # The comparator's own operands. For a bound, these are its figure and zero.
+    plain: Difference
+    # For a check that sets no limit on each element: how many times its limit the error is.
+    overshoot: float | None = None
+    unfolded: Unfolded = field(default_factory=Unfolded)
+
+    @property
+    def differences(self) -> list[Difference]:
+        return self.unfolded.differences
+
+    @property
+    def compared(self) -> Difference:
+        return self.differences[0] if self.differences else self.plain
+
+    @property
+    def is_of_two_numbers(self) -> bool:
+        return not self.differences[1:] and all(map(is_a_number, (self.compared.left, self.compared.right)))
+
+
+def joined(calls: Sequence[Call]) -> Call:
+    """Returns one call on vectors, for a loop that compares two numbers at a time."""
+    failing = next(call for call in calls if not call.passed)
+    each = [call.compared for call in calls]
+    alike = all(len(one.adjustments) == len(each[0].adjustments) for one in each)
+    adjustments = [
+        Adjustment(steps[0].divides, [step.by for step in steps])
+        for steps in zip(*(one.adjustments for one in each if alike), strict=True)
+    ]
+    whole = Difference([one.left for one in each], [one.right for one in each], tuple(adjustments))  # type: ignore[misc]
+    ceilings = [call.unfolded.ceiling for call in calls if call.unfolded.ceiling]
+    if not failing.differences or len(ceilings) < len(calls):
+        return replace(failing, plain=whole, unfolded=Unfolded())
+    ceiling = max(figure for figure, _ in ceilings), torch.cat([limit.reshape(1) for _, limit in ceilings])
+    doubt = next(filter(None, (call.unfolded.doubt for call in calls)), None)
+    return replace(failing, unfolded=replace(failing.unfolded, differences=[whole], ceiling=ceiling, doubt=doubt))
+
+
+class CallReader:
+    def __init__(self, recording: Recording, outcome: Outcome, passed: bool) -> None:
+        self._recording, self._outcome, self._passed = recording, outcome, passed
+        self._bound, self._origins = outcome.comparison.bound, outcome.site.origins
+
+    def read(self, unshadowed: Sequence[torch.Tensor] | None) -> Call:
+        """`unshadowed` are the operands of a run without the shadow, if that has other bits."""
+        with unobserved():
+            values = values_of(self._outcome.comparison)
+            if values is None:
+                raise TypeError("the operands hold no values")
+            left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
+            site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
+            call = Call(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
+            if not unshadowed and not self._bound:
+                self._unfold_against_zero(call, values)
+            error = float(values[0].max()) if self._bound else 0.0
+        if not unshadowed and self._bound:
+            call.unfolded = Unfolding(self._recording, self._outcome, self._passed).unfold(error)
+        return call
+
+    def _operand(
+        self, index: int, values: torch.Tensor, unshadowed: Sequence[torch.Tensor] | None
+    ) -> imported_values.Value:
+        comparison, storages = self._outcome.comparison, self._recording.storages
+        if unshadowed and digest(unshadowed[index]) != digest(values):
+            return storages.source(unshadowed[index], Kind.OPAQUE, "a kernel that avoids the shadow")
+        operand = (comparison.actual, comparison.expected)[index]
+        return (
+            values.clone() if isinstance(operand, torch.Tensor) and not is_plain(operand) else self._snapshot(operand)
+        )
+
+    def _snapshot(self, operand: object) -> imported_values.Value:
+        return imported_values.snapshot(self._recording.storages, self._recording.exits, operand)
+
+    def _overshoot(self, values: Sequence[torch.Tensor]) -> float | None:
+        ratio, tolerance = self._outcome.comparison.ratio, self._outcome.resolution.tolerance
+        if not ratio and not self._bound:
+            return None
+        if ratio:
+            times = quotient(ratio.needed, tolerance.multiplier or 0.0)
+        else:
+            figure, size = (value.cpu().double() for value in values)
+            times = float(((figure - size) / (tolerance.atol + tolerance.rtol * size)).nan_to_num(0.0).max())
+        # A cosine falls with the square of the difference.
+        return times**0.5 if self._bound and self._bound.scale in (COSINE, ANGLE) else times
+
+    def _is_test_code(self, op: Op) -> bool:
+        return op.code is not None and self._origins.is_test_file(op.code.co_filename)
+
+    def _unfold_against_zero(self, call: Call, values: Sequence[torch.Tensor]) -> None:
+        """`assert_close(a - b, zeros)` is a bound too."""
+        for figure, size, zero in zip((call.plain.left, call.plain.right), values, values[::-1], strict=True):
+            if not call.passed and isinstance(figure, Ref) and call.tolerance.multiplier is None and not zero.any():
+                found = differences_behind(figure, self._is_test_code, signed=True)
+                if found and not figure_without(figure, found).nan_to_num().any():
+                    worst, atol = float(size.abs().max()), call.tolerance.atol
+                    call.unfolded = Unfolded(found, len(found) == 1, (worst, torch.tensor(atol)))
+                    call.overshoot = quotient(worst, atol)
+                    call.site = replace(call.site, operands=_operands_in(call.site.sides[figure is call.plain.right]))
+
+
+def _operands_in(text: str) -> tuple[str, str]:
+    with suppress(SyntaxError):  # A long text is cut short.
+        if sides := subtracted(ast.parse(text, mode="eval").body):
+            return text_of(sides[0]), text_of(sides[1])
+    return "the first operand", "the second operand"

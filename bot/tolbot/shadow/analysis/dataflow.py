@@ -1,0 +1,220 @@
+"""What each step behind a side is for: a table, an operand of a product, a turn of a running sum."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+
+import torch
+
+from tolbot.numerics.thresholds import LOOP_BODY, LOOP_TURNS, MOST_IN_A_CONSTANT, MOST_PATHS, TABLE_AS_DATA
+from tolbot.shadow.analysis.evidence import Evidence
+from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
+from tolbot.shadow.tape.trace import Node, Trace
+from tolbot.tensors.dtypes import bits, typed_precision
+
+Line = tuple[str, int]
+
+
+@dataclass(eq=False)
+class Sum:
+    turns: int = 1
+    # What is added is a function of the total so far, as in a residual stream. A moving average is not carried.
+    carried: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Role:
+    index: int
+    line: Line
+    # None for a step that rounds nothing.
+    dtype: torch.dtype | None
+    parents: list["Role"] = field(default_factory=list)
+    # No floating-point data is behind it.
+    table: bool = False
+    # It rounds an operand of a product or a solver.
+    operand: bool = False
+    # It is a cast that the test or autocast asks for, or one that quantises.
+    asked_for: bool = False
+    # It goes into a sine or a floor, so its error counts absolutely, however large it is.
+    position: bool = False
+    # It is a cast to 16 bits inside a kernel, which then widens the value again and computes on.
+    parked: bool = False
+    adds: bool = False
+    # It only moves, adds or scales what it is given.
+    linear: bool = False
+    sum: Sum | None = None
+    # For an addition: which turn of its sum it is, and how many up to it added a function of the total.
+    turn: int = 1
+    fed_back: int = 0
+
+    @property
+    def is_exact(self) -> bool:
+        return self.position or (self.parked and not self.operand)
+
+    @property
+    def running(self) -> Sum | None:
+        return self.sum if self.sum and self.sum.turns >= LOOP_TURNS else None
+
+
+class Roles:
+    """Of a side's operators, and of the steps inside those that are traced."""
+
+    def __init__(self, evidence: Evidence, index: int, test_code: Collection[CodeType]) -> None:
+        self._evidence, self._side, self._test_code = evidence, evidence.sides[index], test_code
+        self.of: dict[Op | Node, Role] = {}
+        # Those that the side itself rounds in.
+        self.own: list[Role] = []
+        ops, own = in_order(self._side.ops), set(filter(evidence.program.computes, evidence.ops[index]))
+        self._data = self._find_data(ops)
+        given = (ref for op in evidence.program.ops if op in self._side.ops and op not in own for ref in op.outputs)
+        self._coarsest_input = min((bits(ref.dtype) for ref in given if math.prod(ref.size) > 1), default=64)
+        for op in ops:
+            self._add_operator(op, op in own)
+        for op in own:  # Casting a model also casts its table of frequencies, which nobody means to do.
+            self.of[op].asked_for &= not (op.weight and self.of[op].position)
+
+    def _find_data(self, ops: list[Op]) -> set[Op]:
+        """Where there is none, a table of about the result's size that both sides start from serves as data."""
+        sources = (op for op in ops if self._evidence.kind(op) in (Kind.DATA, Kind.OPAQUE))
+        data = {op for op in sources if any(map(_is_data, op.outputs))}
+        shared = (op for op in ops if op in self._evidence.inputs and op in self._evidence.program.ops)
+        least = math.prod(self._side.ref.size) * TABLE_AS_DATA
+        return data or {op for op in shared if any(ref.inexact and math.prod(ref.size) >= least for ref in op.outputs)}
+
+    def _add_operator(self, op: Op, own: bool) -> None:
+        parents = [self.of[version.op] for version in op.reads if version.op in self.of]
+        line = (op.code.co_filename, op.line) if op.code else ("", 0)
+        if own and op.trace:
+            self._add_trace(op, op.trace, line)
+            return
+        dtype = next((ref.version.dtype for ref in op.outputs if ref.inexact and ref.version), None)
+        rounds = own and (op.is_arithmetic or op.traits.casts)
+        role = self._add(op, line, dtype if rounds else None, parents, op.traits.adds)
+        role.linear = not op.is_arithmetic or (op.traits.basic and _is_linear(role))
+        if own and (op.traits.steps or op.traits.periodic):
+            _mark_positions(parents)
+        role.table &= op not in self._data
+        if own and op.traits.casts and dtype:
+            of_input = not any(map(_computed, parents))
+            whole_side = bits(dtype) < self._coarsest_input
+            quantises = dtype.itemsize == 1
+            role.asked_for = (
+                op.autocast
+                or quantises
+                or (of_input and not role.table and (whole_side or op.weight or op.code in self._test_code))
+            )
+        names = op.traits.multiplicands or (op.arguments if op.traits.solves else ())
+        for ref in (op.arguments.get(name) for name in names) if own else ():
+            if isinstance(ref, Ref) and ref.version and ref.version.op in self.of:
+                _mark_operand(self.of[ref.version.op])
+
+    def _add_trace(self, op: Op, trace: Trace, line: Line) -> None:
+        for node, given in zip(trace.inputs, op.arguments["inputs"], strict=True):
+            version = given.version if isinstance(given, Ref) else None
+            version = version.before if version and version.op is op else version
+            self._add(node, line, None, [self.of[version.op]] if version else [])
+        read: set[Node] = set()
+        for node in trace.nodes:
+            read.update(node.operands)
+            parents = [self.of[operand] for operand in node.operands]
+            role = self._add(node, (node.file, node.line) if node.file else line, node.dtype, parents, node.adds)
+            role.asked_for = node.dtype is not None and node.dtype.itemsize == 1
+            role.linear = not node.jitter and _is_linear(role)
+            if node.periodic or (node.decision is not None and node.decision.is_floating_point()):
+                _mark_positions(parents)
+            for parent in parents[: node.multiplicands]:
+                _mark_operand(parent)
+        for node in trace.widened:
+            self.of[node].parked = node.casts
+        self._add(op, line, None, [self.of[node] for node in trace.nodes if node not in read or node in trace.results])
+
+    def _add(
+        self, step: Op | Node, line: Line, dtype: torch.dtype | None, parents: list[Role], adds: bool = False
+    ) -> Role:
+        role = self.of[step] = Role(len(self.of), line, dtype, parents, all(p.table for p in parents), adds=adds)
+        if dtype:
+            self.own.append(role)
+        if adds and dtype:
+            _join_sum(role)
+        return role
+
+
+def _is_data(ref: Ref) -> bool:
+    """A lone number or a typed list is a constant."""
+    return (
+        ref.inexact
+        and math.prod(ref.size) > 1
+        and (math.prod(ref.size) > MOST_IN_A_CONSTANT or typed_precision(ref.real) is None)
+    )
+
+
+def _computed(role: Role) -> bool:
+    return role.dtype is not None or any(parent.dtype is not None for parent in role.parents)
+
+
+def _mark_operand(role: Role) -> None:
+    """Where it is made, behind any steps that only move it."""
+    pending = [role]
+    while pending:
+        if not (role := pending.pop()).operand:
+            role.operand = True
+            pending += () if role.dtype else role.parents
+
+
+def _mark_positions(pending: list[Role]) -> None:
+    """Back through the sums and scalings that made them."""
+    pending = list(pending)
+    while pending:
+        if not (role := pending.pop()).position and (role.linear or role.table):
+            role.position = True
+            pending += role.parents
+
+
+def _is_linear(role: Role) -> bool:
+    return role.adds or sum(not parent.table for parent in role.parents) <= 1
+
+
+def _join_sum(role: Role) -> None:
+    path = next(_paths_to_last_turn(role), None)
+    if path is None:
+        role.sum = Sum()
+        return
+    last, total = path[-1], path[-1].sum
+    assert total
+    role.turn = last.turn + 1
+    total.turns = max(total.turns, role.turn)
+    if role.turn <= 2 * LOOP_TURNS:
+        role.fed_back = last.fed_back + _feeds_back(role, last)
+        total.carried |= role.fed_back >= LOOP_TURNS - 1
+    for step in path:
+        step.sum = total if step.sum is None or step.sum.turns < total.turns else step.sum
+
+
+def _paths_to_last_turn(role: Role) -> Iterator[list[Role]]:
+    paths = [[role]]
+    for _ in range(LOOP_BODY):
+        paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:MOST_PATHS]
+        turns = (path for path in paths if path[-1].adds and path[-1].sum)
+        joined = [path for path in turns if path[-1].line == role.line or _only_passes_on(path)]
+        yield from sorted(joined, key=lambda path: -path[-1].turn)
+
+
+def _only_passes_on(path: list[Role]) -> bool:
+    """Whether one sum goes into the next with at most a scaling between, as in a loop that was unrolled."""
+    return all(step.linear and not step.adds for step in path[1:-1])
+
+
+def _feeds_back(role: Role, last: Role) -> bool:
+    """Whether the last turn reaches this one by a second way, and through more than sums and scalings."""
+    reached: dict[Role, bool] = {last: False}
+    between, pending = {role}, [role]
+    while pending:
+        fresh = {parent for parent in pending.pop().parents if parent.index > last.index} - between
+        between |= fresh
+        pending += fresh
+    for step in sorted(between - {role}, key=lambda step: step.index):
+        if ways := [reached[parent] for parent in step.parents if parent in reached]:
+            reached[step] = any(ways) or not step.linear
+    ways = [reached[parent] for parent in set(role.parents) if parent in reached]
+    return len(ways) > 1 and any(ways)

@@ -1,0 +1,245 @@
+"""Measures both sides of a check against their float64 twins, and how much error rounding explains."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import cached_property, reduce
+
+import torch
+
+from tolbot.model.entries import Tolerance
+from tolbot.numerics.criteria import RATIO_RULE, criterion_of
+from tolbot.numerics.thresholds import COSTLY_WEIGHTS, DRAWS_BY_SIZE, FEWEST_DRAWS
+from tolbot.shadow.analysis.error_norms import Size, between, difference, size_of, spread, typical
+from tolbot.shadow.analysis.execute import Buffers
+from tolbot.shadow.analysis.interpreter import Lane, Program, decides_inside
+from tolbot.shadow.analysis.op_check import Standing, Vetter
+from tolbot.shadow.analysis.operands import Side
+from tolbot.shadow.analysis.python_scalars import looseness, numbers_in
+from tolbot.shadow.analysis.quantizers import Unrounded
+from tolbot.shadow.analysis.stochastic_rounding import BY_CHANCE
+from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
+from tolbot.shadow.tape.storages import REINTERPRETED
+from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
+
+# How many float64 copies of an operand the rules hold at their peak.
+_COPIES_OF_AN_OPERAND = 22
+
+
+class Evidence:
+    """Each figure is worked out when it is first asked for. Lists hold one item for each side."""
+
+    def __init__(
+        self,
+        sides: list[Side],
+        tolerance: Tolerance,
+        inputs: Collection[Op],
+        vetter: Vetter,
+        deadline: float,
+        adopted: Collection[Op] = (),
+    ) -> None:
+        """`adopted` came from outside the record, and count as data all the same."""
+        self._adopted, self._deadline = adopted, deadline
+        self.tolerance = tolerance
+        self.sides, self.inputs, self.vetter = sides, inputs, vetter
+        self.program = Program([side.ref for side in sides], inputs, vetter, deadline)
+        self._alone = [Program([side.ref], inputs, vetter, deadline) for side in sides]
+        elements = math.prod(sides[0].ref.size)
+        vetter.budget.afford(8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak for side in self._alone)))
+        self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
+        self.real = [widened(side.ref.real) for side in sides]
+        self.is_costly = (
+            sum(ref.version.length for op in self.program.ops if op.weight for ref in op.outputs if ref.version)
+            > COSTLY_WEIGHTS
+        )
+        self._count = next(
+            (count for most, count in DRAWS_BY_SIZE[: -1 if self.is_costly else None] if elements <= most), FEWEST_DRAWS
+        )
+        # Elements that are infinite or NaN on both sides match, and take no part.
+        finite = self.real[0].isfinite() & self.real[1].isfinite()
+        if vetter.samples:
+            finite &= ~(self.twins[0].isnan() | self.twins[1].isnan())
+        self.is_empty = not finite.any()
+        self._ignored = None if finite.all() else ~finite
+
+    @cached_property
+    def is_unquantised(self) -> bool:
+        """Whether a quantiser counts as rounding here."""
+        return any(isinstance(op.kernel, Unrounded) for op in self.program.ops)
+
+    @cached_property
+    def is_in_float64(self) -> bool:
+        return all(bits(side.working_dtype) >= bits(torch.float64) for side in self.sides)
+
+    def kind(self, op: Op) -> Kind:
+        """As recorded, unless analysis has learnt better."""
+        if op in self._adopted:
+            return Kind.DATA
+        if op.name == REINTERPRETED and op.reads[0].op in self.inputs and not op.outputs[0].inexact:
+            return Kind.DATA
+        return op.kind if op in self.inputs or self.vetter.vet(op).runs else Kind.OPAQUE
+
+    def minus(self, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        gap = difference(one, other)
+        return gap if self._ignored is None else gap.masked_fill(self._ignored, 0)
+
+    @cached_property
+    def limit(self) -> torch.Tensor:
+        """The difference that the check allows at each element. The ratio rule sets none."""
+        atol = math.inf if criterion_of(self.tolerance) is RATIO_RULE else self.tolerance.atol
+        return atol + self.tolerance.rtol * self.real[1].abs().double()
+
+    @cached_property
+    def failing(self) -> torch.Tensor:
+        return self.minus(*self.real).abs() > self.limit
+
+    @cached_property
+    def twins(self) -> list[torch.Tensor]:
+        """With the real masks and indices."""
+        return self.run(Lane("twin"))
+
+    @cached_property
+    def free_twins(self) -> list[torch.Tensor] | None:
+        """With masks and indices of their own. None if those lead to other shapes."""
+        decides = any(
+            op.traits.steps or decides_inside(op) or not all(r.inexact for r in op.outputs)
+            for op in self.program.ops
+            if self.program.computes(op) and any(ref.inexact for ref in op.inputs)
+        )
+        try:
+            return self.run(Lane("free", frozen=False)) if decides and not self.vetter.samples else self.twins
+        except (RuntimeError, IndexError):
+            return None
+
+    @cached_property
+    def errors(self) -> list[torch.Tensor]:
+        return [self.minus(real, twin) for real, twin in zip(self.real, self.twins, strict=True)]
+
+    def deviation(self, index: int, lane: Lane, draw: int = 0) -> torch.Tensor:
+        return self.minus(self._alone[index].run(lane, draw)[0], self.twins[index])
+
+    def run(self, lane: Lane, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
+        """One side after the other, so that the data they share need not be held in between."""
+        return [side.run(lane, watch=watch)[0] for side in self._alone]
+
+    @property
+    def flipped(self) -> list[Op]:
+        """Operators whose decisions came out differently in the free twins."""
+        return in_order({op for side in self._alone for op in side.flipped})
+
+    def twins_of(self, refs: list[Ref]) -> list[torch.Tensor]:
+        """Returns any other tensors in float64, from the same inputs."""
+        return Program(refs, self.inputs, self.vetter, self._deadline).run(Lane("twin"))
+
+    def run_side(self, index: int, lane: Lane) -> torch.Tensor:
+        return self._alone[index].run(lane)[0]
+
+    def draws(self, lane: Lane) -> list[list[torch.Tensor]]:
+        """Several deviations of each side, scaled to rounding to nearest."""
+        scale = BY_CHANCE if lane.rounding == "chance" else 1.0
+        return [[self.deviation(index, lane, draw).div_(scale) for draw in range(self._count)] for index in (0, 1)]
+
+    @cached_property
+    def _rounding_draws(self) -> list[list[torch.Tensor]]:
+        return self.draws(Lane("rounding", "chance"))
+
+    @cached_property
+    def noise(self) -> list[Size]:
+        """The error that each side's rounding explains."""
+        return [typical(draws) for draws in self._rounding_draws]
+
+    @cached_property
+    def joint_noise(self) -> Size:
+        """The same for their difference, in which the rounding of operators that they share cancels."""
+        return typical(between(self._rounding_draws))
+
+    def local_noise(self) -> torch.Tensor:
+        """The same at each element, and no less than the last rounding."""
+        return spread(between(self._rounding_draws)).hypot(self.spacing(0).hypot(self.spacing(1)) / 12**0.5)
+
+    @cached_property
+    def ideal_errors(self) -> list[Size]:
+        """With every operator correctly rounded. This shows errors that don't average out, such as a stalled sum."""
+        errors = (self.deviation(index, Lane("ideal", "nearest")) for index in (0, 1))
+        return [size_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
+
+    @cached_property
+    def twin_noise(self) -> Size:
+        return reduce(Size.plus, map(typical, self.twin_draws), Size())
+
+    @cached_property
+    def twin_draws(self) -> list[list[torch.Tensor]]:
+        """How far equal twins may lie apart: constants were rounded when made, and float64 rounds too."""
+        constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA} - self._typed_too_narrow()
+        # Where most weights are casts of the other side's, one that isn't is a different weight.
+        cast = sum(version.length for op in self.program.ops if op.weight and op.traits.casts for version in op.reads)
+        weights = {op for op in constants if op.weight}
+        if cast > sum(ref.version.length for op in weights for ref in op.outputs if ref.version):
+            constants -= weights
+        in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
+        numbers = self._loose_numbers()
+        lanes = [Lane("constants", loose_constants=constants, loose_numbers=numbers)] if constants or numbers else []
+        if in_float64 and all(bits(side.ref.dtype) >= 53 for side in self.sides):
+            slack = {ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()}
+            lanes.append(Lane("float64", "chance", slack=slack, only_float64=True))
+        return [between(self.draws(lane)) for lane in lanes]
+
+    def _typed_too_narrow(self) -> set[Op]:
+        """Constants of a narrower dtype in a check of float64 results. They don't set their own allowance."""
+        typed = (op for side in self.sides for op in side.computed_on() if op.code and not (op.kernel or op.weight))
+        return {op for op in typed if self.is_in_float64 and not _is_float64(op) and op not in self._adopted}
+
+    def _loose_numbers(self) -> dict[float, float]:
+        """Those that only one side has. In a side that works in float64, a rounded one is a defect."""
+        own = [numbers_in(filter(self.program.computes, ops)) for ops in self.ops]
+        narrow = (index for index, side in enumerate(self.sides) if bits(side.working_dtype) <= bits(torch.float32))
+        return {n: step for index in narrow for n in own[index] - own[1 - index] if (step := looseness(n))}
+
+    def opaque(self, index: int) -> list[Op]:
+        return [op for op in self.ops[index] if self.kind(op) is Kind.OPAQUE]
+
+    def literal(self, index: int) -> tuple[float, int] | None:
+        """For a side that is only typed-in values: half a unit of their last digit, and how many digits they have."""
+        ops = self.ops[index]
+        if self.sides[index].ops & set(self.inputs) or any(op.is_arithmetic for op in ops):
+            return None
+        typed = [typed_precision(ref.real) for op in ops if self.kind(op) is not Kind.COMPUTED for ref in op.outputs]
+        return min(filter(None, typed)) if typed and all(typed) else None
+
+    def suspects(self, index: int, standing: Standing) -> tuple[Op, Size] | None:
+        """The worst of a side's operators with this standing, and the error that they add to it together."""
+        ops = [op for op in self.ops[index] if self.vetter.vet(op).standing is standing]
+        if not ops:
+            return None
+        worst = self.noisiest(index, ops) or ops[0]
+        lost = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.vet(op).residuals.values())
+        return worst, size_of(self.errors[index] if lost else self.deviation(index, Lane("blame", real_errors=ops)))
+
+    def noisiest(self, index: int, among: Collection[Op] | None = None) -> Op | None:
+        """The operator and line that add the most error to a side, found by halving."""
+        lines: dict[object, list[Op]] = {}
+        for op in self.ops[index] if among is None else among:
+            if self.vetter.vet(op).errs:
+                lines.setdefault((op.name, op.code, op.line), []).append(op)
+        groups = list(lines.values())
+
+        def added_by(groups: list[list[Op]]) -> torch.Tensor:
+            return self.deviation(index, Lane("blame", real_errors={op for group in groups for op in group}))
+
+        total = added_by(groups) if len(groups) > 1 else torch.zeros(())
+        while len(groups) > 1:  # Small errors add up, so one half's gives the other's.
+            left = added_by(groups[: len(groups) // 2])
+            halves = (groups[: len(groups) // 2], left), (groups[len(groups) // 2 :], total - left)
+            groups, total = max(halves, key=lambda half: size_of(half[1]).rms)
+        return groups[0][0] if groups else None
+
+    def spacing(self, index: int) -> torch.Tensor:
+        """One ulp of a side's own dtype, at each element."""
+        dtype = self.sides[index].ref.dtype
+        return ulp(self.real[index].to(torch.complex128), dtype if self.sides[index].ref.inexact else torch.float64)
+
+    def scale(self, index: int) -> float:
+        return size_of(self.minus(self.twins[index], torch.zeros_like(self.twins[index]))).rms
+
+
+def _is_float64(op: Op) -> bool:
+    return any(ref.inexact and bits(ref.dtype) == 53 for ref in op.outputs)

@@ -1,0 +1,84 @@
+"""Runs one recorded operator again, in float64 on the CPU."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from tolbot.shadow.tape.ops import Op, Ref, Version, each
+from tolbot.shadow.tape.tf32 import Cut, CuttingProducts
+from tolbot.shadow.tape.trace import Inside
+from tolbot.tensors.dtypes import wide, widened
+
+Buffers = dict[Version, torch.Tensor]
+# Gets an argument's name and value, and returns the value to use. A `Cut` reaches the products inside the operator.
+Tweak = Callable[[str, torch.Tensor], torch.Tensor] | Cut
+_EXACTLY = Inside()
+_ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
+
+
+def execute(
+    op: Op,
+    value_of: Callable[[Version], torch.Tensor],
+    tweak: Tweak | None = None,
+    inside: Inside = _EXACTLY,
+    numbers: Mapping[float, float] = {},
+    spent: Collection[Version] = (),
+) -> Buffers:
+    """`value_of` gives the flat contents of each input. Returns those of the versions that the operator makes.
+
+    `numbers` stand in for Python scalars. The contents of `spent` inputs may be written over.
+    """
+    made: Buffers = {}
+    for version in filter(None, (ref.version for ref in op.written)):
+        before = version.before
+        if version in made:
+            continue
+        if before is None or before.length != version.length:
+            made[version] = widened(version.real)
+        else:
+            made[version] = value_of(before) if before in spent else value_of(before).clone()
+
+    def build(name: str, value: Any) -> Any:
+        if type(value) is float:
+            return numbers.get(value, value)
+        if not isinstance(value, Ref):
+            return wide(value) if isinstance(value, torch.dtype) else _ON_THE_CPU.get(name, value)
+        if value.version is None:
+            return torch.zeros(value.size, dtype=wide(value.dtype))
+        written = value.version in made
+        tensor = value.view(made[value.version] if written else value_of(value.version))
+        if callable(tweak) and value.inexact:
+            tensor = tensor.copy_(tweak(name, tensor)) if written else tweak(name, tensor)
+        return tensor.item() if value.number else tensor
+
+    assert op.kernel
+    arguments = each(build, op.arguments)
+    with CuttingProducts(tweak) if isinstance(tweak, Cut) else nullcontext():
+        results = op.kernel.in_float64(arguments, inside)
+    for index, ref in enumerate(op.returned):
+        if ref and ref.version:
+            _store(made, ref, ref.version, results[index] if index < len(results) else None)
+    return made
+
+
+def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | None) -> None:
+    # Some kernels return scratch tensors, whose shape differs from device to device.
+    if tensor is None or (tuple(tensor.shape) != ref.size and 0 in (tensor.numel(), version.length)):
+        made.setdefault(version, widened(version.real))
+        return
+    if tuple(tensor.shape) != ref.size:
+        raise RuntimeError("the result has another shape in float64")
+    dtype = wide(version.dtype)
+    in_place = tensor.stride() == ref.stride and not (ref.offset or ref.negative or tensor.is_neg())
+    if in_place and tensor.dtype == dtype and tensor.is_contiguous() and tensor.numel() == version.length:
+        made[version] = tensor.view(-1)
+    elif 0 in ref.stride and tensor.numel() > version.length:
+        raise RuntimeError("the result overlaps itself")
+    else:
+        ref.view(made.setdefault(version, widened(version.real))).copy_(tensor)
+
+
+def real_value(version: Version) -> torch.Tensor:
+    return widened(version.real)

@@ -1,0 +1,305 @@
+"""Holds each operator's real result against float64 on its real inputs. A kernel is never its own yardstick."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cache
+
+import torch
+
+from tolbot.numerics.thresholds import (
+    CLEARLY_EXCESS,
+    COARSE_HALF_ULPS,
+    COARSE_IN_DOUBT,
+    CORRECTLY_ROUNDED,
+    ENOUGH_FOR_AN_RMS,
+    EXPLAINED_FOR_ONE_OPERATOR,
+    KERNEL_DRAWS,
+    LENIENT,
+    OPERATOR_DRAWS,
+    SCALED_SHARE,
+    SMALL_RESULT,
+    TIE_ERROR,
+    TIE_SHARE,
+)
+from tolbot.shadow.analysis.compact import compact
+from tolbot.shadow.analysis.error_norms import difference, lean, size_of, spread
+from tolbot.shadow.analysis.execute import Buffers, Tweak, execute, real_value
+from tolbot.shadow.analysis.stochastic_rounding import BY_CHANCE, Dice
+from tolbot.shadow.analysis.trace_evaluators import by_chance
+from tolbot.shadow.tape.budget import Budget
+from tolbot.shadow.tape.ops import Kind, Op, Ref
+from tolbot.shadow.tape.tf32 import WORST_CUT
+from tolbot.shadow.tape.trace import Inside, NoTwinError, as_declared
+from tolbot.tensors.chunks import pieces
+from tolbot.tensors.dtypes import bits, ulp, widened
+
+_UNIFORM = 1 / math.sqrt(3)
+_HALF_ULP = _UNIFORM / 2
+# In elements.
+_WORTH_SHORTENING, _LARGE = 1 << 10, 1 << 18
+# How many float64 copies vetting holds at its peak.
+_COPIES_OF_INPUTS, _COPIES_OF_OUTPUTS = 2, 9
+
+
+class Standing(IntEnum):
+    SOUND = 0
+    DOUBTFUL = 1  # Explained only if the kernel rounds its intermediate values coarsely.
+    BROKEN = 2
+
+
+@dataclass
+class Vetting:
+    # False for an operator that cannot run in float64. A traced kernel says why.
+    runs: bool = True
+    why_not: str | None = None
+    # Which of its programs were traced, if not all.
+    sample: str | None = None
+    standing: Standing = Standing.SOUND
+    # How many times the expected error it made, and the dtype of the output in which it did.
+    times: float = 0.0
+    dtype: torch.dtype = torch.float64
+    # For each output: the real result less the exact one.
+    residuals: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    # For each output that isn't correctly rounded: the standard deviation of what the kernel may add inside.
+    slack: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    overflowed: bool = False
+    # It rounded whole numbers, such as positions.
+    lost_integers: bool = False
+    # It is a copy or a correctly rounded cast of a large tensor, such as a weight. Its residual is not kept.
+    plain_cast: bool = False
+    # Whether any result differs from the exact one.
+    errs: bool = False
+
+    def fault(self, standing: Standing, times: float, dtype: torch.dtype) -> None:
+        self.standing = max(self.standing, standing)
+        if times >= self.times:
+            self.times, self.dtype = times, dtype
+
+
+class Vetter:
+    def __init__(self, budget: Budget, *, samples: bool = False) -> None:
+        """With `samples`, a launch runs even if only some of its programs were traced. The others' results are NaN."""
+        self.budget, self.samples = budget, samples
+        self._known: dict[Op, Vetting] = {}
+
+    def vet(self, op: Op) -> Vetting:
+        if op not in self._known:
+            vetting = Vetting()
+            try:
+                if op.kind is Kind.COMPUTED:
+                    self._vet_compactly(op, vetting)
+            except NoTwinError as error:
+                vetting.runs, vetting.why_not = False, str(error)
+            except (RuntimeError, TypeError, ValueError, IndexError):
+                vetting.runs = False
+            self._known[op] = vetting
+        return self._known[op]
+
+    def assume(self, op: Op, vetting: Vetting) -> None:
+        self._known[op] = vetting
+
+    def inner_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
+        """What some other correct kernel, working in `dtype`, might add to each output before rounding it."""
+        if not op.is_arithmetic or op.traits.basic or (bits(dtype) < 24 and not op.tf32):
+            return {}
+        small = compact(op)
+        exact = execute(small, real_value)
+        return {
+            ref: _brief(self._inner_error(small, own, exact, _fine_jitter(small, own, dtype)), ref)
+            for ref, own in zip(op.outputs, small.outputs, strict=True)
+            if ref.inexact
+        }
+
+    def _vet_compactly(self, op: Op, vetting: Vetting) -> None:
+        if is_a_large_cast(op) and _is_rounded_right(op.inputs[-1].real, op.outputs[0].real):
+            vetting.plain_cast, vetting.errs = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
+            return
+        small = compact(op)
+        given, made = (sum(ref.version.length for ref in refs if ref.version) for refs in (small.inputs, small.outputs))
+        self.budget.afford(8 * (_COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * made))
+        self._vet(small, vetting)
+        vetting.errs = bool(vetting.residuals)
+        originals = dict(zip(small.outputs, op.outputs, strict=True))
+        vetting.residuals, vetting.slack = (
+            {originals[ref]: _brief(error, ref) for ref, error in errors.items()}
+            for errors in (vetting.residuals, vetting.slack)
+        )
+        self.budget.spend(sum(error.nbytes for error in (*vetting.residuals.values(), *vetting.slack.values())))
+
+    def _vet(self, op: Op, vetting: Vetting) -> None:
+        vetting.sample = op.trace.sample if op.trace else None
+        if vetting.sample and not self.samples:
+            raise NoTwinError(f"it is too large; only {vetting.sample} were followed")
+        exact = execute(op, real_value)
+        vetting.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
+        trials = cache(lambda: _trials(op))
+        for ref in op.outputs:
+            if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.steps:
+                self._vet_output(op, ref, exact, vetting, trials)
+
+    def _vet_output(
+        self, op: Op, ref: Ref, buffers: Buffers, vetting: Vetting, trials: Callable[[], list[Buffers]]
+    ) -> None:
+        assert ref.version
+        exact, real = ref.view(buffers[ref.version]), widened(ref.real)
+        residual = difference(real, exact)
+        if op.trace and op.trace.sample:
+            residual.masked_fill_(exact.isnan(), 0)
+        if not residual.sum().isfinite():
+            overflow = real.isinf() & exact.isfinite() & (real == widened(exact.to(ref.dtype)))
+            vetting.overflowed |= bool(overflow.any())
+            residual = residual.masked_fill(overflow, 0)
+        if not residual.any():
+            return
+        if op.traits.ambiguous:
+            vetting.slack[ref] = ulp(exact.abs().amax(), ref.dtype).expand(ref.size) * _inner_ulps(op, ref)
+            return
+        vetting.residuals[ref] = residual
+        if op.traits.counts and not exact.is_complex():
+            vetting.lost_integers |= bool((exact == exact.round()).all()) and exact.numel() > 1
+        spacing = ulp(exact, ref.dtype)
+        worst = float((residual.abs() / spacing).amax())
+        if worst <= 1:
+            if worst > CORRECTLY_ROUNDED:
+                vetting.slack[ref] = spacing * _HALF_ULP
+            return
+        rounding = spacing * _HALF_ULP
+        if op.trace:
+            _vet_program(
+                op, ref, residual, [ref.view(trial[ref.version]) - exact for trial in trials()], rounding, vetting
+            )
+            return
+        coarse = op.traits.rounds_inside
+        allowed = self._inner_error(op, ref, buffers, (_coarse_jitter if coarse else _fine_jitter)(op, ref, ref.dtype))
+        error, expected = size_of(residual), size_of(allowed.hypot(rounding))
+        # What the kernel was allowed but did not use must not excuse other errors.
+        vetting.slack[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
+        if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
+            lenient = self._inner_error(op, ref, buffers, _lenient_jitter(op, ref)).hypot(rounding)
+            doubtful = error.within(size_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
+                coarse and error.times(expected) < COARSE_IN_DOUBT
+            )
+            vetting.fault(Standing.DOUBTFUL if doubtful else Standing.BROKEN, error.times(expected), ref.dtype)
+        elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, COARSE_HALF_ULPS * _half_ulp(op, ref)):
+            vetting.fault(Standing.DOUBTFUL, error.times(size_of(rounding)), ref.dtype)
+
+    def _inner_error(self, op: Op, ref: Ref, exact: Buffers, jitter: float) -> torch.Tensor:
+        """Moves the inputs and the result by a relative `jitter`, which shows cancellation and ill-conditioning."""
+        version = ref.version
+        assert version
+        result = ref.view(exact[version])
+        dice = Dice("vetting", op.index, jitter)
+        draws = OPERATOR_DRAWS[result.numel() > SMALL_RESULT]
+        # In a matrix product, the partial sums of a large result are large all the way, and each is rounded.
+        share = 1.0 if op.traits.multiplicands and not op.traits.rounds_inside else _UNIFORM
+        total = (result.abs() * (jitter * share)).nan_to_num_(0.0, 0.0, 0.0)
+
+        def shake(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            return dice.shake(tensor, jitter)
+
+        trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(shake, {}, draws**-0.5)] * draws
+        trials += [(WORST_CUT, {}, 1.0)] if op.tf32 else []
+        # A kernel takes Python's numbers in float32, and a power makes much of that.
+        numbers = {n: float(torch.tensor(n).float()) for n in op.arguments.values() if type(n) is float}
+        if (
+            bits(ref.dtype) < 53
+            and result.numel()
+            and not op.traits.multiplicands
+            and numbers.keys() - numbers.values()
+        ):
+            trials.append((None, numbers, 1.0))
+        for tweak, scalars, weight in trials:
+            try:
+                moved = ref.view(execute(op, real_value, tweak, numbers=scalars)[version])
+            except RuntimeError:
+                continue  # Moved out of the operator's domain.
+            total = total.hypot((moved - result).abs().nan_to_num_(0.0, 0.0, 0.0) * weight)
+        return total
+
+
+def is_a_large_cast(op: Op) -> bool:
+    """Of one whole storage into another, element for element."""
+    if not op.traits.moves or len(op.reads) != 1 or len(op.outputs) != 1 or not op.inputs:
+        return False
+    given, made = op.inputs[-1], op.outputs[0]
+    whole = all(
+        r.version and r.version.length == math.prod(r.size) >= _LARGE and r.dtype.is_floating_point
+        for r in (given, made)
+    )
+    return whole and (given.size, given.stride) == (made.size, made.stride)
+
+
+def _is_rounded_right(given: torch.Tensor, made: torch.Tensor) -> bool:
+    """False also for a cast that needs a closer look, since it overflows or rounds whole numbers."""
+    narrows, fractions = bits(made.dtype) < bits(given.dtype), False
+    for _, (source, result) in pieces(given, made):
+        if not torch.equal(source.to(made.dtype).view(torch.uint8), result.view(torch.uint8)):
+            return False
+        if narrows and not result.float().sum().isfinite():
+            return False
+        fractions = fractions or bool(source.double().frac().any())
+    return fractions or not narrows
+
+
+def _brief(error: torch.Tensor, ref: Ref) -> torch.Tensor:
+    """Three digits of an error are enough to keep."""
+    return (
+        error.bfloat16()
+        if error.numel() >= _WORTH_SHORTENING and ref.dtype.is_floating_point and bits(ref.dtype) < 53
+        else error
+    )
+
+
+def _trials(op: Op) -> list[Buffers]:
+    """A traced kernel on its real inputs: correctly rounded, then rounded by chance."""
+    draws = KERNEL_DRAWS[max(math.prod(ref.size) for ref in op.outputs) > SMALL_RESULT]
+    ways = [as_declared, *(by_chance(Dice("vetting", op.index, draw)) for draw in range(draws))]
+    return [execute(op, real_value, inside=Inside(way)) for way in ways]
+
+
+def _vet_program(
+    op: Op, ref: Ref, residual: torch.Tensor, errors: list[torch.Tensor], rounding: torch.Tensor, vetting: Vetting
+) -> None:
+    """Its twin shows that the source is right. Only this shows a race, or wrong generated code."""
+    allowed = torch.maximum(spread(errors[:1]), spread(errors[1:]) / BY_CHANCE)
+    error, expected = size_of(residual), size_of(torch.maximum(allowed, rounding * (residual != 0)))
+    beyond_the_last = (allowed.square() - rounding.square()).clamp_(min=0).sqrt_()
+    vetting.slack[ref] = beyond_the_last * min(error.rms / expected.rms, 1.0)
+    if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
+        assert op.trace and op.kernel
+        # The real kernel may have decided a near tie the other way.
+        flips = op.trace.decides and float((residual.abs() > TIE_ERROR * expected.worst).double().mean()) < TIE_SHARE
+        clear = error.times(expected) > CLEARLY_EXCESS[1] and not op.kernel.caveat and not flips
+        vetting.fault(Standing.BROKEN if clear else Standing.DOUBTFUL, error.times(expected), ref.dtype)
+
+
+def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:
+    """The wide allowance of a kernel that rounds inside is for scatter, and must not cover a wrong factor."""
+    factor = abs(lean(residual, exact))
+    return (
+        exact.numel() >= ENOUGH_FOR_AN_RMS and factor > one_ulp and factor * size_of(exact).rms > SCALED_SHARE * error
+    )
+
+
+def _fine_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
+    """For a kernel that works in at least float32."""
+    return _inner_ulps(op, ref) * 2.0 ** (1 - max(bits(dtype), 24))
+
+
+def _inner_ulps(op: Op, ref: Ref) -> float:
+    return op.kernel.inner_ulps(op, ref) if op.kernel else 1.0
+
+
+def _coarse_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
+    return max(COARSE_HALF_ULPS * _half_ulp(op, ref), _fine_jitter(op, ref, dtype))
+
+
+def _lenient_jitter(op: Op, ref: Ref) -> float:
+    return max(_half_ulp(op, ref), LENIENT * _fine_jitter(op, ref, ref.dtype))
+
+
+def _half_ulp(op: Op, ref: Ref) -> float:
+    """Of the coarsest of the inputs and this output, in proportion."""
+    return 2.0 ** -min(bits(other.dtype) for other in (ref, *op.inputs))

@@ -1,0 +1,129 @@
+"""Finds the fewest lines that, run wider, bring a check within its present tolerance."""
+
+import linecache
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+import torch
+
+from tolbot.model.spans import Remedy
+from tolbot.shadow.analysis.dataflow import Line, Role
+from tolbot.shadow.analysis.error_norms import size_of
+from tolbot.shadow.analysis.interpreter import Lane
+from tolbot.shadow.analysis.op_names import amount
+from tolbot.shadow.analysis.stability import EXACT, Stability
+from tolbot.shadow.tape.ops import Op
+from tolbot.shadow.tape.trace import Node
+from tolbot.tensors.dtypes import bits, held_in, name_of
+
+# A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
+SMALL_REMEDY, LARGEST_REMEDY = 3, 8
+_ASSIGNED = re.compile(r"\s*([A-Za-z_][\w.]*)\s*[-+*/]?=(?!=)")
+
+
+class RemedySearch:
+    def __init__(self, stability: Stability, result: torch.dtype, overshoot: float | None) -> None:
+        """`result` is the dtype that the test is given.
+
+        `overshoot` is how many times its limit the error is, for a check that sets no limit on each element.
+        """
+        self._evidence, self._index, self._stability = stability.evidence, stability.index, stability
+        self._result, self._overshoot = result, overshoot
+        self._failure = size_of(self._evidence.minus(*self._evidence.real))
+
+    def for_rounding(self, relative: Callable[[str], str]) -> Remedy | None:
+        """A few 16-bit lines that carry most of the error. Autocast and a model's dtype are the test's choice."""
+        narrow = (ref.dtype for op in self._evidence.ops[self._index] for ref in op.outputs)
+        traced = any(self._evidence.program.computes(op) and op.trace for op in self._evidence.ops[self._index])
+        if not traced and min(map(bits, narrow), default=64) >= bits(torch.float32):
+            return None
+        if any(op.autocast or op.weight for op in self._evidence.ops[self._index] if op.traits.casts):
+            return None
+        # No line can mend the last rounding.
+        if not self._passes(self._gap_of(self._evidence.twins[self._index]), 2):
+            return None
+        lines = self._search(torch.float32, partial(self._passes, cut=2), SMALL_REMEDY)
+        return _worded(lines, torch.float32, "the check passes as it is", relative) if lines else None
+
+    def for_a_fault(self, relative: Callable[[str], str]) -> Remedy | None:
+        """If no lines pass the check, those that remove most of the error."""
+        dtypes = [dtype for dtype in (torch.float32, EXACT) if self._lines(dtype)]
+        for dtype in dtypes:
+            if lines := self._search(dtype, self._passes, LARGEST_REMEDY):
+                return _worded(lines, dtype, "the check passes as it is", relative)
+        for dtype in dtypes:
+            best = size_of(self._gap(self._lines(dtype), dtype)).rms
+            enough = max(2 * best, self._failure.rms / 100)
+            lines = self._search(dtype, partial(_is_within, enough), 4 * LARGEST_REMEDY)
+            if lines and enough < self._failure.rms:
+                left = max(size_of(self._gap(lines, dtype)).rms, self._failure.rms * 1e-9)
+                return _worded(lines, dtype, f"the error falls {amount(self._failure.rms / left)}×", relative)
+        return None
+
+    def _search(self, dtype: torch.dtype, enough: Callable[[torch.Tensor], bool], most: int) -> list[Line]:
+        return _fewest(self._lines(dtype), lambda lines: enough(self._gap(lines, dtype)), most)
+
+    def _lines(self, dtype: torch.dtype) -> list[Line]:
+        narrower = (role for role in self._stability.roles.own if role.dtype and bits(role.dtype) < bits(dtype))
+        return list(dict.fromkeys(role.line for role in narrower if role.line[0] and not _quantises(role)))
+
+    def _gap(self, lines: Collection[Line], dtype: torch.dtype) -> torch.Tensor:
+        evidence, roles, lines = self._evidence, self._stability.roles.of, set(lines)
+
+        def plan(step: Op | Node, own: torch.dtype) -> torch.dtype:
+            return max(own, dtype, key=bits) if roles[step].line in lines and not _quantises(roles[step]) else own
+
+        # An operator that stays as it is goes on erring inside.
+        inexact = (op for op in evidence.ops[self._index] if evidence.vetter.vet(op).slack and not op.trace)
+        lane = Lane(
+            "remedy", plan=plan, rereads=True, real_errors={op for op in inexact if roles[op].line not in lines}
+        )
+        return self._gap_of(evidence.run_side(self._index, lane))
+
+    def _gap_of(self, result: torch.Tensor) -> torch.Tensor:
+        return self._evidence.minus(held_in(result, self._result), self._evidence.real[1 - self._index]).abs()
+
+    def _passes(self, gap: torch.Tensor, cut: float = 1.0) -> bool:
+        """And whether it cuts the difference by that factor."""
+        size = size_of(gap)
+        if self._overshoot:
+            return size.within(self._failure.scaled(1 / max(self._overshoot, cut)))
+        return size.rms * cut <= self._failure.rms and not bool((gap > self._evidence.limit).any())
+
+
+def _quantises(role: Role) -> bool:
+    return role.dtype is not None and role.dtype.itemsize == 1
+
+
+def _is_within(rms: float, gap: torch.Tensor) -> bool:
+    return size_of(gap).rms <= rms
+
+
+def _fewest(lines: Sequence[Line], enough: Callable[[Collection[Line]], bool], most: int) -> list[Line]:
+    """Drops ever smaller groups while the rest is enough. Empty if all are not enough, or more than `most` stay."""
+    kept, size = set(lines), -(-len(lines) // (most + 1))
+    if not lines or not enough(kept):
+        return []
+    while True:
+        left, needed = [line for line in lines if line in kept], 0
+        for group in (left[start : start + size] for start in range(0, len(left), size)):
+            if enough(kept.difference(group)):
+                kept.difference_update(group)
+            elif (needed := needed + 1) > most:
+                return []
+        if size == 1:
+            return [line for line in lines if line in kept]
+        size = -(-size // 2)
+
+
+def _worded(lines: Sequence[Line], dtype: torch.dtype, outcome: str, relative: Callable[[str], str]) -> Remedy:
+    found = (_ASSIGNED.match(linecache.getline(*line)) for line in lines)
+    names = [f"`{name[1]}`" if name else "the arithmetic" for name in found]
+    places = [f"{relative(file)}:{line}" for file, line in lines]
+    if len(lines) == 1:
+        what = f"{names[0]} in {name_of(dtype)} at {places[0]}"
+    else:
+        parts = [f"{name} at {place}" for name, place in zip(names, places, strict=True)]
+        what = f"{', '.join(parts[:-1])} and {parts[-1]} in {name_of(dtype)}"
+    return Remedy(relative(lines[0][0]), lines[0][1], f"Keep {what}, and {outcome}.")

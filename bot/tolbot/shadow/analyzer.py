@@ -1,0 +1,118 @@
+"""Gives the verdict on one pair of compared values, within the budgets."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from msgspec.structs import replace
+
+from tolbot.model.entries import Tolerance
+from tolbot.model.reasons import Reason
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.analysis import operands
+from tolbot.shadow.analysis.bound_differences import Difference
+from tolbot.shadow.analysis.bound_operands import Call
+from tolbot.shadow.analysis.bound_tolerance import elementwise, is_the_worst
+from tolbot.shadow.analysis.interpreter import OutOfTimeError
+from tolbot.shadow.analysis.op_check import Vetter
+from tolbot.shadow.analysis.op_names import Naming
+from tolbot.shadow.rules.case import Case
+from tolbot.shadow.rules.input_boundary import Question, Reading
+from tolbot.shadow.rules.order import verdict_of
+from tolbot.shadow.tape import imported_values, weights
+from tolbot.shadow.tape.budget import OverBudgetError
+from tolbot.shadow.tape.kernels.traced import TracedKernel
+from tolbot.shadow.tape.ops import Kind, Ref, in_order
+from tolbot.shadow.tape.recorder import OUT_OF_MEMORY, Recording
+from tolbot.tensors.dtypes import widened
+from tolbot.tensors.internals.modes import unobserved
+
+T = TypeVar("T")
+
+
+class Analysis:
+    def __init__(self, recording: Recording, naming: Naming, seconds: float) -> None:
+        # Whether one side alone used values from before the record, other than weights.
+        self.met_older_data = False
+        self._recording, self._naming, self._deadline = recording, naming, time.monotonic() + seconds
+        self._vetter = Vetter(recording.storages.budget)
+        self._sampler = Vetter(recording.storages.budget, samples=True)
+
+    def attempt(self, work: Callable[[], T]) -> T | Verdict:
+        if self._recording.trouble:
+            return self._recording.trouble
+        try:
+            return work()
+        except OutOfTimeError:
+            return because(Reason.OUT_OF_TIME, "the float64 replay ran out of time (`diagnose-test-seconds`)")
+        except (OverBudgetError, MemoryError):
+            return OUT_OF_MEMORY
+        except Exception as error:
+            return because(
+                Reason.REPLAY_FAILED, f"the float64 replay failed ({type(error).__name__}: {str(error)[:160]})"
+            )
+
+    def verdict(self, call: Call, difference: Difference) -> Verdict:
+        with unobserved(), _in_float64():
+            return self.attempt(lambda: self._analyse(call, difference))
+
+    def _analyse(self, call: Call, difference: Difference) -> Verdict:
+        refs = self.refs(difference)
+        weights.adopt(self._recording.storages, refs)
+        texts = call.site.sides if difference is call.plain else call.site.operands
+        sides = [operands.Side.of(*pair) for pair in zip(texts, refs, strict=True)]
+        own = sides[0].ops ^ sides[1].ops
+        self.met_older_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
+        question = Question(sides, call.site.functions, *_limit_of(call, difference, refs))
+        return self._on_a_sample(question) or verdict_of(self._case(self._vetter, question))
+
+    def _on_a_sample(self, question: Question) -> Verdict | None:
+        """A launch that is too large to follow whole stays opaque, but some of its programs can still convict it."""
+        own = in_order(question.sides[0].ops ^ question.sides[1].ops)
+        sample = next(
+            filter(None, (self._vetter.vet(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
+        )
+        case = self._case(self._sampler, question) if sample else None
+        if not case or case.evidence.is_empty or (verdict := verdict_of(case)).reason is None:
+            return None
+        return replace(verdict, explanation=f"{verdict.explanation} The launch was followed in {sample}.")
+
+    def _case(self, vetter: Vetter, question: Question) -> Case:
+        return Reading(self._recording, vetter, question, self._naming, self._deadline).case()
+
+    def refs(self, difference: Difference) -> list[Ref]:
+        storages, exits = self._recording.storages, self._recording.exits
+        refs = [
+            imported_values.stacked(storages, exits, value)
+            if isinstance(value, list)
+            else imported_values.to_tape(storages, exits, value)
+            for value in (difference.left, difference.right)
+        ]
+        shape = tuple(torch.broadcast_tensors(*(torch.empty(ref.size, device="meta") for ref in refs))[0].shape)
+        return [operands.broadcast(ref, shape) for ref in refs]
+
+
+def _limit_of(call: Call, difference: Difference, refs: list[Ref]) -> tuple[Tolerance, float | None]:
+    """Returns the tolerance in the operands' own unit, and the overshoot unless the limit holds for each element."""
+    if difference is call.plain:
+        return call.tolerance, call.overshoot
+    values = [widened(ref.real) for ref in refs]
+    figure, limit = call.unfolded.ceiling or (math.nan, torch.ones(()))
+    overshoot = None if is_the_worst(figure, values, difference.adjustments) else call.overshoot
+    return elementwise(limit, values, difference.adjustments, overshoot), overshoot
+
+
+@contextmanager
+def _in_float64() -> Iterator[None]:
+    """Factories and type promotion follow the default dtype. No replay may raise a warning in the test."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,76 @@
+"""Rules for sides that are not shown to do the same mathematics."""
+
+import torch
+
+from tolbot.model.causes import Cause
+from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import BEYOND_CHANCE, MATTERS
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.analysis import operands
+from tolbot.shadow.analysis.divergence import parting_operator
+from tolbot.shadow.analysis.python_scalars import is_meant, numbers_in
+from tolbot.shadow.analysis.quantizers import quantisers
+from tolbot.shadow.rules import float64_agreement, inconclusive
+from tolbot.shadow.rules.case import Case
+from tolbot.shadow.tape.imported_values import OUTSIDE
+from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.tensors.dtypes import bits, name_of
+
+
+def twins_differ(case: Case) -> Verdict | None:
+    evidence = case.evidence
+    if not case.apart:
+        return None
+    if evidence.free_twins is None:
+        return inconclusive.flipped(case)
+    if not evidence.minus(*evidence.free_twins).isfinite().all():
+        return inconclusive.NO_FINITE_TWIN
+    verdict = (
+        carried_rounding(case)
+        or _unfollowed_codes(case)
+        or float64_agreement.disagreement(evidence, _are_followed(case))
+    )
+    if verdict.cause is Cause.LOGIC and not evidence.vetter.samples:
+        verdict.parts_at = case.naming.parting(parting_operator(evidence, 1 - case.reference))
+    return verdict
+
+
+def _unfollowed_codes(case: Case) -> Verdict | None:
+    """One side is quantised in a way that its twin can't undo, and is no further off than coarse codes would be."""
+    evidence = case.evidence
+
+    def has_codes(ops: list[Op]) -> bool:
+        stored = (ref for op in ops if op.weight and evidence.kind(op) is Kind.DATA for ref in op.outputs)
+        return bool(quantisers(ops)) or any(ref.dtype in (torch.int8, torch.uint8) for ref in stored)
+
+    coded = [index for index in (0, 1) if not evidence.is_unquantised and has_codes(evidence.ops[index])]
+    if len(coded) != 1 or case.failure.rms > MATTERS * evidence.scale(1 - coded[0]):
+        return None
+    found = f"{case.text(coded[0])} uses quantised values that were packed, or were made before the test"
+    return because(Reason.ROUNDS_ON_PURPOSE, f"{found}, so its twin can't undo their rounding")
+
+
+def _are_followed(case: Case) -> bool:
+    """A number that went through Python, and a stored or opaque result, may carry rounding that no twin undoes."""
+    computed = all(any(op.is_arithmetic and op.reads for op in ops) for ops in case.evidence.ops)
+    given = (op for ops in case.evidence.ops for op in ops)
+    numbers = not all(map(is_meant, numbers_in(filter(case.evidence.program.computes, given))))
+    return computed and not any(map(case.evidence.opaque, (0, 1))) and not (case.recording.numbers and numbers)
+
+
+def carried_rounding(case: Case) -> Verdict | None:
+    """A side is no twin if numpy or Python worked some of it out from rounded results, as from `.item()` values."""
+    evidence = case.evidence
+    numbers = [numbers_in(filter(evidence.program.computes, ops)) for ops in evidence.ops]
+    for index, side in enumerate(evidence.sides):
+        # A number that Python worked out can pass for a literal, or go into an operator.
+        plain = not side.ref.size and all(evidence.kind(op) is Kind.DATA for op in side.ops)
+        fed_back = not all(map(is_meant, numbers[index] - numbers[1 - index]))
+        outside = plain or fed_back or any(op.name == OUTSIDE for op in evidence.opaque(index))
+        sources = operands.handed_out(case.recording, evidence.sides) if outside else []
+        dtype = min((operands.Side.of("", ref).working_dtype for ref in sources), key=bits, default=torch.float64)
+        if sources and case.failure.worst <= BEYOND_CHANCE * 2.0 ** -bits(dtype) * evidence.scale(1 - index):
+            source = "uses a number from Python" if fed_back else case.source(index)
+            found = f"{side.text} {source}, and may carry the rounding of {name_of(dtype)} results"
+            return because(Reason.CARRIED_ROUNDING, found)
+    return None

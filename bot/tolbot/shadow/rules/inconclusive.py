@@ -1,0 +1,62 @@
+"""Rules for sides that do the same mathematics, but whose error is not just that of rounding each result."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import AGREE, EXPLAINED, MATTERS
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.analysis.error_norms import Size, size_of
+from tolbot.shadow.analysis.op_names import amount
+from tolbot.shadow.rules.case import Case
+from tolbot.shadow.tape.ops import Op
+from tolbot.tensors.dtypes import name_of
+
+NO_FINITE_TWIN = because(Reason.NO_FINITE_TWIN, "the float64 result is not finite where the real one is")
+
+
+def no_finite_twin(case: Case) -> Verdict | None:
+    finite = all(math.isfinite(size_of(case.evidence.errors[index]).worst) for index in case.followed)
+    return None if finite else NO_FINITE_TWIN
+
+
+def flipped_mask(case: Case) -> Verdict | None:
+    evidence, free = case.evidence, case.evidence.free_twins
+    for index in case.followed:
+        jump = size_of(evidence.minus(free[index], evidence.twins[index])) if free else Size(math.inf, math.inf)
+        if not jump.within(evidence.noise[index].at_least(case.failure.scaled(MATTERS))):
+            return flipped(case, evidence.ops[index])
+    return None
+
+
+def flipped(case: Case, among: Collection[Op] | None = None) -> Verdict:
+    op = next((op for op in case.evidence.flipped if among is None or op in among), None)
+    where = f" at {case.naming.place(op)}" if op else ""
+    found = f"a mask, index or floor{where} comes out differently in float64, which moves the result"
+    return case.blame(op, Reason.FLIPPED_MASK, found)
+
+
+def overflow(case: Case) -> Verdict | None:
+    for index, _ in _large_errors(case):
+        if op := next((op for op in case.evidence.ops[index] if case.evidence.vetter.vet(op).overflowed), None):
+            return case.blame(op, Reason.OVERFLOW, f"{case.naming.place(op)} overflows {name_of(op.outputs[0].dtype)}")
+    return None
+
+
+def unexplained_error(case: Case) -> Verdict | None:
+    for index, error in _large_errors(case):
+        yardstick = case.evidence.noise[index].at_least(case.evidence.ideal_errors[index])
+        if not error.within(yardstick.scaled(*EXPLAINED)):
+            return because(
+                Reason.UNEXPLAINED_ERROR,
+                f"{case.text(index)} errs {amount(error.times(yardstick))}× as much against float64 as "
+                "rounding explains, though no single operator is at fault",
+            )
+    return None
+
+
+def _large_errors(case: Case) -> Iterator[tuple[int, Size]]:
+    for index in case.followed:
+        error = size_of(case.evidence.errors[index])
+        if not error.within(case.evidence.noise[index].scaled(*EXPLAINED).at_least(case.failure.scaled(AGREE))):
+            yield index, error

@@ -1,0 +1,67 @@
+"""Rules for operands that can't be traced back to inputs that both sides share."""
+
+import torch
+
+from tolbot.model.reasons import Reason
+from tolbot.numerics.thresholds import AGREE, BEYOND_CHANCE
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.analysis.error_norms import difference, size_of
+from tolbot.shadow.rules.case import Case, follows_a_side
+from tolbot.shadow.tape.kernels.aten import AtenKernel
+from tolbot.shadow.tape.kernels.gather import Gather
+from tolbot.shadow.tape.ops import Kind, Op
+from tolbot.shadow.tape.ranks.calls import is_from_another_rank
+from tolbot.tensors.dtypes import widened
+
+
+def no_twin(case: Case) -> Verdict | None:
+    if follows_a_side(case.evidence):
+        return None
+    sources = (f"{case.text(index)} {case.source(index)}" for index in (0, 1))
+    return because(Reason.NO_TWIN, f"{' and '.join(sources)}, so neither has a float64 twin")
+
+
+def no_form(case: Case) -> Verdict | None:
+    """Nothing is known of how such an operator of PyTorch's rounds, so it is neither accused nor vouched for."""
+    for index in (0, 1):
+        for op in case.evidence.opaque(index):
+            if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.vet(op).why_not:
+                return case.blame(op, Reason.NO_TWIN, f"{case.text(index)} comes from {case.naming.place(op)}")
+    return None
+
+
+def two_origins(case: Case) -> Verdict | None:
+    for index in (0, 1):
+        for op in case.evidence.ops[index]:
+            if isinstance(op.kernel, Gather) and op.kernel.rival:
+                first, second = case.evidence.twins_of([op.outputs[0], op.kernel.rival])
+                last_bits = size_of(first.nan_to_num(0.0, 0.0, 0.0)).scaled(
+                    BEYOND_CHANCE * torch.finfo(torch.float64).eps
+                )
+                allowed = size_of(difference(widened(op.outputs[0].real), first)).scaled(AGREE).at_least(last_bits)
+                if not size_of(difference(first, second)).within(allowed):
+                    found = f"{case.text(index)} has the very values of two results that left torch"
+                    return because(Reason.TWO_ORIGINS, f"{found}, and those differ in float64")
+    return None
+
+
+def unseen_rank(case: Case) -> Verdict | None:
+    """Its error may be within what rounding explains, but nothing shows what the other ranks did."""
+    for index in (0, 1):
+        if op := next(filter(is_from_another_rank, case.evidence.opaque(index)), None):
+            found = f"{case.text(index)} holds the work of another process, which was not recorded"
+            return case.blame(op, Reason.UNSEEN_RANK, found)
+    return None
+
+
+def own_inputs(case: Case) -> Verdict | None:
+    """Sides that start from different random numbers differ in float64 whatever their code does."""
+    draws = [next(filter(_is_a_draw, ops), None) for ops in case.evidence.ops]
+    if not case.apart or not all(draws):
+        return None
+    places = (f"{case.text(index)} from {case.naming.place(op)}" for index, op in enumerate(draws) if op)
+    return because(Reason.OWN_INPUTS, f"the sides start from different random numbers: {', and '.join(places)}")
+
+
+def _is_a_draw(op: Op) -> bool:
+    return op.kind is Kind.DATA and op.kernel is not None

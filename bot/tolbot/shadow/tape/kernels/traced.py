@@ -1,0 +1,40 @@
+"""The base class of kernels whose inner steps are traced: Triton launches and compiled graphs."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+from tolbot.numerics.thresholds import ULPS_OF_A_PROGRAM
+from tolbot.shadow.tape.ops import Op, Ref, Traits
+from tolbot.shadow.tape.trace import NoTwinError, Trace
+
+
+class TracedKernel(ABC):
+    """A kernel that is traced when it is first needed."""
+
+    name: str
+    traits = Traits()
+
+    @property
+    def trace(self) -> Trace:
+        if isinstance(self._traced, str):
+            raise NoTwinError(self._traced)
+        return self._traced
+
+    @property
+    def caveat(self) -> str | None:
+        return None
+
+    def inner_ulps(self, op: Op, output: Ref) -> float:
+        return ULPS_OF_A_PROGRAM
+
+    @cached_property
+    def _traced(self) -> Trace | str:
+        try:
+            return self._follow()
+        except NoTwinError as error:
+            return str(error)
+        except Exception as error:  # It runs the user's code, and private parts of a compiler.
+            return f"following it failed ({type(error).__name__}: {str(error)[:120]})"
+
+    @abstractmethod
+    def _follow(self) -> Trace: ...

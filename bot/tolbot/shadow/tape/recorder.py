@@ -1,0 +1,310 @@
+"""A dispatch mode that runs each operator as usual, and records it."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import wraps
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_leaves
+
+from tolbot.capture.hooks import rewriting
+from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.sites.syntax import Position
+from tolbot.devices.base import Device
+from tolbot.model.reasons import Reason
+from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.tape import call_site, compiled, imported_values, schemas
+from tolbot.shadow.tape.budget import Budget, OverBudgetError
+from tolbot.shadow.tape.copy_on_write import SpoiltLoanError
+from tolbot.shadow.tape.exported_values import Exits
+from tolbot.shadow.tape.fused_ops import Programs
+from tolbot.shadow.tape.kernels.aten import AtenKernel
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, refs_in
+from tolbot.shadow.tape.ranks import calls
+from tolbot.shadow.tape.ranks.exchange import Exchange
+from tolbot.shadow.tape.storages import Storages, fills_storage, flat_view, is_plain, poison, ref_to
+from tolbot.shadow.tape.subtractions import Subtractions
+from tolbot.shadow.tape.triton import launches
+from tolbot.tensors.dtypes import typed_precision
+from tolbot.tensors.internals.modes import unobserved
+from tolbot.tensors.internals.patching import never_compiled
+
+OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
+# The test is then recorded again, with copies.
+SPOILT = because(Reason.REPLAY_FAILED, "a kernel changed data that the record had not copied")
+# The methods by which values leave torch. Saving and pickling take the whole storage.
+_EXITS = ("numpy", "tolist", "item", "__float__", "__complex__", "__dlpack__", "__reduce_ex__")
+
+
+class Recording(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, device: Device, budget: float, *, borrows: bool = True, ranks: Path | None = None) -> None:
+        """`ranks` is the folder that the test's child processes share, if this is one."""
+        TorchDispatchMode.__init__(self)
+        self.storages = Storages(device, Budget(budget), borrows=borrows)
+        # Why the record cannot be used.
+        self.trouble: Verdict | None = None
+        self.exits, self.subtractions = Exits(), Subtractions()
+        # Single values that were read, also by PyTorch's own code. An operator may be given one back.
+        self.numbers: dict[float | complex, Ref] = {}
+        # What the test loads from then on may be a result of theirs.
+        self.has_children = False
+        self._device = device
+        self._exchange = ranks and Exchange(self.storages, ranks)
+        self._calls = self._exchange and calls.Calls(self.storages, self._exchange)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise the mode switches `torch.compile` off, and a miscompile vanishes."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does the same without importing the compiler, which takes seconds."""
+        return False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.storages.close)
+            for name in _EXITS:
+                stack.enter_context(patch.object(torch.Tensor, name, self._noting_exit(name)))
+            rewriting.hear_operands(stack, self._noting_operand())
+            programs = Programs(self, self.storages, self._guarded)
+            launches.install(programs, stack)
+            compiled.install(programs, stack)
+            stack.enter_context(self)
+            yield
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.trouble or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if any(map(_wraps_tensors, types)):
+            return NotImplemented  # The subclass then works on what it wraps, and that is recorded.
+        if not types and schemas.is_composite(func, self._device.spec.dispatch_key):
+            with self:  # Inference mode hands composite operators over whole.
+                return func._op_dk(schemas.COMPOSITE, *args, **kwargs)
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        finish: Callable[[Any], None] | None = None
+        with self._guarded():
+            finish = self._begin(func, given)
+        if not types and (key := schemas.python_kernel(func, self._device.spec.dispatch_key, given)):
+            made = len(self.storages.ops)
+            with self:  # A custom operator often only wraps a Triton launch.
+                result = func._op_dk(key, *args, **kwargs)
+            with self._guarded():
+                finish = None if self._saw_all(made, [result, given]) else finish
+        else:
+            result = func(*args, **kwargs)
+        if finish:
+            with self._guarded():
+                finish(result)
+        return result
+
+    def settle(self) -> None:
+        """Before the record is used."""
+        with unobserved(), self._guarded():
+            self.storages.loans.verify()
+            if self._exchange:
+                self._exchange.join()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault in recording must not become a failure of the test."""
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except OverBudgetError:
+            self.trouble = OUT_OF_MEMORY
+        except SpoiltLoanError:
+            self.trouble = SPOILT
+        except Exception as error:
+            why = f"its operators could not be recorded ({type(error).__name__}: {str(error)[:120]})"
+            self.trouble = because(Reason.REPLAY_FAILED, why)
+
+    def _saw_all(self, since: int, values: Any) -> bool:
+        """Whether the operators recorded since then account for these tensors."""
+        tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+        opaque = any(op.kind is Kind.OPAQUE for op in self.storages.ops[since:])
+        return not opaque and all(is_plain(tensor) and self.storages.holds(tensor) for tensor in tensors)
+
+    def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
+        """Reads the inputs. Returns what to do with the result."""
+        name = schemas.base_name(func)
+        if self._calls and func.namespace in calls.NAMESPACES:
+            return self._calls.begin(func, given)
+        if self._calls and name == "copy" and self._calls.delivers_again(given["self"], given["src"]):
+            return None
+        if name in schemas.EMPTY:
+            return self._note_empty
+        if name in ("lift_fresh", "set"):
+            return lambda result: self._note_new_data(name, result)
+        if name == "resize" and is_plain(given["self"]) and not given["self"].untyped_storage().nbytes():
+            return self._note_empty
+        if name == "_local_scalar_dense":
+            return lambda result: self._note_number(given["self"], result)
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return None
+        if name == "copy" and (version := self._copied_storage(given["self"], given["src"])):
+            return lambda result: self.storages.alias(result, version)
+        if name == "clone" and (borrowed := self._borrowed_whole(given)):
+            return lambda result: self.storages.alias(result, borrowed)
+        return self._begin_operator(func, name, given)
+
+    def _begin_operator(self, func: Any, name: str, given: dict[str, Any]) -> Callable[[Any], None]:
+        written = schemas.written_names(func, given)
+        outs = {argument.name for argument in func._schema.arguments if argument.is_out}
+        tensors = [leaf for leaf in tree_leaves(list(given.values())) if isinstance(leaf, torch.Tensor)]
+
+        def read(key: str, value: Any) -> Any:
+            if type(value) is float and value in self.numbers and float(f"{value:.3g}") != value:
+                return replace(self.numbers[value], number=True)
+            if not isinstance(value, torch.Tensor) or not is_plain(value):
+                return None if isinstance(value, torch.Tensor) else value
+            overwritten = key in outs or (key == "self" and key in written and name in schemas.OVERWRITE)
+            unread = (overwritten and fills_storage(value)) or (key == "self" and name in schemas.SHAPE_ONLY)
+            return ref_to(value, None) if unread else self.storages.read(value)
+
+        arguments = each(read, given)
+        for tensor in tree_leaves([given[key] for key in written]):
+            if isinstance(tensor, torch.Tensor) and is_plain(tensor):
+                self.storages.will_change(tensor)
+        kind = Kind.DATA if schemas.is_random(func) else Kind.COMPUTED
+        if func.namespace not in ("aten", "prims") or not all(map(is_plain, tensors)):
+            kind = Kind.OPAQUE
+        kernel = AtenKernel(func, given)
+        known = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
+
+        def finish(result: Any) -> None:
+            if given.get("non_blocking") and torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            op = self.storages.new_op(kind, name if func.namespace == "aten" else str(func.overloadpacket))
+            op.kernel, op.arguments = kernel, arguments
+            kernel.note(given, result)
+            op.reads = [ref.version for ref in refs_in(arguments.values()) if ref.version]
+            if kind is Kind.DATA and not written:
+                op.reads = []
+            for key in written:
+                arguments[key] = self._write(op, given[key], arguments[key])
+            fresh = (t for t in tree_leaves(result) if t is None or isinstance(t, torch.Tensor))
+            op.returned = [
+                self.storages.write(t, op)
+                if t is not None and is_plain(t) and t.untyped_storage() not in known
+                else None
+                for t in fresh
+            ]
+            self._note_setting(op, tensors)
+
+        return finish
+
+    def _write(self, op: Op, value: Any, before: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._write(op, *pair) for pair in zip(value, before, strict=True)]
+        if before is None:
+            return None
+        op.written.append(self.storages.write(value, op, before.version))
+        return op.written[-1]
+
+    def _note_setting(self, op: Op, tensors: list[torch.Tensor]) -> None:
+        call_site.locate(op)
+        op.autocast = op.traits.casts and call_site.under_autocast(tensors[0].device.type)
+        if op.traits.products or op.kind is Kind.OPAQUE:
+            op.reduced = self.storages.reduced(tensors if op.kind is Kind.OPAQUE else tensors[:1])
+            op.tf32 = op.reduced.cuts(op.traits.products)
+
+    def _note_empty(self, tensor: torch.Tensor) -> None:
+        if is_plain(tensor):
+            poison(tensor)
+            self._locate(self.storages.source(tensor, Kind.EMPTY, "empty"))
+
+    def _note_new_data(self, name: str, tensor: torch.Tensor) -> None:
+        """`torch.tensor` and `from_numpy` announce their result with `lift_fresh`, and `torch.load` with `set_`."""
+        if not is_plain(tensor) or self.storages.version(tensor):
+            return
+        borrowed = not tensor.untyped_storage().resizable()
+        from_outside = name == "lift_fresh" and (borrowed or (bool(self.exits) and call_site.is_given_a_variable()))
+        first = len(self.storages.ops)
+        if (from_outside or name == "set") and imported_values.relink(self.storages, self.exits, tensor):
+            pass
+        elif name == "set" and self.has_children:
+            self.storages.source(tensor, Kind.OPAQUE, calls.ANOTHER_PROCESS)
+        elif from_outside and typed_precision(tensor) is None:
+            self.storages.source(tensor, Kind.OPAQUE, imported_values.OUTSIDE)
+            self.storages.ops[-1].imported = not self.exits.arrays
+        else:
+            self.storages.source(tensor, Kind.DATA, "data")
+        for op in self.storages.ops[first:]:
+            call_site.locate(op)
+
+    def _note_number(self, tensor: torch.Tensor, value: object) -> None:
+        if isinstance(value, float | complex) and is_plain(tensor):
+            self.numbers[value] = self.storages.read(tensor)
+
+    def _copied_storage(self, target: torch.Tensor, source: object) -> Version | None:
+        """`deepcopy` copies a whole storage as bytes."""
+        whole = all(
+            isinstance(t, torch.Tensor) and t.dtype == torch.uint8 and is_plain(t) and fills_storage(t)
+            for t in (target, source)
+        )
+        version = self.storages.version(source) if whole and isinstance(source, torch.Tensor) else None
+        return version if version and version.dtype != torch.uint8 else None
+
+    def _borrowed_whole(self, given: dict[str, Any]) -> Version | None:
+        """`deepcopy` clones a parameter, and the clone is often cast and dropped at once."""
+        source = given["self"]
+        alike = is_plain(source) and given.get("memory_format") in (None, torch.preserve_format)
+        version = (
+            self.storages.read(source).version
+            if alike and fills_storage(source) and source.is_floating_point()
+            else None
+        )
+        return version if version in self.storages.loans and not source.is_neg() else None
+
+    def _noting_exit(self, name: str) -> Callable[..., Any]:
+        original = getattr(torch.Tensor, name)
+
+        @wraps(original)
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = original(tensor, *args, **kwargs)
+            # PyTorch reads values for its own use: an optimiser its step count, and a comparator for its message.
+            if self._is_listening() and not (name in ("item", "tolist") and call_site.is_pytorchs(sys._getframe(1))):
+                with unobserved(), self._guarded():
+                    if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
+                        saved = flat_view(tensor) if name == "__reduce_ex__" else tensor
+                        self.exits.add(self.storages.read(saved), result)
+            return result
+
+        return method
+
+    def _noting_operand(self) -> Callable[..., Any]:
+        def listener(value: Any, file: str, position: Position, is_right: bool) -> Any:
+            if self._is_listening() and is_numeric(value):
+                with unobserved(), self._guarded():
+                    self.subtractions.note(
+                        (file, position), is_right, imported_values.snapshot(self.storages, self.exits, value)
+                    )
+            return value
+
+        return listener
+
+    def _is_listening(self) -> bool:
+        """False while a compiler traces, and in tolbot's own arithmetic."""
+        return not (torch.compiler.is_compiling() or self.trouble or torch._C._is_torch_function_all_disabled())
+
+    def _locate(self, ref: Ref) -> None:
+        if ref.version:
+            call_site.locate(ref.version.op)
+
+
+def _wraps_tensors(kind: type) -> bool:
+    """As quantised weights and `DTensor` do. The compiler's own stand-ins are left alone."""
+    return is_traceable_wrapper_subclass_type(kind) and not kind.__module__.startswith("torch._subclasses")

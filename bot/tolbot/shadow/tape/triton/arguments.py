@@ -1,0 +1,33 @@
+"""Describes a Triton launch and its arguments without holding on to their tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tolbot.tensors.internals.patching import Function
+
+
+class Pointer(NamedTuple):
+    """Into one of the launch's storages, in bytes. `type` is Triton's, such as "*fp16"."""
+
+    storage: int
+    offset: int
+    type: str
+
+
+class Descriptor(NamedTuple):
+    base: Pointer
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: str
+
+
+@dataclass
+class Call:
+    """A launch as it was about to run, with no hold on its tensors."""
+
+    function: Function
+    arguments: dict[str, Any]
+    grid: tuple[int, ...]
+    interpreted: bool

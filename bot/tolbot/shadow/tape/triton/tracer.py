@@ -1,0 +1,76 @@
+"""Traces a launch: all its programs, or a sample where that would cost too much."""
+
+import inspect
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from tolbot.shadow.tape.trace import NoTwinError, Trace
+from tolbot.shadow.tape.triton.arguments import Call, Descriptor, Pointer
+from tolbot.shadow.tape.triton.language import SEMANTIC, tracing
+from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, Builder
+
+# In steps, of about 0.1 ms each to trace: for a whole launch, and for the sample that stands in for a larger one.
+WHOLE, SAMPLE = 40_000, 6_000
+
+
+def trace_launch(call: Call, storages: Sequence[torch.Tensor]) -> tuple[Trace, list[torch.Tensor]]:
+    """Also gives the elements of each storage that it stored to."""
+    builder, total, done = (
+        Builder(storages, has_tf32=not call.interpreted, most_work=3 * WHOLE),
+        math.prod(call.grid),
+        0,
+    )
+    builder.set_grid_dim(*call.grid)
+    with tracing(builder, interpreted=call.interpreted) as run, np.errstate(all="ignore"):
+        parameters = inspect.signature(call.function).parameters
+        arguments = {
+            name: value if "constexpr" in str(parameters[name].annotation) else _argument(value, call.interpreted)
+            for name, value in call.arguments.items()
+        }
+        for program in _programs(total, builder):
+            builder.set_grid_idx(*map(int, np.unravel_index(program, call.grid)))
+            run(call.function, **arguments)
+            done += 1
+    if done < total:
+        if builder.shares:
+            raise NoTwinError("it is too large to follow whole, and its programs share an output")
+        builder.trace.sample = f"{done:,} of its {total:,} programs"
+    return builder.trace, builder.stored
+
+
+def _programs(total: int, builder: Builder) -> Iterator[int]:
+    """All in order, if the first shows that they are cheap enough. Otherwise it, the last, and others at random."""
+    if not total:
+        return
+    yield 0
+    if builder.work * total <= WHOLE:
+        yield from takewhile(lambda _: builder.work < 2 * WHOLE, range(1, total))
+    elif total > 1 and builder.work < WHOLE:
+        yield total - 1
+        others = random.Random(0).sample(range(1, total - 1), min(total - 2, SAMPLE))
+        yield from takewhile(lambda _: builder.work < SAMPLE, others)
+
+
+def _argument(value: Any, interpreted: bool) -> Any:
+    if isinstance(value, Pointer):
+        declared, address = tl.str_to_ty(value.type, None), ((value.storage + 1) << ADDRESS_BITS) + value.offset
+        return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), declared), declared)
+    if isinstance(value, Descriptor):
+        shape, strides = ([_argument(size, interpreted) for size in sizes] for sizes in (value.shape, value.strides))
+        block = [tl.constexpr(size) for size in value.block_shape]
+        base = _argument(value.base, interpreted)
+        return SEMANTIC.make_tensor_descriptor(base, shape, [*strides[:-1], tl.constexpr(1)], block, value.padding)
+    if isinstance(value, tuple):
+        items = [_argument(item, interpreted) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, float) and not interpreted:
+        return SEMANTIC.scalar_constant(value, tl.float32)
+    return interpreter._implicit_cvt(value)
