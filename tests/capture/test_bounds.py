@@ -8,10 +8,10 @@ import torch
 from support.builders import case, results
 from support.samples import load_module
 from tolbot.capture import hooks
-from tolbot.capture.hooks import bounds, modules, rewriting
+from tolbot.capture.hooks import ast_rewrite, bounds, modules
 from tolbot.capture.recorder import Recorder
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.locate import Locator
-from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.devices.select import select_device
@@ -57,7 +57,7 @@ def recorded(folder, body, decorator=""):
     watcher = Watcher(Tolerances(), Locator(Origins(folder, ())), select_device("cpu"))
     with hooks.install(watcher) as stack:
         bounds.install(watcher, stack, replaying=False)
-        rewriting.recompile(stack, modules.functions_of(vars(module)), vars(module))
+        ast_rewrite.recompile(stack, modules.functions_of(vars(module)), vars(module))
         watcher.begin(WatchedTest("test", module.test.__code__, listeners=[recorder, zeros]))
         torch.manual_seed(0)
         module.test()

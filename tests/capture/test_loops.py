@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from support.samples import load_module
 from tolbot.capture import hooks
-from tolbot.capture.hooks import bounds, modules, rewriting
+from tolbot.capture.hooks import ast_rewrite, bounds, modules
 from tolbot.capture.recorder import Recorder
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.locate import Locator
-from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.devices.select import select_device
 from tolbot.model.entries import Tolerance
@@ -51,7 +51,7 @@ def watched(loop, *, one_at_a_time=False, module=None):
     with hooks.install(watcher) as stack:
         if module:
             bounds.install(watcher, stack, replaying=False)
-            rewriting.recompile(stack, modules.functions_of(vars(module)), vars(module))
+            ast_rewrite.recompile(stack, modules.functions_of(vars(module)), vars(module))
         watcher.begin(WatchedTest("loop", loop.__code__, listeners=[recorder, told.append], go_on=True))
         loop()
     return list(recorder.checks.values()), len(told)

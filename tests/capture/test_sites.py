@@ -10,9 +10,9 @@ from traceback import walk_stack
 import pytest
 
 from tolbot.capture.sites.arguments import numbers_at
+from tolbot.capture.sites.code_kinds import Origin, Origins
 from tolbot.capture.sites.literals import calls_of, follow
 from tolbot.capture.sites.locate import Locator
-from tolbot.capture.sites.origins import Origin, Origins
 from tolbot.capture.sites.syntax import running_node
 from tolbot.model.entries import Tolerance
 

@@ -9,7 +9,7 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.replays import Demand, OutOfBudgetError, Replay, ReplayError
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.run.investigation import Investigation
-from tolbot.run.ordering import worst_first
+from tolbot.run.priority import worst_first
 
 pytestmark = pytest.mark.quick
 ROUNDING = Verdict(cause=Cause.ROUNDING, explanation="Rounding.", reference_rms=10.0)

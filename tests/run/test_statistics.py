@@ -6,7 +6,7 @@ import torch
 from tolbot.model.entries import Tolerance
 from tolbot.tensors import statistics
 from tolbot.tensors.chunks import digest
-from tolbot.tensors.picture import draw
+from tolbot.tensors.error_summary import draw
 
 SHAPES = [(), (7,), (90, 100), (5, 300), (3, 200_000), (300_001,), (40, 50, 90)]
 

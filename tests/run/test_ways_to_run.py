@@ -8,7 +8,7 @@ import pytest
 from support.project import Project
 from support.samples import findings_by_name
 from tolbot.model.findings import Finding
-from tolbot.report import wording
+from tolbot.report import phrases
 
 pytestmark = pytest.mark.skipif(pytest.version_tuple < (9,), reason="the suite uses the `subtests` fixture")
 SUITE = """
@@ -174,7 +174,7 @@ def test_a_state_machines_test_case_is_seeded(project):
 def test_an_inherited_tests_error_has_its_own_place_and_words(project):
     (finding,) = project.found["test_inherited"]
     assert (finding["file"], finding["line"]) == ("common.py", 3)
-    assert wording.cause(msgspec.convert(finding, Finding)).startswith("error: ImportError: It needs a library.")
+    assert phrases.cause(msgspec.convert(finding, Finding)).startswith("error: ImportError: It needs a library.")
 
 
 def test_the_standard_library_is_never_called_a_helper(project):

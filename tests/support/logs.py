@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 
 from tolbot.triage.logs.read import read_log
-from tolbot.triage.triaging import triage
+from tolbot.triage.pipeline import triage
 
 SAMPLES = sorted((Path(__file__).parents[1] / "triage" / "samples").glob("*.log"))
 FIGURES = ("mismatched", "total", "max_abs", "max_rel", "atol", "rtol", "rmse", "ref_rmse", "multiplier")

@@ -4,7 +4,7 @@ import pytest
 
 from support.logs import failed, not_close, report_of
 from tolbot.model.errors import InputError
-from tolbot.triage.logs import ledger
+from tolbot.triage.logs import dedup
 
 START = "=== test session starts ===\n"
 SMALL, LARGER = not_close(1e-4, 1e-3), not_close(2e-4, 1e-3)
@@ -151,9 +151,9 @@ def test_a_paste_keeps_a_failure_that_the_summary_contradicts():
 
 
 def test_failures_beyond_the_limit_are_said_to_be_left_out(monkeypatch):
-    monkeypatch.setattr(ledger, "MOST_FAILURES", 5)
+    monkeypatch.setattr(dedup, "MOST_FAILURES", 5)
     report = report_of("".join(failed(SMALL, f"a.py::test_{number}") for number in range(9)))
-    assert (len(report.findings), report.notes[0]) == (5, ledger.OVERFLOW)
+    assert (len(report.findings), report.notes[0]) == (5, dedup.OVERFLOW)
 
 
 def case(body, attributes='classname="pkg.test_a.TestA" name="test_b[1.5]"'):

@@ -11,7 +11,7 @@ import pytest
 from support.logs import outline, report_of, sample
 from tolbot.model.errors import InputError
 from tolbot.triage.logs import read
-from tolbot.triage.triaging import triage
+from tolbot.triage.pipeline import triage
 
 pytestmark = pytest.mark.quick
 TEXT = sample("approx-scalar").read_text(encoding="utf-8")

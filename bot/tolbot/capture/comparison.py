@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tolbot.capture.sites.arguments import Parameters
 from tolbot.capture.sites.differences import Subtraction
+from tolbot.capture.sites.error_operands import Measure
 from tolbot.capture.sites.locate import Claim
-from tolbot.capture.sites.measures import Measure
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS

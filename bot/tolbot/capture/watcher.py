@@ -10,8 +10,8 @@ import torch
 
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.loops import Copy, Loop, copy_of
-from tolbot.capture.naming import Names
 from tolbot.capture.sites.locate import Locator, Site, call_path
+from tolbot.capture.unique_names import Names
 from tolbot.devices.base import Device
 from tolbot.devices.convolutions import Convolutions
 from tolbot.devices.select import mode_in_force

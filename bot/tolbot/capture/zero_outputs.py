@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tolbot.capture.bound_values import looked_up
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.figures import looked_up
-from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.differences import Subtraction
+from tolbot.capture.sites.error_operands import is_steady
 from tolbot.capture.sites.expressions import source_of
-from tolbot.capture.sites.measures import is_steady
 from tolbot.capture.sites.norms import Norm, norm_of
 from tolbot.capture.sites.syntax import enclosing_function
 from tolbot.capture.watcher import Outcome

@@ -75,7 +75,7 @@ def _move(
     from tolbot.judge.baseline.moves import after_moves, find_moves
     from tolbot.judge.core.outcomes import JudgedTest, judge_tests
     from tolbot.judge.coverage import coverage
-    from tolbot.report.wording import plural
+    from tolbot.report.phrases import plural
 
     own, theirs = coverage.by_target(runs), coverage.by_target(bases)
     if own.keys().isdisjoint(theirs):
@@ -118,7 +118,7 @@ def _edit(
     from tolbot.judge.edits.code_edits import Obstacle, edit_code
     from tolbot.judge.edits.python_source import MAX_BYTES
     from tolbot.model import files
-    from tolbot.report.wording import plural
+    from tolbot.report.phrases import plural
 
     def read(file: str) -> bytes | None:
         path = root.resolve() / file
@@ -155,7 +155,7 @@ def _name(entry: "Entry") -> str:
 
 
 def _summary(entries: "list[Entry]", after: "Report", path: str, *, unchanged: bool) -> list[str]:
-    from tolbot.report.wording import plural
+    from tolbot.report.phrases import plural
 
     lines = [f"{_name(entry)}: {entry.tolerance}" for entry in entries]
     if entries:

@@ -44,7 +44,7 @@ def run(
     from tolbot.model.tolerances import FILE_NAME
     from tolbot.model.tolerances_file import load_tolerances
     from tolbot.protocol.job import Job
-    from tolbot.run.measuring import measure
+    from tolbot.run.pipeline import measure
     from tolbot.run.suite import current_commit, tolerances_by_test
 
     project = options.find_project(None)

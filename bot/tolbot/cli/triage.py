@@ -19,7 +19,7 @@ def triage(
     mode: Annotated[Literal["strict", "tf32", "emulated-tf32"] | None, typer.Option(help="Its precision mode.")] = None,
 ) -> None:
     """Read failures from a CI log or JUnit XML, and size a candidate where rounding is possible."""
-    from tolbot.triage import triaging as judge
+    from tolbot.triage import pipeline as judge
     from tolbot.triage.logs.read import load_log, read_log
     from tolbot.triage.scopes import Given
 

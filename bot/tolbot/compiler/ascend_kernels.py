@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from tolbot.tensors.internals.late import when_imported
+from tolbot.tensors.internals.import_hooks import when_imported
 
 # The MLIR backend knows a kernel by its name, and the default one by the number that its name ends in.
 _BY_NAME, _BY_NUMBER = "torch_npu._inductor.ascend_npu_ir.ascend_npu_ir", "torch_npu._inductor"

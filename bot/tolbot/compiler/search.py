@@ -15,8 +15,8 @@ from tolbot.compiler.ascend_kernels import AscendKernels
 from tolbot.compiler.inductor import inductor_setting, set_fallbacks
 from tolbot.model.checks import CheckKey
 from tolbot.protocol.replays import Fallback, Replay
-from tolbot.tensors.internals.late import when_imported
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.import_hooks import when_imported
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 MOST_FALLBACKS = 4
 # The stages that have a fallback, by the backend under which CompilerBisector searches each.

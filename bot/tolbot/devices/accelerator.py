@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tolbot.devices.apart import ask_apart, first_line, will_not_start
 from tolbot.devices.base import Device
-from tolbot.tensors.internals.late import reroute, when_imported
+from tolbot.devices.subprocess_probe import ask_apart, first_line, will_not_start
+from tolbot.tensors.internals.import_hooks import reroute, when_imported
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import Function
+from tolbot.tensors.internals.monkeypatch import Function
 
 
 class Chip(NamedTuple):

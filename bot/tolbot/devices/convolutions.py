@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tolbot.devices.base import Device
-from tolbot.tensors.internals.patching import never_compiled
+from tolbot.tensors.internals.monkeypatch import never_compiled
 
 # All that follow the flag for convolutions, as Python and compiled code reach them.
 _OPERATORS = ("convolution", "_convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")

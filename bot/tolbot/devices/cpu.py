@@ -7,7 +7,7 @@ import shutil
 
 import torch
 
-from tolbot.devices import switches, tf32
+from tolbot.devices import flags, tf32
 from tolbot.devices.base import Device
 from tolbot.model.device_specs import CPU
 from tolbot.model.entries import Mode
@@ -32,21 +32,21 @@ class CpuDevice(Device):
                 "--mode tf32: the device is a CPU, which has no TF32. "
                 "Use --mode emulated-tf32 to imitate an A100, or run with --device cuda or --device npu."
             )
-        switches.make_deterministic()
-        switches.allow_tf32(mode == "emulated-tf32")
+        flags.make_deterministic()
+        flags.allow_tf32(mode == "emulated-tf32")
         tf32.emulate(mode == "emulated-tf32")
 
     def flags(self) -> Flags:
         return {
-            **switches.common_flags(),
-            "mkldnn.matmul.fp32_precision": switches.precision("mkldnn", "matmul"),
-            "mkldnn.conv.fp32_precision": switches.precision("mkldnn", "conv"),
+            **flags.common_flags(),
+            "mkldnn.matmul.fp32_precision": flags.precision("mkldnn", "matmul"),
+            "mkldnn.conv.fp32_precision": flags.precision("mkldnn", "conv"),
             "threads": torch.get_num_threads(),
-            **(switches.tf32_flags() if tf32.is_emulated() else {}),
+            **(flags.tf32_flags() if tf32.is_emulated() else {}),
         }
 
     def reduced_precision(self) -> tuple[bool, bool]:
-        return switches.tf32_allowed() if tf32.is_emulated() else (False, False)
+        return flags.tf32_allowed() if tf32.is_emulated() else (False, False)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from tolbot.devices import switches
+from tolbot.devices import flags
 from tolbot.devices.accelerator import Accelerator, Chip, allow_timing
-from tolbot.devices.apart import ask_apart
+from tolbot.devices.subprocess_probe import ask_apart
 from tolbot.model.device_specs import CUDA
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError
@@ -41,18 +41,18 @@ class CudaDevice(Accelerator):
         )
 
     def configure(self, mode: Mode) -> None:
-        switches.check_mode(mode, self._chip.name, CUDA.reduced_format, self._chip.reduces)
+        flags.check_mode(mode, self._chip.name, CUDA.reduced_format, self._chip.reduces)
         if mode == "tf32" and _tf32_forbidden():
             raise InputError("--mode tf32: NVIDIA_TF32_OVERRIDE=0 keeps TF32 off. Unset it, or use --mode strict.")
-        switches.make_deterministic()
+        flags.make_deterministic()
         allow_timing()
-        switches.allow_tf32(mode == "tf32")
+        flags.allow_tf32(mode == "tf32")
 
     def flags(self) -> Flags:
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         return {
-            **switches.common_flags(),
-            **switches.tf32_flags(),
+            **flags.common_flags(),
+            **flags.tf32_flags(),
             "cudnn.enabled": cudnn.enabled,
             "cudnn.deterministic": cudnn.deterministic,
             "cudnn.benchmark": cudnn.benchmark,
@@ -64,7 +64,7 @@ class CudaDevice(Accelerator):
         }
 
     def reduced_precision(self) -> tuple[bool, bool]:
-        allowed = switches.tf32_allowed()
+        allowed = flags.tf32_allowed()
         return allowed if any(allowed) and not _tf32_forbidden() and self._chip.reduces else (False, False)
 
     def allocations(self) -> int:

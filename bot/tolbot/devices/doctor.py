@@ -8,8 +8,8 @@ import torch
 from msgspec import Struct
 
 from tolbot.devices import probes
-from tolbot.devices.apart import first_line
 from tolbot.devices.base import Device
+from tolbot.devices.subprocess_probe import first_line
 from tolbot.model import patterns
 from tolbot.model.device_specs import CPU, DEVICES
 from tolbot.model.entries import Mode

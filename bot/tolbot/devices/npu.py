@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tolbot.devices import switches
+from tolbot.devices import flags
 from tolbot.devices.accelerator import Accelerator, Chip, allow_timing
 from tolbot.model.device_specs import NPU
 from tolbot.model.entries import Mode
@@ -36,11 +36,11 @@ class NpuDevice(Accelerator):
         return "torch_npu finds no NPU. Check that `npu-smi info` lists one, and that a container has /dev/davinci*."
 
     def configure(self, mode: Mode) -> None:
-        switches.check_mode(mode, self._chip.name, NPU.reduced_format, self._chip.reduces)
-        switches.make_deterministic()
+        flags.check_mode(mode, self._chip.name, NPU.reduced_format, self._chip.reduces)
+        flags.make_deterministic()
         allow_timing()
         # The host computes the references.
-        switches.allow_tf32(False)
+        flags.allow_tf32(False)
         self._module.matmul.allow_hf32 = self._module.conv.allow_hf32 = mode == "tf32"
         if self._cube_math is not None:
             self._module.matmul.cube_math_type = type(self._cube_math)["USE_HF32" if mode == "tf32" else "KEEP_DTYPE"]
@@ -51,7 +51,7 @@ class NpuDevice(Accelerator):
     def flags(self) -> Flags:
         cube_math = self._cube_math
         return {
-            **switches.common_flags(),
+            **flags.common_flags(),
             "npu.matmul.allow_hf32": self._module.matmul.allow_hf32,
             "npu.conv.allow_hf32": self._module.conv.allow_hf32,
             "npu.matmul.cube_math_type": None if cube_math is None else cube_math.name,

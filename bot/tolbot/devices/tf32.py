@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tolbot.devices import switches
+from tolbot.devices import flags
 from tolbot.numerics.formats import FLOAT32, TF32
 
 Kernel = Callable[..., Any]
@@ -73,7 +73,7 @@ def _override(name: str, flag: int, multiplicands: tuple[int, ...]) -> Kernel:
         nested, _thread.inside = getattr(_thread, "inside", False), True
         try:
             with torch._C.DisableTorchFunction():
-                if nested or args[multiplicands[0]].dtype != torch.float32 or not switches.tf32_allowed()[flag]:
+                if nested or args[multiplicands[0]].dtype != torch.float32 or not flags.tf32_allowed()[flag]:
                     return run(*args)
                 return in_tf32(run, args, multiplicands)
         finally:

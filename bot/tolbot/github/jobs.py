@@ -16,7 +16,7 @@ from tolbot.model.results import Results
 from tolbot.model.results_file import save_results
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import Tolerances
-from tolbot.report import escape, wording
+from tolbot.report import escape, phrases
 from tolbot.report.markdown import render_markdown
 
 if TYPE_CHECKING:
@@ -94,11 +94,11 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
         if finding.blocking and finding.file and finding.line:
             worst_on_line.setdefault((finding.file, finding.line), finding)
     for finding in list(worst_on_line.values())[:MAX_ANNOTATIONS]:
-        mild = finding.cause.traits.subject is Subject.CHANGE and not wording.hides_a_failure(finding)
+        mild = finding.cause.traits.subject is Subject.CHANGE and not phrases.hides_a_failure(finding)
         level = "warning" if mild else "error"
-        change = "".join(f" {name} {before} → {after}." for name, before, after in wording.changes(finding))
+        change = "".join(f" {name} {before} → {after}." for name, before, after in phrases.changes(finding))
         message = "\n".join(map(escape.terminal, (finding.test or "", finding.message + change)))
-        title = escape.terminal(f"{results.run.target}: {wording.cause(finding)}")
+        title = escape.terminal(f"{results.run.target}: {phrases.cause(finding)}")
         file = escape.terminal(project.path(finding.file or ""))
         actions.annotate(level, message, file=file, line=finding.line, title=title)
 
@@ -122,4 +122,4 @@ def audit_run(client: "Client", run_id: int) -> None:
     ]
     footer = "`tolbot audit RESULTS... --write` tightens and removes entries." if report.findings else ""
     actions.add_summary(render_markdown(report, footer=footer, limit=actions.SUMMARY_BYTES))
-    print(f"Audit: {wording.headline(report)}.")
+    print(f"Audit: {phrases.headline(report)}.")

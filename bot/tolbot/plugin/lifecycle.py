@@ -8,8 +8,8 @@ import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
 from tolbot.capture import hooks
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.locate import Locator
-from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
 from tolbot.devices.base import Device
 from tolbot.devices.convolutions import why_not_strict

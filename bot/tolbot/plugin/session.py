@@ -114,7 +114,7 @@ class SessionPlugin:
             os.environ["TOLBOT_DEVICE"] = device.name
             root, settings = config.rootpath, load_settings(config.rootpath)
             if not settings.deterministic_algorithms:
-                from tolbot.devices.switches import allow_nondeterministic_algorithms
+                from tolbot.devices.flags import allow_nondeterministic_algorithms
 
                 allow_nondeterministic_algorithms()
             plugins = self._plugins(config, settings, device)

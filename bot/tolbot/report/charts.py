@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tolbot.model.entries import Tolerance
 from tolbot.model.findings import Finding
 from tolbot.model.stats import Stats
-from tolbot.report import wording
+from tolbot.report import phrases
 
 LEFT, RIGHT, TOP, BOTTOM = 44, 348, 8, 112
 SHADES = 4
@@ -52,7 +52,7 @@ class Map(NamedTuple):
 
 
 def limits(finding: Finding) -> list[Limit]:
-    offer, in_force = finding.suggestion or finding.candidate, wording.in_force(finding)
+    offer, in_force = finding.suggestion or finding.candidate, phrases.in_force(finding)
     if finding.previous and not offer:
         named = [("old", "before", finding.previous), ("new", "now", in_force)]
     else:

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding, Passing, Report
 from tolbot.model.stats import Figure
-from tolbot.report import charts, escape, wording
+from tolbot.report import charts, escape, phrases
 
 # Findings come worst first. This many get charts, and this many a row.
 MOST_CHARTED = 200
@@ -86,7 +86,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_printable,
     )
-    environment.globals |= {"wording": wording, "charts": charts}
+    environment.globals |= {"wording": phrases, "charts": charts}
     environment.filters |= {"order": _order, "entry_json": _entry_json, "identity": id}
     return environment
 

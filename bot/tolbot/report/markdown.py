@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
-from tolbot.report import escape, wording
+from tolbot.report import escape, phrases
 
 OPEN_ROWS = 10
 _MOST_IN_A_CELL = 4
@@ -43,12 +43,12 @@ def render_markdown(
     """
     grouped: dict[object, list[Finding]] = defaultdict(list)
     for finding in report.findings:
-        grouped[wording.sameness(finding)].append(finding)
+        grouped[phrases.sameness(finding)].append(finding)
     groups = list(grouped.values())
     targets = sorted({run.target for run in report.runs} | {f.target for f in report.findings if f.target})
     commit = commit or next((run.commit for run in report.runs if run.commit), None)
     heading = [
-        f"**{escape.markdown(title or wording.title(report))}: {wording.headline(report)}**",
+        f"**{escape.markdown(title or phrases.title(report))}: {phrases.headline(report)}**",
         commit and escape.code(commit[:7]),
         _names(targets, 8),
     ]
@@ -60,7 +60,7 @@ def render_markdown(
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
         opened = 0
     shown, detailed, notes = len(rows), len(rows), report.notes[:20]
-    functions, rest = wording.unobserved(report, min(OPEN_ROWS, limit // 5000))
+    functions, rest = phrases.unobserved(report, min(OPEN_ROWS, limit // 5000))
     unobserved = [*(escape.code(escape.shorten(name, 120)) for name in functions), escape.markdown(rest)]
     fixes = _fixes([group for group in groups if group[0].blocking])
     while True:
@@ -75,7 +75,7 @@ def render_markdown(
             left_out=sum(map(len, groups[shown:])),
             notes=[escape.markdown(escape.shorten(note, 500)) for note in notes],
             unobserved=list(filter(None, unobserved)) if functions else [],
-            tally=wording.tally(report),
+            tally=phrases.tally(report),
             footer=footer.strip(),
         )
         if len(text.encode()) <= limit or not (shown or notes):
@@ -106,7 +106,7 @@ def _fixes(groups: Sequence[Sequence[Finding]]) -> list[str]:
     tests: dict[str, dict[str, None]] = defaultdict(dict)
     for group in groups:
         finding = _worst(group)
-        if finding.test and (fix := wording.fix(finding) or _offer(finding)):
+        if finding.test and (fix := phrases.fix(finding) or _offer(finding)):
             tests[fix][_test_name(finding.test)] = None
     lines = []
     for fix, names in list(tests.items())[:_FIXES]:
@@ -117,8 +117,8 @@ def _fixes(groups: Sequence[Sequence[Finding]]) -> list[str]:
 
 def _offer(finding: Finding) -> str:
     if finding.suggestion:
-        return f"Set {', '.join(f'{name} to {after}' for name, _, after in wording.changes(finding))}."
-    if enough := wording.enough(finding):
+        return f"Set {', '.join(f'{name} to {after}' for name, _, after in phrases.changes(finding))}."
+    if enough := phrases.enough(finding):
         return f"Tighten it: {enough}."
     cause = finding.because or finding.cause
     if cause.traits.subject is Subject.COMPARISON and cause.traits.offer is None and finding.file and finding.line:
@@ -146,13 +146,13 @@ def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[
     ]
     spared = " (optional target)" if not worst.blocking and worst.target in optional else ""
     status = " (accepted)" if worst.waived else " (on the base too)" if worst.on_base else spared
-    cause = escape.markdown(escape.shorten(wording.cause(worst), 100))
+    cause = escape.markdown(escape.shorten(phrases.cause(worst), 100))
     figures = (
-        wording.greatest(worst) and f"off by {wording.greatest(worst)}",
-        f"{wording.mismatched(worst)} mismatched" if worst.mismatched and worst.total else "",
+        phrases.greatest(worst) and f"off by {phrases.greatest(worst)}",
+        f"{phrases.mismatched(worst)} mismatched" if worst.mismatched and worst.total else "",
     )
     found = [
-        (f"**{cause}**" if worst.blocking and wording.hides_a_failure(worst) else cause) + status,
+        (f"**{cause}**" if worst.blocking and phrases.hides_a_failure(worst) else cause) + status,
         "" if worst.test else escape.markdown(escape.shorten(worst.message, 200)),
         _change(worst),
         _enough(group),
@@ -181,9 +181,9 @@ def _commands(rows: Sequence[Row], report: Report) -> list[tuple[str, str]]:
 
 
 def _change(finding: Finding) -> str:
-    changes = ", ".join(f"{name} {before} → **{after}**" for name, before, after in wording.changes(finding))
-    size = wording.growth(finding)
-    flag = " ⚠️" if wording.is_large(finding) else ""
+    changes = ", ".join(f"{name} {before} → **{after}**" for name, before, after in phrases.changes(finding))
+    size = phrases.growth(finding)
+    flag = " ⚠️" if phrases.is_large(finding) else ""
     return changes and f"{'candidate: ' if finding.candidate else ''}{changes}{size and f' ({size})'}{flag}"
 
 
@@ -191,14 +191,14 @@ def _enough(group: Sequence[Finding]) -> str:
     """A row's value has to do on each of its targets."""
     needs = [finding.enough for finding in group if finding.enough]
     whole = (f for f in group if f.enough and not any(other.looser_than(f.enough) for other in needs))
-    return next(map(wording.enough, whole), "") if len(needs) == len(group) else ""
+    return next(map(phrases.enough, whole), "") if len(needs) == len(group) else ""
 
 
 def _detail(finding: Finding) -> str:
     place = finding.file and finding.line and f"{finding.file}:{finding.line}"
     names = (escape.code(escape.shorten(n, 200)) for n in (finding.id, finding.test, finding.check, place) if n)
     target = f" on {_names([finding.target], 1)}" if finding.target else ""
-    prose = (finding.message, " ".join(wording.remarks(finding)))
+    prose = (finding.message, " ".join(phrases.remarks(finding)))
     lines = (_prose(escape.shorten(" ".join(text.split()), 700)) for text in prose if text.strip())
     return "<br>".join([" · ".join(names) + target, *lines])
 

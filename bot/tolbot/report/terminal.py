@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.findings import Finding, Report
-from tolbot.report import escape, wording
+from tolbot.report import escape, phrases
 
 MOST_OF_A_CAUSE = 20
 _MESSAGE_LINES = 8
@@ -58,13 +58,13 @@ def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterato
     notes = list(report.notes)
     if hidden := [f"{n - MOST_OF_A_CAUSE:,} {cause}" for cause, n in seen.items() if n > MOST_OF_A_CAUSE]:
         notes.insert(0, f"Not shown: {', '.join(hidden)}. --format json lists every finding.")
-    functions, rest = wording.unobserved(report, _UNOBSERVED)
+    functions, rest = phrases.unobserved(report, _UNOBSERVED)
     if functions:
         notes.append(f"No check was seen in: {', '.join(filter(None, [*functions, rest]))}.")
     for note in notes:
         yield from _wrapped(note, width, "dim", indent="")
-    yield wording.tally(report), ""
-    verdict = f"{wording.title(report)}: {wording.headline(report)}"
+    yield phrases.tally(report), ""
+    verdict = f"{phrases.title(report)}: {phrases.headline(report)}"
     yield from _wrapped(verdict, width, "bold green" if report.verdict == "pass" else "bold red", indent="")
     if results is not None:
         yield from _next_step(report, shlex.join(results) or "RESULTS")
@@ -78,11 +78,11 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
     place = f"{finding.file}:{finding.line}" if finding.file and finding.line else finding.file
     facts = (place, finding.test and finding.target, finding.dtype, f"id {finding.id}")
     yield from _wrapped(", ".join(filter(None, facts)), width, "dim")
-    yield from _wrapped(wording.fix(finding), width, "bold")
+    yield from _wrapped(phrases.fix(finding), width, "bold")
     figures = (
-        wording.mismatched(finding) and f"{wording.mismatched(finding)} mismatched",
-        wording.greatest(finding) and f"greatest difference {wording.greatest(finding)}",
-        str(wording.in_force(finding) or ""),
+        phrases.mismatched(finding) and f"{phrases.mismatched(finding)} mismatched",
+        phrases.greatest(finding) and f"greatest difference {phrases.greatest(finding)}",
+        str(phrases.in_force(finding) or ""),
     )
     yield from _wrapped("; ".join(filter(None, figures)), width)
     for line in escape.shorten(finding.message, 2000).splitlines()[:_MESSAGE_LINES]:
@@ -90,11 +90,11 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
         yield from _wrapped(command[1] if command else line, width)
         if command:  # Alone and without its backticks, which a shell would act on.
             yield f"    {command[2]}", "bold"
-    if changes := ", ".join(f"{name} {before} -> {after}" for name, before, after in wording.changes(finding)):
+    if changes := ", ".join(f"{name} {before} -> {after}" for name, before, after in phrases.changes(finding)):
         label = "Suggestion" if finding.suggestion else "Candidate" if finding.candidate else "Change"
-        size = wording.growth(finding) + (", a large growth" if wording.is_large(finding) else "")
+        size = phrases.growth(finding) + (", a large growth" if phrases.is_large(finding) else "")
         yield from _wrapped(f"{label}: {changes}{size and f' ({size})'}", width, "bold")
-    yield from _wrapped(" ".join(wording.remarks(finding)), width)
+    yield from _wrapped(" ".join(phrases.remarks(finding)), width)
 
 
 def _wrapped(text: str, width: int, style: str = "", indent: str = "  ") -> Iterator[Line]:

@@ -13,11 +13,11 @@ from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request, out_of_time
+from tolbot.run.concurrency import Turns
 from tolbot.run.investigation import Investigation, Steps
-from tolbot.run.ordering import worst_first
+from tolbot.run.priority import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
-from tolbot.run.turns import Turns
 
 Waiting = tuple[Investigation, Steps, Request]
 # Past the budget, for a process that only puts the suite's files back.

@@ -11,8 +11,8 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, FEW_CONFIRMING_INPUTS, SIZING_INPUTS
+from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
-from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because, graver
 from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback

@@ -13,9 +13,9 @@ import torch
 from msgspec import Struct
 from torch.testing import assert_close
 
-from tolbot.devices.apart import first_line
 from tolbot.devices.base import Device
 from tolbot.devices.doctor import Status, reduced_mode
+from tolbot.devices.subprocess_probe import first_line
 from tolbot.model.causes import Cause
 from tolbot.model.device_specs import CPU
 from tolbot.model.entries import Mode

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tolbot.capture import hooks
-from tolbot.capture.hooks import bounds, modules, rewriting
+from tolbot.capture.hooks import ast_rewrite, bounds, modules
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.locate import Locator
-from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.devices.base import Device
 from tolbot.devices.select import select_device
@@ -42,7 +42,7 @@ def diagnose(
     inspector = Inspector(recording, origins, None, math.inf, {})
     with hooks.install(watcher, settings.comparators) as stack:
         bounds.install(watcher, stack, replaying=True)
-        rewriting.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)
+        ast_rewrite.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)
         with recording.running():
             watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], go_on=True))
             function()

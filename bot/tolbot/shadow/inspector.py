@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from msgspec.structs import replace
 
-from tolbot.capture.sites.origins import Origins
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.watcher import Outcome
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey

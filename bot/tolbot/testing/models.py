@@ -12,7 +12,7 @@ from tolbot.capture import current
 from tolbot.capture.comparison import Comparison
 from tolbot.tensors.ratio import Ratio
 from tolbot.testing.accurate import MULTIPLIER_FOR_16_BITS, assert_all, compare
-from tolbot.testing.compiling import compiling
+from tolbot.testing.fresh_compile import compiling
 from tolbot.testing.model_runs import MakeOptimizer, Model, Task
 from tolbot.testing.references import References
 from tolbot.testing.trees import leaves, spell

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tolbot.model import patterns
 from tolbot.model.device_specs import DEVICES
 from tolbot.model.entries import Scope
-from tolbot.triage.logs.logged import LoggedFailure
 from tolbot.triage.logs.markers import DEVICE_NAMES
+from tolbot.triage.logs.records import LoggedFailure
 
 _DTYPE = re.compile(r"b?float(?:16|32|64)|complex(?:32|64|128)|u?int(?:8|16|32|64)|bool|float8|fp[48]")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tolbot.devices import switches, tf32
+from tolbot.devices import flags, tf32
 from tolbot.run.environment import environment
 
 
@@ -15,7 +15,7 @@ def fresh_process(monkeypatch):
     for name, value in environment("auto", "strict", 0, os.environ).items():
         monkeypatch.setenv(name, value)
     tf32.emulate(False)
-    switches.allow_tf32(False)
+    flags.allow_tf32(False)
     torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.deterministic = torch.backends.mkldnn.deterministic = False
     torch._C._set_deterministic_algorithms(False)

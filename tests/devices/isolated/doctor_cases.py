@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import torch
 
-from tolbot.devices import switches, tf32
+from tolbot.devices import flags, tf32
 from tolbot.devices.cpu import CpuDevice
 from tolbot.devices.doctor import examine
 from tolbot.model.errors import InputError
@@ -84,7 +84,7 @@ def test_a_flag_that_is_reset_later_fails():
 
 
 def test_a_precision_flag_that_does_not_hold_fails(monkeypatch):
-    monkeypatch.setattr(switches, "tf32_allowed", lambda: (True, False))
+    monkeypatch.setattr(flags, "tf32_allowed", lambda: (True, False))
 
     assert troubles(examine(CpuDevice(), "emulated-tf32"))["flags"] == "failed"
 

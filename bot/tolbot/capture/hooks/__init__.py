@@ -9,14 +9,14 @@ from tolbot.capture.hooks import (
     allclose,
     arrays,
     ascend,
+    ast_rewrite,
     bounds,
+    custom,
     dynamo_same,
     equal,
     isclose,
     modules,
-    own,
     pairs,
-    rewriting,
     scalars,
 )
 from tolbot.capture.watcher import Watcher
@@ -41,13 +41,13 @@ def install(
 
         def adopt(functions: list[FunctionType], variables: dict[str, Any], rewritten: bool) -> None:
             if recording and not rewritten:
-                rewriting.recompile(stack, functions, variables)
-            own.discover(watcher, stack, functions)
+                ast_rewrite.recompile(stack, functions, variables)
+            custom.discover(watcher, stack, functions)
 
         modules.visit_test_code(stack, watcher.locator.origins, adopt)
         if not recording and watcher.device.spec is not CPU:
             watcher.convolutions = Convolutions(watcher.device, stack)
-        own.install(watcher, stack, comparators)
+        custom.install(watcher, stack, comparators)
         stack.callback(setattr, current, "watcher", current.watcher)
         current.watcher = watcher
         return stack.pop_all()

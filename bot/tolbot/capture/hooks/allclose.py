@@ -14,7 +14,7 @@ from tolbot.capture.loops import all_true
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import never_compiled, require
+from tolbot.tensors.internals.monkeypatch import never_compiled, require
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:

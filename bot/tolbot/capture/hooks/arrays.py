@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.deciding import is_watching
+from tolbot.capture.hooks.common import is_watching
 from tolbot.capture.hooks.isclose import is_check
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.late import reroute
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.import_hooks import reroute
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.deciding import is_numeric, observe_assertion, shapes_differ, within
+from tolbot.capture.hooks.common import is_numeric, observe_assertion, shapes_differ, within
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.conversion import dense, dtype_name
-from tolbot.tensors.internals.late import reroute, when_imported
+from tolbot.tensors.internals.import_hooks import reroute, when_imported
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import Function, require
+from tolbot.tensors.internals.monkeypatch import Function, require
 from tolbot.tensors.statistics import aligned, mismatches
 
 Compare = Callable[[Watcher, Function, dict[str, Any], tuple[object, ...]], None]

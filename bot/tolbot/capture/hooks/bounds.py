@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from tolbot.capture import figures
-from tolbot.capture.hooks import rewriting
-from tolbot.capture.hooks.deciding import is_watching, observe_assertion
+from tolbot.capture import bound_values
+from tolbot.capture.hooks import ast_rewrite
+from tolbot.capture.hooks.common import is_watching, observe_assertion
 from tolbot.capture.sites.inequalities import skipped_by
 from tolbot.capture.sites.syntax import Position, inequality_at, node_at
 from tolbot.capture.watcher import Iteration, Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import number_of, unobserved
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 _OPERATORS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge, "Eq": operator.eq}
 
@@ -53,7 +53,7 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
         less = operator.le if "E" in name else operator.lt
         return _observe(watcher, frame, node, sides, less, result, (left, iteration))
 
-    rewriting.install(stack, listener, of_a_call, replaying=replaying)
+    ast_rewrite.install(stack, listener, of_a_call, replaying=replaying)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
         replace(stack, unittest.TestCase, name, lambda original: _wrap_assertion(watcher, original, 1))
     if testing := sys.modules.get("numpy.testing"):
@@ -82,7 +82,7 @@ def _observe(
     watcher: Watcher,
     frame: FrameType,
     node: ast.AST | None,
-    sides: figures.Sides,
+    sides: bound_values.Sides,
     less: Callable[..., Any],
     result: Any,
     shortcut: tuple[Any, Iteration | None],
@@ -91,12 +91,12 @@ def _observe(
     __tracebackhide__ = True
     origins = watcher.locator.origins
     if (skipped := skipped_by(node)) and _every(result, True):
-        comparison = figures.comparison_of(frame, skipped, figures.values_in(frame, skipped), origins)
+        comparison = bound_values.comparison_of(frame, skipped, bound_values.values_in(frame, skipped), origins)
         if comparison:
             comparison.returns = "<"
             watcher.observe(comparison, lambda _: True)
         return result
-    comparison = figures.comparison_of(frame, node, sides, origins)
+    comparison = bound_values.comparison_of(frame, node, sides, origins)
     if comparison is None or comparison.claim is None:
         return result
     comparison.returns, wanted = "<", not comparison.claim.negated
@@ -105,7 +105,7 @@ def _observe(
     def decide(tolerance: Tolerance) -> bool:
         nonlocal result, holds
         if tolerance is not comparison.code:
-            result = figures.on_trial(comparison, tolerance, sides, less)
+            result = bound_values.on_trial(comparison, tolerance, sides, less)
             holds = _every(result, wanted)
         return holds
 
@@ -136,7 +136,7 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
         if is_watching(watcher) and len(sides) == 2:
             frame = sys._getframe(1)
             node = _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
-            comparison = figures.comparison_of(frame, node, sides, watcher.locator.origins)
+            comparison = bound_values.comparison_of(frame, node, sides, watcher.locator.origins)
         if comparison is None:
             return original(*args, **kwargs)  # type: ignore[no-any-return]
 
@@ -144,7 +144,7 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
             __tracebackhide__ = True
             if tolerance is comparison.code:
                 original(*args, **kwargs)
-            elif not _every(figures.on_trial(comparison, tolerance, sides, less), True):
+            elif not _every(bound_values.on_trial(comparison, tolerance, sides, less), True):
                 raise AssertionError(f"{comparison.actual} is not within {tolerance}")
 
         return observe_assertion(watcher, comparison, call)

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.deciding import shapes_differ, within
-from tolbot.capture.sites.origins import Origin
+from tolbot.capture.hooks.common import shapes_differ, within
+from tolbot.capture.sites.code_kinds import Origin
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.late import reroute, when_imported
+from tolbot.tensors.internals.import_hooks import reroute, when_imported
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import Function
+from tolbot.tensors.internals.monkeypatch import Function
 from tolbot.tensors.ratio import measure_ratio, quotient
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.deciding import shapes_differ
+from tolbot.capture.hooks.common import shapes_differ
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import Function, never_compiled, require
+from tolbot.tensors.internals.monkeypatch import Function, never_compiled, require
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:

@@ -11,12 +11,12 @@ from functools import partial
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.sites.roles import is_only_read
+from tolbot.capture.sites.result_use import is_only_read
 from tolbot.capture.sites.syntax import parent
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import Function, never_compiled, require
+from tolbot.tensors.internals.monkeypatch import Function, never_compiled, require
 
 _ISCLOSE = torch.ops.aten.isclose.default
 # A mask that is kept or handed on may be changed before it is asserted.

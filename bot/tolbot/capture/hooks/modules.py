@@ -9,8 +9,8 @@ from typing import Any
 
 from _pytest.assertion import rewrite
 
-from tolbot.capture.sites.origins import Origins
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.capture.sites.code_kinds import Origins
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # It is given a module's functions and its variables, and whether pytest rewrote it while the hooks were in.
 Visit = Callable[[list[FunctionType], dict[str, Any], bool], None]

@@ -10,7 +10,7 @@ from torch.testing import _comparison
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.patching import Function, replace, require
+from tolbot.tensors.internals.monkeypatch import Function, replace, require
 
 # How torch words a difference in values. Every other failure is about shape, dtype, layout or indices.
 _VALUES_DIFFER = re.compile(r"(Tensor-likes|Scalars|Quantized \S+|Sparse \w+ values) are not (close|equal)!")

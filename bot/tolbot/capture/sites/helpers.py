@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection
 from types import CodeType
 
+from tolbot.capture.sites.error_operands import parameter_behind
 from tolbot.capture.sites.expressions import is_difference, is_error, is_magnitude
 from tolbot.capture.sites.inequalities import bound_at
-from tolbot.capture.sites.measures import parameter_behind
-from tolbot.capture.sites.roles import Role, role_of
+from tolbot.capture.sites.result_use import Role, role_of
 from tolbot.capture.sites.syntax import ancestors, callee, definition_of, is_an_assertion, nodes_in, ordered_sides
 
 TOLERANCES = {

@@ -13,7 +13,8 @@ from tolbot.capture.sites.expressions import (
     values_of,
     words_of,
 )
-from tolbot.capture.sites.roles import Role, role_of
+from tolbot.capture.sites.pass_rates import tally_of
+from tolbot.capture.sites.result_use import Role, role_of
 from tolbot.capture.sites.syntax import (
     ancestors,
     callee,
@@ -23,7 +24,6 @@ from tolbot.capture.sites.syntax import (
     ordered_sides,
     parent,
 )
-from tolbot.capture.sites.tallies import tally_of
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
 from tolbot.numerics.scales import BEYOND_RTOL, Scale
 

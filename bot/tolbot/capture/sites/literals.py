@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.origins import Origins
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.syntax import callee, enclosing_function, node_at, nodes_in, parent
 from tolbot.model.spans import SourceSpan
 

@@ -10,12 +10,12 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from tolbot.capture.sites import check_names
+from tolbot.capture.sites.code_kinds import Origin, Origins, starts_a_body
 from tolbot.capture.sites.expressions import source_of
 from tolbot.capture.sites.literals import Calls, calls_of
-from tolbot.capture.sites.origins import Origin, Origins, starts_a_body
-from tolbot.capture.sites.roles import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
+from tolbot.capture.sites.pass_rates import tally_of
+from tolbot.capture.sites.result_use import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
 from tolbot.capture.sites.syntax import callee, running_node
-from tolbot.capture.sites.tallies import tally_of
 
 _Step = tuple[FrameType, ast.AST | None]
 _COMPREHENSION = re.compile(r"<(genexpr|listcomp|dictcomp|setcomp)>")

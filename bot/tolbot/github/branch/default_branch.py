@@ -15,7 +15,7 @@ from tolbot.github.results.status_inputs import Basis, basis_of
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.report import escape
-from tolbot.report.wording import headline
+from tolbot.report.phrases import headline
 
 # GitHub drops a waiting report for a newer one, so each makes up for those before it.
 COMMITS = 5

@@ -22,7 +22,7 @@ from tolbot.model.errors import InputError
 from tolbot.model.findings import Report
 from tolbot.model.settings import Settings
 from tolbot.report.markdown import render_markdown
-from tolbot.report.wording import headline
+from tolbot.report.phrases import headline
 
 _QUEUE_BRANCH = re.compile(r"gh-readonly-queue/(?P<base>.+)/pr-(?P<pull>[0-9]+)-(?P<parent>[0-9a-f]+)")
 _LONGEST_QUEUE = 20

@@ -12,7 +12,7 @@ from tolbot.github.pulls.publish import set_pull_status
 from tolbot.github.pulls.thread import Record
 from tolbot.github.results.artifacts import slot_of
 from tolbot.github.results.progress import reruns, wait_for
-from tolbot.report.wording import headline
+from tolbot.report.phrases import headline
 
 
 def retest(request: Request, command: Retest) -> None:

@@ -11,7 +11,7 @@ from tolbot.github.results.missing_results import is_absence
 from tolbot.judge.baseline.machines import Change
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
-from tolbot.report.wording import headline, plural
+from tolbot.report.phrases import headline, plural
 
 FEW = 3
 _GROUPS = {"loosened": "loosened checks that pass the old tolerance too", "missing": "tests and checks that are gone"}

@@ -17,7 +17,7 @@ from tolbot.github.results.missing_results import is_absence
 from tolbot.judge.baseline.machines import Change
 from tolbot.model.files import write_atomically
 from tolbot.model.findings import Report
-from tolbot.report import escape, wording
+from tolbot.report import escape, phrases
 from tolbot.report.markdown import render_markdown
 from tolbot.report.render import render
 
@@ -106,7 +106,7 @@ def _describe(assessment: Assessment) -> str:
     )
     blocking = sum(finding.blocking for finding in report.findings)
     only_unpushed = 0 < len(assessment.unpushed) == blocking
-    verdict = "Approved: the author has yet to push the change" if only_unpushed else wording.headline(report)
+    verdict = "Approved: the author has yet to push the change" if only_unpushed else phrases.headline(report)
     return verdict + "".join(f" ({mark})" for mark in marks if mark)
 
 

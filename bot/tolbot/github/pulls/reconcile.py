@@ -13,7 +13,7 @@ from tolbot.github.pulls.publish import as_markdown, publish, publish_wait, set_
 from tolbot.github.pulls.snapshot import Snapshot, look
 from tolbot.github.results.progress import progress_of, wait_for
 from tolbot.github.results.status_inputs import basis_of, fingerprint
-from tolbot.report import escape, wording
+from tolbot.report import escape, phrases
 
 ROUNDS = 4
 OPEN_PULLS = 100
@@ -41,7 +41,7 @@ def reconcile(client: Client, number: int, pages: Path | None = None, given: Giv
         if snapshot.version == before.version and len(snapshot.thread.reports) < 2:
             break
     whole = assessment and not assessment.is_partial
-    said = wording.headline(assessment.report) if assessment and whole else snapshot.waiting_for
+    said = phrases.headline(assessment.report) if assessment and whole else snapshot.waiting_for
     print(escape.terminal(f"#{number}: {said}."))
     if assessment:
         actions.add_summary(as_markdown(client, assessment, f"Accuracy of #{number}", limit=actions.SUMMARY_BYTES))

@@ -8,7 +8,7 @@ from tolbot.judge.edits.code_edits import CodeEdits
 from tolbot.model.findings import Finding
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
-from tolbot.report.wording import plural
+from tolbot.report.phrases import plural
 
 MAX_DIFF = 15_000
 MAX_NAMED = 10

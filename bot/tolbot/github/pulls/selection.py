@@ -6,7 +6,7 @@ from tolbot.github.results import approvals
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding
 from tolbot.model.patterns import matches
-from tolbot.report.wording import hides_a_failure
+from tolbot.report.phrases import hides_a_failure
 
 # All else may be a bug, which a target or a test pattern alone doesn't take in.
 _MILD = (Cause.MISSING, Cause.DRIFT, Cause.LOOSENED)

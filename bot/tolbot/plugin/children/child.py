@@ -13,12 +13,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tolbot.capture import current, hooks
-from tolbot.capture.demands import Demands
+from tolbot.capture.required_tolerances import Demands
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.locate import Locator
-from tolbot.capture.sites.origins import Origins
 from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
+from tolbot.devices.flags import allow_nondeterministic_algorithms
 from tolbot.devices.select import select_device
-from tolbot.devices.switches import allow_nondeterministic_algorithms
 from tolbot.model import files
 from tolbot.model.entries import Entry
 from tolbot.model.errors import TolbotError

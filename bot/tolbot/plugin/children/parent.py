@@ -16,13 +16,13 @@ from traceback import walk_stack
 from types import CodeType
 from typing import Any
 
-from tolbot.capture.sites.roles import failure_is_caught
+from tolbot.capture.sites.result_use import failure_is_caught
 from tolbot.capture.sites.syntax import running_node
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.model.setting_values import Settings
 from tolbot.plugin.children.child import Child
 from tolbot.plugin.children.plans import Plan, Report
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # Tasks reach the workers of a pool or a data loader in no fixed order.
 _POOLS = ("multiprocessing.", "concurrent.", "torch.utils.")

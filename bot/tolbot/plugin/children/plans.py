@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tolbot.capture.naming import Place
 from tolbot.capture.recorder import Recorder
+from tolbot.capture.unique_names import Place
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.results import Metric

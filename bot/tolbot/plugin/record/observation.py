@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import pytest
 
-from tolbot.capture.naming import told_apart
 from tolbot.capture.recorder import Recorder, renamed
+from tolbot.capture.unique_names import told_apart
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.model.results import Failure, Flags, TestResult

@@ -12,8 +12,8 @@ import pytest
 from _pytest.runner import runtestprotocol
 from msgspec.structs import replace
 
-from tolbot.capture.demands import Demands
 from tolbot.capture.recorder import Recorder, values_of
+from tolbot.capture.required_tolerances import Demands
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.compiler.ascend_kernels import uses_ascend_backend
 from tolbot.compiler.search import FallbackSearch, InductorRuns
@@ -27,9 +27,9 @@ from tolbot.plugin.replay.fixture_cache import FixtureKeeper, sharing_key
 from tolbot.plugin.replay.temp_files import Tidier
 from tolbot.plugin.seeding.seed_offsets import Reseeding
 from tolbot.plugin.seeding.seeds import Seeder
+from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Entered, Release, Replay, Request
-from tolbot.protocol.tuning import may_be_retuned
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
 from tolbot.shadow.tape.recorder import SPOILT, Recording

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from tolbot.capture.sites.origins import Origin, Origins
+from tolbot.capture.sites.code_kinds import Origin, Origins
 
 
 class Tidier:

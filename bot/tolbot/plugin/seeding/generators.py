@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tolbot.capture.sites.origins import Origins
+from tolbot.capture.sites.code_kinds import Origins
 
 
 class UnseededGenerators:

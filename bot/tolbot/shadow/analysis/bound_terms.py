@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.differences import Subtraction
+from tolbot.capture.sites.error_operands import Measure
 from tolbot.capture.sites.expressions import may_join_several
-from tolbot.capture.sites.measures import Measure
 from tolbot.capture.sites.syntax import position_of
 from tolbot.capture.watcher import Outcome
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS

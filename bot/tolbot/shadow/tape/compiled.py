@@ -9,8 +9,8 @@ import torch
 from tolbot.shadow.tape.fused_ops import Programs
 from tolbot.shadow.tape.kernels.graphs import CompiledGraph
 from tolbot.shadow.tape.storages import is_plain
-from tolbot.tensors.internals.late import when_imported
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.import_hooks import when_imported
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 
 def install(programs: Programs, stack: ExitStack) -> None:

@@ -13,8 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
-from tolbot.capture.hooks import rewriting
-from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.hooks import ast_rewrite
+from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.syntax import Position
 from tolbot.devices.base import Device
 from tolbot.model.reasons import Reason
@@ -33,7 +33,7 @@ from tolbot.shadow.tape.subtractions import Subtractions
 from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.dtypes import typed_precision
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import never_compiled
+from tolbot.tensors.internals.monkeypatch import never_compiled
 
 OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
 # The test is then recorded again, with copies.
@@ -76,7 +76,7 @@ class Recording(TorchDispatchMode):
             stack.callback(self.storages.close)
             for name in _EXITS:
                 stack.enter_context(patch.object(torch.Tensor, name, self._noting_exit(name)))
-            rewriting.hear_operands(stack, self._noting_operand())
+            ast_rewrite.hear_operands(stack, self._noting_operand())
             programs = Programs(self, self.storages, self._guarded)
             launches.install(programs, stack)
             compiled.install(programs, stack)

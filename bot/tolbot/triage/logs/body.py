@@ -2,10 +2,10 @@
 
 import re
 
-from tolbot.triage.logs.logged import LoggedFailure, Message, Runner
 from tolbot.triage.logs.messages import PHRASES, distinct, read_messages, regions
 from tolbot.triage.logs.phrases import Phrase
 from tolbot.triage.logs.readers import aiter, dynamo
+from tolbot.triage.logs.records import LoggedFailure, Message, Runner
 
 # Stands for the name of a test under --tb=line, which prints neither names nor source code.
 UNNAMED = "?"

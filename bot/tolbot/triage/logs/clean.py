@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from tolbot.triage.logs.quoting import unquoted_logs
+from tolbot.triage.logs.unescape import unquoted_logs
 
 # A line longer than this may be split where a block ends.
 _LONGEST_LINE = 1 << 16

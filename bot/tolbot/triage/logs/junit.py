@@ -10,9 +10,9 @@ from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts
 from tolbot.triage.logs.body import Body
 from tolbot.triage.logs.clean import clean
-from tolbot.triage.logs.ledger import OVERFLOW, Ledger, uncounted
-from tolbot.triage.logs.logged import Log, LoggedFailure
+from tolbot.triage.logs.dedup import OVERFLOW, Ledger, uncounted
 from tolbot.triage.logs.messages import distinct
+from tolbot.triage.logs.records import Log, LoggedFailure
 
 MAX_TAG_CHARACTERS = 16 << 20
 MAX_DEPTH = 64

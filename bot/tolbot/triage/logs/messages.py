@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tolbot.model.causes import Cause
-from tolbot.triage.logs.logged import Message
 from tolbot.triage.logs.phrases import Fields, Phrase, possible
-from tolbot.triage.logs.quoting import unquoted_messages
 from tolbot.triage.logs.readers import (
     aiter,
     asserts,
@@ -22,6 +20,8 @@ from tolbot.triage.logs.readers import (
     ratio_rule,
     transformer_engine,
 )
+from tolbot.triage.logs.records import Message
+from tolbot.triage.logs.unescape import unquoted_messages
 
 _READERS = (
     *(pytorch, numpy_testing, dynamo, gtest, kernel_libraries, onnxruntime, asserts, bounds, ratio_rule),

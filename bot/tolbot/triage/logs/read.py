@@ -10,7 +10,7 @@ from tolbot.model.errors import InputError
 from tolbot.triage.logs.clean import blocks
 from tolbot.triage.logs.decode import text_pieces
 from tolbot.triage.logs.junit import is_junit, read_junit
-from tolbot.triage.logs.logged import Log
+from tolbot.triage.logs.records import Log
 from tolbot.triage.logs.scan import scan
 
 # A log may hold binary data. A file in which that outweighs the text by this many characters is no log.

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from tolbot.model.findings import Counts
 from tolbot.triage.logs import markers
 from tolbot.triage.logs.body import UNNAMED, Body
-from tolbot.triage.logs.ledger import MOST_FAILURES, OVERFLOW, Ledger, Run, uncounted
-from tolbot.triage.logs.logged import Log, LoggedFailure, Message
+from tolbot.triage.logs.dedup import MOST_FAILURES, OVERFLOW, Ledger, Run, uncounted
 from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.readers import dynamo
+from tolbot.triage.logs.records import Log, LoggedFailure, Message
 
 Marker = re.Match[str]
 Keep = Callable[[LoggedFailure], None]

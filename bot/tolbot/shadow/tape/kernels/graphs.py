@@ -18,7 +18,7 @@ from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.trace import Inside, Node, NoTwinError, Trace, as_declared
 from tolbot.tensors.dtypes import wide, widened
-from tolbot.tensors.internals.patching import Function
+from tolbot.tensors.internals.monkeypatch import Function
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CPU = torch.device("cpu")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tolbot.tensors.internals.patching import Function
+from tolbot.tensors.internals.monkeypatch import Function
 
 
 class Pointer(NamedTuple):

@@ -16,9 +16,9 @@ from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
 from tolbot.shadow.tape.trace import Inside, NoTwinError, Trace
 from tolbot.shadow.tape.triton.arguments import Call, Descriptor, Pointer
-from tolbot.tensors.internals.late import when_imported
+from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.patching import Function, replace
+from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # A hook that misses in another release could give wrong numbers and no error.
 TESTED = ("3.7", "3.8", "3.9")

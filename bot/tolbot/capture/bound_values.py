@@ -14,15 +14,15 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison, WrittenBound
-from tolbot.capture.hooks.deciding import is_numeric
+from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.check_names import text_of
+from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.differences import Context, context_of, scope_of, uses_a_parameter
+from tolbot.capture.sites.error_operands import Measure, measure_in
 from tolbot.capture.sites.expressions import subtracted
 from tolbot.capture.sites.inequalities import Inequality, bound_at
 from tolbot.capture.sites.literals import span_of, table_behind
 from tolbot.capture.sites.locate import Claim
-from tolbot.capture.sites.measures import Measure, measure_in
-from tolbot.capture.sites.origins import Origins
 from tolbot.capture.sites.syntax import ordered_sides
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan

@@ -3,7 +3,7 @@
 import ast
 from typing import NamedTuple
 
-from tolbot.capture.sites.roles import Role, role_of
+from tolbot.capture.sites.result_use import Role, role_of
 from tolbot.capture.sites.syntax import callee, is_an_assertion, later_uses, ordered_sides, parent
 
 _COUNTS = ("sum", "mean", "count_nonzero")

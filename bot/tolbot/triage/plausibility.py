@@ -9,7 +9,7 @@ from tolbot.model.reasons import Reason, usual_reason
 from tolbot.numerics.criteria import Need
 from tolbot.numerics.sizing import size
 from tolbot.numerics.thresholds import MARGIN
-from tolbot.triage.logs.logged import Message
+from tolbot.triage.logs.records import Message
 
 # An error of this share of a value is as large as the value.
 AS_LARGE = 0.3

@@ -8,8 +8,8 @@ from msgspec.structs import asdict, replace
 
 from tolbot.model.findings import Counts
 from tolbot.triage.logs.body import asserted
-from tolbot.triage.logs.logged import LoggedFailure, Message
 from tolbot.triage.logs.messages import distinct, stated
+from tolbot.triage.logs.records import LoggedFailure, Message
 
 MOST_FAILURES = 10_000
 # Each message becomes a finding that repeats its test's name. This bounds the characters of them all.

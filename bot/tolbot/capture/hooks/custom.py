@@ -14,17 +14,17 @@ from unittest import SkipTest
 import pytest
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.deciding import is_numeric, is_watching, shapes_differ, within
+from tolbot.capture.hooks.common import is_numeric, is_watching, shapes_differ, within
 from tolbot.capture.sites.check_names import is_method
+from tolbot.capture.sites.code_kinds import Origin
 from tolbot.capture.sites.helpers import operands_of, tolerances_of
-from tolbot.capture.sites.origins import Origin
 from tolbot.capture.sites.syntax import node_at
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
 from tolbot.tensors.conversion import dtype_name
-from tolbot.tensors.internals.late import reroute, when_imported
-from tolbot.tensors.internals.patching import Function
+from tolbot.tensors.internals.import_hooks import reroute, when_imported
+from tolbot.tensors.internals.monkeypatch import Function
 
 _KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 

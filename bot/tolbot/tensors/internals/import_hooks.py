@@ -7,7 +7,7 @@ from typing import Any
 
 import wrapt
 
-from tolbot.tensors.internals.patching import Function, never_compiled
+from tolbot.tensors.internals.monkeypatch import Function, never_compiled
 
 # The file name of the code that hooks put into other modules' functions.
 HOOK_FILE = "<tolbot hook>"

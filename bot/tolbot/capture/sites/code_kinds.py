@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-from tolbot.tensors.internals.late import HOOK_FILE
+from tolbot.tensors.internals.import_hooks import HOOK_FILE
 
 _TEST_FOLDER = re.compile(r"_?(unit_?)?(tests?|testing)(_?(utils?|helpers?))?")
 _TEST_MODULE = re.compile(r"conftest|_?tests?(_.*|utils?|helpers?|case)?|.*_tests?|_?testing(_.*)?")

@@ -11,9 +11,9 @@ from tolbot.model.entries import Entry, Scope, Tolerance
 from tolbot.model.findings import Counts, Finding, Report, finding_id
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import Figure, figure
-from tolbot.triage.logs.ledger import UNCOUNTED
-from tolbot.triage.logs.logged import Log, LoggedFailure, Message
-from tolbot.triage.rulings import Ruling, rule
+from tolbot.triage.logs.dedup import UNCOUNTED
+from tolbot.triage.logs.records import Log, LoggedFailure, Message
+from tolbot.triage.plausibility import Ruling, rule
 from tolbot.triage.scopes import Given, dtype_of, how_to_verify, scope_of
 
 _CANDIDATES = "A log cannot tell rounding from a bug, and shows only a test's first failure. Verify each candidate."

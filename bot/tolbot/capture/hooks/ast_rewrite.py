@@ -30,7 +30,7 @@ from tolbot.capture.sites.syntax import (
     position_of,
     walk,
 )
-from tolbot.tensors.internals.patching import Function, never_compiled, replace, require
+from tolbot.tensors.internals.monkeypatch import Function, never_compiled, replace, require
 
 _LISTENER, _CALL, _PYTEST = "_tolbot_compare", "_tolbot_call", "@pytest_ar"
 # The name is there only in a replay, so a run keeps its arithmetic as it is.
