@@ -64,7 +64,7 @@ own-workflows: $(READY)
 
 # The tests that lean on private APIs, on other releases. Each TORCH_PYTEST pair gets a venv of several GB.
 VERSIONS ?= 2.9.0_8.3.4 2.14.1_9.2.0
-VERSION_TESTS ?= tests/run tests/shadow tests/devices tests/comparators tests/models
+VERSION_TESTS ?= tests/capture tests/compiler tests/devices tests/plugin tests/run tests/shadow tests/tensors tests/testing
 VERSION_VENVS := $(VERSIONS:%=.venv-%/.ready)
 
 .PHONY: test-versions clean-versions
@@ -90,7 +90,7 @@ PLUGINS := .tools/plugins
 .PHONY: plugins
 plugins: $(PLUGINS)/.ready
 
-$(PLUGINS)/.ready: tests/run/requirements-plugins.txt | $(READY)
+$(PLUGINS)/.ready: tests/plugin/requirements-plugins.txt | $(READY)
 	rm -rf $(PLUGINS)
 	$(BIN)/pip install --quiet --no-deps --target $(PLUGINS) --requirement $<
 	touch $@

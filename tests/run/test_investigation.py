@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from support.builders import CODE, case, check, nonfinite, stats
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
-from tolbot.protocol.replays import Demand, OutOfBudgetError, Replay, ReplayError
+from tolbot.numerics.criteria import Need
+from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.run.investigation import Investigation
 from tolbot.run.priority import worst_first
@@ -31,7 +32,7 @@ def investigate(
             result=case(measured),
             error=None,
             trails={key: trail},
-            demands={key: Demand(1.5 * size, float("inf"), 40.0)},
+            demands={key: Need(1.5 * size, min_peak=40.0)},
             verdicts={key: replace(verdict(request.variant))} if request.shadow else {},
         )
 

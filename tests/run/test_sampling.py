@@ -4,7 +4,7 @@ import pytest
 
 from support import builders
 from tolbot.model.entries import Tolerance
-from tolbot.protocol.replays import Demand
+from tolbot.numerics.criteria import Need
 from tolbot.run.sampling import Sample, Sampling
 
 STEADY = [0.0100, 0.0102, 0.0099, 0.0101, 0.0098]
@@ -15,7 +15,7 @@ def sampled(errors, elements=512 * 512, stored_expected=False):
     for index, error in enumerate(errors):
         stats = builders.stats(error, total=elements, shape=(elements,))
         hashes = (f"actual {index}", "expected" if stored_expected else f"expected {index}")
-        demand = Demand(atol=1.5 * error, rtol=100.0, faintest=1.0)
+        demand = Need(1.5 * error, 100.0, min_peak=1.0)
         samples.append(Sample(index, hashes, builders.check(error, atol=0.001, stats=stats), stats, demand))
     return Sampling(Tolerance(0.001, 0.0), samples)
 

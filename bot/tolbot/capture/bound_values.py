@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison, WrittenBound
-from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.code_kinds import Origins
 from tolbot.capture.sites.differences import Context, context_of, scope_of, uses_a_parameter
@@ -28,7 +27,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
 from tolbot.numerics.scales import ANGLE, COUNT, DECIBELS, MISSES, SHARE, Scale
-from tolbot.tensors.conversion import as_tensor, dtype_name
+from tolbot.tensors.conversion import as_tensor, dtype_name, is_numeric
 from tolbot.tensors.internals.modes import number_of, unobserved
 from tolbot.tensors.ratio import Ratio, quotient
 

@@ -3,14 +3,13 @@
 import ast
 from types import FrameType, TracebackType
 
-from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.code_kinds import Origin, Origins, is_pythons_or_pytests
 from tolbot.capture.sites.expressions import is_error, parts
 from tolbot.capture.sites.helpers import is_named_like_a_comparator, tolerances_of
 from tolbot.capture.sites.syntax import ancestors, callee, node_at, ordered_sides
 from tolbot.capture.watcher import Watcher
 from tolbot.numerics.formats import FORMATS
-from tolbot.tensors.conversion import dtype_name
+from tolbot.tensors.conversion import dtype_name, is_numeric
 
 
 def hint(watcher: Watcher, error: BaseException) -> str:

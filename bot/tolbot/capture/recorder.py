@@ -11,7 +11,6 @@ import torch
 from msgspec.structs import replace
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.loops import Loop, copy_of
 from tolbot.capture.sites.arguments import numbers_at
 from tolbot.capture.sites.differences import scope_of
@@ -24,7 +23,7 @@ from tolbot.model.stats import Stats, figure
 from tolbot.numerics.criteria import criterion_of
 from tolbot.tensors import statistics
 from tolbot.tensors.chunks import digest
-from tolbot.tensors.conversion import as_tensor, dtype_name
+from tolbot.tensors.conversion import as_tensor, dtype_name, is_numeric
 from tolbot.tensors.error_summary import draw
 from tolbot.tensors.internals.modes import unobserved
 

@@ -5,8 +5,8 @@ import math
 from tolbot.capture.recorder import values_of
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
+from tolbot.numerics.criteria import Need
 from tolbot.numerics.thresholds import MARGIN, MIXED_RTOLS, WORTH_MIXING
-from tolbot.protocol.replays import Demand
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import wide
 from tolbot.tensors.internals.modes import unobserved
@@ -14,7 +14,7 @@ from tolbot.tensors.internals.modes import unobserved
 
 class Demands:
     def __init__(self) -> None:
-        self.found: dict[CheckKey, Demand] = {}
+        self.found: dict[CheckKey, Need] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         if outcome.comparison.mismatch or not outcome.comparison.inexact:
@@ -34,18 +34,18 @@ class Demands:
                 atol, mixed = max(atol, own), list(map(max, mixed, others))
                 rtol = max(rtol, float(((error - tolerance.atol) / size).nan_to_num_(0.0, math.inf, 0.0).amax()))
                 largest = max(largest, most)
-        faintest = largest if largest * (1 - tolerance.rtol) > tolerance.atol else math.inf
+        min_peak = largest if largest * (1 - tolerance.rtol) > tolerance.atol else math.inf
         rtol = math.inf if outcome.comparison.bound else rtol  # An edit changes a bound's `atol` alone.
         self.add(
             outcome.key,
-            Demand(atol, rtol, faintest, () if outcome.comparison.bound or outcome.comparison.ratio else tuple(mixed)),
+            Need(atol, rtol, () if outcome.comparison.bound or outcome.comparison.ratio else tuple(mixed), min_peak),
         )
 
-    def add(self, key: CheckKey, demand: Demand) -> None:
+    def add(self, key: CheckKey, demand: Need) -> None:
         before = self.found.get(key, demand)
-        self.found[key] = Demand(
-            max(demand.atol, before.atol),
-            max(demand.rtol, before.rtol),
-            min(demand.faintest, before.faintest),
+        self.found[key] = Need(
+            max(demand.plain, before.plain),
+            max(demand.relative, before.relative),
             tuple(map(max, demand.mixed, before.mixed)),
+            min(demand.min_peak, before.min_peak),
         )

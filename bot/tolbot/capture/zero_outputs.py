@@ -14,7 +14,6 @@ import torch
 
 from tolbot.capture.bound_values import looked_up
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.differences import Subtraction
 from tolbot.capture.sites.error_operands import is_steady
 from tolbot.capture.sites.expressions import source_of
@@ -22,7 +21,7 @@ from tolbot.capture.sites.norms import Norm, norm_of
 from tolbot.capture.sites.syntax import enclosing_function
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
-from tolbot.tensors.conversion import as_tensor
+from tolbot.tensors.conversion import as_tensor, is_numeric
 from tolbot.tensors.internals.modes import number_of, unobserved
 
 _REFERENCE = re.compile(r"(?<![a-z])(ref(?![a-z])|reference|expect|gold|target|want|zero)", re.IGNORECASE)

@@ -10,6 +10,7 @@ import typer
 
 from tolbot.cli import options
 from tolbot.model.errors import InputError
+from tolbot.model.node_id import NodeId
 
 if TYPE_CHECKING:
     from tolbot.model.entries import Entry
@@ -87,7 +88,7 @@ def _move(
     }
 
     def is_gone(judged: JudgedTest) -> bool:
-        return judged.key[0] in alike or not os.path.exists(root / judged.test.id.partition("::")[0])
+        return judged.key[0] in alike or not os.path.exists(root / NodeId(judged.test.id).file)
 
     moves = find_moves(old, judge_tests(runs, None), judge_tests(bases, None), is_gone)
     new, made, refused = after_moves(old, moves, runs, settings)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tolbot.cli import options
+from tolbot.model.node_id import NodeId
 
 
 def audit(
@@ -25,7 +26,7 @@ def audit(
 
     runs = options.load_runs(results)
     project = options.find_project(tolerances, runs)
-    ran = {test.id.partition("::")[0] for run in runs for test in run.tests}
+    ran = {NodeId(test.id).file for run in runs for test in run.tests}
     reports: list[Report] = []
 
     def examine(entries: Tolerances) -> Tolerances:

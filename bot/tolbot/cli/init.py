@@ -47,8 +47,9 @@ def init(
 ) -> None:
     """Write the GitHub workflows, the targets and an empty tolerances.json. Without --update, overwrites nothing."""
     from tolbot.github.api.names import Project
-    from tolbot.github.init import scaffold, update, workflows
+    from tolbot.github.init import scaffold, workflows
     from tolbot.github.init.source import Source, ask_git, find_source
+    from tolbot.github.init.update import update_workflows, written_with
     from tolbot.model.settings import load_settings
 
     if force and not update:
@@ -66,7 +67,7 @@ def init(
     guess = workflows.Choices(
         Source(), scaffold.default_branch(root), scaffold.install_command(folder), (), own, scaffold.python_for(folder)
     )
-    before = update.written_with(root, guess) if update else guess
+    before = written_with(root, guess) if update else guess
     arguments = pytest_args or before.pytest_args
     # pytest would otherwise take a folder further up, whose configuration it finds, for its root.
     rooted = not own.folder or any(argument.startswith("--rootdir") for argument in arguments)
@@ -78,7 +79,7 @@ def init(
     )
     written = workflows.render(choices)
     if update:
-        options.say(update.update(root, before, choices, force=force))
+        options.say(update_workflows(root, before, choices, force=force))
     if target or not update:
         for line in scaffold.set_up(root, own, targets, {} if update else written):
             print(line)

@@ -8,10 +8,9 @@ from tolbot.judge.baseline.baseline import lost_test
 from tolbot.judge.baseline.file_changes import file_loosenings
 from tolbot.judge.baseline.moves import find_moves, followed
 from tolbot.judge.baseline.renames import loosened_by_renaming, namesakes, only_moved
-from tolbot.judge.core.elsewhere import add_passing_targets
 from tolbot.judge.core.failures import Found, has_new_error_around
 from tolbot.judge.core.outcomes import JudgedTest, judge_both
-from tolbot.judge.core.summary import about_entry, summarise
+from tolbot.judge.core.summary import about_entry, add_passing_targets, summarise
 from tolbot.judge.coverage import coverage
 from tolbot.judge.coverage.selection import may_hide_parameters, selection_notes, unseen_parameters
 from tolbot.judge.coverage.shard_consistency import why_mixed

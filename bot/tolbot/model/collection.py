@@ -19,9 +19,3 @@ class SuiteCollection(Struct, kw_only=True, omit_defaults=True):
     filters: list[str] = []
     # How many of this file's `tests` are no test, but a file or class that was skipped or could not be collected.
     unopened: Count = 0
-
-
-def function_of(test: str) -> str:
-    """A test's id without its parameters."""
-    path, colons, name = test.partition("::")
-    return path + colons + name.partition("[")[0]

@@ -11,7 +11,30 @@ from tolbot.model.spans import Parting, Remedy
 from tolbot.model.stats import Count
 
 
-class Diagnosis(Struct, kw_only=True, omit_defaults=True):
+class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
+    """How large each side's error is, where it comes from, and how to remove it."""
+
+    # The RMS error of each side against float64, and the greatest difference in units of the last place.
+    actual_error: Amount | None = None
+    reference_error: Amount | None = None
+    ulps: Amount | None = None
+    # The true result's RMS (in a loop, the least over the failing calls), and whether that result is zero.
+    reference_rms: Amount | None = None
+    truth_is_zero: bool = False
+    # The precision that explains the error, such as "bfloat16" or "TF32".
+    precision: str | None = None
+    # The operator that adds the most error, and its "file:line".
+    operator: str | None = None
+    location: str | None = None
+    # The fewest lines that, run wider, pass `against`.
+    remedy: Remedy | None = None
+    parts_at: Parting | None = None
+    # Something else to do in place of a wider tolerance, or before one, such as a compiler fallback.
+    advice: str | None = None
+    fallbacks: list[str] = []
+
+
+class Diagnosis(ErrorAttribution, kw_only=True, omit_defaults=True):
     """Of a check that fails `against`: the tolerance in force, or the base's. It grants nothing; the policy does."""
 
     cause: Cause
@@ -31,26 +54,8 @@ class Diagnosis(Struct, kw_only=True, omit_defaults=True):
     spread: Annotated[list[Amount], Meta(max_length=256)] = []
     # How many of those inputs fail `against`. A check can pass in the run and still fail on others.
     failing_inputs: Count = 0
-    # The RMS error of each side against float64, and the greatest difference in units of the last place.
-    actual_error: Amount | None = None
-    reference_error: Amount | None = None
-    ulps: Amount | None = None
-    # The true result's RMS, and whether that is zero, so that the reference's size is only noise.
-    reference_rms: Amount | None = None
-    truth_is_zero: bool = False
     # The least of the second operand's largest values, over the calls of a loop that an all-zero output fails.
     faintest: Amount | None = None
-    # The precision that explains the error, such as "bfloat16" or "TF32".
-    precision: str | None = None
-    # The operator that adds the most error, and its "file:line".
-    operator: str | None = None
-    location: str | None = None
-    # The fewest lines that, run wider, pass `against`.
-    remedy: Remedy | None = None
-    parts_at: Parting | None = None
-    # Something else to do in place of a wider tolerance, or before one, such as a compiler fallback.
-    advice: str | None = None
-    fallbacks: list[str] = []
     seconds: Amount = 0.0
 
     @property

@@ -4,7 +4,12 @@ import re
 
 # Control characters, the no-break space, line separators, direction overrides and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\xa0\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}+[A-Za-z]")
 _WORKFLOW_COMMAND = re.compile(r"^(\s*):(?=:)")
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
 
 
 def printable(text: str) -> str:

@@ -16,6 +16,8 @@ class Need(NamedTuple):
     relative: float = math.inf
     # The `atol` that it asks for beside each of `sizing.MIXED_RTOLS`, where that was measured.
     mixed: tuple[float, ...] = ()
+    # The smallest peak magnitude of the second operand, over the calls that an all-zero output fails.
+    min_peak: float = math.inf
 
 
 class Cost(NamedTuple):

@@ -8,6 +8,7 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
+from tolbot.numerics.criteria import Need
 from tolbot.protocol.verdict import Verdict, because
 
 Trails = dict[CheckKey, tuple[str, str]]
@@ -46,17 +47,6 @@ class Entered(Struct):
     """Comes ahead of a replay's answer, once the test is set up."""
 
 
-class Demand(NamedTuple):
-    """What would pass with the margin: either component alone, with the other as it is."""
-
-    atol: float
-    rtol: float
-    # The least of the second operand's largest values, over the calls that an all-zero output fails.
-    faintest: float
-    # The `atol` beside each of `sizing.MIXED_RTOLS`.
-    mixed: tuple[float, ...] = ()
-
-
 class Fallback(NamedTuple):
     """Operators or kernels that, run eagerly, made these checks pass in a rerun."""
 
@@ -72,7 +62,7 @@ class Replay(Struct, kw_only=True):
     # The exception that ended the test, if it got past its checks to one.
     error: str | None
     trails: Trails
-    demands: dict[CheckKey, Demand]
+    demands: dict[CheckKey, Need]
     verdicts: dict[CheckKey, Verdict] = {}
     # Whether the test ran code that Inductor made.
     compiled: bool = False

@@ -1,31 +1,15 @@
 """What the shadow concludes about one check on one input."""
 
-from msgspec import Struct
-
 from tolbot.model.causes import Cause
+from tolbot.model.diagnosis import ErrorAttribution
 from tolbot.model.reasons import Reason
-from tolbot.model.spans import Parting, Remedy
 
 
-class Verdict(Struct, kw_only=True):
+class Verdict(ErrorAttribution, kw_only=True):
     cause: Cause
     # None for rounding that nothing speaks against.
     reason: Reason | None = None
     explanation: str
-    precision: str | None = None
-    actual_error: float | None = None
-    reference_error: float | None = None
-    ulps: float | None = None
-    operator: str | None = None
-    location: str | None = None
-    remedy: Remedy | None = None
-    parts_at: Parting | None = None
-    advice: str | None = None
-    fallbacks: list[str] = []
-    # The true result is zero, so that the reference's size is only noise and limits no tolerance.
-    truth_is_zero: bool = False
-    # The reference's RMS. In a loop, the least over the iterations that fail.
-    reference_rms: float | None = None
     # The greatest difference of the call that the explanation is about.
     max_abs: float = 0.0
 

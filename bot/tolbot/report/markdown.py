@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
+from tolbot.model.node_id import NodeId
 from tolbot.report import escape, phrases
 
 OPEN_ROWS = 10
@@ -131,7 +132,7 @@ def _worst(group: Sequence[Finding]) -> Finding:
 
 
 def _test_name(test: str) -> str:
-    return test.partition("::")[2] or test
+    return NodeId(test).in_file or test
 
 
 def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[str], name_check: bool) -> Row:

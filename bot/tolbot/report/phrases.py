@@ -10,6 +10,7 @@ from tolbot.model.causes import Cause, Subject
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding, Report
+from tolbot.model.node_id import NodeId
 from tolbot.model.stats import Figure
 
 LARGE_GROWTH = 10
@@ -74,7 +75,7 @@ def tally(report: Report) -> str:
 
 def unobserved(report: Report, most: int) -> tuple[list[str], str]:
     """The first test functions in which no check was seen, and a remark on the rest."""
-    functions = list(dict.fromkeys(test.partition("[")[0] for test in report.unobserved))
+    functions = list(dict.fromkeys(NodeId(test).function for test in report.unobserved))
     rest = len(functions) - most
     return functions[:most], f"and {rest:,} more, which --format json lists" if rest > 0 else ""
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tolbot.judge.policy.sensitivity import lost_power
 from tolbot.model.checks import Check
-from tolbot.model.diagnosis import Diagnosis
+from tolbot.model.diagnosis import Diagnosis, ErrorAttribution
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import Stats
@@ -20,26 +20,17 @@ def conclude(
     check: Check, against: Tolerance, verdict: Verdict, sampling: Sampling | None, seconds: float
 ) -> Diagnosis:
     stats = sampling.samples[0].stats if sampling else check.stats
+    attribution = {name: getattr(verdict, name) for name in ErrorAttribution.__struct_fields__}
     diagnosis = Diagnosis(
         cause=verdict.cause.traits.stored_as or verdict.cause,
         withheld=verdict.cause.is_rounding and verdict.reason is not None,
         reasons=[verdict.reason.value] if verdict.reason else [],
         explanation=verdict.explanation + _by_ratio(check.stats) + _where(stats),
         against=against,
-        actual_error=verdict.actual_error,
-        reference_error=verdict.reference_error,
-        ulps=verdict.ulps,
-        reference_rms=_finite(verdict.reference_rms),
-        truth_is_zero=verdict.truth_is_zero,
-        precision=verdict.precision,
-        operator=verdict.operator,
-        location=verdict.location,
-        remedy=verdict.remedy,
-        parts_at=verdict.parts_at,
-        advice=verdict.advice,
-        fallbacks=verdict.fallbacks,
         seconds=round(seconds, 3),
+        **attribution,
     )
+    diagnosis.reference_rms = _finite(verdict.reference_rms)
     if not verdict.cause.traits.offer:
         return diagnosis
     if sampling is None:
@@ -55,7 +46,7 @@ def _add_inputs(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     diagnosis.proposed, diagnosis.confirmed = sampling.proposal(), sampling.confirmed
     diagnosis.inputs, diagnosis.confirmations = len(samples), len(sampling.held_out)
     diagnosis.failing_inputs = sum(not sample.check.passed for sample in samples)
-    diagnosis.faintest = _finite(samples[0].demand.faintest)
+    diagnosis.faintest = _finite(samples[0].demand.min_peak)
     most = LARGEST_RATIO if criterion is RATIO_RULE else math.inf
     diagnosis.spread = [min(criterion.error(sample.stats) or 0.0, most) for sample in samples]
     if len(samples) == 1 and sampling.confirmed:

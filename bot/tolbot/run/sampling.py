@@ -10,7 +10,7 @@ from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, Need
 from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, round_up, size
 from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, SETTLED_DEVIATIONS, STEADY
-from tolbot.protocol.replays import Demand, Replay
+from tolbot.protocol.replays import Replay
 
 # Against an exact reference the ratio is infinite, which JSON lacks.
 LARGEST_RATIO = 1e9
@@ -24,7 +24,7 @@ class Sample:
     trail: tuple[str, str]
     check: Check
     stats: Stats
-    demand: Demand
+    demand: Need
 
     @classmethod
     def of(cls, replay: Replay, key: CheckKey, variant: int) -> "Sample | None":
@@ -39,11 +39,7 @@ class Sample:
         if self.stats.nonfinite:
             return Need(math.inf)
         ratio = RATIO_RULE.error(self.stats)
-        return (
-            Need(self.demand.atol, self.demand.rtol, self.demand.mixed)
-            if ratio is None
-            else Need(min(ratio, LARGEST_RATIO) * MARGIN)
-        )
+        return self.demand if ratio is None else Need(min(ratio, LARGEST_RATIO) * MARGIN)
 
 
 @dataclass
@@ -97,16 +93,16 @@ class Sampling:
         finite = all(not sample.stats.nonfinite for sample in self.samples)
         by_rtol = finite and self._is_by_rtol(self.proposal())
         failing = [sample for sample in self.samples if not sample.check.passed] or self.samples
-        return max(failing, key=lambda sample: sample.demand.rtol if by_rtol else sample.need.plain)
+        return max(failing, key=lambda sample: sample.demand.relative if by_rtol else sample.need.plain)
 
     @property
     def odd(self) -> Sample:
         """An input that errs far more in proportion than the others, as under a rare bug. Else the run's own."""
-        by_rtol = sorted(self.samples, key=lambda sample: sample.demand.rtol)
-        usual, most = by_rtol[len(by_rtol) // 2].demand.rtol, by_rtol[-1]
-        stands_out = usual <= LARGEST_RTOL and most.demand.rtol > STEADY * usual and not most.check.passed
+        by_rtol = sorted(self.samples, key=lambda sample: sample.demand.relative)
+        usual, most = by_rtol[len(by_rtol) // 2].demand.relative, by_rtol[-1]
+        stands_out = usual <= LARGEST_RTOL and most.demand.relative > STEADY * usual and not most.check.passed
         if self.settled and errs_by_cancellation(by_rtol[len(by_rtol) // 2].stats):
-            stands_out &= most.demand.rtol >= 1  # Less than a wholly wrong element is chance there.
+            stands_out &= most.demand.relative >= 1  # Less than a wholly wrong element is chance there.
         return most if stands_out else self.samples[0]
 
     @property

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from tolbot.model.collection import SuiteCollection
 from tolbot.model.errors import InputError, NothingMeasuredError
 from tolbot.model.results import Failure, Machine, TestResult
+from tolbot.model.text import without_colour
 from tolbot.protocol import journal
 from tolbot.protocol.job import Job
 from tolbot.run.launch import launch
@@ -166,7 +167,7 @@ def describe_exit(code: int) -> str:
 def log_tail(log: Path) -> list[str]:
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - 4000, 0))
-        text = re.sub(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f]", "", file.read().decode(errors="replace"))
+        text = re.sub(r"[\x00-\x08\x0b-\x1f]", "", without_colour(file.read().decode(errors="replace")))
     return text.strip().splitlines()[-12:]
 
 

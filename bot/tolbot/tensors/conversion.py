@@ -7,6 +7,14 @@ import torch
 
 from tolbot.numerics.formats import FLOAT64, bits_of
 
+_NUMERIC = float, torch.Tensor, int, complex
+
+
+def is_numeric(value: Any) -> bool:
+    if isinstance(value, _NUMERIC):
+        return True
+    return type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
+
 
 def dtype_name(value: Any) -> str:
     if type(value) in (float, complex):

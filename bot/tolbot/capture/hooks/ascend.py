@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_numeric, observe_assertion, shapes_differ, within
+from tolbot.capture.hooks.common import observe_assertion, shapes_differ, within
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.conversion import dense, dtype_name
+from tolbot.tensors.conversion import dense, dtype_name, is_numeric
 from tolbot.tensors.internals.import_hooks import reroute, when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, require

@@ -1,7 +1,6 @@
 """What several hooks need in order to pass on a comparator's own verdict."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,14 +10,6 @@ from tolbot.model.entries import Tolerance
 from tolbot.tensors.conversion import dense
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.statistics import aligned, mismatches
-
-_NUMERIC = float, torch.Tensor, int, complex
-
-
-def is_numeric(value: Any) -> bool:
-    if isinstance(value, _NUMERIC):
-        return True
-    return type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
 
 
 def is_watching(watcher: Watcher) -> bool:

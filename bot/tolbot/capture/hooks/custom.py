@@ -14,7 +14,7 @@ from unittest import SkipTest
 import pytest
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_numeric, is_watching, shapes_differ, within
+from tolbot.capture.hooks.common import is_watching, shapes_differ, within
 from tolbot.capture.sites.check_names import is_method
 from tolbot.capture.sites.code_kinds import Origin
 from tolbot.capture.sites.helpers import operands_of, tolerances_of
@@ -22,7 +22,7 @@ from tolbot.capture.sites.syntax import node_at
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
-from tolbot.tensors.conversion import dtype_name
+from tolbot.tensors.conversion import dtype_name, is_numeric
 from tolbot.tensors.internals.import_hooks import reroute, when_imported
 from tolbot.tensors.internals.monkeypatch import Function
 

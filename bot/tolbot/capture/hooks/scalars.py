@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_numeric, is_watching, observe_assertion, shapes_differ, within
+from tolbot.capture.hooks.common import is_watching, observe_assertion, shapes_differ, within
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
+from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.internals.monkeypatch import Function, never_compiled, replace
 
 _APPROX_ABS, _APPROX_REL, _PLACES = 1e-12, 1e-6, 7

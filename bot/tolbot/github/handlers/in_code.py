@@ -22,7 +22,7 @@ class Edited(NamedTuple):
     edits: CodeEdits
     before: dict[str, bytes]
     # They accept the loosenings that the next run will show.
-    approvals: set[str]
+    grants: set[str]
 
     @property
     def settled(self) -> set[str]:

@@ -17,7 +17,7 @@ def written_with(root: Path, guess: Choices) -> Choices:
     return workflows.choices_in(_text(path), guess.project, guess) if path.is_file() else guess
 
 
-def update(root: Path, before: Choices, after: Choices, *, force: bool) -> Iterator[str]:
+def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool) -> Iterator[str]:
     """Says what it changes in each file, or would change in one that was edited."""
     wanted = workflows.render(after)
     for kind in get_args(Kind):

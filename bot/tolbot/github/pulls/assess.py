@@ -176,8 +176,8 @@ def _settle_basis(client: Client, assessment: Assessment, base: BaseResults, com
         arrived = base_branch(client, snapshot.pull.base.ref).version(commit)
         assessment.basis = replace(assessment.basis, base=commit, arrived=arrived)
     if passes:
-        approvals = fingerprint(sorted(snapshot.thread.granted)) if assessment.judged.verdict == "fail" else ""
-        assessment.basis = replace(assessment.basis, terms="", approvals=approvals)
+        granted = fingerprint(sorted(snapshot.thread.granted)) if assessment.judged.verdict == "fail" else ""
+        assessment.basis = replace(assessment.basis, terms="", approvals=granted)
 
 
 def _notes(client: Client, snapshot: Snapshot, span: revisions.Span) -> Iterator[str]:

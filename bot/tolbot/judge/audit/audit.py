@@ -13,7 +13,7 @@ from tolbot.judge.audit.reach import Reach
 from tolbot.judge.baseline.file_changes import as_scope
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest, judge_tests
 from tolbot.judge.core.summary import about_entry, summarise
-from tolbot.judge.policy import entries
+from tolbot.judge.policy.entries import ERROR_FIGURES, entry_for, evidence
 from tolbot.judge.policy.offers import tighten
 from tolbot.model.causes import Cause
 from tolbot.model.device_specs import TOOLKITS
@@ -170,9 +170,9 @@ def _lowered(entry: Entry, worst: JudgedCheck, margin: float) -> dict[str, objec
     """Evidence that is out of date gives way to today's. No figure rises, for that would be a loosening."""
     if not entry.evidence or margin > 1:
         return entry.evidence
-    old, new = entry.evidence, entries.evidence(worst)
-    figures = {name: min(old[name], new.get(name, old[name])) for name in entries.ERROR_FIGURES if name in old}
-    return old | {name: value for name, value in new.items() if name not in entries.ERROR_FIGURES} | figures
+    old, new = entry.evidence, evidence(worst)
+    figures = {name: min(old[name], new.get(name, old[name])) for name in ERROR_FIGURES if name in old}
+    return old | {name: value for name, value in new.items() if name not in ERROR_FIGURES} | figures
 
 
 def _blind(one: JudgedCheck) -> Finding | None:
@@ -206,7 +206,7 @@ def _code_slack(one: JudgedCheck) -> Finding | None:
         return None
     message = f"The tolerance in the code is far looser than this input needs: {tolerance} would do."
     finding = one.finding(Cause.SLACK, message, blocking=False)
-    tighten(finding, entries.entry_for(one, tolerance, "Tighter than the code's own"), one.tolerance)
+    tighten(finding, entry_for(one, tolerance, "Tighter than the code's own"), one.tolerance)
     return finding
 
 

@@ -1,6 +1,5 @@
 """Entries that miss their check only because of characters that nobody can see, as pasted from a page or a log."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -10,9 +9,8 @@ from tolbot.judge.core.summary import about_entry
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding
+from tolbot.model.text import without_colour
 from tolbot.model.tolerances import Tolerances
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Iterator[tuple[Entry, Finding]]:
@@ -31,7 +29,7 @@ def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Itera
 def _visible(text: str) -> str:
     if text.isprintable():
         return text.strip()
-    spaced = (" " if character.isspace() else character for character in _COLOUR.sub("", text))
+    spaced = (" " if character.isspace() else character for character in without_colour(text))
     return "".join(filter(str.isprintable, spaced)).strip()
 
 

@@ -8,9 +8,9 @@ from tolbot.judge.core.outcomes import JudgedTest
 from tolbot.judge.coverage import coverage
 from tolbot.judge.coverage.selection import may_hide_parameters
 from tolbot.model import patterns
-from tolbot.model.collection import function_of
 from tolbot.model.device_specs import TOOLKITS
 from tolbot.model.entries import Entry
+from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
@@ -18,7 +18,7 @@ from tolbot.model.tolerances import Tolerances
 
 def file_of(test: str) -> str:
     """Of a pattern, only the literal start counts."""
-    return patterns.pieces(test)[0].partition("::")[0]
+    return NodeId(patterns.pieces(test)[0]).file
 
 
 class Reach:
@@ -34,13 +34,13 @@ class Reach:
         self._absent = [target for name, target in settings.targets.items() if name not in self._targets]
         self._files = files
         self._names: dict[int, list[str]] = {}
-        self._seen_files = {(judged.key[0], judged.test.id.partition("::")[0]) for judged in tests}
+        self._seen_files = {(judged.key[0], NodeId(judged.test.id).file) for judged in tests}
         self._dtypes = {one.check.dtype or "" for judged in tests for one in judged.checks}
         self._dtypes_of: dict[str, set[str]] = defaultdict(set)
         self._tests: dict[object, list[JudgedTest]] = defaultdict(list)
         self._ids = {judged.key: judged for judged in tests}
         for judged in tests:
-            self._dtypes_of[function_of(judged.test.id)].update(one.check.dtype or "" for one in judged.checks)
+            self._dtypes_of[NodeId(judged.test.id).function].update(one.check.dtype or "" for one in judged.checks)
             for entry in tolerances.for_test(judged.test.id):
                 self._tests[entry.key].append(judged)
 
@@ -72,7 +72,7 @@ class Reach:
 
     def _ran_dtype(self, entry: Entry) -> bool:
         """An option such as `--dtype=float32` can leave out a test's other parameters, and nothing records that."""
-        seen = self._dtypes_of.get(function_of(entry.test)) if "[" in entry.test else None
+        seen = self._dtypes_of.get(NodeId(entry.test).function) if "[" in entry.test else None
         return any(_fits(entry.dtype, dtype) for dtype in seen or self._dtypes)
 
     def _same_hardware(self, entry: Entry) -> bool:
@@ -97,7 +97,7 @@ class Reach:
         """Whether a test that was collected, but not selected, may have an id with this start."""
         if not results.collection or not (left_out := results.collection.left_out):
             return False
-        if function_of(start) in left_out or start.partition("::")[0] in left_out:
+        if NodeId(start).function in left_out or NodeId(start).file in left_out:
             return True
         if id(results) not in self._names:
             self._names[id(results)] = sorted(left_out)

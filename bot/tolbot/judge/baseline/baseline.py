@@ -1,8 +1,8 @@
 """Pairs each check with its counterpart on the base, and finds what the base had that is gone."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from tolbot.judge.baseline.greedy_match import match_greedily
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check, CheckKey
@@ -26,18 +26,8 @@ def pair(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
     """The index in `base` for each index in `head` that has a counterpart."""
     if [(check.key, check.discarded) for check in head] == [(check.key, False) for check in base]:
         return {index: index for index in range(len(head))}
-    pairs: dict[int, int] = {}
-    for likeness in _LIKENESS:
-        if len(pairs) == min(len(head), len(base)):
-            break
-        taken = set(pairs.values())
-        free: dict[Hashable, deque[int]] = defaultdict(deque)
-        for index, check in enumerate(base):
-            if index not in taken and not check.discarded:
-                free[likeness(check)].append(index)
-        for index, check in enumerate(head):
-            if index not in pairs and not check.discarded and (alike := free.get(likeness(check))):
-                pairs[index] = alike.popleft()
+    new, old = ({i: check for i, check in enumerate(checks) if not check.discarded} for checks in (head, base))
+    pairs = match_greedily(new, old, _LIKENESS)
     # A loop is one check until its tolerances differ. Iterations that split off answer to the check that they left.
     if shrunk := [j for i, j in pairs.items() if head[i].calls < base[j].calls]:
         tightest = min(shrunk, key=lambda j: (base[j].tolerance.atol, base[j].tolerance.rtol))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tolbot.judge.baseline.baseline import counterparts
-from tolbot.judge.baseline.renames import Pair, function, namesakes, parameters, renamed
+from tolbot.judge.baseline.renames import Pair, namesakes, parameters, renamed
 from tolbot.judge.core.failures import cause_of
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest, judge_tests
 from tolbot.judge.policy.vetoes import own_vetoes
@@ -16,6 +16,7 @@ from tolbot.model import patterns
 from tolbot.model.causes import Cause
 from tolbot.model.entries import MEASURED_ON, Entry
 from tolbot.model.errors import InputError
+from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results, TestResult
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
@@ -144,7 +145,7 @@ def _lineage(
         if now.parameters and then.parameters:
             alike = parameters(now) == parameters(then)
         else:
-            alike = now.id.removeprefix(function(now)) == then.id.removeprefix(function(then))
+            alike = NodeId(now.id).parameters == NodeId(then.id).parameters
         if alike:
             yield judged, before
 
@@ -174,7 +175,7 @@ def _is_new_fault(one: JudgedCheck, before: JudgedCheck | None) -> bool:
         return False
     if not before or not (now := one.check.stats) or not (then := before.check.stats):
         return True
-    name, old_name = (function(side.test).rpartition("::")[2] for side in (one, before))
+    name, old_name = (NodeId(side.test.id).function_name for side in (one, before))
     return name != old_name or now.rmse > SAME_ERROR * then.rmse or then.rmse > SAME_ERROR * now.rmse
 
 
@@ -194,7 +195,9 @@ def _moves(entry: Entry, served: Sequence[TestResult], heirs: dict[str, _Heir], 
         new = replace(entry, test=test, check=check)
         fault = next((one for heir in group for one in heir.faults if new.reaches(one.scope)), None)
         now, before = group[0].now, group[0].before
-        shifted = now.parameters if now.id != before.id and function(now) == function(before) else None
+        shifted = (
+            now.parameters if now.id != before.id and NodeId(now.id).function == NodeId(before.id).function else None
+        )
         yield Move(entry, new, stays, shifted, None if entry.waive else fault)
 
 
@@ -212,8 +215,8 @@ def _test_pattern(pattern: str, heir: _Heir) -> str:
     """Swaps the longest start of the id that the pattern spells out: the function, a class, or the file."""
     if patterns.matches(pattern, heir.now.id):
         return pattern
-    old, new = function(heir.before), function(heir.now)
-    starts = zip(*((name, name.rpartition("::")[0], name.partition("::")[0]) for name in (old, new)), strict=True)
+    old, new = NodeId(heir.before.id).function, NodeId(heir.now.id).function
+    starts = zip(*((name, name.rpartition("::")[0], NodeId(name).file) for name in (old, new)), strict=True)
     for was, now in starts if patterns.is_pattern(pattern) else ():
         moved = patterns.escape(now) + pattern.removeprefix(patterns.escape(was))
         if pattern.startswith(patterns.escape(was)) and patterns.matches(moved, heir.now.id):

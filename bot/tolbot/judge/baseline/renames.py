@@ -1,13 +1,14 @@
 """Which test of the base a test stands for, where its id doesn't tell. A new name must not hide a wider tolerance."""
 
 import re
-from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tolbot.judge.baseline.baseline import counterparts
+from tolbot.judge.baseline.greedy_match import match_greedily
 from tolbot.judge.baseline.loosening import loosened
 from tolbot.judge.core.failures import Found
 from tolbot.judge.core.outcomes import JudgedTest
+from tolbot.model.node_id import NodeId
 from tolbot.model.results import TestResult
 from tolbot.model.setting_values import Settings
 
@@ -17,17 +18,11 @@ Likeness = Callable[[JudgedTest], Hashable]
 
 def parameters(test: TestResult) -> Hashable:
     """Equal for the same values, at whatever position they are listed."""
-    ids = test.id.partition("::")[2].partition("[")[2]
+    ids = NodeId(test.id).parameters[1:]
     if test.parameters is None:
         return ids
     names = "|".join(re.findall(r"(?:^|, )(\w+)=", test.parameters))
     return re.sub(rf"(?<![^-])({names})\d+(?![^-\]])", r"\1", ids), test.parameters
-
-
-def function(test: TestResult) -> str:
-    """The id without its parameters."""
-    file, colons, name = test.id.partition("::")
-    return file + colons + name.partition("[")[0]
 
 
 def namesakes(tests: Sequence[JudgedTest], base: Sequence[JudgedTest]) -> dict[tuple[str, str], JudgedTest]:
@@ -38,7 +33,7 @@ def namesakes(tests: Sequence[JudgedTest], base: Sequence[JudgedTest]) -> dict[t
         return found
     shifted = [t for t in tests if t.key in now and (t.key not in found or found[t.key].test.parameters != now[t.key])]
     free = [t for t in base if t.test.parameters and now.get(t.key) != t.test.parameters]
-    same = _pairs(shifted, free, [lambda judged: (function(judged.test), parameters(judged.test))])
+    same = _pairs(shifted, free, [lambda judged: (NodeId(judged.test.id).function, parameters(judged.test))])
     return found | {judged.key: before for judged, before in same}
 
 
@@ -47,7 +42,7 @@ def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Seque
     kept = {_file(judged) for judged in stayed} | ({*map(_file, new)} & {*map(_file, gone)})
 
     def name(judged: JudgedTest) -> Hashable:
-        return function(judged.test).rpartition("::")[2], parameters(judged.test)
+        return NodeId(judged.test.id).function_name, parameters(judged.test)
 
     def place(judged: JudgedTest) -> Hashable:
         """A file that only one side has may be any such file of the other."""
@@ -61,7 +56,7 @@ def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Seque
             lambda judged: (judged.test.id.rpartition("::")[2], _checks(judged)),
             lambda judged: (name(judged), _unnamed_checks(judged)),
             lambda judged: (place(judged), _checks(judged)) if judged.checks else id(judged),
-            lambda judged: (function(judged.test), _checks(judged)),
+            lambda judged: (NodeId(judged.test.id).function, _checks(judged)),
             lambda judged: (_file(judged), _checks(judged)),
         ],
     )
@@ -82,13 +77,13 @@ def only_moved(new: Sequence[JudgedTest], gone: Sequence[JudgedTest]) -> set[tup
 
     def whole(judged: JudgedTest) -> Hashable:
         asserted = tuple((check.calls, check.discarded) for check in judged.test.checks)
-        return judged.test.id.partition("::")[2], judged.test.parameters, _checks(judged), asserted
+        return NodeId(judged.test.id).in_file, judged.test.parameters, _checks(judged), asserted
 
     return {base.key for _, base in _pairs([judged for judged in new if judged.ran_to_end], gone, [whole])}
 
 
 def _file(judged: JudgedTest) -> str:
-    return judged.test.id.partition("::")[0]
+    return NodeId(judged.test.id).file
 
 
 def _checks(judged: JudgedTest) -> Hashable:
@@ -100,14 +95,8 @@ def _unnamed_checks(judged: JudgedTest) -> Hashable:
 
 
 def _pairs(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], likenesses: Sequence[Likeness]) -> Iterator[Pair]:
-    paired: set[int] = set()
-    for likeness in likenesses if new and gone else ():
-        free: dict[Hashable, deque[JudgedTest]] = defaultdict(deque)
-        for base in gone:
-            if id(base) not in paired:
-                free[base.key[0], likeness(base)].append(base)
-        for judged in new:
-            if id(judged) not in paired and (alike := free.get((judged.key[0], likeness(judged)))):
-                base = alike.popleft()
-                paired |= {id(judged), id(base)}
-                yield judged, base
+    def on_one_target(likeness: Likeness) -> Likeness:
+        return lambda judged: (judged.key[0], likeness(judged))
+
+    pairs = match_greedily(dict(enumerate(new)), dict(enumerate(gone)), map(on_one_target, likenesses))
+    return ((new[i], gone[j]) for i, j in pairs.items())

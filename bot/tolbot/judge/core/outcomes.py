@@ -10,6 +10,7 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Scope, Tolerance
 from tolbot.model.findings import Finding, finding_id
+from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results, TestResult
 from tolbot.model.tolerances import Tolerances
@@ -99,7 +100,7 @@ class JudgedTest(Struct, gc=False):
     @property
     def file(self) -> str:
         """The file that defines the test."""
-        return self.test.file or self.test.id.partition("::")[0]
+        return self.test.file or NodeId(self.test.id).file
 
     @property
     def ran_to_end(self) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tolbot.judge.core.outcomes import JudgedTest
-from tolbot.model.collection import function_of
+from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results, TestResult
 
 _SELECTING = ("-k", "-m", "-x", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise", "--maxfail", "--exitfirst")
@@ -17,21 +17,23 @@ _SELECTING_AFTER_FLAGS = re.compile(r"-[lqsv]+[kmx]")
 def may_hide_parameters(results: Results) -> bool:
     """For results that don't state their collection: whether the arguments may have left out some of a test's."""
     return results.collection is None and any(
-        arg.startswith((*_SELECTING, "@")) or _SELECTING_AFTER_FLAGS.match(arg) or "[" in arg.partition("::")[2]
+        arg.startswith((*_SELECTING, "@")) or _SELECTING_AFTER_FLAGS.match(arg) or NodeId(arg).parameters
         for arg in results.run.args
     )
 
 
 def unseen_parameters(tests: Sequence[JudgedTest]) -> Iterator[JudgedTest]:
     """A test that never ran, to stand for the parameters of each failing function that were left out or skipped."""
-    failing = {(function_of(j.test.id), _device(j.results)) for j in tests if j.test.outcome == "failed" and j.checks}
+    failing = {
+        (NodeId(j.test.id).function, _device(j.results)) for j in tests if j.test.outcome == "failed" and j.checks
+    }
     if not failing:
         return
     runs: dict[str | None, dict[int, Results]] = defaultdict(dict)
     whole: set[tuple[str, str]] = set()
     ran = {judged.key for judged in tests if judged.test.outcome != "skipped" or judged.checks}
     for judged in tests:
-        results, function = judged.results, function_of(judged.test.id)
+        results, function = judged.results, NodeId(judged.test.id).function
         if results.collection:
             runs[_device(results)][id(results)] = results
             if function not in results.collection.left_out:
@@ -41,7 +43,7 @@ def unseen_parameters(tests: Sequence[JudgedTest]) -> Iterator[JudgedTest]:
     for function, device in failing:
         for results in runs[device].values():
             left_out = results.collection.left_out if results.collection else {}
-            partly = function in left_out or function.partition("::")[0] in left_out
+            partly = function in left_out or NodeId(function).file in left_out
             if partly and (results.run.target, function) not in whole:
                 yield _stand_in(results, function)
 

@@ -21,9 +21,9 @@ from tolbot.judge.edits.source_index import Function, Mentions, Place, Read, Unr
 from tolbot.judge.edits.unseen_tests import UnseenTests, has_moved
 from tolbot.judge.policy.sensitivity import lost_power, too_wide
 from tolbot.model.checks import Check
-from tolbot.model.collection import function_of
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding
+from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results, TestResult
 from tolbot.model.spans import Edit, SourceSpan
 from tolbot.numerics.criteria import criterion_of
@@ -139,7 +139,7 @@ class _Editor:
         self._leaning: dict[SourceSpan, JudgedCheck] = {}
         tests = judge_tests(runs, None)
         for judged in tests:
-            self._results[function_of(judged.test.id).rpartition("::")[2]].append(judged.test)
+            self._results[NodeId(judged.test.id).function_name].append(judged.test)
             for one in judged.checks:
                 self._named[*judged.key, one.check.name, one.check.dtype].append(one)
                 for component in one.check.code.fields():
@@ -147,7 +147,7 @@ class _Editor:
                         self._under[number].append((one, component))
                 self._leaning.update(dict.fromkeys(one.check.leans_on, one))
         checks = [one.check for judged in tests for one in judged.checks]
-        files = {judged.test.id.partition("::")[0] for judged in tests} | {number.file for number in self._under}
+        files = {NodeId(judged.test.id).file for judged in tests} | {number.file for number in self._under}
         self._mentions = Mentions(read, paths, files)
         self._unseen = UnseenTests(runs, tests, self._mentions)
         self._uses = NumberUses(self._mentions, self._unseen.named, {check.comparator for check in checks})
@@ -242,8 +242,7 @@ class _Editor:
             results = (
                 one
                 for one in self._results[test.name]
-                if (is_computed or has_it.search(one.id))
-                and self._unseen.may_collect(one.id.partition("::")[0], module)
+                if (is_computed or has_it.search(one.id)) and self._unseen.may_collect(NodeId(one.id).file, module)
             )
             at_risk = [
                 *(one.id for one in results if one.id not in own or any(map(_hangs_on_its_id, one.checks))),

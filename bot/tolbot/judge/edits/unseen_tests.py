@@ -9,6 +9,7 @@ from tolbot.judge.core.outcomes import JudgedTest
 from tolbot.judge.coverage import coverage
 from tolbot.judge.coverage.selection import may_hide_parameters
 from tolbot.judge.edits.source_index import Function, Mentions, Module, stem
+from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results, TestResult
 
 
@@ -25,9 +26,8 @@ class UnseenTests:
         # The ids, by the function's name and then by file.
         self.named: dict[str, dict[str, list[str]]] = {}
         for test in dict.fromkeys(judged.test.id for judged in tests):
-            path = _path(test)
-            self.named.setdefault(path[-1], defaultdict(list))[path[0]].append(test)
-        self._collected = {_path(judged.test.id)[0] for judged in tests if "::" in judged.test.id}
+            self.named.setdefault(NodeId(test).function_name, defaultdict(list))[NodeId(test).file].append(test)
+        self._collected = {NodeId(judged.test.id).file for judged in tests if "::" in judged.test.id}
         whole = all(map(coverage.is_whole, coverage.by_target(runs).values()))
         self._every_parameter = whole and not any(
             may_hide_parameters(r) or (r.collection and r.collection.left_out) for r in runs
@@ -48,7 +48,7 @@ class UnseenTests:
             for file, named in self.named.get(test.name, {}).items()
             if self.may_collect(file, module)
             for one in named
-            if not classes or len(_path(one)) > 2
+            if not classes or len(NodeId(one).names) > 1
         ]
         if not ids:
             return f"{'::'.join((module.path, *classes, test.name))}, which did not run"
@@ -67,7 +67,7 @@ class UnseenTests:
     def _of_fixture(self, module: Module) -> str | None:
         """Or of another function that no test calls by name. Any test of its file may run it, or else any at all."""
         has_tests = any(module.path in files for files in self.named.values())
-        tests = (test for test in self._unfinished if not has_tests or _path(test)[0] == module.path)
+        tests = (test for test in self._unfinished if not has_tests or NodeId(test).file == module.path)
         if unfinished := min(tests, default=None):
             return f"{unfinished}, which did not run to its end"
         for file in () if has_tests else filter(_is_a_test_file, self._mentions.dependents(module.path)):
@@ -83,7 +83,7 @@ def _is_a_test_file(file: str) -> bool:
 
 def has_moved(test: TestResult, module: Module) -> bool:
     """Whether the test's function is off its recorded line. A foreign decorator can make pytest record its own."""
-    file, *path = _path(test.id)
+    file, path = NodeId(test.id).file, NodeId(test.id).names
     # An inherited test has the line of a function in another class, which may be in another file.
     for node in module.functions.get(path[-1], ()) if path and file == module.path else ():
         if module.classes(node) == path[:-1]:
@@ -92,8 +92,3 @@ def has_moved(test: TestResult, module: Module) -> bool:
                 return False
             return all("mark." in ast.unparse(mark) for mark in marks)
     return False
-
-
-def _path(test: str) -> tuple[str, ...]:
-    file, _, name = test.partition("::")
-    return file, *name.partition("[")[0].split("::")

@@ -14,6 +14,7 @@ from tolbot.judge.policy.sensitivity import lost_power, too_wide
 from tolbot.model import patterns
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding
+from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 
 LEAST_TO_MERGE = 3
@@ -69,8 +70,7 @@ def merge_parameters(pending: Sequence[Pending], tests: Sequence[JudgedTest]) ->
 
 
 def _function(test: str) -> str | None:
-    path, _, name = test.partition("::")
-    return f"{path}::{name.partition('[')[0]}" if "[" in name and name.endswith("]") else None
+    return NodeId(test).function if NodeId(test).parameters.endswith("]") else None
 
 
 def _suits(merged: Entry, own: Entry, one: JudgedCheck) -> bool:

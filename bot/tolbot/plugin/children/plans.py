@@ -9,8 +9,9 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.results import Metric
 from tolbot.model.setting_values import Settings
+from tolbot.numerics.criteria import Need
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import Demand, Request, Trails
+from tolbot.protocol.replays import Request, Trails
 from tolbot.protocol.verdict import Verdict
 
 
@@ -52,5 +53,5 @@ class Report:
     trails: Trails
     metrics: list[Metric]
     places: dict[str, Place] = field(default_factory=dict)
-    demands: dict[CheckKey, Demand] = field(default_factory=dict)
+    demands: dict[CheckKey, Need] = field(default_factory=dict)
     verdicts: dict[CheckKey, Verdict] = field(default_factory=dict)

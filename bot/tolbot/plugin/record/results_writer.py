@@ -10,8 +10,7 @@ from tolbot.capture.recorder import Recorder
 from tolbot.capture.watcher import WatchedTest
 from tolbot.model.results import Failure, TestResult
 from tolbot.plugin.lifecycle import WatchPlugin
-from tolbot.plugin.record.observation import Observation, describe_failure
-from tolbot.plugin.record.observing import ObserverPlugin
+from tolbot.plugin.record.observation import Observation, ObserverPlugin, describe_failure
 from tolbot.plugin.record.sharding import shard_of
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import Began, Ended, JournalWriter

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from tolbot.model.collection import SuiteCollection, function_of
+from tolbot.model.collection import SuiteCollection
+from tolbot.model.node_id import NodeId
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import Collected, JournalWriter, Renamed
 
@@ -39,7 +40,7 @@ class SelectionPlugin:
         seen: Counter[str] = Counter()
         for item in report.result:
             if isinstance(item, pytest.Item):
-                function = function_of(item.nodeid)
+                function = NodeId(item.nodeid).function
                 self._places[item] = seen[function]
                 seen[function] += 1
         return report
@@ -64,15 +65,17 @@ class SelectionPlugin:
     def _renamed(self, items: list[pytest.Item], remaining: dict[str, int]) -> dict[str, str]:
         """An id that holds an address is another one after a restart. The test's place in its function is not."""
         present = {item.nodeid for item in items}
-        gone = {(function_of(test), place): test for test, place in remaining.items() if test not in present}
-        places = {i.nodeid: (function_of(i.nodeid), self._places.get(i, 0)) for i in items if i.nodeid not in remaining}
+        gone = {(NodeId(test).function, place): test for test, place in remaining.items() if test not in present}
+        places = {
+            i.nodeid: (NodeId(i.nodeid).function, self._places.get(i, 0)) for i in items if i.nodeid not in remaining
+        }
         return {test: gone[place] for test, place in places.items() if place in gone}
 
     def _describe(self, config: pytest.Config, items: list[pytest.Item]) -> SuiteCollection:
         selected = {item.nodeid for item in items}
         left_out = {item.nodeid for item in self._places} - selected
-        files = {item.nodeid.partition("::")[0]: item.path for item in items}
-        names = Counter(function_of(t) if (file := t.partition("::")[0]) in files else file for t in left_out)
+        files = {NodeId(item.nodeid).file: item.path for item in items}
+        names = Counter(NodeId(t).function if (file := NodeId(t).file) in files else file for t in left_out)
         code = hashlib.sha256()
         for name in sorted(files):
             # A plugin's tests need not be in a file.

@@ -14,6 +14,7 @@ import pytest
 import torch
 from _pytest.fixtures import SubRequest
 
+from tolbot.model.node_id import NodeId
 from tolbot.plugin.replay.temp_files import Tidier
 from tolbot.plugin.seeding.seed_offsets import Reseeding
 
@@ -115,7 +116,7 @@ def sharing_key(item: pytest.Item) -> str:
         if definition.scope == "class" and item.parent:
             parts.append(item.parent.nodeid)
         elif definition.scope in ("module", "package"):
-            parts.append(item.nodeid.partition("::")[0])
+            parts.append(NodeId(item.nodeid).file)
         if definition.scope != "function" and name in indices:
             parts.append(f"{name}={indices[name]}")
     return " ".join(sorted(set(parts)))

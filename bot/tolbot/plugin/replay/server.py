@@ -19,10 +19,11 @@ from tolbot.compiler.ascend_kernels import uses_ascend_backend
 from tolbot.compiler.search import FallbackSearch, InductorRuns
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
+from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 from tolbot.plugin.children.plans import Plan, Report
 from tolbot.plugin.lifecycle import WatchPlugin
-from tolbot.plugin.record.observing import ObserverPlugin
+from tolbot.plugin.record.observation import ObserverPlugin
 from tolbot.plugin.replay.fixture_cache import FixtureKeeper, sharing_key
 from tolbot.plugin.replay.temp_files import Tidier
 from tolbot.plugin.seeding.seed_offsets import Reseeding
@@ -82,7 +83,7 @@ class ReplayPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         """Collects only the files of the wanted tests, where their ids name files."""
-        paths = dict.fromkeys(session.config.rootpath / test.partition("::")[0] for test in self.job.only)
+        paths = dict.fromkeys(session.config.rootpath / NodeId(test).file for test in self.job.only)
         if all(path.is_file() for path in paths):
             session.config.args = [str(path) for path in paths]
         return (yield)

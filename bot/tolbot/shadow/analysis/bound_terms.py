@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.differences import Subtraction
 from tolbot.capture.sites.error_operands import Measure
 from tolbot.capture.sites.expressions import may_join_several
@@ -35,6 +34,7 @@ from tolbot.shadow.tape import imported_values
 from tolbot.shadow.tape.ops import Op, Ref, ancestors
 from tolbot.shadow.tape.recorder import Recording
 from tolbot.shadow.tape.storages import is_plain
+from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.internals.modes import unobserved
 
 _FURTHER_TERM = "it has a further term, which could not be followed"

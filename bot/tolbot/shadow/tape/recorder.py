@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._pytree import tree_leaves
 
 from tolbot.capture.hooks import ast_rewrite
-from tolbot.capture.hooks.common import is_numeric
 from tolbot.capture.sites.syntax import Position
 from tolbot.devices.base import Device
 from tolbot.model.reasons import Reason
@@ -31,6 +30,7 @@ from tolbot.shadow.tape.ranks.exchange import Exchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, flat_view, is_plain, poison, ref_to
 from tolbot.shadow.tape.subtractions import Subtractions
 from tolbot.shadow.tape.triton import launches
+from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.dtypes import typed_precision
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import never_compiled

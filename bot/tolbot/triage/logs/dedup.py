@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from msgspec.structs import asdict, replace
 
 from tolbot.model.findings import Counts
+from tolbot.model.node_id import NodeId
 from tolbot.triage.logs.body import asserted
 from tolbot.triage.logs.messages import distinct, stated
 from tolbot.triage.logs.records import LoggedFailure, Message
@@ -146,11 +147,11 @@ class Run:
         """Gives each failure its node id. Tests of one name in several files go by file, else by order."""
         ids: dict[str | None, dict[str, None]] = defaultdict(dict)
         for mention in (*self.summaries, *self.progress):
-            ids[(mention.test or "").partition("::")[2]][mention.test or ""] = None
+            ids[NodeId(mention.test or "").in_file][mention.test or ""] = None
         named, turns = [], dict.fromkeys(ids, 0)
         for failure in failures:
             if options := list(ids.get(failure.test, ())):
-                same_file = [test for test in options if (failure.file or "").endswith(test.partition("::")[0])]
+                same_file = [test for test in options if (failure.file or "").endswith(NodeId(test).file)]
                 in_turn = options[turns[failure.test] % len(options)]
                 turns[failure.test] += 1
                 failure = replace(failure, test=same_file[0] if len(same_file) == 1 else in_turn, runner="pytest")

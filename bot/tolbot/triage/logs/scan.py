@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from tolbot.model.findings import Counts
+from tolbot.model.node_id import NodeId
 from tolbot.triage.logs import markers
 from tolbot.triage.logs.body import UNNAMED, Body
 from tolbot.triage.logs.dedup import MOST_FAILURES, OVERFLOW, Ledger, Run, uncounted
@@ -183,7 +184,7 @@ class _Scanner:
         if test.endswith("::") and (method := _AFTER_DOCSTRING.match(text, end)):
             test, end = test + method[1], method.end()
         rest = _REST_OF_ID.match(text, end)
-        if rest and (rest[2] or (test + rest[1]).partition("::")[2] in self._run.tracebacks.names):
+        if rest and (rest[2] or NodeId(test + rest[1]).in_file in self._run.tracebacks.names):
             test, end = test + rest[1], rest.end()
         self._begin(Body(test), self._run.summaries.add)
         if "ERROR" not in marker[0][:16] and "contains " not in text[end : end + 12]:

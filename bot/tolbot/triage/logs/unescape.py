@@ -2,9 +2,10 @@
 
 import re
 
+from tolbot.model.text import without_colour
+
 _ESCAPE = re.compile(r"""\\{1,8}+(?:\n *)?([nrt'"]|u00b1|xb1|u001[bB]|x1b)""")
 _MEANINGS = {"n": "\n", "r": "", "t": " ", "'": "'", '"': '"', "u00b1": "±", "xb1": "±"}
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,32}+m")
 _MARK = re.compile(r"\nE(?: {3,}| *$)", re.MULTILINE)
 _RUNNER = r"(?=FAILED |FAIL: |\[ RUN  |\[  FAILED  \]|[_=]{3,200}+ |\w{3,4} {1,3}(?:train|eval) )"
 _RUNNER_LINE, _RUNNER_FIRST = re.compile(rf"""(?:\\n|["']){_RUNNER}"""), re.compile(rf"""["']{_RUNNER}""")
@@ -15,7 +16,7 @@ _CUT_NUMBER = re.compile(r"(?<=[ =])[\d.e+-]{1,40}(?:\.\.\.|…)(?=['\"]|\s*$)",
 
 def _unescaped(text: str) -> str:
     text = _ESCAPE.sub(lambda found: _MEANINGS.get(found[1], "\x1b"), text)
-    return _COLOUR.sub("", text)
+    return without_colour(text)
 
 
 def unquoted_logs(text: str) -> str:

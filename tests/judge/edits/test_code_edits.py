@@ -1,4 +1,4 @@
-"""`edit_code` on built results. tests/judge/test_following_the_code.py has it with real torch."""
+"""`edit_code` on built results. tests/cli/test_apply_with_torch.py has it with real torch."""
 
 import ast
 import random

@@ -8,7 +8,7 @@ import pytest
 
 from support.project import Project
 
-FORMS = Path(__file__).parent / "forms"
+FORMS = Path(__file__).parent / "styles"
 CASES = (FORMS / "cases.py.txt").read_text()
 NAMES = re.findall(r"def (test_\w+)", CASES)
 DOUBTS = re.findall(r"def (test_doubt\w+)", (FORMS / "test_others.py.txt").read_text())

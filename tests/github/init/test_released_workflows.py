@@ -24,8 +24,8 @@ from tolbot.github.init.workflows import Choices, render
 from tolbot.github.pulls.thread import Record
 from tolbot.model.results import Results
 
-DAA9D40 = Path(__file__).parents[1] / "compatibility" / "daa9d40"
-FOLDERS = {"ee27e15": Path(__file__).parent / "released", "daa9d40": DAA9D40 / "workflows"}
+DAA9D40 = Path(__file__).parents[2] / "compatibility" / "daa9d40"
+FOLDERS = {"ee27e15": Path(__file__).parents[1] / "released", "daa9d40": DAA9D40 / "workflows"}
 APPROVALS = json.loads((DAA9D40 / "approvals.json").read_text())
 NEWER = "2" * 40
 CHOICES = Choices(Source("acme/tolbot", NEWER), "main", "pip install -e '.[test]'", ["tests", "-k", "not slow"])

@@ -13,7 +13,7 @@ from tolbot.shadow.rules import order
 from tolbot.shadow.tape.storages import note_existing_tensors
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:Warning only once for all operators")]
-SAMPLE = runpy.run_path(str(Path(__file__).parent / "samples" / "causes.py"), run_name="causes")
+SAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "samples" / "causes.py"), run_name="causes")
 CASES = [
     name
     for name, case in SAMPLE.items()
