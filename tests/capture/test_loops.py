@@ -12,7 +12,7 @@ from support.samples import load_module
 from tolbot.capture import hooks
 from tolbot.capture.hooks import ast_rewrite, bounds, modules
 from tolbot.capture.recorder import Recorder
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.devices.select import select_device
@@ -47,7 +47,7 @@ def watched(loop, *, one_at_a_time=False, module=None):
     """Returns the checks, and how many comparisons the listeners were told of."""
     told = []
     recorder = Recorder(hash_all=one_at_a_time, also=[Tolerance(0, 0.002)])
-    watcher = Watcher(Tolerances(), Locator(Origins(Path(__file__).parent, ())), select_device("cpu"))
+    watcher = Watcher(Tolerances(), Locator(CodeKinds(Path(__file__).parent, ())), select_device("cpu"))
     with hooks.install(watcher) as stack:
         if module:
             bounds.install(watcher, stack, replaying=False)

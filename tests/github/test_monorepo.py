@@ -6,7 +6,7 @@ import pytest
 
 from support import builders as b
 from support.conversation import ASCEND, SETTINGS, SOURCE, Conversation, on_a100, on_ascend
-from tolbot.github.api.names import Project
+from tolbot.github.api.names import ProjectNames
 from tolbot.github.init.workflows import Choices, render
 
 FOLDER = "packages/speech"
@@ -17,7 +17,7 @@ def speech(bare, hub, tmp_path):
     """`bare` is the project at the root. This one has another target."""
     other = Conversation(hub, tmp_path)
     other.env["TOLBOT_PROJECT"] = FOLDER
-    files = render(Choices(SOURCE, "main", "true", project=Project(FOLDER))) | {f"{FOLDER}/pyproject.toml": ASCEND}
+    files = render(Choices(SOURCE, "main", "true", project=ProjectNames(FOLDER))) | {f"{FOLDER}/pyproject.toml": ASCEND}
     other.finish(twin(hub, bare.install(on_a100(b.check(0.004)), settings=SETTINGS, files=files)), on_ascend(0.004))
     return other
 

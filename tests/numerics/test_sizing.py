@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from support.builders import check, stats
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Point
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.numerics.sizing import size, size_on_the_run
 
 pytestmark = pytest.mark.quick
@@ -18,17 +18,17 @@ STATS = stats()
 @pytest.mark.parametrize(
     ("needs", "like", "figures", "sized"),
     [
-        ([Need(0.011), Need(0.021)], CODE, STATS, Tolerance(0.03, 1e-4)),
-        ([Need(0.04, 0.0011), Need(0.04, 0.0015)], CODE, STATS, Tolerance(1e-5, 0.002)),
-        ([Need(0.04, 0.0003), Need(0.04, 0.0015)], CODE, STATS, Tolerance(0.04, 1e-4)),
-        ([Need(0.02, 0.0015)], CODE, STATS, Tolerance(0.02, 1e-4)),
-        ([Need(0.04, 0.0015)], CODE, stats(total=4), Tolerance(0.04, 1e-4)),
-        ([Need(40, 0.2)], CODE, STATS, Tolerance(40, 1e-4)),
-        ([Need(0.04, 0.0015)], CODE, None, Tolerance(1e-5, 0.002)),
-        ([Need(2e-5, 0.0015)], CODE, None, Tolerance(2e-5, 1e-4)),
-        ([Need(1e-9)], CODE, STATS, CODE),
-        ([Need(12.15)], Tolerance(multiplier=2), STATS, Tolerance(multiplier=20)),
-        ([Need(math.inf)], CODE, STATS, None),
+        ([RequiredTolerance(0.011), RequiredTolerance(0.021)], CODE, STATS, Tolerance(0.03, 1e-4)),
+        ([RequiredTolerance(0.04, 0.0011), RequiredTolerance(0.04, 0.0015)], CODE, STATS, Tolerance(1e-5, 0.002)),
+        ([RequiredTolerance(0.04, 0.0003), RequiredTolerance(0.04, 0.0015)], CODE, STATS, Tolerance(0.04, 1e-4)),
+        ([RequiredTolerance(0.02, 0.0015)], CODE, STATS, Tolerance(0.02, 1e-4)),
+        ([RequiredTolerance(0.04, 0.0015)], CODE, stats(total=4), Tolerance(0.04, 1e-4)),
+        ([RequiredTolerance(40, 0.2)], CODE, STATS, Tolerance(40, 1e-4)),
+        ([RequiredTolerance(0.04, 0.0015)], CODE, None, Tolerance(1e-5, 0.002)),
+        ([RequiredTolerance(2e-5, 0.0015)], CODE, None, Tolerance(2e-5, 1e-4)),
+        ([RequiredTolerance(1e-9)], CODE, STATS, CODE),
+        ([RequiredTolerance(12.15)], Tolerance(multiplier=2), STATS, Tolerance(multiplier=20)),
+        ([RequiredTolerance(math.inf)], CODE, STATS, None),
     ],
     ids=[
         *("the worst input", "steady and tighter", "unsteady", "not much tighter", "few elements", "a large rtol"),
@@ -73,4 +73,4 @@ def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
 )
 def test_both_components_rise_only_where_that_saves_a_check_from_catching_little(plain, mixed, wanted):
     stats = replace(STATS, expected_rms=1.0)
-    assert size([Need(plain, mixed=mixed)], Tolerance(0.01), stats) == wanted
+    assert size([RequiredTolerance(plain, mixed=mixed)], Tolerance(0.01), stats) == wanted

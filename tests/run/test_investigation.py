@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from support.builders import CODE, case, check, nonfinite, stats
 from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.run.investigation import Investigation
@@ -18,22 +18,22 @@ LOGIC = because(Reason.TWINS_DIFFER, "they differ")
 
 
 def investigate(
-    error=lambda variant: 0.02, verdict=lambda variant: ROUNDING, bits=str, stop=lambda request: None, total=288
+    error=lambda index: 0.02, verdict=lambda index: ROUNDING, bits=str, stop=lambda request: None, total=288
 ):
-    """Each argument says what a replay of that variant shows. Returns the diagnosis and the requests."""
+    """Each argument says what a replay of that index shows. Returns the diagnosis and the requests."""
     test = case(check(error(0), digests=("0", "0")))
     key, requests = test.checks[0].key, []
 
     def replay(request):
-        size, trail = error(request.variant), (bits(request.variant),) * 2
+        size, trail = error(request.input_index), (bits(request.input_index),) * 2
         measured = check(size, atol=request.overrides.get(key, CODE).atol, digests=trail)
         measured.stats.total = total
         return Replay(
             result=case(measured),
             error=None,
-            trails={key: trail},
-            demands={key: Need(1.5 * size, min_peak=40.0)},
-            verdicts={key: replace(verdict(request.variant))} if request.shadow else {},
+            operand_hashes={key: trail},
+            required={key: RequiredTolerance(1.5 * size, min_peak=40.0)},
+            verdicts={key: replace(verdict(request.input_index))} if request.shadow else {},
         )
 
     steps = Investigation(test, {}).steps()
@@ -47,7 +47,7 @@ def investigate(
 
 
 def test_rounding_is_sized_on_the_worst_input_and_confirmed_on_others():
-    found, _ = investigate(error=lambda variant: 0.04 if variant == 2 else 0.02)
+    found, _ = investigate(error=lambda index: 0.04 if index == 2 else 0.02)
     assert (found.cause, found.proposed.atol, found.confirmed, found.confirmations > 0) == (
         "rounding",
         0.06,
@@ -57,46 +57,44 @@ def test_rounding_is_sized_on_the_worst_input_and_confirmed_on_others():
 
 
 def test_a_fault_is_not_sized():
-    found, requests = investigate(verdict=lambda variant: LOGIC)
+    found, requests = investigate(verdict=lambda index: LOGIC)
     assert (found.cause, found.reasons, found.proposed) == ("logic", ["twins-differ"], None)
-    assert {request.variant for request in requests} == {0}
+    assert {request.input_index for request in requests} == {0}
 
 
 def test_the_input_that_sets_the_size_must_be_rounding_too():
-    found, _ = investigate(
-        lambda variant: 0.2 if variant == 2 else 0.02, lambda variant: LOGIC if variant == 2 else ROUNDING
-    )
+    found, _ = investigate(lambda index: 0.2 if index == 2 else 0.02, lambda index: LOGIC if index == 2 else ROUNDING)
     assert (found.cause, found.proposed) == ("logic", None)
 
 
 def test_a_miss_in_confirming_joins_the_inputs():
-    found, _ = investigate(error=lambda variant: 0.1 if variant == 17 else 0.02)
+    found, _ = investigate(error=lambda index: 0.1 if index == 17 else 0.02)
     assert (found.proposed.atol, found.confirmed) == (0.2, True)
 
 
 def test_an_error_that_keeps_growing_is_unconfirmed():
-    found, _ = investigate(error=lambda variant: 0.01 * 1.2**variant)
+    found, _ = investigate(error=lambda index: 0.01 * 1.2**index)
     assert (found.cause, found.reasons) == ("unverified", ["unconfirmed"])
 
 
 def test_fixed_inputs_are_sized_alone():
-    found, _ = investigate(bits=lambda variant: "0")
+    found, _ = investigate(bits=lambda index: "0")
     assert (found.inputs, found.confirmed, found.confirmations) == (1, True, 0)
 
 
 def test_the_runner_vetoes_what_would_blind_the_check():
-    found, _ = investigate(error=lambda variant: 30.0)
+    found, _ = investigate(error=lambda index: 30.0)
     assert (found.cause, found.withheld, found.reasons) == ("rounding", True, ["zeros-pass"])
 
 
 def test_another_error_than_the_runs_points_to_test_order():
     in_the_run = iter([0.2])
-    found, _ = investigate(error=lambda variant: next(in_the_run, 0.02), bits=lambda variant: "other")
+    found, _ = investigate(error=lambda index: next(in_the_run, 0.02), bits=lambda index: "other")
     assert found.reasons == ["test-order"]
 
 
 def test_other_last_bits_on_an_accelerator_are_diagnosed():
-    found, _ = investigate(bits=lambda variant: f"other {variant}")
+    found, _ = investigate(bits=lambda index: f"other {index}")
     assert (found.cause, found.reasons) == ("rounding", [])
 
 
@@ -104,7 +102,7 @@ def test_other_last_bits_on_an_accelerator_are_diagnosed():
     ("stop", "reason"),
     [
         (lambda request: request.shadow and OutOfBudgetError("no time"), "out-of-time"),
-        (lambda request: request.variant == 3 and ReplayError("it crashed"), "replay-failed"),
+        (lambda request: request.input_index == 3 and ReplayError("it crashed"), "replay-failed"),
         (lambda request: request.shadow and ReplayError("it crashed"), "replay-failed"),
     ],
 )
@@ -116,20 +114,20 @@ def test_an_interrupted_diagnosis_vouches_for_nothing(stop, reason):
 @pytest.mark.parametrize(
     "ending",
     [
-        {"stop": lambda request: request.variant == 3 and OutOfBudgetError("no time")},
-        {"stop": lambda request: request.shadow and request.variant and OutOfBudgetError("no time")},
-        {"verdict": lambda variant: because(Reason.OUT_OF_TIME, "no time") if variant else ROUNDING},
+        {"stop": lambda request: request.input_index == 3 and OutOfBudgetError("no time")},
+        {"stop": lambda request: request.shadow and request.input_index and OutOfBudgetError("no time")},
+        {"verdict": lambda index: because(Reason.OUT_OF_TIME, "no time") if index else ROUNDING},
     ],
 )
 def test_rounding_that_time_left_unsized_keeps_its_verdict_and_a_size_for_its_own_input(ending):
-    found, _ = investigate(error=lambda variant: 0.2 if variant == 2 else 0.02, **ending)
+    found, _ = investigate(error=lambda index: 0.2 if index == 2 else 0.02, **ending)
     assert (found.cause, found.reasons, found.withheld, found.confirmed) == ("rounding", ["unsized"], True, False)
     assert (found.proposed.atol, found.inputs) == (0.03, 1)
 
 
 def test_a_veto_on_another_input_stands():
     lossy = because(Reason.LOSSY_FORMULA, "the formula loses digits")
-    found, _ = investigate(lambda variant: 0.04 if variant == 2 else 0.02, lambda v: lossy if v == 2 else ROUNDING)
+    found, _ = investigate(lambda index: 0.04 if index == 2 else 0.02, lambda v: lossy if v == 2 else ROUNDING)
     assert (found.cause, found.withheld, found.reasons) == ("rounding", True, ["lossy-formula"])
 
 
@@ -145,9 +143,9 @@ def test_a_veto_on_another_input_stands():
     ids=["steady", "few elements", "a new digit", "one outlier", "unsteady"],
 )
 def test_sizing_stops_once_the_digit_stands(errors, total, inputs, confirmations, shadowed):
-    found, requests = investigate(error=lambda variant: errors.get(variant, 0.015), total=total)
+    found, requests = investigate(error=lambda index: errors.get(index, 0.015), total=total)
     assert (found.inputs, found.confirmations, found.confirmed) == (inputs, confirmations, True)
-    assert [request.variant for request in requests if request.shadow] == shadowed
+    assert [request.input_index for request in requests if request.shadow] == shadowed
 
 
 def test_a_bug_that_a_short_sizing_missed_is_found_in_confirming():

@@ -4,7 +4,7 @@ import pytest
 
 from support import builders
 from tolbot.model.entries import Tolerance
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.run.sampling import Sample, Sampling
 
 STEADY = [0.0100, 0.0102, 0.0099, 0.0101, 0.0098]
@@ -15,7 +15,7 @@ def sampled(errors, elements=512 * 512, stored_expected=False):
     for index, error in enumerate(errors):
         stats = builders.stats(error, total=elements, shape=(elements,))
         hashes = (f"actual {index}", "expected" if stored_expected else f"expected {index}")
-        demand = Need(1.5 * error, 100.0, min_peak=1.0)
+        demand = RequiredTolerance(1.5 * error, 100.0, min_peak=1.0)
         samples.append(Sample(index, hashes, builders.check(error, atol=0.001, stats=stats), stats, demand))
     return Sampling(Tolerance(0.001, 0.0), samples)
 
@@ -43,7 +43,7 @@ def test_sizing_goes_on(sampling):
 def test_an_input_beyond_the_margin_of_the_tests_own_is_diagnosed_itself():
     sampling = sampled([0.0088, 0.0134, *[0.011] * 10])
     assert sampling.settled and not sampling.own_stands_for_the_worst
-    assert sampling.worst.variant == 1
+    assert sampling.worst.input_index == 1
 
 
 def test_against_a_stored_value_the_worst_input_is_diagnosed_itself():

@@ -1,4 +1,4 @@
-"""Models as users have them: loaded, cast as a whole, quantised, and too large to copy."""
+"""Models as users have them: loaded, cast as a whole, quantized, and too large to copy."""
 
 import copy
 import ctypes
@@ -187,7 +187,7 @@ def through_float8(x, w, off):
 
 @pytest.mark.parametrize("off", [1.0, 1.02])
 @pytest.mark.parametrize("layer", [through_int8, through_int4, with_a_zero_point, integer_product, through_float8])
-def test_quantising_is_rounding_and_a_wrong_scale_is_not(layer, off):
+def test_quantizing_is_rounding_and_a_wrong_scale_is_not(layer, off):
     def case():
         x, w = randn(32, 64), randn(48, 64)
         torch.testing.assert_close(x @ w.T, layer(x, w, off), atol=1e-7, rtol=0)
@@ -223,7 +223,7 @@ def packed(w):
 
 
 @pytest.mark.parametrize(
-    ("quantise", "cause"),
+    ("quantize", "cause"),
     [
         (wasteful, "unverified"),
         (truncated, "logic"),
@@ -232,12 +232,12 @@ def packed(w):
         (packed, "unverified"),
     ],
 )
-def test_a_quantiser_in_doubt_is_not_vouched_for(quantise, cause):
-    assert verdict_on(lambda: close(quantise(w := randn(48, 64)), w)).cause == cause
+def test_a_quantizer_in_doubt_is_not_vouched_for(quantize, cause):
+    assert verdict_on(lambda: close(quantize(w := randn(48, 64)), w)).cause == cause
 
 
 @pytest.mark.parametrize(("top", "cause"), [(127, "rounding"), (126, "logic")])
-def test_sides_that_quantise_alike_may_land_on_neighbouring_codes(top, cause):
+def test_sides_that_quantize_alike_may_land_on_neighbouring_codes(top, cause):
     def case():
         w = randn(48, 64).half()
         (q, scale), (wide_q, wide_scale) = codes(w, top), codes(w.float())

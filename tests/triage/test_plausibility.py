@@ -4,7 +4,7 @@ import pytest
 
 from support.logs import failed, not_close, report_of
 from tolbot.model.entries import Scope, Tolerance
-from tolbot.triage.scopes import Given
+from tolbot.triage.scopes import ScopeOverrides
 
 SMALL = not_close(1e-4, 1e-3)
 
@@ -65,7 +65,11 @@ def test_one_bad_failure_keeps_the_whole_test_from_a_candidate():
         ("a.py::TestNPU::test_a[bf16]", None, Scope("a.py::TestNPU::test_a[bf16]", None, "bfloat16", "npu")),
         ("a.py::test_cpu_like_cuda[fp16-fp32]", None, Scope("a.py::test_cpu_like_cuda[fp16-fp32]", device="cuda")),
         ("a.py::test_no_tf32[*]", None, Scope(r"a.py::test_no_tf32[\*]")),
-        ("a.py::test_cpu", Given("cuda", "a100", "tf32"), Scope("a.py::test_cpu", None, None, "cuda", "a100", "tf32")),
+        (
+            "a.py::test_cpu",
+            ScopeOverrides("cuda", "a100", "tf32"),
+            Scope("a.py::test_cpu", None, None, "cuda", "a100", "tf32"),
+        ),
     ],
 )
 def test_scope(test, given, scope):

@@ -15,7 +15,7 @@ import torch
 
 from tolbot.capture.comparison import Comparison, WrittenBound
 from tolbot.capture.sites.check_names import text_of
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.differences import Context, context_of, scope_of, uses_a_parameter
 from tolbot.capture.sites.error_operands import Measure, measure_in
 from tolbot.capture.sites.expressions import subtracted
@@ -49,7 +49,7 @@ _read: dict[object, _Read | None] = {None: None}
 _by_caller: set[ast.AST | None] = set()
 
 
-def comparison_of(frame: FrameType, node: ast.AST | None, sides: Sides, origins: Origins) -> Comparison | None:
+def comparison_of(frame: FrameType, node: ast.AST | None, sides: Sides, origins: CodeKinds) -> Comparison | None:
     """None unless the inequality is a bound."""
     if not is_numeric(sides[0]) or not is_numeric(sides[1]) or (read := _read_once(node, frame)) is None:
         return None
@@ -115,7 +115,7 @@ def _reading(node: ast.AST | None, frame: FrameType, context: Context) -> _Read 
     return _Read(bound, claim, measure, text_of(bound.figure), may_be_negative)
 
 
-def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins: Origins) -> Comparison | None:
+def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins: CodeKinds) -> Comparison | None:
     bound = read.bound
     if bound.tolerances and (elementwise := _with_rtol(read, figure, large, frame, origins)):
         return elementwise
@@ -141,7 +141,7 @@ def _of_ceiling(read: _Read, figure: Any, large: Any, frame: FrameType, origins:
     return comparison
 
 
-def _with_rtol(read: _Read, figure: Any, large: Any, frame: FrameType, origins: Origins) -> Comparison | None:
+def _with_rtol(read: _Read, figure: Any, large: Any, frame: FrameType, origins: CodeKinds) -> Comparison | None:
     """`error <= atol + rtol * size` is held as a comparator would be, between `size + error` and `size`."""
     assert read.bound.tolerances
     atol, rtol = (_setting(node, frame) for node in read.bound.tolerances)
@@ -187,7 +187,7 @@ def looked_up(node: ast.expr, frame: FrameType) -> Any:
     return _variable(node, frame) if isinstance(node, ast.Name | ast.Constant) else None
 
 
-def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: Origins) -> Comparison | None:
+def _of_floor(read: _Read, figure: Any, small: Any, frame: FrameType, origins: CodeKinds) -> Comparison | None:
     """A floor is held as the error that it allows."""
     bound = read.bound
     lowest, floor = _extreme(figure, torch.min), _extreme(small, torch.max)
@@ -233,7 +233,7 @@ def _extreme(value: Any, pick: Callable[[torch.Tensor], torch.Tensor]) -> float:
 
 
 def _written(
-    read: _Read, node: ast.expr, value: float, kind: str, scale: Scale | None, origins: Origins, frame: FrameType
+    read: _Read, node: ast.expr, value: float, kind: str, scale: Scale | None, origins: CodeKinds, frame: FrameType
 ) -> WrittenBound:
     """`node` is what a person would edit."""
     words, span = _described(node, kind, origins, frame.f_code.co_filename)
@@ -242,7 +242,7 @@ def _written(
 
 
 @lru_cache(maxsize=4096)
-def _described(node: ast.expr, kind: str, origins: Origins, filename: str) -> tuple[str, SourceSpan]:
+def _described(node: ast.expr, kind: str, origins: CodeKinds, filename: str) -> tuple[str, SourceSpan]:
     span = span_of(node, filename, origins)
     return f"{kind}`{text_of(node)}` at {span.file}:{span.line}", span
 

@@ -3,7 +3,7 @@
 import ast
 from types import FrameType, TracebackType
 
-from tolbot.capture.sites.code_kinds import Origin, Origins, is_pythons_or_pytests
+from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, is_pythons_or_pytests
 from tolbot.capture.sites.expressions import is_error, parts
 from tolbot.capture.sites.helpers import is_named_like_a_comparator, tolerances_of
 from tolbot.capture.sites.syntax import ancestors, callee, node_at, ordered_sides
@@ -14,7 +14,7 @@ from tolbot.tensors.conversion import dtype_name, is_numeric
 
 def hint(watcher: Watcher, error: BaseException) -> str:
     """A line to follow the failure's message, or nothing."""
-    origins, asserted = watcher.locator.origins, isinstance(error, AssertionError)
+    origins, asserted = watcher.locator.code_kinds, isinstance(error, AssertionError)
     if asserted and watcher.failed_in_library:
         if is_pythons_or_pytests(watcher.failed_in_library):
             return (
@@ -33,7 +33,7 @@ def hint(watcher: Watcher, error: BaseException) -> str:
     frames = (entry.tb_frame for entry in entries)
     if frame := next(filter(_is_given_two_results, frames), None):
         return _about_function(frame, origins)
-    if any(origins.of(entry.tb_frame) is Origin.TEST and _is_about_an_error(entry) for entry in entries):
+    if any(origins.of(entry.tb_frame) is CodeKind.TEST and _is_about_an_error(entry) for entry in entries):
         return (
             "\nNo check was seen in this comparison. Move it into a function of the two values, "
             'and add "module:function" to `comparators` in [tool.tolbot].'
@@ -45,12 +45,12 @@ def _as_helper(file: str) -> str:
     return f'If it is a test helper, add "{file}" to `helpers` in [tool.tolbot].'
 
 
-def _about_function(frame: FrameType, origins: Origins) -> str:
+def _about_function(frame: FrameType, origins: CodeKinds) -> str:
     code = frame.f_code
     file, name = origins.relative(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
-    if origins.of(frame) not in (Origin.TEST, Origin.LIBRARY) or origins.is_declared(code):
+    if origins.of(frame) not in (CodeKind.TEST, CodeKind.LIBRARY) or origins.is_declared(code):
         return ""
-    if origins.of(frame) is Origin.LIBRARY and not tolerances_of(code):
+    if origins.of(frame) is CodeKind.LIBRARY and not tolerances_of(code):
         return f"\n`{code.co_name}` compares numbers, but {file} counts as library code. {_as_helper(file)}"
     return f'\nNo check was seen in `{code.co_name}`. Add "{name}" to `comparators` in [tool.tolbot].'
 

@@ -36,7 +36,7 @@ class Recorder:
         """`also` are tolerances that the figures should be able to judge, such as the base's."""
         self._checks: dict[CheckKey, Check] = {}
         # With `hash_all`: a hash of each side over every call of a check.
-        self.trails: dict[CheckKey, Digests] = {}
+        self.operand_hashes: dict[CheckKey, Digests] = {}
         self._hash_all = hash_all
         self._pictures = pictures
         self._also = also
@@ -68,7 +68,7 @@ class Recorder:
         for check in checks:
             _add(self._checks, check)
         for key, trail in trails.items():
-            self.trails[key] = _chained(self.trails.get(key), trail)
+            self.operand_hashes[key] = _chained(self.operand_hashes.get(key), trail)
 
     def rename(self, names: Mapping[str, str]) -> None:
         self._checks = {check.key: check for check in renamed(self.checks.values(), names)}
@@ -152,7 +152,7 @@ class Recorder:
             trail = check.digests
             for tensor in _subtracted(comparison) if self._hash_all else ():
                 trail = _chained(trail, (digest(tensor),) * 2)
-            self.trails[check.key] = _chained(self.trails.get(check.key), trail)
+            self.operand_hashes[check.key] = _chained(self.operand_hashes.get(check.key), trail)
 
 
 def renamed(checks: Iterable[Check], names: Mapping[str, str]) -> Iterator[Check]:

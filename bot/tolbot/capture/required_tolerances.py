@@ -5,16 +5,16 @@ import math
 from tolbot.capture.recorder import values_of
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.numerics.thresholds import MARGIN, MIXED_RTOLS, WORTH_MIXING
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import wide
 from tolbot.tensors.internals.modes import unobserved
 
 
-class Demands:
+class RequiredTolerances:
     def __init__(self) -> None:
-        self.found: dict[CheckKey, Need] = {}
+        self.found: dict[CheckKey, RequiredTolerance] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         if outcome.comparison.mismatch or not outcome.comparison.inexact:
@@ -38,12 +38,14 @@ class Demands:
         rtol = math.inf if outcome.comparison.bound else rtol  # An edit changes a bound's `atol` alone.
         self.add(
             outcome.key,
-            Need(atol, rtol, () if outcome.comparison.bound or outcome.comparison.ratio else tuple(mixed), min_peak),
+            RequiredTolerance(
+                atol, rtol, () if outcome.comparison.bound or outcome.comparison.ratio else tuple(mixed), min_peak
+            ),
         )
 
-    def add(self, key: CheckKey, demand: Need) -> None:
+    def add(self, key: CheckKey, demand: RequiredTolerance) -> None:
         before = self.found.get(key, demand)
-        self.found[key] = Need(
+        self.found[key] = RequiredTolerance(
             max(demand.plain, before.plain),
             max(demand.relative, before.relative),
             tuple(map(max, demand.mixed, before.mixed)),

@@ -14,7 +14,7 @@ class Name(NamedTuple):
     former: str | None
 
 
-class Place(NamedTuple):
+class NameSite(NamedTuple):
     """Both ways to name a check, and the text of the assertion that they start with."""
 
     text: str
@@ -42,7 +42,7 @@ class Names:
             self._names[key] = self._new(site, "".join(f"[{step!r}]" for step in comparison.item))
         return self._names[key]
 
-    def places(self) -> dict[str, Place]:
+    def places(self) -> dict[str, NameSite]:
         return {name: _place(*found) for name, found in self._sites.items()}
 
     def _new(self, site: Site, item: str) -> Name:
@@ -60,7 +60,7 @@ class Names:
         return self._uses[use]
 
 
-def told_apart(processes: Iterable[Mapping[str, Place]]) -> set[str]:
+def told_apart(processes: Iterable[Mapping[str, NameSite]]) -> set[str]:
     """Returns the texts for which one name stands for different lines in these processes."""
     lines: dict[tuple[str, str], set[str]] = defaultdict(set)
     for place in (place for places in processes for place in places.values()):
@@ -68,8 +68,8 @@ def told_apart(processes: Iterable[Mapping[str, Place]]) -> set[str]:
     return {text for (text, _), found in lines.items() if len(found) > 1}
 
 
-def _place(site: Site, text: str, by_turn: str, at_site: int) -> Place:
-    return Place(text, by_turn, _numbered(f"{text} in {site.place()}", at_site))
+def _place(site: Site, text: str, by_turn: str, at_site: int) -> NameSite:
+    return NameSite(text, by_turn, _numbered(f"{text} in {site.place()}", at_site))
 
 
 def _numbered(text: str, ordinal: int) -> str:

@@ -37,12 +37,12 @@ def report(
     """
     from tolbot.github import events
     from tolbot.github.api import actions
-    from tolbot.github.pulls.assess import Given
+    from tolbot.github.pulls.assess import ResultFiles
     from tolbot.github.pulls.reconcile import await_attempt, reconcile
 
     if base and not results:
         raise InputError("--base: goes with RESULTS. Give both, or neither.")
-    given = Given(load_runs(results), load_runs(base or [])) if results else None
+    given = ResultFiles(load_runs(results), load_runs(base or [])) if results else None
     client = actions.connect()
     number = pr or events.pull_of(event := actions.event())
     if number is None:

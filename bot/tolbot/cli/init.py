@@ -46,7 +46,7 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="With --update: also those that have been edited.")] = False,
 ) -> None:
     """Write the GitHub workflows, the targets and an empty tolerances.json. Without --update, overwrites nothing."""
-    from tolbot.github.api.names import Project
+    from tolbot.github.api.names import ProjectNames
     from tolbot.github.init import scaffold, workflows
     from tolbot.github.init.source import Source, ask_git, find_source
     from tolbot.github.init.update import update_workflows, written_with
@@ -55,7 +55,7 @@ def init(
     if force and not update:
         raise InputError("--force: goes with --update. Give both, or neither.")
     root = Path(ask_git(".", "rev-parse", "--show-toplevel") or ".")
-    own = Project.named("" if project == "." else project.removeprefix("./").rstrip("/"), "--project")
+    own = ProjectNames.named("" if project == "." else project.removeprefix("./").rstrip("/"), "--project")
     folder = root / own.folder
     if not folder.is_dir():
         raise InputError(f"--project: {folder} is not a folder. Give its path from the repository's root.")

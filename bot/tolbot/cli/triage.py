@@ -21,9 +21,11 @@ def triage(
     """Read failures from a CI log or JUnit XML, and size a candidate where rounding is possible."""
     from tolbot.triage import pipeline as judge
     from tolbot.triage.logs.read import load_log, read_log
-    from tolbot.triage.scopes import Given
+    from tolbot.triage.scopes import ScopeOverrides
 
-    given = Given(_word("--device", device, r"[a-z]+", "cuda"), _word("--chip", chip, r"[a-z0-9_.*-]+", "a100"), mode)
+    given = ScopeOverrides(
+        _word("--device", device, r"[a-z]+", "cuda"), _word("--chip", chip, r"[a-z0-9_.*-]+", "a100"), mode
+    )
     paths = dict.fromkeys(logs)
     if Path("-") in paths and not sys.stdin:
         raise InputError("stdin: is closed. Pipe a log to `-`, or name a file.")

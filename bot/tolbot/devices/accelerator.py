@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tolbot.devices.base import Device
-from tolbot.devices.subprocess_probe import ask_apart, first_line, will_not_start
+from tolbot.devices.subprocess_probe import first_line, probe_in_subprocess, will_not_start
 from tolbot.tensors.internals.import_hooks import reroute, when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function
@@ -36,7 +36,7 @@ class Accelerator(Device):
     @cached_property
     def _chip(self) -> Chip:
         try:
-            return self._read_chip() if self._module.is_initialized() else ask_apart(self._read_chip, Chip)
+            return self._read_chip() if self._module.is_initialized() else probe_in_subprocess(self._read_chip, Chip)
         except (RuntimeError, AssertionError) as error:
             raise will_not_start(self.name, error, self._tool) from None
 

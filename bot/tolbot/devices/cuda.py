@@ -13,7 +13,7 @@ import torch
 
 from tolbot.devices import flags
 from tolbot.devices.accelerator import Accelerator, Chip, allow_timing
-from tolbot.devices.subprocess_probe import ask_apart
+from tolbot.devices.subprocess_probe import probe_in_subprocess
 from tolbot.model.device_specs import CUDA
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError
@@ -31,7 +31,7 @@ class CudaDevice(Accelerator):
             return "`transfer_to_npu` makes `torch.cuda` answer for the NPU. Use --device npu."
         if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} was built without CUDA. Install a CUDA build, or use --device cpu."
-        if torch.cuda.is_initialized() or ask_apart(torch.cuda.is_available, bool):
+        if torch.cuda.is_initialized() or probe_in_subprocess(torch.cuda.is_available, bool):
             return None
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return f"no GPU is visible with CUDA_VISIBLE_DEVICES={visible!r}. Unset it, or name a GPU that exists."

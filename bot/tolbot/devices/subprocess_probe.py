@@ -14,7 +14,7 @@ T = TypeVar("T")
 _SECONDS_TO_ANSWER = 120
 
 
-def ask_apart(question: Callable[[], T], kind: type[T]) -> T:
+def probe_in_subprocess(question: Callable[[], T], kind: type[T]) -> T:
     """In a forked child. Where that fails, forks are of no use to tests either, and the error is wanted here."""
     if not hasattr(os, "fork"):
         return question()

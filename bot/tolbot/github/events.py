@@ -9,13 +9,13 @@ from tolbot.github.api.client import Client
 from tolbot.github.api.objects import WorkflowRun
 from tolbot.github.branch.merge_group import report_group
 from tolbot.github.handlers.approve import approve
-from tolbot.github.handlers.request import Refusal, Request
+from tolbot.github.handlers.request import CommandRequest, Refusal
 from tolbot.github.handlers.retest import retest
 from tolbot.github.pulls import replies
 from tolbot.github.pulls.commands import Approve, Command, Help, Retest, parse_command, set_as_code
 from tolbot.github.pulls.reconcile import pulls_of, reconcile
-from tolbot.github.pulls.snapshot import look
-from tolbot.github.pulls.thread import Record
+from tolbot.github.pulls.snapshot import fetch_snapshot
+from tolbot.github.pulls.thread import ReplyRecord
 from tolbot.github.results.base import base_branch
 from tolbot.github.results.progress import progress_of, wait_for
 from tolbot.github.results.revisions import settings_at
@@ -74,7 +74,7 @@ def answer(client: Client, event: Event, pages: Path | None) -> None:
     if command is None or number is None:
         return print("The comment holds no command.")
     client.react(said.id, "eyes")
-    snapshot = look(client, number)
+    snapshot = fetch_snapshot(client, number)
     comment = snapshot.thread.comments.get(said.id)
     if comment is None:
         return print("The comment has been deleted.")
@@ -87,23 +87,23 @@ def answer(client: Client, event: Event, pages: Path | None) -> None:
         try:
             if comment.body != said.body or client.edited([comment]):
                 raise Refusal(replies.EDITED)
-            _obey(Request(client, snapshot, comment, actions.app_credentials()), command)
+            _obey(CommandRequest(client, snapshot, comment, actions.app_credentials()), command)
             # Just after a re-run, GitHub may still show the attempt before it.
             changed = not isinstance(command, Retest)
         except Refusal as refusal:
-            snapshot.thread.reply(Record(to=said.id), refusal.reply)
+            snapshot.thread.reply(ReplyRecord(to=said.id), refusal.reply)
             changed = refusal.reconcile
         except InputError:
             # It answers no comment, so that re-running the job tries the command again.
             with suppress(InputError):
-                snapshot.thread.reply(Record(to=0, failed=said.id), replies.failed(actions.this_run_url()))
+                snapshot.thread.reply(ReplyRecord(to=0, failed=said.id), replies.failed(actions.this_run_url()))
             raise
     if changed:
         reconcile(client, number, pages)
     return print("The command has been answered.")
 
 
-def _obey(request: Request, command: Command) -> None:
+def _obey(request: CommandRequest, command: Command) -> None:
     if request.snapshot.pull.state != "open":
         raise Refusal(replies.CLOSED)
     if isinstance(command, Approve):

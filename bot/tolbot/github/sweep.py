@@ -20,7 +20,7 @@ from tolbot.github.pulls.thread import Thread
 from tolbot.github.results import revisions
 from tolbot.github.results.base import base_branch
 from tolbot.github.results.progress import progress_of
-from tolbot.github.results.status_inputs import Basis, basis_of, fingerprint
+from tolbot.github.results.status_inputs import StatusInputs, fingerprint, inputs_of
 from tolbot.model.errors import InputError
 from tolbot.report import escape
 
@@ -93,7 +93,7 @@ class Sweep:
     def _is_unsettled(self, pull: Pull) -> bool:
         client, run = self._client, run_among(self._recent, pull, pull.head.sha)
         status = client.status(pull.head.sha, client.project.status)
-        basis = basis_of(status)
+        basis = inputs_of(status)
         if run is None and status and (basis is None or basis.open):
             run = run_of(client, pull, pull.head.sha)
         if basis is None:
@@ -102,7 +102,7 @@ class Sweep:
             return True
         return not self._holds(basis, pull)
 
-    def _holds(self, basis: Basis, pull: Pull) -> bool:
+    def _holds(self, basis: StatusInputs, pull: Pull) -> bool:
         client, branch = self._client, pull.base.ref
         settings = self._settings(branch)
         if basis.into != fingerprint(branch) or basis.terms not in ("", terms(pull, settings)):

@@ -9,7 +9,7 @@ from tolbot.model.stats import Stats
 from tolbot.numerics.scales import scale_of
 
 
-class Need(NamedTuple):
+class RequiredTolerance(NamedTuple):
     """What one input asks of a tolerance: either component alone, with the other as it is."""
 
     plain: float
@@ -35,7 +35,7 @@ class Criterion(Protocol):
     def error(self, stats: Stats) -> float | None:
         """The one figure that the plain component must exceed. None where it was not measured."""
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> Need | None:
+    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         """To pass `margin` times the error."""
 
     def passes(self, stats: Stats, tolerance: Tolerance) -> bool | None:
@@ -55,9 +55,9 @@ class Elementwise:
     def error(self, stats: Stats) -> float | None:
         return stats.max_abs
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> Need | None:
+    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         # The margin is on the error itself. On what `rtol` leaves of it, it could be next to nothing.
-        return Need(margin * stats.needed_atol(like.rtol / margin)[1], margin * float(stats.max_rel))
+        return RequiredTolerance(margin * stats.needed_atol(like.rtol / margin)[1], margin * float(stats.max_rel))
 
     def passes(self, stats: Stats, tolerance: Tolerance) -> bool | None:
         if stats.nonfinite:
@@ -80,8 +80,8 @@ class Elementwise:
 class Bound(Elementwise):
     """A limit that a test puts on an error which it works out itself. The limit is held as `atol`."""
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> Need | None:
-        return Need(margin * stats.max_abs)
+    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+        return RequiredTolerance(margin * stats.max_abs)
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
         """A figure that is not in the operands' unit is related to them by its scale."""
@@ -97,9 +97,9 @@ class RatioRule:
     def error(self, stats: Stats) -> float | None:
         return None if stats.needed_multiplier is None else float(stats.needed_multiplier)
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> Need | None:
+    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         error = self.error(stats)
-        return None if error is None else Need(margin * error)
+        return None if error is None else RequiredTolerance(margin * error)
 
     def passes(self, stats: Stats, tolerance: Tolerance) -> bool | None:
         if stats.nonfinite:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
-from tolbot.numerics.criteria import Need, criterion_of
+from tolbot.numerics.criteria import RequiredTolerance, criterion_of
 from tolbot.numerics.thresholds import (
     BY_CANCELLATION,
     ENOUGH_FOR_AN_RTOL,
@@ -20,7 +20,7 @@ from tolbot.numerics.thresholds import (
 
 
 def size(
-    needs: Sequence[Need], like: Tolerance, stats: Stats | None = None, *, stay_relative: bool = False
+    needs: Sequence[RequiredTolerance], like: Tolerance, stats: Stats | None = None, *, stay_relative: bool = False
 ) -> Tolerance | None:
     """`like`, with one component, or else both, raised to meet every need. None where no number would do.
 
@@ -46,7 +46,7 @@ def size(
     return by_rtol if steady and allowed[0] <= TIGHTER * allowed[1] else by_plain
 
 
-def _mixed(needs: Sequence[Need], like: Tolerance, stats: Stats) -> Tolerance | None:
+def _mixed(needs: Sequence[RequiredTolerance], like: Tolerance, stats: Stats) -> Tolerance | None:
     """Both components raised, if the check then still catches something."""
     atols = (max(round_up(max(column)), like.atol) for column in zip(*(need.mixed for need in needs), strict=False))
     forms = [Tolerance(atol, rtol) for atol, rtol in zip(atols, MIXED_RTOLS, strict=False) if rtol > like.rtol]
@@ -62,7 +62,7 @@ def size_on_the_run(check: Check, like: Tolerance) -> Tolerance | None:
     if need is None:
         return None
     relative = is_purely_relative(check, like)
-    return size([need if relative else Need(need.plain)], like, stay_relative=relative)
+    return size([need if relative else RequiredTolerance(need.plain)], like, stay_relative=relative)
 
 
 def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = False) -> bool:

@@ -146,11 +146,11 @@ LONG_SUM = 16
 # 16-bit arithmetic in a kernel is a slip from this many times the last rounding of a 16-bit result, or of a float32
 # one: a convolution whose products are float16.
 NARROW_INSIDE_16_BITS, NARROW_INSIDE_32_BITS = 6.0, 100
-# A quantiser wastes its range if its codes get less far than this, as with an int8 scale of 63.
+# A quantizer wastes its range if its codes get less far than this, as with an int8 scale of 63.
 REACH = 0.75
-# A rounding to fewer steps than this is a sign or a mask, and no quantiser.
+# A rounding to fewer steps than this is a sign or a mask, and no quantizer.
 FEWEST_STEPS = 3
-# A cast to float8 quantises if its values reach this share of the range. Unscaled weights underflow.
+# A cast to float8 quantizes if its values reach this share of the range. Unscaled weights underflow.
 FLOAT8_REACH = 1 / 16
 
 # --- The size of an offer

@@ -8,7 +8,7 @@ import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
 from tolbot.capture import hooks
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
 from tolbot.devices.base import Device
@@ -34,7 +34,7 @@ class WatchPlugin:
         replaying: bool = False,
     ) -> None:
         self.settings = settings
-        self.watcher = Watcher(tolerances, Locator(Origins(config.rootpath, settings.helpers)), device)
+        self.watcher = Watcher(tolerances, Locator(CodeKinds(config.rootpath, settings.helpers)), device)
         # Called in order as a test is set up, and with an error that ends the session.
         self.on_test: list[Callable[[WatchedTest], None]] = []
         self.on_error: list[Callable[[TolbotError], None]] = []
@@ -53,7 +53,7 @@ class WatchPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        self.watcher.locator.origins.add_test_file(str(item.path))
+        self.watcher.locator.code_kinds.add_test_file(str(item.path))
         self.children.test_file = str(item.path)
         self._remarks.clear()
         test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._remark])

@@ -21,7 +21,7 @@ class Job(Struct, kw_only=True):
     # After a restart: the tests that are still to run, each with its place among its function's parameters.
     remaining: dict[str, int] | None = None
     # For a replay process: which inputs it draws at import, its tests, and the socket that requests come through.
-    variant: int = 0
+    input_index: int = 0
     only: list[str] = []
     channel: int | None = None
     # Set by `launch`.

@@ -8,16 +8,16 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.protocol.verdict import Verdict, because
 
-Trails = dict[CheckKey, tuple[str, str]]
+OperandHashes = dict[CheckKey, tuple[str, str]]
 
 
-class Request(Struct, kw_only=True):
+class ReplayRequest(Struct, kw_only=True):
     test: str
     # Which inputs to draw. The run's own are 0.
-    variant: int = 0
+    input_index: int = 0
     # The variant applies from the first import on, which takes a process of its own.
     from_import: bool = False
     # The fixtures that tests share are built for this replay alone, not kept from one to the next.
@@ -29,9 +29,9 @@ class Request(Struct, kw_only=True):
     # The checks' names that differ from those which a process would give them by itself.
     names: list[str] = []
     # The checks to shadow, each with the hashes that its operands must have.
-    shadow: Trails = {}
+    shadow: OperandHashes = {}
     # Their figures, for a process whose autotuning gives other bits.
-    figures: dict[CheckKey, Check] = {}
+    measured: dict[CheckKey, Check] = {}
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
     # Made only so that the files which the test writes hold its own input's data again. No budget stops it.
@@ -61,8 +61,8 @@ class Replay(Struct, kw_only=True):
     result: TestResult
     # The exception that ended the test, if it got past its checks to one.
     error: str | None
-    trails: Trails
-    demands: dict[CheckKey, Need]
+    operand_hashes: OperandHashes
+    required: dict[CheckKey, RequiredTolerance]
     verdicts: dict[CheckKey, Verdict] = {}
     # Whether the test ran code that Inductor made.
     compiled: bool = False
@@ -73,7 +73,7 @@ class Replay(Struct, kw_only=True):
     # The hashes of each child process's checks. In the run, the first rank to fail may have ended the others.
     of_children: set[tuple[str, str]] = set()
     # The device no longer works in that process.
-    spoilt: bool = False
+    device_lost: bool = False
 
 
 class ReplayError(Exception):

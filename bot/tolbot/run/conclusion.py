@@ -46,7 +46,7 @@ def _add_inputs(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     diagnosis.proposed, diagnosis.confirmed = sampling.proposal(), sampling.confirmed
     diagnosis.inputs, diagnosis.confirmations = len(samples), len(sampling.held_out)
     diagnosis.failing_inputs = sum(not sample.check.passed for sample in samples)
-    diagnosis.faintest = _finite(samples[0].demand.min_peak)
+    diagnosis.faintest = _finite(samples[0].measured_requirement.min_peak)
     most = LARGEST_RATIO if criterion is RATIO_RULE else math.inf
     diagnosis.spread = [min(criterion.error(sample.stats) or 0.0, most) for sample in samples]
     if len(samples) == 1 and sampling.confirmed:

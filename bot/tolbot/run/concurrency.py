@@ -10,7 +10,7 @@ from tolbot.run.replayer import Replayer
 _TRIES_ALONE = 3
 
 
-class Turns:
+class Concurrency:
     def __init__(self, deadline: float) -> None:
         # Whether a replay failed beside other processes and then worked alone.
         self.needed = False

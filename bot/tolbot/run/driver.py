@@ -12,14 +12,14 @@ from tolbot.judge.baseline.loosening import widened
 from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request, out_of_time
-from tolbot.run.concurrency import Turns
+from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest, out_of_time
+from tolbot.run.concurrency import Concurrency
 from tolbot.run.investigation import Investigation, Steps
 from tolbot.run.priority import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
 
-Waiting = tuple[Investigation, Steps, Request]
+Waiting = tuple[Investigation, Steps, ReplayRequest]
 # Past the budget, for a process that only puts the suite's files back.
 _SECONDS_TO_RESTART = 60
 # Several processes start at once, so each may take longer than the run's own did.
@@ -50,7 +50,7 @@ class _Driver:
         self._deadline = time.monotonic() + settings.diagnose_seconds
         self._seconds_to_start = _SLOWER_TO_START * seconds_to_start + settings.diagnose_test_seconds
         self._done: set[Investigation] = set()
-        self._turns = Turns(self._deadline)
+        self._turns = Concurrency(self._deadline)
         # The shadow disturbs torch.compile for good, so nothing is sized in its process.
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
         # Those that need their inputs drawn from the first import on, by variant and kind of process.
@@ -92,7 +92,7 @@ class _Driver:
             variant, shadow = min(self._waiting)
             batch = self._waiting.pop((variant, shadow))
             for wanted in {variant, variant if shadow else variant + 1} - started.keys():
-                started[wanted] = self._replayer(replace(self._job, variant=wanted, only=tests))
+                started[wanted] = self._replayer(replace(self._job, input_index=wanted, only=tests))
                 if not self._turns.needed:
                     started[wanted].start()
             with closing(started.pop(variant)) as fresh:
@@ -114,12 +114,12 @@ class _Driver:
                 else:
                     request = steps.throw(answer) if isinstance(answer, ReplayError) else steps.send(answer)
                 if request.from_import:
-                    self._waiting[request.variant, bool(request.shadow)].append((case, steps, request))
+                    self._waiting[request.input_index, bool(request.shadow)].append((case, steps, request))
                     return
                 replayer = self._shadow if request.shadow else self._plain
                 if request.batched or (self._turns.must_wait(replayer) and not request.bisect):
-                    stage = 3 if request.restores else 2 if request.shadow else int(request.variant == 0)
-                    self._batches[stage, request.variant].append((case, steps, request))
+                    stage = 3 if request.restores else 2 if request.shadow else int(request.input_index == 0)
+                    self._batches[stage, request.input_index].append((case, steps, request))
                     return
                 if request.bisect:
                     with closing(self._replayer(replace(self._job, only=[case.test.id]))) as own:
@@ -130,7 +130,7 @@ class _Driver:
             self._done.add(case)
             self._on_done(len(self._done))
 
-    def _answer(self, case: Investigation, request: Request, replayer: Replayer) -> Replay | ReplayError:
+    def _answer(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay | ReplayError:
         spent = case.seconds
 
         def ask() -> Replay | ReplayError:
@@ -147,7 +147,7 @@ class _Driver:
             return error
         return self._turns.answer(replayer, ask)
 
-    def _replay(self, case: Investigation, request: Request, replayer: Replayer) -> Replay:
+    def _replay(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay:
         if request.restores:
             replayer.wait_until_ready(_SECONDS_TO_RESTART)
             return replayer.replay(replace(request, seconds=3 * case.test.seconds), "diagnose-test-seconds")

@@ -12,13 +12,13 @@ from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, FEW_CONFIRMING_INPUTS, SIZING_INPUTS
 from tolbot.protocol.autotune import may_be_retuned
-from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Request
+from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest
 from tolbot.protocol.verdict import Verdict, because, graver
 from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
 from tolbot.run.sampling import Sample, Sampling
 
-Steps = Generator[Request, Replay, None]
+Steps = Generator[ReplayRequest, Replay, None]
 
 
 class Investigation:
@@ -67,13 +67,13 @@ class Investigation:
                 replay = yield replace(self._ask(0), alone=True, batched=False, restores=True)
                 failure.finished, failure.then = replay.error is None, replay.error
 
-    def _ask(self, variant: int, overrides: dict[CheckKey, Tolerance] | None = None) -> Request:
+    def _ask(self, variant: int, overrides: dict[CheckKey, Tolerance] | None = None) -> ReplayRequest:
         self._last_variant, self._drew_others = variant, self._drew_others or variant > 0
         tolerances = self._bumped | (overrides or {})
         from_import = self._from_import and variant > 0
-        return Request(
+        return ReplayRequest(
             test=self.test.id,
-            variant=variant,
+            input_index=variant,
             from_import=from_import,
             alone=self._alone,
             batched=self._redraws and self._drew_others and not self._alone,
@@ -107,13 +107,13 @@ class Investigation:
         if not self._verdicts:
             self._adopt(first)
         for key in self._failing:
-            if first.trails.get(key) != second.trails.get(key):
+            if first.operand_hashes.get(key) != second.operand_hashes.get(key):
                 shorter = min(second, first, key=lambda replay: _calls(replay, key))
                 cut_short = _calls(first, key) != _calls(second, key)
                 self._verdicts[key] = (cut_short and _stopped(shorter)) or _UNREPEATABLE
         for key, check in replayed.items():
             sample = Sample.of(first, key, 0)
-            steady = first.trails.get(key) == second.trails.get(key) and key not in self._verdicts
+            steady = first.operand_hashes.get(key) == second.operand_hashes.get(key) and key not in self._verdicts
             if sample and steady and not (check.exact or check.discarded or sample.stats.nonfinite):
                 self._samplings[key] = Sampling(check.tolerance, [sample])
 
@@ -129,12 +129,12 @@ class Investigation:
                 self._failing = [check.key if key == old else key for key in self._failing]
                 self._bumped = {check.key if key == old else key: value for key, value in self._bumped.items()}
                 renamed = True
-        return renamed or any(check.key not in replay.trails for check in new if check.stats)
+        return renamed or any(check.key not in replay.operand_hashes for check in new if check.stats)
 
     def _agree(self, first: Replay, second: Replay) -> bool:
         own = (check for check in self.test.checks if check.key in self._failing)
         reproduced = all(_is_reproduced(check, first) for check in own)
-        return reproduced and first.trails == second.trails and not (first.error or second.error)
+        return reproduced and first.operand_hashes == second.operand_hashes and not (first.error or second.error)
 
     def _adopt(self, replay: Replay) -> None:
         """Takes over the checks that the first failure hid, and the later iterations of loops."""
@@ -151,11 +151,11 @@ class Investigation:
                 failure.add_error(failure.around)
 
     def _shadow(self, samples: dict[CheckKey, Sample]) -> Steps:
-        for variant in sorted({sample.variant for sample in samples.values()}):
-            trails = {key: sample.trail for key, sample in samples.items() if sample.variant == variant}
+        for variant in sorted({sample.input_index for sample in samples.values()}):
+            trails = {key: sample.operand_hashes for key, sample in samples.items() if sample.input_index == variant}
             figures = {key: samples[key].check for key in trails}
             try:
-                verdicts = (yield replace(self._ask(variant), shadow=trails, figures=figures)).verdicts
+                verdicts = (yield replace(self._ask(variant), shadow=trails, measured=figures)).verdicts
             except OutOfBudgetError:
                 raise
             except ReplayError as error:
@@ -236,13 +236,13 @@ class Investigation:
             inputs = FEW_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
             for variant in [*islice(self._variants, inputs if varying else 0), 0] if offers else ():
                 replay = yield self._ask(variant, proposals)
-                own = {key: sampling.samples[0].trail for key, sampling in offers.items()}
-                if variant == 0 and replay.reused and not own.items() <= replay.trails.items():
+                own = {key: sampling.samples[0].operand_hashes for key, sampling in offers.items()}
+                if variant == 0 and replay.reused and not own.items() <= replay.operand_hashes.items():
                     self._alone = True  # Another test may have changed a kept fixture since.
                     replay = yield self._ask(variant, proposals)
                 for key, sampling in offers.items():
                     sample = Sample.of(replay, key, variant)
-                    if variant == 0 and (sample is None or sample.trail != sampling.samples[0].trail):
+                    if variant == 0 and (sample is None or sample.operand_hashes != sampling.samples[0].operand_hashes):
                         cut_short = _calls(replay, key) < sampling.samples[0].check.calls
                         self._verdicts[key] = (cut_short and _stopped(replay)) or _UNREPEATABLE
                     sampling.try_on(sample)
@@ -261,14 +261,14 @@ class Investigation:
             sample, verdict = pick(sampling), self._verdicts.get(key)
             vouched = verdict is None or verdict.cause.is_rounding or sampling.one_sided
             if (
-                (key, sample.variant) in self._shadowed
-                or sample.variant == 0
+                (key, sample.input_index) in self._shadowed
+                or sample.input_index == 0
                 or (only_one_sided and not sampling.one_sided)
             ):
                 continue
-            self._shadowed.add((key, sample.variant))
+            self._shadowed.add((key, sample.input_index))
             if sample.stats.nonfinite:
-                self._take(key, sample.variant, because(Reason.UNEXPLAINED_ERROR, "the result is NaN or infinite"))
+                self._take(key, sample.input_index, because(Reason.UNEXPLAINED_ERROR, "the result is NaN or infinite"))
             elif vouched:
                 worst[key] = sample
         yield from self._shadow(worst)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import Broke, JournalReader, Refused
-from tolbot.protocol.replays import Entered, OutOfBudgetError, Release, Replay, ReplayError, Request, out_of_time
+from tolbot.protocol.replays import Entered, OutOfBudgetError, Release, Replay, ReplayError, ReplayRequest, out_of_time
 from tolbot.run.launch import launch
 from tolbot.run.processes import GuardedProcess
 from tolbot.run.supervisor import describe_exit
@@ -70,13 +70,13 @@ class Replayer:
         if self._broken:
             raise self._broken
 
-    def replay(self, request: Request, setting: str) -> Replay:
+    def replay(self, request: ReplayRequest, setting: str) -> Replay:
         """`setting` names the budget that `request.seconds` is the rest of."""
         self.wait_until_ready()
         answer: Replay | None = self._receive(request.seconds + _GRACE_SECONDS, out_of_time(setting), request)
         if answer is None:
             raise self._last_words() or ReplayError("a replay did not collect the test again under the same id")
-        if answer.spoilt:
+        if answer.device_lost:
             self.close()
         return answer
 
@@ -95,7 +95,7 @@ class Replayer:
             process.kill()
             process.wait()
 
-    def _receive(self, seconds: float, late: ReplayError, request: Request | Release | None = None) -> Any:
+    def _receive(self, seconds: float, late: ReplayError, request: ReplayRequest | Release | None = None) -> Any:
         assert self._live
         process, _, channel = self._live
         end, error = time.monotonic() + seconds, late

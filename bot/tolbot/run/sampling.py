@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
-from tolbot.numerics.criteria import RATIO_RULE, Need
+from tolbot.numerics.criteria import RATIO_RULE, RequiredTolerance
 from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, round_up, size
 from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, SETTLED_DEVIATIONS, STEADY
 from tolbot.protocol.replays import Replay
@@ -20,26 +20,26 @@ LARGEST_RATIO = 1e9
 class Sample:
     """One check on one input."""
 
-    variant: int
-    trail: tuple[str, str]
+    input_index: int
+    operand_hashes: tuple[str, str]
     check: Check
     stats: Stats
-    demand: Need
+    measured_requirement: RequiredTolerance
 
     @classmethod
     def of(cls, replay: Replay, key: CheckKey, variant: int) -> "Sample | None":
         check = next((check for check in replay.result.checks if check.key == key), None)
-        if check is None or check.stats is None or key not in replay.demands or key not in replay.trails:
+        if check is None or check.stats is None or key not in replay.required or key not in replay.operand_hashes:
             return None
-        return cls(variant, replay.trails[key], check, check.stats, replay.demands[key])
+        return cls(variant, replay.operand_hashes[key], check, check.stats, replay.required[key])
 
     @property
-    def need(self) -> Need:
+    def need(self) -> RequiredTolerance:
         """With the margin. The elements give it more closely than the figures do, but only the figures hold a ratio."""
         if self.stats.nonfinite:
-            return Need(math.inf)
+            return RequiredTolerance(math.inf)
         ratio = RATIO_RULE.error(self.stats)
-        return self.demand if ratio is None else Need(min(ratio, LARGEST_RATIO) * MARGIN)
+        return self.measured_requirement if ratio is None else RequiredTolerance(min(ratio, LARGEST_RATIO) * MARGIN)
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Sampling:
     _passed_original: bool = False
 
     def is_new(self, sample: Sample) -> bool:
-        return all(sample.trail != other.trail for other in self.samples)
+        return all(sample.operand_hashes != other.operand_hashes for other in self.samples)
 
     def add(self, sample: Sample | None) -> None:
         if sample and self.is_new(sample):
@@ -69,14 +69,14 @@ class Sampling:
 
     def try_on(self, sample: Sample | None) -> None:
         """Takes the outcome of a replay under that tolerance."""
-        if sample is None or (sample.variant and len(self.samples) == 1):
+        if sample is None or (sample.input_index and len(self.samples) == 1):
             return
         if not sample.check.passed:
-            self.missed.append(sample.variant)
-        elif sample.variant == 0:
+            self.missed.append(sample.input_index)
+        elif sample.input_index == 0:
             self._passed_original = True
         elif self.is_new(sample):
-            self.held_out.add(sample.trail)
+            self.held_out.add(sample.operand_hashes)
 
     @property
     def confirmed(self) -> bool:
@@ -85,7 +85,7 @@ class Sampling:
     @property
     def one_sided(self) -> bool:
         """Only one operand follows the seed, as against a golden value."""
-        return any(len({sample.trail[side] for sample in self.samples}) == 1 for side in (0, 1))
+        return any(len({sample.operand_hashes[side] for sample in self.samples}) == 1 for side in (0, 1))
 
     @property
     def worst(self) -> Sample:
@@ -93,16 +93,18 @@ class Sampling:
         finite = all(not sample.stats.nonfinite for sample in self.samples)
         by_rtol = finite and self._is_by_rtol(self.proposal())
         failing = [sample for sample in self.samples if not sample.check.passed] or self.samples
-        return max(failing, key=lambda sample: sample.demand.relative if by_rtol else sample.need.plain)
+        return max(failing, key=lambda sample: sample.measured_requirement.relative if by_rtol else sample.need.plain)
 
     @property
     def odd(self) -> Sample:
         """An input that errs far more in proportion than the others, as under a rare bug. Else the run's own."""
-        by_rtol = sorted(self.samples, key=lambda sample: sample.demand.relative)
-        usual, most = by_rtol[len(by_rtol) // 2].demand.relative, by_rtol[-1]
-        stands_out = usual <= LARGEST_RTOL and most.demand.relative > STEADY * usual and not most.check.passed
+        by_rtol = sorted(self.samples, key=lambda sample: sample.measured_requirement.relative)
+        usual, most = by_rtol[len(by_rtol) // 2].measured_requirement.relative, by_rtol[-1]
+        stands_out = (
+            usual <= LARGEST_RTOL and most.measured_requirement.relative > STEADY * usual and not most.check.passed
+        )
         if self.settled and errs_by_cancellation(by_rtol[len(by_rtol) // 2].stats):
-            stands_out &= most.demand.relative >= 1  # Less than a wholly wrong element is chance there.
+            stands_out &= most.measured_requirement.relative >= 1  # Less than a wholly wrong element is chance there.
         return most if stands_out else self.samples[0]
 
     @property

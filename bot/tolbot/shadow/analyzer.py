@@ -15,32 +15,32 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis import operands
 from tolbot.shadow.analysis.bound_differences import Difference
-from tolbot.shadow.analysis.bound_operands import Call
+from tolbot.shadow.analysis.bound_operands import CheckCall
 from tolbot.shadow.analysis.bound_tolerance import elementwise, is_the_worst
 from tolbot.shadow.analysis.interpreter import OutOfTimeError
-from tolbot.shadow.analysis.op_check import Vetter
-from tolbot.shadow.analysis.op_names import Naming
+from tolbot.shadow.analysis.op_check import OpChecker
+from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.rules.case import Case
-from tolbot.shadow.rules.input_boundary import Question, Reading
+from tolbot.shadow.rules.input_boundary import InputBoundary, Question
 from tolbot.shadow.rules.order import verdict_of
 from tolbot.shadow.tape import imported_values, weights
 from tolbot.shadow.tape.budget import OverBudgetError
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Ref, in_order
-from tolbot.shadow.tape.recorder import OUT_OF_MEMORY, Recording
+from tolbot.shadow.tape.recorder import OUT_OF_MEMORY, TapeRecorder
 from tolbot.tensors.dtypes import widened
 from tolbot.tensors.internals.modes import unobserved
 
 T = TypeVar("T")
 
 
-class Analysis:
-    def __init__(self, recording: Recording, naming: Naming, seconds: float) -> None:
+class Analyzer:
+    def __init__(self, recording: TapeRecorder, naming: OpNames, seconds: float) -> None:
         # Whether one side alone used values from before the record, other than weights.
         self.met_older_data = False
         self._recording, self._naming, self._deadline = recording, naming, time.monotonic() + seconds
-        self._vetter = Vetter(recording.storages.budget)
-        self._sampler = Vetter(recording.storages.budget, samples=True)
+        self._vetter = OpChecker(recording.storages.budget)
+        self._sampler = OpChecker(recording.storages.budget, samples=True)
 
     def attempt(self, work: Callable[[], T]) -> T | Verdict:
         if self._recording.trouble:
@@ -56,11 +56,11 @@ class Analysis:
                 Reason.REPLAY_FAILED, f"the float64 replay failed ({type(error).__name__}: {str(error)[:160]})"
             )
 
-    def verdict(self, call: Call, difference: Difference) -> Verdict:
+    def verdict(self, call: CheckCall, difference: Difference) -> Verdict:
         with unobserved(), _in_float64():
             return self.attempt(lambda: self._analyse(call, difference))
 
-    def _analyse(self, call: Call, difference: Difference) -> Verdict:
+    def _analyse(self, call: CheckCall, difference: Difference) -> Verdict:
         refs = self.refs(difference)
         weights.adopt(self._recording.storages, refs)
         texts = call.site.sides if difference is call.plain else call.site.operands
@@ -74,15 +74,15 @@ class Analysis:
         """A launch that is too large to follow whole stays opaque, but some of its programs can still convict it."""
         own = in_order(question.sides[0].ops ^ question.sides[1].ops)
         sample = next(
-            filter(None, (self._vetter.vet(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
+            filter(None, (self._vetter.check(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
         )
         case = self._case(self._sampler, question) if sample else None
         if not case or case.evidence.is_empty or (verdict := verdict_of(case)).reason is None:
             return None
         return replace(verdict, explanation=f"{verdict.explanation} The launch was followed in {sample}.")
 
-    def _case(self, vetter: Vetter, question: Question) -> Case:
-        return Reading(self._recording, vetter, question, self._naming, self._deadline).case()
+    def _case(self, vetter: OpChecker, question: Question) -> Case:
+        return InputBoundary(self._recording, vetter, question, self._naming, self._deadline).case()
 
     def refs(self, difference: Difference) -> list[Ref]:
         storages, exits = self._recording.storages, self._recording.exits
@@ -96,7 +96,7 @@ class Analysis:
         return [operands.broadcast(ref, shape) for ref in refs]
 
 
-def _limit_of(call: Call, difference: Difference, refs: list[Ref]) -> tuple[Tolerance, float | None]:
+def _limit_of(call: CheckCall, difference: Difference, refs: list[Ref]) -> tuple[Tolerance, float | None]:
     """Returns the tolerance in the operands' own unit, and the overshoot unless the limit holds for each element."""
     if difference is call.plain:
         return call.tolerance, call.overshoot

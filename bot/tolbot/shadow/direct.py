@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tolbot.capture import hooks
 from tolbot.capture.hooks import ast_rewrite, bounds, modules
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.devices.base import Device
@@ -16,7 +16,7 @@ from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.inspector import Inspector
-from tolbot.shadow.tape.recorder import SPOILT, Recording
+from tolbot.shadow.tape.recorder import BORROWED_DATA_CHANGED, TapeRecorder
 
 _DEFAULTS = Settings()
 
@@ -35,10 +35,10 @@ def diagnose(
     """
     inner = inspect.unwrap(getattr(function, "func", function))
     code = inner.__code__
-    device, origins = device or select_device("cpu"), Origins(Path(code.co_filename).parent, settings.helpers)
+    device, origins = device or select_device("cpu"), CodeKinds(Path(code.co_filename).parent, settings.helpers)
     origins.add_test_file(code.co_filename)
     watcher = Watcher(Tolerances(), Locator(origins), device)
-    recording = Recording(device, settings.diagnose_memory * 2**20, borrows=borrows)
+    recording = TapeRecorder(device, settings.diagnose_memory * 2**20, borrows=borrows)
     inspector = Inspector(recording, origins, None, math.inf, {})
     with hooks.install(watcher, settings.comparators) as stack:
         bounds.install(watcher, stack, replaying=True)
@@ -47,6 +47,6 @@ def diagnose(
             watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], go_on=True))
             function()
             inspector.finish()
-    if recording.trouble is SPOILT:
+    if recording.trouble is BORROWED_DATA_CHANGED:
         return diagnose(function, settings, borrows=False, device=device)
     return list(inspector.verdicts.values())

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from msgspec.structs import replace
 
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.watcher import Outcome
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
@@ -15,12 +15,12 @@ from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import NUMBERS_FROM_EACH
 from tolbot.protocol.verdict import Verdict, because, graver
 from tolbot.shadow.analysis.bound_differences import Difference
-from tolbot.shadow.analysis.bound_operands import Call, CallReader, joined
-from tolbot.shadow.analysis.op_names import Naming
-from tolbot.shadow.analyzer import Analysis
+from tolbot.shadow.analysis.bound_operands import CallReader, CheckCall, joined
+from tolbot.shadow.analysis.op_names import OpNames
+from tolbot.shadow.analyzer import Analyzer
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Op, Ref
-from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.tensors.internals.modes import unobserved
 
 Operands = tuple[torch.Tensor, torch.Tensor]
@@ -29,8 +29,8 @@ Operands = tuple[torch.Tensor, torch.Tensor]
 class Inspector:
     def __init__(
         self,
-        recording: Recording,
-        origins: Origins,
+        recording: TapeRecorder,
+        origins: CodeKinds,
         wanted: Collection[CheckKey] | None,
         seconds: float,
         unshadowed: Mapping[CheckKey, list[tuple[bool, Operands]]],
@@ -42,11 +42,11 @@ class Inspector:
         self.verdicts: dict[CheckKey, Verdict] = {}
         self._recording, self._wanted = recording, wanted
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
-        self._naming = Naming(origins.relative)
-        self.analysis = Analysis(recording, self._naming, seconds)
+        self._naming = OpNames(origins.relative)
+        self.analysis = Analyzer(recording, self._naming, seconds)
         self._rivals: dict[object, Verdict] = {}
         # The calls of checks that compare two numbers. A loop's are judged together, when the test has ended.
-        self._waiting: dict[CheckKey, list[Call]] = {}
+        self._waiting: dict[CheckKey, list[CheckCall]] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         passed, true_operands = next(self._unshadowed.get(outcome.key, iter(())), (outcome.passed, None))
@@ -59,10 +59,10 @@ class Inspector:
         # A bound that is not wanted still ends a batch of its subtractions.
         passed = passed or not self._wants(outcome.key)
         call = self.analysis.attempt(lambda: CallReader(self._recording, outcome, passed).read(true_operands))
-        if isinstance(call, Call) and call.is_of_two_numbers:
+        if isinstance(call, CheckCall) and call.is_of_two_numbers:
             self._waiting.setdefault(outcome.key, []).append(call)
         elif not passed:
-            self.take(outcome.key, self._judge(call) if isinstance(call, Call) else call)
+            self.take(outcome.key, self._judge(call) if isinstance(call, CheckCall) else call)
 
     def finish(self) -> None:
         """Judges the calls that wait. It is called while the record still runs."""
@@ -70,7 +70,7 @@ class Inspector:
             if failing := [call for call in calls if not call.passed]:
                 self._recording.settle()
                 whole = self.analysis.attempt(partial(self._over_elements, calls)) if calls[1:] else None
-                for call in [whole] if isinstance(whole, Call) else failing:
+                for call in [whole] if isinstance(whole, CheckCall) else failing:
                     self.take(key, self._judge(call))
 
     def take(self, key: CheckKey, verdict: Verdict) -> None:
@@ -86,7 +86,7 @@ class Inspector:
     def _wants(self, key: CheckKey) -> bool:
         return self._wanted is None or key in self._wanted
 
-    def _over_elements(self, calls: list[Call]) -> Call | None:
+    def _over_elements(self, calls: list[CheckCall]) -> CheckCall | None:
         """Returns the calls as one if they walk over tensors. Results of separate computations are judged apart."""
         call = joined(calls)
         with unobserved():
@@ -99,7 +99,7 @@ class Inspector:
             return replace_fields(call, unfolded=replace_fields(call.unfolded, differences=[whole]))
         return replace_fields(call, plain=whole)
 
-    def _judge(self, call: Call) -> Verdict:
+    def _judge(self, call: CheckCall) -> Verdict:
         verdict = self.analysis.verdict(call, call.compared)
         if verdict.cause is Cause.LOGIC and call.compared.summed:
             verdict = self.analysis.verdict(call, call.plain)
@@ -121,7 +121,7 @@ class Inspector:
                 )
         return verdict
 
-    def _unless_unanimous(self, call: Call, verdict: Verdict) -> Verdict:
+    def _unless_unanimous(self, call: CheckCall, verdict: Verdict) -> Verdict:
         """One of several differences is at fault, but the figure may be another's."""
         if len(call.differences) == 1:
             return _in_part(verdict)
@@ -130,7 +130,7 @@ class Inspector:
         what = f"{self._place(call.compared)}, which is {verdict.cause}"
         return because(Reason.OTHER_DIFFERENCE, f"the bound may cover several differences, among them {what}")
 
-    def _of_rival(self, call: Call, rival: Difference) -> Verdict:
+    def _of_rival(self, call: CheckCall, rival: Difference) -> Verdict:
         key = rival.op or rival
         if key not in self._rivals:
             self._rivals[key] = self.analysis.verdict(call, rival)

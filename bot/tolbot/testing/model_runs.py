@@ -19,7 +19,7 @@ LEARNING_RATE = 0.01
 
 
 @dataclass(frozen=True)
-class Run:
+class ModelRun:
     output: Any
     values: dict[Path, Any]
     # The kinds of device whose generators it used.
@@ -41,7 +41,7 @@ class Task:
         convert: Convert = lambda tensor: tensor,
         forward: AbstractContextManager[Any] | None = None,
         transform: Callable[[Model], Model] | None = None,
-    ) -> Run:
+    ) -> ModelRun:
         """`convert` makes the copy's parameters and inputs. `forward` is entered for the forward pass and the loss."""
         model = _copied(model, convert, self.train)
         inputs = tree_map_only(torch.Tensor, lambda tensor: self._input(tensor, convert), self.inputs)
@@ -53,7 +53,7 @@ class Task:
                 loss = self.loss(output) if self.loss else None
             values = {"output": output, "loss": loss}
             found = dict(leaves(values)) | (self._step(model, inputs, output, loss) if self.train else {})
-            return Run(output, found, frozenset(kind for kind, _ in states() - before))
+            return ModelRun(output, found, frozenset(kind for kind, _ in states() - before))
 
     def _input(self, tensor: torch.Tensor, convert: Convert) -> torch.Tensor:
         return convert(tensor.detach().clone()).requires_grad_(self.train and tensor.requires_grad)

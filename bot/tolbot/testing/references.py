@@ -16,7 +16,7 @@ from tolbot.tensors.conversion import dense, dtype_name
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.ratio import measure_ratio
 from tolbot.testing.cannot_check import CannotCheckError
-from tolbot.testing.model_runs import Convert, Model, Run, Task
+from tolbot.testing.model_runs import Convert, Model, ModelRun, Task
 from tolbot.testing.precisions import InFloat64, RoundedProducts, round_through, widen
 from tolbot.testing.trees import Path, spell
 
@@ -46,7 +46,7 @@ class References:
         self._require_repeatable(task.run(model, forward=self._precision()))
         self._require_useful()
 
-    def like(self, candidate: Run) -> dict[Path, Any]:
+    def like(self, candidate: ModelRun) -> dict[Path, Any]:
         """The eager values. Those of the imitation are rounded where the candidate's are 16-bit."""
         values = dict(self.eager.values)
         for path, value in values.items() if self._emulated and self._autocast else ():
@@ -54,7 +54,7 @@ class References:
                 values[path] = round_through(value, self._autocast).to(self._autocast)  # type: ignore[arg-type]
         return values
 
-    def require_same_draws(self, candidate: Run) -> None:
+    def require_same_draws(self, candidate: ModelRun) -> None:
         """One seed gives other numbers on another kind of device."""
         __tracebackhide__ = True
         if self.eager.drew_on and candidate.drew_on and self.eager.drew_on != candidate.drew_on:
@@ -88,7 +88,7 @@ class References:
             return None
         return RoundedProducts(self._autocast) if self._emulated else torch.autocast(self._home.type, self._autocast)
 
-    def _in_float64(self, first: Convert) -> Run:
+    def _in_float64(self, first: Convert) -> ModelRun:
         with _disable_current_modes(), torch.autocast(self._home.type, enabled=False):
             run = self._task.run(self._model, lambda tensor: widen(first(tensor)), InFloat64())
         for path, value in run.values.items():
@@ -109,7 +109,7 @@ class References:
 
         return nudge
 
-    def _require_repeatable(self, again: Run) -> None:
+    def _require_repeatable(self, again: ModelRun) -> None:
         __tracebackhide__ = True
         with unobserved():
             first, second = ({p: digest(dense(v)) for p, v in run.values.items()} for run in (self.eager, again))
@@ -121,7 +121,7 @@ class References:
                 "kernel, shared state, or a generator other than PyTorch's."
             )
 
-    def _report_unrepeatable(self, problem: str, path: Path, again: Run) -> None:
+    def _report_unrepeatable(self, problem: str, path: Path, again: ModelRun) -> None:
         watcher = current.watcher
         if watcher and watcher.test and watcher.active:
             values = (run.values.get(path, 0) for run in (again, self.eager))

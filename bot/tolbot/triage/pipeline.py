@@ -14,7 +14,7 @@ from tolbot.model.stats import Figure, figure
 from tolbot.triage.logs.dedup import UNCOUNTED
 from tolbot.triage.logs.records import Log, LoggedFailure, Message
 from tolbot.triage.plausibility import Ruling, rule
-from tolbot.triage.scopes import Given, dtype_of, how_to_verify, scope_of
+from tolbot.triage.scopes import ScopeOverrides, dtype_of, how_to_verify, scope_of
 
 _CANDIDATES = "A log cannot tell rounding from a bug, and shows only a test's first failure. Verify each candidate."
 
@@ -26,9 +26,9 @@ class _Case(NamedTuple):
     target: str | None
 
 
-def triage(logs: Sequence[Log], given: Given | None = None) -> Report:
+def triage(logs: Sequence[Log], given: ScopeOverrides | None = None) -> Report:
     """Passes only where every log ends with its runner's own word that nothing failed, and shows no mismatch."""
-    given = given or Given()
+    given = given or ScopeOverrides()
     groups: dict[Scope, dict[str, _Case]] = defaultdict(dict)
     for log, name in zip(logs, _short_names(logs), strict=True):
         for failure in log.failures:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason, usual_reason
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.numerics.sizing import size
 from tolbot.numerics.thresholds import MARGIN
 from tolbot.triage.logs.records import Message
@@ -19,14 +19,14 @@ LARGEST_MULTIPLIER = 10
 NARROW = 10
 
 
-class Limits(NamedTuple):
+class RoundingLimits(NamedTuple):
     # The largest error, as a share of the value, that this precision plausibly gives.
     share: float
     # An error that is small whatever the test, taking values to be near 1.
     small: float
 
 
-_LOW, _SINGLE, _DOUBLE = Limits(0.05, 1e-3), Limits(0.01, 1e-3), Limits(1e-3, 1e-4)
+_LOW, _SINGLE, _DOUBLE = RoundingLimits(0.05, 1e-3), RoundingLimits(0.01, 1e-3), RoundingLimits(1e-3, 1e-4)
 _STATED = {Cause.UNVERIFIED: Reason.FROM_A_LOG, Cause.EXCESS: Reason.LARGE_IN_LOG}
 
 
@@ -66,11 +66,11 @@ def _ratio_rule(rmse: float, message: Message) -> Ruling:
         return Ruling(Reason.LARGE_IN_LOG, f"The error against float64 is {times} times the reference's.")
     if not message.ref_rmse or ratio <= (message.multiplier or 1):
         return Ruling(Reason.FROM_A_LOG, "The errors are too small for the five decimals that the log prints.")
-    proposed = size([Need(min(MARGIN * ratio, LARGEST_MULTIPLIER))], Tolerance(multiplier=0))
+    proposed = size([RequiredTolerance(min(MARGIN * ratio, LARGEST_MULTIPLIER))], Tolerance(multiplier=0))
     return Ruling(Reason.FROM_A_LOG, f"The error against float64 is {ratio:.3g} times the reference's.", proposed)
 
 
-def _limits(message: Message, dtype: str | None) -> Limits:
+def _limits(message: Message, dtype: str | None) -> RoundingLimits:
     """A tolerance shows what precision its author expected."""
     if dtype in ("float16", "bfloat16", "complex32") or max(message.atol or 0, message.rtol or 0) >= 1e-3:
         return _LOW
@@ -87,7 +87,7 @@ def _least_value(error: float, message: Message) -> float:
     return 0.0
 
 
-def _too_large(error: float, message: Message, limits: Limits) -> Ruling | None:
+def _too_large(error: float, message: Message, limits: RoundingLimits) -> Ruling | None:
     if message.scaled and error <= NARROW * (message.atol or 0):
         return None
     if message.peak is not None:
@@ -107,7 +107,7 @@ def _too_large(error: float, message: Message, limits: Limits) -> Ruling | None:
     return Ruling(Reason.FROM_A_LOG, f"The error is {error:.3g}, and the log doesn't show how large the values are.")
 
 
-def _against_peak(error: float, peak: float, message: Message, limits: Limits) -> Ruling | None:
+def _against_peak(error: float, peak: float, message: Message, limits: RoundingLimits) -> Ruling | None:
     """Most values may be far below the peak, so the test's own tolerance bounds the error and its mean too."""
     if error >= AS_LARGE * peak:
         return Ruling(Reason.LARGE_IN_LOG, f"The error, {error:.3g}, is as large as the values ({peak:.3g}).")
@@ -122,7 +122,7 @@ def _failing_share(message: Message) -> float:
     return (message.mismatched or 0) / message.total if message.total else 0.0
 
 
-def _near_zero(error: float, value: float, message: Message, limits: Limits) -> bool:
+def _near_zero(error: float, value: float, message: Message, limits: RoundingLimits) -> bool:
     """Rounding gives large relative errors where terms cancel. The rest of the tensor must then look right."""
     narrow = error <= NARROW * (message.atol or 0)
     if not message.total or message.total == 1:
@@ -137,7 +137,7 @@ def _near_zero(error: float, value: float, message: Message, limits: Limits) -> 
     return (narrow or not worst_is_zero) and _like_the_rest(error, value, message, limits)
 
 
-def _like_the_rest(error: float, value: float, message: Message, limits: Limits) -> bool:
+def _like_the_rest(error: float, value: float, message: Message, limits: RoundingLimits) -> bool:
     """Rounding touches every element, so where most pass, the worst cannot be far beyond the tolerance."""
     atol, rtol, scale = message.atol or 0, message.rtol or 0, max(1, message.largest or 0)
     if error <= limits.small * scale or error <= min(_LOW.share * scale, 100 * (atol + rtol * scale)):
@@ -147,7 +147,7 @@ def _like_the_rest(error: float, value: float, message: Message, limits: Limits)
     return error <= 0.25 or error < AS_LARGE * value or (message.value is None and error <= min(3 * atol, 1))
 
 
-def _propose(error: float, message: Message, limits: Limits) -> Ruling:
+def _propose(error: float, message: Message, limits: RoundingLimits) -> Ruling:
     atol, rtol, relative = message.atol, message.rtol, message.max_rel
     why = "The error may be rounding."
     if rtol is None and (atol is not None or (message.cut and message.inexact)):
@@ -158,5 +158,5 @@ def _propose(error: float, message: Message, limits: Limits) -> Ruling:
     if error < atol / 2 or error > 1e300:
         return Ruling(Reason.FROM_A_LOG, "The figures in the log don't explain the failure.")
     relative = relative if rtol and relative and rtol < relative <= limits.share else math.inf
-    need = Need(MARGIN * max(error, atol), MARGIN * relative)
+    need = RequiredTolerance(MARGIN * max(error, atol), MARGIN * relative)
     return Ruling(Reason.FROM_A_LOG, why, size([need], Tolerance(atol, rtol)))

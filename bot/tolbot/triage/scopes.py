@@ -14,7 +14,7 @@ _DTYPE = re.compile(r"b?float(?:16|32|64)|complex(?:32|64|128)|u?int(?:8|16|32|6
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
-class Given(NamedTuple):
+class ScopeOverrides(NamedTuple):
     """What the user says about the machine that wrote the log. It wins over a test's name."""
 
     device: str | None = None
@@ -35,7 +35,7 @@ def dtype_of(failure: LoggedFailure) -> str | None:
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def scope_of(failure: LoggedFailure, given: Given) -> Scope:
+def scope_of(failure: LoggedFailure, given: ScopeOverrides) -> Scope:
     test, words, dtype = failure.test or "", _words(failure.test or ""), dtype_of(failure)
     device = given.device or failure.device or next((device for device in DEVICE_NAMES if device in words), None)
     tf32 = {"tf32", "hf32"} & words and not re.search(

@@ -10,7 +10,7 @@ from traceback import walk_stack
 import pytest
 
 from tolbot.capture.sites.arguments import numbers_at
-from tolbot.capture.sites.code_kinds import Origin, Origins
+from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds
 from tolbot.capture.sites.literals import calls_of, follow
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.syntax import running_node
@@ -23,7 +23,7 @@ def run(tmp_path, source, **functions):
     """Calls the snippet's `test`. Each function is given the origins and that test's code, then its own arguments."""
     path = tmp_path / "test_snippet.py"
     path.write_text(textwrap.dedent(source))
-    origins, scope = Origins(tmp_path, ()), {}
+    origins, scope = CodeKinds(tmp_path, ()), {}
     origins.add_test_file(str(path))
 
     def bound(function):
@@ -31,7 +31,7 @@ def run(tmp_path, source, **functions):
             return function(origins, scope["test"].__code__, *args)
 
         for code in (comparator.__code__, function.__code__):
-            origins.declare(code, Origin.COMPARATOR)
+            origins.declare(code, CodeKind.COMPARATOR)
         return comparator
 
     given = {"pytest": pytest, "a": 1, "b": 2, **{name: bound(function) for name, function in functions.items()}}

@@ -10,7 +10,7 @@ from support.samples import load_module
 from tolbot.capture import hooks
 from tolbot.capture.hooks import ast_rewrite, bounds, modules
 from tolbot.capture.recorder import Recorder
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.capture.zero_outputs import ZeroOutputs
@@ -54,7 +54,7 @@ def recorded(folder, body, decorator=""):
     path = folder / "test_snippet.py"
     path.write_text(MODULE.format(body=textwrap.indent(body, "    "), decorator=decorator))
     module, recorder, zeros = load_module(path), Recorder(), ZeroOutputs()
-    watcher = Watcher(Tolerances(), Locator(Origins(folder, ())), select_device("cpu"))
+    watcher = Watcher(Tolerances(), Locator(CodeKinds(folder, ())), select_device("cpu"))
     with hooks.install(watcher) as stack:
         bounds.install(watcher, stack, replaying=False)
         ast_rewrite.recompile(stack, modules.functions_of(vars(module)), vars(module))

@@ -18,10 +18,10 @@ from support.fake_github import shapes
 from support.fake_github.hub import ACTIONS_BOT
 from support.fake_github.store import git
 from tolbot.cli.app import app
-from tolbot.github.api.names import Project
+from tolbot.github.api.names import ProjectNames
 from tolbot.github.init.source import Source
 from tolbot.github.init.workflows import Choices, render
-from tolbot.github.pulls.thread import Record
+from tolbot.github.pulls.thread import ReplyRecord
 from tolbot.model.results import Results
 
 DAA9D40 = Path(__file__).parents[2] / "compatibility" / "daa9d40"
@@ -138,7 +138,7 @@ def test_the_records_in_their_replies_open_whole():
     for record in records:
         assert (
             json.loads(record).items()
-            <= json.loads(msgspec.json.encode(msgspec.json.decode(record, type=Record))).items()
+            <= json.loads(msgspec.json.encode(msgspec.json.decode(record, type=ReplyRecord))).items()
         )
 
 
@@ -188,7 +188,7 @@ def test_an_update_keeps_the_choices_of_a_project_in_a_monorepo(root, released):
     (root / "lib").mkdir()
     shutil.copytree(DAA9D40 / "monorepo", root / ".github/workflows", dirs_exist_ok=True)
     update("--project", "lib")
-    choices = CHOICES._replace(project=Project("lib"), pytest_args=["--rootdir=.", *CHOICES.pytest_args])
+    choices = CHOICES._replace(project=ProjectNames("lib"), pytest_args=["--rootdir=.", *CHOICES.pytest_args])
     assert on_disk(root) == released | render(choices)
 
 

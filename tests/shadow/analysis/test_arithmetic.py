@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tolbot.shadow.analysis.stochastic_rounding import Dice
+from tolbot.shadow.analysis.stochastic_rounding import StochasticRounder
 from tolbot.tensors.dtypes import bits, to_nearest, typed_precision, ulp
 
 pytestmark = pytest.mark.quick
@@ -28,7 +28,7 @@ def test_rounding_to_nearest_and_the_ulp_are_the_dtypes_own(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rounding_by_chance_is_unbiased_and_leaves_exact_values_alone(dtype):
-    x, dice = torch.rand(200_000, dtype=torch.float64) + 1, Dice()
+    x, dice = torch.rand(200_000, dtype=torch.float64) + 1, StochasticRounder()
     rounded = dice.round(x, bits(dtype))
     error, nearest = rounded - x, x.to(dtype).double() - x
     assert torch.equal(rounded, rounded.to(dtype).double())
@@ -39,7 +39,7 @@ def test_rounding_by_chance_is_unbiased_and_leaves_exact_values_alone(dtype):
 
 def test_rounding_by_chance_respects_subnormals_and_infinities():
     x = torch.tensor([1e-7, -3e-6, math.inf, -math.inf, 0.0], dtype=torch.float64)
-    rounded = Dice().round(x, 11, torch.finfo(torch.float16).tiny)
+    rounded = StochasticRounder().round(x, 11, torch.finfo(torch.float16).tiny)
     assert torch.equal(rounded, rounded.half().double())
     assert rounded[2:].tolist() == [math.inf, -math.inf, 0.0]
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tolbot.shadow.tape.exported_values import Exits
+from tolbot.shadow.tape.exported_values import ExportedValues
 from tolbot.shadow.tape.ops import Kind, Op, Version
 from tolbot.shadow.tape.storages import ref_to
 from tolbot.shadow.tape.view_search import bits_of, views_of
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.quick
 
 
 def left(*tensors):
-    exits = Exits()
+    exits = ExportedValues()
     for tensor in tensors:
         exits.add(ref_to(tensor, Version.of(Op(0, Kind.DATA, "data"), tensor.reshape(-1))), None)
     return exits

@@ -14,15 +14,15 @@ from torch.testing import assert_close
 from tolbot.shadow.direct import diagnose
 from tolbot.shadow.tape import schemas
 from tolbot.shadow.tape.kernels.aten import AtenKernel
-from tolbot.shadow.tape.kernels.reference_ops import stand_in
-from tolbot.shadow.tape.trace import Inside, NoTwinError
+from tolbot.shadow.tape.kernels.reference_ops import reference_op
+from tolbot.shadow.tape.trace import Inside, NoFloat64Error
 
 aten = torch.ops.aten
 # A check behind one of these is `unverified`, and names it. Parts of names.
 WITHOUT_A_FORM = (
     # They give no tensor.
     *("_use_cudnn", "_use_miopen"),
-    # Their operands are packed or quantised in a library's own way.
+    # Their operands are packed or quantized in a library's own way.
     *("_cslt", "semi_structured", "int4pack", "_mixed_dtypes_linear", "_scaled_grouped_mm", ".quantized"),
     # Rare.
     *("ctc_loss", "_triton_", "no_dropout_inplace"),
@@ -72,7 +72,7 @@ def test_every_operator_that_only_cuda_has_is_accounted_for():
         keys = {key.strip() for keys in function.get("dispatch", ()) for key in keys.split(",")}
         if "CUDA" in keys and not any(key == "CPU" or key.startswith("Composite") for key in keys):
             func = operator(name := function["func"].partition("(")[0])
-            if not (stand_in(schemas.base_name(func), func._overloadname) or schemas.is_random(func)):
+            if not (reference_op(schemas.base_name(func), func._overloadname) or schemas.is_random(func)):
                 without.append(name)
 
     assert "_cudnn_ctc_loss" in without
@@ -102,7 +102,7 @@ def test_only_a_draw_is_input_data():
     ],
 )
 def test_what_cannot_be_followed_says_why(name, given, words):
-    with pytest.raises(NoTwinError, match=words):
+    with pytest.raises(NoFloat64Error, match=words):
         twin(name, **given)
 
 

@@ -104,7 +104,7 @@ def test_wording(name, frame):
 @pytest.mark.parametrize(
     ("message", "offered"),
     [
-        pytest.param(executorch(0.02, 1e-4, 3.0), True, id="one quantisation step"),
+        pytest.param(executorch(0.02, 1e-4, 3.0), True, id="one quantization step"),
         pytest.param(executorch(0.5, 1e-4, 2000.0), True, id="large values"),
         pytest.param(executorch(0.002, 1e-5, 0.002), False, id="as large as tiny values"),
         pytest.param(executorch(0.002, 1e-5, 0.0), False, id="expected zeros"),

@@ -44,7 +44,7 @@ def install(
                 ast_rewrite.recompile(stack, functions, variables)
             custom.discover(watcher, stack, functions)
 
-        modules.visit_test_code(stack, watcher.locator.origins, adopt)
+        modules.visit_test_code(stack, watcher.locator.code_kinds, adopt)
         if not recording and watcher.device.spec is not CPU:
             watcher.convolutions = Convolutions(watcher.device, stack)
         custom.install(watcher, stack, comparators)

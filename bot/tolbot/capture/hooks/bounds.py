@@ -89,7 +89,7 @@ def _observe(
 ) -> Any:
     """`shortcut` is what `_iteration` took for the figure, and what it returned."""
     __tracebackhide__ = True
-    origins = watcher.locator.origins
+    origins = watcher.locator.code_kinds
     if (skipped := skipped_by(node)) and _every(result, True):
         comparison = bound_values.comparison_of(frame, skipped, bound_values.values_in(frame, skipped), origins)
         if comparison:
@@ -136,7 +136,7 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
         if is_watching(watcher) and len(sides) == 2:
             frame = sys._getframe(1)
             node = _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
-            comparison = bound_values.comparison_of(frame, node, sides, watcher.locator.origins)
+            comparison = bound_values.comparison_of(frame, node, sides, watcher.locator.code_kinds)
         if comparison is None:
             return original(*args, **kwargs)  # type: ignore[no-any-return]
 

@@ -16,7 +16,7 @@ import pytest
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.hooks.common import is_watching, shapes_differ, within
 from tolbot.capture.sites.check_names import is_method
-from tolbot.capture.sites.code_kinds import Origin
+from tolbot.capture.sites.code_kinds import CodeKind
 from tolbot.capture.sites.helpers import operands_of, tolerances_of
 from tolbot.capture.sites.syntax import node_at
 from tolbot.capture.watcher import Watcher
@@ -38,12 +38,14 @@ def install(watcher: Watcher, stack: ExitStack, names: tuple[str, ...]) -> None:
 
 def discover(watcher: Watcher, stack: ExitStack, functions: list[FunctionType]) -> None:
     for function in functions:
-        if not watcher.locator.origins.is_declared(function.__code__) and (operands := operands_of(function.__code__)):
+        if not watcher.locator.code_kinds.is_declared(function.__code__) and (
+            operands := operands_of(function.__code__)
+        ):
             _reroute(watcher, stack, function, operands)
 
 
 def _reroute(watcher: Watcher, stack: ExitStack, function: FunctionType, operands: tuple[str, str] | None) -> None:
-    watcher.locator.origins.declare(function.__code__, Origin.TEST)
+    watcher.locator.code_kinds.declare(function.__code__, CodeKind.TEST)
     reroute(stack, function, lambda original: _Own(watcher, original, operands).hook())
 
 
@@ -60,7 +62,7 @@ def _hook(watcher: Watcher, stack: ExitStack, name: str, path: str, module: Modu
             f'{module.__name__}. Give "package.module:function" or "package.module:Class.method".'
         )
         return
-    if not watcher.locator.origins.is_declared(function.__code__):
+    if not watcher.locator.code_kinds.is_declared(function.__code__):
         _reroute(watcher, stack, function, None)
 
 

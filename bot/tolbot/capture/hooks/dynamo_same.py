@@ -13,7 +13,7 @@ import torch
 
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.hooks.common import shapes_differ, within
-from tolbot.capture.sites.code_kinds import Origin
+from tolbot.capture.sites.code_kinds import CodeKind
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.import_hooks import reroute, when_imported
@@ -31,7 +31,7 @@ class _Trail(threading.local):
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
     def hook(module: ModuleType) -> None:
-        watcher.locator.origins.declare(module.same.__code__, Origin.COMPARATOR)
+        watcher.locator.code_kinds.declare(module.same.__code__, CodeKind.COMPARATOR)
         reroute(stack, module.same, lambda original: _wrap(watcher, original))
 
     when_imported(stack, "torch._dynamo.utils", hook)

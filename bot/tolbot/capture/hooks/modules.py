@@ -9,14 +9,14 @@ from typing import Any
 
 from _pytest.assertion import rewrite
 
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # It is given a module's functions and its variables, and whether pytest rewrote it while the hooks were in.
 Visit = Callable[[list[FunctionType], dict[str, Any], bool], None]
 
 
-def visit_test_code(stack: ExitStack, origins: Origins, visit: Visit) -> None:
+def visit_test_code(stack: ExitStack, origins: CodeKinds, visit: Visit) -> None:
     def adopt(module: ModuleType, rewritten: bool = False) -> None:
         variables = vars(module)
         file = variables.get("__file__")

@@ -27,7 +27,7 @@ _CHILD = "multiprocessing.process"
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__", "__array_function__")
 
 
-class Origin(Enum):
+class CodeKind(Enum):
     TEST = auto()
     LIBRARY = auto()
     COMPARATOR = auto()
@@ -35,16 +35,16 @@ class Origin(Enum):
     RUNNER = auto()
 
 
-class Origins:
+class CodeKinds:
     def __init__(self, root: Path, helpers: Sequence[str]) -> None:
         self.root = root
         self._helpers = helpers
         self._test_files: set[str] = set()
-        self._known: dict[str, Origin] = {HOOK_FILE: Origin.COMPARATOR}
-        self._declared: dict[tuple[str, int], Origin] = {}
+        self._known: dict[str, CodeKind] = {HOOK_FILE: CodeKind.COMPARATOR}
+        self._declared: dict[tuple[str, int], CodeKind] = {}
         self.relative = cache(self._relative)
 
-    def declare(self, code: CodeType, origin: Origin) -> None:
+    def declare(self, code: CodeType, origin: CodeKind) -> None:
         """For one function and those nested in it, whatever the rest of its file is."""
         self._declared[code.co_filename, code.co_firstlineno] = origin
         for constant in code.co_consts:
@@ -55,30 +55,30 @@ class Origins:
         return (code.co_filename, code.co_firstlineno) in self._declared
 
     def is_test_file(self, filename: str) -> bool:
-        return self._known.get(filename) is Origin.TEST or filename in self._test_files
+        return self._known.get(filename) is CodeKind.TEST or filename in self._test_files
 
     def add_test_file(self, filename: str) -> None:
         if filename not in self._test_files:
             self._test_files.add(filename)
             self._known.pop(filename, None)
 
-    def of(self, frame: FrameType) -> Origin:
+    def of(self, frame: FrameType) -> CodeKind:
         code = frame.f_code
         if code.co_name in _OVERRIDES:
-            return Origin.COMPARATOR
+            return CodeKind.COMPARATOR
         origin = self._declared.get((code.co_filename, code.co_firstlineno))
         origin = origin or self._of_file(code.co_filename, frame.f_globals.get("__name__"))
-        if origin is Origin.TEST and code.co_name == "assertEqual" and _in_torch(frame):
-            return Origin.COMPARATOR
+        if origin is CodeKind.TEST and code.co_name == "assertEqual" and _in_torch(frame):
+            return CodeKind.COMPARATOR
         return origin
 
     def is_helper(self, filename: str, module: str) -> bool:
         """Whether a module is the project's test code. It is asked of every import, so most are refused by name."""
         own = filename.rpartition("-packages")[2]
         plausible = self._helpers or "test" in own or "helper" in own or "assert" in own
-        return bool(plausible) and not module.startswith("torch.") and self._of_file(filename, module) is Origin.TEST
+        return bool(plausible) and not module.startswith("torch.") and self._of_file(filename, module) is CodeKind.TEST
 
-    def _of_file(self, filename: str, module: object) -> Origin:
+    def _of_file(self, filename: str, module: object) -> CodeKind:
         if filename not in self._known:
             self._known[filename] = self._classify(filename, module)
         return self._known[filename]
@@ -89,15 +89,15 @@ class Origins:
         path = Path(installed[-1])
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
-    def _classify(self, filename: str, module: object) -> Origin:
+    def _classify(self, filename: str, module: object) -> CodeKind:
         name = module if isinstance(module, str) else ""
         if name.startswith(("_pytest.", "pluggy.")):
-            return Origin.RUNNER
+            return CodeKind.RUNNER
         if _COMPARATOR_MODULE.fullmatch(name):
-            return Origin.COMPARATOR
+            return CodeKind.COMPARATOR
         if _WRAPPER_MODULE.fullmatch(name):
-            return Origin.WRAPPER
-        return Origin.TEST if filename in self._test_files or self._is_test_code(filename, name) else Origin.LIBRARY
+            return CodeKind.WRAPPER
+        return CodeKind.TEST if filename in self._test_files or self._is_test_code(filename, name) else CodeKind.LIBRARY
 
     def _is_test_code(self, filename: str, module: str) -> bool:
         path = Path(self.relative(filename))

@@ -8,7 +8,7 @@ from types import CodeType
 from tolbot.capture.sites.error_operands import parameter_behind
 from tolbot.capture.sites.expressions import is_difference, is_error, is_magnitude
 from tolbot.capture.sites.inequalities import bound_at
-from tolbot.capture.sites.result_use import Role, role_of
+from tolbot.capture.sites.result_use import ResultUse, result_use
 from tolbot.capture.sites.syntax import ancestors, callee, definition_of, is_an_assertion, nodes_in, ordered_sides
 
 TOLERANCES = {
@@ -68,7 +68,7 @@ def _hands_on(node: ast.AST, limits: Collection[str]) -> bool:
 def _is_the_check(node: ast.AST, has_both: bool) -> bool:
     """An `atol` and an `rtol` say more than a bound does. But an asserted bound has always been one."""
     if _COMPARATORS.fullmatch(callee(node)):
-        return callee(node) != "isclose" or role_of(node) is not Role.OTHER
+        return callee(node) != "isclose" or result_use(node) is not ResultUse.OTHER
     if not ordered_sides(node) or not bound_at(node):
         return False
     return not has_both or is_an_assertion(node) or any(isinstance(n, ast.Assert) for n, _ in ancestors(node))

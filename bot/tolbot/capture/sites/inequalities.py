@@ -14,7 +14,7 @@ from tolbot.capture.sites.expressions import (
     words_of,
 )
 from tolbot.capture.sites.pass_rates import tally_of
-from tolbot.capture.sites.result_use import Role, role_of
+from tolbot.capture.sites.result_use import ResultUse, result_use
 from tolbot.capture.sites.syntax import (
     ancestors,
     callee,
@@ -90,7 +90,7 @@ def _measures_a_difference(figure: ast.expr, limit: ast.expr, found: tuple[Subtr
 
 
 def _is_a_training_loss(subtraction: Subtraction) -> bool:
-    """Whether its function trains, in a loop or with an optimiser, on this difference or another from its target."""
+    """Whether its function trains, in a loop or with an optimizer, on this difference or another from its target."""
     nodes = nodes_in(enclosing_function(subtraction.node))
     steps = any(callee(node) == "step" for node in nodes)
     calls = (n for n in nodes if callee(n) == "backward" and (steps or any(map(_is_a_loop, ancestors(n)))))
@@ -143,7 +143,10 @@ def _returns_early(node: ast.AST) -> bool:
 def _claims(node: ast.AST, negated: bool) -> bool:
     if is_an_assertion(node):
         return not negated
-    return role_of(node, not negated) in (Role.ASSERTED, Role.RETURNED) or tally_of(node, not negated) is not None
+    return (
+        result_use(node, not negated) in (ResultUse.ASSERTED, ResultUse.RETURNED)
+        or tally_of(node, not negated) is not None
+    )
 
 
 def _tally_at(node: ast.AST) -> Inequality | None:
@@ -154,7 +157,7 @@ def _tally_at(node: ast.AST) -> Inequality | None:
             continue
         for close in (True,) if compares else (True, False):
             tally, own = tally_of(other, close), ordered_sides(other)
-            counted = tally and tally.inequality is node and role_of(other, close) is Role.OTHER
+            counted = tally and tally.inequality is node and result_use(other, close) is ResultUse.OTHER
             if tally and counted and (not own or _is_an_error(own[not close])):
                 small, large = ordered_sides(node) or (tally.side, tally.side)
                 flipped = tally.side is large

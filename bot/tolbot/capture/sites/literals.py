@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.syntax import callee, enclosing_function, node_at, nodes_in, parent
 from tolbot.model.spans import SourceSpan
 
@@ -30,7 +30,7 @@ def calls_of(frames: Iterable[FrameType]) -> Calls:
 
 
 @lru_cache(maxsize=4096)
-def follow(expression: ast.expr, value: float, calls: Calls, origins: Origins) -> Followed:
+def follow(expression: ast.expr, value: float, calls: Calls, origins: CodeKinds) -> Followed:
     """For an expression that runs in the first of `calls`, and has this value there."""
     sources = dict.fromkeys(_sources(expression, calls, _MOST_STEPS, unchanged=True))
     found = [(node, file) for node, file, unchanged in sources if unchanged and node.value == value]
@@ -56,7 +56,7 @@ def table_behind(lookup: ast.Subscript) -> ast.Dict | None:
     return found[0] if len(found) == 1 and isinstance(found[0], ast.Dict) else None
 
 
-def span_of(node: ast.expr, filename: str, origins: Origins) -> SourceSpan:
+def span_of(node: ast.expr, filename: str, origins: CodeKinds) -> SourceSpan:
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
     on_one_line = linecache.getline(filename, start[0]).encode()[start[1] : end[1]].decode(errors="replace")
     return SourceSpan(origins.relative(filename), start, end, on_one_line if start[0] == end[0] else ast.unparse(node))

@@ -10,11 +10,11 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from tolbot.capture.sites import check_names
-from tolbot.capture.sites.code_kinds import Origin, Origins, starts_a_body
+from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, starts_a_body
 from tolbot.capture.sites.expressions import source_of
 from tolbot.capture.sites.literals import Calls, calls_of
 from tolbot.capture.sites.pass_rates import tally_of
-from tolbot.capture.sites.result_use import EXPECTS_FAILURE, Role, context_managers, failure_is_caught, role_of
+from tolbot.capture.sites.result_use import EXPECTS_FAILURE, ResultUse, context_managers, failure_is_caught, result_use
 from tolbot.capture.sites.syntax import callee, running_node
 
 _Step = tuple[FrameType, ast.AST | None]
@@ -42,7 +42,7 @@ class Site:
     # The comparator's call or the inequality, and the path to it.
     node: ast.AST | None
     calls: Calls
-    origins: Origins
+    origins: CodeKinds
     # The inequality that asserts how many such comparisons are close, where no single one is asserted.
     tally: ast.AST | None
     # Each function on the path, innermost first, with the node that it was running.
@@ -69,8 +69,8 @@ class Claim(NamedTuple):
 
 
 class Locator:
-    def __init__(self, origins: Origins) -> None:
-        self.origins = origins
+    def __init__(self, origins: CodeKinds) -> None:
+        self.code_kinds = origins
         # The file of the last library frame that kept a comparison from being a check.
         self.blocked_by: str | None = None
         self._sites: dict[tuple[object, ...], tuple[Site | None, list[CodeType]]] = {}
@@ -102,20 +102,20 @@ class Locator:
 
     def _frames(self, test: CodeType | None) -> list[FrameType]:
         """From the comparator's caller out to the test, or nothing unless all of them are test code."""
-        stack: list[tuple[FrameType, Origin]] = []
+        stack: list[tuple[FrameType, CodeKind]] = []
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and not starts_a_body(frame):
-            stack.append((frame, Origin.TEST if frame.f_code is test else self.origins.of(frame)))
+            stack.append((frame, CodeKind.TEST if frame.f_code is test else self.code_kinds.of(frame)))
             if frame.f_code is test:
                 break
             frame = frame.f_back
         else:
             stack = _up_to_outermost_test_frame(stack, test)
         for frame, origin in stack:
-            if origin in (Origin.LIBRARY, Origin.RUNNER):
+            if origin in (CodeKind.LIBRARY, CodeKind.RUNNER):
                 self.blocked_by = frame.f_code.co_filename
                 return []
-        return [frame for frame, origin in stack if origin is Origin.TEST]
+        return [frame for frame, origin in stack if origin is CodeKind.TEST]
 
     def _site(self, frames: list[FrameType], returns: str | None, claim: Claim | None) -> Site | None:
         nodes = [running_node(frame) for frame in frames]
@@ -131,10 +131,10 @@ class Locator:
             for index, step in enumerate(zip(frames, nodes, strict=True))
             if not (index and _COMPREHENSION.fullmatch(frames[index - 1].f_code.co_name))
         ]
-        role, tally = (Role.ASSERTED, None)
+        role, tally = (ResultUse.ASSERTED, None)
         if returns:
             role, tally = _role([node for _, node in steps], close=not (claim and claim.negated))
-        if role is Role.OTHER and not tally:
+        if role is ResultUse.OTHER and not tally:
             return None
         written = tuple((frame.f_code, node) for frame, node in steps)
         steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
@@ -147,11 +147,11 @@ class Locator:
         return Site(
             name=_name(own),
             former=_name(steps) if len(own) < len(steps) else None,
-            file=self.origins.relative(outer.f_code.co_filename),
+            file=self.code_kinds.relative(outer.f_code.co_filename),
             line=getattr(statement, "lineno", None) or outer.f_lineno or 0,
             sides=sides,
             operands=_sides(compared, calls, helpers) if compared else sides,
-            discarded=role is Role.DISCARDED,
+            discarded=role is ResultUse.DISCARDED,
             functions=tuple(frame.f_code for frame in frames),
             managers=tuple(
                 (index, manager.id)
@@ -161,7 +161,7 @@ class Locator:
             ),
             node=nodes[0],
             calls=calls_of(frames),
-            origins=self.origins,
+            origins=self.code_kinds,
             tally=tally,
             steps=written[: len(own)],
         )
@@ -172,7 +172,7 @@ class Locator:
             (inner, _), (outer, call) = steps[-2:]
             forwards = isinstance(call, ast.Call) and any(isinstance(one, ast.Starred) for one in call.args)
             enters_the_test = [frame.f_code.co_name.startswith("test") for frame in (outer, inner)] == [False, True]
-            if self.origins.of(outer) is Origin.TEST and not (forwards and enters_the_test):
+            if self.code_kinds.of(outer) is CodeKind.TEST and not (forwards and enters_the_test):
                 break
             steps = steps[:-1]
         return steps
@@ -189,11 +189,11 @@ def call_path(frame: FrameType | None, test: CodeType | None) -> tuple[int, ...]
 
 
 def _up_to_outermost_test_frame(
-    stack: list[tuple[FrameType, Origin]], test: CodeType | None
-) -> list[tuple[FrameType, Origin]]:
+    stack: list[tuple[FrameType, CodeKind]], test: CodeType | None
+) -> list[tuple[FrameType, CodeKind]]:
     """For fixtures, threads, and tests behind a decorator that hides them."""
-    end = next((i for i, (_, origin) in enumerate(stack) if origin is Origin.RUNNER), len(stack))
-    in_tests = [i for i in range(end) if stack[i][1] is Origin.TEST]
+    end = next((i for i, (_, origin) in enumerate(stack) if origin is CodeKind.RUNNER), len(stack))
+    in_tests = [i for i in range(end) if stack[i][1] is CodeKind.TEST]
     in_file = [i for i in in_tests if test and stack[i][0].f_code.co_filename == test.co_filename]
     own = [i for i in in_tests if not str(stack[i][0].f_globals.get("__name__")).startswith("torch.")]
     return stack[: max(in_file or own or in_tests, default=-1) + 1]
@@ -205,7 +205,7 @@ def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST
         return node if isinstance(node, ast.Compare) and all(type(op) is ast.Eq for op in node.ops) else None
     if isinstance(node, ast.Assert):  # Older pytest gives all of a rewritten assertion one position.
         calls = [inner for inner in ast.walk(node.test) if callee(inner) == comparator]
-        return calls[0] if calls and len({role_of(call) for call in calls}) == 1 else None
+        return calls[0] if calls and len({result_use(call) for call in calls}) == 1 else None
     if not isinstance(node, ast.Call):
         return node
     name = callee(node)
@@ -214,15 +214,15 @@ def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST
     return node if known else None
 
 
-def _role(nodes: list[ast.AST | None], close: bool) -> tuple[Role, ast.AST | None]:
+def _role(nodes: list[ast.AST | None], close: bool) -> tuple[ResultUse, ast.AST | None]:
     """With the inequality that counts it, if it has no role of its own."""
     for node in nodes:
-        role = role_of(node, close) if node else Role.OTHER
-        if role is not Role.RETURNED:
-            tally = tally_of(node, close) if node and role is Role.OTHER else None
+        role = result_use(node, close) if node else ResultUse.OTHER
+        if role is not ResultUse.RETURNED:
+            tally = tally_of(node, close) if node and role is ResultUse.OTHER else None
             return role, tally.inequality if tally else None
         close = True
-    return Role.DISCARDED, None
+    return ResultUse.DISCARDED, None
 
 
 def _name(steps: list[_Step]) -> str:

@@ -3,7 +3,7 @@
 import ast
 from typing import NamedTuple
 
-from tolbot.capture.sites.result_use import Role, role_of
+from tolbot.capture.sites.result_use import ResultUse, result_use
 from tolbot.capture.sites.syntax import callee, is_an_assertion, later_uses, ordered_sides, parent
 
 _COUNTS = ("sum", "mean", "count_nonzero")
@@ -41,7 +41,7 @@ def tally_of(node: ast.AST, close: bool = True, counted: bool = False, steps: in
         return None
     if counted and (sides := ordered_sides(outer)) and node in sides:
         holds = (node is sides[1]) == close
-        asserted = holds if is_an_assertion(outer) else role_of(outer, holds) is Role.ASSERTED
+        asserted = holds if is_an_assertion(outer) else result_use(outer, holds) is ResultUse.ASSERTED
         return Tally(outer, node, not holds) if asserted else None
     following, close, counts = _next(node, outer, close)
     tallies = (tally_of(one, close, counted or counts, steps - 1) for one in following)

@@ -10,50 +10,54 @@ EXPECTS_FAILURE = re.compile(r"raises|suppress|expect\w*(fail|error|exception)",
 _CATCHES_ASSERTIONS = re.compile(r"\b(AssertionError|Exception|BaseException|failureException)\b")
 
 
-class Role(Enum):
+class ResultUse(Enum):
     ASSERTED = auto()  # The test fails if the operands are not close.
     RETURNED = auto()  # The caller decides.
     DISCARDED = auto()
     OTHER = auto()  # Negated, or control flow.
 
 
-def role_of(node: ast.AST, close: bool = True) -> Role:
+def result_use(node: ast.AST, close: bool = True) -> ResultUse:
     """The role of an expression that is true when the operands are close, or with `close` false when they aren't."""
     outer = parent(node)
     match outer:
         case ast.UnaryOp(op=ast.Not() | ast.Invert()):
-            return role_of(outer, not close)
+            return result_use(outer, not close)
         case ast.BoolOp(op, values) if isinstance(op, ast.And) == close or node is values[-1]:
-            return role_of(outer, close)
+            return result_use(outer, close)
         case ast.Compare(left, [ast.Is() | ast.Eq()], [ast.Constant(bool(value))]) if left is node:
-            return role_of(outer, close == value)
+            return result_use(outer, close == value)
         case ast.Compare(left, [op], [ast.Constant(0)]) if left is node and not close and _is_a_count(node):
-            return role_of(outer, isinstance(op, ast.Eq)) if isinstance(op, ast.Eq | ast.NotEq | ast.Gt) else Role.OTHER
+            return (
+                result_use(outer, isinstance(op, ast.Eq))
+                if isinstance(op, ast.Eq | ast.NotEq | ast.Gt)
+                else ResultUse.OTHER
+            )
         case ast.Attribute(attr="sum" | "count_nonzero") if not close and isinstance(call := parent(outer), ast.Call):
-            return Role.OTHER if call.args or call.keywords else role_of(call, close)
+            return ResultUse.OTHER if call.args or call.keywords else result_use(call, close)
         case ast.GeneratorExp(element) | ast.ListComp(element) if element is node:
             around = parent(outer)
             joined = around is not None and callee(around) == _joining(close)
-            return role_of(around, close) if around and joined else Role.OTHER
+            return result_use(around, close) if around and joined else ResultUse.OTHER
         case ast.Attribute(attr=name) if name in ("item", _joining(close)) and isinstance(
             call := parent(outer), ast.Call
         ):
-            return Role.OTHER if call.args or call.keywords else role_of(call, close)
+            return ResultUse.OTHER if call.args or call.keywords else result_use(call, close)
         case ast.Call(args=[first, *_]) if first is node:
             return _role_as_argument(outer, close)
         case ast.Assert(test) if test is node and close:
-            return Role.ASSERTED
+            return ResultUse.ASSERTED
         case ast.Return() | ast.Lambda() if close:
-            return Role.RETURNED
+            return ResultUse.RETURNED
         case ast.Expr():
-            return Role.DISCARDED
+            return ResultUse.DISCARDED
         case ast.If(test) if test is node:
             return _role_as_condition(outer, close)
         case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
             return _role_as_variable(outer, name, close)
         case ast.NamedExpr():
-            return role_of(outer, close)
-    return Role.OTHER
+            return result_use(outer, close)
+    return ResultUse.OTHER
 
 
 def _is_a_count(node: ast.AST) -> bool:
@@ -65,28 +69,28 @@ def _joining(close: bool) -> str:
     return "all" if close else "any"
 
 
-def _role_as_argument(call: ast.Call, close: bool) -> Role:
+def _role_as_argument(call: ast.Call, close: bool) -> ResultUse:
     name = callee(call)
     joins = name == _joining(close) or (not close and name in ("sum", "count_nonzero"))
     if name == "bool" or (joins and len(call.args) == 1 and not call.keywords):
-        return role_of(call, close)
-    return Role.ASSERTED if name in (("assertTrue", "assert_") if close else ("assertFalse",)) else Role.OTHER
+        return result_use(call, close)
+    return ResultUse.ASSERTED if name in (("assertTrue", "assert_") if close else ("assertFalse",)) else ResultUse.OTHER
 
 
-def _role_as_condition(branch: ast.If, close: bool) -> Role:
+def _role_as_condition(branch: ast.If, close: bool) -> ResultUse:
     when_apart = branch.orelse if close else branch.body
     if close and not when_apart and isinstance(branch.body[-1], ast.Return):
         block = getattr(parent(branch), "body", [])
         when_apart = block[block.index(branch) + 1 :] if branch in block else []
     match when_apart:
         case [*_, ast.Return(ast.Constant(False))]:
-            return Role.RETURNED
-    return Role.ASSERTED if _ends_in_failure(when_apart) else Role.OTHER
+            return ResultUse.RETURNED
+    return ResultUse.ASSERTED if _ends_in_failure(when_apart) else ResultUse.OTHER
 
 
-def _role_as_variable(assignment: ast.stmt, name: str, close: bool) -> Role:
-    roles = {role_of(use, close) for use in later_uses(assignment, name)}
-    return next((role for role in (Role.ASSERTED, Role.RETURNED) if role in roles), Role.OTHER)
+def _role_as_variable(assignment: ast.stmt, name: str, close: bool) -> ResultUse:
+    roles = {result_use(use, close) for use in later_uses(assignment, name)}
+    return next((role for role in (ResultUse.ASSERTED, ResultUse.RETURNED) if role in roles), ResultUse.OTHER)
 
 
 def _ends_in_failure(block: list[ast.stmt]) -> bool:
@@ -107,7 +111,7 @@ def is_only_read(mask: ast.AST) -> bool:
     match parent(mask):
         case ast.Assign([ast.Name(name)]) as assignment:
             first = next(later_uses(assignment, name), None)
-            return first is not None and role_of(first) is Role.ASSERTED
+            return first is not None and result_use(first) is ResultUse.ASSERTED
     return False
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from tolbot.github.api.names import Project
+from tolbot.github.api.names import ProjectNames
 from tolbot.github.api.objects import Branch, Comment
 from tolbot.model import files
 from tolbot.model.errors import InputError
@@ -21,7 +21,7 @@ MAX_EVENT_BYTES = 32 << 20
 SUMMARY_BYTES = 300_000
 
 
-class Issue(Struct):
+class EventIssue(Struct):
     number: int
     pull_request: dict[str, object] | None = None
 
@@ -42,7 +42,7 @@ class Event(Struct):
     schedule: str | None = None
     workflow_run: EventRun | None = None
     pull_request: EventPull | None = None
-    issue: Issue | None = None
+    issue: EventIssue | None = None
     comment: Comment | None = None
 
 
@@ -65,8 +65,8 @@ def connect() -> "Client":
     return Client.with_token(api_url, name, token, project())
 
 
-def project() -> Project:
-    return Project.named(os.environ.get("TOLBOT_PROJECT", ""), "TOLBOT_PROJECT")
+def project() -> ProjectNames:
+    return ProjectNames.named(os.environ.get("TOLBOT_PROJECT", ""), "TOLBOT_PROJECT")
 
 
 def app_credentials() -> tuple[str, str] | None:

@@ -13,20 +13,20 @@ import msgspec
 from github import Auth
 
 from tolbot.github.api.connection import PAGE, TRIES, ApiError, Connection
-from tolbot.github.api.names import Kind, Project
+from tolbot.github.api.names import Kind, ProjectNames
 from tolbot.github.api.objects import (
     Artifact,
     Blob,
     Comment,
     Commit,
-    Comparison,
+    CommitComparison,
     Issue,
-    Job,
     Listed,
     Pull,
     Repo,
     Status,
     User,
+    WorkflowJob,
     WorkflowRun,
     is_sha,
 )
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class Client:
-    def __init__(self, connection: Connection, name: str, project: Project) -> None:
+    def __init__(self, connection: Connection, name: str, project: ProjectNames) -> None:
         self.name, self.project = name, project
         self._connection = connection
         self._root = f"/repos/{name}"
@@ -49,7 +49,7 @@ class Client:
         self._file_at = lru_cache(16)(self._file)
 
     @classmethod
-    def with_token(cls, api_url: str, name: str, token: str, project: Project) -> "Client":
+    def with_token(cls, api_url: str, name: str, token: str, project: ProjectNames) -> "Client":
         return cls(Connection(api_url, Auth.Token(token)), name, project)
 
     @property
@@ -185,9 +185,9 @@ class Client:
                 runs[run.id] = max(runs.get(run.id, run), run, key=lambda one: (one.run_attempt, one.finished))
         return sorted(runs.values(), key=lambda run: -run.id)
 
-    def jobs(self, run: int) -> list[Job]:
+    def jobs(self, run: int) -> list[WorkflowJob]:
         """The latest attempt of each."""
-        return list(self._list(f"/actions/runs/{run}/jobs", Job, "jobs", filter="latest"))
+        return list(self._list(f"/actions/runs/{run}/jobs", WorkflowJob, "jobs", filter="latest"))
 
     def artifacts(self, run: int, limit: int) -> list[Artifact]:
         return list(islice(self._list(f"/actions/runs/{run}/artifacts", Artifact, "artifacts"), limit))
@@ -198,7 +198,7 @@ class Client:
     def download(self, artifact: int, limit: int) -> bytes:
         return self._connection.download(f"{self._root}/actions/artifacts/{artifact}/zip", limit)
 
-    def rerun(self, run: WorkflowRun, job: Job | None) -> None:
+    def rerun(self, run: WorkflowRun, job: WorkflowJob | None) -> None:
         try:
             self._send("POST", f"/actions/jobs/{job.id}/rerun" if job else f"/actions/runs/{run.id}/rerun", {})
         except ApiError:
@@ -242,8 +242,8 @@ class Client:
         """A hundred commits, by date."""
         return self._find("/commits", list[Listed], sha=ref, per_page=PAGE) or []
 
-    def compare(self, one: str, other: str) -> Comparison | None:
-        return self._find(f"/compare/{quote(one)}...{quote(other)}", Comparison, per_page=1)
+    def compare(self, one: str, other: str) -> CommitComparison | None:
+        return self._find(f"/compare/{quote(one)}...{quote(other)}", CommitComparison, per_page=1)
 
     def merge_base(self, one: str, other: str) -> str | None:
         found = self.compare(one, other)

@@ -14,13 +14,13 @@ _FOLDER = re.compile(r"\w+([.-]\w+)*(/\w+([.-]\w+)*)*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Project:
+class ProjectNames:
     """The repository's root, or a folder with settings, tolerances, workflows, a comment and a status of its own."""
 
     folder: str = ""
 
     @classmethod
-    def named(cls, folder: str, source: str) -> "Project":
+    def named(cls, folder: str, source: str) -> "ProjectNames":
         if folder and (len(folder) > 100 or not _FOLDER.fullmatch(folder)):
             remedy = "Give its path from the repository's root, in up to 100 letters, digits, `_`, `-`, `.` and `/`."
             raise InputError(f"{source}: {folder[:120]!r} is not a project's folder. {remedy}")

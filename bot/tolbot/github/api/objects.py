@@ -104,7 +104,7 @@ class WorkflowRun(Struct, frozen=True):
         return self.path.partition("@")[0] in ("", workflow_path)
 
 
-class Job(Struct, frozen=True):
+class WorkflowJob(Struct, frozen=True):
     id: int
     name: str
     status: str
@@ -162,7 +162,7 @@ class Changed(Struct, frozen=True):
     previous_filename: str | None = None
 
 
-class Comparison(Struct, frozen=True):
+class CommitComparison(Struct, frozen=True):
     merge_base_commit: Sha
     files: tuple[Changed, ...] = ()
 

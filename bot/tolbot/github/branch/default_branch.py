@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from tolbot.github.api.client import Client
 from tolbot.github.branch import failure_issue
-from tolbot.github.branch.failure_issue import Verdict
+from tolbot.github.branch.failure_issue import CommitVerdict
 from tolbot.github.pulls.assess import judge_by, malformed, unknown_targets
 from tolbot.github.pulls.publish import set_status
 from tolbot.github.results import revisions
 from tolbot.github.results.base import base_branch
 from tolbot.github.results.missing_results import account, collect_for
 from tolbot.github.results.progress import Progress, progress_of
-from tolbot.github.results.status_inputs import Basis, basis_of
+from tolbot.github.results.status_inputs import StatusInputs, inputs_of
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
 from tolbot.report import escape
@@ -31,8 +31,8 @@ def watch(client: Client, name: str) -> None:
     # Oldest first, so that the issue finds the earlier verdicts in place.
     for sha in reversed(commits):
         progress = progress_of(client, newest[sha], settings)
-        basis = Basis(run=progress.version, judged=progress.run.id)
-        if basis_of(client.status(sha, context)) == basis:
+        basis = StatusInputs(run=progress.version, judged=progress.run.id)
+        if inputs_of(client.status(sha, context)) == basis:
             continue
         verdict = _judge(client, progress) if progress.settled or progress.ended else None
         state = verdict.state if verdict else "pending"
@@ -44,7 +44,7 @@ def watch(client: Client, name: str) -> None:
         failure_issue.update(client, branch, commits, lambda run: _judge(client, progress_of(client, run, settings)))
 
 
-def _judge(client: Client, progress: Progress) -> Verdict:
+def _judge(client: Client, progress: Progress) -> CommitVerdict:
     """By the commit's own settings and entries, and with no base: whatever fails, fails."""
     run = progress.run
     settings, unreadable = revisions.settings_at(client, run.head_sha)
@@ -58,4 +58,4 @@ def _judge(client: Client, progress: Progress) -> Verdict:
     findings = [unknown_targets(unreadable)] if unreadable else []
     findings += [finding for finding in report.findings if finding.cause is not Cause.DRIFT]
     report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
-    return Verdict(progress, report, collected.results, settings.optional_targets)
+    return CommitVerdict(progress, report, collected.results, settings.optional_targets)

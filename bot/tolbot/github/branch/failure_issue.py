@@ -16,7 +16,7 @@ from tolbot.github.api.objects import Issue, WorkflowRun
 from tolbot.github.pulls import advice
 from tolbot.github.results.base import BaseBranch
 from tolbot.github.results.progress import Progress
-from tolbot.github.results.status_inputs import Basis, basis_of
+from tolbot.github.results.status_inputs import StatusInputs, inputs_of
 from tolbot.judge.baseline.machines import machine_changes
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Report
@@ -27,7 +27,7 @@ _RECORD = re.compile(r"<!-- tolbot:issue (\{.*\}) -->")
 _ISSUES_READ, _COMMITS_READ = 200, 30
 
 
-class Verdict(NamedTuple):
+class CommitVerdict(NamedTuple):
     progress: Progress
     report: Report
     results: Sequence[Results]
@@ -42,7 +42,7 @@ class Verdict(NamedTuple):
         return "pending" if not self.progress.settled else "error" if causes else "success"
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class IssueRecord(Struct, frozen=True, omit_defaults=True):
     """Hidden in the issue's first line."""
 
     project: str = ""
@@ -52,7 +52,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     origin: str = ""
 
 
-Judge = Callable[[WorkflowRun], Verdict]
+Judge = Callable[[WorkflowRun], CommitVerdict]
 
 
 def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: Judge) -> None:
@@ -69,31 +69,33 @@ def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: Ju
             print(f"tolbot: no issue says that the branch is red: {error.detail}. {remedy}", file=sys.stderr)
 
 
-def _latest(client: Client, branch: BaseBranch, commits: Sequence[str]) -> tuple[str, Basis, WorkflowRun] | None:
+def _latest(client: Client, branch: BaseBranch, commits: Sequence[str]) -> tuple[str, StatusInputs, WorkflowRun] | None:
     """The newest verdict. A run that someone cancelled gives none."""
     runs = {run.id: run for run in branch.runs}
     for sha in commits:
         for status in client.statuses(sha, client.project.branch_status(branch.name)):
-            basis = basis_of(status)
+            basis = inputs_of(status)
             run = runs.get(basis.judged) if basis else None
             if basis and run and status.state != "pending" and (status.state, run.conclusion) != ("error", "cancelled"):
                 return status.state, basis, run
     return None
 
 
-def _update(client: Client, branch: BaseBranch, state: str, basis: Basis, run: WorkflowRun, judge: Judge) -> None:
+def _update(
+    client: Client, branch: BaseBranch, state: str, basis: StatusInputs, run: WorkflowRun, judge: Judge
+) -> None:
     listed = ((issue, _record(issue)) for issue in islice(client.own_issues(), _ISSUES_READ))
     own = [(issue, record) for issue, record in listed if record and record.project == client.project.folder]
     # Two reporters at once can each open one. The first is kept.
     own.sort(key=lambda pair: pair[0].number)
-    issue, record = own[0] if own else (None, Record(client.project.folder))
+    issue, record = own[0] if own else (None, IssueRecord(client.project.folder))
     for repeat, _ in own[1:]:
         if repeat.state == "open":
             client.edit_issue(replace(repeat, state="closed"))
     if state == "success":
         if issue and (issue.state == "open" or record.shown):
             text = f"**Green again** at {run.head_sha}, in [this run]({run.html_url})."
-            client.edit_issue(replace(issue, state="closed", body=_body(Record(record.project), text)))
+            client.edit_issue(replace(issue, state="closed", body=_body(IssueRecord(record.project), text)))
         return
     if record.shown == basis.run and (record.origin or state == "error"):
         return
@@ -112,21 +114,21 @@ def _update(client: Client, branch: BaseBranch, state: str, basis: Basis, run: W
         footer=f"From [this run]({run.html_url}). This issue is edited after each run, and closed once one passes.",
     )
     title = f"{client.project.title} fails on {branch.name}"
-    body = _body(Record(record.project, basis.run, origin if certain else ""), text)
+    body = _body(IssueRecord(record.project, basis.run, origin if certain else ""), text)
     if issue is None:
         client.open_issue(title, body)
     elif body != issue.body:
         client.edit_issue(Issue(issue.number, title, body))
 
 
-def _origin(client: Client, branch: BaseBranch, verdict: Verdict, judge: Judge) -> tuple[str, bool]:
+def _origin(client: Client, branch: BaseBranch, verdict: CommitVerdict, judge: Judge) -> tuple[str, bool]:
     """Walks back through the statuses to the last pass. Not certain while a commit between is being measured."""
     bad, first, certain = verdict.progress.run.head_sha, verdict.progress.run.id, True
     between: list[str] = []
     for sha in islice(branch.line(bad), _COMMITS_READ):
         statuses = client.statuses(sha, client.project.branch_status(branch.name))
         for status in statuses:
-            basis = basis_of(status)
+            basis = inputs_of(status)
             if basis and status.state == "failure":
                 bad, first, between, certain = sha, basis.judged, [], True
             elif basis and status.state == "success":
@@ -152,14 +154,14 @@ def _began(bad: str, good: str, unmeasured: int, upgrades: str) -> str:
     return f"**The first bad commit is {bad}.** Its parent, {good}, passed."
 
 
-def _body(record: Record, text: str) -> str:
+def _body(record: IssueRecord, text: str) -> str:
     hidden = msgspec.json.encode(record).decode().replace(">", "\\u003e")
     return f"<!-- tolbot:issue {hidden} -->\n{text}".strip()
 
 
-def _record(issue: Issue) -> Record | None:
+def _record(issue: Issue) -> IssueRecord | None:
     found = _RECORD.match(issue.body or "")
     try:
-        return msgspec.json.decode(found[1], type=Record) if found else None
+        return msgspec.json.decode(found[1], type=IssueRecord) if found else None
     except msgspec.DecodeError:
         return None

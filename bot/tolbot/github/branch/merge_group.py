@@ -10,9 +10,9 @@ from tolbot.github.api.client import Client
 from tolbot.github.api.objects import WorkflowRun
 from tolbot.github.pulls.assess import judge_by, malformed, unknown_targets
 from tolbot.github.pulls.publish import other_machine, set_status, state_of
-from tolbot.github.pulls.snapshot import look
+from tolbot.github.pulls.snapshot import fetch_snapshot
 from tolbot.github.results import approvals, revisions
-from tolbot.github.results.artifacts import Collected
+from tolbot.github.results.artifacts import RunArtifacts
 from tolbot.github.results.base import BaseResults, base_branch
 from tolbot.github.results.missing_results import account, collect_for, is_absence
 from tolbot.github.results.progress import Progress, is_overdue, progress_of
@@ -62,7 +62,7 @@ def unsettled_groups(client: Client) -> Iterator[WorkflowRun]:
 def _judge_group(
     client: Client,
     progress: Progress,
-    collected: Collected,
+    collected: RunArtifacts,
     branch: str,
     settings: Settings,
     settings_problem: str | None,
@@ -87,7 +87,7 @@ def _judge_group(
     for number in _members(client, run, fork_point):
         if report.verdict == "pass":
             break
-        snapshot = look(client, number, runs=False)
+        snapshot = fetch_snapshot(client, number, runs=False)
         report = approvals.honour(report, snapshot.thread.granted, snapshot.code, {})
     return report, base
 

@@ -9,11 +9,11 @@ from tolbot.github.api.client import Client
 from tolbot.github.api.connection import ApiError
 from tolbot.github.api.objects import Comment, Pull
 from tolbot.github.handlers import in_code
-from tolbot.github.handlers.request import Refusal, Request
+from tolbot.github.handlers.request import CommandRequest, Refusal
 from tolbot.github.pulls import replies, selection
 from tolbot.github.pulls.assess import Assessment, assess
 from tolbot.github.pulls.commands import Approve
-from tolbot.github.pulls.thread import Record, hash_of
+from tolbot.github.pulls.thread import ReplyRecord, hash_of
 from tolbot.github.results import approvals
 from tolbot.judge.edits.select_offers import entries_for
 from tolbot.model.entries import Entry
@@ -30,7 +30,7 @@ class CannotCommit(Exception):
     """Holds the reason, as Markdown."""
 
 
-def approve(request: Request, command: Approve) -> None:
+def approve(request: CommandRequest, command: Approve) -> None:
     client, snapshot, comment = request.client, request.snapshot, request.comment
     assessment = _current(request, command)
     chosen = _choose(assessment, command)
@@ -66,7 +66,7 @@ def approve(request: Request, command: Approve) -> None:
             text += f"\n\n{replies.apply_by_hand(str(why), changes, _apply_command(client, assessment, rest, settled))}"
     measured = snapshot.measured.head_sha if commit and snapshot.measured else head
     granted.update(approvals.for_edit(f, measured, committed=bool(commit)) for f in chosen if f.id in settled)
-    record = Record(
+    record = ReplyRecord(
         to=comment.id, said=hash_of(comment), grants=tuple(sorted(granted)), commit=commit, parent=commit and head
     )
     snapshot.thread.reply(record, text + replies.edits(edited.edits))
@@ -74,7 +74,7 @@ def approve(request: Request, command: Approve) -> None:
         _await_head(client, snapshot.pull)
 
 
-def _current(request: Request, command: Approve) -> Assessment:
+def _current(request: CommandRequest, command: Approve) -> Assessment:
     thread, login = request.snapshot.thread, request.comment.author
     if not thread.may_approve(login):
         raise Refusal(replies.OWN_PULL if thread.is_maintainer(login) else replies.NOT_A_MAINTAINER)
@@ -117,7 +117,7 @@ def _with_entries(before: bytes | None, entries: Sequence[Entry]) -> bytes:
     return after
 
 
-def _commit(request: Request, files: Mapping[str, tuple[str, str]], message: str) -> str:
+def _commit(request: CommandRequest, files: Mapping[str, tuple[str, str]], message: str) -> str:
     pull = request.snapshot.pull
     if pull.head.repo is None:
         raise CannotCommit("the fork is gone")

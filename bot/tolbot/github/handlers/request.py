@@ -16,7 +16,7 @@ class Refusal(Exception):
 
 
 @dataclass
-class Request:
+class CommandRequest:
     client: Client
     snapshot: Snapshot
     comment: Comment

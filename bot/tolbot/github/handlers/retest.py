@@ -3,24 +3,24 @@
 from msgspec.structs import replace
 
 from tolbot.github.api.connection import ApiError
-from tolbot.github.api.objects import Job, WorkflowRun
-from tolbot.github.handlers.request import Refusal, Request
+from tolbot.github.api.objects import WorkflowJob, WorkflowRun
+from tolbot.github.handlers.request import CommandRequest, Refusal
 from tolbot.github.pulls import replies
 from tolbot.github.pulls.assess import assess
 from tolbot.github.pulls.commands import Retest
 from tolbot.github.pulls.publish import set_pull_status
-from tolbot.github.pulls.thread import Record
+from tolbot.github.pulls.thread import ReplyRecord
 from tolbot.github.results.artifacts import slot_of
 from tolbot.github.results.progress import reruns, wait_for
 from tolbot.report.phrases import headline
 
 
-def retest(request: Request, command: Retest) -> None:
+def retest(request: CommandRequest, command: Retest) -> None:
     client, snapshot = request.client, request.snapshot
     run, jobs = _repeatable(request)
     job = _job_for(command.target, jobs)
     # A re-run can drop the artifacts, so the outcome is noted first.
-    record = Record(to=request.comment.id, run=run.id, attempt=run.run_attempt)
+    record = ReplyRecord(to=request.comment.id, run=run.id, attempt=run.run_attempt)
     if before := assess(client, snapshot):
         record = replace(record, outcome=before.outcome, headline=headline(before.judged))
     try:
@@ -38,7 +38,7 @@ def retest(request: Request, command: Retest) -> None:
         client.dispatch("report", pr=str(snapshot.pull.number), attempt=str(run.run_attempt + 1))
 
 
-def _repeatable(request: Request) -> tuple[WorkflowRun, list[Job]]:
+def _repeatable(request: CommandRequest) -> tuple[WorkflowRun, list[WorkflowJob]]:
     snapshot, login = request.snapshot, request.comment.author
     run, limit, maintainer = snapshot.run, snapshot.settings.retest_limit, snapshot.thread.is_maintainer(login)
     if not maintainer and not snapshot.pull.opened_by(login):
@@ -59,7 +59,7 @@ def _repeatable(request: Request) -> tuple[WorkflowRun, list[Job]]:
     return run, jobs
 
 
-def _job_for(target: str | None, jobs: list[Job]) -> Job | None:
+def _job_for(target: str | None, jobs: list[WorkflowJob]) -> WorkflowJob | None:
     """GitHub re-runs one job or all of them, so a target with several shards takes all."""
     slots = [(slot[0], job) for job in jobs if (slot := slot_of(job))]
     own = [job for name, job in slots if name == target]

@@ -8,7 +8,7 @@ from tolbot.github.api.client import ACTIONS_BOT, Client
 from tolbot.github.api.objects import Pull
 from tolbot.github.pulls import replies
 from tolbot.github.pulls.commands import parse_command
-from tolbot.github.pulls.thread import Record, Thread, record_in
+from tolbot.github.pulls.thread import ReplyRecord, Thread, record_in
 from tolbot.model.settings import Settings
 
 _LOOKING_BACK = timedelta(hours=6)
@@ -34,4 +34,4 @@ def answer_late(client: Client, pulls: Mapping[int, Pull], settings: Settings) -
     for comment in [comment for comment in lost if comment.id not in edited][:_MOST_ANSWERED]:
         thread = Thread(client, lost[comment], settings.bot_login)
         if not thread.is_answered(comment):
-            thread.reply(Record(to=comment.id), replies.lost(comment.html_url))
+            thread.reply(ReplyRecord(to=comment.id), replies.lost(comment.html_url))

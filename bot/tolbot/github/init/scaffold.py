@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from tolbot.github.api.names import HOSTED, SELF_HOSTED, Project
+from tolbot.github.api.names import HOSTED, SELF_HOSTED, ProjectNames
 from tolbot.github.init.source import ask_git
 from tolbot.github.init.workflows import OLDEST_PYTHON
 from tolbot.model import files, settings
@@ -75,7 +75,9 @@ def python_for(root: Path) -> str:
     raise InputError(f"{place}: allows none of {', '.join(PYTHONS)}, and tolbot runs in the tests' Python. Widen it.")
 
 
-def set_up(root: Path, project: Project, targets: Mapping[str, Target], generated: Mapping[str, str]) -> Iterator[str]:
+def set_up(
+    root: Path, project: ProjectNames, targets: Mapping[str, Target], generated: Mapping[str, str]
+) -> Iterator[str]:
     """Writes what is absent, and says what it did. `pyproject.toml` is only ever added to."""
     known = settings.load_settings(root / project.folder).targets
     new = {name: target for name, target in targets.items() if name not in known}

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tolbot.github.api.names import Kind, Project
+from tolbot.github.api.names import Kind, ProjectNames
 from tolbot.github.init.source import HERE, Source
 from tolbot.model.errors import InputError
 
@@ -27,7 +27,7 @@ class Choices(NamedTuple):
     branch: str
     install: str
     pytest_args: Sequence[str] = ()
-    project: Project = Project()
+    project: ProjectNames = ProjectNames()
     python: str = OLDEST_PYTHON
 
 
@@ -36,7 +36,7 @@ def render(choices: Choices) -> dict[str, str]:
     return {choices.project.workflow_path(kind): _stamped(_render(choices, kind)) for kind in get_args(Kind)}
 
 
-def choices_in(text: str, project: Project, guess: Choices) -> Choices:
+def choices_in(text: str, project: ProjectNames, guess: Choices) -> Choices:
     """What the measuring workflow was written with. `guess` serves for whatever an edit has made unreadable."""
     choices = guess._replace(source=source_in(text), project=project)
     text = "".join(line for line in text.splitlines(keepends=True) if "${{" not in line and "\t" not in line)
@@ -79,4 +79,4 @@ def _render(choices: Choices, kind: Kind, folder: str = "templates") -> str:
     environment.filters["quoted"] = json.dumps
     environment.filters["step"] = lambda text: text.strip().replace("\n", "\n      ")
     arguments = "".join(f" {shlex.quote(argument)}" for argument in choices.pytest_args)
-    return environment.get_template(Project().workflow(kind)).render(choices._asdict(), pytest_args=arguments)
+    return environment.get_template(ProjectNames().workflow(kind)).render(choices._asdict(), pytest_args=arguments)

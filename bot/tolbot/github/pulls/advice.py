@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from tolbot.github.api.names import Project
+from tolbot.github.api.names import ProjectNames
 from tolbot.github.pulls.assess import Assessment
 from tolbot.github.pulls.commands import APPROVE, HELP, RETEST
 from tolbot.github.pulls.selection import in_groups
@@ -17,7 +17,7 @@ FEW = 3
 _GROUPS = {"loosened": "loosened checks that pass the old tolerance too", "missing": "tests and checks that are gone"}
 
 
-def lead(assessment: Assessment, project: Project) -> list[str]:
+def lead(assessment: Assessment, project: ProjectNames) -> list[str]:
     """What changes how the findings should be read, so it comes before them."""
     return list(filter(None, [retest_outcome(assessment), *_lead(assessment, project)]))
 
@@ -68,7 +68,7 @@ def steps(assessment: Assessment) -> list[str]:
     return steps
 
 
-def _lead(assessment: Assessment, project: Project) -> Iterator[str]:
+def _lead(assessment: Assessment, project: ProjectNames) -> Iterator[str]:
     snapshot, fails = assessment.snapshot, assessment.report.verdict == "fail"
     if assessment.is_partial:
         yield f"**{escape.markdown(snapshot.waiting_for)}.** This is what has arrived. Approvals wait for the rest."

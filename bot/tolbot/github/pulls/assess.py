@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from tolbot.github.api.client import Client
 from tolbot.github.pulls.snapshot import Snapshot
 from tolbot.github.results import approvals, revisions
-from tolbot.github.results.artifacts import Collected
+from tolbot.github.results.artifacts import RunArtifacts
 from tolbot.github.results.base import BaseResults, base_branch
 from tolbot.github.results.missing_results import account, collect_for, is_absence, spare_optional
-from tolbot.github.results.status_inputs import Basis, fingerprint
+from tolbot.github.results.status_inputs import StatusInputs, fingerprint
 from tolbot.judge.baseline.machines import Change, machine_changes
 from tolbot.judge.pipeline import base_gaps, judge
 from tolbot.model.causes import Cause
@@ -26,7 +26,7 @@ from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
 
-class Given(NamedTuple):
+class ResultFiles(NamedTuple):
     """Results from files, in place of a workflow run's."""
 
     results: Sequence[Results]
@@ -38,10 +38,10 @@ class Assessment:
     snapshot: Snapshot
     # Before approvals.
     judged: Report
-    basis: Basis
+    basis: StatusInputs
     # None where nothing can be approved.
     digest: str | None = None
-    collected: Collected = field(default_factory=Collected)
+    collected: RunArtifacts = field(default_factory=RunArtifacts)
     # How many of the results had the base's to be compared with.
     base: Literal["all", "some", "none", "expired"] = "none"
     # For each target whose machine is not the base's.
@@ -85,11 +85,11 @@ class Assessment:
         return hashlib.sha256(" ".join(sorted(f.id for f in self.judged.findings)).encode()).hexdigest()[:12]
 
 
-def assess(client: Client, snapshot: Snapshot, given: Given | None = None) -> Assessment | None:
+def assess(client: Client, snapshot: Snapshot, given: ResultFiles | None = None) -> Assessment | None:
     """None while no results are in."""
     pull, settings, run = snapshot.pull, snapshot.settings, snapshot.measured
     if given:
-        collected = Collected(list(given.results))
+        collected = RunArtifacts(list(given.results))
     elif run:
         collected = collect_for(client, run, settings)
     else:

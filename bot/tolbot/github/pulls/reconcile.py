@@ -8,20 +8,22 @@ from msgspec.structs import replace
 from tolbot.github.api import actions
 from tolbot.github.api.client import Client
 from tolbot.github.api.objects import Pull, WorkflowRun, is_sha, same_repo
-from tolbot.github.pulls.assess import Assessment, Given, assess
+from tolbot.github.pulls.assess import Assessment, ResultFiles, assess
 from tolbot.github.pulls.publish import as_markdown, publish, publish_wait, set_pull_status
-from tolbot.github.pulls.snapshot import Snapshot, look
+from tolbot.github.pulls.snapshot import Snapshot, fetch_snapshot
 from tolbot.github.results.progress import progress_of, wait_for
-from tolbot.github.results.status_inputs import basis_of, fingerprint
+from tolbot.github.results.status_inputs import fingerprint, inputs_of
 from tolbot.report import escape, phrases
 
 ROUNDS = 4
 OPEN_PULLS = 100
 
 
-def reconcile(client: Client, number: int, pages: Path | None = None, given: Given | None = None) -> Assessment | None:
+def reconcile(
+    client: Client, number: int, pages: Path | None = None, given: ResultFiles | None = None
+) -> Assessment | None:
     """Looks again after writing. If something changed meanwhile, a newer report may just have been overwritten."""
-    snapshot, assessment = look(client, number, runs=not given), None
+    snapshot, assessment = fetch_snapshot(client, number, runs=not given), None
     for _ in range(ROUNDS):
         if snapshot.pull.state != "open":
             print(f"#{number}: is closed, so it is left as it is.")
@@ -37,7 +39,7 @@ def reconcile(client: Client, number: int, pages: Path | None = None, given: Giv
             publish(client, assessment, pages)
         else:
             publish_wait(client, snapshot)
-        before, snapshot = snapshot, look(client, number, runs=not given)
+        before, snapshot = snapshot, fetch_snapshot(client, number, runs=not given)
         if snapshot.version == before.version and len(snapshot.thread.reports) < 2:
             break
     whole = assessment and not assessment.is_partial
@@ -59,7 +61,7 @@ def pulls_of(client: Client, run: WorkflowRun) -> list[int]:
 
 def await_attempt(client: Client, number: int, attempt: int) -> None:
     """A re-run by GITHUB_TOKEN may end without an event. After an hour, the sweep takes over."""
-    snapshot = look(client, number)
+    snapshot = fetch_snapshot(client, number)
 
     def has_ended(run: WorkflowRun) -> bool:
         return run.run_attempt >= attempt and progress_of(client, run, snapshot.settings).settled
@@ -74,7 +76,7 @@ def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
     if status is None or status.state != "success":
         return False
     approvals = fingerprint(sorted(snapshot.thread.granted))
-    if was := basis_of(status):
+    if was := inputs_of(status):
         holds = (was.run, was.into) == (now.run, now.into) and was.approvals in ("", approvals)
     else:
         holds = not snapshot.thread.has_lapsed_approvals
@@ -84,7 +86,7 @@ def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
     return holds
 
 
-def _other_commit(client: Client, pull: Pull, given: Given) -> str | None:
+def _other_commit(client: Client, pull: Pull, given: ResultFiles) -> str | None:
     """Results count for the head, for a merge of it, and for a commit that GitHub has never seen: a local merge."""
     for sha in {results.run.commit for results in given.results} - {pull.head.sha}:
         commit = client.commit(sha) if sha and is_sha(sha) else None

@@ -10,7 +10,7 @@ from tolbot.github.pulls.thread import Thread
 from tolbot.github.results.artifacts import slot_of
 from tolbot.github.results.progress import Progress, progress_of, reruns
 from tolbot.github.results.revisions import settings_at
-from tolbot.github.results.status_inputs import Basis, fingerprint
+from tolbot.github.results.status_inputs import StatusInputs, fingerprint
 from tolbot.model.settings import Settings
 
 
@@ -41,8 +41,8 @@ class Snapshot:
         return self.pull.head.sha, self.basis, self.judged and self.judged.version, self.skipped, self.thread.records
 
     @property
-    def basis(self) -> Basis:
-        return Basis(
+    def basis(self) -> StatusInputs:
+        return StatusInputs(
             run=self.progress.version if self.progress else "none",
             open=not (self.run and self.run.finished),
             into=fingerprint(self.pull.base.ref),
@@ -72,7 +72,7 @@ def terms(pull: Pull, settings: Settings) -> str:
     return fingerprint(settings, pull.draft and settings.skip_drafts)
 
 
-def look(client: Client, number: int, *, runs: bool = True) -> Snapshot:
+def fetch_snapshot(client: Client, number: int, *, runs: bool = True) -> Snapshot:
     pull = client.pull(number)
     settings, problem = settings_at(client, pull.base.ref or pull.base.sha)
     snapshot = Snapshot(pull, settings, problem, Thread(client, pull, settings.bot_login))

@@ -18,7 +18,7 @@ _RECORD = re.compile(r"<!-- tolbot:reply (\{.*\}) -->")
 _MAY_WRITE = ("admin", "maintain", "write")
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class ReplyRecord(Struct, frozen=True, omit_defaults=True):
     """Hidden in the first line of each reply."""
 
     # The comment that it answers.
@@ -106,7 +106,7 @@ class Thread:
             commits.append(parents.pop(commits[-1]))
         return commits
 
-    def reply(self, record: Record, text: str) -> None:
+    def reply(self, record: ReplyRecord, text: str) -> None:
         """A long list of grants goes on in further comments."""
         if folder := self._client.project.folder:
             record, text = msgspec.structs.replace(record, project=folder), f"{escape.code(folder)}: {text}"
@@ -117,9 +117,9 @@ class Thread:
             self._client.post_comment(self._pull.number, f"<!-- tolbot:reply {hidden} -->\n{body}")
 
 
-def record_in(comment: Comment) -> Record | None:
+def record_in(comment: Comment) -> ReplyRecord | None:
     found = _RECORD.match(comment.body)
     try:
-        return msgspec.json.decode(found[1], type=Record) if found else None
+        return msgspec.json.decode(found[1], type=ReplyRecord) if found else None
     except msgspec.DecodeError:
         return None

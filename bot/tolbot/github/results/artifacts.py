@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tolbot.github.api.client import Client
 from tolbot.github.api.connection import ApiError
-from tolbot.github.api.objects import Artifact, Job, WorkflowRun
+from tolbot.github.api.objects import Artifact, WorkflowJob, WorkflowRun
 from tolbot.model.errors import InputError
 from tolbot.model.results import Results
 from tolbot.model.results_file import parse_results
@@ -33,7 +33,7 @@ class ExpiredError(BadArtifactError):
 
 
 @dataclass
-class Collected:
+class RunArtifacts:
     results: list[Results] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     # Why each artifact that was left out was left out.
@@ -42,7 +42,7 @@ class Collected:
     expired: set[str] = field(default_factory=set)
 
 
-def slot_of(job: Job) -> Slot | None:
+def slot_of(job: WorkflowJob) -> Slot | None:
     """The target and shard that a job of the accuracy workflow measures."""
     found = _JOB.fullmatch(job.name)
     return (found[1], int(found[2])) if found else None
@@ -53,8 +53,8 @@ def first_name(target: str) -> str:
     return f"tolbot-{target}-1-1"
 
 
-def collect(client: Client, artifacts: Mapping[Slot, Artifact]) -> Collected:
-    collected, room = Collected(), MAX_RUN_BYTES
+def collect(client: Client, artifacts: Mapping[Slot, Artifact]) -> RunArtifacts:
+    collected, room = RunArtifacts(), MAX_RUN_BYTES
     for slot, artifact in sorted(artifacts.items()):
         try:
             data = _download(client, artifact, min(room, MAX_MEMBER_BYTES))
@@ -82,7 +82,7 @@ def current(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
     }
 
 
-def _made_by(artifact: Artifact, job: Job | None) -> bool:
+def _made_by(artifact: Artifact, job: WorkflowJob | None) -> bool:
     if job is None or job.started_at is None or artifact.created_at is None:
         return False
     return job.status == "completed" and job.started_at <= artifact.created_at

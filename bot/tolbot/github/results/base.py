@@ -9,7 +9,7 @@ from tolbot.github.api.client import Client
 from tolbot.github.api.connection import PAGE
 from tolbot.github.api.objects import Artifact, WorkflowRun, same_repo
 from tolbot.github.results import artifacts
-from tolbot.github.results.artifacts import Collected, Slot
+from tolbot.github.results.artifacts import RunArtifacts, Slot
 from tolbot.github.results.status_inputs import fingerprint
 from tolbot.judge.baseline.machines import machine_changes
 from tolbot.judge.coverage.coverage import is_whole
@@ -90,9 +90,9 @@ class BaseBranch:
             base.late = next((run for run in self._runs_of(commit) if run.under_way), None)
         return base
 
-    def _tried(self, commit: str, target: str, like: Sequence[Results]) -> list[tuple[WorkflowRun, Collected]]:
+    def _tried(self, commit: str, target: str, like: Sequence[Results]) -> list[tuple[WorkflowRun, RunArtifacts]]:
         """Up to the first whole results. An outage of one target must not let its loosenings through."""
-        tried: list[tuple[WorkflowRun, Collected]] = []
+        tried: list[tuple[WorkflowRun, RunArtifacts]] = []
         whole_at = None
         for position, run in enumerate(self._nearest(commit)):
             if whole_at not in (None, run.head_sha) or len(tried) == NEAR:
@@ -139,7 +139,7 @@ class BaseBranch:
     def _list_artifacts(self, run: WorkflowRun) -> dict[Slot, Artifact]:
         return artifacts.current(self._client, run)
 
-    def _collect(self, run: WorkflowRun, target: str) -> Collected:
+    def _collect(self, run: WorkflowRun, target: str) -> RunArtifacts:
         return artifacts.collect(self._client, {s: a for s, a in self._artifacts(run).items() if s[0] == target})
 
     def _find_uploaders(self, target: str) -> set[int | None]:

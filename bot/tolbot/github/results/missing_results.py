@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from tolbot.github.api.client import Client
-from tolbot.github.api.objects import Job, WorkflowRun
+from tolbot.github.api.objects import WorkflowJob, WorkflowRun
 from tolbot.github.results import approvals, artifacts
-from tolbot.github.results.artifacts import Collected, slot_of
+from tolbot.github.results.artifacts import RunArtifacts, slot_of
 from tolbot.github.results.progress import Progress
 from tolbot.judge.coverage import coverage
 from tolbot.model.causes import Cause
@@ -26,10 +26,10 @@ _FATES = {
 }
 
 
-def collect_for(client: Client, run: WorkflowRun, settings: Settings) -> Collected:
+def collect_for(client: Client, run: WorkflowRun, settings: Settings) -> RunArtifacts:
     """A pull request can edit a target's device and mode. Results that differ from the base's don't count."""
     found = artifacts.collect(client, artifacts.current(client, run))
-    kept = Collected(problems=found.problems, expired=found.expired)
+    kept = RunArtifacts(problems=found.problems, expired=found.expired)
     for name, results in zip(found.names, found.results, strict=True):
         if difference := _difference(results, settings.targets.get(results.run.target)):
             kept.problems.append(f"The artifact {name} was left out: {difference}.")
@@ -44,7 +44,7 @@ def is_absence(finding: Finding) -> bool:
 
 
 def account(
-    client: Client, report: Report, progress: Progress, collected: Collected, newer: Collection[str] = ()
+    client: Client, report: Report, progress: Progress, collected: RunArtifacts, newer: Collection[str] = ()
 ) -> Report:
     """Says why each absent result is absent, unless it is on its way. `newer` targets came after the run began."""
     findings = [f for f in report.findings if progress.settled or not is_absence(f)]
@@ -85,7 +85,7 @@ def _is_about_an_entry(finding: Finding) -> bool:
     return finding.entry is not None or finding.previous_entry is not None
 
 
-def _fate(job: Job) -> str:
+def _fate(job: WorkflowJob) -> str:
     if job.status == "in_progress":
         return "Its job is still running."
     if job.status != "completed" or (job.conclusion == "cancelled" and not job.runner_name):
@@ -93,7 +93,7 @@ def _fate(job: Job) -> str:
     return _FATES.get(job.conclusion or "", _FATES["failure"])
 
 
-def _why_no_job(jobs: Sequence[Job]) -> str:
+def _why_no_job(jobs: Sequence[WorkflowJob]) -> str:
     others = {job.conclusion for job in jobs if not slot_of(job)}
     if "failure" in others:
         return "A job that it needs failed, and that job's log says why."

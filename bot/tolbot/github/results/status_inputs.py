@@ -9,7 +9,7 @@ from msgspec import Struct
 from tolbot.github.api.objects import Status
 
 
-class Basis(Struct, frozen=True, omit_defaults=True):
+class StatusInputs(Struct, frozen=True, omit_defaults=True):
     """Mostly fingerprints. What is empty is nothing that the verdict depends on."""
 
     # How far the head's run had come, and whether it had further to go.
@@ -32,11 +32,11 @@ class Basis(Struct, frozen=True, omit_defaults=True):
         return link and urlsplit(link)._replace(query=urlencode(msgspec.to_builtins(self))).geturl()
 
 
-def basis_of(status: Status | None) -> Basis | None:
+def inputs_of(status: Status | None) -> StatusInputs | None:
     """None for a status that an earlier release, or anyone else, has set."""
     try:
         query = urlsplit(status.target_url or "").query if status else ""
-        return msgspec.convert(dict(parse_qsl(query)), Basis, strict=False)
+        return msgspec.convert(dict(parse_qsl(query)), StatusInputs, strict=False)
     except (msgspec.ValidationError, ValueError):
         return None
 

@@ -14,10 +14,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tolbot.judge.core.outcomes import JudgedCheck, judge_tests
-from tolbot.judge.edits.limit_uses import Limits
+from tolbot.judge.edits.limit_uses import LimitUses
 from tolbot.judge.edits.number_uses import NumberUses, StrayUseError
 from tolbot.judge.edits.python_source import UnreadableError, is_number
-from tolbot.judge.edits.source_index import Function, Mentions, Place, Read, UnreadableFileError
+from tolbot.judge.edits.source_index import Function, Place, Read, SourceIndex, UnreadableFileError
 from tolbot.judge.edits.unseen_tests import UnseenTests, has_moved
 from tolbot.judge.policy.sensitivity import lost_power, too_wide
 from tolbot.model.checks import Check
@@ -148,10 +148,10 @@ class _Editor:
                 self._leaning.update(dict.fromkeys(one.check.leans_on, one))
         checks = [one.check for judged in tests for one in judged.checks]
         files = {NodeId(judged.test.id).file for judged in tests} | {number.file for number in self._under}
-        self._mentions = Mentions(read, paths, files)
+        self._mentions = SourceIndex(read, paths, files)
         self._unseen = UnseenTests(runs, tests, self._mentions)
         self._uses = NumberUses(self._mentions, self._unseen.named, {check.comparator for check in checks})
-        self._limits = Limits(checks, self._mentions, self._uses)
+        self._limits = LimitUses(checks, self._mentions, self._uses)
 
     def wish(self, finding: Finding) -> _Wish:
         alike = self._named.get((finding.target, finding.test, finding.check, finding.dtype), ())

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from tolbot.judge.edits.number_uses import NumberUses, StrayUseError, Use
-from tolbot.judge.edits.source_index import Mentions, Module, Place, UnreadableFileError
+from tolbot.judge.edits.source_index import Module, Place, SourceIndex, UnreadableFileError
 from tolbot.model.checks import Check
 from tolbot.model.spans import SourceSpan
 
@@ -18,8 +18,8 @@ from tolbot.model.spans import SourceSpan
 _Statement = tuple[Module, int | None]
 
 
-class Limits:
-    def __init__(self, checks: Iterable[Check], mentions: Mentions, uses: NumberUses) -> None:
+class LimitUses:
+    def __init__(self, checks: Iterable[Check], mentions: SourceIndex, uses: NumberUses) -> None:
         self._mentions, self._uses = mentions, uses
         self._in_file: dict[str, list[Check]] = defaultdict(list)
         for check in checks:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tolbot.judge.edits.source_index import Function, Mentions, Module, Place, callee
+from tolbot.judge.edits.source_index import Function, Module, Place, SourceIndex, callee
 
 _MOST_NESTED = 8
 _MOST_STEPS = 100_000
@@ -66,7 +66,7 @@ class _Value(NamedTuple):
 
 
 class NumberUses:
-    def __init__(self, mentions: Mentions, tests: Collection[str], comparators: Collection[str]) -> None:
+    def __init__(self, mentions: SourceIndex, tests: Collection[str], comparators: Collection[str]) -> None:
         """`tests` and `comparators` are the names of those in the results."""
         self._mentions, self._tests, self._comparators = mentions, tests, comparators
         # For each number that `of` has followed: the `parametrize` marks that it reaches.

@@ -120,7 +120,7 @@ class Place(NamedTuple):
         return f"{self.module.path}:{self.line}"
 
 
-class Mentions:
+class SourceIndex:
     """Reads a file only once a question needs it. `files` are all of the project's, and `known` those in results."""
 
     def __init__(self, read: Read, files: Callable[[], Iterable[str]], known: Iterable[str]) -> None:

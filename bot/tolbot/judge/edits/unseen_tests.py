@@ -8,13 +8,13 @@ from functools import cache
 from tolbot.judge.core.outcomes import JudgedTest
 from tolbot.judge.coverage import coverage
 from tolbot.judge.coverage.selection import may_hide_parameters
-from tolbot.judge.edits.source_index import Function, Mentions, Module, stem
+from tolbot.judge.edits.source_index import Function, Module, SourceIndex, stem
 from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results, TestResult
 
 
 class UnseenTests:
-    def __init__(self, runs: Sequence[Results], tests: Sequence[JudgedTest], mentions: Mentions) -> None:
+    def __init__(self, runs: Sequence[Results], tests: Sequence[JudgedTest], mentions: SourceIndex) -> None:
         self._mentions = mentions
         finished = {judged.test.id for judged in tests if judged.ran_to_end}
         # A test that one target skips is seen if another ran it.

@@ -7,7 +7,7 @@ from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.judge.policy.entries import entry_for
 from tolbot.judge.policy.merge import Pending, merge_edits, merge_parameters
 from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto, fill
-from tolbot.judge.policy.scope_overlap import Suspects
+from tolbot.judge.policy.scope_overlap import ScopeOverlap
 from tolbot.judge.policy.sensitivity import is_as_large_as_the_values, newly_blind
 from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.model.causes import Cause
@@ -25,7 +25,7 @@ def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Setting
     failing = [(item.finding, item.check) for item in found if item.check and item.finding.cause.traits.offer]
     if not failing:
         return
-    suspects = Suspects(tests, settings)
+    suspects = ScopeOverlap(tests, settings)
     pending = [Pending(finding, one, suspects.cleared(offer(one, settings), one)) for finding, one in failing]
     merge_edits(pending)
     if saw_all:

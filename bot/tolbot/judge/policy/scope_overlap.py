@@ -15,7 +15,7 @@ from tolbot.model.reasons import Reason
 from tolbot.model.setting_values import Settings
 
 
-class Suspects:
+class ScopeOverlap:
     """The checks that fail, or that only a loosening passes, for anything but vouched rounding."""
 
     def __init__(self, tests: Sequence[JudgedTest], settings: Settings) -> None:

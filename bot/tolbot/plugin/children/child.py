@@ -13,8 +13,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tolbot.capture import current, hooks
-from tolbot.capture.required_tolerances import Demands
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.required_tolerances import RequiredTolerances
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
 from tolbot.devices.flags import allow_nondeterministic_algorithms
@@ -23,8 +23,8 @@ from tolbot.model import files
 from tolbot.model.entries import Entry
 from tolbot.model.errors import TolbotError
 from tolbot.model.tolerances import Tolerances
-from tolbot.plugin.children.plans import Plan, Report
-from tolbot.plugin.seeding.seed_offsets import Reseeding
+from tolbot.plugin.children.plans import ChildReport, Plan
+from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
 
 # One rank's failure ends the others, so it waits this long for their figures.
@@ -36,9 +36,9 @@ class Child:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._variant = plan.request.variant if plan.request else 0
+        self._variant = plan.request.input_index if plan.request else 0
         self._seeder: Seeder | None = None
-        self._reseeding: Reseeding | None = None
+        self._reseeding: SeedOffsets | None = None
 
     def __reduce__(self) -> tuple[Callable[[Plan], "Child"], tuple[Plan]]:
         return _spawned, (self._plan,)
@@ -51,8 +51,8 @@ class Child:
 
     def install(self) -> None:
         plan, job = self._plan, self._plan.job
-        self._reseeding = Reseeding(job.variant) if job and job.replays else None
-        device, origins = select_device(plan.device), Origins(plan.root, plan.settings.helpers)
+        self._reseeding = SeedOffsets(job.input_index) if job and job.replays else None
+        device, origins = select_device(plan.device), CodeKinds(plan.root, plan.settings.helpers)
         origins.add_test_file(plan.file)
         if job:
             self._seeder = Seeder(job.seed, job)
@@ -90,9 +90,9 @@ class Child:
             random.seed(f"{plan.job.seed} {self._variant} child {plan.number} of {plan.test}")
 
     def _record(self, test: WatchedTest, watcher: Watcher, stack: ExitStack) -> None:
-        plan, recorder, demands = self._plan, self._plan.recorder, Demands()
+        plan, recorder, demands = self._plan, self._plan.recorder, RequiredTolerances()
         assert recorder
-        report = Report([], recorder.trails, test.metrics, demands=demands.found)
+        report = ChildReport([], recorder.operand_hashes, test.metrics, required=demands.found)
 
         def write() -> None:
             report.checks, report.places = list(recorder.checks.values()), test.names.places()
@@ -113,17 +113,17 @@ class Child:
             self._shadow(test, watcher, report, stack)
         test.listeners.append(before_a_failure)
 
-    def _shadow(self, test: WatchedTest, watcher: Watcher, report: Report, stack: ExitStack) -> None:
+    def _shadow(self, test: WatchedTest, watcher: Watcher, report: ChildReport, stack: ExitStack) -> None:
         from tolbot.shadow.inspector import Inspector
-        from tolbot.shadow.tape.recorder import Recording
+        from tolbot.shadow.tape.recorder import TapeRecorder
         from tolbot.shadow.tape.storages import note_existing_tensors
 
         plan, request = self._plan, self._plan.request
         assert request
         stack.enter_context(_disable_current_modes())  # A fork inherits its parent's record.
         note_existing_tensors()
-        recording = Recording(watcher.device, plan.settings.diagnose_memory * 2**20, ranks=plan.folder)
-        inspector = Inspector(recording, watcher.locator.origins, request.shadow, request.seconds, {})
+        recording = TapeRecorder(watcher.device, plan.settings.diagnose_memory * 2**20, ranks=plan.folder)
+        inspector = Inspector(recording, watcher.locator.code_kinds, request.shadow, request.seconds, {})
         report.verdicts = inspector.verdicts
 
         @contextmanager

@@ -21,7 +21,7 @@ from tolbot.capture.sites.syntax import running_node
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.model.setting_values import Settings
 from tolbot.plugin.children.child import Child
-from tolbot.plugin.children.plans import Plan, Report
+from tolbot.plugin.children.plans import ChildReport, Plan
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # Tasks reach the workers of a pool or a data loader in no fixed order.
@@ -34,7 +34,7 @@ class Children:
     def __init__(self, watcher: Watcher, settings: Settings, stack: ExitStack) -> None:
         # Called in order to complete a child's plan, and with the reports of a test's children.
         self.on_start: list[Callable[[Plan], None]] = []
-        self.on_report: list[Callable[[list[Report]], None]] = []
+        self.on_report: list[Callable[[list[ChildReport]], None]] = []
         self.test_file = ""
         # Under `tolbot run`, a folder that goes when the run ends, however it does.
         self.folder: str | None = None
@@ -42,7 +42,7 @@ class Children:
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         # Those whose reports are yet to be read. A process keeps files open for as long as anything refers to it.
         self._started: list[tuple[weakref.ref[BaseProcess], Plan]] = []
-        self._reports: list[Report] = []
+        self._reports: list[ChildReport] = []
         self._count, self._gathered, self._pid = 0, 0, os.getpid()
         replace(stack, BaseProcess, "start", self._starting)
 
@@ -93,7 +93,7 @@ class Children:
         return start
 
     def _runs_test_code(self, process: Any) -> bool:
-        origins = self._watcher.locator.origins
+        origins = self._watcher.locator.code_kinds
         if "run" in vars(process) or str(getattr(process._target, "__module__", "")).startswith(_POOLS):
             return False
         return any(
@@ -113,7 +113,7 @@ class Children:
         plan = Plan(
             folder=self._next_folder(),
             number=self._count,
-            root=self._watcher.locator.origins.root,
+            root=self._watcher.locator.code_kinds.root,
             settings=self._settings,
             device=self._watcher.device.name,
             test=test.id,

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tolbot.capture.recorder import Recorder
-from tolbot.capture.unique_names import Place
+from tolbot.capture.unique_names import NameSite
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.results import Metric
 from tolbot.model.setting_values import Settings
-from tolbot.numerics.criteria import Need
+from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import Request, Trails
+from tolbot.protocol.replays import OperandHashes, ReplayRequest
 from tolbot.protocol.verdict import Verdict
 
 
@@ -35,7 +35,7 @@ class Plan:
     # The rest is for `tolbot run`. Under plain pytest a child only applies entries.
     job: Job | None = None
     recorder: Recorder | None = None
-    request: Request | None = None
+    request: ReplayRequest | None = None
     shadowed: bool = False
 
     @property
@@ -48,10 +48,10 @@ class Plan:
 
 
 @dataclass
-class Report:
+class ChildReport:
     checks: list[Check]
-    trails: Trails
+    operand_hashes: OperandHashes
     metrics: list[Metric]
-    places: dict[str, Place] = field(default_factory=dict)
-    demands: dict[CheckKey, Need] = field(default_factory=dict)
+    places: dict[str, NameSite] = field(default_factory=dict)
+    required: dict[CheckKey, RequiredTolerance] = field(default_factory=dict)
     verdicts: dict[CheckKey, Verdict] = field(default_factory=dict)

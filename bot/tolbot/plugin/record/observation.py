@@ -17,7 +17,7 @@ from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.model.node_id import NodeId
 from tolbot.model.results import Failure, Flags, TestResult
 from tolbot.model.text import without_colour
-from tolbot.plugin.children.plans import Report
+from tolbot.plugin.children.plans import ChildReport
 from tolbot.plugin.lifecycle import WatchPlugin
 
 MAX_MESSAGE = 2000
@@ -47,7 +47,7 @@ class Observation:
     def note_outcome(self, outcome: Outcome) -> None:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
 
-    def take(self, children: list[Report]) -> None:
+    def take(self, children: list[ChildReport]) -> None:
         """Their checks join the test's own as a loop's iterations do, unless they are on different lines."""
         assert self.watched
         processes = [self.watched.names.places(), *(child.places for child in children)]
@@ -55,7 +55,7 @@ class Observation:
         own, *theirs = ({name: one.by_source for name, one in p.items() if one.text in texts} for p in processes)
         self.recorder.rename(own)
         for child, names in zip(children, theirs, strict=True):
-            self.recorder.merge(renamed(child.checks, names), child.trails)
+            self.recorder.merge(renamed(child.checks, names), child.operand_hashes)
             self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
             self.watched.metrics += child.metrics
 
@@ -152,7 +152,7 @@ class ObserverPlugin:
         result = self.current.result(None if line is None else max(line + 1, 0), self._hint)
         if line is not None and file != NodeId(item.nodeid).file:
             path = os.path.normpath(item.config.rootpath / file)
-            result.file = None if path == str(item.path) else self.watcher.locator.origins.relative(path)
+            result.file = None if path == str(item.path) else self.watcher.locator.code_kinds.relative(path)
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

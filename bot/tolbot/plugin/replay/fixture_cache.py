@@ -15,8 +15,8 @@ import torch
 from _pytest.fixtures import SubRequest
 
 from tolbot.model.node_id import NodeId
-from tolbot.plugin.replay.temp_files import Tidier
-from tolbot.plugin.seeding.seed_offsets import Reseeding
+from tolbot.plugin.replay.temp_files import TempFiles
+from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 
 
 @dataclass
@@ -30,8 +30,8 @@ class _Kept:
     users: set[str] = field(default_factory=set)
 
 
-class FixtureKeeper:
-    def __init__(self, reseeding: Reseeding, tidier: Tidier, device: str, recorded: Callable[[], int]) -> None:
+class FixtureCache:
+    def __init__(self, reseeding: SeedOffsets, tidier: TempFiles, device: str, recorded: Callable[[], int]) -> None:
         """`recorded` counts the operators in the shadow's present record."""
         self._reseeding, self._tidier, self._device, self._recorded = reseeding, tidier, device, recorded
         self._kept: dict[pytest.FixtureDef[Any], _Kept] = {}

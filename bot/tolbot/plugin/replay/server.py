@@ -13,7 +13,7 @@ from _pytest.runner import runtestprotocol
 from msgspec.structs import replace
 
 from tolbot.capture.recorder import Recorder, values_of
-from tolbot.capture.required_tolerances import Demands
+from tolbot.capture.required_tolerances import RequiredTolerances
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.compiler.ascend_kernels import uses_ascend_backend
 from tolbot.compiler.search import FallbackSearch, InductorRuns
@@ -21,19 +21,19 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
-from tolbot.plugin.children.plans import Plan, Report
+from tolbot.plugin.children.plans import ChildReport, Plan
 from tolbot.plugin.lifecycle import WatchPlugin
 from tolbot.plugin.record.observation import ObserverPlugin
-from tolbot.plugin.replay.fixture_cache import FixtureKeeper, sharing_key
-from tolbot.plugin.replay.temp_files import Tidier
-from tolbot.plugin.seeding.seed_offsets import Reseeding
+from tolbot.plugin.replay.fixture_cache import FixtureCache, sharing_key
+from tolbot.plugin.replay.temp_files import TempFiles
+from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
 from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.job import Job
-from tolbot.protocol.replays import Entered, Release, Replay, Request
+from tolbot.protocol.replays import Entered, Release, Replay, ReplayRequest
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
-from tolbot.shadow.tape.recorder import SPOILT, Recording
+from tolbot.shadow.tape.recorder import BORROWED_DATA_CHANGED, TapeRecorder
 from tolbot.shadow.tape.storages import note_existing_tensors
 from tolbot.tensors.internals.modes import unobserved
 
@@ -41,7 +41,7 @@ Listener = Callable[[Outcome], None]
 
 
 class ReplayPlugin:
-    _request: Request
+    _request: ReplayRequest
     _listeners: list[Listener]
     _channel: Connection
     observer: ObserverPlugin
@@ -49,16 +49,16 @@ class ReplayPlugin:
     def __init__(self, job: Job) -> None:
         """Runs before any of the project's code is imported."""
         self.job = job
-        self._reseeding, self._inductor = Reseeding(job.variant), InductorRuns()
+        self._reseeding, self._inductor = SeedOffsets(job.input_index), InductorRuns()
         self._scanned = False
-        self._reports: list[Report] = []
-        self._recording: Recording | None = None
+        self._reports: list[ChildReport] = []
+        self._recording: TapeRecorder | None = None
 
-    def listen(self, watch: WatchPlugin, seeder: Seeder) -> FixtureKeeper:
+    def listen(self, watch: WatchPlugin, seeder: Seeder) -> FixtureCache:
         self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
         self.observer = ObserverPlugin(watch, self._recorder)
-        self._tidier = Tidier(self.watcher.locator.origins, self.job.folder)
-        self._keeper = FixtureKeeper(self._reseeding, self._tidier, self.watcher.device.name, self._recorded)
+        self._tidier = TempFiles(self.watcher.locator.code_kinds, self.job.folder)
+        self._keeper = FixtureCache(self._reseeding, self._tidier, self.watcher.device.name, self._recorded)
         watch.on_test.append(self._begin)
         watch.children.on_start.append(self._plan)
         watch.children.on_report.append(lambda reports: self._reports.extend(reports))
@@ -96,7 +96,7 @@ class ReplayPlugin:
         channel.send({test: sharing_key(items[test]) for test in self.job.only if test in items})
         with suppress(EOFError, ConnectionError):
             while True:
-                request: Request | Release = channel.recv()
+                request: ReplayRequest | Release = channel.recv()
                 if isinstance(request, Release):
                     self._keeper.release(session)
                     channel.send(self._keeper.suspects)
@@ -113,12 +113,12 @@ class ReplayPlugin:
 
     def _leaving_the_device(self, replay: Replay) -> Replay:
         """Replay processes take turns, and each may need all of its memory."""
-        replay.spoilt = self.watcher.device.failure() is not None
-        if not replay.spoilt:
+        replay.device_lost = self.watcher.device.failure() is not None
+        if not replay.device_lost:
             self.watcher.device.release_memory()
         return replay
 
-    def _answer(self, item: pytest.Item, request: Request) -> Replay:
+    def _answer(self, item: pytest.Item, request: ReplayRequest) -> Replay:
         if request.bisect:
             return FallbackSearch(lambda: self._replay(item, replace(request, alone=True)), request.bisect).run()
         before = self._inductor.count
@@ -126,10 +126,10 @@ class ReplayPlugin:
         replay.compiled = self._inductor.count > before or uses_ascend_backend()
         return replay
 
-    def _replay(self, item: pytest.Item, request: Request, *listeners: Listener) -> Replay:
-        demands, self._reports = Demands(), []
+    def _replay(self, item: pytest.Item, request: ReplayRequest, *listeners: Listener) -> Replay:
+        demands, self._reports = RequiredTolerances(), []
         self._request, self._listeners = request, [demands, *listeners]
-        self.seeder.variant = self._reseeding.variant = request.variant
+        self.seeder.variant = self._reseeding.variant = request.input_index
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
             item._obj = None
@@ -146,20 +146,20 @@ class ReplayPlugin:
         for warning in caught:
             self.observer.current.note_warning(str(warning.message))
         item._report_sections.clear()
-        for key, demand in (item for report in self._reports for item in report.demands.items()):
+        for key, demand in (item for report in self._reports for item in report.required.items()):
             demands.add(key, demand)
-        trails = self.observer.current.recorder.trails
+        trails = self.observer.current.recorder.operand_hashes
         return Replay(
             result=self.observer.result(item),
             error=self.observer.current.message,
-            trails=trails,
-            demands=demands.found,
+            operand_hashes=trails,
+            required=demands.found,
             reused=reused,
             of_children={check.digests for report in self._reports for check in report.checks if check.digests},
             redraws=self._keeper.redraws(item),
         )
 
-    def _shadow(self, item: pytest.Item, request: Request) -> Replay:
+    def _shadow(self, item: pytest.Item, request: ReplayRequest) -> Replay:
         """A replay counts only if its operands are the failing ones bit for bit. A side that isn't is opaque."""
         if not self._scanned:
             note_existing_tensors()
@@ -176,13 +176,17 @@ class ReplayPlugin:
         if disturbed := _disturbed(request, replay):
             calls: dict[CheckKey, list[tuple[bool, Operands]]] = defaultdict(list)
             plain = self._replay(item, request, lambda outcome: _keep(outcome, disturbed, calls))
-            here = {c.key: c for c in plain.result.checks if plain.trails.get(c.key) == replay.trails.get(c.key)}
-            disturbed = [key for key in disturbed if not may_be_retuned(request.figures.get(key), here.get(key))]
+            here = {
+                c.key: c
+                for c in plain.result.checks
+                if plain.operand_hashes.get(c.key) == replay.operand_hashes.get(c.key)
+            }
+            disturbed = [key for key in disturbed if not may_be_retuned(request.measured.get(key), here.get(key))]
             again = self._record(item, request, calls) if disturbed else replay
             for key in disturbed:
                 made = [[c.calls for c in r.result.checks if c.key == key] for r in (plain, again)]
                 if (
-                    plain.trails.get(key) == request.shadow[key]
+                    plain.operand_hashes.get(key) == request.shadow[key]
                     and made[0] == made[1]
                     and key in again.verdicts
                     and key in calls
@@ -197,13 +201,13 @@ class ReplayPlugin:
     def _record(
         self,
         item: pytest.Item,
-        request: Request,
+        request: ReplayRequest,
         calls: dict[CheckKey, list[tuple[bool, Operands]]],
         borrows: bool = True,
     ) -> Replay:
         budget = self.settings.diagnose_memory * 2**20
-        recording = self._recording = Recording(self.watcher.device, budget, borrows=borrows)
-        inspector = Inspector(recording, self.watcher.locator.origins, request.shadow, request.seconds, calls)
+        recording = self._recording = TapeRecorder(self.watcher.device, budget, borrows=borrows)
+        inspector = Inspector(recording, self.watcher.locator.code_kinds, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
             inspector.finish()
@@ -211,11 +215,13 @@ class ReplayPlugin:
             inspector.take(key, verdict)
         replay.verdicts, self._recording = inspector.verdicts, None
         replay.reused &= inspector.analysis.met_older_data
-        return self._record(item, request, calls, borrows=False) if recording.trouble is SPOILT else replay
+        return (
+            self._record(item, request, calls, borrows=False) if recording.trouble is BORROWED_DATA_CHANGED else replay
+        )
 
 
-def _disturbed(request: Request, replay: Replay) -> list[CheckKey]:
-    return [key for key, trail in request.shadow.items() if replay.trails.get(key) != trail]
+def _disturbed(request: ReplayRequest, replay: Replay) -> list[CheckKey]:
+    return [key for key, trail in request.shadow.items() if replay.operand_hashes.get(key) != trail]
 
 
 def _unless_doubted(opaque: Verdict, seen: Verdict | None) -> Verdict:

@@ -12,11 +12,11 @@ from typing import Any
 
 import pytest
 
-from tolbot.capture.sites.code_kinds import Origin, Origins
+from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds
 
 
-class Tidier:
-    def __init__(self, origins: Origins, scratch: str) -> None:
+class TempFiles:
+    def __init__(self, origins: CodeKinds, scratch: str) -> None:
         self._origins, self._scratch = origins, scratch
         self._owner: ExitStack | None = None
         sys.addaudithook(self._note)
@@ -39,7 +39,7 @@ class Tidier:
             frame = sys._getframe(1)
             while frame.f_back and frame.f_globals is vars(tempfile):
                 frame = frame.f_back
-            if self._origins.of(frame) is Origin.TEST:
+            if self._origins.of(frame) is CodeKind.TEST:
                 self._owner.callback(_remove, os.path.abspath(args[0]))
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tolbot.capture.sites.code_kinds import Origins
+from tolbot.capture.sites.code_kinds import CodeKinds
 
 
 class UnseededGenerators:
@@ -14,7 +14,7 @@ class UnseededGenerators:
     def __init__(self) -> None:
         self._found: list[tuple[random.Random, str]] = []
         self._seed = 0
-        origins, original = Origins(Path.cwd(), ()), random.Random.__init__
+        origins, original = CodeKinds(Path.cwd(), ()), random.Random.__init__
 
         def __init__(generator: random.Random, x: Any = None) -> None:
             caller = sys._getframe(1)

@@ -13,7 +13,7 @@ import wrapt
 from tolbot.protocol.job import Job
 
 
-class Examples:
+class HypothesisSeeds:
     def __init__(self, job: Job | None) -> None:
         self._job = job
         self._own_seeds: WeakKeyDictionary[Any, object] = WeakKeyDictionary()

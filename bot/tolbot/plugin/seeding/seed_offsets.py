@@ -15,7 +15,7 @@ from tolbot.model.device_specs import CPU, DEVICES
 _STRIDE = 0x9E3779B1
 
 
-class Reseeding:
+class SeedOffsets:
     """Installed before the project is imported, so that names imported from torch are shifted too."""
 
     def __init__(self, variant: int) -> None:

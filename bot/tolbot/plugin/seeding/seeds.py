@@ -12,7 +12,7 @@ import torch
 
 from tolbot.devices.base import Device
 from tolbot.plugin.seeding.generators import UnseededGenerators
-from tolbot.plugin.seeding.hypothesis_seeds import Examples
+from tolbot.plugin.seeding.hypothesis_seeds import HypothesisSeeds
 from tolbot.protocol.job import Job
 
 
@@ -20,10 +20,10 @@ class Seeder:
     def __init__(self, seed: int, job: Job | None = None) -> None:
         self.seed = seed
         # Replays draw other inputs by counting this up.
-        self.variant = job.variant if job else 0
+        self.variant = job.input_index if job else 0
         self.device: Device | None = None
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
-        self._examples = Examples(job)
+        self._examples = HypothesisSeeds(job)
         self._test, self._generators = "", UnseededGenerators()
         self.reseed("conftest")
 

@@ -24,7 +24,7 @@ from tolbot.shadow.analysis.bound_differences import (
 from tolbot.shadow.analysis.bound_terms import Unfolded, Unfolding
 from tolbot.shadow.tape import imported_values
 from tolbot.shadow.tape.ops import Kind, Op, Ref
-from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.shadow.tape.storages import is_plain
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.internals.modes import unobserved
@@ -32,7 +32,7 @@ from tolbot.tensors.ratio import quotient
 
 
 @dataclass
-class Call:
+class CheckCall:
     """One call of a check, with its values as they were at that moment."""
 
     site: Site
@@ -57,7 +57,7 @@ class Call:
         return not self.differences[1:] and all(map(is_a_number, (self.compared.left, self.compared.right)))
 
 
-def joined(calls: Sequence[Call]) -> Call:
+def joined(calls: Sequence[CheckCall]) -> CheckCall:
     """Returns one call on vectors, for a loop that compares two numbers at a time."""
     failing = next(call for call in calls if not call.passed)
     each = [call.compared for call in calls]
@@ -76,11 +76,11 @@ def joined(calls: Sequence[Call]) -> Call:
 
 
 class CallReader:
-    def __init__(self, recording: Recording, outcome: Outcome, passed: bool) -> None:
+    def __init__(self, recording: TapeRecorder, outcome: Outcome, passed: bool) -> None:
         self._recording, self._outcome, self._passed = recording, outcome, passed
         self._bound, self._origins = outcome.comparison.bound, outcome.site.origins
 
-    def read(self, unshadowed: Sequence[torch.Tensor] | None) -> Call:
+    def read(self, unshadowed: Sequence[torch.Tensor] | None) -> CheckCall:
         """`unshadowed` are the operands of a run without the shadow, if that has other bits."""
         with unobserved():
             values = values_of(self._outcome.comparison)
@@ -88,7 +88,7 @@ class CallReader:
                 raise TypeError("the operands hold no values")
             left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
             site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
-            call = Call(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
+            call = CheckCall(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
             if not unshadowed and not self._bound:
                 self._unfold_against_zero(call, values)
             error = float(values[0].max()) if self._bound else 0.0
@@ -125,7 +125,7 @@ class CallReader:
     def _is_test_code(self, op: Op) -> bool:
         return op.code is not None and self._origins.is_test_file(op.code.co_filename)
 
-    def _unfold_against_zero(self, call: Call, values: Sequence[torch.Tensor]) -> None:
+    def _unfold_against_zero(self, call: CheckCall, values: Sequence[torch.Tensor]) -> None:
         """`assert_close(a - b, zeros)` is a bound too."""
         for figure, size, zero in zip((call.plain.left, call.plain.right), values, values[::-1], strict=True):
             if not call.passed and isinstance(figure, Ref) and call.tolerance.multiplier is None and not zero.any():

@@ -29,10 +29,10 @@ from tolbot.shadow.analysis.bound_differences import (
     values_in,
 )
 from tolbot.shadow.analysis.bound_tolerance import reproduces
-from tolbot.shadow.analysis.error_norms import size_of
+from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.tape import imported_values
 from tolbot.shadow.tape.ops import Op, Ref, ancestors
-from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.shadow.tape.storages import is_plain
 from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.internals.modes import unobserved
@@ -52,7 +52,7 @@ class Unfolded:
 
 
 class Unfolding:
-    def __init__(self, recording: Recording, outcome: Outcome, passed: bool) -> None:
+    def __init__(self, recording: TapeRecorder, outcome: Outcome, passed: bool) -> None:
         comparison = outcome.comparison
         assert comparison.bound and comparison.claim and comparison.inequality
         self._recording, self._origins, self._passed = recording, outcome.site.origins, passed
@@ -163,10 +163,10 @@ class Unfolding:
         if not self._found.differences:
             return "the two tensors behind it could not be told" if scale else None
         left, right = self._found.differences[0].values
-        worst = size_of((left - right).nan_to_num(0.0, 0.0, 0.0)).worst
+        worst = norm_of((left - right).nan_to_num(0.0, 0.0, 0.0)).worst
         is_foreign = measure and measure.metric is not None and not self._origins.is_test_file(measure.metric)
         if is_foreign and scale and scale.relative and scale in (DECIBELS, COSINE, ANGLE):
-            is_borne_out = scale.relative(error) * size_of(right).rms <= BORNE_OUT * worst
+            is_borne_out = scale.relative(error) * norm_of(right).rms <= BORNE_OUT * worst
             return None if is_borne_out else "its metric reports far more than the two tensors differ by"
         return None if worst else "the two values that it subtracts are equal"
 

@@ -8,7 +8,7 @@ import torch
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.thresholds import SAME_FIGURE
 from tolbot.shadow.analysis.bound_differences import Adjustment, Difference, values_in
-from tolbot.shadow.analysis.error_norms import size_of
+from tolbot.shadow.analysis.error_norms import norm_of
 
 
 def reproduces(figure: float, difference: Difference) -> bool:
@@ -43,7 +43,7 @@ def elementwise(
     for divides, by in _fitting(adjustments, error):
         limit = limit * by.abs() if divides else limit if overshoot else limit + by
     if overshoot:
-        limit = limit * size_of((error / limit).nan_to_num(0.0, 0.0, 0.0)).rms / max(overshoot, 1.0)
+        limit = limit * norm_of((error / limit).nan_to_num(0.0, 0.0, 0.0)).rms / max(overshoot, 1.0)
     limits = limit.expand(error.shape).reshape(-1).nan_to_num(0.0, 0.0, 0.0)
     lines = [_line(limits, operand.abs().expand(error.shape).reshape(-1)) for operand in operands]
     return min(lines, key=lambda line: line[0])[1]
@@ -56,7 +56,7 @@ def _line(limits: torch.Tensor, sizes: torch.Tensor) -> tuple[float, Tolerance]:
     rtol = max(float(((limits[high] - limits[low]) / (sizes[high] - sizes[low])).nan_to_num(0.0, 0.0, 0.0)), 0.0)
     atol = float(limits[low] - rtol * sizes[low])
     atol = atol if atol > SAME_FIGURE * float(limits[low]) else 0.0
-    return size_of(limits - atol - rtol * sizes).rms, Tolerance(atol, rtol)
+    return norm_of(limits - atol - rtol * sizes).rms, Tolerance(atol, rtol)
 
 
 def _fitting(adjustments: Sequence[Adjustment], error: torch.Tensor) -> list[tuple[bool, torch.Tensor]]:

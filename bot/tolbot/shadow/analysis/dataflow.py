@@ -24,17 +24,17 @@ class Sum:
 
 
 @dataclass(eq=False, slots=True)
-class Role:
+class OpRole:
     index: int
     line: Line
     # None for a step that rounds nothing.
     dtype: torch.dtype | None
-    parents: list["Role"] = field(default_factory=list)
+    parents: list["OpRole"] = field(default_factory=list)
     # No floating-point data is behind it.
     table: bool = False
     # It rounds an operand of a product or a solver.
     operand: bool = False
-    # It is a cast that the test or autocast asks for, or one that quantises.
+    # It is a cast that the test or autocast asks for, or one that quantizes.
     asked_for: bool = False
     # It goes into a sine or a floor, so its error counts absolutely, however large it is.
     position: bool = False
@@ -57,14 +57,14 @@ class Role:
         return self.sum if self.sum and self.sum.turns >= LOOP_TURNS else None
 
 
-class Roles:
+class Dataflow:
     """Of a side's operators, and of the steps inside those that are traced."""
 
     def __init__(self, evidence: Evidence, index: int, test_code: Collection[CodeType]) -> None:
         self._evidence, self._side, self._test_code = evidence, evidence.sides[index], test_code
-        self.of: dict[Op | Node, Role] = {}
+        self.of: dict[Op | Node, OpRole] = {}
         # Those that the side itself rounds in.
-        self.own: list[Role] = []
+        self.own: list[OpRole] = []
         ops, own = in_order(self._side.ops), set(filter(evidence.program.computes, evidence.ops[index]))
         self._data = self._find_data(ops)
         given = (ref for op in evidence.program.ops if op in self._side.ops and op not in own for ref in op.outputs)
@@ -98,10 +98,10 @@ class Roles:
         if own and op.traits.casts and dtype:
             of_input = not any(map(_computed, parents))
             whole_side = bits(dtype) < self._coarsest_input
-            quantises = dtype.itemsize == 1
+            quantizes = dtype.itemsize == 1
             role.asked_for = (
                 op.autocast
-                or quantises
+                or quantizes
                 or (of_input and not role.table and (whole_side or op.weight or op.code in self._test_code))
             )
         names = op.traits.multiplicands or (op.arguments if op.traits.solves else ())
@@ -130,9 +130,9 @@ class Roles:
         self._add(op, line, None, [self.of[node] for node in trace.nodes if node not in read or node in trace.results])
 
     def _add(
-        self, step: Op | Node, line: Line, dtype: torch.dtype | None, parents: list[Role], adds: bool = False
-    ) -> Role:
-        role = self.of[step] = Role(len(self.of), line, dtype, parents, all(p.table for p in parents), adds=adds)
+        self, step: Op | Node, line: Line, dtype: torch.dtype | None, parents: list[OpRole], adds: bool = False
+    ) -> OpRole:
+        role = self.of[step] = OpRole(len(self.of), line, dtype, parents, all(p.table for p in parents), adds=adds)
         if dtype:
             self.own.append(role)
         if adds and dtype:
@@ -149,11 +149,11 @@ def _is_data(ref: Ref) -> bool:
     )
 
 
-def _computed(role: Role) -> bool:
+def _computed(role: OpRole) -> bool:
     return role.dtype is not None or any(parent.dtype is not None for parent in role.parents)
 
 
-def _mark_operand(role: Role) -> None:
+def _mark_operand(role: OpRole) -> None:
     """Where it is made, behind any steps that only move it."""
     pending = [role]
     while pending:
@@ -162,7 +162,7 @@ def _mark_operand(role: Role) -> None:
             pending += () if role.dtype else role.parents
 
 
-def _mark_positions(pending: list[Role]) -> None:
+def _mark_positions(pending: list[OpRole]) -> None:
     """Back through the sums and scalings that made them."""
     pending = list(pending)
     while pending:
@@ -171,11 +171,11 @@ def _mark_positions(pending: list[Role]) -> None:
             pending += role.parents
 
 
-def _is_linear(role: Role) -> bool:
+def _is_linear(role: OpRole) -> bool:
     return role.adds or sum(not parent.table for parent in role.parents) <= 1
 
 
-def _join_sum(role: Role) -> None:
+def _join_sum(role: OpRole) -> None:
     path = next(_paths_to_last_turn(role), None)
     if path is None:
         role.sum = Sum()
@@ -191,7 +191,7 @@ def _join_sum(role: Role) -> None:
         step.sum = total if step.sum is None or step.sum.turns < total.turns else step.sum
 
 
-def _paths_to_last_turn(role: Role) -> Iterator[list[Role]]:
+def _paths_to_last_turn(role: OpRole) -> Iterator[list[OpRole]]:
     paths = [[role]]
     for _ in range(LOOP_BODY):
         paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:MOST_PATHS]
@@ -200,14 +200,14 @@ def _paths_to_last_turn(role: Role) -> Iterator[list[Role]]:
         yield from sorted(joined, key=lambda path: -path[-1].turn)
 
 
-def _only_passes_on(path: list[Role]) -> bool:
+def _only_passes_on(path: list[OpRole]) -> bool:
     """Whether one sum goes into the next with at most a scaling between, as in a loop that was unrolled."""
     return all(step.linear and not step.adds for step in path[1:-1])
 
 
-def _feeds_back(role: Role, last: Role) -> bool:
+def _feeds_back(role: OpRole, last: OpRole) -> bool:
     """Whether the last turn reaches this one by a second way, and through more than sums and scalings."""
-    reached: dict[Role, bool] = {last: False}
+    reached: dict[OpRole, bool] = {last: False}
     between, pending = {role}, [role]
     while pending:
         fresh = {parent for parent in pending.pop().parents if parent.index > last.index} - between

@@ -7,7 +7,7 @@ import torch
 
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.execute import Buffers
-from tolbot.shadow.analysis.interpreter import Lane
+from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.same_model import run_one_model
 from tolbot.shadow.tape.ops import Op, Version, ancestors
 
@@ -19,7 +19,7 @@ _LAST_BITS = 1e-11, 1e-13
 _ALIKE = 0.7
 
 
-def parting_operator(evidence: Evidence, index: int) -> Op | None:
+def first_divergent_op(evidence: Evidence, index: int) -> Op | None:
     """Of this side. None where that would be a guess."""
     prints = _prints(evidence)
     mine, theirs = ([op for op in evidence.ops[i] if evidence.program.computes(op)] for i in (index, 1 - index))
@@ -101,5 +101,5 @@ def _prints(evidence: Evidence) -> dict[Version, Print]:
                 sizes = flat.abs().nan_to_num_(0.0, 0.0, 0.0).clamp_(max=1e4)  # A mask's value would drown the rest.
                 prints[version] = len(flat), float(sizes.sum()), float(sizes.dot(sizes))
 
-    evidence.run(Lane("twin"), note)
+    evidence.run(RoundingConfig("twin"), note)
     return prints

@@ -9,14 +9,14 @@ import torch
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
 from tolbot.numerics.thresholds import COSTLY_WEIGHTS, DRAWS_BY_SIZE, FEWEST_DRAWS
-from tolbot.shadow.analysis.error_norms import Size, between, difference, size_of, spread, typical
+from tolbot.shadow.analysis.error_norms import ErrorNorm, between, difference, norm_of, spread, typical
 from tolbot.shadow.analysis.execute import Buffers
-from tolbot.shadow.analysis.interpreter import Lane, Program, decides_inside
-from tolbot.shadow.analysis.op_check import Standing, Vetter
+from tolbot.shadow.analysis.interpreter import Interpreter, RoundingConfig, decides_inside
+from tolbot.shadow.analysis.op_check import OpChecker, OpStatus
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.analysis.python_scalars import looseness, numbers_in
 from tolbot.shadow.analysis.quantizers import Unrounded
-from tolbot.shadow.analysis.stochastic_rounding import BY_CHANCE
+from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
 from tolbot.shadow.tape.storages import REINTERPRETED
 from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
@@ -33,7 +33,7 @@ class Evidence:
         sides: list[Side],
         tolerance: Tolerance,
         inputs: Collection[Op],
-        vetter: Vetter,
+        vetter: OpChecker,
         deadline: float,
         adopted: Collection[Op] = (),
     ) -> None:
@@ -41,8 +41,8 @@ class Evidence:
         self._adopted, self._deadline = adopted, deadline
         self.tolerance = tolerance
         self.sides, self.inputs, self.vetter = sides, inputs, vetter
-        self.program = Program([side.ref for side in sides], inputs, vetter, deadline)
-        self._alone = [Program([side.ref], inputs, vetter, deadline) for side in sides]
+        self.program = Interpreter([side.ref for side in sides], inputs, vetter, deadline)
+        self._alone = [Interpreter([side.ref], inputs, vetter, deadline) for side in sides]
         elements = math.prod(sides[0].ref.size)
         vetter.budget.afford(8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak for side in self._alone)))
         self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
@@ -62,8 +62,8 @@ class Evidence:
         self._ignored = None if finite.all() else ~finite
 
     @cached_property
-    def is_unquantised(self) -> bool:
-        """Whether a quantiser counts as rounding here."""
+    def is_unquantized(self) -> bool:
+        """Whether a quantizer counts as rounding here."""
         return any(isinstance(op.kernel, Unrounded) for op in self.program.ops)
 
     @cached_property
@@ -76,7 +76,7 @@ class Evidence:
             return Kind.DATA
         if op.name == REINTERPRETED and op.reads[0].op in self.inputs and not op.outputs[0].inexact:
             return Kind.DATA
-        return op.kind if op in self.inputs or self.vetter.vet(op).runs else Kind.OPAQUE
+        return op.kind if op in self.inputs or self.vetter.check(op).runs else Kind.OPAQUE
 
     def minus(self, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         gap = difference(one, other)
@@ -95,7 +95,7 @@ class Evidence:
     @cached_property
     def twins(self) -> list[torch.Tensor]:
         """With the real masks and indices."""
-        return self.run(Lane("twin"))
+        return self.run(RoundingConfig("twin"))
 
     @cached_property
     def free_twins(self) -> list[torch.Tensor] | None:
@@ -106,7 +106,7 @@ class Evidence:
             if self.program.computes(op) and any(ref.inexact for ref in op.inputs)
         )
         try:
-            return self.run(Lane("free", frozen=False)) if decides and not self.vetter.samples else self.twins
+            return self.run(RoundingConfig("free", frozen=False)) if decides and not self.vetter.samples else self.twins
         except (RuntimeError, IndexError):
             return None
 
@@ -114,10 +114,10 @@ class Evidence:
     def errors(self) -> list[torch.Tensor]:
         return [self.minus(real, twin) for real, twin in zip(self.real, self.twins, strict=True)]
 
-    def deviation(self, index: int, lane: Lane, draw: int = 0) -> torch.Tensor:
+    def deviation(self, index: int, lane: RoundingConfig, draw: int = 0) -> torch.Tensor:
         return self.minus(self._alone[index].run(lane, draw)[0], self.twins[index])
 
-    def run(self, lane: Lane, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
+    def run(self, lane: RoundingConfig, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
         """One side after the other, so that the data they share need not be held in between."""
         return [side.run(lane, watch=watch)[0] for side in self._alone]
 
@@ -128,27 +128,27 @@ class Evidence:
 
     def twins_of(self, refs: list[Ref]) -> list[torch.Tensor]:
         """Returns any other tensors in float64, from the same inputs."""
-        return Program(refs, self.inputs, self.vetter, self._deadline).run(Lane("twin"))
+        return Interpreter(refs, self.inputs, self.vetter, self._deadline).run(RoundingConfig("twin"))
 
-    def run_side(self, index: int, lane: Lane) -> torch.Tensor:
+    def run_side(self, index: int, lane: RoundingConfig) -> torch.Tensor:
         return self._alone[index].run(lane)[0]
 
-    def draws(self, lane: Lane) -> list[list[torch.Tensor]]:
+    def draws(self, lane: RoundingConfig) -> list[list[torch.Tensor]]:
         """Several deviations of each side, scaled to rounding to nearest."""
-        scale = BY_CHANCE if lane.rounding == "chance" else 1.0
+        scale = STOCHASTIC_ERROR_RATIO if lane.rounding == "chance" else 1.0
         return [[self.deviation(index, lane, draw).div_(scale) for draw in range(self._count)] for index in (0, 1)]
 
     @cached_property
     def _rounding_draws(self) -> list[list[torch.Tensor]]:
-        return self.draws(Lane("rounding", "chance"))
+        return self.draws(RoundingConfig("rounding", "chance"))
 
     @cached_property
-    def noise(self) -> list[Size]:
+    def noise(self) -> list[ErrorNorm]:
         """The error that each side's rounding explains."""
         return [typical(draws) for draws in self._rounding_draws]
 
     @cached_property
-    def joint_noise(self) -> Size:
+    def joint_noise(self) -> ErrorNorm:
         """The same for their difference, in which the rounding of operators that they share cancels."""
         return typical(between(self._rounding_draws))
 
@@ -157,14 +157,14 @@ class Evidence:
         return spread(between(self._rounding_draws)).hypot(self.spacing(0).hypot(self.spacing(1)) / 12**0.5)
 
     @cached_property
-    def ideal_errors(self) -> list[Size]:
+    def ideal_errors(self) -> list[ErrorNorm]:
         """With every operator correctly rounded. This shows errors that don't average out, such as a stalled sum."""
-        errors = (self.deviation(index, Lane("ideal", "nearest")) for index in (0, 1))
-        return [size_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
+        errors = (self.deviation(index, RoundingConfig("ideal", "nearest")) for index in (0, 1))
+        return [norm_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
 
     @cached_property
-    def twin_noise(self) -> Size:
-        return reduce(Size.plus, map(typical, self.twin_draws), Size())
+    def twin_noise(self) -> ErrorNorm:
+        return reduce(ErrorNorm.plus, map(typical, self.twin_draws), ErrorNorm())
 
     @cached_property
     def twin_draws(self) -> list[list[torch.Tensor]]:
@@ -177,10 +177,14 @@ class Evidence:
             constants -= weights
         in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
         numbers = self._loose_numbers()
-        lanes = [Lane("constants", loose_constants=constants, loose_numbers=numbers)] if constants or numbers else []
+        lanes = (
+            [RoundingConfig("constants", loose_constants=constants, loose_numbers=numbers)]
+            if constants or numbers
+            else []
+        )
         if in_float64 and all(bits(side.ref.dtype) >= 53 for side in self.sides):
             slack = {ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()}
-            lanes.append(Lane("float64", "chance", slack=slack, only_float64=True))
+            lanes.append(RoundingConfig("float64", "chance", slack=slack, only_float64=True))
         return [between(self.draws(lane)) for lane in lanes]
 
     def _typed_too_narrow(self) -> set[Op]:
@@ -205,31 +209,33 @@ class Evidence:
         typed = [typed_precision(ref.real) for op in ops if self.kind(op) is not Kind.COMPUTED for ref in op.outputs]
         return min(filter(None, typed)) if typed and all(typed) else None
 
-    def suspects(self, index: int, standing: Standing) -> tuple[Op, Size] | None:
+    def suspects(self, index: int, standing: OpStatus) -> tuple[Op, ErrorNorm] | None:
         """The worst of a side's operators with this standing, and the error that they add to it together."""
-        ops = [op for op in self.ops[index] if self.vetter.vet(op).standing is standing]
+        ops = [op for op in self.ops[index] if self.vetter.check(op).status is standing]
         if not ops:
             return None
         worst = self.noisiest(index, ops) or ops[0]
-        lost = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.vet(op).residuals.values())
-        return worst, size_of(self.errors[index] if lost else self.deviation(index, Lane("blame", real_errors=ops)))
+        lost = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.check(op).residuals.values())
+        return worst, norm_of(
+            self.errors[index] if lost else self.deviation(index, RoundingConfig("blame", real_errors=ops))
+        )
 
     def noisiest(self, index: int, among: Collection[Op] | None = None) -> Op | None:
         """The operator and line that add the most error to a side, found by halving."""
         lines: dict[object, list[Op]] = {}
         for op in self.ops[index] if among is None else among:
-            if self.vetter.vet(op).errs:
+            if self.vetter.check(op).errs:
                 lines.setdefault((op.name, op.code, op.line), []).append(op)
         groups = list(lines.values())
 
         def added_by(groups: list[list[Op]]) -> torch.Tensor:
-            return self.deviation(index, Lane("blame", real_errors={op for group in groups for op in group}))
+            return self.deviation(index, RoundingConfig("blame", real_errors={op for group in groups for op in group}))
 
         total = added_by(groups) if len(groups) > 1 else torch.zeros(())
         while len(groups) > 1:  # Small errors add up, so one half's gives the other's.
             left = added_by(groups[: len(groups) // 2])
             halves = (groups[: len(groups) // 2], left), (groups[len(groups) // 2 :], total - left)
-            groups, total = max(halves, key=lambda half: size_of(half[1]).rms)
+            groups, total = max(halves, key=lambda half: norm_of(half[1]).rms)
         return groups[0][0] if groups else None
 
     def spacing(self, index: int) -> torch.Tensor:
@@ -238,7 +244,7 @@ class Evidence:
         return ulp(self.real[index].to(torch.complex128), dtype if self.sides[index].ref.inexact else torch.float64)
 
     def scale(self, index: int) -> float:
-        return size_of(self.minus(self.twins[index], torch.zeros_like(self.twins[index]))).rms
+        return norm_of(self.minus(self.twins[index], torch.zeros_like(self.twins[index]))).rms
 
 
 def _is_float64(op: Op) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from tolbot.shadow.tape.ops import Op, Ref, Version, each
-from tolbot.shadow.tape.tf32 import Cut, CuttingProducts
+from tolbot.shadow.tape.tf32 import TruncatingMode, Truncation
 from tolbot.shadow.tape.trace import Inside
 from tolbot.tensors.dtypes import wide, widened
 
 Buffers = dict[Version, torch.Tensor]
 # Gets an argument's name and value, and returns the value to use. A `Cut` reaches the products inside the operator.
-Tweak = Callable[[str, torch.Tensor], torch.Tensor] | Cut
+Tweak = Callable[[str, torch.Tensor], torch.Tensor] | Truncation
 _EXACTLY = Inside()
 _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
 
@@ -55,7 +55,7 @@ def execute(
 
     assert op.kernel
     arguments = each(build, op.arguments)
-    with CuttingProducts(tweak) if isinstance(tweak, Cut) else nullcontext():
+    with TruncatingMode(tweak) if isinstance(tweak, Truncation) else nullcontext():
         results = op.kernel.in_float64(arguments, inside)
     for index, ref in enumerate(op.returned):
         if ref and ref.version:

@@ -12,10 +12,10 @@ import torch
 from tolbot.numerics.thresholds import MOST_IN_A_CONSTANT
 from tolbot.shadow.analysis import trace_evaluators
 from tolbot.shadow.analysis.execute import Buffers, Tweak, execute, real_value
-from tolbot.shadow.analysis.op_check import Vetter, is_a_large_cast
-from tolbot.shadow.analysis.stochastic_rounding import BY_CHANCE, Dice
+from tolbot.shadow.analysis.op_check import OpChecker, is_a_large_cast
+from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
-from tolbot.shadow.tape.tf32 import WORST_CUT, Cut
+from tolbot.shadow.tape.tf32 import WORST_TRUNCATION, Truncation
 from tolbot.shadow.tape.trace import Inside, as_declared, exactly
 from tolbot.tensors.dtypes import bits, held_in, looks_rounded, to_nearest, ulp, widened
 
@@ -25,7 +25,7 @@ class OutOfTimeError(Exception):
 
 
 @dataclass(frozen=True)
-class Lane:
+class RoundingConfig:
     # Seeds its noise, with the number of the draw. No lane disturbs another.
     name: str
     rounding: Literal["none", "nearest", "chance"] = "none"
@@ -36,7 +36,7 @@ class Lane:
     # What each kernel may add inside, in place of what vetting allowed it.
     slack: Mapping[Ref, torch.Tensor] = field(default_factory=dict)
     # These operators cut their multiplicands short in this way.
-    cut: Mapping[Op, Cut] = field(default_factory=dict)
+    truncations: Mapping[Op, Truncation] = field(default_factory=dict)
     # These operators add the error that they really made.
     real_errors: Collection[Op] = ()
     # These constants move by up to half an ulp, since they may have been rounded when they were made.
@@ -46,7 +46,7 @@ class Lane:
     # Operators run through PyTorch's own float32 kernels.
     in_float32: bool = False
     # Every operator's inputs move by up to this share, which shows how large the terms behind each element are.
-    shake: float = 0.0
+    perturbation: float = 0.0
     # These Python scalars move up or down by this much, since they may have been rounded.
     loose_numbers: Mapping[float, float] = field(default_factory=dict)
     # Each step is exact, and rounded once to the dtype that this gives it. See `insides.by_plan` for `rereads`.
@@ -54,13 +54,13 @@ class Lane:
     rereads: bool = False
 
 
-class Program:
+class Interpreter:
     """The operators behind `targets`. Those in `inputs` are data: their results are taken as they really were."""
 
-    def __init__(self, targets: Sequence[Ref], inputs: Collection[Op], vetter: Vetter, deadline: float) -> None:
+    def __init__(self, targets: Sequence[Ref], inputs: Collection[Op], vetter: OpChecker, deadline: float) -> None:
         self.targets = targets
         self.inputs = inputs
-        self.vetter = vetter
+        self.checker = vetter
         self.ops = in_order(ancestors((ref.version for ref in targets), stop=inputs))
         # The first operator whose decision differed from the real one in a lane that was not frozen.
         self.flipped: list[Op] = []
@@ -109,17 +109,22 @@ class Program:
         return most
 
     def computes(self, op: Op) -> bool:
-        return op.kind is Kind.COMPUTED and op not in self.inputs and self.vetter.vet(op).runs
+        return op.kind is Kind.COMPUTED and op not in self.inputs and self.checker.check(op).runs
 
-    def run(self, lane: Lane, draw: int = 0, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
-        signs = {number: Dice(lane.name, draw, number).uniform(torch.empty(1)).sign() for number in lane.loose_numbers}
+    def run(
+        self, lane: RoundingConfig, draw: int = 0, watch: Callable[[Op, Buffers], None] | None = None
+    ) -> list[torch.Tensor]:
+        signs = {
+            number: StochasticRounder(lane.name, draw, number).uniform(torch.empty(1)).sign()
+            for number in lane.loose_numbers
+        }
         numbers = {number: number + step * float(signs[number]) for number, step in lane.loose_numbers.items()}
         values: Buffers = {}
 
         def value_of(version: Version) -> torch.Tensor:
             """Data is widened when it is first read."""
             if version not in values:
-                values[version] = _data(version, lane, Dice(lane.name, draw, version.op.index))
+                values[version] = _data(version, lane, StochasticRounder(lane.name, draw, version.op.index))
                 if watch:
                     watch(version.op, {version: values[version]})
             return values[version]
@@ -127,7 +132,7 @@ class Program:
         for op in self._schedule:
             if time.monotonic() > self._deadline:
                 raise OutOfTimeError
-            dice = Dice(lane.name, draw, op.index)
+            dice = StochasticRounder(lane.name, draw, op.index)
             made = self._cast_data(op, lane, value_of) or self._results(op, lane, dice, value_of, numbers)
             values |= made
             if watch:
@@ -138,13 +143,13 @@ class Program:
         return [ref.view(value_of(ref.version)) for ref in self.targets if ref.version]
 
     def _only_casts_data(self, op: Op) -> bool:
-        while self.computes(op) and self.vetter.vet(op).plain_cast:
+        while self.computes(op) and self.checker.check(op).plain_cast:
             op = op.reads[0].op
         return not self.computes(op)
 
-    def _cast_data(self, op: Op, lane: Lane, value_of: Callable[[Version], torch.Tensor]) -> Buffers | None:
+    def _cast_data(self, op: Op, lane: RoundingConfig, value_of: Callable[[Version], torch.Tensor]) -> Buffers | None:
         """A large cast of data rounds as it really did, or not at all. Drawing that anew would cost the most."""
-        if not self._only_casts_data(op) or op in lane.recast or lane.shake:
+        if not self._only_casts_data(op) or op in lane.recast or lane.perturbation:
             return None
         source, own = op.reads[0], op.outputs[0].dtype
         rounds = op in lane.real_errors or (lane.rounding != "none" and not lane.only_float64)
@@ -156,8 +161,8 @@ class Program:
     def _results(
         self,
         op: Op,
-        lane: Lane,
-        dice: Dice,
+        lane: RoundingConfig,
+        dice: StochasticRounder,
         value_of: Callable[[Version], torch.Tensor],
         numbers: Mapping[float, float],
     ) -> Buffers:
@@ -183,7 +188,9 @@ class Program:
                 made[ref.version] = self._with_errors(op, ref, made[ref.version], lane, dice)
         return made
 
-    def _with_errors_in_part(self, op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: Dice, decided: bool) -> None:
+    def _with_errors_in_part(
+        self, op: Op, ref: Ref, flat: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder, decided: bool
+    ) -> None:
         view = ref.view(flat)
         if decided:
             view.copy_(widened(ref.real))
@@ -193,12 +200,14 @@ class Program:
             rounded = _as_the_lane_rounds(op, ref, parts.reshape(-1), lane, dice).view(parts.shape)
             view.copy_(torch.view_as_complex(rounded) if view.is_complex() else rounded)
 
-    def _with_errors(self, op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: Dice) -> torch.Tensor:
+    def _with_errors(
+        self, op: Op, ref: Ref, flat: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder
+    ) -> torch.Tensor:
         self._add_errors(op, ref, ref.view(flat), lane, dice)
         return _as_the_lane_rounds(op, ref, flat, lane, dice)
 
-    def _add_errors(self, op: Op, ref: Ref, view: torch.Tensor, lane: Lane, dice: Dice) -> None:
-        vetting = self.vetter.vet(op)
+    def _add_errors(self, op: Op, ref: Ref, view: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder) -> None:
+        vetting = self.checker.check(op)
         if op.traits.modulus is not None:
             _unwrap(op, ref, view)
         if op in lane.real_errors and ref in vetting.residuals:
@@ -207,10 +216,12 @@ class Program:
             view.add_(widened(ref.real) - widened(op.inputs[-1].real))
         slack = lane.slack.get(ref, None if op in lane.recast else vetting.slack.get(ref))
         if lane.rounding == "chance" and slack is not None and not (lane.only_float64 and bits(ref.dtype) < 53):
-            view.add_(slack * dice.uniform(view), alpha=math.sqrt(3) * BY_CHANCE)
+            view.add_(slack * dice.uniform(view), alpha=math.sqrt(3) * STOCHASTIC_ERROR_RATIO)
 
 
-def _as_the_lane_rounds(op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: Dice) -> torch.Tensor:
+def _as_the_lane_rounds(
+    op: Op, ref: Ref, flat: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder
+) -> torch.Tensor:
     assert ref.version
     if lane.plan and not op.trace:
         return trace_evaluators.planned(flat, ref.version.dtype, lane.plan(op, ref.version.dtype))
@@ -221,7 +232,7 @@ def _as_the_lane_rounds(op: Op, ref: Ref, flat: torch.Tensor, lane: Lane, dice: 
     return _rounded(flat, ref.version, lane, dice, lane.recast.get(op))
 
 
-def _data(version: Version, lane: Lane, dice: Dice) -> torch.Tensor:
+def _data(version: Version, lane: RoundingConfig, dice: StochasticRounder) -> torch.Tensor:
     op, flat = version.op, real_value(version)
     if flat.is_floating_point() and op in lane.recast:
         return _rounded(flat, version, lane, dice, lane.recast[op])
@@ -238,7 +249,9 @@ def _data(version: Version, lane: Lane, dice: Dice) -> torch.Tensor:
     return flat
 
 
-def _rounded(flat: torch.Tensor, version: Version, lane: Lane, dice: Dice, recast: torch.dtype | None) -> torch.Tensor:
+def _rounded(
+    flat: torch.Tensor, version: Version, lane: RoundingConfig, dice: StochasticRounder, recast: torch.dtype | None
+) -> torch.Tensor:
     dtype = version.dtype
     if lane.rounding == "nearest":
         return held_in(flat, dtype) if recast is None else to_nearest(flat, bits(recast))
@@ -255,7 +268,7 @@ def decides_inside(op: Op) -> bool:
     return bool(op.traits.gate or op.traits.modulus is not None or (op.trace and op.trace.decides))
 
 
-def _inside(lane: Lane, numbers: Mapping[float, float]) -> Inside:
+def _inside(lane: RoundingConfig, numbers: Mapping[float, float]) -> Inside:
     """Rounding by chance is added afterwards, as the slack that vetting found."""
     if lane.plan:
         return Inside(trace_evaluators.by_plan(lane.plan, lane.rereads))
@@ -264,11 +277,11 @@ def _inside(lane: Lane, numbers: Mapping[float, float]) -> Inside:
     return Inside(as_declared if lane.rounding == "nearest" else exactly, lane.frozen)
 
 
-def _tweak(op: Op, lane: Lane, dice: Dice) -> Tweak | None:
-    if lane.shake:
-        return lambda _, tensor: dice.shake(tensor, lane.shake)
-    if op in lane.cut or (op.tf32 and lane.rounding == "nearest"):
-        return lane.cut.get(op, WORST_CUT)
+def _tweak(op: Op, lane: RoundingConfig, dice: StochasticRounder) -> Tweak | None:
+    if lane.perturbation:
+        return lambda _, tensor: dice.perturb(tensor, lane.perturbation)
+    if op in lane.truncations or (op.tf32 and lane.rounding == "nearest"):
+        return lane.truncations.get(op, WORST_TRUNCATION)
     if lane.in_float32:
         return lambda _, tensor: tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     if lane.frozen and (gate := op.traits.gate):

@@ -24,14 +24,14 @@ from tolbot.numerics.thresholds import (
     TIE_SHARE,
 )
 from tolbot.shadow.analysis.compact import compact
-from tolbot.shadow.analysis.error_norms import difference, lean, size_of, spread
+from tolbot.shadow.analysis.error_norms import difference, norm_of, scale_bias, spread
 from tolbot.shadow.analysis.execute import Buffers, Tweak, execute, real_value
-from tolbot.shadow.analysis.stochastic_rounding import BY_CHANCE, Dice
-from tolbot.shadow.analysis.trace_evaluators import by_chance
+from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
+from tolbot.shadow.analysis.trace_evaluators import stochastic
 from tolbot.shadow.tape.budget import Budget
 from tolbot.shadow.tape.ops import Kind, Op, Ref
-from tolbot.shadow.tape.tf32 import WORST_CUT
-from tolbot.shadow.tape.trace import Inside, NoTwinError, as_declared
+from tolbot.shadow.tape.tf32 import WORST_TRUNCATION
+from tolbot.shadow.tape.trace import Inside, NoFloat64Error, as_declared
 from tolbot.tensors.chunks import pieces
 from tolbot.tensors.dtypes import bits, ulp, widened
 
@@ -43,20 +43,20 @@ _WORTH_SHORTENING, _LARGE = 1 << 10, 1 << 18
 _COPIES_OF_INPUTS, _COPIES_OF_OUTPUTS = 2, 9
 
 
-class Standing(IntEnum):
+class OpStatus(IntEnum):
     SOUND = 0
     DOUBTFUL = 1  # Explained only if the kernel rounds its intermediate values coarsely.
     BROKEN = 2
 
 
 @dataclass
-class Vetting:
+class OpCheck:
     # False for an operator that cannot run in float64. A traced kernel says why.
     runs: bool = True
     why_not: str | None = None
     # Which of its programs were traced, if not all.
     sample: str | None = None
-    standing: Standing = Standing.SOUND
+    status: OpStatus = OpStatus.SOUND
     # How many times the expected error it made, and the dtype of the output in which it did.
     times: float = 0.0
     dtype: torch.dtype = torch.float64
@@ -72,32 +72,32 @@ class Vetting:
     # Whether any result differs from the exact one.
     errs: bool = False
 
-    def fault(self, standing: Standing, times: float, dtype: torch.dtype) -> None:
-        self.standing = max(self.standing, standing)
+    def fault(self, standing: OpStatus, times: float, dtype: torch.dtype) -> None:
+        self.status = max(self.status, standing)
         if times >= self.times:
             self.times, self.dtype = times, dtype
 
 
-class Vetter:
+class OpChecker:
     def __init__(self, budget: Budget, *, samples: bool = False) -> None:
         """With `samples`, a launch runs even if only some of its programs were traced. The others' results are NaN."""
         self.budget, self.samples = budget, samples
-        self._known: dict[Op, Vetting] = {}
+        self._known: dict[Op, OpCheck] = {}
 
-    def vet(self, op: Op) -> Vetting:
+    def check(self, op: Op) -> OpCheck:
         if op not in self._known:
-            vetting = Vetting()
+            vetting = OpCheck()
             try:
                 if op.kind is Kind.COMPUTED:
                     self._vet_compactly(op, vetting)
-            except NoTwinError as error:
+            except NoFloat64Error as error:
                 vetting.runs, vetting.why_not = False, str(error)
             except (RuntimeError, TypeError, ValueError, IndexError):
                 vetting.runs = False
             self._known[op] = vetting
         return self._known[op]
 
-    def assume(self, op: Op, vetting: Vetting) -> None:
+    def assume(self, op: Op, vetting: OpCheck) -> None:
         self._known[op] = vetting
 
     def inner_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
@@ -112,7 +112,7 @@ class Vetter:
             if ref.inexact
         }
 
-    def _vet_compactly(self, op: Op, vetting: Vetting) -> None:
+    def _vet_compactly(self, op: Op, vetting: OpCheck) -> None:
         if is_a_large_cast(op) and _is_rounded_right(op.inputs[-1].real, op.outputs[0].real):
             vetting.plain_cast, vetting.errs = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
             return
@@ -128,10 +128,10 @@ class Vetter:
         )
         self.budget.spend(sum(error.nbytes for error in (*vetting.residuals.values(), *vetting.slack.values())))
 
-    def _vet(self, op: Op, vetting: Vetting) -> None:
+    def _vet(self, op: Op, vetting: OpCheck) -> None:
         vetting.sample = op.trace.sample if op.trace else None
         if vetting.sample and not self.samples:
-            raise NoTwinError(f"it is too large; only {vetting.sample} were followed")
+            raise NoFloat64Error(f"it is too large; only {vetting.sample} were followed")
         exact = execute(op, real_value)
         vetting.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
         trials = cache(lambda: _trials(op))
@@ -140,7 +140,7 @@ class Vetter:
                 self._vet_output(op, ref, exact, vetting, trials)
 
     def _vet_output(
-        self, op: Op, ref: Ref, buffers: Buffers, vetting: Vetting, trials: Callable[[], list[Buffers]]
+        self, op: Op, ref: Ref, buffers: Buffers, vetting: OpCheck, trials: Callable[[], list[Buffers]]
     ) -> None:
         assert ref.version
         exact, real = ref.view(buffers[ref.version]), widened(ref.real)
@@ -173,34 +173,34 @@ class Vetter:
             return
         coarse = op.traits.rounds_inside
         allowed = self._inner_error(op, ref, buffers, (_coarse_jitter if coarse else _fine_jitter)(op, ref, ref.dtype))
-        error, expected = size_of(residual), size_of(allowed.hypot(rounding))
+        error, expected = norm_of(residual), norm_of(allowed.hypot(rounding))
         # What the kernel was allowed but did not use must not excuse other errors.
         vetting.slack[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
         if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
             lenient = self._inner_error(op, ref, buffers, _lenient_jitter(op, ref)).hypot(rounding)
-            doubtful = error.within(size_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
+            doubtful = error.within(norm_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
                 coarse and error.times(expected) < COARSE_IN_DOUBT
             )
-            vetting.fault(Standing.DOUBTFUL if doubtful else Standing.BROKEN, error.times(expected), ref.dtype)
+            vetting.fault(OpStatus.DOUBTFUL if doubtful else OpStatus.BROKEN, error.times(expected), ref.dtype)
         elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, COARSE_HALF_ULPS * _half_ulp(op, ref)):
-            vetting.fault(Standing.DOUBTFUL, error.times(size_of(rounding)), ref.dtype)
+            vetting.fault(OpStatus.DOUBTFUL, error.times(norm_of(rounding)), ref.dtype)
 
     def _inner_error(self, op: Op, ref: Ref, exact: Buffers, jitter: float) -> torch.Tensor:
         """Moves the inputs and the result by a relative `jitter`, which shows cancellation and ill-conditioning."""
         version = ref.version
         assert version
         result = ref.view(exact[version])
-        dice = Dice("vetting", op.index, jitter)
+        dice = StochasticRounder("vetting", op.index, jitter)
         draws = OPERATOR_DRAWS[result.numel() > SMALL_RESULT]
         # In a matrix product, the partial sums of a large result are large all the way, and each is rounded.
         share = 1.0 if op.traits.multiplicands and not op.traits.rounds_inside else _UNIFORM
         total = (result.abs() * (jitter * share)).nan_to_num_(0.0, 0.0, 0.0)
 
         def shake(_: str, tensor: torch.Tensor) -> torch.Tensor:
-            return dice.shake(tensor, jitter)
+            return dice.perturb(tensor, jitter)
 
         trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(shake, {}, draws**-0.5)] * draws
-        trials += [(WORST_CUT, {}, 1.0)] if op.tf32 else []
+        trials += [(WORST_TRUNCATION, {}, 1.0)] if op.tf32 else []
         # A kernel takes Python's numbers in float32, and a power makes much of that.
         numbers = {n: float(torch.tensor(n).float()) for n in op.arguments.values() if type(n) is float}
         if (
@@ -255,16 +255,16 @@ def _brief(error: torch.Tensor, ref: Ref) -> torch.Tensor:
 def _trials(op: Op) -> list[Buffers]:
     """A traced kernel on its real inputs: correctly rounded, then rounded by chance."""
     draws = KERNEL_DRAWS[max(math.prod(ref.size) for ref in op.outputs) > SMALL_RESULT]
-    ways = [as_declared, *(by_chance(Dice("vetting", op.index, draw)) for draw in range(draws))]
+    ways = [as_declared, *(stochastic(StochasticRounder("vetting", op.index, draw)) for draw in range(draws))]
     return [execute(op, real_value, inside=Inside(way)) for way in ways]
 
 
 def _vet_program(
-    op: Op, ref: Ref, residual: torch.Tensor, errors: list[torch.Tensor], rounding: torch.Tensor, vetting: Vetting
+    op: Op, ref: Ref, residual: torch.Tensor, errors: list[torch.Tensor], rounding: torch.Tensor, vetting: OpCheck
 ) -> None:
     """Its twin shows that the source is right. Only this shows a race, or wrong generated code."""
-    allowed = torch.maximum(spread(errors[:1]), spread(errors[1:]) / BY_CHANCE)
-    error, expected = size_of(residual), size_of(torch.maximum(allowed, rounding * (residual != 0)))
+    allowed = torch.maximum(spread(errors[:1]), spread(errors[1:]) / STOCHASTIC_ERROR_RATIO)
+    error, expected = norm_of(residual), norm_of(torch.maximum(allowed, rounding * (residual != 0)))
     beyond_the_last = (allowed.square() - rounding.square()).clamp_(min=0).sqrt_()
     vetting.slack[ref] = beyond_the_last * min(error.rms / expected.rms, 1.0)
     if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
@@ -272,14 +272,14 @@ def _vet_program(
         # The real kernel may have decided a near tie the other way.
         flips = op.trace.decides and float((residual.abs() > TIE_ERROR * expected.worst).double().mean()) < TIE_SHARE
         clear = error.times(expected) > CLEARLY_EXCESS[1] and not op.kernel.caveat and not flips
-        vetting.fault(Standing.BROKEN if clear else Standing.DOUBTFUL, error.times(expected), ref.dtype)
+        vetting.fault(OpStatus.BROKEN if clear else OpStatus.DOUBTFUL, error.times(expected), ref.dtype)
 
 
 def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:
     """The wide allowance of a kernel that rounds inside is for scatter, and must not cover a wrong factor."""
-    factor = abs(lean(residual, exact))
+    factor = abs(scale_bias(residual, exact))
     return (
-        exact.numel() >= ENOUGH_FOR_AN_RMS and factor > one_ulp and factor * size_of(exact).rms > SCALED_SHARE * error
+        exact.numel() >= ENOUGH_FOR_AN_RMS and factor > one_ulp and factor * norm_of(exact).rms > SCALED_SHARE * error
     )
 
 

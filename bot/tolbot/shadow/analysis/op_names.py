@@ -11,7 +11,7 @@ from tolbot.shadow.tape.ops import Op
 from tolbot.tensors.chunks import unravel
 
 
-class Naming:
+class OpNames:
     def __init__(self, relative: Callable[[str], str]) -> None:
         self.relative = relative
 

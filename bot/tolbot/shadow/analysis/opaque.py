@@ -10,9 +10,9 @@ import torch
 
 from tolbot.numerics.thresholds import EXPLAINED, OWN_TWIN, TYPICAL_SHARE
 from tolbot.shadow.analysis import tf32_fit
-from tolbot.shadow.analysis.error_norms import Size, between, size_of, typical
+from tolbot.shadow.analysis.error_norms import ErrorNorm, between, norm_of, typical
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.interpreter import Lane
+from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.tape.ops import Kind, Op, descendants
 from tolbot.tensors.dtypes import bits
@@ -20,12 +20,12 @@ from tolbot.tensors.dtypes import bits
 
 class OpaqueError(NamedTuple):
     error: torch.Tensor
-    yardstick: Size
+    yardstick: ErrorNorm
     # The part of the yardstick that allows for no other order of summation.
-    least: Size
+    least: ErrorNorm
     # Errors that rounding could have made, and how they were drawn.
     draws: list[torch.Tensor]
-    lane: Lane
+    lane: RoundingConfig
     # It may multiply in TF32 or HF32, but errs otherwise than that would make it.
     unlike_a_cut: bool
 
@@ -53,16 +53,18 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, others: t
     cut, unlike_a_cut = tf32_fit.fitting(evidence, index, computed, error) if dtype == torch.float32 else ({}, False)
     slack |= {ref: most for op, way in cut.items() for ref, most in tf32_fit.errors_of(op, way).items()}
     constants = {op for op in evidence.ops[other] if evidence.kind(op) is Kind.DATA}
-    lane = Lane("opaque", "chance", recast=recast, slack=slack, loose_constants=constants)
+    lane = RoundingConfig("opaque", "chance", recast=recast, slack=slack, loose_constants=constants)
     draws = between(evidence.draws(lane))
-    ideal = evidence.deviation(other, Lane("ideal", "nearest", recast=recast, cut=cut)).nan_to_num(0.0, 0.0, 0.0)
-    last_rounding = size_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
+    ideal = evidence.deviation(other, RoundingConfig("ideal", "nearest", recast=recast, truncations=cut)).nan_to_num(
+        0.0, 0.0, 0.0
+    )
+    last_rounding = norm_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
     # The other side's operators were each vetted, so what it really errs is rounding too.
-    least = last_rounding.at_least(size_of(ideal)).at_least(size_of(evidence.errors[other]))
+    least = last_rounding.at_least(norm_of(ideal)).at_least(norm_of(evidence.errors[other]))
     return OpaqueError(error, typical(draws).at_least(least), least, [*draws, ideal], lane, unlike_a_cut)
 
 
-def may_be_reduced(evidence: Evidence, index: int, dtype: torch.dtype, error: Size) -> bool:
+def may_be_reduced(evidence: Evidence, index: int, dtype: torch.dtype, error: ErrorNorm) -> bool:
     """Whether TF32 would explain the error, in products that the other side doesn't show or that no flag governs."""
     if dtype != torch.float32 or not any(map(tf32_fit.is_possible, evidence.opaque(index))):
         return False

@@ -7,7 +7,7 @@ import torch
 
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors, in_order
-from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.dtypes import bits
 
@@ -47,7 +47,7 @@ class Side:
 def reference_of(sides: list[Side]) -> Side:
     """Returns the side that messages call the reference. No offer depends on it.
 
-    It is the one named like one, else the unquantised one, the host's, the wider, the plainer, the one computed in
+    It is the one named like one, else the unquantized one, the host's, the wider, the plainer, the one computed in
     float64, or the second.
     """
     shared = sides[0].ops & sides[1].ops
@@ -55,15 +55,15 @@ def reference_of(sides: list[Side]) -> Side:
     def likeness(side: Side) -> tuple[bool, bool, bool, int, bool, bool]:
         on_the_host = all(op.device == "cpu" for op in side.ops - shared if op.is_arithmetic or op.kind is Kind.OPAQUE)
         plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
-        unquantised = not any(map(_quantises, side.ops - shared))
+        unquantized = not any(map(_quantizes, side.ops - shared))
         named = bool(_NAMED_LIKE_A_REFERENCE.search(side.text))
         in_float64 = any(ref.dtype is torch.float64 for op in side.results() - shared for ref in op.outputs)
-        return named, unquantised, on_the_host, bits(side.working_dtype), plain, in_float64
+        return named, unquantized, on_the_host, bits(side.working_dtype), plain, in_float64
 
     return max(reversed(sides), key=likeness)
 
 
-def _quantises(op: Op) -> bool:
+def _quantizes(op: Op) -> bool:
     return op.name == "round" or any(ref.dtype.itemsize == 1 and ref.dtype.is_signed for ref in op.outputs)
 
 
@@ -81,7 +81,7 @@ def are_numpy_inputs(side: Side, unseen: list[Op]) -> bool:
     return bool(unseen) and all(op.imported and op in computed_on for op in unseen)
 
 
-def handed_out(recording: Recording, sides: list[Side]) -> list[Ref]:
+def handed_out(recording: TapeRecorder, sides: list[Side]) -> list[Ref]:
     """Returns results that left torch, and that neither go into a side nor are made of its result.
 
     A value from outside may be made of them.
@@ -91,7 +91,7 @@ def handed_out(recording: Recording, sides: list[Side]) -> list[Ref]:
     return [ref for ref, ops in behind if results.isdisjoint(ops) and any(op.is_arithmetic for op in ops - known)]
 
 
-def likely_inputs(recording: Recording, visible: Side, dtype: torch.dtype) -> set[Op]:
+def likely_inputs(recording: TapeRecorder, visible: Side, dtype: torch.dtype) -> set[Op]:
     """What an opaque kernel of this precision was probably given, since its reads cannot be seen.
 
     That is whatever left for numpy, each first cast down to its precision, and each first cast up from it.

@@ -1,4 +1,4 @@
-"""Reads a quantiser as one more rounding: the twin skips it, and the yardstick allows half a step for it."""
+"""Reads a quantizer as one more rounding: the twin skips it, and the yardstick allows half a step for it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from tolbot.numerics.thresholds import FEWEST_STEPS, FLOAT8_REACH
 from tolbot.shadow.analysis.execute import execute, real_value
-from tolbot.shadow.analysis.op_check import Standing, Vetter, Vetting
+from tolbot.shadow.analysis.op_check import OpCheck, OpChecker, OpStatus
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Traits, Version, descendants, in_order
@@ -20,7 +20,7 @@ _ON_CODES = {"add", "sub", "mul", "div", "neg", "clamp", "sum", "mm", "bmm", "ad
 _SCALINGS, _SHIFTS = {"mul", "div"}, {"add", "sub"}
 
 
-class Quantiser(NamedTuple):
+class Quantizer(NamedTuple):
     rounding: Op
     clamp: Op | None
     levels: float
@@ -30,7 +30,7 @@ class Quantiser(NamedTuple):
 
 @dataclass
 class Unrounded:
-    """The kernel of a quantiser's `round`, in the twin."""
+    """The kernel of a quantizer's `round`, in the twin."""
 
     name: str
     bits: int
@@ -45,14 +45,14 @@ class Unrounded:
         return 1.0
 
 
-def quantisers(ops: list[Op]) -> list[Quantiser]:
+def quantizers(ops: list[Op]) -> list[Quantizer]:
     """Among a side's own operators: scaled values that are rounded, and held to a range."""
     roundings = [op for op in ops if op.name == "round" and not op.arguments.get("decimals") and op.reads]
     readers: dict[Op, list[Op]] = {op: [] for op in ops}
     for op in ops if roundings else ():
         for version in op.reads:
             readers.get(version.op, []).append(op)
-    return [found for op in roundings if (found := _quantiser(op, readers))]
+    return [found for op in roundings if (found := _quantizer(op, readers))]
 
 
 def is_scaled_to_fit(cast: Op) -> bool:
@@ -64,14 +64,14 @@ def is_scaled_to_fit(cast: Op) -> bool:
     )
 
 
-def unquantised(side: Side, found: list[Quantiser], vetter: Vetter) -> Side | None:
+def unquantized(side: Side, found: list[Quantizer], vetter: OpChecker) -> Side | None:
     """None where the codes go on to something other than arithmetic, such as packing or a look-up."""
-    changed = {op: quantiser for quantiser in found for op in (quantiser.rounding, quantiser.clamp) if op}
+    changed = {op: quantizer for quantizer in found for op in (quantizer.rounding, quantizer.clamp) if op}
     copies: dict[Version, Version] = {}
     for op in descendants(in_order(side.ops), changed):
-        vetting = vetter.vet(op)
+        vetting = vetter.check(op)
         on_codes = any(_is_code(ref, copies) for ref in op.inputs)
-        if op.kind is not Kind.COMPUTED or not vetting.runs or vetting.standing is not Standing.SOUND:
+        if op.kind is not Kind.COMPUTED or not vetting.runs or vetting.status is not OpStatus.SOUND:
             return None
         if on_codes and not (op.traits.moves or op.name in _ON_CODES):
             return None
@@ -82,7 +82,7 @@ def unquantised(side: Side, found: list[Quantiser], vetter: Vetter) -> Side | No
     return replace(Side.of("", ref), text=side.text)
 
 
-def _quantiser(rounding: Op, readers: dict[Op, list[Op]]) -> Quantiser | None:
+def _quantizer(rounding: Op, readers: dict[Op, list[Op]]) -> Quantizer | None:
     before, after = list(_before(rounding)), list(_after(rounding, readers))
     if not before or before[-1].name not in _SCALINGS:
         return None
@@ -100,7 +100,7 @@ def _quantiser(rounding: Op, readers: dict[Op, list[Op]]) -> Quantiser | None:
         return None
     centre = 0 if low < 0 < high else float(codes.min())
     reach = max(float(codes.max() - centre) / (high - max(low, 0)), float(codes.min()) / low if low < 0 else 0.0)
-    return Quantiser(rounding, clamp, high - low + 1, reach)
+    return Quantizer(rounding, clamp, high - low + 1, reach)
 
 
 def _range(clamp: Op) -> float:
@@ -161,17 +161,17 @@ def _copy(op: Op, copies: dict[Version, Version], as_floats: bool) -> Op:
 
 
 class _Product(AtenKernel):
-    """Of codes, where one operand may have been quantised beforehand."""
+    """Of codes, where one operand may have been quantized beforehand."""
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
         return [arguments["self"].double() @ arguments["mat2"].double()]
 
 
-def _loosen(op: Op, quantiser: Quantiser, rounds: bool, vetter: Vetter) -> None:
+def _loosen(op: Op, quantizer: Quantizer, rounds: bool, vetter: OpChecker) -> None:
     """A value within half a step of the range is rounded into it, and not cut off."""
     assert op.kernel
     if rounds:
-        op.kernel = Unrounded(op.kernel.name, math.ceil(math.log2(quantiser.levels)), quantiser.reach)
+        op.kernel = Unrounded(op.kernel.name, math.ceil(math.log2(quantizer.levels)), quantizer.reach)
     else:
         op.arguments |= {"min": op.arguments["min"] - 0.5001, "max": op.arguments["max"] + 0.5001}
     ref = op.outputs[0]
@@ -179,4 +179,4 @@ def _loosen(op: Op, quantiser: Quantiser, rounds: bool, vetter: Vetter) -> None:
     residual = ref.real.double() - ref.view(execute(op, real_value)[ref.version])
     vetter.budget.spend(residual.numel() * 2)
     slack = {ref: torch.tensor(12**-0.5).expand(ref.size)} if rounds else {}
-    vetter.assume(op, Vetting(residuals={ref: residual.bfloat16()}, slack=slack, errs=True))
+    vetter.assume(op, OpCheck(residuals={ref: residual.bfloat16()}, slack=slack, errs=True))

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from tolbot.model.spans import Remedy
-from tolbot.shadow.analysis.dataflow import Line, Role
-from tolbot.shadow.analysis.error_norms import size_of
-from tolbot.shadow.analysis.interpreter import Lane
+from tolbot.shadow.analysis.dataflow import Line, OpRole
+from tolbot.shadow.analysis.error_norms import norm_of
+from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.op_names import amount
 from tolbot.shadow.analysis.stability import EXACT, Stability
 from tolbot.shadow.tape.ops import Op
@@ -30,7 +30,7 @@ class RemedySearch:
         """
         self._evidence, self._index, self._stability = stability.evidence, stability.index, stability
         self._result, self._overshoot = result, overshoot
-        self._failure = size_of(self._evidence.minus(*self._evidence.real))
+        self._failure = norm_of(self._evidence.minus(*self._evidence.real))
 
     def for_rounding(self, relative: Callable[[str], str]) -> Remedy | None:
         """A few 16-bit lines that carry most of the error. Autocast and a model's dtype are the test's choice."""
@@ -53,11 +53,11 @@ class RemedySearch:
             if lines := self._search(dtype, self._passes, LARGEST_REMEDY):
                 return _worded(lines, dtype, "the check passes as it is", relative)
         for dtype in dtypes:
-            best = size_of(self._gap(self._lines(dtype), dtype)).rms
+            best = norm_of(self._gap(self._lines(dtype), dtype)).rms
             enough = max(2 * best, self._failure.rms / 100)
             lines = self._search(dtype, partial(_is_within, enough), 4 * LARGEST_REMEDY)
             if lines and enough < self._failure.rms:
-                left = max(size_of(self._gap(lines, dtype)).rms, self._failure.rms * 1e-9)
+                left = max(norm_of(self._gap(lines, dtype)).rms, self._failure.rms * 1e-9)
                 return _worded(lines, dtype, f"the error falls {amount(self._failure.rms / left)}×", relative)
         return None
 
@@ -66,17 +66,17 @@ class RemedySearch:
 
     def _lines(self, dtype: torch.dtype) -> list[Line]:
         narrower = (role for role in self._stability.roles.own if role.dtype and bits(role.dtype) < bits(dtype))
-        return list(dict.fromkeys(role.line for role in narrower if role.line[0] and not _quantises(role)))
+        return list(dict.fromkeys(role.line for role in narrower if role.line[0] and not _quantizes(role)))
 
     def _gap(self, lines: Collection[Line], dtype: torch.dtype) -> torch.Tensor:
         evidence, roles, lines = self._evidence, self._stability.roles.of, set(lines)
 
         def plan(step: Op | Node, own: torch.dtype) -> torch.dtype:
-            return max(own, dtype, key=bits) if roles[step].line in lines and not _quantises(roles[step]) else own
+            return max(own, dtype, key=bits) if roles[step].line in lines and not _quantizes(roles[step]) else own
 
         # An operator that stays as it is goes on erring inside.
-        inexact = (op for op in evidence.ops[self._index] if evidence.vetter.vet(op).slack and not op.trace)
-        lane = Lane(
+        inexact = (op for op in evidence.ops[self._index] if evidence.vetter.check(op).slack and not op.trace)
+        lane = RoundingConfig(
             "remedy", plan=plan, rereads=True, real_errors={op for op in inexact if roles[op].line not in lines}
         )
         return self._gap_of(evidence.run_side(self._index, lane))
@@ -86,18 +86,18 @@ class RemedySearch:
 
     def _passes(self, gap: torch.Tensor, cut: float = 1.0) -> bool:
         """And whether it cuts the difference by that factor."""
-        size = size_of(gap)
+        size = norm_of(gap)
         if self._overshoot:
             return size.within(self._failure.scaled(1 / max(self._overshoot, cut)))
         return size.rms * cut <= self._failure.rms and not bool((gap > self._evidence.limit).any())
 
 
-def _quantises(role: Role) -> bool:
+def _quantizes(role: OpRole) -> bool:
     return role.dtype is not None and role.dtype.itemsize == 1
 
 
 def _is_within(rms: float, gap: torch.Tensor) -> bool:
-    return size_of(gap).rms <= rms
+    return norm_of(gap).rms <= rms
 
 
 def _fewest(lines: Sequence[Line], enough: Callable[[Collection[Line]], bool], most: int) -> list[Line]:

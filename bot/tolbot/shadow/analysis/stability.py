@@ -28,15 +28,15 @@ from tolbot.numerics.thresholds import (
     UNSTABLE_WHERE_SMALL,
     WITNESS,
 )
-from tolbot.shadow.analysis.dataflow import Role, Roles
-from tolbot.shadow.analysis.error_norms import size_of, spread
+from tolbot.shadow.analysis.dataflow import Dataflow, OpRole
+from tolbot.shadow.analysis.error_norms import norm_of, spread
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.interpreter import Lane
+from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.tape.ops import Kind
 from tolbot.tensors.dtypes import bits, looks_rounded, ulp
 
 EXACT = torch.float64
-Choice = Callable[[Role, torch.dtype], torch.dtype]
+Choice = Callable[[OpRole, torch.dtype], torch.dtype]
 
 
 class Loss(NamedTuple):
@@ -58,8 +58,8 @@ class Stability:
         self._usual = EXACT if evidence.is_in_float64 else torch.float32
 
     @cached_property
-    def roles(self) -> Roles:
-        return Roles(self.evidence, self.index, self._test_code)
+    def roles(self) -> Dataflow:
+        return Dataflow(self.evidence, self.index, self._test_code)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -138,7 +138,7 @@ class Stability:
             if times > limit and self.is_mended_by(lambda role: role.is_exact):
                 yield Loss(times, limit)
 
-    def is_mended_by(self, exempt: Callable[[Role], bool], weights: torch.Tensor | None = None) -> bool:
+    def is_mended_by(self, exempt: Callable[[OpRole], bool], weights: torch.Tensor | None = None) -> bool:
         """Whether most of the error goes when these steps work in the usual precision."""
         if not any(role.dtype and bits(role.dtype) < bits(self._usual) and exempt(role) for role in self.roles.own):
             return False
@@ -156,7 +156,7 @@ class Stability:
         if loss.weights is not None and self.dtype == torch.float32:
             # PyTorch's own kernel may cancel in the same way, as its GELU does.
             with suppress(RuntimeError):
-                errors.append(evidence.deviation(other, Lane("float32", in_float32=True)))
+                errors.append(evidence.deviation(other, RoundingConfig("float32", in_float32=True)))
         return _rms(self._formula, loss.weights) / max(_rms(error, loss.weights) for error in errors)
 
     @property
@@ -165,20 +165,20 @@ class Stability:
         return not evidence.opaque(other) and any(op.is_arithmetic and op.reads for op in evidence.ops[other])
 
     @cached_property
-    def _other_roles(self) -> Roles:
-        return Roles(self.evidence, 1 - self.index, self._test_code)
+    def _other_roles(self) -> Dataflow:
+        return Dataflow(self.evidence, 1 - self.index, self._test_code)
 
-    def _alike(self, role: Role, own: torch.dtype) -> torch.dtype:
+    def _alike(self, role: OpRole, own: torch.dtype) -> torch.dtype:
         """For the other side, at this side's precision."""
         if role.running and not role.running.carried:
             return EXACT
         return self._usual if role.table else min(own, self.dtype, key=bits)
 
-    def _as_written(self, role: Role, own: torch.dtype) -> torch.dtype:
+    def _as_written(self, role: OpRole, own: torch.dtype) -> torch.dtype:
         is_long = role.running is not None and role.running.turns >= LONG_SUM
         return EXACT if is_long and bits(own) >= bits(self._usual) else own
 
-    def _by_convention(self, role: Role, own: torch.dtype) -> torch.dtype:
+    def _by_convention(self, role: OpRole, own: torch.dtype) -> torch.dtype:
         if role.table and not role.asked_for:
             return max(own, self._usual, key=bits)
         state = role.running is not None and role.running.carried and bits(own) < bits(self._usual)
@@ -204,7 +204,10 @@ class Stability:
         given = {
             op for op in program.ops if op in self._side.ops and not program.computes(op) and op.kind is not Kind.EMPTY
         }
-        lane, count = Lane("inputs", loose_constants=given), INPUT_DRAWS[self.evidence.real[0].numel() > SMALL_RESULT]
+        lane, count = (
+            RoundingConfig("inputs", loose_constants=given),
+            INPUT_DRAWS[self.evidence.real[0].numel() > SMALL_RESULT],
+        )
         return spread(self.evidence.deviation(self.index, lane, draw) for draw in range(count))
 
     @cached_property
@@ -230,11 +233,11 @@ class Stability:
         return given or evidence.scale(self.index) < _rms(evidence.errors[self.index], None) * TRUTH_IS_ZERO
 
 
-def emulated(evidence: Evidence, index: int, roles: Roles, choice: Choice) -> torch.Tensor:
+def emulated(evidence: Evidence, index: int, roles: Dataflow, choice: Choice) -> torch.Tensor:
     """A side's error when each of its steps rounds to the dtype chosen for it."""
-    lane = Lane("formula", plan=lambda step, own: choice(roles.of[step], own) if step in roles.of else EXACT)
+    lane = RoundingConfig("formula", plan=lambda step, own: choice(roles.of[step], own) if step in roles.of else EXACT)
     return evidence.minus(evidence.run_side(index, lane), evidence.twins[index]).nan_to_num(0.0, 0.0, 0.0)
 
 
 def _rms(error: torch.Tensor, weights: torch.Tensor | None) -> float:
-    return size_of(error if weights is None else error * weights).rms
+    return norm_of(error if weights is None else error * weights).rms

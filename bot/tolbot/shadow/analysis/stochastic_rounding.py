@@ -10,11 +10,11 @@ import torch
 from tolbot.tensors.dtypes import bits
 
 # Rounding by chance errs this many times as much as rounding to nearest.
-BY_CHANCE = math.sqrt(2)
+STOCHASTIC_ERROR_RATIO = math.sqrt(2)
 _POOL = 1 << 20
 
 
-class Dice:
+class StochasticRounder:
     """Seeded noise, cut from one pool because drawing it afresh would cost more than the operators."""
 
     def __init__(self, *name: object) -> None:
@@ -27,7 +27,7 @@ class Dice:
             return torch.complex(self.uniform(like.real), self.uniform(like.real))
         return self._take(_pools()[1], like.numel()).view(like.shape)
 
-    def shake(self, tensor: torch.Tensor, share: float) -> torch.Tensor:
+    def perturb(self, tensor: torch.Tensor, share: float) -> torch.Tensor:
         """Moves each value by up to this share of itself."""
         if tensor.numel() > _POOL and not tensor.is_complex():
             return self.in_pieces(tensor.clone(), lambda piece: piece.addcmul_(piece, self.uniform(piece), value=share))

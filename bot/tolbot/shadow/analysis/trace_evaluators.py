@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.analysis.stochastic_rounding import BY_CHANCE, Dice
+from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
 from tolbot.shadow.tape.ops import Op
 from tolbot.shadow.tape.trace import Evaluate, Node, exactly
 from tolbot.tensors.dtypes import bits, held_in, to_nearest
@@ -14,17 +14,17 @@ from tolbot.tensors.dtypes import bits, held_in, to_nearest
 Plan = Callable[[Op | Node, torch.dtype], torch.dtype]
 
 
-def by_chance(dice: Dice) -> Evaluate:
+def stochastic(dice: StochasticRounder) -> Evaluate:
     """As some correct device might. Like `Dice.round`, it errs √2 times as much as that would."""
 
     def evaluate(node: Node, operands: Sequence[Any]) -> Any:
-        share = node.jitter * BY_CHANCE
+        share = node.jitter * STOCHASTIC_ERROR_RATIO
         if share:
-            operands = [dice.shake(x, share) if _is_float(x) else x for x in operands]
+            operands = [dice.perturb(x, share) if _is_float(x) else x for x in operands]
         value = exactly(node, operands)
         if node.dtype is None or node.literal is not None:
             return held_in(value, node.dtype) if node.dtype else value
-        flat = (dice.shake(value, share) if share else value).reshape(-1)
+        flat = (dice.perturb(value, share) if share else value).reshape(-1)
         rounded = dice.round_to(flat, node.dtype).view(value.shape)
         return rounded if value.is_contiguous() else torch.empty_like(value).copy_(rounded)
 

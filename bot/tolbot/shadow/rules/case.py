@@ -11,14 +11,14 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import MATTERS
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.analysis.error_norms import Size, size_of
+from tolbot.shadow.analysis.error_norms import ErrorNorm, norm_of
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.op_names import Naming
+from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analysis.opaque import OpaqueError, measure_opaque
 from tolbot.shadow.analysis.stability import Stability
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
-from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.recorder import TapeRecorder
 
 
 class OpaqueSide(NamedTuple):
@@ -31,8 +31,8 @@ class OpaqueSide(NamedTuple):
 @dataclass
 class Case:
     evidence: Evidence
-    naming: Naming
-    recording: Recording
+    naming: OpNames
+    recording: TapeRecorder
     # The test function, and the helpers between it and the comparator.
     test_code: Collection[CodeType]
     # The side that messages call so.
@@ -49,8 +49,8 @@ class Case:
         return [index for index in (0, 1) if not self.opaque or index != self.opaque.side]
 
     @cached_property
-    def failure(self) -> Size:
-        return size_of(self.evidence.minus(*self.evidence.real))
+    def failure(self) -> ErrorNorm:
+        return norm_of(self.evidence.minus(*self.evidence.real))
 
     @cached_property
     def stability(self) -> list[Stability]:
@@ -61,7 +61,7 @@ class Case:
         """The sides that have a twin and make a real part of the failure, the one that errs most first."""
         evidence = self.evidence
         followed = (index for index in (0, 1) if not evidence.opaque(index) and evidence.sides[index].ref.inexact)
-        errors = {index: size_of(evidence.errors[index]) for index in followed}
+        errors = {index: norm_of(evidence.errors[index]) for index in followed}
         large = (index for index, error in errors.items() if not error.within(self.failure.scaled(MATTERS)))
         return sorted(large, key=errors.__getitem__, reverse=True)
 

@@ -10,7 +10,7 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import NARROW_INSIDE_16_BITS, NARROW_INSIDE_32_BITS, REACH
 from tolbot.protocol.verdict import Verdict
-from tolbot.shadow.analysis.error_norms import size_of
+from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.analysis.quantizers import Unrounded, is_scaled_to_fit
@@ -61,7 +61,7 @@ def narrow_constant(case: Case) -> Verdict | None:
 
 def lost_integers(case: Case) -> Verdict | None:
     ops = (op for index in case.followed for op in case.evidence.ops[index])
-    if op := next((op for op in ops if case.evidence.vetter.vet(op).lost_integers), None):
+    if op := next((op for op in ops if case.evidence.vetter.check(op).lost_integers), None):
         found = f"{case.naming.place(op)} holds whole numbers, such as positions, that are too large for {_dtype(op)}"
         return case.blame(op, Reason.LOST_INTEGERS, f"{found}. The error is rounding, but that may be a mistake")
     return None
@@ -145,7 +145,7 @@ def _narrow_inside(op: Op, case: Case, index: int) -> Node | None:
         least = NARROW_INSIDE_16_BITS * case.stability[index].last_rounding
     else:
         least = NARROW_INSIDE_32_BITS * 2.0**-wide * case.evidence.scale(index)
-    if not nodes or size_of(case.evidence.errors[index]).rms < least:
+    if not nodes or norm_of(case.evidence.errors[index]).rms < least:
         return None
     roles = case.stability[index].roles.of
     narrow = [n for n in nodes if n.dtype and bits(n.dtype) < wide and not (roles[n].operand or roles[n].table)]
@@ -154,7 +154,7 @@ def _narrow_inside(op: Op, case: Case, index: int) -> Node | None:
 
 
 def _has_too(evidence: Evidence, side: Side, dtype: torch.dtype) -> bool:
-    """Whether it is a float8 that the other side quantises to as well, which makes it the point of the test."""
+    """Whether it is a float8 that the other side quantizes to as well, which makes it the point of the test."""
     others = (op for other, ops in zip(evidence.sides, evidence.ops, strict=True) if other is not side for op in ops)
     return dtype.itemsize == 1 and any(ref.dtype == dtype for op in others for ref in op.outputs)
 
@@ -171,7 +171,7 @@ def _narrow_constant(side: Side, evidence: Evidence, test_code: Collection[CodeT
         return None
     floor = min([*given, _result_bits(side, test_code) if given else bits(side.working_dtype)])
     narrow = (op for op in own if op.outputs and bits(op.outputs[0].dtype) < floor)
-    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.vet(op).errs), None)
+    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.check(op).errs), None)
 
 
 def _may_be_rounded(op: Op, evidence: Evidence) -> bool:

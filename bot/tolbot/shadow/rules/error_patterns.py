@@ -16,9 +16,9 @@ from tolbot.numerics.thresholds import (
     SCALED_BY_CHANCE,
     UNUSUAL,
 )
-from tolbot.shadow.analysis.error_norms import Size, between, lean, size_of, spread, typical
+from tolbot.shadow.analysis.error_norms import ErrorNorm, between, norm_of, scale_bias, spread, typical
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.interpreter import Lane
+from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.op_names import amount, element
 from tolbot.shadow.analysis.opaque import OpaqueError
 from tolbot.shadow.tape.imported_values import OUTSIDE
@@ -26,7 +26,7 @@ from tolbot.shadow.tape.ops import Op, descendants
 from tolbot.tensors.dtypes import bits, widened
 
 
-class Oddities:
+class ErrorPatterns:
     def __init__(self, evidence: Evidence, index: int, dtype: torch.dtype, measured: OpaqueError) -> None:
         self._evidence, self._kernel, self._other = evidence, index, 1 - index
         self._dtype, self._measured, self._error = dtype, measured, measured.error
@@ -48,8 +48,10 @@ class Oddities:
         outside = all(op.name == OUTSIDE for op in self._evidence.opaque(self._kernel))
         constant = 2.0 ** -max(bits(self._dtype), FLOAT32.bits * outside)
         truth, allowed = self._evidence.twins[self._other], ROUNDED_CONSTANT * constant + self._inner_ulp
-        found = lean(self._error, truth)
-        if abs(found) <= allowed + SCALED_BY_CHANCE * max(abs(lean(draw, truth)) for draw in self._measured.draws):
+        found = scale_bias(self._error, truth)
+        if abs(found) <= allowed + SCALED_BY_CHANCE * max(
+            abs(scale_bias(draw, truth)) for draw in self._measured.draws
+        ):
             return None
         return f"its result is {abs(found):.2g} too {'large' if found > 0 else 'small'} in proportion"
 
@@ -57,7 +59,7 @@ class Oddities:
         """An element that is small because its terms are, and not because they cancel, has a small rounding error."""
         evidence, other = self._evidence, self._other
         data = (op for op in evidence.sides[other].ops & set(evidence.program.ops) if not evidence.program.computes(op))
-        given = max((size_of(widened(ref.real)).rms for op in data for ref in op.outputs if ref.inexact), default=1.0)
+        given = max((norm_of(widened(ref.real)).rms for op in data for ref in op.outputs if ref.inexact), default=1.0)
         # A correct kernel may cancel where the reference doesn't, as `1 + tanh(x)` and an FFT do.
         middling = float(evidence.twins[other].abs().nan_to_num(0.0, 0.0, 0.0).median())
         cancelled = MAY_CANCEL * self._inner_ulp * min(evidence.scale(other), max(given, middling, 1.0))
@@ -65,7 +67,7 @@ class Oddities:
         if not (beyond > BEYOND_CHANCE * self._local).any():
             return None
         try:
-            terms = spread(evidence.draws(Lane("terms", shake=2.0 ** (1 - bits(self._dtype))))[other])
+            terms = spread(evidence.draws(RoundingConfig("terms", perturbation=2.0 ** (1 - bits(self._dtype))))[other])
         except RuntimeError:  # Moved out of an operator's domain.
             return None
         times = (beyond / self._local.hypot(terms)).flatten()
@@ -81,9 +83,11 @@ class Oddities:
         if bits(self._dtype) != bits(torch.float32) or error.within(usual.scaled(*UNUSUAL)):
             return None
         with suppress(RuntimeError):  # An operator refuses float32 beside the float64 that it writes to.
-            usual = usual.at_least(typical([evidence.deviation(self._other, Lane("float32", in_float32=True))]))
+            usual = usual.at_least(
+                typical([evidence.deviation(self._other, RoundingConfig("float32", in_float32=True))])
+            )
         usual = usual.at_least(
-            typical(evidence.draws(Lane("usual", "chance", recast=self._measured.lane.recast))[self._other])
+            typical(evidence.draws(RoundingConfig("usual", "chance", recast=self._measured.lane.recast))[self._other])
         )
         if error.within(usual.scaled(*UNUSUAL)):
             return None
@@ -103,7 +107,9 @@ class Oddities:
         lane = replace(lane, recast={**lane.recast, **exact}, slack=slack)
         draws = evidence.draws(replace(lane, loose_constants={*lane.loose_constants, *unseen}))
         usual = typical(between(draws))
-        usual = usual.at_least(typical([evidence.deviation(self._other, Lane("ideal", "nearest", recast=lane.recast))]))
+        usual = usual.at_least(
+            typical([evidence.deviation(self._other, RoundingConfig("ideal", "nearest", recast=lane.recast))])
+        )
         usual = usual.at_least(typical([evidence.twins[self._other]]).scaled(self._inner_ulp / 2))
         error = _robust(evidence.minus(*evidence.twins))
         if error.within(usual.scaled(*UNUSUAL)):
@@ -111,10 +117,10 @@ class Oddities:
         return f"without the rounding of the operators after it, that is {amount(error.times(usual))}×"
 
 
-def _robust(error: torch.Tensor) -> Size:
+def _robust(error: torch.Tensor) -> ErrorNorm:
     """The RMS of a few elements is as much a matter of chance as their worst."""
-    size = size_of(error)
-    return size if error.numel() >= ENOUGH_FOR_AN_RMS else Size(0.0, size.worst)
+    size = norm_of(error)
+    return size if error.numel() >= ENOUGH_FOR_AN_RMS else ErrorNorm(0.0, size.worst)
 
 
 def _outline(op: Op) -> object:

@@ -10,9 +10,9 @@ from tolbot.model.device_specs import has_float64
 from tolbot.numerics.formats import TF32
 from tolbot.numerics.thresholds import TRUTH_IS_ZERO
 from tolbot.protocol.verdict import Verdict
-from tolbot.shadow.analysis.error_norms import size_of
+from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.op_names import Naming, amount
+from tolbot.shadow.analysis.op_names import OpNames, amount
 from tolbot.shadow.analysis.opaque import is_own_twin, kernel_dtype
 from tolbot.shadow.analysis.quantizers import Unrounded
 from tolbot.shadow.tape.ops import Kind, Op
@@ -22,7 +22,7 @@ from tolbot.tensors.dtypes import bits, name_of, ulp
 _WORTH_SAYING = 0.1
 
 
-def rounding(evidence: Evidence, naming: Naming, reference: int, kernel: int | None = None) -> Verdict:
+def rounding(evidence: Evidence, naming: OpNames, reference: int, kernel: int | None = None) -> Verdict:
     """`kernel` is the side that an opaque kernel of the precision in use made, if one did."""
     errors, actual = side_errors(evidence), 1 - reference
     at_fault = reference if errors[reference] > 2 * errors[actual] else actual
@@ -33,7 +33,7 @@ def rounding(evidence: Evidence, naming: Naming, reference: int, kernel: int | N
         f"{errors[reference]:.2g} (RMS).{f' The most comes from {naming.place(op)}.' if op else ''}"
     )
     if not any(errors):  # Sides that work in float64 are their own twins.
-        gap = size_of(evidence.minus(*evidence.real)).rms
+        gap = norm_of(evidence.minus(*evidence.real)).rms
         details = f"The sides differ by {gap:.2g} (RMS), where it explains about {evidence.twin_noise.rms:.2g}."
     precision = _precision(evidence, op)[0]
     verdict = Verdict(cause=Cause.ROUNDING, explanation=f"{precision} rounding explains it. {details}")
@@ -58,7 +58,7 @@ def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: O
     scale = evidence.scale(1 - reference if evidence.opaque(reference) else reference)
     errors = [error if math.isfinite(error) else None for error in side_errors(evidence)]
     verdict = replace(verdict, actual_error=errors[1 - reference], reference_error=errors[reference])
-    verdict.reference_rms, verdict.truth_is_zero = scale, scale <= TRUTH_IS_ZERO * size_of(gap).rms
+    verdict.reference_rms, verdict.truth_is_zero = scale, scale <= TRUTH_IS_ZERO * norm_of(gap).rms
     if not verdict.truth_is_zero:
         name, significand = _precision(evidence, source)
         # Small elements count in the typical element's unit: their own says little where terms cancel.
@@ -82,7 +82,7 @@ def side_errors(evidence: Evidence) -> list[float]:
             twins = [twins[index if exact else 1 - index]] * 2
             if not exact:
                 break
-    return [size_of(evidence.minus(real, twin)).rms for real, twin in zip(evidence.real, twins, strict=True)]
+    return [norm_of(evidence.minus(real, twin)).rms for real, twin in zip(evidence.real, twins, strict=True)]
 
 
 def _is_truer(evidence: Evidence, index: int) -> bool:
@@ -94,7 +94,7 @@ def _is_truer(evidence: Evidence, index: int) -> bool:
     if unseen := evidence.opaque(index):
         return is_own_twin(kernel_dtype(unseen, evidence.sides[index].ref.dtype), evidence.sides[other])
     literal = evidence.literal(index)
-    return literal is not None and literal[0] < size_of(evidence.minus(*evidence.twins)).rms
+    return literal is not None and literal[0] < norm_of(evidence.minus(*evidence.twins)).rms
 
 
 def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:

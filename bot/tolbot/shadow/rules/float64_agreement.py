@@ -20,7 +20,7 @@ from tolbot.numerics.thresholds import (
     ROUNDS_ON_PURPOSE,
 )
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.analysis.error_norms import Size, size_of, spread
+from tolbot.shadow.analysis.error_norms import ErrorNorm, norm_of, spread
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.op_names import element
 from tolbot.shadow.analysis.opaque import kernel_dtype
@@ -38,15 +38,15 @@ class _Apart(NamedTuple):
 
 
 def agree(evidence: Evidence) -> bool:
-    must_be_equal = evidence.is_unquantised or run_one_model(evidence)
+    must_be_equal = evidence.is_unquantized or run_one_model(evidence)
     return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _apart_locally(evidence)
 
 
 def disagreement(evidence: Evidence, followed: bool) -> Verdict:
     """For twins that don't agree. Both sides are `followed` if no rounded value can have entered them unseen."""
-    gap = size_of(_gap(evidence))
+    gap = norm_of(_gap(evidence))
     whole = _Apart(
-        size_of(_gap(evidence, digits=math.inf)).worst,
+        norm_of(_gap(evidence, digits=math.inf)).worst,
         evidence.joint_noise.plus(evidence.twin_noise).worst,
         not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if followed else DIFFER))
         or (run_one_model(evidence) and not gap.within(_last_of_float64(evidence).scaled(DIFFER))),
@@ -57,10 +57,10 @@ def disagreement(evidence: Evidence, followed: bool) -> Verdict:
     by = f"{apart.gap:.2g} at {apart.place}" if apart.place else f"up to {apart.gap:.2g}"
     differ = f"{first} and {second} differ by {by} in float64 too"
     allowed = _allowance(evidence, AGREE)
-    if not gap.within(allowed) and size_of(_gap(evidence, digits=1)).within(allowed):
+    if not gap.within(allowed) and norm_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
     closer = (
-        gap.rms > ROUNDS_ON_PURPOSE * size_of(evidence.minus(*evidence.real)).rms
+        gap.rms > ROUNDS_ON_PURPOSE * norm_of(evidence.minus(*evidence.real)).rms
         and evidence.real[0].numel() > ENOUGH_TO_TELL
     )
     if closer and not run_one_model(evidence) and gap.within(_allowance(evidence, DIFFER)):
@@ -76,16 +76,16 @@ def disagreement(evidence: Evidence, followed: bool) -> Verdict:
 
 def _agree_as_a_whole(evidence: Evidence) -> bool:
     """Through an iterative solver the yardstick can far exceed the real error, so the failure sets a limit too."""
-    gap, failure = size_of(_gap(evidence)), size_of(evidence.minus(*evidence.real))
+    gap, failure = norm_of(_gap(evidence)), norm_of(evidence.minus(*evidence.real))
     return gap.within(_allowance(evidence, AGREE)) and gap.within(_allowance(evidence, 0).plus(failure.scaled(MATTERS)))
 
 
 def _are_equal(evidence: Evidence) -> bool:
-    gap = size_of(_gap(evidence))
+    gap = norm_of(_gap(evidence))
     return gap.within(_last_bits(evidence)) or gap.within(_last_of_float64(evidence))
 
 
-def _last_of_float64(evidence: Evidence) -> Size:
+def _last_of_float64(evidence: Evidence) -> ErrorNorm:
     """The twins' own rounding, from that of the sides."""
     precision = min(bits(torch.float32), *(bits(side.working_dtype) for side in evidence.sides))
     return _allowance(evidence, BEYOND_CHANCE * 2.0 ** (precision - 53)).plus(
@@ -118,12 +118,12 @@ def _gap(evidence: Evidence, digits: float = ENOUGH_DIGITS) -> torch.Tensor:
     return (gap - typed).clamp_(min=0)
 
 
-def _allowance(evidence: Evidence, share_of_rounding: float) -> Size:
+def _allowance(evidence: Evidence, share_of_rounding: float) -> ErrorNorm:
     twin_noise = evidence.twin_noise.scaled(*EXPLAINED)
     return evidence.joint_noise.scaled(share_of_rounding).plus(twin_noise).plus(_last_bits(evidence))
 
 
-def _last_bits(evidence: Evidence) -> Size:
+def _last_bits(evidence: Evidence) -> ErrorNorm:
     """Of float64, or of an opaque side that serves as its own twin."""
     precision = min(bits(kernel_dtype(evidence.opaque(index), torch.float64)) for index in (0, 1))
-    return size_of(evidence.minus(evidence.twins[0], torch.zeros(()))).scaled(LAST_BITS * 2.0**-precision)
+    return norm_of(evidence.minus(evidence.twins[0], torch.zeros(()))).scaled(LAST_BITS * 2.0**-precision)

@@ -7,9 +7,9 @@ from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import BEYOND_CHANCE, MATTERS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis import operands
-from tolbot.shadow.analysis.divergence import parting_operator
+from tolbot.shadow.analysis.divergence import first_divergent_op
 from tolbot.shadow.analysis.python_scalars import is_meant, numbers_in
-from tolbot.shadow.analysis.quantizers import quantisers
+from tolbot.shadow.analysis.quantizers import quantizers
 from tolbot.shadow.rules import float64_agreement, inconclusive
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.imported_values import OUTSIDE
@@ -31,22 +31,22 @@ def twins_differ(case: Case) -> Verdict | None:
         or float64_agreement.disagreement(evidence, _are_followed(case))
     )
     if verdict.cause is Cause.LOGIC and not evidence.vetter.samples:
-        verdict.parts_at = case.naming.parting(parting_operator(evidence, 1 - case.reference))
+        verdict.parts_at = case.naming.parting(first_divergent_op(evidence, 1 - case.reference))
     return verdict
 
 
 def _unfollowed_codes(case: Case) -> Verdict | None:
-    """One side is quantised in a way that its twin can't undo, and is no further off than coarse codes would be."""
+    """One side is quantized in a way that its twin can't undo, and is no further off than coarse codes would be."""
     evidence = case.evidence
 
     def has_codes(ops: list[Op]) -> bool:
         stored = (ref for op in ops if op.weight and evidence.kind(op) is Kind.DATA for ref in op.outputs)
-        return bool(quantisers(ops)) or any(ref.dtype in (torch.int8, torch.uint8) for ref in stored)
+        return bool(quantizers(ops)) or any(ref.dtype in (torch.int8, torch.uint8) for ref in stored)
 
-    coded = [index for index in (0, 1) if not evidence.is_unquantised and has_codes(evidence.ops[index])]
+    coded = [index for index in (0, 1) if not evidence.is_unquantized and has_codes(evidence.ops[index])]
     if len(coded) != 1 or case.failure.rms > MATTERS * evidence.scale(1 - coded[0]):
         return None
-    found = f"{case.text(coded[0])} uses quantised values that were packed, or were made before the test"
+    found = f"{case.text(coded[0])} uses quantized values that were packed, or were made before the test"
     return because(Reason.ROUNDS_ON_PURPOSE, f"{found}, so its twin can't undo their rounding")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import AGREE, EXPLAINED, MATTERS
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.analysis.error_norms import Size, size_of
+from tolbot.shadow.analysis.error_norms import ErrorNorm, norm_of
 from tolbot.shadow.analysis.op_names import amount
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Op
@@ -16,14 +16,14 @@ NO_FINITE_TWIN = because(Reason.NO_FINITE_TWIN, "the float64 result is not finit
 
 
 def no_finite_twin(case: Case) -> Verdict | None:
-    finite = all(math.isfinite(size_of(case.evidence.errors[index]).worst) for index in case.followed)
+    finite = all(math.isfinite(norm_of(case.evidence.errors[index]).worst) for index in case.followed)
     return None if finite else NO_FINITE_TWIN
 
 
 def flipped_mask(case: Case) -> Verdict | None:
     evidence, free = case.evidence, case.evidence.free_twins
     for index in case.followed:
-        jump = size_of(evidence.minus(free[index], evidence.twins[index])) if free else Size(math.inf, math.inf)
+        jump = norm_of(evidence.minus(free[index], evidence.twins[index])) if free else ErrorNorm(math.inf, math.inf)
         if not jump.within(evidence.noise[index].at_least(case.failure.scaled(MATTERS))):
             return flipped(case, evidence.ops[index])
     return None
@@ -38,7 +38,7 @@ def flipped(case: Case, among: Collection[Op] | None = None) -> Verdict:
 
 def overflow(case: Case) -> Verdict | None:
     for index, _ in _large_errors(case):
-        if op := next((op for op in case.evidence.ops[index] if case.evidence.vetter.vet(op).overflowed), None):
+        if op := next((op for op in case.evidence.ops[index] if case.evidence.vetter.check(op).overflowed), None):
             return case.blame(op, Reason.OVERFLOW, f"{case.naming.place(op)} overflows {name_of(op.outputs[0].dtype)}")
     return None
 
@@ -55,8 +55,8 @@ def unexplained_error(case: Case) -> Verdict | None:
     return None
 
 
-def _large_errors(case: Case) -> Iterator[tuple[int, Size]]:
+def _large_errors(case: Case) -> Iterator[tuple[int, ErrorNorm]]:
     for index in case.followed:
-        error = size_of(case.evidence.errors[index])
+        error = norm_of(case.evidence.errors[index])
         if not error.within(case.evidence.noise[index].scaled(*EXPLAINED).at_least(case.failure.scaled(AGREE))):
             yield index, error

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from tolbot.model.entries import Tolerance
 from tolbot.shadow.analysis import operands
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.op_check import Vetter
-from tolbot.shadow.analysis.op_names import Naming
+from tolbot.shadow.analysis.op_check import OpChecker
+from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analysis.opaque import is_own_twin, kernel_dtype
 from tolbot.shadow.analysis.operands import Side
-from tolbot.shadow.analysis.quantizers import Quantiser, quantisers, unquantised
+from tolbot.shadow.analysis.quantizers import Quantizer, quantizers, unquantized
 from tolbot.shadow.rules import float64_agreement
 from tolbot.shadow.rules.case import Case, OpaqueSide, follows_a_side
 from tolbot.shadow.tape.ops import Kind, Op, ancestors
-from tolbot.shadow.tape.recorder import Recording
+from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.tensors.dtypes import bits
 
 
@@ -31,9 +31,9 @@ class Question(NamedTuple):
     overshoot: float | None
 
 
-class Reading:
+class InputBoundary:
     def __init__(
-        self, recording: Recording, vetter: Vetter, question: Question, naming: Naming, deadline: float
+        self, recording: TapeRecorder, vetter: OpChecker, question: Question, naming: OpNames, deadline: float
     ) -> None:
         self._recording, self._vetter, self._question, self._sides = recording, vetter, question, question.sides
         self._naming, self._deadline = naming, deadline
@@ -53,17 +53,17 @@ class Reading:
                 if not is_own_twin(dtype, other):
                     return self._case(evidence, OpaqueSide(index, dtype))
         agreeing = next(filter(float64_agreement.agree, self._readings(evidence)), None)
-        found = [quantisers(ops) for ops in evidence.ops]
-        # Where both sides quantise, they must do so alike. Rounding may still tip a value over to the next code.
+        found = [quantizers(ops) for ops in evidence.ops]
+        # Where both sides quantize, they must do so alike. Rounding may still tip a value over to the next code.
         if (agreeing if all(found) else any(found) and not agreeing) and (
-            loose := self._unquantised(agreeing or evidence, found)
+            loose := self._unquantized(agreeing or evidence, found)
         ):
             return self._case(loose, apart=not agreeing and not float64_agreement.agree(loose))
         return self._case(agreeing or evidence, apart=agreeing is None)
 
-    def _unquantised(self, evidence: Evidence, found: list[list[Quantiser]]) -> Evidence | None:
+    def _unquantized(self, evidence: Evidence, found: list[list[Quantizer]]) -> Evidence | None:
         pairs = zip(self._sides, found, strict=True)
-        sides = list(filter(None, (unquantised(side, own, self._vetter) if own else side for side, own in pairs)))
+        sides = list(filter(None, (unquantized(side, own, self._vetter) if own else side for side, own in pairs)))
         return self._evidence(set(evidence.inputs), sides) if len(sides) == 2 else None
 
     def _with_numpy_inputs(self, evidence: Evidence) -> Evidence:
@@ -94,7 +94,7 @@ class Reading:
                     yield self._evidence({*evidence.inputs, *own})
 
     def _is_computed(self, op: Op) -> bool:
-        return op.kind is Kind.COMPUTED and self._vetter.vet(op).runs
+        return op.kind is Kind.COMPUTED and self._vetter.check(op).runs
 
     def _evidence(self, inputs: set[Op], sides: list[Side] | None = None) -> Evidence:
         tolerance = self._question.tolerance

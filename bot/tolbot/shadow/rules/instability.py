@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import LONG_SUM, WITNESS
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.analysis.dataflow import Role
+from tolbot.shadow.analysis.dataflow import OpRole
 from tolbot.shadow.analysis.op_names import amount
 from tolbot.shadow.analysis.remedy import RemedySearch
 from tolbot.shadow.analysis.stability import Loss, Stability
@@ -38,7 +38,7 @@ def _explained(case: Case, stability: Stability, loss: Loss) -> tuple[Reason, st
     """Returns the reason code, and the words that go on from the ratio."""
     dtype = name_of(stability.dtype)
 
-    def is_owed_to(narrow: Callable[[Role], bool]) -> bool:
+    def is_owed_to(narrow: Callable[[OpRole], bool]) -> bool:
         return stability.is_mended_by(narrow, loss.weights)
 
     if loss.may_be_inherent:
@@ -59,13 +59,13 @@ def _explained(case: Case, stability: Stability, loss: Loss) -> tuple[Reason, st
     return Reason.UNSTABLE_FORMULA, ", as when terms cancel or a step is too narrow"
 
 
-def _is_long_sum(role: Role) -> bool:
+def _is_long_sum(role: OpRole) -> bool:
     return role.running is not None and not role.running.carried and role.running.turns >= LONG_SUM
 
 
 def with_remedy(verdict: Verdict, case: Case) -> Verdict:
     """Adds the lines that, run wider, would mend a slip or plain rounding."""
-    if case.evidence.is_unquantised:  # No dtype mends a quantiser's steps.
+    if case.evidence.is_unquantized:  # No dtype mends a quantizer's steps.
         return verdict
     # For plain rounding, `advice` already speaks of the reference.
     for index in (index for index in case.at_issue if verdict.reason or index != case.reference):

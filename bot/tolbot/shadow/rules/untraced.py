@@ -5,7 +5,7 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import AGREE, BEYOND_CHANCE
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.analysis.error_norms import difference, size_of
+from tolbot.shadow.analysis.error_norms import difference, norm_of
 from tolbot.shadow.rules.case import Case, follows_a_side
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.kernels.gather import Gather
@@ -25,7 +25,7 @@ def no_form(case: Case) -> Verdict | None:
     """Nothing is known of how such an operator of PyTorch's rounds, so it is neither accused nor vouched for."""
     for index in (0, 1):
         for op in case.evidence.opaque(index):
-            if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.vet(op).why_not:
+            if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.check(op).why_not:
                 return case.blame(op, Reason.NO_TWIN, f"{case.text(index)} comes from {case.naming.place(op)}")
     return None
 
@@ -35,11 +35,11 @@ def two_origins(case: Case) -> Verdict | None:
         for op in case.evidence.ops[index]:
             if isinstance(op.kernel, Gather) and op.kernel.rival:
                 first, second = case.evidence.twins_of([op.outputs[0], op.kernel.rival])
-                last_bits = size_of(first.nan_to_num(0.0, 0.0, 0.0)).scaled(
+                last_bits = norm_of(first.nan_to_num(0.0, 0.0, 0.0)).scaled(
                     BEYOND_CHANCE * torch.finfo(torch.float64).eps
                 )
-                allowed = size_of(difference(widened(op.outputs[0].real), first)).scaled(AGREE).at_least(last_bits)
-                if not size_of(difference(first, second)).within(allowed):
+                allowed = norm_of(difference(widened(op.outputs[0].real), first)).scaled(AGREE).at_least(last_bits)
+                if not norm_of(difference(first, second)).within(allowed):
                     found = f"{case.text(index)} has the very values of two results that left torch"
                     return because(Reason.TWO_ORIGINS, f"{found}, and those differ in float64")
     return None

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.fused_ops import Programs
+from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.graphs import CompiledGraph
 from tolbot.shadow.tape.storages import is_plain
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 
-def install(programs: Programs, stack: ExitStack) -> None:
+def install(programs: FusedOps, stack: ExitStack) -> None:
     def hook(module: Any) -> None:
         from torch._functorch import config as autograd_config
         from torch._inductor import config
@@ -37,7 +37,7 @@ def _keeping(original: Function) -> Function:
     return init
 
 
-def _recorded(programs: Programs, original: Function) -> Function:
+def _recorded(programs: FusedOps, original: Function) -> Function:
     def call(compiled: Any, inputs: Any) -> Any:
         graph, given = getattr(compiled, "_tolbot_graph", None), list(inputs)
         if graph is None or not all(is_plain(x) for x in given if isinstance(x, torch.Tensor)):

@@ -10,11 +10,11 @@ _BETWEEN_SWEEPS = 32 << 20
 _WORDS_IN_A_ROW = 512
 
 
-class SpoiltLoanError(Exception):
+class BorrowedDataChangedError(Exception):
     """A kernel wrote to borrowed data where the record could not see."""
 
 
-class Loans:
+class CopyOnWrite:
     def __init__(self, budget: Budget, *, allowed: bool) -> None:
         self._budget, self._allowed = budget, allowed
         self._prints: dict[Version, torch.Tensor] = {}
@@ -55,7 +55,7 @@ class Loans:
         flat = version.held
         assert flat is not None
         if flat.untyped_storage().nbytes() < flat.nbytes or not torch.equal(_print_of(flat), self._prints[version]):
-            raise SpoiltLoanError
+            raise BorrowedDataChangedError
 
     def _keep(self, version: Version, flat: torch.Tensor, *, copy: bool) -> None:
         self._verify(version)

@@ -25,16 +25,16 @@ from tolbot.shadow.tape.view_search import bits_of, views_of
 from tolbot.tensors.dtypes import bits, typed_precision
 
 
-class Exit(NamedTuple):
+class ExportedValue(NamedTuple):
     ref: Ref
     # The Python number that it left as, or None for an array, a list or a file.
     number: float | complex | None
 
 
-class Exits:
+class ExportedValues:
     def __init__(self) -> None:
-        self._exits: list[Exit] = []
-        self._by_identity: dict[int, Exit] = {}
+        self._exits: list[ExportedValue] = []
+        self._by_identity: dict[int, ExportedValue] = {}
         # For each dtype that was asked for: how many exits are indexed, and those that start with each value.
         self._by_first: dict[torch.dtype, tuple[int, dict[int, list[int]]]] = {}
 
@@ -51,7 +51,7 @@ class Exits:
         return [left.ref for left in self._exits if left.number is None]
 
     def add(self, ref: Ref, result: object) -> None:
-        left = Exit(ref, result if isinstance(result, float | complex) else None)
+        left = ExportedValue(ref, result if isinstance(result, float | complex) else None)
         if left.number is not None:
             self._by_identity[id(result)] = left
         if math.prod(ref.size):
@@ -113,7 +113,7 @@ class Exits:
 class _Pieces:
     """Splits an array, along one dimension, into tensors that left torch one after another."""
 
-    def __init__(self, exits: Exits, values: torch.Tensor, dim: int, rounded: bool) -> None:
+    def __init__(self, exits: ExportedValues, values: torch.Tensor, dim: int, rounded: bool) -> None:
         self._exits, self._values, self._dim, self._rounded = exits, values, dim, rounded
         self._wanted = self._in_order(bits_of(values))
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 MakeKernel = Callable[[Op, Sequence[Any]], Kernel]
 
 
-class Programs:
+class FusedOps:
     def __init__(
         self, mode: TorchDispatchMode, storages: Storages, guarded: Callable[[], AbstractContextManager[None]]
     ) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tolbot.shadow.tape.exported_values import Exits
+from tolbot.shadow.tape.exported_values import ExportedValues
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.kernels.gather import Gather, Selection
 from tolbot.shadow.tape.ops import Kind, Ref
@@ -17,7 +17,7 @@ OUTSIDE = "code outside torch"
 Value = Ref | torch.Tensor | float | complex
 
 
-def snapshot(storages: Storages, exits: Exits, operand: object) -> Value:
+def snapshot(storages: Storages, exits: ExportedValues, operand: object) -> Value:
     """Returns what `to_tape` needs later, when the operand itself may have changed."""
     if isinstance(operand, torch.Tensor) and is_plain(operand):
         return storages.read(operand)
@@ -30,7 +30,7 @@ def snapshot(storages: Storages, exits: Exits, operand: object) -> Value:
     return values.clone()
 
 
-def to_tape(storages: Storages, exits: Exits, value: Value) -> Ref:
+def to_tape(storages: Storages, exits: ExportedValues, value: Value) -> Ref:
     if isinstance(value, Ref):
         return value
     values = as_tensor(value).clone()
@@ -42,7 +42,7 @@ def to_tape(storages: Storages, exits: Exits, value: Value) -> Ref:
     return storages.source(values, *((Kind.DATA, "data") if typed else (Kind.OPAQUE, OUTSIDE)))
 
 
-def stacked(storages: Storages, exits: Exits, numbers: Sequence[Value]) -> Ref:
+def stacked(storages: Storages, exits: ExportedValues, numbers: Sequence[Value]) -> Ref:
     """Returns one vector for the single numbers of a loop."""
     refs = [number for number in numbers if isinstance(number, Ref) and number.dtype.is_floating_point]
     if len(refs) == len(numbers):
@@ -51,7 +51,7 @@ def stacked(storages: Storages, exits: Exits, numbers: Sequence[Value]) -> Ref:
     return to_tape(storages, exits, torch.cat([value.reshape(1) for value in values]))
 
 
-def relink(storages: Storages, exits: Exits, tensor: torch.Tensor) -> Ref | None:
+def relink(storages: Storages, exits: ExportedValues, tensor: torch.Tensor) -> Ref | None:
     """Records the tensor's storage as a copy of what left torch with the same values, if something did."""
     flat = flat_view(tensor)
     origins = exits.origins(tensor if fills_storage(tensor) and tensor.is_contiguous() else flat)

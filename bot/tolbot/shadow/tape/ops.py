@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tolbot.shadow.tape.tf32 import Products, Reduced
+from tolbot.shadow.tape.tf32 import Products, ReducedPrecision
 from tolbot.shadow.tape.trace import Inside, Trace
 
 
@@ -64,7 +64,7 @@ class Kernel(Protocol):
         """How many units of its working precision a correct implementation may lose on the way to an element."""
 
 
-_NO_TRAITS, _NOT_REDUCED = Traits(), Reduced()
+_NO_TRAITS, _NOT_REDUCED = Traits(), ReducedPrecision()
 # A storage of this many elements is worth handling in parts.
 _WORTH_PARTS = 1 << 14
 
@@ -181,7 +181,7 @@ class Op:
     backward: bool = False
     # Where its results lie, and what the flags allowed there. `tf32` if that reaches products of its own.
     device: str = "cpu"
-    reduced: Reduced = _NOT_REDUCED
+    reduced: ReducedPrecision = _NOT_REDUCED
     tf32: bool = False
     # It came from numpy before any tensor had gone there, so nothing on record went into it.
     imported: bool = False

@@ -20,9 +20,9 @@ from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.tape import call_site, compiled, imported_values, schemas
 from tolbot.shadow.tape.budget import Budget, OverBudgetError
-from tolbot.shadow.tape.copy_on_write import SpoiltLoanError
-from tolbot.shadow.tape.exported_values import Exits
-from tolbot.shadow.tape.fused_ops import Programs
+from tolbot.shadow.tape.copy_on_write import BorrowedDataChangedError
+from tolbot.shadow.tape.exported_values import ExportedValues
+from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, refs_in
 from tolbot.shadow.tape.ranks import calls
@@ -37,12 +37,12 @@ from tolbot.tensors.internals.monkeypatch import never_compiled
 
 OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
 # The test is then recorded again, with copies.
-SPOILT = because(Reason.REPLAY_FAILED, "a kernel changed data that the record had not copied")
+BORROWED_DATA_CHANGED = because(Reason.REPLAY_FAILED, "a kernel changed data that the record had not copied")
 # The methods by which values leave torch. Saving and pickling take the whole storage.
 _EXITS = ("numpy", "tolist", "item", "__float__", "__complex__", "__dlpack__", "__reduce_ex__")
 
 
-class Recording(TorchDispatchMode):
+class TapeRecorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: Device, budget: float, *, borrows: bool = True, ranks: Path | None = None) -> None:
@@ -51,7 +51,7 @@ class Recording(TorchDispatchMode):
         self.storages = Storages(device, Budget(budget), borrows=borrows)
         # Why the record cannot be used.
         self.trouble: Verdict | None = None
-        self.exits, self.subtractions = Exits(), Subtractions()
+        self.exits, self.subtractions = ExportedValues(), Subtractions()
         # Single values that were read, also by PyTorch's own code. An operator may be given one back.
         self.numbers: dict[float | complex, Ref] = {}
         # What the test loads from then on may be a result of theirs.
@@ -77,7 +77,7 @@ class Recording(TorchDispatchMode):
             for name in _EXITS:
                 stack.enter_context(patch.object(torch.Tensor, name, self._noting_exit(name)))
             ast_rewrite.hear_operands(stack, self._noting_operand())
-            programs = Programs(self, self.storages, self._guarded)
+            programs = FusedOps(self, self.storages, self._guarded)
             launches.install(programs, stack)
             compiled.install(programs, stack)
             stack.enter_context(self)
@@ -125,8 +125,8 @@ class Recording(TorchDispatchMode):
                 yield
         except OverBudgetError:
             self.trouble = OUT_OF_MEMORY
-        except SpoiltLoanError:
-            self.trouble = SPOILT
+        except BorrowedDataChangedError:
+            self.trouble = BORROWED_DATA_CHANGED
         except Exception as error:
             why = f"its operators could not be recorded ({type(error).__name__}: {str(error)[:120]})"
             self.trouble = because(Reason.REPLAY_FAILED, why)
@@ -275,7 +275,7 @@ class Recording(TorchDispatchMode):
         @wraps(original)
         def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
-            # PyTorch reads values for its own use: an optimiser its step count, and a comparator for its message.
+            # PyTorch reads values for its own use: an optimizer its step count, and a comparator for its message.
             if self._is_listening() and not (name in ("item", "tolist") and call_site.is_pytorchs(sys._getframe(1))):
                 with unobserved(), self._guarded():
                     if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
@@ -306,5 +306,5 @@ class Recording(TorchDispatchMode):
 
 
 def _wraps_tensors(kind: type) -> bool:
-    """As quantised weights and `DTensor` do. The compiler's own stand-ins are left alone."""
+    """As quantized weights and `DTensor` do. The compiler's own stand-ins are left alone."""
     return is_traceable_wrapper_subclass_type(kind) and not kind.__module__.startswith("torch._subclasses")

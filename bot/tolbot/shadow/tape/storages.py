@@ -9,9 +9,9 @@ import torch
 
 from tolbot.devices.base import Device
 from tolbot.shadow.tape.budget import Budget
-from tolbot.shadow.tape.copy_on_write import Loans
+from tolbot.shadow.tape.copy_on_write import CopyOnWrite
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version
-from tolbot.shadow.tape.tf32 import Reduced
+from tolbot.shadow.tape.tf32 import ReducedPrecision
 
 # The Python objects that stand for one operator, in the record and in its analysis.
 _BYTES_PER_OPERATOR = 4000
@@ -43,7 +43,7 @@ class Storages:
     def __init__(self, device: Device, budget: Budget, *, borrows: bool) -> None:
         self._device = device
         self.ops: list[Op] = []
-        self.budget, self.loans = budget, Loans(budget, allowed=borrows)
+        self.budget, self.loans = budget, CopyOnWrite(budget, allowed=borrows)
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
 
     def close(self) -> None:
@@ -54,12 +54,12 @@ class Storages:
         self.ops.append(Op(len(self.ops), kind, name))
         return self.ops[-1]
 
-    def reduced(self, tensors: Iterable[torch.Tensor]) -> Reduced:
+    def reduced(self, tensors: Iterable[torch.Tensor]) -> ReducedPrecision:
         """What the flags now allow a kernel that works on these."""
         if not any(t.dtype == torch.float32 and t.device.type == self._device.name for t in tensors):
-            return Reduced()
+            return ReducedPrecision()
         matrix, convolution = self._device.reduced_precision()
-        return Reduced(matrix, convolution, matrix and self._device.spec.reduces_vectors)
+        return ReducedPrecision(matrix, convolution, matrix and self._device.spec.reduces_vectors)
 
     def version(self, tensor: torch.Tensor) -> Version | None:
         return self._current.get(tensor.untyped_storage())

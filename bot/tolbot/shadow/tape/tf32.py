@@ -19,7 +19,7 @@ class Products(Enum):
     RECURRENT = auto()
 
 
-class Reduced(NamedTuple):
+class ReducedPrecision(NamedTuple):
     """Which float32 products a device is cutting short."""
 
     matrix: bool = False
@@ -36,7 +36,7 @@ class Reduced(NamedTuple):
         }[products]
 
 
-class Cut(NamedTuple):
+class Truncation(NamedTuple):
     """A way to shorten multiplicands."""
 
     bits: int
@@ -51,7 +51,7 @@ class Cut(NamedTuple):
 
 
 # It errs more than rounding does, and to one side.
-WORST_CUT = Cut(TF32.bits, to_nearest=False)
+WORST_TRUNCATION = Truncation(TF32.bits, to_nearest=False)
 
 MULTIPLICANDS = {
     **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
@@ -89,10 +89,10 @@ def products_in(name: str) -> Products | None:
     return next((products for part, products in _INSIDE.items() if part in name), None)
 
 
-class CuttingProducts(TorchDispatchMode):
+class TruncatingMode(TorchDispatchMode):
     """Cuts the multiplicands of float64 products short, inside larger operators too."""
 
-    def __init__(self, cut: Cut) -> None:
+    def __init__(self, cut: Truncation) -> None:
         TorchDispatchMode.__init__(self)
         self._cut, self._products = cut.of, 0
 

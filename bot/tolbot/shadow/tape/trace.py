@@ -15,7 +15,7 @@ from tolbot.devices.tf32 import truncate
 from tolbot.tensors.dtypes import bits, held_in
 
 
-class NoTwinError(RuntimeError):
+class NoFloat64Error(RuntimeError):
     """The message completes "It has no twin, since"."""
 
 

@@ -52,7 +52,7 @@ def _shortened(statements: set[frozenset[tuple[str, str]]]) -> set[frozenset[tup
     return {one for group in alike.values() for one in group if any(one < other for other in group[:100])}
 
 
-class Ledger:
+class FailureSet:
     def __init__(self) -> None:
         self._failures: dict[int, LoggedFailure] = {}
         self._text = 0
@@ -77,13 +77,13 @@ class Ledger:
         self._text += max(len(failure.messages), 1) * (len(failure.test or "") + 400)
 
 
-class Run:
+class PytestRun:
     """One run's accounts. A traceback has the figures but a short name; a summary line has the node id."""
 
     def __init__(self) -> None:
-        self.tracebacks, self.reruns, self.summaries, self.progress, self.loose = (Ledger() for _ in range(5))
+        self.tracebacks, self.reruns, self.summaries, self.progress, self.loose = (FailureSet() for _ in range(5))
         # What passing tests printed, and expected failures.
-        self.excused = Ledger()
+        self.excused = FailureSet()
         # The text above the log's first marker, read as the end of a traceback, and what it added to `loose`.
         self.beheaded: LoggedFailure | None = None
         self.loose_above = 0

@@ -10,7 +10,7 @@ from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts
 from tolbot.triage.logs.body import Body
 from tolbot.triage.logs.clean import clean
-from tolbot.triage.logs.dedup import OVERFLOW, Ledger, uncounted
+from tolbot.triage.logs.dedup import OVERFLOW, FailureSet, uncounted
 from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.records import Log, LoggedFailure
 
@@ -53,7 +53,7 @@ def read_junit(pieces: Iterable[str], source: str) -> Log:
 
 class _Reader:
     def __init__(self, source: str) -> None:
-        self.found, self.excused, self.counts = Ledger(), Ledger(), Counts()
+        self.found, self.excused, self.counts = FailureSet(), FailureSet(), Counts()
         # A suite can count an error that belongs to none of its cases.
         self.admits_failure = False
         self._source, self._depth = source, 0

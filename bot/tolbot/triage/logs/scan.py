@@ -9,7 +9,7 @@ from tolbot.model.findings import Counts
 from tolbot.model.node_id import NodeId
 from tolbot.triage.logs import markers
 from tolbot.triage.logs.body import UNNAMED, Body
-from tolbot.triage.logs.dedup import MOST_FAILURES, OVERFLOW, Ledger, Run, uncounted
+from tolbot.triage.logs.dedup import MOST_FAILURES, OVERFLOW, FailureSet, PytestRun, uncounted
 from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.readers import dynamo
 from tolbot.triage.logs.records import Log, LoggedFailure, Message
@@ -42,7 +42,7 @@ def _sum(one: Counts, other: Counts) -> Counts:
 
 class _Scanner:
     def __init__(self) -> None:
-        self._found, self._run, self._counts = Ledger(), Run(), Counts()
+        self._found, self._run, self._counts = FailureSet(), PytestRun(), Counts()
         self._part = ""
         self._running = self._cut_off = self._overflowed = False
         # dynamo's figures that no model has claimed yet.
@@ -122,7 +122,7 @@ class _Scanner:
         self._overflowed |= self._run.overflowed
         self._cut_off |= self._running and counts is None
         self._counts = _sum(self._counts, counts or self._run.counts)
-        self._run, self._part, self._running = Run(), "", False
+        self._run, self._part, self._running = PytestRun(), "", False
         self._unclaimed = ()
 
     def _count(self, counts: Counts) -> None:
@@ -157,7 +157,7 @@ class _Scanner:
             sure = self._part in ("FAILURES", "ERRORS", "RERUNS")
             self._begin(Body(name), lambda f: self._keep_traceback(f, ledger, sure))
 
-    def _keep_traceback(self, failure: LoggedFailure, ledger: Ledger, sure: bool) -> None:
+    def _keep_traceback(self, failure: LoggedFailure, ledger: FailureSet, sure: bool) -> None:
         """Other tools print such headers too, and pytest ends a test with failed subtests with an empty one."""
         if failure.messages or failure.error or (sure and failure.file):
             ledger.add(failure)

@@ -68,7 +68,7 @@ def row_kernel(X, Y, factor, WORK: tl.constexpr):
         y = tl.flip(tl.exp(x), 0) + tl.sort(x)
     elif WORK == "whole":
         y = ((x * 8 + 12582912.0) - 12582912.0) * x / 3
-    elif WORK == "quantise":
+    elif WORK == "quantize":
         y = (x * 20).to(tl.int8).to(tl.float32) * x / 3
     elif WORK == "branch":
         y = x / 3 if tl.sum(x, 0) > 0 else x / 7
@@ -102,7 +102,7 @@ FORMULAS = {
     "argmax": lambda x: x / x.amax(1, keepdim=True).square(),
     "flip": lambda x: x.exp().flip(1) + x.sort().values,
     "whole": lambda x: (x * 8).round() * x / 3,
-    "quantise": lambda x: (x * 20).trunc() * x / 3,
+    "quantize": lambda x: (x * 20).trunc() * x / 3,
     "branch": lambda x: torch.where(x.sum(1, keepdim=True) > 0, x / 3, x / 7),
 }
 

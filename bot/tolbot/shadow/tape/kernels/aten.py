@@ -8,12 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tolbot.numerics.thresholds import COARSE_STEPS, LONGEST_CHAIN, PIXELS_AN_ULP, SUM_ULPS_DIVISOR
-from tolbot.shadow.tape.kernels.reference_ops import kept_from, stand_in
-from tolbot.shadow.tape.kernels.reference_ops.common import Form
+from tolbot.shadow.tape.kernels.reference_ops import kept_from, reference_op
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp
 from tolbot.shadow.tape.ops import Op, Ref, Traits
 from tolbot.shadow.tape.schemas import base_name
 from tolbot.shadow.tape.tf32 import MULTIPLICANDS, products_in
-from tolbot.shadow.tape.trace import Inside, NoTwinError
+from tolbot.shadow.tape.trace import Inside, NoFloat64Error
 
 
 def _names(text: str) -> frozenset[str]:
@@ -54,22 +54,22 @@ class AtenKernel:
         self._kept = kept_from(self._base, arguments, result) if self._func.namespace == "aten" else {}
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
-        form = stand_in(self._base, self._func._overloadname)
+        form = reference_op(self._base, self._func._overloadname)
         if form:
             return self._through(form, arguments)
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._func.name(), "CPU"):
-            raise NoTwinError("the CPU has no such operator, and tolbot has no float64 form of it")
+            raise NoFloat64Error("the CPU has no such operator, and tolbot has no float64 form of it")
         return _tensors(self._func(**arguments))
 
-    def _through(self, form: Form, arguments: Mapping[str, Any]) -> list[torch.Tensor | None]:
+    def _through(self, form: ReferenceOp, arguments: Mapping[str, Any]) -> list[torch.Tensor | None]:
         schema = self._func._schema
         outs = [argument.name for argument in schema.arguments if argument.is_out]
         try:
             results = _tensors(form(**{k: v for k, v in arguments.items() if k not in outs}, **self._kept))
-        except NoTwinError:
+        except NoFloat64Error:
             raise
         except (RuntimeError, TypeError, ValueError, LookupError) as error:
-            raise NoTwinError(f"its float64 form failed ({type(error).__name__}: {str(error)[:120]})") from error
+            raise NoFloat64Error(f"its float64 form failed ({type(error).__name__}: {str(error)[:120]})") from error
         in_place = schema.name.endswith("_") and schema.returns
         for name, result in zip(["self"] if in_place else outs, results, strict=False):
             arguments[name].copy_(result)

@@ -16,7 +16,7 @@ from tolbot.shadow.tape.call_site import is_users
 from tolbot.shadow.tape.kernels.aten import AtenKernel, ulps_of_a_sum
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
-from tolbot.shadow.tape.trace import Inside, Node, NoTwinError, Trace, as_declared
+from tolbot.shadow.tape.trace import Inside, Node, NoFloat64Error, Trace, as_declared
 from tolbot.tensors.dtypes import wide, widened
 from tolbot.tensors.internals.monkeypatch import Function
 
@@ -67,19 +67,19 @@ class CompiledGraph(TracedKernel):
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self._graph)
             if not isinstance(constant, torch.Tensor):
-                raise NoTwinError("it has control flow")
+                raise NoFloat64Error("it has control flow")
             return Node(widened(constant.detach().cpu()).clone)
         target: Any = node.target
         if not isinstance(target, torch._ops.OpOverload):
             if getattr(target, "__module__", None) not in ("_operator", "math", "torch"):
-                raise NoTwinError(f"it calls `{getattr(target, '__name__', target)}`")
+                raise NoFloat64Error(f"it calls `{getattr(target, '__name__', target)}`")
             multiple = target is operator.getitem and _dtype(node)
             return Node(_applying(node, sources, target), (), *_place(node), dtype=multiple or None)
         names = [argument.name for argument in target._schema.arguments]
         given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
         random = schemas.is_random(target) or given.get("dropout_p") or "inductor_" in target.name()
         if target.namespace not in ("aten", "prims") or (random and "force_stride" not in target.name()):
-            raise NoTwinError(f"it {'draws random numbers in' if random else 'calls'} `{target.overloadpacket}`")
+            raise NoFloat64Error(f"it {'draws random numbers in' if random else 'calls'} `{target.overloadpacket}`")
         kernel = AtenKernel(target, {key: _example(value) for key, value in given.items()})
         traits, dtype = kernel.traits, _dtype(node)
         casts = schemas.base_name(target) == "convert_element_type"

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tolbot.numerics.thresholds import ULPS_OF_A_PROGRAM
 from tolbot.shadow.tape.ops import Op, Ref, Traits
-from tolbot.shadow.tape.trace import NoTwinError, Trace
+from tolbot.shadow.tape.trace import NoFloat64Error, Trace
 
 
 class TracedKernel(ABC):
@@ -17,7 +17,7 @@ class TracedKernel(ABC):
     @property
     def trace(self) -> Trace:
         if isinstance(self._traced, str):
-            raise NoTwinError(self._traced)
+            raise NoFloat64Error(self._traced)
         return self._traced
 
     @property
@@ -31,7 +31,7 @@ class TracedKernel(ABC):
     def _traced(self) -> Trace | str:
         try:
             return self._follow()
-        except NoTwinError as error:
+        except NoFloat64Error as error:
             return str(error)
         except Exception as error:  # It runs the user's code, and private parts of a compiler.
             return f"following it failed ({type(error).__name__}: {str(error)[:120]})"

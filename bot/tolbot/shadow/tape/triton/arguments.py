@@ -24,7 +24,7 @@ class Descriptor(NamedTuple):
 
 
 @dataclass
-class Call:
+class Launch:
     """A launch as it was about to run, with no hold on its tensors."""
 
     function: Function

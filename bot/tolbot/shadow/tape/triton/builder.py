@@ -17,7 +17,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tolbot.shadow.tape.call_site import users_frame
 from tolbot.shadow.tape.kernels.aten import ulps_of_a_sum
-from tolbot.shadow.tape.trace import Node, NoTwinError, Trace, as_declared
+from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, as_declared
 
 Function = Callable[..., Any]
 FLOATS = {
@@ -51,7 +51,7 @@ def dtype_of(declared: Any) -> torch.dtype | None:
     if not declared.scalar.is_floating():
         return None
     if declared.scalar.name not in FLOATS:
-        raise NoTwinError(f"it uses {declared.scalar.name}, which PyTorch lacks")
+        raise NoFloat64Error(f"it uses {declared.scalar.name}, which PyTorch lacks")
     return FLOATS[declared.scalar.name]
 
 
@@ -80,7 +80,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         """It counts work and not time, so that a verdict doesn't depend on the machine."""
         self.work += 1 + elements / _ELEMENTS_A_STEP
         if self.work > self._most_work:
-            raise NoTwinError("one of its programs runs too long to follow")
+            raise NoFloat64Error("one of its programs runs too long to follow")
 
     def step(self, function: Function, operands: Sequence[Node], **traits: Any) -> Node:
         frame = users_frame()
@@ -111,7 +111,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         if "node" in handle.attr:
             return handle.attr["node"], handle.attr["value"]
         if handle.data.dtype.kind == "f":
-            raise NoTwinError("it uses an operation of Triton's that tolbot doesn't know")
+            raise NoFloat64Error("it uses an operation of Triton's that tolbot doesn't know")
         value = torch.from_numpy(np.array(handle.data, bool if handle.data.dtype == bool else np.float64))
         return self.step(lambda: value, ()), value
 
@@ -204,7 +204,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         if was == to.scalar:
             return source
         if is_traced(source) and (dtype or was.is_floating()):
-            raise NoTwinError(f"it reads the bits of {was} as {to.scalar}")
+            raise NoFloat64Error(f"it reads the bits of {was} as {to.scalar}")
         self.steer(source)
         if dtype is None:
             return super().create_bitcast(source, to)

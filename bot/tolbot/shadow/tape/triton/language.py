@@ -16,7 +16,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tolbot.shadow.tape.trace import NoTwinError
+from tolbot.shadow.tape.trace import NoFloat64Error
 from tolbot.shadow.tape.triton.memory import ATOMICS, Builder
 from tolbot.shadow.tape.triton.scans import Scans
 
@@ -162,7 +162,7 @@ def _truth(builder: Builder, block: Any) -> bool:
 def _scalar(builder: Builder, block: Any) -> Any:
     builder.steer(block.handle)
     if block.handle.data.size != 1:
-        raise NoTwinError("it branches on a block, or inside a reduction")
+        raise NoFloat64Error("it branches on a block, or inside a reduction")
     return block.handle.data.item()
 
 
@@ -174,7 +174,7 @@ def _atomic(builder: Builder, name: str, pointers: Any, value: Any, mask: Any, *
 def _externs(builder: Builder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     def extern(name: str, *args: Any) -> Any:
         if name not in _LIBDEVICE:
-            raise NoTwinError(f"it calls libdevice's `{name}`")
+            raise NoFloat64Error(f"it calls libdevice's `{name}`")
         first, *rest = map(SEMANTIC.to_tensor, args)
         operands = SEMANTIC.binary_op_type_checking_impl(first, *rest) if rest else (first,)
         return tl.tensor(builder.elementwise(_LIBDEVICE[name], *(x.handle for x in operands)), operands[0].type)

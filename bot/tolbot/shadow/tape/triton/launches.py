@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.fused_ops import Programs
+from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
-from tolbot.shadow.tape.trace import Inside, NoTwinError, Trace
-from tolbot.shadow.tape.triton.arguments import Call, Descriptor, Pointer
+from tolbot.shadow.tape.trace import Inside, NoFloat64Error, Trace
+from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, replace
@@ -24,7 +24,7 @@ from tolbot.tensors.internals.monkeypatch import Function, replace
 TESTED = ("3.7", "3.8", "3.9")
 
 
-def install(programs: Programs, stack: ExitStack) -> None:
+def install(programs: FusedOps, stack: ExitStack) -> None:
     def hook(owner: str, name: str, wrap: Any, module: Any) -> None:
         if hasattr(getattr(module, owner, None), name):
             replace(stack, getattr(module, owner), name, partial(wrap, programs))
@@ -35,7 +35,7 @@ def install(programs: Programs, stack: ExitStack) -> None:
 
 
 class TritonLaunch(TracedKernel):
-    def __init__(self, call: Call, op: Op, before: Sequence[Ref]) -> None:
+    def __init__(self, call: Launch, op: Op, before: Sequence[Ref]) -> None:
         self.name = call.function.__name__
         self._call, self._before = call, before
         self._after: list[Ref] = op.arguments["inputs"]
@@ -67,7 +67,7 @@ class TritonLaunch(TracedKernel):
     def _follow(self) -> Trace:
         version = sys.modules["triton"].__version__
         if ".".join(version.split(".")[:2]) not in TESTED:
-            raise NoTwinError(f"tolbot is not tested with Triton {version}, only with {TESTED[0]} to {TESTED[-1]}")
+            raise NoFloat64Error(f"tolbot is not tested with Triton {version}, only with {TESTED[0]} to {TESTED[-1]}")
         from tolbot.shadow.tape.triton.tracer import trace_launch
 
         trace, stored = trace_launch(self._call, [ref.real for ref in self._before])
@@ -81,7 +81,7 @@ class TritonLaunch(TracedKernel):
         return trace
 
 
-def _recorded(programs: Programs, original: Function) -> Function:
+def _recorded(programs: FusedOps, original: Function) -> Function:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
         described = None if warmup else programs.attempt(lambda: _describe(kernel, grid, args, kwargs))
@@ -93,7 +93,7 @@ def _recorded(programs: Programs, original: Function) -> Function:
     return run
 
 
-def _undone(programs: Programs, original: Function) -> Function:
+def _undone(programs: FusedOps, original: Function) -> Function:
     """Timing runs stay off the record, so what they wrote is put back."""
 
     def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +109,7 @@ def _undone(programs: Programs, original: Function) -> Function:
     return bench
 
 
-def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]] | None:
+def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Launch, list[torch.Tensor]] | None:
     from triton.runtime.jit import mangle_type
 
     signature = inspect.signature(kernel.fn)
@@ -136,7 +136,7 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
     size = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
     interpreted = type(kernel).__name__ == "InterpretedFunction"
     flats = [storages.pop(key) for key in list(storages)]  # `plain` calls itself, so it outlives this call.
-    return Call(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), flats
+    return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), flats
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

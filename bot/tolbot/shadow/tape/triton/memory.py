@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from tolbot.shadow.tape.trace import Node, NoTwinError, Trace
+from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace
 from tolbot.shadow.tape.triton.builder import ArithmeticBuilder, dtype_of, is_traced, numpy_dtype, to_numpy
 from tolbot.tensors.dtypes import name_of, widened
 
@@ -50,14 +50,14 @@ class Builder(ArithmeticBuilder):
             not 0 <= which < len(self._dtypes)
             or high - start >= len(self._contents[which]) * self._dtypes[which].itemsize
         ):
-            raise NoTwinError("it reaches memory outside its arguments")
+            raise NoFloat64Error("it reaches memory outside its arguments")
         held, wanted = self._dtypes[which], dtype_of(declared)
         if (
             held != wanted
             if held.is_floating_point or wanted
             else held.itemsize != np.dtype(numpy_dtype(declared)).itemsize
         ):
-            raise NoTwinError(f"it reads {name_of(held)} memory as {declared}")
+            raise NoFloat64Error(f"it reads {name_of(held)} memory as {declared}")
         return which, (addresses - start) // held.itemsize
 
     def _integers(self, which: int, declared: Any) -> Any:
@@ -125,7 +125,7 @@ class Builder(ArithmeticBuilder):
         return old
 
     def create_inline_asm(self, *_: Any) -> None:
-        raise NoTwinError("it has inline assembly")
+        raise NoFloat64Error("it has inline assembly")
 
 
 def _as_mask(mask: Any) -> Any:

@@ -12,8 +12,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tolbot.shadow.tape.trace import NoTwinError, Trace
-from tolbot.shadow.tape.triton.arguments import Call, Descriptor, Pointer
+from tolbot.shadow.tape.trace import NoFloat64Error, Trace
+from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.shadow.tape.triton.language import SEMANTIC, tracing
 from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, Builder
 
@@ -21,7 +21,7 @@ from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, Builder
 WHOLE, SAMPLE = 40_000, 6_000
 
 
-def trace_launch(call: Call, storages: Sequence[torch.Tensor]) -> tuple[Trace, list[torch.Tensor]]:
+def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace, list[torch.Tensor]]:
     """Also gives the elements of each storage that it stored to."""
     builder, total, done = (
         Builder(storages, has_tf32=not call.interpreted, most_work=3 * WHOLE),
@@ -41,7 +41,7 @@ def trace_launch(call: Call, storages: Sequence[torch.Tensor]) -> tuple[Trace, l
             done += 1
     if done < total:
         if builder.shares:
-            raise NoTwinError("it is too large to follow whole, and its programs share an output")
+            raise NoFloat64Error("it is too large to follow whole, and its programs share an output")
         builder.trace.sample = f"{done:,} of its {total:,} programs"
     return builder.trace, builder.stored
 

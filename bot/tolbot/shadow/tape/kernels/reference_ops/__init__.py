@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tolbot.shadow.tape.kernels.reference_ops import attention, elementwise, matmul_conv, norms, recurrent
-from tolbot.shadow.tape.kernels.reference_ops.common import Form
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp
 
 _FORMS = attention.FORMS | elementwise.FORMS | norms.FORMS | matmul_conv.FORMS | recurrent.FORMS
 _KEPT = elementwise.KEPT | norms.KEPT | recurrent.KEPT
 
 
-def stand_in(name: str, overload: str) -> Form | None:
-    """For an operator's base name. Forms for quantised operands are left out."""
+def reference_op(name: str, overload: str) -> ReferenceOp | None:
+    """For an operator's base name. Forms for quantized operands are left out."""
     return None if overload == "quantized" else _FORMS.get(f"{name}.{overload.removesuffix('_out')}", _FORMS.get(name))
 
 

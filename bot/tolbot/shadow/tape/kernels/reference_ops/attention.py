@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Form, refuse
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, refuse
 
 _BOTTOM_RIGHT = 2  # As `custom_mask_type`. 1 is the top left.
 _UNFOLLOWED = ("dropout_p", "seqused_k", "seqlen_k", "alibi_slopes", "block_table", "window_size")
@@ -70,7 +70,7 @@ def _heads_after_positions(form: Callable[..., list[torch.Tensor]], **options: A
     return [*(result.transpose(1, 2) for result in results[:3]), *results[3:]]
 
 
-FORMS: dict[str, Form] = {
+FORMS: dict[str, ReferenceOp] = {
     # FlashAttention aligns its masks with the last key.
     "_scaled_dot_product_flash_attention": partial(_forward, from_the_end=True),
     "_scaled_dot_product_flash_attention_backward": partial(_backward, from_the_end=True),

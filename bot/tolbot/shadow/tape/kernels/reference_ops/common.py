@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.trace import NoTwinError
+from tolbot.shadow.tape.trace import NoFloat64Error
 
 # Returns what the operator does. None, or a result that is left out, stays as it really was.
-Form = Callable[..., Any]
+ReferenceOp = Callable[..., Any]
 Keep = Callable[[Mapping[str, Any], Any], dict[str, Any]]
 
 
@@ -16,7 +16,7 @@ def refuse(options: Mapping[str, Any], *names: str) -> None:
     """For arguments that a form cannot follow, if they are set."""
     for name in names:
         if isinstance(value := options.get(name), torch.Tensor) or value:
-            raise NoTwinError(f"tolbot has no float64 form of it with `{name}`")
+            raise NoFloat64Error(f"tolbot has no float64 form of it with `{name}`")
 
 
 def gradients(

@@ -1,4 +1,4 @@
-"""Dropout, which keeps the mask that it drew, and the fused optimisers."""
+"""Dropout, which keeps the mask that it drew, and the fused optimizers."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Form, Keep
-from tolbot.shadow.tape.trace import NoTwinError
+from tolbot.shadow.tape.kernels.reference_ops.common import Keep, ReferenceOp
+from tolbot.shadow.tape.trace import NoFloat64Error
 
 _OPTIMISERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 
 
 def _masked(values: torch.Tensor, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
     if mask is None:
-        raise NoTwinError("it draws random numbers")
+        raise NoFloat64Error("it draws random numbers")
     if mask.dtype == torch.uint8 and (mask.shape != values.shape or bool((mask > 1).any())):
         # Ascend packs it, with the first element in the lowest bit.
         bits = (mask.reshape(-1, 1) >> torch.arange(8)) & 1
@@ -43,7 +43,7 @@ def _second_result(_: Mapping[str, Any], result: Any) -> dict[str, Any]:
     return {"drawn": result[1].to("cpu", copy=True)}
 
 
-FORMS: dict[str, Form] = {
+FORMS: dict[str, ReferenceOp] = {
     "native_dropout": _dropout,
     "native_dropout_backward": lambda grad_output, mask, scale: _masked(grad_output, mask, scale),
     # Its `p` is the share that is kept.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Form, gradients, refuse
-from tolbot.shadow.tape.trace import NoTwinError
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, gradients, refuse
+from tolbot.shadow.tape.trace import NoFloat64Error
 
 _aten = torch.ops.aten
 _BLOCK = 128
@@ -24,7 +24,7 @@ def _scaled_mm(self: Tensor, mat2: Tensor, scale_a: Any, scale_b: Any, **options
     refuse(options, "scale_result", "contraction_dim")
     left, right = ([scale] if isinstance(scale, Tensor) else scale for scale in (scale_a, scale_b))
     if len(left) != 1 or len(right) != 1 or any([*options.get("swizzle_a", ()), *options.get("swizzle_b", ())]):
-        raise NoTwinError("its scales are swizzled, or of two levels")
+        raise NoFloat64Error("its scales are swizzled, or of two levels")
     product = _scaled(self, left[0]) @ _scaled(mat2, right[0])
     return product if options.get("bias") is None else product + options["bias"]
 
@@ -34,12 +34,12 @@ def _scaled(matrix: Tensor, scale: Tensor) -> Tensor:
     if scale.numel() == 1:
         return matrix * scale.reshape(())
     if scale.dim() != 2:
-        raise NoTwinError("its scales are swizzled")
+        raise NoFloat64Error("its scales are swizzled")
     for dim, (size, scales) in enumerate(zip(matrix.shape, scale.shape, strict=True)):
         if scales == -(-size // _BLOCK):
             scale = scale.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
         elif scales not in (1, size):
-            raise NoTwinError(f"its scales are not for blocks of {_BLOCK}")
+            raise NoFloat64Error(f"its scales are not for blocks of {_BLOCK}")
     return matrix * scale
 
 
@@ -80,7 +80,7 @@ def _grid_backward(grad: Tensor, **size: int) -> Any:
 # cuDNN samples in one way only: bilinear, padded with zeros, and with aligned corners.
 _SAMPLING = 0, 0, True
 
-FORMS: dict[str, Form] = {
+FORMS: dict[str, ReferenceOp] = {
     **{f"{name}.dtype": partial(_any_dtype, name) for name in ("mm", "bmm", "addmm", "baddbmm")},
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled_mm),
     "matmul_backward": _matmul_backward,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Form, Keep
+from tolbot.shadow.tape.kernels.reference_ops.common import Keep, ReferenceOp
 
 _aten = torch.ops.aten
 
@@ -88,7 +88,7 @@ def _precision(given: Mapping[str, Any], _: Any) -> dict[str, Any]:
     return {"in_float64": given["input"].dtype == torch.float64}
 
 
-FORMS: dict[str, Form] = {
+FORMS: dict[str, ReferenceOp] = {
     **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), _batch_norm),
     **dict.fromkeys(("cudnn_batch_norm_backward", "miopen_batch_norm_backward"), _batch_norm_backward),
     **dict.fromkeys(("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"), _gather_stats),

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Form, Keep, gradients
-from tolbot.shadow.tape.trace import NoTwinError
+from tolbot.shadow.tape.kernels.reference_ops.common import Keep, ReferenceOp, gradients
+from tolbot.shadow.tape.trace import NoFloat64Error
 
 _aten = torch.ops.aten
 # In the order of the libraries' `mode`.
@@ -17,7 +17,7 @@ _NETWORKS = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 
 def _whole(name: str, **arguments: Any) -> Any:
     if arguments["train"] and arguments["dropout"] and arguments["num_layers"] > 1:
-        raise NoTwinError("its dropout is on, and draws a mask that it does not show")
+        raise NoFloat64Error("its dropout is on, and draws a mask that it does not show")
     return getattr(_aten, name)(**arguments | {"dropout": 0.0})
 
 
@@ -114,7 +114,7 @@ def _gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> An
     return of_input, of_hidden, grad_hy * keep, of_input.sum(0), of_hidden.sum(0)
 
 
-FORMS: dict[str, Form] = {
+FORMS: dict[str, ReferenceOp] = {
     **{name: partial(_whole, name) for name in _NETWORKS},
     **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), _network),
     **dict.fromkeys(("_cudnn_rnn_backward", "miopen_rnn_backward"), _network_backward),
