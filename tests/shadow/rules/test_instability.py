@@ -39,7 +39,7 @@ def test_a_remedy_names_the_variable_and_its_line():
     verdict = verdict_on(lambda: close(mean_loss(x := torch.rand(256, 32).half()), x.double().mean(0), atol=6e-4))
     line = line_of(mean_loss, "total + loss")
     assert (verdict.cause, verdict.reason, verdict.remedy.line) == ("unstable", "narrow-sum", line)
-    assert verdict.remedy.text == f"Keep `total` in float32 at test_formulas.py:{line}, and the check passes as it is."
+    assert verdict.remedy.text == f"Keep `total` in float32 at test_instability.py:{line}, and the check passes as it is."
 
 
 def test_a_remedy_that_cannot_pass_the_check_says_what_it_does():
@@ -151,7 +151,7 @@ def test_the_sides_part_at_the_module_that_was_changed(module, setting, value, t
         close(net(x.half()), reference(x))
 
     parts_at = verdict_on(case).parts_at
-    assert (parts_at.module, parts_at.file, parts_at.line) == (module, "test_formulas.py", line_of(Block.forward, text))
+    assert (parts_at.module, parts_at.file, parts_at.line) == (module, "test_instability.py", line_of(Block.forward, text))
 
 
 def test_sides_that_share_no_structure_name_no_place():
