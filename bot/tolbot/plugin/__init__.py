@@ -1,1 +1,1 @@
-"""Inside pytest: its hooks, for a plain session, for a recorded run and for replays."""
+"""The pytest plugin: hooks for plain pytest, for a recorded run and for replays."""

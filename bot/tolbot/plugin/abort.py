@@ -1,4 +1,4 @@
-"""Ends a pytest session over an error of tolbot's."""
+"""Ends a pytest session cleanly when tolbot raises an error."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,11 +10,11 @@ from tolbot.tensors.internals.compatibility import using_private_apis
 
 
 @contextmanager
-def stopping_pytest(tell: Callable[[TolbotError], None] = lambda _: None) -> Iterator[None]:
-    """pytest prints a traceback for any error but its own."""
+def stopping_pytest(on_error: Callable[[TolbotError], None] = lambda _: None) -> Iterator[None]:
+    """Passes a `TolbotError` to `on_error`, then raises it as a `UsageError`, which pytest prints with no traceback."""
     try:
         with using_private_apis():
             yield
     except TolbotError as error:
-        tell(error)
+        on_error(error)
         raise pytest.UsageError(error.shown()) from None

@@ -16,7 +16,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    """Runs before any conftest, since those may make inputs as they are imported, and before pytest-cov starts."""
+    """Starts the job or the seeding before any conftest is imported, since those may create inputs at import.
+
+    This also runs before pytest-cov starts.
+    """
     options = early_config.known_args_namespace
     if options.tolbot_job:
         from tolbot.plugin.session import starting_job

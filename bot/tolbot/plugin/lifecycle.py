@@ -21,7 +21,7 @@ from tolbot.plugin.parameters import parameters_of
 
 
 class WatchPlugin:
-    """Applies entries to the tests that have some. When `recording`, it watches every test, for its listeners."""
+    """Applies entries to the tests that have them. When `recording`, it watches every test for its listeners."""
 
     def __init__(
         self,
@@ -35,11 +35,11 @@ class WatchPlugin:
     ) -> None:
         self.settings = settings
         self.watcher = Watcher(tolerances, Locator(CodeKinds(config.rootpath, settings.helpers)), device)
-        # Called in order as a test is set up, and with an error that ends the session.
+        # Listeners, called in order: when a test is set up, and when an error ends the session.
         self.on_test: list[Callable[[WatchedTest], None]] = []
         self.on_error: list[Callable[[TolbotError], None]] = []
         self._recording = recording
-        self._remarks: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
         self._parameters: dict[str, str] = {}
         installed = hooks.install(self.watcher, settings.comparators, recording=recording, replaying=replaying)
         config.add_cleanup(installed.close)
@@ -55,8 +55,8 @@ class WatchPlugin:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self.watcher.locator.code_kinds.add_test_file(str(item.path))
         self.children.test_file = str(item.path)
-        self._remarks.clear()
-        test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._remark])
+        self._notes.clear()
+        test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._note_entry])
         test.parameters = self._parameters.get(test.id)
         for listener in self.on_test:
             listener(test)
@@ -70,7 +70,7 @@ class WatchPlugin:
             return (yield)
         finally:
             self.children.gather()
-            item.add_report_section("call", "tolbot", "\n".join(self._remarks))
+            item.add_report_section("call", "tolbot", "\n".join(self._notes))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None]:
@@ -84,27 +84,28 @@ class WatchPlugin:
                     listener(error)
                 pytest.exit(error.shown(), pytest.ExitCode.USAGE_ERROR)
 
-    def _remark(self, outcome: Outcome) -> None:
-        """Explains a failure under a tolerance that the test's source doesn't show."""
+    def _note_entry(self, outcome: Outcome) -> None:
+        """Adds a note to the report of a failing check that has an entry, since the test's source doesn't show it."""
         tolerance, entry, suspended = outcome.resolution
         if outcome.passed:
             return
         if entry:
-            self._remarks[f"{outcome.name}: {FILE_NAME} sets {tolerance} in place of {outcome.comparison.code}."] = None
+            self._notes[f"{outcome.name}: {FILE_NAME} sets {tolerance} in place of {outcome.comparison.code}."] = None
         elif outcome.kept_out:
             flags = why_not_strict(self.watcher.device)
-            self._remarks[f"{outcome.name}: its entry in {FILE_NAME} is for mode strict, but {flags}."] = None
+            self._notes[f"{outcome.name}: its entry in {FILE_NAME} is for mode strict, but {flags}."] = None
         elif suspended and (test := self.watcher.test) and not suspended.belongs_to(test.parameters):
             why = suspended.why_suspended(tolerance, test.parameters)
-            self._remarks[f"{outcome.name}: its entry in {FILE_NAME} is suspended: {why}."] = None
+            self._notes[f"{outcome.name}: its entry in {FILE_NAME} is suspended: {why}."] = None
         elif suspended:
-            self._remarks[
+            self._notes[
                 f"{outcome.name}: its entry in {FILE_NAME} is suspended. It replaced {suspended.replaced}, "
                 f"but the code now has {tolerance}."
             ] = None
 
 
 def _code_of(item: pytest.Item) -> CodeType | None:
+    """Returns the code of the test function itself, below any decorators and hypothesis's wrapper."""
     function = getattr(item, "function", None)
     function = getattr(getattr(function, "hypothesis", None), "inner_test", function)
     return getattr(inspect.unwrap(function), "__code__", None) if function else None

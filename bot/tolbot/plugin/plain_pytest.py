@@ -1,4 +1,4 @@
-"""Under plain pytest: applies the entries of `tolerances.json`, and changes nothing else."""
+"""Applies the entries of `tolerances.json` under plain pytest, and changes nothing else."""
 
 from importlib.util import find_spec
 
@@ -12,6 +12,7 @@ from tolbot.plugin.abort import stopping_pytest
 
 
 def start_applying(config: pytest.Config) -> None:
+    """Registers an `ApplyPlugin` if the project's `tolerances.json` is tolbot's and has entries."""
     path = config.rootpath / FILE_NAME
     with path.open("rb") as file:
         if b'"tolbot"' not in file.read(MAX_BYTES).replace(b"\0", b""):
@@ -25,6 +26,8 @@ def start_applying(config: pytest.Config) -> None:
 
 
 class ApplyPlugin:
+    """Reports the entries in pytest's header, and starts watching checks if a collected test has an entry."""
+
     def __init__(self, tolerances: Tolerances) -> None:
         self._tolerances = tolerances
 
@@ -34,7 +37,10 @@ class ApplyPlugin:
         return f"tolbot: {count} {'entry' if count == 1 else 'entries'} of {FILE_NAME} {state}"
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Waits until now so that conftest files import torch first, and imports it only if an entry is needed."""
+        """Installs the hooks if a collected test has an entry.
+
+        This is late so that conftest files import torch first, and torch is not imported unless an entry needs it.
+        """
         if not any(self._tolerances.for_test(item.nodeid) for item in session.items) or not find_spec("torch"):
             return
         with stopping_pytest():

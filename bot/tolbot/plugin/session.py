@@ -1,4 +1,4 @@
-"""Inside the pytest process of `tolbot run`: sets the device up, then registers the plugins that the job needs."""
+"""Sets up the device in a pytest process of `tolbot run`, then registers the plugins that the job needs."""
 
 import gc
 import os
@@ -19,7 +19,7 @@ from tolbot.plugin.record.sharding import SelectionPlugin, ignore_last_run
 from tolbot.protocol.job import Job, read_job
 from tolbot.protocol.journal import Broke, Finished, JournalWriter, Refused, Started, WorkerDied
 
-_FOR_REPLAYS = {
+_REPLAY_OPTIONS = {
     **dict.fromkeys(("numprocesses", "xmlpath", "report_log", "htmlpath"), None),
     **dict.fromkeys(("cacheclear", "distload"), False),
     "dist": "no",
@@ -29,7 +29,7 @@ _FOR_REPLAYS = {
 
 @contextmanager
 def starting_job(config: pytest.Config, path: Path) -> Iterator[None]:
-    """The first conftest files are imported inside it."""
+    """Starts the job that `path` describes. The first conftest files are imported inside this context."""
     job = read_job(path)
     if job.replays:
         # pytest-cov is about to start, which erases the real run's data.
@@ -48,8 +48,8 @@ def starting_job(config: pytest.Config, path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _lasting() -> Iterator[None]:
-    """For importing torch. What that makes is never garbage, so the collector need not walk it, now or later."""
+def _gc_frozen() -> Iterator[None]:
+    """Pauses the garbage collector, then freezes all objects, so that it never scans what importing torch creates."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -61,12 +61,14 @@ def _lasting() -> Iterator[None]:
 
 
 class SessionPlugin:
+    """Runs one job in this pytest process, and writes the session's start, end and errors to the journal."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.journal = JournalWriter(job.folder)
         self._failed_reports = 0
         self._tests_failed = False
-        with stopping_pytest(self._refuse), _lasting():
+        with stopping_pytest(self._write_refusal), _gc_frozen():
             from tolbot.plugin.seeding.seeds import Seeder
 
             self._server = None
@@ -76,14 +78,17 @@ class SessionPlugin:
                 self._server = ReplayPlugin(job)
             self.seeder = Seeder(job.seed, job)
 
-    def _refuse(self, error: TolbotError) -> None:
+    def _write_refusal(self, error: TolbotError) -> None:
         self.journal.write(Refused(str(error), error.exit_code))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        """A replay runs in this one process, and leaves the reports of the real run alone."""
+        """Overrides options so that replays run in this one process and leave the real run's reports alone.
+
+        In any job, it also makes pytest ignore its cache of the last run, and exit with 0 if tests merely failed.
+        """
         if self.job.replays:
-            for name, value in _FOR_REPLAYS.items():
+            for name, value in _REPLAY_OPTIONS.items():
                 if hasattr(config.option, name):
                     setattr(config.option, name, value)
         ignore_last_run(config, () if self.job.replays else self.job.args)
@@ -94,21 +99,21 @@ class SessionPlugin:
             if not hasattr(config, "workerinput"):
                 self.journal.write(Broke(ascii(error)[:300]))
             raise
-        # The journal tells of failing tests. That leaves the exit code free to tell of a failure at exit.
+        # The journal reports failing tests, which frees the exit code to report a failure at exit.
         return 0 if self._tests_failed and status == pytest.ExitCode.TESTS_FAILED else status
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool | None:
-        """A replay is slower than the test, and has a budget of its own, so pytest-timeout sets it no timer."""
+        """Stops pytest-timeout from timing a replay, which is slower than the test and has a budget of its own."""
         return True if self.job.replays else None
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        """Runs after the conftest files, which may choose the visible GPUs, and may not undo the mode."""
+        """Configures the device after the conftest files, so that they can choose the GPUs but not undo the mode."""
         if config.pluginmanager.has_plugin("dsession"):
             config.pluginmanager.register(_XdistController(self.journal))
             return
-        with stopping_pytest(self._refuse):
+        with stopping_pytest(self._write_refusal):
             device = self.seeder.device = select_device(self.job.device)
             device.configure(self.job.mode)
             os.environ["TOLBOT_DEVICE"] = device.name
@@ -123,17 +128,20 @@ class SessionPlugin:
             config.pluginmanager.register(plugin)
 
     def _plugins(self, config: pytest.Config, settings: Settings, device: Device) -> list[object]:
+        """Returns the plugins to register, either for serving replays or for recording a run."""
         from tolbot.plugin.lifecycle import WatchPlugin
         from tolbot.plugin.record.results_writer import JournalPlugin
 
         tolerances = load_tolerances(config.rootpath / FILE_NAME)
         watch = WatchPlugin(config, tolerances, settings, device, recording=True, replaying=bool(self.job.replays))
-        watch.on_error.append(self._refuse)
+        watch.on_error.append(self._write_refusal)
         watch.children.folder = self.job.folder
         watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
-        own = self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
+        job_plugin = (
+            self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
+        )
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
-        return [self.seeder, watch, listener.observer, listener, own]
+        return [self.seeder, watch, listener.observer, listener, job_plugin]
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
@@ -152,14 +160,14 @@ class SessionPlugin:
 
 
 class _ReplayErrors:
-    """Tells `tolbot run` of an exception outside the tests, since nobody reads a replay's output."""
+    """Reports exceptions outside the tests to `tolbot run`, since nobody reads a replay's output."""
 
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
 
     def end(self, error: BaseException) -> None:
-        """Ending the session instead would let other plugins write their reports over those of the real run."""
-        self._journal.write(Broke(_described(error)))
+        """Reports the error and exits at once. A normal exit would let plugins overwrite the real run's reports."""
+        self._journal.write(Broke(_describe_error(error)))
         os._exit(pytest.ExitCode.INTERNAL_ERROR)
 
     @pytest.hookimpl(tryfirst=True)
@@ -171,15 +179,17 @@ class _ReplayErrors:
     def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
         if call.when == "collect" and call.excinfo:
             error = call.excinfo.value
-            self._journal.write(Broke(_described(error.__cause__ or error), in_collection=True))
+            self._journal.write(Broke(_describe_error(error.__cause__ or error), in_collection=True))
 
 
-def _described(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     text = " ".join(f"{type(error).__name__}: {error}".split())
     return text[:300].encode(errors="replace").decode()
 
 
 class _XdistController:
+    """Reports crashed workers from xdist's controller process, which runs no tests itself."""
+
     def __init__(self, journal: JournalWriter) -> None:
         self._journal = journal
 

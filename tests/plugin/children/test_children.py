@@ -23,7 +23,7 @@ def test_cause_and_offer(run, name):
     assert (finding["cause"], bool(finding["suggestion"])) == (cause, cause == "rounding"), finding["message"]
 
 
-def test_ranks_merge_into_one_check_with_the_worst_figures(run):
+def test_ranks_merge_into_one_check_with_the_worst_statistics(run):
     _, tests, findings = run
     assert [(check.calls, check.passed) for check in tests["test_passes"].checks] == [(2, True)]
     assert findings["test_logic__worst_rank"][0]["max_abs"] == pytest.approx(2)

@@ -1,1 +1,1 @@
-"""Checks in the processes that a test starts, such as the ranks of `mp.spawn`."""
+"""Support for checks in the processes that a test starts, such as the ranks of `mp.spawn`."""

@@ -1,4 +1,4 @@
-"""In a child process: watches its checks as the test's own process would, and reports them."""
+"""Watches the checks of a child process as the test's own process would, and reports them to it."""
 
 import marshal
 import pickle
@@ -27,46 +27,54 @@ from tolbot.plugin.children.plans import ChildReport, Plan
 from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
 
-# One rank's failure ends the others, so it waits this long for their figures.
+# One rank's failure ends the others, so the failing rank waits this long for their reports.
 _SECONDS_FOR_OTHER_RANKS = 3.0
 
 
 class Child:
-    """A forked process inherits the hooks. A spawned one installs its own, as it unpickles this."""
+    """The part of tolbot that runs in a child process.
+
+    A forked process inherits the hooks. A spawned one installs its own when it unpickles this object.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._variant = plan.request.input_index if plan.request else 0
+        self._input_index = plan.request.input_index if plan.request else 0
         self._seeder: Seeder | None = None
-        self._reseeding: SeedOffsets | None = None
+        self._seed_offsets: SeedOffsets | None = None
 
     def __reduce__(self) -> tuple[Callable[[Plan], "Child"], tuple[Plan]]:
-        return _spawned, (self._plan,)
+        return _unpickle_child, (self._plan,)
 
     def pickled(self, process: BaseProcess, protocol: int) -> tuple[Any, ...]:
-        """Pickles the process after this child, since unpickling its class or target imports the test's module."""
+        """Replaces the process's `__reduce_ex__`, so that this object is unpickled before the process is.
+
+        The hooks must be installed first, since unpickling the process's class or target imports the test's module.
+        """
         reduced: Any = type(process).__reduce_ex__(process, protocol)
         make, args, *rest = reduced
-        return _make_after, (self, make, args), *rest
+        return _unpickle_process, (self, make, args), *rest
 
     def install(self) -> None:
+        """Sets up the device, the seeds and the hooks in a spawned process."""
         plan, job = self._plan, self._plan.job
-        self._reseeding = SeedOffsets(job.input_index) if job and job.replays else None
-        device, origins = select_device(plan.device), CodeKinds(plan.root, plan.settings.helpers)
-        origins.add_test_file(plan.file)
+        self._seed_offsets = SeedOffsets(job.input_index) if job and job.replays else None
+        device, code_kinds = select_device(plan.device), CodeKinds(plan.root, plan.settings.helpers)
+        code_kinds.add_test_file(plan.file)
         if job:
             self._seeder = Seeder(job.seed, job)
             self._seeder.device = device
             device.configure(job.mode)
             if not plan.settings.deterministic_algorithms:
                 allow_nondeterministic_algorithms()
-            # Before any import, so that a seed which the project sets there holds.
-            self._seeder.variant = self._variant
+            # Seed before the project is imported, so that a seed which it sets at import still holds.
+            self._seeder.variant = self._input_index
             self._seeder.reseed(f"child {plan.number} of {plan.test}")
-        watcher = Watcher(Tolerances(), Locator(origins), device)
+        watcher = Watcher(Tolerances(), Locator(code_kinds), device)
         hooks.install(watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.replays))
 
     def run(self, process: BaseProcess) -> None:
+        """Runs the process's own `run` method with its checks watched."""
         __tracebackhide__ = True
         plan, watcher = self._plan, current.watcher
         assert watcher
@@ -74,7 +82,7 @@ class Child:
         test = WatchedTest(plan.test, marshal.loads(plan.code), plan.expects_failure, overrides=plan.overrides)
         test.parameters, test.go_on = plan.parameters, plan.request is not None
         test.names.known += plan.names
-        watcher.tolerances = _WhileTheTestLasts(plan)
+        watcher.tolerances = _ExpiringTolerances(plan)
         with ExitStack() as stack:
             if plan.recorder:
                 self._record(test, watcher, stack)
@@ -82,17 +90,21 @@ class Child:
             type(process).run(process)
 
     def _seed(self) -> None:
-        """A fork keeps its parent's generators, as under plain pytest. Only Python's would be seeded by chance."""
+        """Applies the input index to the seed offsets, and seeds Python's `random` in a forked process.
+
+        A fork keeps its parent's other generators, as under plain pytest. Only Python's would get an arbitrary seed.
+        """
         plan = self._plan
-        if self._reseeding:
-            self._reseeding.variant = self._variant
+        if self._seed_offsets:
+            self._seed_offsets.variant = self._input_index
         if plan.job and not self._seeder:
-            random.seed(f"{plan.job.seed} {self._variant} child {plan.number} of {plan.test}")
+            random.seed(f"{plan.job.seed} {self._input_index} child {plan.number} of {plan.test}")
 
     def _record(self, test: WatchedTest, watcher: Watcher, stack: ExitStack) -> None:
-        plan, recorder, demands = self._plan, self._plan.recorder, RequiredTolerances()
+        """Records the checks, and writes the report when `stack` closes or just before a check fails."""
+        plan, recorder, required = self._plan, self._plan.recorder, RequiredTolerances()
         assert recorder
-        report = ChildReport([], recorder.operand_hashes, test.metrics, required=demands.found)
+        report = ChildReport([], recorder.operand_hashes, test.metrics, required=required.found)
 
         def write() -> None:
             report.checks, report.places = list(recorder.checks.values()), test.names.places()
@@ -108,19 +120,20 @@ class Child:
                     time.sleep(0.01)
 
         stack.callback(write)
-        test.listeners += [recorder, demands] if plan.request else [recorder]
+        test.listeners += [recorder, required] if plan.request else [recorder]
         if plan.shadowed:
             self._shadow(test, watcher, report, stack)
         test.listeners.append(before_a_failure)
 
     def _shadow(self, test: WatchedTest, watcher: Watcher, report: ChildReport, stack: ExitStack) -> None:
+        """Records this process's operators on a tape of its own, and diagnoses the requested checks."""
         from tolbot.shadow.inspector import Inspector
         from tolbot.shadow.tape.recorder import TapeRecorder
         from tolbot.shadow.tape.storages import note_existing_tensors
 
         plan, request = self._plan, self._plan.request
         assert request
-        stack.enter_context(_disable_current_modes())  # A fork inherits its parent's record.
+        stack.enter_context(_disable_current_modes())  # A fork inherits its parent's tape.
         note_existing_tensors()
         recording = TapeRecorder(watcher.device, plan.settings.diagnose_memory * 2**20, ranks=plan.folder)
         inspector = Inspector(recording, watcher.locator.code_kinds, request.shadow, request.seconds, {})
@@ -128,7 +141,7 @@ class Child:
 
         @contextmanager
         def in_one_thread() -> Iterator[None]:
-            """OpenMP's threads don't survive a fork."""
+            """Limits a forked process to one thread, since OpenMP's threads don't survive a fork."""
             threads = torch.get_num_threads()
             torch.set_num_threads(threads if self._seeder else 1)
             yield
@@ -139,8 +152,8 @@ class Child:
         stack.callback(in_one_thread()(inspector.finish))
 
 
-class _WhileTheTestLasts(Tolerances):
-    """A worker that outlives its test must not carry that test's entries into the next."""
+class _ExpiringTolerances(Tolerances):
+    """Entries that expire when their test ends, since a worker process may live on into the next test."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.entries)
@@ -150,11 +163,12 @@ class _WhileTheTestLasts(Tolerances):
         return super().for_test(test) if self.entries and self._folder.exists() else []
 
 
-def _make_after(child: Child, make: Callable[..., BaseProcess], args: tuple[Any, ...]) -> BaseProcess:
+def _unpickle_process(child: Child, make: Callable[..., BaseProcess], args: tuple[Any, ...]) -> BaseProcess:
+    """Rebuilds the process. `child` is an argument only so that it is unpickled first."""
     return make(*args)
 
 
-def _spawned(plan: Plan) -> Any:
+def _unpickle_child(plan: Plan) -> Any:
     child = Child(plan)
     child.install()
     return child

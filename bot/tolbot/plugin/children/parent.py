@@ -1,4 +1,4 @@
-"""In the test's process: gives each child that runs test code a plan, and gathers the reports."""
+"""Gives a plan to each child process that runs test code, and gathers their reports in the test's process."""
 
 import marshal
 import os
@@ -27,39 +27,43 @@ from tolbot.tensors.internals.monkeypatch import Function, replace
 # Tasks reach the workers of a pool or a data loader in no fixed order.
 _POOLS = ("multiprocessing.", "concurrent.", "torch.utils.")
 # `MultiProcessTestCase` runs each test's method in its ranks.
-_TORCHS_TESTS = "torch.testing._internal."
+_TORCH_TEST_PACKAGE = "torch.testing._internal."
 
 
 class Children:
+    """Tracks the running test's child processes, by patching `multiprocessing`'s `BaseProcess.start`."""
+
     def __init__(self, watcher: Watcher, settings: Settings, stack: ExitStack) -> None:
-        # Called in order to complete a child's plan, and with the reports of a test's children.
+        # Listeners, called in order: to complete a child's plan, and with the reports of a test's children.
         self.on_start: list[Callable[[Plan], None]] = []
         self.on_report: list[Callable[[list[ChildReport]], None]] = []
         self.test_file = ""
-        # Under `tolbot run`, a folder that goes when the run ends, however it does.
+        # Under `tolbot run`, a folder that is removed however the run ends.
         self.folder: str | None = None
         self._watcher, self._settings = watcher, settings
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        # Those whose reports are yet to be read. A process keeps files open for as long as anything refers to it.
+        # Children whose reports are yet to be read. The references are weak, since a process object keeps files open.
         self._started: list[tuple[weakref.ref[BaseProcess], Plan]] = []
         self._reports: list[ChildReport] = []
         self._count, self._gathered, self._pid = 0, 0, os.getpid()
-        replace(stack, BaseProcess, "start", self._starting)
+        replace(stack, BaseProcess, "start", self._wrap_start)
 
     def gather(self) -> None:
+        """Passes the reports that are new since the last call to the `on_report` listeners."""
         self._read_reports()
         reports, self._reports = self._reports, []
         for listener in self.on_report if reports else ():
             listener(reports)
 
     def end(self) -> None:
+        """Gathers the last reports and removes the children's files, at the end of a test."""
         self.gather()
         if self._scratch:
             self._scratch.cleanup()
         self._scratch, self._started, self._gathered, self._count = None, [], 0, 0
 
     def _read_reports(self) -> None:
-        """In the order of their starts, so that the result doesn't depend on which ended first."""
+        """Reads the reports in start order, so that the result doesn't depend on which child ended first."""
         for _, plan in self._started[self._gathered :]:
             with suppress(FileNotFoundError):
                 self._reports.append(pickle.loads(plan.report_file.read_bytes()))
@@ -77,13 +81,13 @@ class Children:
             self._scratch = tempfile.TemporaryDirectory(prefix="tolbot-", dir=self.folder, ignore_cleanup_errors=True)
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
-    def _starting(self, original: Function) -> Function:
+    def _wrap_start(self, original: Function) -> Function:
         def start(process: BaseProcess) -> None:
             test = self._watcher.test
-            if not (test and self._runs_test_code(process)) or self._may_fail():
+            if not (test and self._runs_test_code(process)) or self._failure_is_expected():
                 original(process)
                 return
-            child = Child(self._plan(process, test))
+            child = Child(self._make_plan(process, test))
             vars(process).update(run=partial(child.run, process), __reduce_ex__=partial(child.pickled, process))
             try:
                 original(process)
@@ -93,23 +97,26 @@ class Children:
         return start
 
     def _runs_test_code(self, process: Any) -> bool:
-        origins = self._watcher.locator.code_kinds
+        """Returns whether the target, `run` method or an argument is test code. Workers of pools never count."""
+        code_kinds = self._watcher.locator.code_kinds
         if "run" in vars(process) or str(getattr(process._target, "__module__", "")).startswith(_POOLS):
             return False
         return any(
-            origins.is_test_file(code.co_filename)
-            or origins.is_helper(code.co_filename, name)
-            or name.startswith(_TORCHS_TESTS)
+            code_kinds.is_test_file(code.co_filename)
+            or code_kinds.is_helper(code.co_filename, name)
+            or name.startswith(_TORCH_TEST_PACKAGE)
             for code, name in _functions(
                 (process._target, type(process).run, *process._args, *process._kwargs.values())
             )
         )
 
-    def _may_fail(self) -> bool:
+    def _failure_is_expected(self) -> bool:
+        """Returns whether the test catches failures around the current call, as with `pytest.raises`."""
         frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_filename == self.test_file)
         return any(map(failure_is_caught, filter(None, map(running_node, frames))))
 
-    def _plan(self, process: BaseProcess, test: WatchedTest) -> Plan:
+    def _make_plan(self, process: BaseProcess, test: WatchedTest) -> Plan:
+        """Builds the plan for a process that is about to start, and marks it as running."""
         plan = Plan(
             folder=self._next_folder(),
             number=self._count,
@@ -133,15 +140,16 @@ class Children:
         return plan
 
 
-def _functions(things: tuple[Any, ...]) -> Iterator[tuple[CodeType, str]]:
-    for thing in things:
-        function = thing.func if isinstance(thing, partial) else thing
+def _functions(values: tuple[Any, ...]) -> Iterator[tuple[CodeType, str]]:
+    """Yields the code and the module name of each value that is a function or a partial of one."""
+    for value in values:
+        function = value.func if isinstance(value, partial) else value
         if callable(function) and isinstance(code := getattr(function, "__code__", None), CodeType):
             yield code, str(function.__module__)
 
 
 def _has_ended(process: Any) -> bool:
-    """Whether the test has seen it end. Asking the system would make that a race."""
+    """Returns whether the test has seen the process end. Asking the operating system would be a race."""
     if process is None or process._closed or process is current_process():
         return True
     return process._popen is not None and process._popen.returncode is not None  # Another thread may be starting it.

@@ -1,4 +1,4 @@
-"""What a child process is told, and what it reports."""
+"""The instructions that a child process receives, and the report that it sends back."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,9 @@ from tolbot.protocol.verdict import Verdict
 
 @dataclass(kw_only=True)
 class Plan:
-    # Children that run at the same time share a folder. It goes once they or the test have ended.
+    """Everything that a child process needs to watch its checks as part of the test that started it."""
+
+    # Children that run at the same time share a folder. It is removed once they or the test have ended.
     folder: Path
     number: int
     root: Path
@@ -49,6 +51,8 @@ class Plan:
 
 @dataclass
 class ChildReport:
+    """The checks of one child process, with their required tolerances and verdicts in a replay."""
+
     checks: list[Check]
     operand_hashes: OperandHashes
     metrics: list[Metric]

@@ -1,4 +1,4 @@
-"""Gathers what one execution of one test showed."""
+"""Gathers the checks, errors and flags of one execution of a test into a `TestResult`."""
 
 import os
 import re
@@ -26,20 +26,22 @@ NO_DETERMINISTIC_KERNEL = r"(?s)(\S+) does not have a deterministic implementati
 
 @dataclass
 class Observation:
+    """Everything that has been seen so far in one execution of a test."""
+
     id: str
     recorder: Recorder
     outcome: Literal["passed", "failed", "skipped"] = "passed"
     message: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)
-    operators: set[str] = field(default_factory=set)
+    nondeterministic_ops: set[str] = field(default_factory=set)
     flags: Flags = field(default_factory=dict)
     watched: WatchedTest | None = None
     # An error in set-up or teardown that no check explains.
-    around: str | None = None
-    # The same in the test's body, which a subtest's failing check doesn't end.
-    _beside: str | None = None
+    _fixture_error: str | None = None
+    # Such an error in the test's body, which keeps running after a check fails in a subtest.
+    _body_error: str | None = None
     _failed_since_report: int = 0
-    # A report comes when it is made, and again when it is logged, which a plugin may put off.
+    # Each report arrives twice: when it is made, and when it is logged, which a plugin may delay.
     _seen: list[pytest.TestReport] = field(default_factory=list)
     raised_at: str | None = None
     zeros: ZeroOutputs = field(default_factory=ZeroOutputs)
@@ -48,27 +50,32 @@ class Observation:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
 
     def take(self, children: list[ChildReport]) -> None:
-        """Their checks join the test's own as a loop's iterations do, unless they are on different lines."""
+        """Merges the children's checks into the test's, like a loop's iterations, unless their lines differ."""
         assert self.watched
         processes = [self.watched.names.places(), *(child.places for child in children)]
         texts = told_apart(processes)
-        own, *theirs = ({name: one.by_source for name, one in p.items() if one.text in texts} for p in processes)
-        self.recorder.rename(own)
-        for child, names in zip(children, theirs, strict=True):
+        own_names, *child_names = (
+            {name: site.by_source for name, site in p.items() if site.text in texts} for p in processes
+        )
+        self.recorder.rename(own_names)
+        for child, names in zip(children, child_names, strict=True):
             self.recorder.merge(renamed(child.checks, names), child.operand_hashes)
             self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
             self.watched.metrics += child.metrics
 
     def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
-        """Subtests report too. One that fails, fails the test; one that is skipped doesn't skip it."""
+        """Updates the outcome from one of pytest's reports.
+
+        Subtests report too. A failed subtest fails the test, but a skipped one doesn't skip it.
+        """
         self.seconds[report.when] = report.duration
         if report not in self._seen and not hasattr(report, "context"):
-            if report.failed and _count(raised) > self._failed_since_report:
-                error = f"In {report.when}: {_describe_each(raised) or describe_failure(report)}"
+            if report.failed and _count_errors(raised) > self._failed_since_report:
+                error = f"In {report.when}: {_describe_group(raised) or describe_failure(report)}"
                 if report.when == "call":
-                    self._beside = self._beside or error
+                    self._body_error = self._body_error or error
                 else:
-                    self.around = self.around or error
+                    self._fixture_error = self._fixture_error or error
             self._seen.append(report)
             self._failed_since_report = 0
         if report.failed:
@@ -78,10 +85,12 @@ class Observation:
             self.outcome = "skipped"
 
     def note_warning(self, text: str) -> None:
+        """Notes the operator that a warning names as having no deterministic implementation."""
         if found := re.match(NO_DETERMINISTIC_KERNEL, text):
-            self.operators.add(found[1] or found[2])
+            self.nondeterministic_ops.add(found[1] or found[2])
 
     def result(self, line: int | None, hint: str = "") -> TestResult:
+        """Builds the test's result. `hint` is appended to the message of a failure that no check caused."""
         checks = list(self.recorder.checks.values())
         self.zeros.fill(checks)
         failure = None
@@ -91,7 +100,7 @@ class Observation:
             failure = Failure(kind="check" if stopped_by_check else "exception", message=message)
             if not stopped_by_check:
                 failure.message, failure.raised_at = message + hint, self.raised_at
-            if errors := list(filter(None, (self._beside if stopped_by_check else None, self.around))):
+            if errors := list(filter(None, (self._body_error if stopped_by_check else None, self._fixture_error))):
                 failure.add_error("\n".join(errors))
         return TestResult(
             id=self.id,
@@ -101,28 +110,31 @@ class Observation:
             seconds=round(max(sum(self.seconds.values()), 0.0), 5),
             checks=checks,
             failure=failure,
-            nondeterministic_ops=sorted(self.operators),
+            nondeterministic_ops=sorted(self.nondeterministic_ops),
             flags=self.flags,
             metrics=self.watched.metrics if self.watched else [],
             unrepeatable=self.watched.unrepeatable if self.watched else None,
         )
 
 
-def _count(raised: BaseException | None) -> int:
-    """pytest makes one group of the errors of several fixtures."""
-    return sum(map(_count, raised.exceptions)) if isinstance(raised, BaseExceptionGroup) else 1
+def _count_errors(raised: BaseException | None) -> int:
+    """Counts the errors in `raised`. pytest combines the errors of several fixtures into one group."""
+    return sum(map(_count_errors, raised.exceptions)) if isinstance(raised, BaseExceptionGroup) else 1
 
 
-def _describe_each(raised: BaseException | None) -> str | None:
+def _describe_group(raised: BaseException | None) -> str | None:
+    """Returns the errors of an exception group as text, or None if `raised` is not a group."""
     return ascii(raised.exceptions)[:MAX_MESSAGE] if isinstance(raised, BaseExceptionGroup) else None
 
 
 def _raised_at(report: pytest.TestReport) -> str | None:
+    """Returns the "file:line" at which the report's error was raised, if known."""
     crash = getattr(report.longrepr, "reprcrash", None)
     return crash and f"{os.path.relpath(crash.path).rpartition('site-packages/')[2]}:{crash.lineno}"
 
 
 def describe_failure(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Returns the error message of a failed report, without colour codes and with its length limited."""
     details: Any = report.longrepr
     text = without_colour(getattr(getattr(details, "reprcrash", None), "message", None) or str(details))
     if report.when == "collect":
@@ -131,6 +143,8 @@ def describe_failure(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 class ObserverPlugin:
+    """Keeps an `Observation` of the running test up to date."""
+
     def __init__(self, watch: WatchPlugin, recorder_for: Callable[[str], Recorder]) -> None:
         self.current = Observation("", Recorder())
         self.watcher, self._recorder_for = watch.watcher, recorder_for
@@ -166,6 +180,7 @@ class ObserverPlugin:
         return report
 
     def _note_flags(self, _: Outcome) -> None:
+        """Notes the device flags that differ, at a check, from those that the session started with."""
         flags = self.watcher.device.flags()
         if flags != self._flags:
             self.current.flags.update(item for item in flags.items() if item not in self._flags.items())

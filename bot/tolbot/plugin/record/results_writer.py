@@ -1,4 +1,4 @@
-"""Records a suite: writes each test's result as it ends."""
+"""Writes each test's result to the journal as soon as the test ends."""
 
 import os
 import warnings
@@ -17,10 +17,12 @@ from tolbot.protocol.journal import Began, Ended, JournalWriter
 
 
 class JournalPlugin:
+    """Journals collection errors, and the start and the result of each test."""
+
     def __init__(self, job: Job, journal: JournalWriter, watch: WatchPlugin) -> None:
         self.job, self.journal, self._device = job, journal, watch.watcher.device
         self._check_failed_before = False
-        # Ahead of the observer, which forgets the attempt before.
+        # This must run before the observer's listener, which discards the previous attempt.
         watch.on_test.append(self._note_attempt)
         self.observer = ObserverPlugin(watch, lambda test: Recorder(hash_all=job.hash_all, also=job.also.get(test, ())))
 
@@ -39,17 +41,20 @@ class JournalPlugin:
         self.journal.write(Began(item.nodeid, os.getpid()))
         allocations = self._device.allocations()
         handled = yield
-        result, used = self._result(item), self._device.allocations() > allocations
-        if (used or result.outcome == "failed") and (why := self._device.failure()):
+        result, used_device = self._result(item), self._device.allocations() > allocations
+        if (used_device or result.outcome == "failed") and (why := self._device.failure()):
             # As after a crash, the other tests get a new process.
-            own = f"\n{result.failure.message}" if result.failure else ""
+            test_message = f"\n{result.failure.message}" if result.failure else ""
             message = item.session.shouldstop = f"The test left the device unusable: {why}."
-            result.outcome, result.failure = "failed", Failure(kind="crash", message=message + own)
-        self.journal.write(Ended(result, used))
+            result.outcome, result.failure = "failed", Failure(kind="crash", message=message + test_message)
+        self.journal.write(Ended(result, used_device))
         return handled
 
     def _note_attempt(self, test: WatchedTest) -> None:
-        """pytest-rerunfailures sets a failed test up again. Each attempt has the same seed, and the last one counts."""
+        """Remembers whether a check failed in an earlier attempt at this test.
+
+        pytest-rerunfailures sets a failed test up again. Each attempt has the same seed, and the last one counts.
+        """
         before = self.observer.current
         failure = before.result(None).failure if before.id == test.id else None
         self._check_failed_before |= failure is not None and failure.kind == "check"
@@ -61,7 +66,7 @@ class JournalPlugin:
         return result
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """A plugin that runs tests elsewhere makes no report here, but still logs one."""
+        """Notes logged reports too, since a plugin that runs tests in another process only logs them here."""
         if report.nodeid == self.observer.current.id:
             self.observer.current.note(report)
 

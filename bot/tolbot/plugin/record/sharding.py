@@ -1,4 +1,4 @@
-"""Picks the tests of this process, and states what pytest collected and what was left out."""
+"""Selects the tests of this process, and reports what pytest collected and what was left out."""
 
 import hashlib
 import zlib
@@ -15,12 +15,12 @@ from tolbot.protocol.journal import Collected, JournalWriter, Renamed
 
 
 def shard_of(test: str, shards: int) -> int:
-    """By hash, so that a test stays in its shard when others are added."""
+    """Returns a test's shard, counted from 1. It is a hash, so a test stays in its shard when others are added."""
     return zlib.crc32(test.encode(errors="replace")) % shards + 1
 
 
 def ignore_last_run(config: pytest.Config, args: Iterable[str]) -> None:
-    """A verdict must not hang on pytest's cache, unless the command itself asks for that."""
+    """Turns off `--lf` and `--sw` unless `args` ask for them, so that results don't depend on pytest's cache."""
     if not any(arg in ("--lf", "--last-failed") for arg in args):
         config.option.lf = False
     if not any(arg.startswith(("--sw", "--stepwise")) for arg in args):
@@ -28,20 +28,22 @@ def ignore_last_run(config: pytest.Config, args: Iterable[str]) -> None:
 
 
 class SelectionPlugin:
+    """Deselects the tests of other shards or, after a restart, those that have already run."""
+
     def __init__(self, job: Job, journal: JournalWriter) -> None:
         self._job, self._journal = job, journal
-        # Each test that was collected, with its place among the parameters of its function.
-        self._places: dict[pytest.Item, int] = {}
+        # Each test that was collected, with its position among the parameters of its function.
+        self._positions: dict[pytest.Item, int] = {}
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        """Sees a file's tests before `--lf` or an id on the command line drops some, which no other hook is told."""
+        """Notes a file's tests before `--lf` or an id on the command line drops some, which no other hook sees."""
         report = yield
         seen: Counter[str] = Counter()
         for item in report.result:
             if isinstance(item, pytest.Item):
                 function = NodeId(item.nodeid).function
-                self._places[item] = seen[function]
+                self._positions[item] = seen[function]
                 seen[function] += 1
         return report
 
@@ -51,29 +53,33 @@ class SelectionPlugin:
         wanted = self._job.remaining
         if wanted is None:
             index, count = self._job.shard
-            wanted = {i.nodeid: self._places.get(i, 0) for i in items if shard_of(i.nodeid, count) == index}
+            wanted = {i.nodeid: self._positions.get(i, 0) for i in items if shard_of(i.nodeid, count) == index}
             self._journal.write(Collected(wanted, self._describe(config, items)))
         else:
             renamed = self._renamed(items, wanted)
             self._journal.write(Renamed(renamed))
             wanted = wanted | dict.fromkeys(renamed, 0)
-        self._places.clear()
+        self._positions.clear()
         if others := [item for item in items if item.nodeid not in wanted]:
             config.hook.pytest_deselected(items=others)
             items[:] = [item for item in items if item.nodeid in wanted]
 
     def _renamed(self, items: list[pytest.Item], remaining: dict[str, int]) -> dict[str, str]:
-        """An id that holds an address is another one after a restart. The test's place in its function is not."""
+        """Maps the new id to the old one for each test whose id changed in a restart.
+
+        An id that contains a memory address changes, but the test's position within its function does not.
+        """
         present = {item.nodeid for item in items}
-        gone = {(NodeId(test).function, place): test for test, place in remaining.items() if test not in present}
-        places = {
-            i.nodeid: (NodeId(i.nodeid).function, self._places.get(i, 0)) for i in items if i.nodeid not in remaining
+        gone = {(NodeId(test).function, position): test for test, position in remaining.items() if test not in present}
+        positions = {
+            i.nodeid: (NodeId(i.nodeid).function, self._positions.get(i, 0)) for i in items if i.nodeid not in remaining
         }
-        return {test: gone[place] for test, place in places.items() if place in gone}
+        return {test: gone[position] for test, position in positions.items() if position in gone}
 
     def _describe(self, config: pytest.Config, items: list[pytest.Item]) -> SuiteCollection:
+        """Summarises the collection: counts, hashes of the ids and the test files, and what was left out."""
         selected = {item.nodeid for item in items}
-        left_out = {item.nodeid for item in self._places} - selected
+        left_out = {item.nodeid for item in self._positions} - selected
         files = {NodeId(item.nodeid).file: item.path for item in items}
         names = Counter(NodeId(t).function if (file := NodeId(t).file) in files else file for t in left_out)
         code = hashlib.sha256()
@@ -92,6 +98,7 @@ class SelectionPlugin:
 
 
 def _filters(config: pytest.Config) -> list[str]:
+    """Returns the arguments and options that restrict which tests pytest selects."""
     option = config.option
     found = list(config.args) if config.args_source is config.ArgsSource.ARGS else []
     found += [f"{flag}={value}" for flag, value in (("-k", option.keyword), ("-m", option.markexpr)) if value]

@@ -41,35 +41,40 @@ Listener = Callable[[Outcome], None]
 
 
 class ReplayPlugin:
+    """Replaces pytest's test loop with one that answers the replay requests of `tolbot run`."""
+
     _request: ReplayRequest
     _listeners: list[Listener]
     _channel: Connection
     observer: ObserverPlugin
 
     def __init__(self, job: Job) -> None:
-        """Runs before any of the project's code is imported."""
+        """Patches the seeding functions, so it must run before any of the project's code is imported."""
         self.job = job
-        self._reseeding, self._inductor = SeedOffsets(job.input_index), InductorRuns()
+        self._seed_offsets, self._inductor = SeedOffsets(job.input_index), InductorRuns()
         self._scanned = False
         self._reports: list[ChildReport] = []
         self._recording: TapeRecorder | None = None
 
     def listen(self, watch: WatchPlugin, seeder: Seeder) -> FixtureCache:
+        """Attaches to the watcher and the seeder. Returns the fixture cache, which must be registered as a plugin."""
         self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
         self.observer = ObserverPlugin(watch, self._recorder)
-        self._tidier = TempFiles(self.watcher.locator.code_kinds, self.job.folder)
-        self._keeper = FixtureCache(self._reseeding, self._tidier, self.watcher.device.name, self._recorded)
+        self._temp_files = TempFiles(self.watcher.locator.code_kinds, self.job.folder)
+        self._fixtures = FixtureCache(
+            self._seed_offsets, self._temp_files, self.watcher.device.name, self._count_taped_ops
+        )
         watch.on_test.append(self._begin)
-        watch.children.on_start.append(self._plan)
+        watch.children.on_start.append(self._complete_plan)
         watch.children.on_report.append(lambda reports: self._reports.extend(reports))
-        return self._keeper
+        return self._fixtures
 
-    def _plan(self, plan: Plan) -> None:
+    def _complete_plan(self, plan: Plan) -> None:
         plan.request, plan.shadowed = self._request, self._recording is not None
         if self._recording:
             self._recording.has_children = True
 
-    def _recorded(self) -> int:
+    def _count_taped_ops(self) -> int:
         return len(self._recording.storages.ops) if self._recording else 0
 
     def _recorder(self, test: str) -> Recorder:
@@ -90,6 +95,7 @@ class ReplayPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
+        """Sends each wanted test's sharing key, then answers requests until the channel closes, and exits."""
         assert self.job.channel is not None
         items = {item.nodeid: item for item in session.items}
         channel = self._channel = Connection(self.job.channel)
@@ -98,11 +104,11 @@ class ReplayPlugin:
             while True:
                 request: ReplayRequest | Release = channel.recv()
                 if isinstance(request, Release):
-                    self._keeper.release(session)
-                    channel.send(self._keeper.suspects)
+                    self._fixtures.release(session)
+                    channel.send(self._fixtures.suspects)
                 else:
                     item = items.get(request.test)
-                    channel.send(item and self._leaving_the_device(self._answer(item, request)))
+                    channel.send(item and self._release_device(self._answer(item, request)))
         # Ending the session would let other plugins write their reports over those of the real run.
         sys.stdout.flush()
         os._exit(0)
@@ -111,14 +117,18 @@ class ReplayPlugin:
     def pytest_runtest_call(self) -> None:
         self._channel.send(Entered())
 
-    def _leaving_the_device(self, replay: Replay) -> Replay:
-        """Replay processes take turns, and each may need all of its memory."""
+    def _release_device(self, replay: Replay) -> Replay:
+        """Notes in `replay` whether the device still works, and frees its cached memory if so.
+
+        Replay processes take turns on the device, and each may need all of its memory.
+        """
         replay.device_lost = self.watcher.device.failure() is not None
         if not replay.device_lost:
             self.watcher.device.release_memory()
         return replay
 
     def _answer(self, item: pytest.Item, request: ReplayRequest) -> Replay:
+        """Serves one request: a search for a compiler fallback, a shadow replay or a plain replay."""
         if request.bisect:
             return FallbackSearch(lambda: self._replay(item, replace(request, alone=True)), request.bisect).run()
         before = self._inductor.count
@@ -127,71 +137,77 @@ class ReplayPlugin:
         return replay
 
     def _replay(self, item: pytest.Item, request: ReplayRequest, *listeners: Listener) -> Replay:
-        demands, self._reports = RequiredTolerances(), []
-        self._request, self._listeners = request, [demands, *listeners]
-        self.seeder.variant = self._reseeding.variant = request.input_index
+        """Runs the test once, with the request's input index and tolerances."""
+        required, self._reports = RequiredTolerances(), []
+        self._request, self._listeners = request, [required, *listeners]
+        self.seeder.variant = self._seed_offsets.variant = request.input_index
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
             item._obj = None
         if request.alone:
-            self._keeper.release(item.session)
-        nextitem = None if request.alone else self._keeper.prepare(item)
-        reused = self._keeper.holds_computed if self._recording else self._keeper.holds_any
+            self._fixtures.release(item.session)
+        nextitem = None if request.alone else self._fixtures.prepare(item)
+        reused = self._fixtures.holds_computed if self._recording else self._fixtures.holds_any
         with (
-            ExitStack() as made,
-            self._tidier.noting(item.config, made),
+            ExitStack() as cleanup,
+            self._temp_files.noting(item.config, cleanup),
             warnings.catch_warnings(record=True) as caught,
         ):
             runtestprotocol(item, log=False, nextitem=nextitem)
         for warning in caught:
             self.observer.current.note_warning(str(warning.message))
         item._report_sections.clear()
-        for key, demand in (item for report in self._reports for item in report.required.items()):
-            demands.add(key, demand)
-        trails = self.observer.current.recorder.operand_hashes
+        for key, tolerance in (item for report in self._reports for item in report.required.items()):
+            required.add(key, tolerance)
+        operand_hashes = self.observer.current.recorder.operand_hashes
         return Replay(
             result=self.observer.result(item),
             error=self.observer.current.message,
-            operand_hashes=trails,
-            required=demands.found,
+            operand_hashes=operand_hashes,
+            required=required.found,
             reused=reused,
             of_children={check.digests for report in self._reports for check in report.checks if check.digests},
-            redraws=self._keeper.redraws(item),
+            redraws=self._fixtures.redraws(item),
         )
 
     def _shadow(self, item: pytest.Item, request: ReplayRequest) -> Replay:
-        """A replay counts only if its operands are the failing ones bit for bit. A side that isn't is opaque."""
+        """Replays the test under the shadow, and returns the replay with its verdicts.
+
+        A replay counts only if its operands match the failing ones bit for bit. If taping changes a side's bits, that
+        side is treated as opaque, with its values taken from a plain replay.
+        """
         if not self._scanned:
             note_existing_tensors()
             self._scanned = True
-        kept = self._keeper.holds_any and not request.alone
+        uses_cache = self._fixtures.holds_any and not request.alone
         replay = self._record(item, request, {})
-        # What a kept fixture computed is data to this record. That can raise a doubt, which a whole record settles.
-        doubted = replay.reused and any(
+        # This tape sees what a cached fixture computed only as input data. That can make a verdict inconclusive,
+        # which a tape that includes the fixture's set-up resolves.
+        inconclusive = replay.reused and any(
             v.reason and v.reason is not Reason.OUT_OF_TIME for v in replay.verdicts.values()
         )
         request = replace(request, alone=True)
-        if doubted or (kept and _disturbed(request, replay)):
+        if inconclusive or (uses_cache and _changed_checks(request, replay)):
             replay = self._record(item, request, {})
-        if disturbed := _disturbed(request, replay):
+        if changed := _changed_checks(request, replay):
             calls: dict[CheckKey, list[tuple[bool, Operands]]] = defaultdict(list)
-            plain = self._replay(item, request, lambda outcome: _keep(outcome, disturbed, calls))
-            here = {
+            plain = self._replay(item, request, lambda outcome: _save_operands(outcome, changed, calls))
+            stable_checks = {
                 c.key: c
                 for c in plain.result.checks
                 if plain.operand_hashes.get(c.key) == replay.operand_hashes.get(c.key)
             }
-            disturbed = [key for key in disturbed if not may_be_retuned(request.measured.get(key), here.get(key))]
-            again = self._record(item, request, calls) if disturbed else replay
-            for key in disturbed:
-                made = [[c.calls for c in r.result.checks if c.key == key] for r in (plain, again)]
+            changed = [key for key in changed if not may_be_retuned(request.measured.get(key), stable_checks.get(key))]
+            opaque_replay = self._record(item, request, calls) if changed else replay
+            for key in changed:
+                call_counts = [[c.calls for c in r.result.checks if c.key == key] for r in (plain, opaque_replay)]
                 if (
                     plain.operand_hashes.get(key) == request.shadow[key]
-                    and made[0] == made[1]
-                    and key in again.verdicts
+                    and call_counts[0] == call_counts[1]
+                    and key in opaque_replay.verdicts
                     and key in calls
                 ):
-                    replay.verdicts[key] = _unless_doubted(again.verdicts[key], replay.verdicts.get(key))
+                    replay.verdicts[key] = _combine_verdicts(opaque_replay.verdicts[key], replay.verdicts.get(key))
                 else:
                     replay.verdicts[key] = because(
                         Reason.NOT_REPRODUCED, "the float64 replay did not reproduce the failing values"
@@ -205,6 +221,10 @@ class ReplayPlugin:
         calls: dict[CheckKey, list[tuple[bool, Operands]]],
         borrows: bool = True,
     ) -> Replay:
+        """Replays the test while taping it, and diagnoses the requested checks.
+
+        `calls` holds operands from a plain replay. If borrowed data changed, the test is taped again with copies.
+        """
         budget = self.settings.diagnose_memory * 2**20
         recording = self._recording = TapeRecorder(self.watcher.device, budget, borrows=borrows)
         inspector = Inspector(recording, self.watcher.locator.code_kinds, request.shadow, request.seconds, calls)
@@ -220,19 +240,26 @@ class ReplayPlugin:
         )
 
 
-def _disturbed(request: ReplayRequest, replay: Replay) -> list[CheckKey]:
-    return [key for key, trail in request.shadow.items() if replay.operand_hashes.get(key) != trail]
+def _changed_checks(request: ReplayRequest, replay: Replay) -> list[CheckKey]:
+    """Returns the checks whose operands in `replay` differ from those that failed."""
+    return [key for key, hashes in request.shadow.items() if replay.operand_hashes.get(key) != hashes]
 
 
-def _unless_doubted(opaque: Verdict, seen: Verdict | None) -> Verdict:
-    """A replay with other bits vouches for nothing, but what it found amiss still counts."""
-    if seen is None or seen.reason is None or not opaque.cause.is_rounding:
+def _combine_verdicts(opaque: Verdict, taped: Verdict | None) -> Verdict:
+    """Returns the `opaque` verdict, unless it is rounding and the `taped` verdict gave a reason against that.
+
+    A replay whose bits differ verifies nothing, but a problem that it found still counts.
+    """
+    if taped is None or taped.reason is None or not opaque.cause.is_rounding:
         return opaque
-    explanation = f"In a replay whose last bits differ: {seen.explanation}"
-    return replace(seen, cause=Cause.UNVERIFIED, reason=Reason.NOT_REPRODUCED, explanation=explanation)
+    explanation = f"In a replay whose last bits differ: {taped.explanation}"
+    return replace(taped, cause=Cause.UNVERIFIED, reason=Reason.NOT_REPRODUCED, explanation=explanation)
 
 
-def _keep(outcome: Outcome, wanted: list[CheckKey], calls: dict[CheckKey, list[tuple[bool, Operands]]]) -> None:
+def _save_operands(
+    outcome: Outcome, wanted: list[CheckKey], calls: dict[CheckKey, list[tuple[bool, Operands]]]
+) -> None:
+    """Appends a wanted check's outcome and copies of its operands to `calls`."""
     with unobserved():
         if outcome.key in wanted and (operands := values_of(outcome.comparison)):
             calls[outcome.key].append((outcome.passed, (operands[0].clone(), operands[1].clone())))

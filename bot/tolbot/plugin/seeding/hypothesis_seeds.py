@@ -1,4 +1,4 @@
-"""Makes hypothesis draw the same examples in every process, and others for another input."""
+"""Makes hypothesis draw the same examples in every process, and different ones for each input index."""
 
 import inspect
 import sys
@@ -14,14 +14,16 @@ from tolbot.protocol.job import Job
 
 
 class HypothesisSeeds:
+    """Seeds `@given` tests and state machines."""
+
     def __init__(self, job: Job | None) -> None:
         self._job = job
         self._own_seeds: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         self._prepare: Callable[[Any], Any] = lambda test: test
         wrapt.register_post_import_hook(self._hook_state_machines, "hypothesis.stateful")
 
-    def seed(self, item: pytest.Item, seed: int, variant: int) -> None:
-        self._prepare = partial(self._seeded, item.config, seed, variant)
+    def seed(self, item: pytest.Item, seed: int, input_index: int) -> None:
+        self._prepare = partial(self._seeded, item.config, seed, input_index)
         test: Any = getattr(item, "function", None)
         if hasattr(test, "hypothesis"):
             # A decorator around `@given` has copies of the attributes that hypothesis reads.
@@ -29,25 +31,28 @@ class HypothesisSeeds:
             self._prepare(test)
 
     def _hook_state_machines(self, stateful: Any) -> None:
-        """A state machine's `@given` function is made only while its test runs."""
+        """Seeds a state machine's `@given` function when it is created, which is only while its test runs."""
         if make := getattr(stateful, "get_state_machine_test", None):
             stateful.get_state_machine_test = lambda *args, **kwargs: self._prepare(make(*args, **kwargs))
 
-    def _seeded(self, config: pytest.Config, seed: int, variant: int, test: Any) -> Any:
-        """A test that fixes its own examples keeps them, but for sizing."""
-        own = self._own_seeds.setdefault(test, test._hypothesis_internal_use_seed)
+    def _seeded(self, config: pytest.Config, seed: int, input_index: int, test: Any) -> Any:
+        """Seeds a `@given` function and returns it. A test that fixes its own seed keeps it at input index 0."""
+        own_seed = self._own_seeds.setdefault(test, test._hypothesis_internal_use_seed)
         settings = test._hypothesis_internal_use_settings
-        fixed = own is not None or settings.derandomize or config.getoption("hypothesis_seed", None) is not None
-        test._hypothesis_internal_use_seed = own if fixed and not variant else seed
+        fixed = own_seed is not None or settings.derandomize or config.getoption("hypothesis_seed", None) is not None
+        test._hypothesis_internal_use_seed = own_seed if fixed and not input_index else seed
         test._hypothesis_internal_use_settings = self._repeatable(settings)
-        # It also draws the literals of the modules imported so far, which depend on the tests that were collected.
+        # Hypothesis also draws literals from the modules imported so far, which depend on the tests collected.
         providers: Any = sys.modules.get("hypothesis.internal.conjecture.providers")
         if providers:
             providers._get_local_constants = lambda: providers._local_constants
         return test
 
     def _repeatable(self, settings: Any) -> Any:
-        """Stored examples differ from run to run, and shrinking draws some that no replay would."""
+        """Returns `settings` without the example database and, under `tolbot run`, without shrinking.
+
+        Stored examples differ from run to run, and shrinking draws examples that no replay would.
+        """
         hypothesis = sys.modules["hypothesis"]
         changes: dict[str, object] = {"database": None}
         if self._job:

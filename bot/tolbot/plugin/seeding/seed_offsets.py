@@ -16,10 +16,13 @@ _STRIDE = 0x9E3779B1
 
 
 class SeedOffsets:
-    """Installed before the project is imported, so that names imported from torch are shifted too."""
+    """Patches the seeding functions of torch, numpy and `random` to shift each seed by a multiple of the input index.
 
-    def __init__(self, variant: int) -> None:
-        self.variant = variant
+    Create it before the project is imported, so that functions imported by name are patched too.
+    """
+
+    def __init__(self, input_index: int) -> None:
+        self.variant = input_index
         self.seeds_set = 0
         torch.manual_seed = torch.random.manual_seed = self._shifting(torch.manual_seed)
         for module in (getattr(torch, name) for name in DEVICES if name != CPU.name and hasattr(torch, name)):
@@ -33,6 +36,8 @@ class SeedOffsets:
             _subclass(numpy, "RandomState", "__init__", self._shifting(numpy.RandomState.__init__, position=1))
 
     def _shifting(self, original: Callable[..., Any], position: int = 0) -> Any:
+        """Wraps `original` to shift its seed, which is the argument at `position` or the keyword `seed`."""
+
         def shift(seed: Any) -> Any:
             return (int(seed) + self.variant * _STRIDE) % 2**32 if self.variant and isinstance(seed, Integral) else seed
 
@@ -46,7 +51,10 @@ class SeedOffsets:
 
 
 def _subclass(module: Any, name: str, method: str, replacement: Callable[..., Any]) -> None:
-    """Classes written in C cannot be patched. The stand-in still accepts the original's instances."""
+    """Replaces a class with a subclass that overrides `method`, since classes written in C cannot be patched.
+
+    `isinstance` with the subclass still accepts instances of the original.
+    """
     original = getattr(module, name)
-    meta: Any = type(name, (type(original),), {"__instancecheck__": lambda _, thing: isinstance(thing, original)})
+    meta: Any = type(name, (type(original),), {"__instancecheck__": lambda _, instance: isinstance(instance, original)})
     setattr(module, name, meta(name, (original,), {method: replacement, "__module__": module.__name__}))

@@ -17,19 +17,21 @@ from tolbot.protocol.job import Job
 
 
 class Seeder:
+    """The pytest plugin that reseeds the generators before each collector, shared fixture and test."""
+
     def __init__(self, seed: int, job: Job | None = None) -> None:
         self.seed = seed
-        # Replays draw other inputs by counting this up.
+        # Replays draw other inputs by increasing this index.
         self.variant = job.input_index if job else 0
         self.device: Device | None = None
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
-        self._examples = HypothesisSeeds(job)
+        self._hypothesis = HypothesisSeeds(job)
         self._test, self._generators = "", UnseededGenerators()
         self.reseed("conftest")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
-        """pytest-randomly may still shuffle, from this seed unless it was given one. It may not reseed the tests."""
+        """Stops pytest-randomly from reseeding tests. It still shuffles, with this seed unless it was given one."""
         if hasattr(config.option, "randomly_seed"):
             config.option.randomly_reset_seed = False
             if config.option.randomly_seed == "default":
@@ -42,12 +44,12 @@ class Seeder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._test = item.nodeid
-        self._examples.seed(item, self.reseed(self._test), self.variant)
+        self._hypothesis.seed(item, self.reseed(self._test), self.variant)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
-        """A shared fixture is made for whichever test comes first, and must not disturb that test's draws."""
+        """Seeds a shared fixture by its name, so that it doesn't change the inputs of whichever test uses it first."""
         if fixturedef.scope == "function":
             return (yield)
         self.reseed(f"fixture {fixturedef.argname}")
@@ -57,6 +59,7 @@ class Seeder:
             self.reseed(self._test)
 
     def reseed(self, name: str) -> int:
+        """Seeds all generators from the run's seed, the input index and `name`. Returns the derived seed."""
         text = f"{self.seed} {self.variant} {name}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
         random.seed(seed)
