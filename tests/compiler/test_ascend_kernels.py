@@ -30,7 +30,7 @@ def by_number(config, number):
         (DEFAULT, "force_fallback_kernel_id", [], by_number, ["1", "4"]),
     ],
 )
-def test_the_faulty_kernels_are_found_and_the_printed_setting_mends_them(
+def test_the_faulty_kernels_are_found_and_the_printed_setting_fixes_them(
     monkeypatch, package, name, given, falls_back, found
 ):
     def install():

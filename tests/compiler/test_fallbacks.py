@@ -1,4 +1,4 @@
-"""Faults planted in the compiler: tolbot names each, offers no tolerance, and its fallback mends the check."""
+"""Faults planted in the compiler: tolbot names each, offers no tolerance, and its fallback fixes the check."""
 
 import re
 
@@ -34,7 +34,7 @@ SUITE = """
         x = torch.randn(64, 16)
         torch.testing.assert_close(compiled(x), both(x))
 """
-MENDED = """
+FIXED = """
     import pytest, torch, tolbot, test_it
 
     def test_fall_back_lasts_for_its_block():
@@ -105,8 +105,8 @@ def test_fallbacks_add_up(planted):
 
 @needs_a_compiler
 def test_the_printed_setting_makes_the_checks_pass(planted, tmp_path):
-    mended = MENDED.format(setting=setting_of(planted[1]["test_two_faults"]))
-    project = Project(tmp_path, {"conftest.py": PLANTED, "test_it.py": SUITE, "test_mended.py": mended})
+    fixed = FIXED.format(setting=setting_of(planted[1]["test_two_faults"]))
+    project = Project(tmp_path, {"conftest.py": PLANTED, "test_it.py": SUITE, "test_mended.py": fixed})
     done = project.pytest("test_mended.py")
     assert "2 passed" in done.stdout, done.stdout
 

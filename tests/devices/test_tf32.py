@@ -15,19 +15,19 @@ def test_any_normal_number_keeps_ten_bits_and_moves_toward_zero():
 
 
 def test_infinities_zeros_and_every_nan_stay_what_they_are():
-    faint_nan = torch.tensor([0x7F800001], dtype=torch.int32).view(torch.float32)
+    low_payload_nan = torch.tensor([0x7F800001], dtype=torch.int32).view(torch.float32)
 
-    cut = truncate(torch.cat([torch.tensor([math.inf, -math.inf, -0.0, math.nan]), faint_nan]))
+    truncated = truncate(torch.cat([torch.tensor([math.inf, -math.inf, -0.0, math.nan]), low_payload_nan]))
 
-    assert str(cut.tolist()) == "[inf, -inf, -0.0, nan, nan]"
+    assert str(truncated.tolist()) == "[inf, -inf, -0.0, nan, nan]"
 
 
 def test_the_input_is_untouched_and_its_layout_kept():
     matrix = torch.full((3, 5), 1 + 2**-11, requires_grad=True).T
 
-    cut = truncate(matrix)
+    result = truncate(matrix)
 
-    assert (cut.stride(), cut.unique().tolist(), matrix.min().item()) == (matrix.stride(), [1.0], 1 + 2**-11)
+    assert (result.stride(), result.unique().tolist(), matrix.min().item()) == (matrix.stride(), [1.0], 1 + 2**-11)
 
 
 def test_a_lazily_negated_scalar():

@@ -13,7 +13,7 @@ SHAPES = [(), (7,), (90, 100), (5, 300), (3, 200_000), (300_001,), (40, 50, 90)]
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64])
-def test_figures_equal_those_of_a_direct_float64_computation(shape, dtype):
+def test_statistics_equal_those_of_a_direct_float64_computation(shape, dtype):
     torch.manual_seed(len(shape))
     expected = torch.randn(shape[::-1], dtype=dtype).permute(list(reversed(range(len(shape)))))
     actual = expected + torch.randn(shape, dtype=dtype) * 0.1

@@ -53,7 +53,7 @@ def test_one_wrong_element_in_a_million_fails_though_the_rms_passes():
         tolbot.assert_accurate(actual, golden.bfloat16(), golden)
 
 
-def test_the_figures_agree_with_a_direct_calculation():
+def test_the_errors_agree_with_a_direct_calculation():
     golden = torch.randn(300_000, dtype=torch.float64)
     actual, reference = noisy(golden, 0.3), noisy(golden, 0.1)
     ratio = measure_ratio(actual, reference, golden)

@@ -116,7 +116,7 @@ def test_a_model_that_was_not_compiled_is_no_pass():
         tolbot.check_model(mlp(), torch.randn(4, 16), compile=TRACED)
 
 
-def test_autocast_fails_where_it_costs_more_than_the_rounding_of_products():
+def test_autocast_fails_where_it_costs_more_than_the_rounding_of_matmuls():
     fragile = Apply(lambda x: (x + 100) - 100)
     tolbot.check_model(mlp(nn.GELU()), torch.randn(64, 16), autocast=torch.bfloat16)
     with pytest.raises(AssertionError, match="and 3 is allowed"):
@@ -137,7 +137,7 @@ def test_small_values_do_not_fail_by_luck():
 
 
 @pytest.mark.parametrize("network", [ResNet, T5])
-def test_a_faint_fault_in_a_whole_model_fails(network):
+def test_a_small_fault_in_a_whole_model_fails(network):
     model = network()
     inputs = torch.randn(4, 3, 16, 16) if network is ResNet else (torch.randint(64, (2, 6)),) * 2
     with pytest.raises(AssertionError, match="needs multiplier"):

@@ -1,1 +1,1 @@
-"""Inside a replay process: Inductor's and Ascend's fallbacks to eager kernels, and the search for them."""
+"""Inductor's and Ascend's fallbacks to eager kernels, and the search for them in a replay process."""

@@ -20,83 +20,97 @@ _CACHES = {
 
 
 def uses_ascend_backend() -> bool:
+    """Returns whether one of torch_npu's Inductor backends has been imported."""
     return any(f"{package}.config" in sys.modules for package in _SETTINGS)
 
 
-class _Setting(list[Any]):
-    """A backend asks it about each kernel. The default one wants a list, and asks only one that isn't empty."""
+class _FallbackList(list[Any]):
+    """Replaces a backend's list of fallback kernels, to answer the membership test that it makes for each kernel.
 
-    def __init__(self, given: Iterable[Any], ask: Callable[[Any], bool]) -> None:
+    The default backend requires a list, and skips the test if the list is empty, so this one is always true.
+    """
+
+    def __init__(self, given: Iterable[Any], should_fall_back: Callable[[Any], bool]) -> None:
         super().__init__(given)
-        self._ask = ask
+        self._should_fall_back = should_fall_back
 
     def __bool__(self) -> bool:
         return True
 
     def __contains__(self, kernel: object) -> bool:
-        return self._ask(kernel) or super().__contains__(kernel)
+        return self._should_fall_back(kernel) or super().__contains__(kernel)
 
     def update(self, kernels: Iterable[Any]) -> None:
-        """A project may take it for the set or the dict that it replaced."""
+        """Adds kernels, for a project that treats this as the set or dict that it replaced."""
         self.extend(kernels)
 
 
 class AscendKernels:
+    """Notes the fused kernels that a backend compiles, and makes chosen ones fall back."""
+
     def __init__(self, stack: ExitStack) -> None:
-        self._asked: list[str | int] = []
+        self._seen: list[str | int] = []
         self._positions: list[int] = []
         self._kernels: list[str | int] = []
         for package, name in _SETTINGS.items():
-            when_imported(stack, f"{package}.config", partial(self._listen, name))
+            when_imported(stack, f"{package}.config", partial(self._hook_config, name))
 
-    def _listen(self, name: str, config: ModuleType) -> None:
+    def _hook_config(self, name: str, config: ModuleType) -> None:
+        """Replaces the setting `name` in a backend's config, and turns the compile caches off."""
         given = getattr(config, name, "all")
         if given == "all":  # Nothing is left to search, or this release has no such setting.
             return
-        setattr(config, name, _Setting(given, self._falls_back))
+        setattr(config, name, _FallbackList(given, self._falls_back))
         if name == _SETTINGS[_BY_NUMBER]:
-            vars(config)["dump_fx_graph"] = True  # What it falls back to.
-        # A cached graph would never ask.
+            vars(config)["dump_fx_graph"] = True  # A kernel falls back to its dumped FX graph.
+        # A cached graph would never consult the setting.
         for module, caches in _CACHES.items():
             for cache in caches:
                 setattr(import_module(module), cache, False)
 
     def _falls_back(self, kernel: str | int) -> bool:
-        if kernel not in self._asked:
-            self._asked.append(kernel)
-        return self._asked.index(kernel) in self._positions
+        if kernel not in self._seen:
+            self._seen.append(kernel)
+        return self._seen.index(kernel) in self._positions
 
     def keep_names(self) -> None:
-        """After the first compile of the process. Names end in a counter, and these are what the test alone gets."""
-        self._kernels = list(self._asked)
+        """Saves the kernels' names. Call it after the process's first compile.
+
+        Names end in a counter, so only these are the ones that the test gets when it runs alone.
+        """
+        self._kernels = list(self._seen)
 
     def search(self, passes: Callable[[], bool]) -> list[str]:
-        """The fewest kernels whose fallback makes a rerun pass. Kernels are told apart by their order."""
+        """Returns a minimal set of kernels whose fallback makes a rerun pass. Kernels are identified by their order."""
 
-        def mended_by(positions: list[int]) -> bool:
-            self._asked, self._positions = [], positions
+        def fixed_by(positions: list[int]) -> bool:
+            self._seen, self._positions = [], positions
             return passes()
 
         everything = list(range(len(self._kernels)))
-        needed = _fewest([], everything, mended_by) if everything and mended_by(everything) else []
-        confirmed = bool(needed) and mended_by(needed)
+        needed = _minimal_subset([], everything, fixed_by) if everything and fixed_by(everything) else []
+        confirmed = bool(needed) and fixed_by(needed)
         self._positions = []
         return [str(self._kernels[position]) for position in needed] if confirmed else []
 
     def setting(self, names: list[str]) -> str:
+        """Returns the line of Python, in backticks, that makes these kernels fall back."""
         if numbers := [kernel for kernel in self._kernels if isinstance(kernel, int) and str(kernel) in names]:
             dump = "import os; os.environ['INDUCTOR_ASCEND_DUMP_FX_GRAPH'] = '1'"
             return f"`{dump}; from {_BY_NUMBER} import config; config.{_SETTINGS[_BY_NUMBER]} = {numbers}`"
         return f"`from {_BY_NAME} import config; config.{_SETTINGS[_BY_NAME]}.update({dict.fromkeys(names, True)})`"
 
 
-def _fewest(kept: list[int], candidates: list[int], mended_by: Callable[[list[int]], bool]) -> list[int]:
-    """`kept` alone doesn't mend it, and with all of `candidates` it does."""
+def _minimal_subset(kept: list[int], candidates: list[int], fixed_by: Callable[[list[int]], bool]) -> list[int]:
+    """Returns a minimal subset of `candidates` that fixes the failure together with `kept`.
+
+    `kept` alone must not fix it, and `kept` with all of `candidates` must.
+    """
     if len(candidates) == 1:
         return candidates
     left, right = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
     for half in (left, right):
-        if mended_by(kept + half):
-            return _fewest(kept, half, mended_by)
-    from_left = _fewest(kept + right, left, mended_by)
-    return from_left + _fewest(kept + from_left, right, mended_by)
+        if fixed_by(kept + half):
+            return _minimal_subset(kept, half, fixed_by)
+    from_left = _minimal_subset(kept + right, left, fixed_by)
+    return from_left + _minimal_subset(kept + from_left, right, fixed_by)

@@ -12,7 +12,7 @@ _ASCEND_LOADER = "torch_npu.utils._dynamo"
 
 
 def set_fallbacks(overloads: Iterable[Any]) -> ExitStack:
-    """What `inductor_setting` spells out. Closing the result undoes it."""
+    """Makes Inductor fall back for these overloads, as `inductor_setting`'s code does. Closing the result undoes it."""
     from torch._inductor import decomposition, lowering
 
     if _has_an_npu():
@@ -34,7 +34,7 @@ def set_fallbacks(overloads: Iterable[Any]) -> ExitStack:
 
 
 def inductor_setting(operators: Iterable[str]) -> str:
-    """One line of Python with the same effect, for code that doesn't depend on tolbot."""
+    """Returns one line of Python with the effect of `set_fallbacks`, for code that doesn't depend on tolbot."""
     steps = ["from torch._inductor import decomposition as d, lowering"]
     if _has_an_npu():
         steps += [f"from {_ASCEND_LOADER} import register_inductor_npu", "register_inductor_npu()"]

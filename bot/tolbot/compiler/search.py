@@ -1,4 +1,4 @@
-"""Finds the decomposition or lowering that makes a compiled model fail, and proves that falling back mends it.
+"""Finds the decomposition or lowering that makes a compiled model fail, and proves that falling back fixes it.
 
 It runs in a replay process of its own, since it leaves the compiler changed.
 """
@@ -44,15 +44,17 @@ class InductorRuns:
 
 
 class FallbackSearch:
+    """Searches for the operators or fused kernels whose fallback makes the `failing` checks pass."""
+
     def __init__(self, replay: Callable[[], Replay], failing: Collection[CheckKey]) -> None:
         self._replay, self._keys = replay, set(failing)
-        self._found: dict[Any, str] = {}
+        self._culprits: dict[Any, str] = {}
         self._eagerly = False
         self._graphs = 0
         self._last: Replay
 
     def run(self) -> Replay:
-        """The last replay, with the fallback if one was confirmed."""
+        """Runs the search. Returns the last replay, with the fallback if one was confirmed."""
         from torch._dynamo.output_graph import OutputGraph
 
         with ExitStack() as stack:
@@ -62,7 +64,7 @@ class FallbackSearch:
             kernels.keep_names()
             if self._keys and self._graphs:
                 self._eagerly = True
-                # Only what passes without the compiler can be its fault.
+                # The compiler can be at fault only for checks that pass without it.
                 self._keys &= self._passing()
                 self._eagerly = False
                 fallback = self._keys and (self._on_ascend(kernels) or self._in_inductor())
@@ -70,6 +72,7 @@ class FallbackSearch:
         return self._last
 
     def _wrap(self, owner: Any) -> Callable[..., Any]:
+        """Wraps Dynamo's `call_user_compiler` to count graphs, and to apply the backend and fallbacks being tried."""
         from torch._dynamo import lookup_backend
         from torch._inductor.compiler_bisector import CompilerBisector
 
@@ -83,12 +86,13 @@ class FallbackSearch:
             if (backend := CompilerBisector.get_backend()) and backend != "inductor":
                 output.compiler_fn = lookup_backend(backend)
             # Set here, since the test's own setup may register its decompositions again.
-            set_fallbacks(self._found)
+            set_fallbacks(self._culprits)
             return original(output, graph, *args, **kwargs)
 
         return compile_graph
 
     def _passing(self) -> set[CheckKey]:
+        """Recompiles and replays the test, and returns the checks that passed."""
         torch.compiler.reset()
         self._last = self._replay()
         return {check.key for check in self._last.result.checks if check.passed}
@@ -101,24 +105,26 @@ class FallbackSearch:
         if not names:
             return None
         return Fallback(
-            sorted(self._keys, key=str), names, f"the fused kernel {_listed(names)}", kernels.setting(names)
+            sorted(self._keys, key=str), names, f"the fused kernel {_join_names(names)}", kernels.setting(names)
         )
 
     def _in_inductor(self) -> Fallback | None:
+        """Bisects for one faulty operator after another, until their fallbacks make the checks pass."""
         for _ in range(MOST_FALLBACKS):
             culprit = self._bisect(list(_STAGES)) or self._bisect(["inductor"])
-            if culprit is None or culprit[0] in self._found:
+            if culprit is None or culprit[0] in self._culprits:
                 return None
-            self._found[culprit[0]] = culprit[1]
+            self._culprits[culprit[0]] = culprit[1]
             if self._passes():
-                names = [str(operator) for operator in self._found]
-                fault = " and ".join(f"Inductor's {stage} of `{op}`" for op, stage in self._found.items())
+                names = [str(operator) for operator in self._culprits]
+                fault = " and ".join(f"Inductor's {stage} of `{op}`" for op, stage in self._culprits.items())
                 call = f"tolbot.fall_back({', '.join(map(repr, names))})"
                 setting = f"`{call}`, or without tolbot `{inductor_setting(names)}`"
                 return Fallback(sorted(self._keys, key=str), names, fault, setting)
         return None
 
     def _bisect(self, backends: list[str]) -> tuple[Any, str] | None:
+        """Returns the operator that `CompilerBisector` blames, with "decomposition" or "lowering", or None."""
         from torch._inductor import compiler_bisector as module
 
         bisector, stages = module.CompilerBisector, {b: [module.BisectSubsystem(_STAGES[b])] for b in backends}
@@ -127,7 +133,7 @@ class FallbackSearch:
         seen: list[Any] = []
         failed_with: list[Any] = []
 
-        def noting(backend: str, subsystem: str, describe: Any = None) -> bool:
+        def note_operator(backend: str, subsystem: str, describe: Any = None) -> bool:
             if _STAGES.get(backend) == subsystem == bisector.get_subsystem():
                 caller = sys._getframe(1).f_locals
                 seen.append(
@@ -142,11 +148,11 @@ class FallbackSearch:
             failed_with[:] = seen
             return False
 
-        with patch.object(module, "BACKENDS", stages), patch.object(bisector, "disable_subsystem", noting):
+        with patch.object(module, "BACKENDS", stages), patch.object(bisector, "disable_subsystem", note_operator):
             try:
                 result = bisector.do_bisect(trial)
             except RuntimeError:
-                return None  # The failure came and went.
+                return None  # The failure is intermittent.
         index = result.bisect_number if result else None
         if result is None or index is None or index >= len(failed_with):
             return None
@@ -154,5 +160,5 @@ class FallbackSearch:
         return (operator, _STAGES[result.backend].removesuffix("s")) if hasattr(operator, "overloadpacket") else None
 
 
-def _listed(names: list[str]) -> str:
+def _join_names(names: list[str]) -> str:
     return " and ".join(f"`{name}`" for name in names)

@@ -22,6 +22,8 @@ class Chip(NamedTuple):
 
 
 class Accelerator(Device):
+    """The base class of the CUDA and NPU devices."""
+
     # The vendor's command that lists its devices.
     _tool: str
 
@@ -31,10 +33,11 @@ class Accelerator(Device):
 
     @abstractmethod
     def _read_chip(self) -> Chip:
-        """May start the device."""
+        """Asks the driver which chip this is, which may initialise the device."""
 
     @cached_property
     def _chip(self) -> Chip:
+        """The chip, read in a subprocess unless this process has already initialised the device."""
         try:
             return self._read_chip() if self._module.is_initialized() else probe_in_subprocess(self._read_chip, Chip)
         except (RuntimeError, AssertionError) as error:
@@ -45,7 +48,7 @@ class Accelerator(Device):
         self._module.manual_seed_all(seed)
 
     def allocations(self) -> int:
-        return _tally(self._module).read()
+        return _allocation_counter(self._module).read()
 
     def failure(self) -> str | None:
         if not self._module.is_initialized():
@@ -63,15 +66,15 @@ class Accelerator(Device):
             self._module.empty_cache()
 
 
-class _Tally:
-    """The allocator's count, carried over the resets that tests make when they measure memory."""
+class _AllocationCounter:
+    """Counts the allocator's allocations, across the resets that tests make when they measure memory."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
         self._total = self._last = 0
         for owner in (module, torch.accelerator):
             if reset := getattr(owner, "reset_accumulated_memory_stats", None):
-                reroute(ExitStack(), reset, self._carrying_over)
+                reroute(ExitStack(), reset, self._wrap_reset)
 
     def read(self) -> int:
         count = self._count()
@@ -83,9 +86,9 @@ class _Tally:
         if not self._module.is_initialized():
             return 0
         stats = map(self._module.memory_stats_as_nested_dict, range(self._module.device_count()))
-        return sum(one["allocation"]["all"]["allocated"] for one in stats)
+        return sum(device_stats["allocation"]["all"]["allocated"] for device_stats in stats)
 
-    def _carrying_over(self, original: Function) -> Function:
+    def _wrap_reset(self, original: Function) -> Function:
         def reset(*args: Any, **kwargs: Any) -> None:
             self.read()
             original(*args, **kwargs)
@@ -94,14 +97,17 @@ class _Tally:
         return reset
 
 
-_tally = cache(_Tally)
+_allocation_counter = cache(_AllocationCounter)
 
 
 @cache
 def allow_timing() -> None:
-    """Inductor's deterministic mode raises at any timing that it has not vetted, such as torch_npu's or a test's."""
+    """Lets Inductor benchmark kernels in deterministic mode.
 
-    def lift(benchmarking: ModuleType) -> None:
+    That mode raises at any timing that Inductor has not marked as safe, such as torch_npu's or a test's.
+    """
+
+    def lift_ban(benchmarking: ModuleType) -> None:
         vars(benchmarking)["may_ban_benchmarking"] = lambda: None
 
-    when_imported(ExitStack(), "torch._inductor.runtime.benchmarking", lift)
+    when_imported(ExitStack(), "torch._inductor.runtime.benchmarking", lift_ban)

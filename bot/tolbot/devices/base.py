@@ -8,6 +8,8 @@ from tolbot.model.results import Flags, Machine
 
 
 class Device(Protocol):
+    """The interface of one kind of device: CPU, CUDA or NPU."""
+
     spec: DeviceSpec
 
     @property
@@ -15,31 +17,31 @@ class Device(Protocol):
         return self.spec.name
 
     def absence(self) -> str | None:
-        """Why the device cannot be used, with the remedy; None if it can."""
+        """Returns why the device cannot be used and how to fix that, or None if it can be."""
 
     def configure(self, mode: Mode) -> None:
         """Turns deterministic algorithms on, and TF32 or HF32 on or off. Works after `disable_global_flags()`."""
 
     def flags(self) -> Flags:
-        """The flags in force, read back. Called for every check, so it is cheap and never raises."""
+        """Reads back the current flags. It is called for every check, so it is cheap and never raises."""
 
     def reduced_precision(self) -> tuple[bool, bool]:
-        """Whether float32 matrix products, and convolutions, run in TF32 or HF32 now: flag on, and chip has it."""
+        """Returns whether float32 `(matmuls, convolutions)` run in TF32 or HF32: the flag is on and the chip has it."""
 
     def seed(self, seed: int) -> None:
         """Seeds this device's generators."""
 
     def allocations(self) -> int:
-        """A count that grows whenever a tensor is made on the device. Never initialises the device."""
+        """Returns a count that grows whenever a tensor is created on the device. Never initialises the device."""
 
     def failure(self) -> str | None:
-        """The vendor's message, if the device has stopped working in this process. Never initialises the device."""
+        """Returns the vendor's message if the device has stopped working in this process. Never initialises it."""
 
     def release_memory(self) -> None:
-        """Hands back what the allocator has cached, for another process to use."""
+        """Frees the allocator's cache, for another process to use."""
 
     def compiler_absence(self) -> str | None:
-        """What `torch.compile` lacks for this device, with the remedy."""
+        """Returns what `torch.compile` lacks for this device and how to fix that, or None if it lacks nothing."""
 
     def describe(self) -> Machine:
-        """The chip, the versions and the flags."""
+        """Returns the chip, the versions and the flags."""

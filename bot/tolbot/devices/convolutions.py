@@ -1,4 +1,7 @@
-"""Both vendors cut convolutions short by default, and nothing else. So under plain pytest most tests are `strict`."""
+"""Detects float32 convolutions, the only operators for which CUDA and Ascend enable TF32 or HF32 by default.
+
+A test that runs none is effectively in mode `strict`, as most are under plain pytest.
+"""
 
 import warnings
 from contextlib import ExitStack
@@ -10,13 +13,13 @@ import torch
 from tolbot.devices.base import Device
 from tolbot.tensors.internals.monkeypatch import never_compiled
 
-# All that follow the flag for convolutions, as Python and compiled code reach them.
+# The operators that obey the flag for convolutions, as Python and compiled code call them.
 _OPERATORS = ("convolution", "_convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")
 _HOOK = torch._C.DispatchKey.BackendSelect
 
 
 class Convolutions:
-    """Notices float32 convolutions on the device. A dispatch mode would switch `torch.compile` off."""
+    """Notices float32 convolutions on the device. It registers kernels, as a dispatch mode disables `torch.compile`."""
 
     def __init__(self, device: Device, stack: ExitStack) -> None:
         self.seen = False
@@ -36,11 +39,11 @@ class Convolutions:
                 library.impl(name, partial(kernel, getattr(torch.ops.aten, name).default), _HOOK.name, with_keyset=True)
 
     def is_still_strict(self) -> bool:
-        """Whether the only flag that is on has had nothing to work on."""
+        """Returns whether only the flag for convolutions is on, and no convolution has run."""
         return self._device.reduced_precision() == (False, True) and not self.seen
 
 
 def why_not_strict(device: Device) -> str:
-    """Names the flags that are on."""
+    """Returns a phrase that names the TF32 or HF32 flags that are on."""
     flags = [f"`{flag}`" for flag, on in zip(device.spec.reduced_flags, device.reduced_precision(), strict=True) if on]
     return f"{' and '.join(flags)} {'is' if len(flags) == 1 else 'are'} on"

@@ -52,14 +52,14 @@ class CpuDevice(Device):
         torch.default_generator.manual_seed(seed)
 
     def allocations(self) -> int:
-        """PyTorch keeps no count for the CPU, which every test uses, so this one always grows."""
+        """Returns a count that always grows: PyTorch keeps none for the CPU, which every test uses."""
         return next(self._readings)
 
     def failure(self) -> str | None:
         return None
 
     def release_memory(self) -> None:
-        """PyTorch caches none."""
+        """Does nothing, since PyTorch caches no CPU memory."""
 
     def compiler_absence(self) -> str | None:
         return None if shutil.which(os.environ.get("CXX", "g++")) else "there is no C++ compiler. Install g++."

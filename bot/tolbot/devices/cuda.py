@@ -28,7 +28,7 @@ class CudaDevice(Accelerator):
 
     def absence(self) -> str | None:
         if "torch_npu.contrib.transfer_to_npu" in sys.modules:
-            return "`transfer_to_npu` makes `torch.cuda` answer for the NPU. Use --device npu."
+            return "`transfer_to_npu` redirects `torch.cuda` to the NPU. Use --device npu."
         if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} was built without CUDA. Install a CUDA build, or use --device cpu."
         if torch.cuda.is_initialized() or probe_in_subprocess(torch.cuda.is_available, bool):
@@ -68,7 +68,7 @@ class CudaDevice(Accelerator):
         return allowed if any(allowed) and not _tf32_forbidden() and self._chip.reduces else (False, False)
 
     def allocations(self) -> int:
-        """Only PyTorch's own allocator keeps a count. With another, a GPU that has started is taken to be in use."""
+        """Returns the native allocator's count. Other allocators keep none, so an initialised GPU counts as in use."""
         uncounted = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() != "native"
         return next(self._readings) if uncounted else super().allocations()
 
@@ -105,7 +105,7 @@ class CudaDevice(Accelerator):
 
 
 def chip_of(name: str) -> str:
-    """The model without its memory size, form factor or MIG slice: "NVIDIA A100-SXM4-80GB" is "a100"."""
+    """Returns the GPU model without memory size, form factor or MIG slice: "NVIDIA A100-SXM4-80GB" gives "a100"."""
     whole_gpu = name.lower().partition(" mig ")[0]
     words = [found[0] for found in re.finditer(r"[a-z0-9]+", whole_gpu) if found[0] not in _BRANDING]
     if words and re.fullmatch(r"[a-z]+\d+[a-z]*", words[0]):

@@ -21,7 +21,7 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 Outcome = tuple[Status, str]
 
 _RUNS = 3
-_PRODUCTS: dict[str, probes.Product] = {"matmul": torch.matmul, "convolution": probes.as_convolution}
+_OPERATORS: dict[str, probes.Product] = {"matmul": torch.matmul, "convolution": probes.as_convolution}
 # The values that each flag may have, on the devices that report it.
 _WANTED_FLAGS: dict[str, tuple[object, ...]] = {
     "deterministic_algorithms": (True,),
@@ -33,19 +33,23 @@ _WANTED_FLAGS: dict[str, tuple[object, ...]] = {
 
 
 class Probe(Struct, frozen=True):
+    """The result of one of `tolbot doctor`'s tests."""
+
     name: str
     status: Status
     detail: str
 
 
 class Checkup(Struct, frozen=True):
+    """The report of `tolbot doctor`. Its verdict is "fail" if any probe failed."""
+
     verdict: Literal["pass", "fail"]
     machine: Machine
     probes: list[Probe]
 
 
 def examine(device: Device, mode: Mode = "strict", chip: str | None = None) -> Checkup:
-    """Examines a runner that is meant for `mode`. Both precisions are tried, since a test may ask for either."""
+    """Runs all probes on a runner meant for `mode`. Both precisions are tried, since a test may ask for either."""
     device.configure(mode)
     machine = device.describe()
     found = [
@@ -57,12 +61,13 @@ def examine(device: Device, mode: Mode = "strict", chip: str | None = None) -> C
         _probe("compiler", partial(_compiler, device)),
     ]
     reduced = _reduced_format(device)
-    found += [_probe(f"{reduced} off: {name}", partial(_full_precision, device, name)) for name in _PRODUCTS]
-    found += [_probe(f"{reduced} on: {name}", partial(_reduced_precision, device, name, mode)) for name in _PRODUCTS]
+    found += [_probe(f"{reduced} off: {name}", partial(_full_precision, device, name)) for name in _OPERATORS]
+    found += [_probe(f"{reduced} on: {name}", partial(_reduced_precision, device, name, mode)) for name in _OPERATORS]
     return Checkup("fail" if any(probe.status == "failed" for probe in found) else "pass", machine, found)
 
 
 def reduced_mode(device: Device) -> Mode:
+    """Returns the mode in which this device uses TF32 or HF32, real or emulated."""
     return "emulated-tf32" if device.spec is CPU else "tf32"
 
 
@@ -107,39 +112,41 @@ def _known_answer(device: Device) -> Outcome:
 
 
 def _flags(device: Device, mode: Mode) -> Outcome:
-    """Runs after the workloads, so it also sees a flag that a library resets when it starts."""
+    """Checks the flags. It runs after the workloads, so it also sees a flag that a library resets when it starts."""
     flags = device.flags()
     wrong = [f"{name} is {value}" for name, value in flags.items() if value not in _WANTED_FLAGS.get(name, (value,))]
-    for product, reduced in zip(_PRODUCTS, device.reduced_precision(), strict=True):
+    for operator, reduced in zip(_OPERATORS, device.reduced_precision(), strict=True):
         if reduced != (mode != "strict"):
-            wrong.append(f"{_reduced_format(device)} is {'on' if reduced else 'off'} for {product}")
+            wrong.append(f"{_reduced_format(device)} is {'on' if reduced else 'off'} for {operator}")
     if wrong:
         return "failed", f"in mode {mode}, {', '.join(wrong)}. Look for a plugin or a sitecustomize that sets them."
     return "ok", f"read back as mode {mode} sets them"
 
 
 def _compiler(device: Device) -> Outcome:
-    if absence := device.compiler_absence():
-        return "warning", f"torch.compile will fail: {absence}"
+    if reason := device.compiler_absence():
+        return "warning", f"torch.compile will fail: {reason}"
     return "ok", "what torch.compile needs is installed"
 
 
-def _full_precision(device: Device, product: str) -> Outcome:
+def _full_precision(device: Device, operator: str) -> Outcome:
+    """Checks that `operator` keeps every float32 mantissa bit in mode strict."""
     device.configure("strict")
-    bits = probes.mantissa_bits(device, _PRODUCTS[product])
+    bits = probes.mantissa_bits(device, _OPERATORS[operator])
     if bits < probes.FLOAT32_BITS:
         return "failed", f"keeps {bits} of 23 mantissa bits. Look for a library setting that overrides the flags."
     return "ok", "keeps all 23 mantissa bits"
 
 
-def _reduced_precision(device: Device, product: str, mode: Mode) -> Outcome:
+def _reduced_precision(device: Device, operator: str, mode: Mode) -> Outcome:
+    """Checks that `operator` keeps as many mantissa bits as TF32 or HF32 has, when that is turned on."""
     try:
         device.configure(reduced_mode(device))
     except InputError as error:
         return "skipped", str(error)
-    bits = probes.mantissa_bits(device, _PRODUCTS[product])
+    bits = probes.mantissa_bits(device, _OPERATORS[operator])
     if bits + 1 in (TF32.bits, HF32.bits):
         return "ok", f"keeps {bits} mantissa bits"
     # A convolution library may choose a float32 algorithm although it is allowed a faster one.
-    harmless = mode == "strict" or (product == "convolution" and bits == probes.FLOAT32_BITS)
+    harmless = mode == "strict" or (operator == "convolution" and bits == probes.FLOAT32_BITS)
     return "warning" if harmless else "failed", f"keeps {bits} mantissa bits, not 10 or 11: the flag is not obeyed."

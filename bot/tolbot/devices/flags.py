@@ -1,4 +1,4 @@
-"""PyTorch's global switches, as every device uses them.
+"""Reads and sets PyTorch's global flags, for every kind of device.
 
 The setters in `torch._C` are used because the public ones raise once PyTorch's test utilities are imported.
 """
@@ -29,7 +29,7 @@ def allow_nondeterministic_algorithms() -> None:
 
 
 def allow_tf32(allowed: bool) -> None:
-    """Writes the legacy flags, after which the getters of both APIs and `cudnn.flags()` still work."""
+    """Turns TF32 on or off by the legacy flags, after which both APIs' getters and `cudnn.flags()` still work."""
     # An operator whose own setting is "none" inherits these, whatever the legacy flags say.
     for backend, operator in ("generic", "all"), ("cuda", "all"), ("mkldnn", "all"), ("mkldnn", "conv"):
         _C._set_fp32_precision_setter(backend, operator, "none")
@@ -39,7 +39,7 @@ def allow_tf32(allowed: bool) -> None:
 
 
 def tf32_allowed() -> tuple[bool, bool]:
-    """For matrix products, and for convolutions. Without cuDNN, a convolution is a matrix product."""
+    """Returns whether TF32 is allowed for `(matmuls, convolutions)`. Without cuDNN, a convolution is a matmul."""
     matmul = _is_tf32("matmul")
     return matmul, _is_tf32("conv") if _C._get_cudnn_enabled() else matmul
 
@@ -56,7 +56,7 @@ def common_flags() -> Flags:
 
 
 def precision(backend: str, operator: str) -> str:
-    """How float32 is computed: "ieee", "tf32" or "bf16". Unlike the legacy getters, this never raises."""
+    """Returns how float32 is computed: "ieee", "tf32" or "bf16". Unlike the legacy getters, this never raises."""
     setting: str = _C._get_fp32_precision_getter(backend, operator)
     return "ieee" if setting == "none" else setting
 

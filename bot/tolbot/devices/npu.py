@@ -60,8 +60,8 @@ class NpuDevice(Accelerator):
 
     def reduced_precision(self) -> tuple[bool, bool]:
         cube_math = self._cube_math
-        products = self._module.matmul.allow_hf32 if cube_math is None else cube_math.name in _REDUCING_CUBE_MATH
-        allowed = bool(products), bool(self._module.conv.allow_hf32)
+        matmuls = self._module.matmul.allow_hf32 if cube_math is None else cube_math.name in _REDUCING_CUBE_MATH
+        allowed = bool(matmuls), bool(self._module.conv.allow_hf32)
         return allowed if any(allowed) and self._chip.reduces else (False, False)
 
     def compiler_absence(self) -> str | None:
@@ -92,7 +92,7 @@ class NpuDevice(Accelerator):
 
     @property
     def _cube_math(self) -> Any:
-        """Once it is set, it outranks `allow_hf32` for matrix products. It cannot be unset."""
+        """`cube_math_type`, or None. Once set, it cannot be unset and overrides matmul's `allow_hf32`."""
         return getattr(self._module.matmul, "cube_math_type", None)
 
     def _version(self, component: str) -> str | None:

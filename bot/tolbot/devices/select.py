@@ -9,19 +9,19 @@ from tolbot.tensors.internals.compatibility import using_private_apis
 
 
 def select_device(name: str) -> Device:
-    """`auto` takes the first that is present of CUDA, NPU and CPU. Changes no flag."""
+    """Returns the named device, or for `auto` the first available of CUDA, NPU and CPU. Changes no flag."""
     devices = _devices()
     if name == "auto":
         return next(device for device in devices.values() if device.absence() is None)
     if name not in devices:
         raise InputError(f"--device {name}: is not a device. {did_you_mean(name, ['auto', *devices])}")
-    if absence := devices[name].absence():
-        raise NothingMeasuredError(f"--device {name}: {absence}")
+    if reason := devices[name].absence():
+        raise NothingMeasuredError(f"--device {name}: {reason}")
     return devices[name]
 
 
 def mode_in_force(device: Device) -> Mode:
-    """From the flags as they stand, which a test may have changed."""
+    """Returns the mode that the current flags amount to. A test may have changed them."""
     if not any(device.reduced_precision()):
         return "strict"
     return "emulated-tf32" if device.name == "cpu" else "tf32"
@@ -33,5 +33,5 @@ def _devices() -> dict[str, Device]:
         from tolbot.devices.cuda import CudaDevice
         from tolbot.devices.npu import NpuDevice
 
-    made = {device.name: device for device in (CpuDevice(), CudaDevice(), NpuDevice())}
-    return {name: made[name] for name in DEVICES}
+    by_name = {device.name: device for device in (CpuDevice(), CudaDevice(), NpuDevice())}
+    return {name: by_name[name] for name in DEVICES}

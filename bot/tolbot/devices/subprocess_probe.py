@@ -1,4 +1,4 @@
-"""Asks about an accelerator without starting it here. Once it has started, a test that forks could not use it."""
+"""Queries an accelerator without initialising it in this process, after which a test that forks could not use it."""
 
 import os
 import signal
@@ -14,26 +14,29 @@ T = TypeVar("T")
 _SECONDS_TO_ANSWER = 120
 
 
-def probe_in_subprocess(question: Callable[[], T], kind: type[T]) -> T:
-    """In a forked child. Where that fails, forks are of no use to tests either, and the error is wanted here."""
+def probe_in_subprocess(query: Callable[[], T], kind: type[T]) -> T:
+    """Calls `query` in a forked child and returns its result.
+
+    If that fails, it calls `query` here: forks are then of no use to tests either, and the error is wanted here.
+    """
     if not hasattr(os, "fork"):
-        return question()
+        return query()
     reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # About threads, which the child doesn't need.
+    with warnings.catch_warnings(action="ignore"):  # Python warns about threads, which the child doesn't need.
         child = os.fork()
     if not child:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(_SECONDS_TO_ANSWER)
-            os.write(writing, msgspec.json.encode(question()))
+            os.write(writing, msgspec.json.encode(query()))
         finally:
             os._exit(0)
     os.close(writing)
-    # Not to the end: a helper process of the vendor's may keep the pipe open.
+    # Don't read to the end of the file: a vendor's helper process may keep the pipe open.
     answer = os.read(reading, 1 << 16)
     os.close(reading)
     os.waitpid(child, 0)
-    return msgspec.json.decode(answer, type=kind) if answer else question()
+    return msgspec.json.decode(answer, type=kind) if answer else query()
 
 
 def first_line(error: BaseException) -> str:
@@ -41,6 +44,7 @@ def first_line(error: BaseException) -> str:
 
 
 def will_not_start(device: str, error: BaseException, tool: str) -> NothingMeasuredError:
+    """Returns the error for a device that is listed but fails to initialise. `tool` is the vendor's status command."""
     return NothingMeasuredError(
         f"--device {device}: it is listed, but does not start: {first_line(error)}. Check with `{tool}` that it is "
         "healthy and that no other process holds it, and that the driver suits this torch."

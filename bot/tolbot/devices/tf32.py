@@ -1,4 +1,4 @@
-"""An A100's TF32 on any CPU: float32 multiplicands lose their low 13 bits, and sums stay in float32.
+"""Emulates an A100's TF32 on any CPU: float32 multiplicands lose their low 13 bits, and sums stay in float32.
 
 The CPU kernels themselves are overridden. A dispatch mode would be simpler, but it switches `torch.compile` off.
 """
@@ -19,12 +19,13 @@ Kernel = Callable[..., Any]
 _KEPT_BITS = -(1 << FLOAT32.bits - TF32.bits)
 _MATMUL, _CONVOLUTION = 0, 1
 # The positions of each operator's multiplicands.
-_PRODUCTS = {
+_MATMULS = {
     **dict.fromkeys(("mm", "mm.out", "bmm", "bmm.out"), (0, 1)),
-    **{name + form: (1, 2) for name in ("addmm", "baddbmm", "addbmm") for form in ("", ".out", "_")},
+    **{name + suffix: (1, 2) for name in ("addmm", "baddbmm", "addbmm") for suffix in ("", ".out", "_")},
     **dict.fromkeys(("_addmm_activation", "_addmm_activation.out"), (1, 2)),
 }
-# Every other form ends in these two. `convolution` itself runs with the JIT's tracer on, which would record the cut.
+# Every other convolution ends up in these two. `convolution` itself runs with the JIT's tracer on, which would record
+# the truncation.
 _CONVOLUTIONS = {"_convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 
 _libraries: list[torch.library.Library] = []
@@ -32,13 +33,13 @@ _thread = threading.local()
 
 
 def truncate(tensor: torch.Tensor) -> torch.Tensor:
-    """Cuts float32 to 10 mantissa bits, toward zero, outside autograd. Other dtypes are returned as they are."""
+    """Truncates float32 to 10 mantissa bits, toward zero, outside autograd. Other dtypes are returned unchanged."""
     if tensor.dtype != torch.float32:
         return tensor
     values = tensor.detach().resolve_neg()
-    cut = (values.view(torch.int32) & _KEPT_BITS).view(torch.float32)
+    truncated = (values.view(torch.int32) & _KEPT_BITS).view(torch.float32)
     # A NaN whose payload lies in the lost bits would become an infinity.
-    return cut.masked_fill_(values.isnan(), torch.nan)
+    return truncated.masked_fill_(values.isnan(), torch.nan)
 
 
 def is_emulated() -> bool:
@@ -57,15 +58,16 @@ def _install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for flag, operators in (_MATMUL, _PRODUCTS), (_CONVOLUTION, _CONVOLUTIONS):
+        for flag, operators in (_MATMUL, _MATMULS), (_CONVOLUTION, _CONVOLUTIONS):
             for name, multiplicands in operators.items():
                 library.impl(name, _override(name, flag, multiplicands), "CPU", with_keyset=True)
     return library
 
 
 def _override(name: str, flag: int, multiplicands: tuple[int, ...]) -> Kernel:
+    """Returns a CPU kernel for `name` that truncates its multiplicands while the TF32 flag at index `flag` is on."""
     original: Any = torch.library.get_kernel(f"aten::{name}", "CPU")
-    in_tf32 = _gradients if name == "convolution_backward" else _product
+    in_tf32 = _run_convolution_backward if name == "convolution_backward" else _run_truncated
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(original.call_boxed, keys, **kwargs)
@@ -82,14 +84,14 @@ def _override(name: str, flag: int, multiplicands: tuple[int, ...]) -> Kernel:
     return kernel
 
 
-def _product(run: Kernel, args: tuple[Any, ...], multiplicands: tuple[int, ...]) -> Any:
+def _run_truncated(run: Kernel, args: tuple[Any, ...], multiplicands: tuple[int, ...]) -> Any:
     return run(*(truncate(arg) if index in multiplicands else arg for index, arg in enumerate(args)))
 
 
-def _gradients(run: Kernel, args: tuple[Any, ...], multiplicands: tuple[int, ...]) -> Any:
-    """The bias gradient is a plain sum, which TF32 does not touch."""
+def _run_convolution_backward(run: Kernel, args: tuple[Any, ...], multiplicands: tuple[int, ...]) -> Any:
+    """Runs `convolution_backward` in TF32, except for the bias gradient, a plain sum that TF32 does not affect."""
     *operands, (_, _, wants_bias) = args
-    of_input, of_weight, of_bias = _product(run, args, multiplicands)
+    grad_input, grad_weight, grad_bias = _run_truncated(run, args, multiplicands)
     if wants_bias:
-        of_bias = run(*operands, [False, False, True])[2]
-    return of_input, of_weight, of_bias
+        grad_bias = run(*operands, [False, False, True])[2]
+    return grad_input, grad_weight, grad_bias

@@ -1,1 +1,1 @@
-"""`tolbot doctor --self-test`: right and wrong kernels on the real device, and the verdicts that they get there."""
+"""`tolbot doctor --self-test`, which diagnoses correct and faulty kernels on the real device."""

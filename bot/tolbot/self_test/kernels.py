@@ -1,4 +1,4 @@
-"""The device's kernels, each beside a float64 reference on the CPU and a fault that it is also run with."""
+"""The self-test's kernels. Each has a faulty version, and is compared with a float64 reference on the CPU."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -15,11 +15,13 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Family(NamedTuple):
+    """One operation to test: its input shapes, a correct kernel (`right`) and a faulty one (`wrong`)."""
+
     name: str
     shapes: Sequence[tuple[int, ...]]
     right: Function
     wrong: Function
-    # Where `right` itself cannot serve, on the CPU.
+    # The float64 reference on the CPU, if `right` itself cannot be used for that.
     reference: Function | None = None
     # Whether the gradient of the last input is compared too.
     backward: bool = True
@@ -72,7 +74,7 @@ def _dropout(x: Tensor, gain: float = 1.0) -> Tensor:
 
 
 def _masked(device: str, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mask depends on the device and the dtype."""
+    """Computes the reference for dropout, with the mask that this device draws for this dtype."""
     return x * (_dropout(torch.ones(x.shape, dtype=dtype, device=device)) != 0).cpu() / 0.75
 
 
@@ -88,7 +90,8 @@ def _compiled() -> Function:
 def eager_families(device: str) -> list[Family]:
     rows, images, heads = [(256,), (32, 256)], [(4, 16, 12, 12), (16, 16, 3, 3)], [(2, 2, 32, 64)] * 3
     lstm, gru = partial(_recurrent, torch.lstm), partial(_recurrent, torch.gru)
-    followed = device != NPU.name  # torch_npu has operators of its own for these, which have no twin.
+    # torch_npu has its own operators for these gradients, and they have no float64 implementation.
+    rnn_backward = device != NPU.name
     return [
         Family("matmul", [(64, 256), (256, 64)], _product, partial(_product, terms=-1)),
         Family("batched matmul", [(4, 32, 64), (4, 64, 32)], _product, partial(_product, terms=-1)),
@@ -99,8 +102,8 @@ def eager_families(device: str) -> list[Family]:
         Family("layer norm", rows, _layer_norm, partial(_layer_norm, eps=0.05)),
         Family("RMS norm", rows, _rms_norm, partial(_rms_norm, eps=0.05)),
         Family("batch norm", [(16,), (16,), images[0]], _batch_norm, partial(_batch_norm, eps=0.05)),
-        Family("LSTM", [(6, 8, 16), (64, 16), (64, 16)], lstm, partial(lstm, start=0.25), backward=followed),
-        Family("GRU", [(6, 8, 16), (48, 16), (48, 16)], gru, partial(gru, start=0.25), backward=followed),
+        Family("LSTM", [(6, 8, 16), (64, 16), (64, 16)], lstm, partial(lstm, start=0.25), backward=rnn_backward),
+        Family("GRU", [(6, 8, 16), (48, 16), (48, 16)], gru, partial(gru, start=0.25), backward=rnn_backward),
         *(
             Family(
                 "dropout", rows[1:], _dropout, partial(_dropout, gain=0.75), partial(_masked, device, dtype=dtype)
@@ -111,7 +114,7 @@ def eager_families(device: str) -> list[Family]:
 
 
 def compiled_family() -> Family:
-    """The fault is outside the graph, so that one compile serves both."""
+    """Returns the family for `torch.compile`. Its fault is outside the graph, so one compile serves both kernels."""
 
     def run(x: Tensor, weight: Tensor, gain: float = 1.0) -> Tensor:
         return _compiled()(x, weight) * gain

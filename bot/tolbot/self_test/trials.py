@@ -1,4 +1,4 @@
-"""Runs each kernel under the shadow, and holds its verdict against the known answer."""
+"""Runs each kernel under the shadow, and compares its verdict with the known answer."""
 
 import os
 import traceback
@@ -27,24 +27,27 @@ from tolbot.tensors.dtypes import name_of
 
 
 class Trial(Struct, kw_only=True):
+    """The result of diagnosing one kernel in one mode and dtype, or the reason why some kernels were not run."""
+
     name: str
     mode: Mode | None = None
     dtype: str | None = None
     kernel: Literal["right", "wrong"] | None = None
     status: Status
     detail: str
-    # Of the result, and of a gradient. A check that passed has none.
+    # The verdicts on the result and on a gradient. A check that passed has none.
     verdicts: list[Verdict] = []
     traceback: str | None = None
 
 
 def run_trials(device: Device) -> Iterator[Trial]:
+    """Yields a trial for each kernel, dtype and mode. It stops early if the device stops working."""
     families = eager_families(device.name)
-    if absence := device.compiler_absence():
-        yield Trial(name="torch.compile", status="skipped", detail=absence)
+    if cannot_compile := device.compiler_absence():
+        yield Trial(name="torch.compile", status="skipped", detail=cannot_compile)
     else:
         families.append(compiled_family())
-    if find_spec("triton") and (device.spec is CPU or not absence):
+    if find_spec("triton") and (device.spec is CPU or not cannot_compile):
         if device.spec is CPU:
             os.environ["TRITON_INTERPRET"] = "1"
         from tolbot.self_test.triton_kernels import triton_families
@@ -73,36 +76,37 @@ def _trial(device: Device, mode: Mode, family: Family, dtype: torch.dtype, is_ri
     try:
         with warnings.catch_warnings(action="ignore"):
             verdicts = diagnose(partial(_compare, family, getattr(family, kind), dtype, device.name), device=device)
-    except Exception as error:  # Of any of the vendor's libraries and compilers.
+    except Exception as error:  # The vendor's libraries and compilers may raise anything.
         detail = f"it did not run ({type(error).__name__}: {first_line(error)})."
         return trial(status="failed", detail=detail, traceback=traceback.format_exc())
-    status, detail = _of_a_right_kernel(verdicts) if is_right else _of_a_wrong_kernel(verdicts)
+    status, detail = _grade_right_kernel(verdicts) if is_right else _grade_wrong_kernel(verdicts)
     return trial(status=status, detail=detail, verdicts=verdicts)
 
 
 def _compare(family: Family, kernel: Function, dtype: torch.dtype, device: str) -> None:
-    """With no tolerance, so that any error at all asks for a verdict."""
+    """Compares the kernel with its float64 reference at zero tolerance, so that any error gets a verdict."""
     inputs = [torch.randn(shape, device="cpu").to(dtype) for shape in family.shapes]
-    there, here = [x.to(device, copy=True) for x in inputs], [x.double() for x in inputs]
-    there[-1].requires_grad_(family.backward)
-    here[-1].requires_grad_(family.backward)
-    result, reference = kernel(*there), (family.reference or family.right)(*here)
+    device_inputs, float64_inputs = [x.to(device, copy=True) for x in inputs], [x.double() for x in inputs]
+    device_inputs[-1].requires_grad_(family.backward)
+    float64_inputs[-1].requires_grad_(family.backward)
+    result, reference = kernel(*device_inputs), (family.reference or family.right)(*float64_inputs)
     assert_close(result.cpu(), reference, atol=0, rtol=0, check_dtype=False)
     if family.backward:
-        given = torch.randn(result.shape, device="cpu").to(dtype)
-        (gradient,) = torch.autograd.grad(result, there[-1], given.to(device))
-        (reference_gradient,) = torch.autograd.grad(reference, here[-1], given.double())
+        grad_output = torch.randn(result.shape, device="cpu").to(dtype)
+        (gradient,) = torch.autograd.grad(result, device_inputs[-1], grad_output.to(device))
+        (reference_gradient,) = torch.autograd.grad(reference, float64_inputs[-1], grad_output.double())
         assert_close(gradient.cpu(), reference_gradient, atol=0, rtol=0, check_dtype=False)
 
 
-def _of_a_right_kernel(verdicts: list[Verdict]) -> tuple[Status, str]:
-    if doubt := next((verdict for verdict in verdicts if not verdict.cause.is_rounding), None):
-        return "failed", f"should be rounding, and is {doubt.cause}. {doubt.explanation}"
+def _grade_right_kernel(verdicts: list[Verdict]) -> tuple[Status, str]:
+    """Returns the status and detail for a correct kernel, whose verdicts must all be rounding."""
+    if unexpected := next((verdict for verdict in verdicts if not verdict.cause.is_rounding), None):
+        return "failed", f"should be rounding, and is {unexpected.cause}. {unexpected.explanation}"
     return "ok", "rounding" if verdicts else "exact"
 
 
-def _of_a_wrong_kernel(verdicts: list[Verdict]) -> tuple[Status, str]:
-    """Each fault shows in the result, which is compared first."""
+def _grade_wrong_kernel(verdicts: list[Verdict]) -> tuple[Status, str]:
+    """Returns the status and detail for a faulty kernel. Each fault shows in the result, which is compared first."""
     if not verdicts or verdicts[0].cause.is_rounding:
         return "failed", f"its fault was missed. {verdicts[0].explanation if verdicts else 'The check passed.'}"
     if verdicts[0].cause is Cause.UNVERIFIED:

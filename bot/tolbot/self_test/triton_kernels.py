@@ -1,4 +1,4 @@
-"""Triton kernels. They are interpreted if TRITON_INTERPRET was set before this import."""
+"""The self-test's Triton kernels. They are interpreted if TRITON_INTERPRET was set before this import."""
 
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ def _launch(kernel: Any, programs: int, constant: float, *inputs: Tensor) -> Ten
 
 
 def triton_families(interpreted: bool) -> list[Family]:
-    softmax, product = partial(_launch, _softmax_kernel, 8), partial(_launch, _product_kernel, 1)
+    softmax, dot = partial(_launch, _softmax_kernel, 8), partial(_launch, _product_kernel, 1)
     families = [
         Family(
             "Triton softmax",
@@ -44,7 +44,7 @@ def triton_families(interpreted: bool) -> list[Family]:
             partial(softmax, 1.4),
             lambda x: x.softmax(-1),
         ),
-        Family("Triton dot", [(_SIZE, _SIZE)] * 2, partial(product, _SIZE), partial(product, _SIZE - 1), torch.mm),
+        Family("Triton dot", [(_SIZE, _SIZE)] * 2, partial(dot, _SIZE), partial(dot, _SIZE - 1), torch.mm),
     ]
     # The interpreter gets bfloat16 wrong.
     return [family._replace(backward=False, dtypes=DTYPES[:2] if interpreted else DTYPES) for family in families]

@@ -1,1 +1,1 @@
-"""Inside the test's process: figures of tensors, whatever they are for."""
+"""Tensor statistics and utilities that several packages use inside the test's process."""

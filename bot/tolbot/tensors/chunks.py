@@ -1,4 +1,4 @@
-"""Walks large tensors in pieces, so that measuring one needs little memory."""
+"""Iterates over large tensors in chunks, so that measuring one needs little memory."""
 
 import ctypes
 import hashlib
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import torch
 
-# On a CPU a piece stays in cache; on an accelerator it is large enough to hide the launches.
-_CPU_PIECE = 1 << 17
-_DEVICE_PIECE = 1 << 22
+# On a CPU a chunk stays in cache; on an accelerator it is large enough to hide the cost of kernel launches.
+_CPU_CHUNK = 1 << 17
+_DEVICE_CHUNK = 1 << 22
 
 
 def pieces(*tensors: torch.Tensor, offset: int = 0) -> Iterator[tuple[int, list[torch.Tensor]]]:
-    """Flat pieces of tensors of one shape, in index order, each with the flat index of its first element."""
+    """Yields `(flat index of the first element, flat chunks)` for tensors of one shape, in index order."""
     first = tensors[0]
-    size = _CPU_PIECE if first.is_cpu else _DEVICE_PIECE
+    size = _CPU_CHUNK if first.is_cpu else _DEVICE_CHUNK
     if first.numel() <= size:
         if first.numel():
             yield offset, [tensor.reshape(-1) for tensor in tensors]
@@ -27,17 +27,18 @@ def pieces(*tensors: torch.Tensor, offset: int = 0) -> Iterator[tuple[int, list[
 
 
 def unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    place = []
+    """Converts a flat index to an index into `shape`."""
+    coordinates = []
     for size in reversed(shape):
         index, rest = divmod(index, size)
-        place.append(rest)
-    return tuple(reversed(place))
+        coordinates.append(rest)
+    return tuple(reversed(coordinates))
 
 
 def digest(tensor: torch.Tensor) -> str:
-    """A hash of the dtype, the shape and every bit."""
+    """Returns a hash of the tensor's dtype, shape and every bit of its values."""
     state = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for _, (piece,) in pieces(tensor):
-        data = piece.cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    for _, (chunk,) in pieces(tensor):
+        data = chunk.cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
         state.update((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
     return state.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Takes tensors, numpy arrays and numbers alike."""
+"""Conversions that accept tensors, numpy arrays and Python numbers alike."""
 
 from functools import cache
 from typing import Any
@@ -29,6 +29,10 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def as_tensor(value: Any) -> torch.Tensor:
+    """Returns `value` as a detached tensor, sharing memory if possible.
+
+    Python numbers, and arrays of integers, booleans or extended precision, become float64 or complex128.
+    """
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, int | float | complex):
@@ -46,5 +50,6 @@ def as_tensor(value: Any) -> torch.Tensor:
 
 
 def dense(value: Any) -> torch.Tensor:
+    """Returns `value` as a tensor with a strided layout."""
     tensor = as_tensor(value)
     return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -1,4 +1,4 @@
-"""What a dtype can hold, worked out on float64 values."""
+"""The precision of dtypes, and rounding to it, computed on float64 values."""
 
 import math
 
@@ -9,7 +9,7 @@ from tolbot.numerics.thresholds import ROUND_STEP, TYPED_DIGITS
 
 
 def bits(dtype: torch.dtype) -> int:
-    """Bits in the significand. Integers are exact, which counts as the most."""
+    """Returns the number of bits in the significand. Integer dtypes are exact, so they count as 64."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 64
     return bits_of(name_of(dtype), 0) or 1 - round(math.log2(torch.finfo(dtype).eps))
@@ -20,51 +20,58 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
+    """Returns float64 for a floating-point dtype, complex128 for a complex one, and any other dtype unchanged."""
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy in float64 or complex128. Integer and boolean tensors keep their dtype."""
     return tensor.to(wide(tensor.dtype), copy=True)
 
 
 def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The spacing of `dtype` at each of these float64 or complex128 values."""
+    """Returns the spacing of `dtype` at each of these float64 or complex128 values."""
     info = torch.finfo(dtype)
     size = values.abs().nan_to_num_(0.0, 0.0, 0.0).clamp_(min=info.tiny)
     return size.view(torch.int64).bitwise_and_(0x7FF << 52).view(torch.float64).mul_(info.eps)
 
 
 def to_nearest(flat: torch.Tensor, significand: int) -> torch.Tensor:
-    """Without the dtype's limits on the exponent."""
+    """Rounds float64 values to the nearest with `significand` bits, without limiting the exponent's range."""
     dropped = 53 - significand
     return (flat.view(torch.int64) + (1 << dropped >> 1)).bitwise_and_(-1 << dropped).view(torch.float64)
 
 
 def held_in(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Float64 values, rounded to `dtype`. A cast to float8 saturates, as kernels make it."""
+    """Rounds float64 values to `dtype`, and returns them in float64. Float8 saturates, as it does in kernels."""
     if dtype.itemsize == 1:
         values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return values.to(dtype).to(wide(dtype))
 
 
 def looks_rounded(values: torch.Tensor) -> bool:
-    """False if all fill only half of their dtype's bits, like 3 or 0.25."""
+    """Returns whether any value needs over half of its dtype's significand. Values like 3 or 0.25 do not."""
     exact = widened(values).nan_to_num_(0.0, 0.0, 0.0)
     return not torch.equal(exact, to_nearest(exact, bits(values.dtype) // 2))
 
 
 def typed_precision(values: torch.Tensor) -> tuple[float, int] | None:
-    """If these look typed in: half a unit of the last digit, and how many digits the largest has."""
+    """Returns the precision of values that look like decimal literals, or None if they don't.
+
+    The result is half a unit in the last digit, and the number of significant digits in the largest value.
+    """
     if not values.numel() or not (values.is_floating_point() or values.is_complex()):
         return 0.0, TYPED_DIGITS
     values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).cpu()
     exact = widened(values).nan_to_num_(0.0, 0.0, 0.0)
-    largest, held = float(exact.abs().amax()), exact.to(values.dtype)
+    largest, stored = float(exact.abs().amax()), exact.to(values.dtype)
     if not largest or bool(((exact / ROUND_STEP).frac() == 0).all()):
-        return 0.0, TYPED_DIGITS  # Such as 3 or 0.25, which are meant as they stand.
-    lead = math.floor(math.log10(largest)) + 1
-    # A value of any origin has a decimal form as long as its precision, and that proves nothing.
+        return 0.0, TYPED_DIGITS  # Such as 3 or 0.25, which are meant exactly.
+    integer_digits = math.floor(math.log10(largest)) + 1
+    # Any value can be written with as many digits as its dtype's precision, so a longer match proves nothing.
     for digits in range(1, min(TYPED_DIGITS, math.ceil(bits(values.dtype) * math.log10(2))) + 1):
-        if abs(lead) < 200 and torch.equal(exact.round(decimals=digits - lead).to(values.dtype), held):
-            return 10.0 ** (lead - digits) / 2, digits
+        if abs(integer_digits) < 200 and torch.equal(
+            exact.round(decimals=digits - integer_digits).to(values.dtype), stored
+        ):
+            return 10.0 ** (integer_digits - digits) / 2, digits
     return None

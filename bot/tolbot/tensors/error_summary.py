@@ -14,6 +14,7 @@ _ROWS, _COLUMNS, _BINS = 16, 32, 96
 
 
 def draw(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool) -> Picture:
+    """Returns a histogram of the differences, a coarse grid of the mismatches, and their location in words."""
     actual, expected = aligned(actual, expected)
     shape = tuple(actual.shape) or (1,)
     width, height = shape[-1], math.prod(shape[:-1])
@@ -37,6 +38,7 @@ def draw(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equ
 
 
 def _histogram(actual: torch.Tensor, expected: torch.Tensor) -> dict[int, int]:
+    """Counts the finite, non-zero differences in bins of a quarter of a decade, by `floor(4 * log10(difference))`."""
     wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
     difference = (actual.to(wide) - expected.to(wide)).abs()
     bins = (difference[(difference > 0) & difference.isfinite()].log10() * 4).floor().long()
@@ -47,11 +49,12 @@ def _histogram(actual: torch.Tensor, expected: torch.Tensor) -> dict[int, int]:
 
 
 def _where(shape: tuple[int, ...], spans: list[tuple[int, int]], count: int) -> str:
+    """Describes where `count` mismatches lie, given their lowest and highest index in each dimension."""
     if count == 0:
         return "nowhere"
     if count == 1:
         return f"at one element, [{', '.join(str(low) for low, _ in spans)}]"
-    # A narrow span means something only if that many scattered mismatches would hardly fall into it by chance.
+    # A narrow span means something only if that many scattered mismatches would be unlikely to fall into it.
     narrow = [
         high - low < size / 2 and ((high - low + 1) / size) ** (count - 1) < 0.01
         for size, (low, high) in zip(shape, spans, strict=True)

@@ -18,51 +18,59 @@ _thread = threading.local()
 
 
 def measure_small(actual: torch.Tensor, expected: torch.Tensor, rtols: list[float]) -> Stats | None:
-    """None for what it cannot measure: large, complex or non-finite operands, or any where numpy isn't loaded."""
+    """Returns the statistics of the difference, computed with numpy.
+
+    Returns None if numpy isn't loaded, or the operands are large, empty, complex, non-finite or not on the CPU.
+    """
     numpy, shape, total = sys.modules.get("numpy"), tuple(actual.shape), actual.numel()
     if not (numpy and actual.is_cpu and 0 < total <= SMALL) or actual.is_complex() or expected.is_complex():
         return None
     # Fresh arrays of this size would cost more in page faults than the arithmetic does.
     if not hasattr(_thread, "scratch"):
         _thread.scratch = numpy.empty(3 * SMALL)
-    gap, size, work = _thread.scratch[: 3 * total].reshape(3, total)
+    difference, magnitude, work = _thread.scratch[: 3 * total].reshape(3, total)
     first, second = _flat(actual), _flat(expected)
     with numpy.errstate(all="ignore"):
-        gap[:], size[:] = first, second
-        gap -= size
-        numpy.abs(gap, out=gap)
-        numpy.abs(size, out=size)
-        rmse, expected_rms = (math.sqrt(numpy.einsum("i,i", v, v) / total) for v in (gap, size))
-        at, expected_max = int(gap.argmax()), float(size.max())
-        if not in_range(rmse + expected_rms, gap[at], expected_max):
+        difference[:], magnitude[:] = first, second
+        difference -= magnitude
+        numpy.abs(difference, out=difference)
+        numpy.abs(magnitude, out=magnitude)
+        rmse, expected_rms = (math.sqrt(numpy.einsum("i,i", v, v) / total) for v in (difference, magnitude))
+        at, expected_max = int(difference.argmax()), float(magnitude.max())
+        if not in_range(rmse + expected_rms, difference[at], expected_max):
             return None
-        needs = [(r, max(0.0, float(numpy.subtract(gap, numpy.multiply(size, r, work), work).max()))) for r in rtols]
-        relative_at = int(numpy.divide(gap, size, work).argmax())
+        required_atols = [
+            (r, max(0.0, float(numpy.subtract(difference, numpy.multiply(magnitude, r, work), work).max())))
+            for r in rtols
+        ]
+        relative_at = int(numpy.divide(difference, magnitude, work).argmax())
         if math.isnan(work[relative_at]):  # Zero over zero.
             relative_at = int(numpy.fmax(work, 0.0, work).argmax())
     points = [
-        Point(unravel(i, shape), float(first[i]), float(second[i])) if gap[i] else None for i in (at, relative_at)
+        Point(unravel(i, shape), float(first[i]), float(second[i])) if difference[i] else None
+        for i in (at, relative_at)
     ]
     return Stats(
         shape=shape,
         total=total,
         mismatched=0,
-        max_abs=float(gap[at]),
+        max_abs=float(difference[at]),
         max_rel=figure(float(work[relative_at])),
         rmse=rmse,
         expected_rms=expected_rms,
         expected_max=expected_max,
         abs_at=points[0],
         rel_at=points[1],
-        needs=needs,
+        needs=required_atols,
     )
 
 
 def in_range(norms: float, *peaks: float) -> bool:
-    """Whether all was finite, and no square overflowed or underflowed."""
+    """Returns whether the norms are finite and the peaks not tiny, so that no square overflowed or underflowed."""
     return math.isfinite(norms) and all(peak == 0 or peak > 1e-15 for peak in peaks)
 
 
 def _flat(tensor: torch.Tensor) -> Any:
-    # Handing the tensor itself to numpy would forbid the test to resize its storage.
+    """Returns a copy of the tensor as a flat numpy array."""
+    # Handing the tensor itself to numpy would stop the test from resizing its storage.
     return _TO_NUMPY(tensor.to(tensor.dtype if tensor.dtype in _IN_NUMPY else torch.float64, copy=True)).ravel()

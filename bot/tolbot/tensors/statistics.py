@@ -16,6 +16,7 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.
 
 
 def aligned(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Broadcasts both tensors to one shape, and moves them to the CPU if their devices differ."""
     if actual.device != expected.device:
         actual, expected = actual.cpu(), expected.cpu()
     if actual.shape != expected.shape:
@@ -24,7 +25,7 @@ def aligned(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor,
 
 
 def measure(actual: torch.Tensor, expected: torch.Tensor, rtols: Collection[float] = ()) -> Stats:
-    """The figures that hold whatever the outcome. `count_mismatches` adds those of a failure."""
+    """Returns the statistics that don't depend on the tolerance. `count_mismatches` adds those of a failure."""
     actual, expected = aligned(actual, expected)
     wanted = sorted(set(rtols) - {0.0})
     stats = measure_small(actual, expected, wanted)
@@ -34,7 +35,7 @@ def measure(actual: torch.Tensor, expected: torch.Tensor, rtols: Collection[floa
 
 
 def mismatches(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool) -> torch.Tensor:
-    """By the comparators' own rule, in the precision that they use."""
+    """Returns the mask of mismatched elements, by the comparators' own rule and in the precision that they use."""
     usual = all(t.is_floating_point() and t.element_size() > 1 for t in (actual, expected))
     dtype = torch.promote_types(actual.dtype, expected.dtype) if usual else _working_dtype(actual, expected, True)
     return ~torch.isclose(actual.to(dtype), expected.to(dtype), tolerance.rtol, tolerance.atol, equal_nan)
@@ -43,21 +44,25 @@ def mismatches(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleranc
 def count_mismatches(
     stats: Stats, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool
 ) -> None:
+    """Adds the counts of mismatched elements, and of the non-finite ones among them, to `stats`."""
     for _, parts in pieces(*aligned(actual, expected)):
         first, second = (part.cpu() for part in parts)
-        wrong = mismatches(first, second, tolerance, equal_nan)
-        stats.mismatched += int(wrong.count_nonzero())
+        mismatched = mismatches(first, second, tolerance, equal_nan)
+        stats.mismatched += int(mismatched.count_nonzero())
         first, second = (part.to(_working_dtype(first, second, True)) for part in (first, second))
         if not (first.sum() + second.sum()).isfinite():
-            stats.nonfinite += int((wrong & ~(first.isfinite() & second.isfinite())).count_nonzero())
-            if (wrong & (first.isnan() | second.isnan())).any():
+            stats.nonfinite += int((mismatched & ~(first.isfinite() & second.isfinite())).count_nonzero())
+            if (mismatched & (first.isnan() | second.isnan())).any():
                 stats.nonfinite_kind = "nan"
     if stats.nonfinite and not stats.nonfinite_kind:
         stats.nonfinite_kind = "inf"
 
 
 def _measure(actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], careful: bool) -> Stats | None:
-    """The quick pass gives up on NaN, infinity, overflow and underflow; the careful one copies pieces to the CPU."""
+    """Measures the difference chunk by chunk. Returns None for empty tensors, or if the quick pass gives up.
+
+    The quick pass gives up on NaN, infinity, overflow and underflow. The `careful` one copies chunks to the CPU.
+    """
     total = actual.numel()
     # Large operands of 32 bits or fewer are subtracted in float32, which is exact where they are close.
     dtype = _working_dtype(actual, expected, careful or (actual.is_cpu and total <= SMALL))
@@ -100,29 +105,33 @@ def _measure(actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], c
 def _summarise(
     actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], best: list[float], careful: bool
 ) -> torch.Tensor:
-    """Two norms and the largest expected value; (peak, index, actual, expected) twice; a need for each rtol."""
-    difference, size = (actual - expected).abs(), expected.abs()
+    """Returns one chunk's statistics as a vector.
+
+    In order: the norms of the difference and of `expected`; the largest `|expected|`; (peak, index, actual, expected)
+    for the absolute and then the relative difference; and the required atol for each rtol.
+    """
+    difference, magnitude = (actual - expected).abs(), expected.abs()
     if actual.is_complex():
-        actual, expected = actual.abs(), size
-    row = [_norm(difference, careful), _norm(size, careful), size.amax()]
-    relative = (difference / size).nan_to_num_(nan=0.0, posinf=math.inf)
+        actual, expected = actual.abs(), magnitude
+    row = [_norm(difference, careful), _norm(magnitude, careful), magnitude.amax()]
+    relative = (difference / magnitude).nan_to_num_(nan=0.0, posinf=math.inf)
     for slot, values in enumerate((difference, relative)):
         peak = values.amax()
-        # Finding the place is the slow part on a CPU, where looking at the peak first costs no wait.
+        # `argmax` is the slow part on a CPU, where reading the peak first needs no synchronisation.
         if values.is_cpu and float(peak) <= max(best[slot], 0.0):
             row += [peak] * 4
             continue
         best[slot] = float(peak) if values.is_cpu else 0.0
         index = values.argmax()
         row += [peak, index.to(peak.dtype), actual.take(index), expected.take(index)]
-    row += [torch.add(difference, size, alpha=-rtol, out=relative).amax() for rtol in rtols]
+    row += [torch.add(difference, magnitude, alpha=-rtol, out=relative).amax() for rtol in rtols]
     return torch.stack(row)
 
 
 def _norm(values: torch.Tensor, careful: bool) -> torch.Tensor:
     if careful and (scale := float(values.amax())):
         return _norm(values / scale, False) * scale
-    # A matrix product may run in TF32 or HF32 on an accelerator.
+    # A dot product may run in TF32 or HF32 on an accelerator.
     return (values.dot(values) if values.is_cpu else values.square().sum()).sqrt()
 
 
@@ -133,7 +142,7 @@ def _working_dtype(actual: torch.Tensor, expected: torch.Tensor, wide: bool) -> 
 
 
 def _cap(value: float) -> float:
-    """Differences of finite values can still overflow."""
+    """Limits a value to the finite range, since differences of finite values can still overflow."""
     return value if math.isfinite(value) else math.copysign(sys.float_info.max, 1.0 if math.isnan(value) else value)
 
 

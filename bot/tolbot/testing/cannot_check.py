@@ -1,5 +1,5 @@
-"""The error of a check that could not be made."""
+"""The error raised when a check cannot be made."""
 
 
 class CannotCheckError(AssertionError):
-    """`check_model` has nothing sound to judge by. It fails the test, and never falls back to a weaker rule."""
+    """Raised when `check_model` cannot make a valid comparison. The test fails, and no weaker rule is used."""

@@ -1,4 +1,4 @@
-"""`fall_back`: has compiled code run some operators eagerly."""
+"""`fall_back`, which makes compiled code run some operators eagerly."""
 
 import re
 from contextlib import ExitStack
@@ -10,9 +10,9 @@ from tolbot.compiler.inductor import set_fallbacks
 
 
 def fall_back(*operators: str) -> ExitStack:
-    """Takes names such as "aten.gelu" or "aten.gelu.default". Calls add up.
+    """Makes Inductor call the eager kernels of operators, named like "aten.gelu" or "aten.gelu.default".
 
-    It takes effect at once and for good, or as `with fall_back(...):` until the block ends.
+    Calls add up. The effect is immediate and permanent or, as `with fall_back(...):`, lasts until the block ends.
     """
     overloads = [overload for name in operators for overload in _overloads(name)]
     undo = ExitStack()
@@ -23,6 +23,7 @@ def fall_back(*operators: str) -> ExitStack:
 
 
 def _overloads(name: str) -> list[Any]:
+    """Returns the overload that `name` names, or all of the operator's if it names none."""
     found = re.fullmatch(r"(?:torch\.ops\.)?(\w+)\.(\w+)(?:\.(\w+))?", str(name))
     packet = found and getattr(getattr(torch.ops, found[1], None), found[2], None)
     if not found or packet is None or (found[3] and found[3] not in packet.overloads()):

@@ -1,4 +1,4 @@
-"""End-to-end evidence for a test's findings."""
+"""`record_metric`, which adds end-to-end evidence to a test's findings."""
 
 from typing import SupportsFloat
 

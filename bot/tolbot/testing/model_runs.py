@@ -20,14 +20,18 @@ LEARNING_RATE = 0.01
 
 @dataclass(frozen=True)
 class ModelRun:
+    """The output of one run of a model, and every value to compare, by path."""
+
     output: Any
     values: dict[Path, Any]
-    # The kinds of device whose generators it used.
+    # The device types on which it drew random numbers.
     drew_on: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Task:
+    """The inputs and training settings that all runs of a model share."""
+
     inputs: Any
     train: bool
     loss: Callable[[Any], torch.Tensor] | None
@@ -42,7 +46,11 @@ class Task:
         forward: AbstractContextManager[Any] | None = None,
         transform: Callable[[Model], Model] | None = None,
     ) -> ModelRun:
-        """`convert` makes the copy's parameters and inputs. `forward` is entered for the forward pass and the loss."""
+        """Runs a copy of the model on a copy of the inputs, from a fixed seed.
+
+        `convert` is applied to the copied parameters and inputs, and `transform` to the copied model. `forward` is
+        entered for the forward pass and the loss.
+        """
         model = _copied(model, convert, self.train)
         inputs = tree_map_only(torch.Tensor, lambda tensor: self._input(tensor, convert), self.inputs)
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
@@ -59,7 +67,8 @@ class Task:
         return convert(tensor.detach().clone()).requires_grad_(self.train and tensor.requires_grad)
 
     def _step(self, model: Model, inputs: Any, output: Any, loss: torch.Tensor | None) -> dict[Path, Any]:
-        (_projection(output) if loss is None else loss).backward()
+        """Runs the backward pass and one optimizer step. Returns the gradients, updated parameters and buffers."""
+        (_default_loss(output) if loss is None else loss).backward()
         found: dict[Path, Any] = {
             ("input_grad", *path): value.grad
             for path, value in leaves(inputs)
@@ -78,7 +87,7 @@ class Task:
 
     @contextmanager
     def _same_random_numbers(self) -> Iterator[Callable[[], set[tuple[str, bytes]]]]:
-        """Seeds the generators, and puts them back afterwards. Gives a function that reads their states."""
+        """Seeds the generators and restores them afterwards. Yields a function that reads their states."""
         others = [(device, torch.get_device_module(device)) for device in self.devices if device.type != "cpu"]
         saved = torch.get_rng_state(), [module.get_rng_state(device) for device, module in others]
         torch.manual_seed(0)
@@ -104,11 +113,15 @@ def _copied(model: Model, convert: Convert, train: bool) -> Model:
 
 
 def _plain_name(name: str) -> str:
+    """Removes the prefix that `torch.compile` adds to the names of parameters and buffers."""
     return name.replace("_orig_mod.", "")
 
 
-def _projection(output: Any) -> torch.Tensor:
-    """A loss with fixed random weights, each exact in every dtype. A plain mean has no gradient through a softmax."""
+def _default_loss(output: Any) -> torch.Tensor:
+    """Returns the default loss: a sum of the outputs with fixed random weights, each exact in every dtype.
+
+    A plain mean would have no gradient through a softmax.
+    """
     generator = torch.Generator().manual_seed(0)
     terms = []
     for _, value in leaves(output):

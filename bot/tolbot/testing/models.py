@@ -1,4 +1,4 @@
-"""`check_model`: a model's candidate form against its eager form, both against float64."""
+"""`check_model`, which compares the error of a model's candidate form with that of its eager form, against float64."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ from tolbot.testing.trees import leaves, spell
 
 @dataclass(frozen=True)
 class ModelResult:
-    """The outputs of the three runs, and the figures of each value compared, by names such as `['grad']['fc.bias']`."""
+    """The outputs of the three runs, and the errors of each compared value, by names like `['grad']['fc.bias']`."""
 
     candidate: Any
     eager: Any
@@ -64,17 +64,19 @@ def check_model(
         raise TypeError("A function has no gradients to compare. Give a module as `candidate`, or use `compile`.")
     model = getattr(model, "_orig_mod", model)
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs if type(inputs) in (tuple, list) else (inputs,)
-    home = _device_of(model, inputs)
-    away = torch.device(device or home)
-    task = Task(inputs, train, loss, optimizer, tuple({home, away}))
-    references = References(model, task, home, autocast, emulated=not (compile or device or candidate is not None))
+    model_device = _device_of(model, inputs)
+    candidate_device = torch.device(device or model_device)
+    task = Task(inputs, train, loss, optimizer, tuple({model_device, candidate_device}))
+    references = References(
+        model, task, model_device, autocast, emulated=not (compile or device or candidate is not None)
+    )
 
     transform = torch.compile if compile is True else compile or None
-    with _guarding(transform, bool(references.eager.drew_on)):
+    with _compile_guard(transform, bool(references.eager.drew_on)):
         result = task.run(
             model if candidate is None else candidate,
             lambda tensor: tensor.to(device) if device else tensor,
-            torch.autocast(away.type, autocast) if autocast else None,
+            torch.autocast(candidate_device.type, autocast) if autocast else None,
             transform,
         )
     references.require_same_draws(result)
@@ -83,11 +85,12 @@ def check_model(
     comparisons = compare("check_model", result.values, references.like(result), references.golden.values, multiplier)
     references.look_closer(comparisons)
     assert_all(map(_with_sides, comparisons))
-    ratios = {spell(one.item): one.ratio for one in comparisons if one.ratio}
+    ratios = {spell(comparison.item): comparison.ratio for comparison in comparisons if comparison.ratio}
     return ModelResult(result.output, references.plain_output(), references.golden.output, ratios)
 
 
-def _guarding(transform: Callable[..., Any] | None, random: bool) -> AbstractContextManager[None]:
+def _compile_guard(transform: Callable[..., Any] | None, random: bool) -> AbstractContextManager[None]:
+    """Returns a context that makes sure that something is compiled, if `transform` is `torch.compile`."""
     if getattr(transform, "func", transform) is not torch.compile:
         return nullcontext()
     test, caller = current.running_test(), sys._getframe(2)
@@ -100,6 +103,7 @@ def _with_sides(comparison: Comparison) -> Comparison:
 
 
 def _device_of(model: Model, inputs: Any) -> torch.device:
-    own = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    tensors = (*own, *(value for _, value in leaves(inputs) if isinstance(value, torch.Tensor)))
+    """Returns the device of the first parameter or input tensor, or the CPU if there is none."""
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    tensors = (*parameters, *(value for _, value in leaves(inputs) if isinstance(value, torch.Tensor)))
     return tensors[0].device if tensors else torch.device("cpu")

@@ -1,4 +1,4 @@
-"""What a candidate is held against: the model in float64, and the error of its eager form."""
+"""The references for a candidate: the model's float64 result, and the error of its eager form."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -20,20 +20,22 @@ from tolbot.testing.model_runs import Convert, Model, ModelRun, Task
 from tolbot.testing.precisions import InFloat64, RoundedProducts, round_through, widen
 from tolbot.testing.trees import Path, spell
 
-# One run shows the reference's error poorly where a value has few elements, or all of them err together.
-# A miss up to this many times the multiplier may be that luck, and is judged on more runs.
+# One run estimates the reference's error poorly if a value has few elements, or their errors are correlated.
+# A miss up to this many times the multiplier may be due to that, and is judged on more runs.
 _NEAR_MISS, _MORE_RUNS = 10.0, 8
-# A reference that errs by this share of an output says nothing about a candidate.
-_USELESS = 0.1
+# A reference whose error is this fraction of an output says nothing about a candidate.
+_MAX_RELATIVE_ERROR = 0.1
 
 
 class References:
+    """The float64 and eager runs of a model. Raises `CannotCheckError` if they cannot serve as references."""
+
     def __init__(
-        self, model: Model, task: Task, home: torch.device, autocast: torch.dtype | None, emulated: bool
+        self, model: Model, task: Task, device: torch.device, autocast: torch.dtype | None, emulated: bool
     ) -> None:
-        """`emulated`: autocast itself is the candidate, so the reference imitates it with float32 kernels."""
+        """Runs the model. If `emulated`, autocast is the candidate, so the eager run emulates it in float32."""
         __tracebackhide__ = True
-        self._model, self._task, self._home, self._autocast, self._emulated = model, task, home, autocast, emulated
+        self._model, self._task, self._device, self._autocast, self._emulated = model, task, device, autocast, emulated
         try:
             self.golden = self._in_float64(lambda tensor: tensor)
         except Exception as error:
@@ -44,10 +46,10 @@ class References:
             ) from error
         self.eager = task.run(model, forward=self._precision())
         self._require_repeatable(task.run(model, forward=self._precision()))
-        self._require_useful()
+        self._require_same_float64_draws()
 
     def like(self, candidate: ModelRun) -> dict[Path, Any]:
-        """The eager values. Those of the imitation are rounded where the candidate's are 16-bit."""
+        """Returns the eager values. With emulated autocast, they are rounded where the candidate's are 16-bit."""
         values = dict(self.eager.values)
         for path, value in values.items() if self._emulated and self._autocast else ():
             if isinstance(value, torch.Tensor) and getattr(candidate.values.get(path), "dtype", None) == self._autocast:
@@ -55,61 +57,68 @@ class References:
         return values
 
     def require_same_draws(self, candidate: ModelRun) -> None:
-        """One seed gives other numbers on another kind of device."""
+        """Raises if the candidate draws random numbers on another device type, where one seed gives other numbers."""
         __tracebackhide__ = True
         if self.eager.drew_on and candidate.drew_on and self.eager.drew_on != candidate.drew_on:
-            theirs, ours = (" and ".join(sorted(run.drew_on)) for run in (self.eager, candidate))
+            eager, other = (" and ".join(sorted(run.drew_on)) for run in (self.eager, candidate))
             raise CannotCheckError(
-                f"The model draws random numbers on {theirs} and the candidate on {ours}, so they get different ones. "
+                f"The model draws random numbers on {eager} and the candidate on {other}, so they get different ones. "
                 "Turn its dropout or sampling off for this test."
             )
 
     def plain_output(self) -> Any:
-        """Of the model as it is, with no autocast."""
+        """Returns the output of the unmodified model, with no autocast."""
         return (self._task.run(self._model) if self._autocast else self.eager).output
 
     def look_closer(self, comparisons: Sequence[Comparison]) -> None:
-        """For near misses, takes the reference's largest error over runs with every value moved by about an ulp."""
-        near = [c for c in comparisons if c.ratio and 1 < c.ratio.needed / (c.code.multiplier or 1) < _NEAR_MISS]
-        for seed in range(_MORE_RUNS if near else 0):
+        """Re-measures near misses against the reference's largest error over more runs.
+
+        Each of those runs perturbs every input and parameter by about an ulp.
+        """
+        near_misses = [c for c in comparisons if c.ratio and 1 < c.ratio.needed / (c.code.multiplier or 1) < _NEAR_MISS]
+        for seed in range(_MORE_RUNS if near_misses else 0):
             with _disable_current_modes():
-                eager = self._task.run(self._model, self._nudging(seed), self._precision()).values
-                golden = self._in_float64(self._nudging(seed)).values
-            for comparison in near:
-                theirs, truth, ratio = eager.get(comparison.item), golden.get(comparison.item), comparison.ratio
-                if ratio and theirs is not None and truth is not None and dense(theirs).shape == dense(truth).shape:
+                eager = self._task.run(self._model, self._perturbation(seed), self._precision()).values
+                golden = self._in_float64(self._perturbation(seed)).values
+            for comparison in near_misses:
+                expected, exact, ratio = eager.get(comparison.item), golden.get(comparison.item), comparison.ratio
+                if ratio and expected is not None and exact is not None and dense(expected).shape == dense(exact).shape:
                     with unobserved():
-                        other = measure_ratio(dense(theirs), dense(theirs), dense(truth))
+                        other = measure_ratio(dense(expected), dense(expected), dense(exact))
                     errors = max(ratio.ref_rmse, other.rmse), max(ratio.ref_max_abs, other.max_abs)
                     comparison.ratio = ratio.against(*errors)
 
     def _precision(self) -> AbstractContextManager[Any] | None:
+        """Returns the autocast context, real or emulated, for an eager run. None if there is no autocast."""
         if self._autocast is None:
             return None
-        return RoundedProducts(self._autocast) if self._emulated else torch.autocast(self._home.type, self._autocast)
+        return RoundedProducts(self._autocast) if self._emulated else torch.autocast(self._device.type, self._autocast)
 
-    def _in_float64(self, first: Convert) -> ModelRun:
-        with _disable_current_modes(), torch.autocast(self._home.type, enabled=False):
-            run = self._task.run(self._model, lambda tensor: widen(first(tensor)), InFloat64())
+    def _in_float64(self, perturb: Convert) -> ModelRun:
+        """Runs the model in float64, after applying `perturb` to its parameters and inputs."""
+        with _disable_current_modes(), torch.autocast(self._device.type, enabled=False):
+            run = self._task.run(self._model, lambda tensor: widen(perturb(tensor)), InFloat64())
         for path, value in run.values.items():
             if bits_of(dtype_name(value), 64) < FLOAT64.bits:
                 raise TypeError(f"{spell(path)} comes out as {dtype_name(value)}")
         return run
 
-    def _nudging(self, seed: int) -> Convert:
+    def _perturbation(self, seed: int) -> Convert:
+        """Returns a function that moves each element of a tensor up or down by about an ulp, or leaves it."""
         generator = torch.Generator().manual_seed(seed)
 
-        def nudge(tensor: torch.Tensor) -> torch.Tensor:
+        def perturb(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor
             step = max(torch.finfo(dtype).eps for dtype in (tensor.dtype, self._autocast or tensor.dtype))
             signs = torch.randint(-1, 2, tensor.shape, generator=generator, device="cpu").to(tensor)
-            # Whole numbers are masks and positions.
+            # Whole numbers are left alone, since they are masks and positions.
             return torch.where(tensor == tensor.round(), tensor, tensor + tensor * step * signs)
 
-        return nudge
+        return perturb
 
     def _require_repeatable(self, again: ModelRun) -> None:
+        """Raises unless a second eager run gives the same bits as the first."""
         __tracebackhide__ = True
         with unobserved():
             first, second = ({p: digest(dense(v)) for p, v in run.values.items()} for run in (self.eager, again))
@@ -122,24 +131,28 @@ class References:
             )
 
     def _report_unrepeatable(self, problem: str, path: Path, again: ModelRun) -> None:
+        """Records the difference between two eager runs as a failing check, and marks the test as unrepeatable."""
         watcher = current.watcher
         if watcher and watcher.test and watcher.active:
             values = (run.values.get(path, 0) for run in (again, self.eager))
             comparison = Comparison("check_model", next(values), next(values), Tolerance(), item=path, governed=False)
             before = watcher.checks_seen
             watcher.observe(comparison, lambda _: False)
-            # It is no check where the test expects the error.
+            # If the test expects the error, the comparison doesn't count as a check.
             watcher.test.unrepeatable = problem if watcher.checks_seen > before else watcher.test.unrepeatable
 
-    def _require_useful(self) -> None:
-        """Dropout draws other masks on another device. The reference would then look so poor that anything passed."""
+    def _require_same_float64_draws(self) -> None:
+        """Raises if the float64 run seems to have drawn other random numbers than the eager run.
+
+        Dropout draws other masks on another device. The reference's error would then be so large that anything passed.
+        """
         __tracebackhide__ = True
         for path, value in self.eager.values.items() if self.eager.drew_on else ():
-            theirs, truth = dense(value), dense(self.golden.values.get(path, value))
-            if path[0] == "output" and theirs.is_floating_point() and theirs.shape == truth.shape and truth.numel():
+            expected, exact = dense(value), dense(self.golden.values.get(path, value))
+            if path[0] == "output" and expected.is_floating_point() and expected.shape == exact.shape and exact.numel():
                 with unobserved():
-                    error, size = measure_ratio(theirs, theirs, truth).rmse, float(truth.square().mean().sqrt())
-                if error > size * min(_USELESS, torch.finfo(self._autocast or theirs.dtype).eps ** 0.5):
+                    error, size = measure_ratio(expected, expected, exact).rmse, float(exact.square().mean().sqrt())
+                if error > size * min(_MAX_RELATIVE_ERROR, torch.finfo(self._autocast or expected.dtype).eps ** 0.5):
                     raise CannotCheckError(
                         f"The model draws other random numbers in float64: {spell(path)} differs by {error:.2g} (RMS). "
                         "Turn its dropout or sampling off for this test."

@@ -9,7 +9,10 @@ Path = tuple[object, ...]
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Tensors, arrays and numbers, by key, field or position. Other objects, such as caches, are passed over."""
+    """Yields each tensor, array and number with its path of keys, fields and positions.
+
+    Other objects, such as caches, are skipped.
+    """
     if isinstance(value, Number) or hasattr(value, "dtype"):
         yield path, value
         return
@@ -18,6 +21,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def spell(path: Path) -> str:
+    """Formats a path as subscripts, such as `['grad'][0]`."""
     return "".join(f"[{step!r}]" for step in path)
 
 

@@ -11,7 +11,7 @@ from tolbot.devices.select import mode_in_force, select_device
 from tolbot.model.errors import InputError, NothingMeasuredError
 
 
-def test_an_operator_with_no_deterministic_form_warns_and_does_not_fail():
+def test_an_operator_with_no_deterministic_kernel_warns_and_does_not_fail():
     CpuDevice().configure("strict")
 
     with pytest.warns(UserWarning, match="put_ does not have a deterministic"):

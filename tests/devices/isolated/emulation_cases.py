@@ -79,14 +79,14 @@ def test_multiplicands_are_truncated_and_biases_are_not(name):
 def test_gradients_are_truncated_except_the_bias_gradient(name):
     function, shapes, bias_shape = PRODUCTS[name]
     leaves = [torch.randn(shape, requires_grad=True) for shape in (bias_shape, *shapes)]
-    twins = [truncate(leaf).double().requires_grad_() for leaf in leaves]
+    float64_leaves = [truncate(leaf).double().requires_grad_() for leaf in leaves]
     output = function(*leaves)
     upstream = torch.randn_like(output)
 
     actual = torch.autograd.grad(output, leaves, upstream)
 
-    of_bias = torch.autograd.grad(function(*twins), twins[0], upstream.double())
-    of_multiplicands = torch.autograd.grad(function(*twins), twins[1:], truncate(upstream).double())
+    of_bias = torch.autograd.grad(function(*float64_leaves), float64_leaves[0], upstream.double())
+    of_multiplicands = torch.autograd.grad(function(*float64_leaves), float64_leaves[1:], truncate(upstream).double())
     assert_close(actual, of_bias + of_multiplicands, atol=5e-5, rtol=0, check_dtype=False)
 
 

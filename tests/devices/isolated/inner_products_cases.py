@@ -1,4 +1,4 @@
-"""Emulated TF32 is rounding where the products are inside a larger operator or a compiled graph, too."""
+"""Emulated TF32 is rounding where the matmuls are inside a larger operator or a compiled graph, too."""
 
 import copy
 

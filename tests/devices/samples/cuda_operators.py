@@ -1,4 +1,4 @@
-"""Operators that an A100 runs, lent to the test device or taken from the CPU."""
+"""Operators that an A100 runs, implemented on the test device or taken from the CPU."""
 
 import os
 

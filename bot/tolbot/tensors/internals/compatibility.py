@@ -12,6 +12,7 @@ SUPPORTED = "torch 2.9 to 2.14, and pytest 8.3.4 to 9"
 
 @contextmanager
 def using_private_apis() -> Iterator[None]:
+    """Turns the errors that an unsupported release causes into a message that names the supported versions."""
     require_torch()
     try:
         yield
@@ -23,6 +24,7 @@ def using_private_apis() -> Iterator[None]:
 
 
 def _installed(package: str) -> str:
+    """Returns the package's name, followed by its version if it is installed."""
     try:
         return f"{package} {version(package)}"
     except PackageNotFoundError:

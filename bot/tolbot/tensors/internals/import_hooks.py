@@ -21,14 +21,14 @@ def outer({cells}):
 
 
 def when_imported(stack: ExitStack, name: str, hook: Callable[[ModuleType], None]) -> None:
-    """wrapt cannot take a hook back, so closing the stack disarms it."""
+    """Calls `hook` with the module once it is imported. Closing `stack` disarms it, as wrapt cannot remove hooks."""
     armed = [hook]
     stack.callback(armed.clear)
     wrapt.register_post_import_hook(lambda module: armed[0](module) if armed else None, name)
 
 
 def reroute(stack: ExitStack, function: FunctionType, wrap: Callable[[Function], Function]) -> None:
-    """Swaps the function's code, so that every name that is bound to it reaches the hook."""
+    """Swaps the function's code until `stack` closes, so that every name bound to it calls `wrap(original)`."""
     code, attributes = function.__code__, dict(vars(function))
     original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
@@ -42,7 +42,7 @@ def reroute(stack: ExitStack, function: FunctionType, wrap: Callable[[Function],
 
 
 def _relay(hook: Function, like: CodeType) -> CodeType:
-    """Code that calls `hook`. It holds it as a constant, since it runs with another module's globals and closure."""
+    """Returns code that calls `hook`, held as a constant since the code runs with another's globals and closure."""
     cells = [f"cell{index}" for index in range(len(like.co_freevars))]
     scope: dict[str, Any] = {}
     exec(compile(_RELAY.format(cells=", ".join(cells)), HOOK_FILE, "exec"), scope)

@@ -13,13 +13,13 @@ def unobserved() -> AbstractContextManager[None]:
 
 
 def number_of(value: Any) -> float:
-    """Of a number or an array of one element. Reading one is unobserved at less cost than arithmetic is."""
+    """Returns a number or a one-element array as a float, unobserved. It is cheaper than a full `unobserved()`."""
     with unobserved() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction():
         return float(value.item() if hasattr(value, "item") else value)
 
 
 class _Unobserved:
-    """Written out, since a generator and `torch.no_grad` together cost as much as a small check."""
+    """A hand-written context manager, since a generator plus `torch.no_grad` costs as much as a small check."""
 
     __slots__ = ("_grad", "_guards")
 

@@ -13,6 +13,7 @@ Function = Callable[..., Any]
 
 
 def require(owner: object, name: str) -> Any:
+    """Returns an attribute of another library, or raises an error that names the release which lacks it."""
     if not hasattr(owner, name):
         where = getattr(owner, "__module__", None) or getattr(owner, "__name__", "torch")
         library = where.partition(".")[0]
@@ -24,6 +25,7 @@ def require(owner: object, name: str) -> Any:
 
 
 def replace(stack: ExitStack, owner: object, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Sets the attribute `name` of `owner` to `wrap(original)` until `stack` closes."""
     original = require(owner, name)
     setattr(owner, name, never_compiled(wrap(original)))
     stack.callback(setattr, owner, name, original)
