@@ -1,1 +1,1 @@
-"""Turns measurements into findings. Plain data in, plain data out."""
+"""Turns measurements into findings. It does no I/O: results and tolerances go in, and a report comes out."""

@@ -1,4 +1,4 @@
-"""Results and tolerances in, a report out."""
+"""The steps that turn results and tolerances into a report."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -37,33 +37,39 @@ def judge(
     alone: bool = False,
     expect_base: bool = True,
 ) -> Report:
-    """`targets` must have reported; by default, those of the base.
+    """Judges the runs under `tolerances`, compares them with the base, and returns the report.
 
-    With `alone`, a runner judges just its own part: other shards, targets and selections, and a base, are not demanded.
-    Without `expect_base`, no note says that the base is absent.
+    `targets` are those that must have reported; by default, those of the base. With `alone`, a runner judges only its
+    own results, so other shards, targets and selections, and a base, are not required. Without `expect_base`, no note
+    says that the base is absent.
     """
     tests, base_tests = judge_both(runs, tolerances, base or (), base_tolerances)
     baseline = {judged.key: judged for judged in base_tests}
-    whole = {target for target, own in coverage.by_target(runs).items() if coverage.is_whole(own)}
+    complete_targets = {
+        target for target, target_runs in coverage.by_target(runs).items() if coverage.is_whole(target_runs)
+    }
     if base_tolerances and base_tolerances.entries != tolerances.entries:
-        moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in whole)
+        moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in complete_targets)
         base_tolerances = followed(base_tolerances, tolerances, moves)
-    same = namesakes(tests, base_tests)
-    found = [item for test in tests for item in compare(test, same.get(test.key), base_tolerances, settings)]
+    base_by_key = namesakes(tests, base_tests)
+    found = [item for test in tests for item in compare(test, base_by_key.get(test.key), base_tolerances, settings)]
     if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
-        found += _lost_tests(tests, baseline, whole, found, settings)
+        found += _lost_tests(tests, baseline, complete_targets, found, settings)
     expected = set(targets or (results.run.target for results in base or ()))
-    saw_all = all(r.run.target in whole and not may_hide_parameters(r) for r in runs) and expected <= whole
+    saw_all = (
+        all(r.run.target in complete_targets and not may_hide_parameters(r) for r in runs)
+        and expected <= complete_targets
+    )
     grant(found, [*tests, *unseen_parameters(tests)], settings, saw_all=saw_all)
     for item in found:
         if item.finding.on_base and item.finding.cause is Cause.ERROR:
             item.finding.on_base = not has_new_error_around(item.test, baseline[item.test.key])
-        _settle(item, base_tolerances if item.finding.cause is Cause.LOOSENED else tolerances)
+        _decide_blocking(item, base_tolerances if item.finding.cause is Cause.LOOSENED else tolerances)
 
     findings = [item.finding for item in found]
     if base_tolerances is not None:
-        named = [finding for finding in findings if finding.cause is Cause.LOOSENED]
-        findings += file_loosenings(tolerances, base_tolerances, tests, named)
+        loosenings = [finding for finding in findings if finding.cause is Cause.LOOSENED]
+        findings += file_loosenings(tolerances, base_tolerances, tests, loosenings)
     add_passing_targets(findings, tests)
     findings += [*_suspended_entries(tests), *coverage.unfinished(runs), *coverage.mixed(runs)]
     findings += [finding for _, finding in pasted_entries(tolerances, tests)]
@@ -79,48 +85,61 @@ def judge(
 
 
 def _suspended_entries(tests: Sequence[JudgedTest]) -> Iterator[Finding]:
-    reached = {one.suspended.key: one for judged in tests for one in judged.checks if one.suspended}
-    for one in reached.values():
-        if (entry := one.suspended) and (entry.belongs_to(one.test.parameters) or not is_pattern(entry.test)):
-            why = entry.why_suspended(one.check.code, one.test.parameters)
-            way = "update `replaces`" if entry.belongs_to(one.test.parameters) else "move it with `tolbot apply --base`"
-            yield about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or {way}.")
+    """Yields a `stale` finding for each suspended entry, except a pattern that was measured on other parameters."""
+    reached = {
+        judged.suspended.key: judged for judged_test in tests for judged in judged_test.checks if judged.suspended
+    }
+    for judged in reached.values():
+        if (entry := judged.suspended) and (entry.belongs_to(judged.test.parameters) or not is_pattern(entry.test)):
+            why = entry.why_suspended(judged.check.code, judged.test.parameters)
+            advice = (
+                "update `replaces`"
+                if entry.belongs_to(judged.test.parameters)
+                else "move it with `tolbot apply --base`"
+            )
+            yield about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or {advice}.")
 
 
 def _lost_tests(
     tests: Sequence[JudgedTest],
     baseline: Mapping[tuple[str, str], JudgedTest],
-    whole: set[str],
+    complete_targets: set[str],
     found: Sequence[Found],
     settings: Settings,
 ) -> list[Found]:
-    """A target with an absent shard has one finding for that, not one for each test."""
+    """Finds the base's tests that are gone, and the loosenings that a renamed test would hide.
+
+    Only `complete_targets` count: a target with an absent shard gets one finding for that, not one for each test.
+    """
     present = {judged.key for judged in tests} if baseline else set()
-    absent = (judged for key, judged in baseline.items() if key[0] in whole and key not in present)
+    absent = (judged for key, judged in baseline.items() if key[0] in complete_targets and key not in present)
     lost = [Found(finding, judged) for judged in absent if (finding := lost_test(judged))]
     new = [judged for judged in tests if judged.key not in baseline] if lost else []
-    known = {item.finding.id for item in found}
+    known_ids = {item.finding.id for item in found}
     renamed = loosened_by_renaming(new, [item.test for item in lost], [t for t in tests if t.key in baseline], settings)
     moved = only_moved(new, [item.test for item in lost])
     return [item for item in lost if item.test.key not in moved] + [
-        item for item in renamed if item.finding.id not in known
+        item for item in renamed if item.finding.id not in known_ids
     ]
 
 
-def _settle(item: Found, waivers: Tolerances | None) -> None:
-    """Decides whether a finding blocks. Only the base's file can waive a loosening, or one would excuse itself."""
-    finding, judged = item.finding, item.test
+def _decide_blocking(item: Found, waivers: Tolerances | None) -> None:
+    """Decides whether a finding blocks, given the base and the waivers.
+
+    Only the base's file can waive a loosening, or a change could excuse itself.
+    """
+    finding, judged_test = item.finding, item.test
     finding.blocking = not finding.on_base
     if waivers is None:
         return
     if item.check:
         waiver = waivers.waiver(item.check.scope, finding.cause)
     else:
-        scope = judged.results.scope(judged.test)._replace(check=finding.check, dtype=finding.dtype)
+        scope = judged_test.results.scope(judged_test.test)._replace(check=finding.check, dtype=finding.dtype)
         waiver = waivers.waiver(scope, finding.cause)
         if not waiver and not finding.check:
-            each = [waivers.waiver(one.scope, finding.cause) for one in judged.checks]
-            waiver = each[0] if each and all(each) else None
+            check_waivers = [waivers.waiver(judged.scope, finding.cause) for judged in judged_test.checks]
+            waiver = check_waivers[0] if check_waivers and all(check_waivers) else None
     if waiver and item.fatal:
         finding.message += " An entry waives this cause, but no waiver makes a failing test pass."
     elif waiver:
@@ -128,28 +147,33 @@ def _settle(item: Found, waivers: Tolerances | None) -> None:
 
 
 def base_gaps(runs: Sequence[Results], base: Sequence[Results]) -> Iterator[tuple[str | None, str]]:
+    """Yields `(target, message)` where the base's results are absent or incomplete. The target None means all."""
     unchecked = "loosening in test code and drift were not checked"
     if not base:
         yield None, f"There are no base results, so {unchecked}."
         return
-    known = coverage.by_target(base)
-    for target, own in coverage.by_target(runs).items():
-        if target not in known:
+    base_by_target = coverage.by_target(base)
+    for target, target_runs in coverage.by_target(runs).items():
+        if target not in base_by_target:
             yield target, f"The base has no results for {target}, so {unchecked} there."
-        elif why_mixed(known[target]) or not (coverage.is_whole(known[target]) or _same_shards(own, known[target])):
+        elif why_mixed(base_by_target[target]) or not (
+            coverage.is_whole(base_by_target[target]) or _same_shards(target_runs, base_by_target[target])
+        ):
             yield target, f"The base's results for {target} are incomplete, so for some tests {unchecked}."
 
 
 def _same_shards(runs: Sequence[Results], base: Sequence[Results]) -> bool:
+    """Returns whether the base has a complete run of each shard in `runs`."""
     return {r.run.shard for r in runs} <= {r.run.shard for r in base if r.complete and not r.problem}
 
 
 def _run_notes(runs: Sequence[Results]) -> Iterator[str]:
+    """Yields notes on how the runs were made: their selection, commits, root folder and misleading target names."""
     yield from selection_notes(runs)
     commits = {results.run.target: results.run.commit for results in runs if results.collection and results.run.commit}
     if len(set(commits.values())) > 1:
-        each = ", ".join(f"{target} at {commit[:7]}" for target, commit in sorted(commits.items()))
-        yield f"The targets measured different commits: {each}."
+        listed = ", ".join(f"{target} at {commit[:7]}" for target, commit in sorted(commits.items()))
+        yield f"The targets measured different commits: {listed}."
     for root in sorted({results.run.root for results in runs} - {""}):
         yield f"pytest's root folder was {root}, so it read {FILE_NAME} and the settings there."
     # Reports show a target by its name, which must not pass a CPU off as an A100.

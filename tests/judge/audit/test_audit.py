@@ -32,7 +32,7 @@ def test_slack_is_tightened_to_what_the_worst_target_needs():
     assert causes(runs, new) == []
 
 
-def test_the_floor_of_slack_is_not_multiplied_by_a_worse_input():
+def test_the_noise_threshold_of_slack_is_not_multiplied_by_a_worse_input():
     runs = [results(case(check(1e-6, atol=0.01, replaced=Tolerance(1e-7))))]
     file = tolerances(entry(0.01, evidence={"max_abs": 4e-6}))
     (new,) = tightened(file, audit(runs, file))

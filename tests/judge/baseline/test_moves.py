@@ -76,7 +76,7 @@ def test_entries_follow_and_are_no_loosening(name):
     ],
     ids=["other parameter", "other dtype", "other name and operands", "a copy"],
 )
-def test_an_entry_does_not_follow_a_stranger(head):
+def test_an_entry_does_not_follow_an_unrelated_test(head):
     entries, base = [entry("t.py::test_a[gelu]")], [b.case(covered(), id="t.py::test_a[gelu]")]
     assert moved(entries, base, head) == entries
     assert len(loosenings(entries, base, [*entries, entry(head[-1].id, check=None)], head)) == 1

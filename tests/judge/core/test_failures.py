@@ -77,7 +77,7 @@ def test_failures_with_nothing_on_offer(test, cause):
 
 
 @pytest.mark.parametrize("kind", ["nan", "inf"])
-def test_nonfinite_figures_are_strings_and_no_entry_covers_them(kind):
+def test_nonfinite_statistics_are_strings_and_no_entry_covers_them(kind):
     finding = only(case(nonfinite(kind)), entry(1e30))
     assert (finding.cause, finding.max_abs, finding.max_rel) == ("nonfinite", kind, kind)
 
@@ -97,8 +97,8 @@ def test_an_error_too_large_to_size_gets_no_candidate():
 
 
 def test_ratio_rule_offers_a_multiplier():
-    figures = stats(ref_rmse=0.001, needed_multiplier=8.1)
-    finding = only(case(failing(None, tolerance=Tolerance(multiplier=2), stats=figures)), entry(5.0))
+    measured = stats(ref_rmse=0.001, needed_multiplier=8.1)
+    finding = only(case(failing(None, tolerance=Tolerance(multiplier=2), stats=measured)), entry(5.0))
     assert (finding.atol, finding.multiplier, finding.ref_rmse) == (None, 2, 0.001)
     assert (finding.candidate.tolerance, finding.candidate.evidence["ratio"]) == (Tolerance(multiplier=20), 8.1)
 
@@ -132,11 +132,11 @@ def test_a_pass_that_relied_on_a_removed_entry_fails():
     assert report.findings[0].mismatched is None
 
 
-def test_figures_that_cannot_tell_are_missing_unless_a_replay_confirmed():
-    figures = stats(0.03, max_rel=0.5, abs_at=None)
+def test_statistics_that_cannot_tell_are_missing_unless_a_replay_confirmed():
+    measured = stats(0.03, max_rel=0.5, abs_at=None)
     between = entry(0.01, rtol=0.001)
-    assert causes(case(failing(None, stats=figures)), between) == ["missing"]
-    assert causes(case(failing(proposed=between.tolerance, stats=figures)), between) == []
+    assert causes(case(failing(None, stats=measured)), between) == ["missing"]
+    assert causes(case(failing(proposed=between.tolerance, stats=measured)), between) == []
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_the_metric_limit_is_a_setting():
     assert only(test, settings=Settings(metric_loss=0.02)).suggestion
 
 
-def test_ids_survive_new_figures_and_are_unique():
+def test_ids_survive_new_statistics_and_are_unique():
     assert only(case(failing())).id == only(case(failing(error=0.04, line=99))).id
     twice = judge([results(case(failing())), results(case(failing()), seed=1)], Tolerances())
     assert len({finding.id for finding in twice.findings}) == 2

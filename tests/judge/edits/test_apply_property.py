@@ -81,15 +81,15 @@ def function(name, parameters, *lines):
     return f"def {name}({parameters}):\n" + indent("\n".join(filter(None, lines)), "    ") + "\n"
 
 
-def sharing(dice, name, holder, use):
+def sharing(rng, name, holder, use):
     above, parameters, first, number = holder
-    check = dice.choice(CHECKS)
+    check = rng.choice(CHECKS)
     owner = first, "out, ref = rough()", check.format(number)
-    place = dice.choice(PLACES) if holder in SHARED else "same"
+    place = rng.choice(PLACES) if holder in SHARED else "same"
     if use == "rounding":
-        place = "same" if holder in OWN else dice.choice(["test", "class"])
+        place = "same" if holder in OWN else rng.choice(["test", "class"])
     else:
-        check = dice.choice(CHECKS)
+        check = rng.choice(CHECKS)
     number = f"{name}.{number}" if place == "attribute" else number
     other = USES[use].format(number, check=check.format(number))
     if place == "same":
@@ -106,27 +106,27 @@ def sharing(dice, name, holder, use):
     return {f"{name}.py": own, f"{name}_too.py": f"{START}{imports[place]}\n{test}"}
 
 
-def renaming(dice, name, before, after):
+def renaming(rng, name, before, after):
     """An entry, its test on the base, and the test that seems to have come of that."""
     atol = 1e-4 if before == "rough" else 0
     code = 1e-5 if after == "far" else 1e-7
-    check, size = CHECKS[0].format(code), dice.randrange(2, 200)  # The shape tells the files apart.
-    old, new = f"{name}.py", dice.choice([f"{name}.py", f"{name}_moved.py"])
-    title = "test_new" if old == new else dice.choice(["test_new", "test_old"])
+    check, size = CHECKS[0].format(code), rng.randrange(2, 200)  # The shape tells the files apart.
+    old, new = f"{name}.py", rng.choice([f"{name}.py", f"{name}_moved.py"])
+    title = "test_new" if old == new else rng.choice(["test_new", "test_old"])
 
     def source(title, operands):
         alike = f"out, ref = (side.flatten()[:8].repeat({size}) for side in (out, ref))"
         return START + function(title, "", f"out, ref = {operands}()", alike, check)
 
-    entry = {"test": dice.choice([f"{old}::test_old", f"{old}::*"]) if old != new else f"{old}::test_old"}
+    entry = {"test": rng.choice([f"{old}::test_old", f"{old}::*"]) if old != new else f"{old}::test_old"}
     return entry | {"atol": atol, "rtol": 0}, {old: source("test_old", before)}, {new: source(title, after)}
 
 
-def listing(dice):
+def listing(rng):
     """Enough parameters that fail alike for a pattern, and one that may have a bug."""
-    kinds = ["rough"] * 3 + [dice.choice(["wrong", "wrong", "exact"])]
-    mark = f"@pytest.mark.parametrize('made', [{', '.join(dice.sample(kinds, 4))}])\n"
-    return START + mark + function("test_listed", "made", "out, ref = made()", dice.choice(CHECKS).format(1e-7))
+    kinds = ["rough"] * 3 + [rng.choice(["wrong", "wrong", "exact"])]
+    mark = f"@pytest.mark.parametrize('made', [{', '.join(rng.sample(kinds, 4))}])\n"
+    return START + mark + function("test_listed", "made", "out, ref = made()", rng.choice(CHECKS).format(1e-7))
 
 
 def lasting(test):
@@ -143,11 +143,11 @@ def outcomes(project):
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     """The project, what must pass, what must fail, and the files whose number is only a limit of rounding."""
-    dice, head, entries, plain = random.Random(SEED), {}, [], []
+    rng, head, entries, plain = random.Random(SEED), {}, [], []
     project = Project(tmp_path_factory.mktemp("apply"), {"operands.py": OPERANDS})
     project.write("pyproject.toml", SETTINGS)
     for index, sides in enumerate(product(["rough", "exact"], ["rough", "wrong", "far"])):
-        entry, old, new = renaming(dice, f"test_renamed{index}", *sides)
+        entry, old, new = renaming(rng, f"test_renamed{index}", *sides)
         entries.append(entry)
         head |= new
         project.write(*old.popitem())
@@ -158,11 +158,11 @@ def measured(tmp_path_factory):
 
     holders, others = [*SHARED, *OWN], [use for use in USES if use != "rounding"]
     pairs = [(holder, "rounding") for holder in holders]
-    pairs += [(dice.choice([*holders, *SHARED]), use) for use in islice(cycle(others), FILES - len(pairs))]
+    pairs += [(rng.choice([*holders, *SHARED]), use) for use in islice(cycle(others), FILES - len(pairs))]
     for index, (holder, use) in enumerate(pairs):
-        head |= sharing(dice, f"test_shared{index}", holder, use)
+        head |= sharing(rng, f"test_shared{index}", holder, use)
         plain += [f"test_shared{index}.py"] * (use == "rounding")
-    head |= {f"test_listed{index}.py": listing(dice) for index in range(2)}
+    head |= {f"test_listed{index}.py": listing(rng) for index in range(2)}
     for name, text in head.items():
         project.write(name, text)
     _, results = project.run()

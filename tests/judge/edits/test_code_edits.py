@@ -102,7 +102,7 @@ def test_a_number_that_governs_more_is_left_alone(name):
 
 
 @pytest.mark.parametrize(("fields", "edited"), [({}, True), ({"error": 1e-6}, False), ({"dtype": "float64"}, False)])
-def test_a_parameter_that_passes_must_be_as_rough(fields, edited):
+def test_a_parameter_that_passes_must_have_a_similar_error(fields, edited):
     passing = b.check(**{"error": 0.004} | fields, numbers={"atol": span(ONE)})
     edits = edit(ONE, case("test_a[1]", rounding(ONE, error=0.006, proposed=0.02)), case("test_a[2]", passing))
     assert bool(edits.files) is edited
@@ -231,7 +231,7 @@ def test_a_file_that_was_never_collected_may_use_a_constant(text, expected):
 
 @pytest.mark.parametrize("other", [b.failing("logic", line=4), b.check(0.03, atol=0.1, replaced=b.CODE, line=4)])
 @pytest.mark.parametrize(("name", "edited"), [("test_a[1-0.005]", False), ("test_a[one]", True)])
-def test_an_id_stays_if_a_fault_or_an_entry_hangs_on_it(name, edited, other):
+def test_an_id_stays_if_a_fault_or_an_entry_depends_on_it(name, edited, other):
     source = LISTED.format("", f"{CHECK}\n    assert_close(p, q)")
     test = case(name, rounding(source), replace(other, name="assert_close(p, q)"))
     assert bool(edit(source, test).files) is edited
@@ -350,11 +350,11 @@ def test_a_call_without_a_number_names_the_way_out():
 @pytest.mark.parametrize(
     "now", [f"\n{TWO}", TWO.replace("0.005", "0.004"), TWO.replace("0.005", "0.0051"), f"EPS = 0.005\n{TWO}", ""]
 )
-def test_nothing_changes_once_the_source_has_moved_on(now):
+def test_nothing_changes_once_the_source_has_changed(now):
     other = b.case(b.failing(numbers={"atol": span(ONE, file="t.py")}, file="t.py", line=2), id="t.py::test_a", line=1)
     tests = case("test_a", rounding(TWO), line=3), case("test_b", rounding(TWO), line=6), other
     assert len(edit(TWO, *tests, others={"t.py": ONE.encode()}).files) == 2
-    assert obstacles(edit(now, *tests, others={"t.py": ONE.encode()})) == ["moved-on"] * 3
+    assert obstacles(edit(now, *tests, others={"t.py": ONE.encode()})) == ["source-changed"] * 3
 
 
 @pytest.mark.parametrize(
@@ -369,7 +369,7 @@ def test_no_other_kind_of_path_is_even_read(file):
 @pytest.mark.parametrize(
     "data", [b"def (", b"\xff\xfe", b"\0", b"# coding: hex\n", b"(" * 9999, b"#" * (3 << 20)], ids=len
 )
-def test_a_file_that_is_no_python_is_named(data):
+def test_a_file_that_is_not_python_is_named(data):
     (left,) = edit(data, case("test_a", rounding(ONE))).left
     assert (left.obstacle, left.message.startswith(FILE)) == ("unreadable", True)
 
@@ -379,15 +379,15 @@ def test_an_edit_must_be_a_plain_number(new):
     runs = [b.results(case("test_a", rounding(ONE, governed=False, bound="it", limit=span(ONE))))]
     (finding,) = judge(runs, b.tolerances()).findings
     forged = replace(finding, edit=replace(finding.edit, new=new))
-    assert obstacles(edit_code([forged], runs, {FILE: ONE.encode()}.get, list)) == ["not-vouched"]
+    assert obstacles(edit_code([forged], runs, {FILE: ONE.encode()}.get, list)) == ["not-verified"]
 
 
 def test_a_span_of_anything_but_a_literal_changes_nothing():
     line = "    same(x1, 'a 0.005', True, 2j, atol=0.005, n=[3])  # 7"
-    source, dice = f"def test_a():\n{line}\n", random.Random(0)
+    source, rng = f"def test_a():\n{line}\n", random.Random(0)
     literals = {(n.col_offset, n.end_col_offset) for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Constant)}
     numbers = {(start, end) for start, end in literals if line[start:end] in ("0.005", "3")}
-    short = [(start, start + dice.randint(0, 6)) for start in range(len(line)) for _ in range(3)]
+    short = [(start, start + rng.randint(0, 6)) for start in range(len(line)) for _ in range(3)]
     for start, end in {*literals, *short, (16, 21)}:
         number = SourceSpan(FILE, (2, start), (2, end), line[start:end])
         files = edit(source, case("test_a", b.failing(numbers={"atol": number}))).files

@@ -95,16 +95,16 @@ def too_large(error=0.0324):
     return check(error, diagnosis=diagnosis(withheld=True))
 
 
-def test_rounding_too_large_to_vouch_for_is_written_only_by_name_and_with_a_reason():
+def test_rounding_too_large_to_verify_is_written_only_by_name_and_with_a_reason():
     report = judge([results(case(too_large()))], tolerances())
     (finding,) = report.findings
     assert (finding.suggestion, finding.candidate.atol, choose(report)) == (None, 0.05, [])
-    with pytest.raises(InputError, match="too large to vouch for"):
+    with pytest.raises(InputError, match="too large to verify"):
         choose(report, [finding.id])
     assert choose(report, [finding.id], "checked") == [finding]
 
 
-def test_no_suggestion_or_pattern_covers_rounding_too_large_to_vouch_for():
+def test_no_suggestion_or_pattern_covers_rounding_too_large_to_verify():
     shared = judge([results(case(failing())), results(case(too_large()), target="other")], tolerances())
     assert [finding.suggestion for finding in shared.findings] == [None, None]
     tests = [case(one, id=f"t.py::a[{n}]") for n, one in enumerate([failing(), failing(), failing(), too_large()])]

@@ -29,10 +29,10 @@ def proposing(proposed, error=0.0324, **fields):
 
 def bound(cause="rounding", error=0.0324, proposed=0.05, number=NUMBER):
     limit = SourceSpan(NUMBER.file, (12, 17), (12, 20), "TOL")
-    figures = stats(error, expected_rms=0.0, expected_max=0.0, max_rel="inf")
+    numbers = stats(error, expected_rms=0.0, expected_max=0.0, max_rel="inf")
     fields = {"bound": "`TOL` at tests/test_conv.py:12", "limit": limit, "numbers": {"atol": number} if number else {}}
     found = cause and diagnosis(cause, proposed, reference_rms=10.0)
-    return failing(error=error, governed=False, stats=figures, diagnosis=found, **fields)
+    return failing(error=error, governed=False, stats=numbers, diagnosis=found, **fields)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_vetoed_entry_is_only_a_candidate(check, cause, reasons):
     [proposing(0.05), proposing(0.5, spread=[0.0324, 0.2]), proposing(60.0, error=30.0, truth_is_zero=True)],
     ids=["plain", "another input needs it", "the truth is zero"],
 )
-def test_what_no_veto_meets_is_a_suggestion(check):
+def test_an_entry_without_a_veto_is_a_suggestion(check):
     (finding,) = findings_of(case(check))
     assert (finding.suggestion.tolerance, finding.reasons) == (check.diagnosis.proposed, [])
 
@@ -90,8 +90,8 @@ def test_nothing_is_on_offer(check, reasons):
 
 
 def of_size(cause, error, largest):
-    figures = stats(error, expected_max=largest, expected_rms=largest)
-    return failing(error=error, stats=figures, diagnosis=cause and diagnosis("unverified", 2 * error, reasons=[cause]))
+    numbers = stats(error, expected_max=largest, expected_rms=largest)
+    return failing(error=error, stats=numbers, diagnosis=cause and diagnosis("unverified", 2 * error, reasons=[cause]))
 
 
 @pytest.mark.parametrize("reason", [None, "no-twin", "cancellation"])
@@ -106,7 +106,7 @@ def test_an_error_as_large_as_the_values_gets_no_candidate(reason, error, larges
 
 
 @pytest.mark.parametrize(
-    ("error", "figures", "measured", "is_advised"),
+    ("error", "numbers", "measured", "is_advised"),
     [
         (0.6, {}, {}, False),
         (0.6, {"zeros_error": 900.0}, {}, True),
@@ -117,9 +117,9 @@ def test_an_error_as_large_as_the_values_gets_no_candidate(reason, error, larges
         (0.01, {}, {"actual_error": 0.1, "reference_rms": 0.1}, False),
     ],
 )
-def test_nor_is_a_bound_widened_for_it(error, figures, measured, is_advised):
+def test_nor_is_a_bound_widened_for_it(error, numbers, measured, is_advised):
     check = bound(error=error)
-    check.stats, check.diagnosis = replace(check.stats, **figures), diagnosis("unverified", 2 * error, **measured)
+    check.stats, check.diagnosis = replace(check.stats, **numbers), diagnosis("unverified", 2 * error, **measured)
     (finding,) = findings_of(case(check))
     assert ("change `TOL`" in (finding.diagnosis.advice or "")) == is_advised
 
@@ -130,7 +130,7 @@ def test_an_unknown_cause_reads_as_unverified():
     assert (finding.cause, finding.suggestion) == ("unverified", None)
 
 
-def test_a_vouched_bound_gets_an_edit_where_its_number_stands():
+def test_a_verified_bound_gets_an_edit_where_its_number_stands():
     (finding,) = findings_of(case(bound()))
     assert (finding.edit, finding.reasons) == (Edit(NUMBER.file, 3, "5e-3", "0.05"), ["bound-in-code"])
 

@@ -1,4 +1,4 @@
-"""Entries that miss their check only because of characters that nobody can see, as pasted from a page or a log."""
+"""Finds entries that match nothing only because of invisible characters, as when pasted from a page or a log."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,10 @@ from tolbot.model.tolerances import Tolerances
 
 
 def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Iterator[tuple[Entry, Finding]]:
-    """The findings hold no entry, since `audit --write` would remove it where it should be retyped."""
+    """Yields each entry that would match a check without its invisible characters, with a `stale` finding.
+
+    The finding's `entry` is None, since `audit --write` would otherwise remove an entry that should be retyped.
+    """
     for entry in tolerances:
         test, check = _visible(entry.test), entry.check and _visible(entry.check)
         if (test, check) == (entry.test, entry.check):
@@ -27,6 +30,7 @@ def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Itera
 
 
 def _visible(text: str) -> str:
+    """Returns the text without colour codes, unprintable characters and surrounding spaces."""
     if text.isprintable():
         return text.strip()
     spaced = (" " if character.isspace() else character for character in without_colour(text))
@@ -34,5 +38,10 @@ def _visible(text: str) -> str:
 
 
 def _reaches(entry: Entry, tests: Sequence[JudgedTest]) -> bool:
-    alone = Tolerances([entry])
-    return any(entry.reaches(one.scope) for judged in tests if alone.for_test(judged.test.id) for one in judged.checks)
+    only_this = Tolerances([entry])
+    return any(
+        entry.reaches(judged.scope)
+        for judged_test in tests
+        if only_this.for_test(judged_test.test.id)
+        for judged in judged_test.checks
+    )

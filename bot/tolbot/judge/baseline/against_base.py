@@ -1,4 +1,4 @@
-"""One test against its entries and its counterpart on the base."""
+"""Compares one test with its entries and with its counterpart on the base."""
 
 from tolbot.judge.baseline.baseline import counterparts, lost_checks
 from tolbot.judge.baseline.drift import drift
@@ -11,27 +11,40 @@ from tolbot.model.tolerances import Tolerances
 
 
 def compare(
-    judged: JudgedTest, base: JudgedTest | None, base_file: Tolerances | None, settings: Settings
+    judged_test: JudgedTest, base: JudgedTest | None, base_file: Tolerances | None, settings: Settings
 ) -> list[Found]:
-    found = failures(judged)
-    pairs = counterparts(judged, base)
+    """Returns all findings of one test: its failures, lost checks, loosenings and drift.
+
+    A failure that the base has too is marked `on_base`.
+    """
+    found = failures(judged_test)
+    pairs = counterparts(judged_test, base)
     if base:
-        counterpart = {id(one): before for one, before in pairs} if found else {}
+        counterpart = {id(judged): before for judged, before in pairs} if found else {}
         for item in found:
             mark_inherited(item, base, counterpart.get(id(item.check)))
-        found += [Found(finding, judged) for finding in lost_checks(judged, base, pairs)]
-    for one, before in pairs:
-        if before and one.entry is None and one.tolerance == before.tolerance and one.check.stats == before.check.stats:
-            continue  # Runs are deterministic, so most checks are just as they were.
-        if finding := loosened(one, before, base_file, settings):
-            found.append(Found(finding, judged, one))
-        if one.asserted and _may_drift(one, before) and (finding := drift(one, before)):
-            found.append(Found(finding, judged, one))
+        found += [Found(finding, judged_test) for finding in lost_checks(judged_test, base, pairs)]
+    for judged, before in pairs:
+        if (
+            before
+            and judged.entry is None
+            and judged.tolerance == before.tolerance
+            and judged.check.stats == before.check.stats
+        ):
+            continue  # Runs are deterministic, so most checks are exactly as on the base.
+        if finding := loosened(judged, before, base_file, settings):
+            found.append(Found(finding, judged_test, judged))
+        if judged.asserted and _may_drift(judged, before) and (finding := drift(judged, before)):
+            found.append(Found(finding, judged_test, judged))
     return found
 
 
-def _may_drift(one: JudgedCheck, before: JudgedCheck | None) -> bool:
-    """A new failure drifts too where an entry is on offer: accepting the entry must not accept the loss unseen."""
-    if not one.fails:
+def _may_drift(judged: JudgedCheck, before: JudgedCheck | None) -> bool:
+    """Returns whether to look for drift in this check.
+
+    A new failure counts too if an entry may be offered for it, so that accepting the entry doesn't silently accept the
+    lost accuracy.
+    """
+    if not judged.fails:
         return True
-    return before is not None and not before.fails and cause_of(one).cause.traits.offer is not None
+    return before is not None and not before.fails and cause_of(judged).cause.traits.offer is not None

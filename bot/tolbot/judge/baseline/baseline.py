@@ -11,8 +11,8 @@ from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 
-# From the surest likeness to the weakest. What is left at the end pairs in order, so a rename hides nothing.
-_LIKENESS: tuple[Callable[[Check], Hashable], ...] = (
+# From the surest match to the weakest. Checks that are left at the end pair in order, so a rename hides nothing.
+_MATCH_KEYS: tuple[Callable[[Check], Hashable], ...] = (
     lambda check: check.key,
     lambda check: check.name,
     lambda check: check.former or check.name,
@@ -23,12 +23,12 @@ _LIKENESS: tuple[Callable[[Check], Hashable], ...] = (
 
 
 def pair(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
-    """The index in `base` for each index in `head` that has a counterpart."""
+    """Maps the index of each check in `head` that has a counterpart to that counterpart's index in `base`."""
     if [(check.key, check.discarded) for check in head] == [(check.key, False) for check in base]:
         return {index: index for index in range(len(head))}
     new, old = ({i: check for i, check in enumerate(checks) if not check.discarded} for checks in (head, base))
-    pairs = match_greedily(new, old, _LIKENESS)
-    # A loop is one check until its tolerances differ. Iterations that split off answer to the check that they left.
+    pairs = match_greedily(new, old, _MATCH_KEYS)
+    # A loop is one check until its tolerances differ. Iterations that split off pair with the check that they left.
     if shrunk := [j for i, j in pairs.items() if head[i].calls < base[j].calls]:
         tightest = min(shrunk, key=lambda j: (base[j].tolerance.atol, base[j].tolerance.rtol))
         pairs |= {i: tightest for i, check in enumerate(head) if i not in pairs and not check.discarded}
@@ -36,43 +36,50 @@ def pair(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
 
 
 def base_tolerances(test: TestResult, base: TestResult) -> dict[CheckKey, Tolerance]:
-    """For each check of `test` that has a counterpart in `base`, the tolerance that was in force there."""
+    """Returns the tolerance that was in force on the base for each check of `test` that has a counterpart there."""
     pairs = ((test.checks[i], base.checks[j]) for i, j in pair(test.checks, base.checks).items())
     return {check.key: old.tolerance for check, old in pairs if not is_read_anew(check, old)}
 
 
 def is_read_anew(check: Check, old: Check) -> bool:
-    """Whether it is a bound of `atol + rtol * size` whose `rtol` an earlier release stored as a multiplier."""
+    """Returns whether this is an `atol + rtol * size` bound whose `rtol` an earlier release stored as a multiplier."""
     return bool(check.bound and old.bound and check.tolerance.rtol) and old.tolerance.multiplier == check.tolerance.rtol
 
 
-def counterparts(judged: JudgedTest, base: JudgedTest | None) -> list[tuple[JudgedCheck, JudgedCheck | None]]:
-    pairs = pair(judged.test.checks, base.test.checks) if base else {}
-    return [(one, base.checks[pairs[i]] if base and i in pairs else None) for i, one in enumerate(judged.checks)]
+def counterparts(judged_test: JudgedTest, base: JudgedTest | None) -> list[tuple[JudgedCheck, JudgedCheck | None]]:
+    """Pairs each check of the test with its counterpart on the base, or with None."""
+    pairs = pair(judged_test.test.checks, base.test.checks) if base else {}
+    return [
+        (judged, base.checks[pairs[i]] if base and i in pairs else None) for i, judged in enumerate(judged_test.checks)
+    ]
 
 
 def lost_checks(
-    judged: JudgedTest, base: JudgedTest, pairs: Sequence[tuple[JudgedCheck, JudgedCheck | None]]
+    judged_test: JudgedTest, base: JudgedTest, pairs: Sequence[tuple[JudgedCheck, JudgedCheck | None]]
 ) -> Iterator[Finding]:
-    if judged.test.outcome == "skipped" and _ran(base):
-        finding = judged.finding(Reason.DROPPED, "The test ran on the base, and is now skipped or expected to fail.")
+    """Yields a finding for each check that only the base asserts, or one for the test if it is now skipped."""
+    if judged_test.test.outcome == "skipped" and _ran(base):
+        finding = judged_test.finding(
+            Reason.DROPPED, "The test ran on the base, and is now skipped or expected to fail."
+        )
         finding.dropped = True
         yield finding
-    elif judged.ran_to_end:
-        kept = {id(before) for one, before in pairs if one.asserted}
-        grown = [(one, before) for one, before in pairs if before and one.check.calls > before.check.calls]
+    elif judged_test.ran_to_end:
+        kept = {id(before) for judged, before in pairs if judged.asserted}
+        grown = [(judged, before) for judged, before in pairs if before and judged.check.calls > before.check.calls]
         for before in base.checks:
             if before.asserted and id(before) not in kept and not _absorbed(before, grown):
                 finding = before.finding(Cause.MISSING, "The base asserts this check, and this change no longer does.")
                 yield Finding(
-                    **{name: getattr(finding, name) for name in _IDENTITY},
-                    line=judged.test.line,
+                    **{name: getattr(finding, name) for name in _IDENTIFYING_FIELDS},
+                    line=judged_test.test.line,
                     dropped=True,
                     reasons=[Reason.DROPPED],
                 )
 
 
 def lost_test(base: JudgedTest) -> Finding | None:
+    """Returns the finding for a test that is gone, or None if it didn't run on the base either."""
     if not _ran(base):
         return None
     finding = base.finding(Reason.DROPPED, "The test ran on the base, and is now removed, renamed or deselected.")
@@ -80,17 +87,17 @@ def lost_test(base: JudgedTest) -> Finding | None:
     return finding
 
 
-_IDENTITY = ("id", "test", "check", "target", "cause", "message", "dtype")
+_IDENTIFYING_FIELDS = ("id", "test", "check", "target", "cause", "message", "dtype")
 
 
 def _absorbed(lost: JudgedCheck, grown: Sequence[tuple[JudgedCheck, JudgedCheck]]) -> bool:
-    """Whether these iterations of a loop have joined the others, under a tolerance that is no looser."""
+    """Returns whether a lost check's loop iterations now belong to another check, whose tolerance is no looser."""
     return any(
         (before.check.file, before.check.line) == (lost.check.file, lost.check.line)
-        and one.asserted
-        and one.check.calls >= before.check.calls + lost.check.calls
-        and not one.tolerance.looser_than(lost.tolerance)
-        for one, before in grown
+        and judged.asserted
+        and judged.check.calls >= before.check.calls + lost.check.calls
+        and not judged.tolerance.looser_than(lost.tolerance)
+        for judged, before in grown
     )
 
 

@@ -1,4 +1,4 @@
-"""Loosening in `tolerances.json` that no measured check shows: unmeasured entries, scopes, waivers, evidence."""
+"""Finds loosenings in `tolerances.json` that no measured check shows: unmeasured entries, scopes, waivers, evidence."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,32 +13,42 @@ from tolbot.model.reasons import Reason
 from tolbot.model.stats import figure
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
-_UNMEASURED = "It reaches no check that was measured."
+_UNMEASURED = "It applies to no check that was measured."
 
 
 def file_loosenings(
     head: Tolerances, base: Tolerances, tests: Sequence[JudgedTest], reported: Sequence[Finding]
 ) -> Iterator[Finding]:
-    """`reported` are the loosened checks. An entry that one of them names is not reported again."""
+    """Yields a `loosened` finding for each change to the file that may loosen something.
+
+    `reported` are the findings of loosened checks. An entry that one of them names is not reported again.
+    """
     was, now = {entry.key: entry for entry in base}, {entry.key: entry for entry in head}
     changed = [entry for entry in head if was.get(entry.key) != entry]
     removed = [entry for entry in base if entry.key not in now and not entry.waive]
     if not changed and not removed:
         return
-    checks = [one for judged in tests for one in judged.checks if one.check.governed and not one.check.discarded]
-    # A new entry that is suspended shows in no check today, and wakes when the code's tolerance changes.
-    measured = {one.entry.key for one in checks if one.entry}
-    measured |= {one.suspended.key for one in checks if one.suspended} & was.keys()
-    named = {finding.entry.key for finding in reported if finding.entry}
-    origins = {new.key: old for old in removed for new in _alike(head, old) if _may_overlap(new, old)}
+    checks = [
+        judged
+        for judged_test in tests
+        for judged in judged_test.checks
+        if judged.check.governed and not judged.check.discarded
+    ]
+    # A new entry that is suspended affects no check now, but takes effect when the code's tolerance changes.
+    measured = {judged.entry.key for judged in checks if judged.entry}
+    measured |= {judged.suspended.key for judged in checks if judged.suspended} & was.keys()
+    reported_keys = {finding.entry.key for finding in reported if finding.entry}
+    narrower_entries = {new.key: old for old in removed for new in _same_kind(head, old) if _may_overlap(new, old)}
     for entry in changed:
-        old, origin = was.get(entry.key) or _covering(base, entry), origins.get(entry.key)
+        old, narrower = was.get(entry.key) or _covering(base, entry), narrower_entries.get(entry.key)
         if entry.waive:
             if not old:
                 yield _finding(entry, None, None, f"A new entry waives `{entry.waive}` findings in this scope.")
-        elif origin and not old and not _is_tight(entry):
-            yield _finding(entry, origin, origin.tolerance, f"Its scope has grown: it was {_describe(origin.scope)}.")
-        elif entry.key not in named and (finding := _changed(entry, old, base, entry.key in measured)):
+        elif narrower and not old and not _is_tight(entry):
+            yield _finding(
+                entry, narrower, narrower.tolerance, f"Its scope has grown: it was {_describe(narrower.scope)}."
+            )
+        elif entry.key not in reported_keys and (finding := _changed_entry(entry, old, base, entry.key in measured)):
             yield finding
     if removed:
         yield from _removals(removed, head, base, checks, reported)
@@ -51,28 +61,35 @@ def _removals(
     checks: Sequence[JudgedCheck],
     reported: Sequence[Finding],
 ) -> Iterator[Finding]:
-    """What takes over is a wider entry, or else the code. Where a measured check fell to the code, that check tells."""
-    told = {finding.previous_entry.key for finding in reported if finding.previous_entry}
-    codes = {entry.key: entry.replaced for entry in removed}
-    for one in checks:
-        _, governing, suspended = base.resolve(one.scope, one.check.code, one.test.parameters)
+    """Yields a finding for each removed entry whose successor, a wider entry or else the code, may be looser.
+
+    Where a measured check now uses the code's tolerance, that check reports any loosening itself.
+    """
+    reported_keys = {finding.previous_entry.key for finding in reported if finding.previous_entry}
+    code_tolerances = {entry.key: entry.replaced for entry in removed}
+    for judged in checks:
+        _, governing, suspended = base.resolve(judged.scope, judged.check.code, judged.test.parameters)
         if old := governing or suspended:
-            codes[old.key] = old.replaced or one.check.code
-            told.update(() if one.entry else [old.key])
+            code_tolerances[old.key] = old.replaced or judged.check.code
+            reported_keys.update(() if judged.entry else [old.key])
     for entry in removed:
-        heir = _covering(head, entry)
-        after = heir.tolerance if heir else codes[entry.key]
-        if entry.key not in told and (not after or after.looser_than(entry.tolerance)):
+        successor = _covering(head, entry)
+        after = successor.tolerance if successor else code_tolerances[entry.key]
+        if entry.key not in reported_keys and (not after or after.looser_than(entry.tolerance)):
             what = after or "the code's tolerance, which may be looser,"
             message = f"The entry is removed, and {what} takes over where no check was measured."
-            yield _about(entry, after, None, entry, entry.tolerance, message)
+            yield _loosening_finding(entry, after, None, entry, entry.tolerance, message)
 
 
 def _describe(scope: Scope) -> str:
     return ", ".join(field for field in scope if field)
 
 
-def _changed(entry: Entry, old: Entry | None, base: Tolerances, measured: bool) -> Finding | None:
+def _changed_entry(entry: Entry, old: Entry | None, base: Tolerances, measured: bool) -> Finding | None:
+    """Returns a finding if a new or changed entry may loosen something.
+
+    `old` is the base's entry for its scope, and `measured` says whether it governs a measured check.
+    """
     if old and entry.tolerance.looser_than(old.tolerance):
         why = "No measured check shows what it covers." if measured else _UNMEASURED
         return _finding(entry, old, old.tolerance, f"{how_much(old.tolerance, entry.tolerance)}. {why}")
@@ -95,10 +112,10 @@ def _changed(entry: Entry, old: Entry | None, base: Tolerances, measured: bool) 
 
 
 def _finding(entry: Entry, old: Entry | None, previous: Tolerance | None, message: str) -> Finding:
-    return _about(entry, None if entry.waive else entry.tolerance, entry, old, previous, message)
+    return _loosening_finding(entry, None if entry.waive else entry.tolerance, entry, old, previous, message)
 
 
-def _about(
+def _loosening_finding(
     subject: Entry, new: Tolerance | None, entry: Entry | None, old: Entry | None, was: Tolerance | None, message: str
 ) -> Finding:
     limits = new.fields() if new else {}
@@ -122,57 +139,65 @@ def _about(
 
 
 def _is_tight(entry: Entry) -> bool:
-    """A false `replaces` would suspend the entry, so it can be believed."""
+    """Returns whether the entry is no looser than the code's tolerance, as its `replaces` gives that.
+
+    A false `replaces` would suspend the entry, so it can be trusted.
+    """
     return entry.replaced is not None and not entry.tolerance.looser_than(entry.replaced)
 
 
 def _measured_on_loosens(entry: Entry, old: Entry) -> bool:
-    """A loose entry loosens by serving more parameters, and a tight one by serving fewer."""
+    """Returns whether a change to `measured_on` loosens anything.
+
+    A loose entry loosens by applying to more parameters, and a tight one by applying to fewer.
+    """
     more, fewer = (old, entry) if _is_tight(entry) else (entry, old)
     return bool(fewer.measured_on) and not (more.measured_on and all(map(fewer.belongs_to, more.measured_on)))
 
 
 def _raised_evidence(entry: Entry, old: Entry) -> str | None:
+    """Describes a change to the evidence that would let more drift pass, or returns None."""
     now, was = entry.evidence or {}, old.evidence or {}
     for name in ERROR_FIGURES:
         if name in was and name not in now:
             return f"{name} is removed"
         if name in was and now[name] > was[name]:
             return f"{name} is raised from {was[name]:g} to {now[name]:g}"
-    # These take the place of `rmse` as the yardstick for drift, so adding one can raise it.
+    # Drift is measured against these in preference to `rmse`, so adding one can let more drift pass.
     added = [name for name in ("max_abs", "ratio") if name in now and name not in was]
     return f"{added[0]} is added" if added and "ratio" not in was and was.keys() & set(ERROR_FIGURES) else None
 
 
-def _alike(tolerances: Tolerances, entry: Entry) -> list[Entry]:
-    """The entries of the same kind that reach every test of this one's."""
+def _same_kind(tolerances: Tolerances, entry: Entry) -> list[Entry]:
+    """Returns the entries with the same waiver and tolerance rule that apply to all of this entry's tests."""
     found = tolerances.for_test(_as_text(entry.test))
     return [e for e in found if e.waive == entry.waive and e.tolerance.same_rule(entry.tolerance)]
 
 
 def _covering(tolerances: Tolerances, entry: Entry) -> Entry | None:
-    """The strongest entry of the same kind whose scope holds all of this one's."""
+    """Returns the entry of the same kind and of the highest precedence whose scope contains all of this one's."""
     scope = as_scope(entry)
-    return max((e for e in _alike(tolerances, entry) if e.reaches(scope)), key=lambda e: e.precedence, default=None)
+    return max((e for e in _same_kind(tolerances, entry) if e.reaches(scope)), key=lambda e: e.precedence, default=None)
 
 
 def as_scope(entry: Entry) -> Scope:
-    """A scope that only entries at least as wide as this one reach."""
+    """Returns a scope that only entries at least as wide as this one match."""
     check = entry.check and patterns.check_pattern(entry.check)
     return entry.scope._replace(test=_as_text(entry.test), check=check and _as_text(check))
 
 
 def _as_text(pattern: str) -> str:
-    """Text that only a pattern at least as wide can match: each wildcard becomes a character that no name has."""
+    """Returns text that only a pattern at least as wide matches: each wildcard becomes a character that no name has."""
     return "\0".join(patterns.pieces(pattern))
 
 
-def _may_overlap(one: Entry, other: Entry) -> bool:
-    starts = (
+def _may_overlap(entry: Entry, other: Entry) -> bool:
+    """Returns whether two scopes may share a check, judging each pattern by the text before its first wildcard."""
+    pieces = (
         (patterns.pieces(mine), patterns.pieces(theirs))
-        for mine, theirs in zip(one.scope, other.scope, strict=True)
+        for mine, theirs in zip(entry.scope, other.scope, strict=True)
         if mine and theirs
     )
     return all(
-        a == b or (len(a) > 1 and b[0].startswith(a[0])) or (len(b) > 1 and a[0].startswith(b[0])) for a, b in starts
+        a == b or (len(a) > 1 and b[0].startswith(a[0])) or (len(b) > 1 and a[0].startswith(b[0])) for a, b in pieces
     )

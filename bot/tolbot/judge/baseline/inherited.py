@@ -1,4 +1,4 @@
-"""Failures that the base has too. They don't block, unless they are much worse or of another kind."""
+"""Recognises failures that the base has too. They don't block, unless they are much worse or of another kind."""
 
 import re
 
@@ -12,6 +12,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
 def mark_inherited(found: Found, base: JudgedTest, before: JudgedCheck | None) -> None:
+    """Sets the finding's `on_base` if the base fails in the same way, or adds to its message how the base differs."""
     finding = found.finding
     if finding.cause is Cause.MISSING:
         return
@@ -21,26 +22,29 @@ def mark_inherited(found: Found, base: JudgedTest, before: JudgedCheck | None) -
     elif before and before.fails:
         if not _same_kind(cause_of(found.check).cause, was := cause_of(before).cause):
             finding.message += f" It fails on the base too, but there the cause is {was}."
-        elif worse := beyond_base(found.check, before) or _spread(found.check, before):
+        elif worse := beyond_base(found.check, before) or _more_mismatches(found.check, before):
             finding.message += f" It fails on the base too, but {worse}."
         else:
             finding.on_base = True
 
 
 def _same_kind(now: Cause, was: Cause) -> bool:
-    """A side that was not diagnosed cannot show that the kind changed."""
+    """Returns whether two causes count as the same failure. An undiagnosed one cannot show that the kind changed."""
     undiagnosed = Cause.UNVERIFIED in (now, was) and now.traits.diagnosed and was.traits.diagnosed
     return now is was or (now.is_rounding and was.is_rounding) or undiagnosed
 
 
-def _spread(one: JudgedCheck, before: JudgedCheck) -> str | None:
-    """Counts near a limit are noisy, so only a failure that reaches much more of the tensor is worse."""
-    now, then = one.check.stats, before.check.stats
-    if not now or not then or not now.total or not then.total or one.tolerance != before.tolerance:
+def _more_mismatches(judged: JudgedCheck, before: JudgedCheck) -> str | None:
+    """Describes a large growth in the number of mismatched elements, or returns None.
+
+    Counts near the tolerance are noisy, so a failure is worse only if it affects much more of the tensor.
+    """
+    now, then = judged.check.stats, before.check.stats
+    if not now or not then or not now.total or not then.total or judged.tolerance != before.tolerance:
         return None
     share, was = now.mismatched / now.total, then.mismatched / then.total
     if share > 3 * was and share > was + 0.1 and now.mismatched > then.mismatched + 3:
-        return f"the mismatches grew from {then.mismatched:,} to {now.mismatched:,}"
+        return f"the mismatched elements grew from {then.mismatched:,} to {now.mismatched:,}"
     return None
 
 
@@ -49,7 +53,7 @@ def _same_error(judged: JudgedTest, base: JudgedTest) -> bool:
 
 
 def _signature(judged: JudgedTest) -> tuple[str | None, str]:
-    """The kind of failure and the exception's type. Messages hold addresses and figures that vary."""
+    """Returns the kind of failure and the exception's type, since messages hold addresses and numbers that vary."""
     message, failure = (error_of(judged) or "")[:2000], judged.test.failure
     exception = _EXCEPTION.search(message)
     return failure.kind if failure else None, exception[0] if exception else _NUMBER.sub("", message.partition("\n")[0])

@@ -1,4 +1,4 @@
-"""Which test of the base a test stands for, where its id doesn't tell. A new name must not hide a wider tolerance."""
+"""Matches tests with those of the base where ids don't suffice, so that a new name cannot hide a wider tolerance."""
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,7 +17,7 @@ Likeness = Callable[[JudgedTest], Hashable]
 
 
 def parameters(test: TestResult) -> Hashable:
-    """Equal for the same values, at whatever position they are listed."""
+    """Returns a key that is equal for the same parameter values, at whatever position they are listed."""
     ids = NodeId(test.id).parameters[1:]
     if test.parameters is None:
         return ids
@@ -26,38 +26,46 @@ def parameters(test: TestResult) -> Hashable:
 
 
 def namesakes(tests: Sequence[JudgedTest], base: Sequence[JudgedTest]) -> dict[tuple[str, str], JudgedTest]:
-    """The base's test of the same id, unless the same parameters had another position there."""
-    found = {judged.key: judged for judged in base}
+    """Maps each test's key to the base's test of the same id.
+
+    If the same parameters had another position on the base, it maps to the test at that position.
+    """
+    by_key = {judged.key: judged for judged in base}
     now = {judged.key: judged.test.parameters for judged in tests if judged.test.parameters}
     if not now:
-        return found
-    shifted = [t for t in tests if t.key in now and (t.key not in found or found[t.key].test.parameters != now[t.key])]
-    free = [t for t in base if t.test.parameters and now.get(t.key) != t.test.parameters]
-    same = _pairs(shifted, free, [lambda judged: (NodeId(judged.test.id).function, parameters(judged.test))])
-    return found | {judged.key: before for judged, before in same}
+        return by_key
+    shifted = [
+        t for t in tests if t.key in now and (t.key not in by_key or by_key[t.key].test.parameters != now[t.key])
+    ]
+    unmatched = [t for t in base if t.test.parameters and now.get(t.key) != t.test.parameters]
+    same = _pairs(shifted, unmatched, [lambda judged: (NodeId(judged.test.id).function, parameters(judged.test))])
+    return by_key | {judged.key: before for judged, before in same}
 
 
 def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Sequence[JudgedTest]) -> Iterator[Pair]:
-    """Pairs of one target, from the surest likeness to the weakest. `stayed` shows which files are on both sides."""
+    """Pairs new tests with tests of the same target that are gone, from the surest match to the weakest.
+
+    `stayed` shows which files both the change and the base have.
+    """
     kept = {_file(judged) for judged in stayed} | ({*map(_file, new)} & {*map(_file, gone)})
 
     def name(judged: JudgedTest) -> Hashable:
         return NodeId(judged.test.id).function_name, parameters(judged.test)
 
     def place(judged: JudgedTest) -> Hashable:
-        """A file that only one side has may be any such file of the other."""
+        """Returns the file and parameters. Files that only the change or only the base has all count as one."""
         return _file(judged) if _file(judged) in kept else None, parameters(judged.test)
 
     return _pairs(
         new,
         gone,
         [
-            lambda judged: (name(judged), _checks(judged)),
-            lambda judged: (judged.test.id.rpartition("::")[2], _checks(judged)),
-            lambda judged: (name(judged), _unnamed_checks(judged)),
-            lambda judged: (place(judged), _checks(judged)) if judged.checks else id(judged),
-            lambda judged: (NodeId(judged.test.id).function, _checks(judged)),
-            lambda judged: (_file(judged), _checks(judged)),
+            lambda judged: (name(judged), _check_signature(judged)),
+            lambda judged: (judged.test.id.rpartition("::")[2], _check_signature(judged)),
+            lambda judged: (name(judged), _nameless_signature(judged)),
+            lambda judged: (place(judged), _check_signature(judged)) if judged.checks else id(judged),
+            lambda judged: (NodeId(judged.test.id).function, _check_signature(judged)),
+            lambda judged: (_file(judged), _check_signature(judged)),
         ],
     )
 
@@ -65,19 +73,20 @@ def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Seque
 def loosened_by_renaming(
     new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Sequence[JudgedTest], settings: Settings
 ) -> Iterator[Found]:
-    for judged, base in renamed(new, gone, stayed):
-        for one, before in counterparts(judged, base):
-            if before and (finding := loosened(one, before, None, settings)):
+    """Yields the loosenings in each new test, compared with the test that it seems to have been on the base."""
+    for judged_test, base in renamed(new, gone, stayed):
+        for judged, before in counterparts(judged_test, base):
+            if before and (finding := loosened(judged, before, None, settings)):
                 finding.message += f" On the base the test seems to be `{base.test.id}`."
-                yield Found(finding, judged, one)
+                yield Found(finding, judged_test, judged)
 
 
 def only_moved(new: Sequence[JudgedTest], gone: Sequence[JudgedTest]) -> set[tuple[str, str]]:
-    """The keys of the tests that now stand in another file, under the same name and with the same checks."""
+    """Returns the keys of the base's tests that are now in another file, with the same name and the same checks."""
 
     def whole(judged: JudgedTest) -> Hashable:
         asserted = tuple((check.calls, check.discarded) for check in judged.test.checks)
-        return NodeId(judged.test.id).in_file, judged.test.parameters, _checks(judged), asserted
+        return NodeId(judged.test.id).in_file, judged.test.parameters, _check_signature(judged), asserted
 
     return {base.key for _, base in _pairs([judged for judged in new if judged.ran_to_end], gone, [whole])}
 
@@ -86,17 +95,17 @@ def _file(judged: JudgedTest) -> str:
     return NodeId(judged.test.id).file
 
 
-def _checks(judged: JudgedTest) -> Hashable:
+def _check_signature(judged: JudgedTest) -> Hashable:
     return tuple((*check.key, check.stats and check.stats.shape) for check in judged.test.checks)
 
 
-def _unnamed_checks(judged: JudgedTest) -> Hashable:
+def _nameless_signature(judged: JudgedTest) -> Hashable:
     return tuple((*check.key[1:], check.code, check.stats and check.stats.shape) for check in judged.test.checks)
 
 
-def _pairs(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], likenesses: Sequence[Likeness]) -> Iterator[Pair]:
-    def on_one_target(likeness: Likeness) -> Likeness:
-        return lambda judged: (judged.key[0], likeness(judged))
+def _pairs(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], keys: Sequence[Likeness]) -> Iterator[Pair]:
+    def on_one_target(key: Likeness) -> Likeness:
+        return lambda judged: (judged.key[0], key(judged))
 
-    pairs = match_greedily(dict(enumerate(new)), dict(enumerate(gone)), map(on_one_target, likenesses))
+    pairs = match_greedily(dict(enumerate(new)), dict(enumerate(gone)), map(on_one_target, keys))
     return ((new[i], gone[j]) for i, j in pairs.items())

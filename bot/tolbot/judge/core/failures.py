@@ -1,4 +1,4 @@
-"""The findings of one test, taken alone: what failed, and why."""
+"""Finds what failed in one test and why, without looking at the base or at other tests."""
 
 import re
 from typing import NamedTuple
@@ -9,21 +9,23 @@ from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 
-_FIGURE = re.compile(r"0x[0-9a-f]+|\d+")
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 _RERUN = "Run it again with `tolbot run`."
 
 
 class Found(NamedTuple):
-    """A finding beside what it is about."""
+    """A finding, with the test and the check that it is about."""
 
     finding: Finding
     test: JudgedTest
     check: JudgedCheck | None = None
-    # It makes the test fail, so no entry can waive it.
+    # Whether it makes the test fail. If so, no entry can waive it.
     fatal: bool = False
 
 
 class Why(NamedTuple):
+    """The cause of a failure, with its reason codes and a message."""
+
     cause: Cause
     reasons: list[Reason]
     message: str
@@ -33,38 +35,52 @@ class Why(NamedTuple):
         return cls(reason.cause, [reason], message)
 
 
-def failures(judged: JudgedTest) -> list[Found]:
-    test = judged.test
-    found = [Found(_failing(one), judged, one, fatal=True) for one in judged.checks if one.fails]
-    for one in judged.checks:
-        if one.passes is None and one.asserted and not one.fails:
-            message = f"It ran with {one.check.tolerance}; its figures can't tell whether {one.tolerance} passes."
+def failures(judged_test: JudgedTest) -> list[Found]:
+    """Returns the findings for a test's failing or undecided checks, its errors, and runs that don't repeat."""
+    test = judged_test.test
+    found = [
+        Found(_failure_finding(judged), judged_test, judged, fatal=True)
+        for judged in judged_test.checks
+        if judged.fails
+    ]
+    for judged in judged_test.checks:
+        if judged.passes is None and judged.asserted and not judged.fails:
+            message = (
+                f"It ran with {judged.check.tolerance}; its statistics don't show whether {judged.tolerance} passes."
+            )
             found.append(
                 Found(
-                    one.finding(Cause.MISSING, f"{message} {_RERUN}", reasons=[Reason.NEEDS_RERUN]),
+                    judged.finding(Cause.MISSING, f"{message} {_RERUN}", reasons=[Reason.NEEDS_RERUN]),
+                    judged_test,
                     judged,
-                    one,
                     fatal=True,
                 )
             )
     if test.outcome == "missing":
         found.append(
-            Found(judged.finding(Reason.INCOMPLETE_RUN, f"The test was collected but never ran. {_RERUN}"), judged)
+            Found(
+                judged_test.finding(Reason.INCOMPLETE_RUN, f"The test was collected but never ran. {_RERUN}"),
+                judged_test,
+            )
         )
-    elif error := error_of(judged):
+    elif error := error_of(judged_test):
         error += f"\nRaised at {test.failure.raised_at}." if test.failure and test.failure.raised_at else ""
-        found.append(Found(judged.finding(Reason.TEST_ERROR, error), judged, fatal=True))
-    elif not found and test.outcome == "failed" and not judged.ran_to_end:
+        found.append(Found(judged_test.finding(Reason.TEST_ERROR, error), judged_test, fatal=True))
+    elif not found and test.outcome == "failed" and not judged_test.ran_to_end:
         message = f"The check that stopped this test passes now, but the rest of the test has not run. {_RERUN}"
-        found.append(Found(judged.finding(Reason.NEEDS_RERUN, message), judged, fatal=True))
+        found.append(Found(judged_test.finding(Reason.NEEDS_RERUN, message), judged_test, fatal=True))
     if test.unrepeatable and test.outcome != "skipped":
-        said = any(item.finding.cause is Cause.NONDETERMINISTIC for item in found)
-        found += [] if said else [Found(judged.finding(Reason.UNREPEATABLE, _unrepeatable(test)), judged)]
+        already_reported = any(item.finding.cause is Cause.NONDETERMINISTIC for item in found)
+        found += (
+            []
+            if already_reported
+            else [Found(judged_test.finding(Reason.UNREPEATABLE, _unrepeatable_message(test)), judged_test)]
+        )
     return found
 
 
 def error_of(judged: JudgedTest) -> str | None:
-    """How the test failed, apart from its checks."""
+    """Returns the message of a failure that is not a failing check, or None if the test has none."""
     failure = judged.test.failure
     if judged.test.outcome != "failed":
         return None
@@ -74,49 +90,51 @@ def error_of(judged: JudgedTest) -> str | None:
 
 
 def has_new_error_around(judged: JudgedTest, base: JudgedTest) -> bool:
-    """Whether set-up or teardown fails in a way that it doesn't on the base, however else the test fails on both."""
-    now, then = (_FIGURE.sub("", _around(one).partition("\n")[0]) for one in (judged, base))
+    """Returns whether set-up or teardown fails in a way that it doesn't on the base, whatever else fails on both."""
+    now, then = (_NUMBER.sub("", _setup_error(judged_test).partition("\n")[0]) for judged_test in (judged, base))
     return bool(now and base.results.collection) and now.split(": ")[:2] != then.split(": ")[:2]
 
 
-def _around(judged: JudgedTest) -> str:
+def _setup_error(judged: JudgedTest) -> str:
+    """Returns the test's error in set-up, teardown or a subtest, or an empty string."""
     return (judged.test.failure and judged.test.failure.around) or ""
 
 
-def cause_of(one: JudgedCheck) -> Why:
-    """Why a check fails, or would fail a tighter tolerance."""
-    check, stats = one.check, one.check.stats
+def cause_of(judged: JudgedCheck) -> Why:
+    """Returns why a check fails, or would fail a tighter tolerance."""
+    check, stats = judged.check, judged.check.stats
     if stats and stats.nonfinite:
         kind = "infinity" if stats.nonfinite_kind == "inf" else "NaN"
-        return Why.of(Reason.NONFINITE, f"One side has {kind} in {stats.nonfinite:,} of {stats.total:,} elements.")
+        return Why.of(Reason.NONFINITE, f"One operand has {kind} in {stats.nonfinite:,} of {stats.total:,} elements.")
     if check.exact:
         return Why.of(Reason.EXACT, f"This is not a matter of tolerance: {sentence(check.exact)}")
-    if one.test.unrepeatable:
-        return Why.of(Reason.UNREPEATABLE, _unrepeatable(one.test))
+    if judged.test.unrepeatable:
+        return Why.of(Reason.UNREPEATABLE, _unrepeatable_message(judged.test))
     if diagnosis := check.diagnosis:
         return Why(diagnosis.conclusion, diagnosis.codes, sentence(diagnosis.explanation))
     if check.passed:
         return Why.of(Reason.NOT_DIAGNOSED, f"It passed in the run, with {check.tolerance}, so it was not diagnosed.")
-    if not one.results.complete:
+    if not judged.results.complete:
         return Why.of(Reason.NOT_DIAGNOSED, "The run ended before it was diagnosed, so this may be rounding or a bug.")
     return Why.of(Reason.NOT_DIAGNOSED, "Diagnosis was off, so this may be rounding or a bug.")
 
 
 def sentence(text: str) -> str:
+    """Returns the text with a full stop, unless it already ends as a sentence does."""
     return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
-def _failing(one: JudgedCheck) -> Finding:
-    cause, reasons, message = cause_of(one)
-    diagnosis = one.check.diagnosis
-    if diagnosis and one.passes is not False:
+def _failure_finding(judged: JudgedCheck) -> Finding:
+    cause, reasons, message = cause_of(judged)
+    diagnosis = judged.check.diagnosis
+    if diagnosis and judged.passes is not False:
         message += f" It passes on this input, but fails on {diagnosis.failing_inputs} of the others tried."
-    if entry := one.suspended:
-        message += f" Its entry is suspended: {entry.why_suspended(one.check.code, one.test.parameters)}."
-    return one.finding(cause, message, reasons=reasons)
+    if entry := judged.suspended:
+        message += f" Its entry is suspended: {entry.why_suspended(judged.check.code, judged.test.parameters)}."
+    return judged.finding(cause, message, reasons=reasons)
 
 
-def _unrepeatable(test: TestResult) -> str:
+def _unrepeatable_message(test: TestResult) -> str:
     operators = ", ".join(test.nondeterministic_ops)
     named = f" No deterministic implementation: {operators}." if operators else ""
     return f"Two identical runs differ: {sentence(test.unrepeatable or '')}{named}"

@@ -1,4 +1,4 @@
-"""Each measured check, judged again under the tolerances of today. The file may have changed since the run."""
+"""Judges each measured check again under the current tolerances, since the file may have changed after the run."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -19,11 +19,15 @@ from tolbot.numerics.scales import measured
 
 
 class JudgedCheck(Struct, gc=False):
+    """A measured check, with the tolerance and the entry now in force, and whether it passes under them."""
+
     results: Results
     test: TestResult
     check: Check
     tolerance: Tolerance
+    # The entry that sets `tolerance`, if the code doesn't.
     entry: Entry | None
+    # An entry that matches, but was written for another tolerance in the code or for other parameters.
     suspended: Entry | None
     # None where only a rerun can tell.
     passes: bool | None
@@ -34,32 +38,34 @@ class JudgedCheck(Struct, gc=False):
 
     @property
     def asserted(self) -> bool:
-        """Whether the test's outcome hangs on it. A failure that the test caught or expected doesn't count."""
+        """Whether the test's outcome depends on this check. A failure that it caught or expected doesn't count."""
         outcome = self.test.outcome
         return not self.check.discarded and (outcome == "failed" or (outcome == "passed" and self.check.passed))
 
     @property
     def fails(self) -> bool:
-        """On this input, or on others that diagnosis tried."""
+        """Whether the check is asserted and fails, on this input or on others that diagnosis tried."""
         if not self.asserted:
             return False
         return self.passes is False or (self.test.outcome == "failed" and self.fails_elsewhere(self.tolerance))
 
     @property
-    def _lasting_name(self) -> str:
-        """The check's former name if no other shares it, so that a finding keeps its id and its approvals."""
+    def _stable_name(self) -> str:
+        """The check's former name if no other check shares it, so that a finding keeps its id and its approvals."""
         former = self.check.former
-        return former if former and sum(one.former == former for one in self.test.checks) == 1 else self.check.name
+        return former if former and sum(check.former == former for check in self.test.checks) == 1 else self.check.name
 
     def fails_elsewhere(self, tolerance: Tolerance) -> bool:
+        """Returns whether diagnosis found inputs on which the check fails under this tolerance."""
         diagnosis = self.check.diagnosis
         return diagnosis is not None and diagnosis.failing_inputs > 0 and diagnosis.against.same_as(tolerance)
 
     def finding(self, cause: Cause, message: str, **fields: Any) -> Finding:
+        """Returns a finding about this check, with its location, tolerance, statistics and diagnosis filled in."""
         check, stats, target = self.check, self.check.stats, self.results.run.target
-        figures: dict[str, Any] = self.tolerance.fields()
+        numbers: dict[str, Any] = self.tolerance.fields()
         if stats:
-            figures |= {
+            numbers |= {
                 "mismatched": stats.mismatched if self.passes == check.passed else 0 if self.passes else None,
                 "total": stats.total,
                 "max_abs": (stats.nonfinite_kind or "nan") if stats.nonfinite else stats.max_abs,
@@ -68,7 +74,7 @@ class JudgedCheck(Struct, gc=False):
                 "ref_rmse": stats.ref_rmse,
             }
         return Finding(
-            id=finding_id(cause, target, self.test.id, self._lasting_name, *check.key[1:]),
+            id=finding_id(cause, target, self.test.id, self._stable_name, *check.key[1:]),
             test=self.test.id,
             check=check.name,
             target=target,
@@ -83,18 +89,21 @@ class JudgedCheck(Struct, gc=False):
             remedy=check.diagnosis.remedy if check.diagnosis else None,
             parts_at=check.diagnosis.parts_at if check.diagnosis else None,
             metrics=self.test.metrics,
-            **figures,
+            **numbers,
             **fields,
         )
 
 
 class JudgedTest(Struct, gc=False):
+    """One test's result on one target, with its judged checks."""
+
     results: Results
     test: TestResult
     checks: list[JudgedCheck]
 
     @property
     def key(self) -> tuple[str, str]:
+        """The target's name and the test's id."""
         return self.results.run.target, self.test.id
 
     @property
@@ -104,7 +113,7 @@ class JudgedTest(Struct, gc=False):
 
     @property
     def ran_to_end(self) -> bool:
-        """Whether every check of the test is on record."""
+        """Whether the test ran to its end, so that all of its checks were recorded."""
         failure = self.test.failure
         if self.test.outcome != "failed":
             return self.test.outcome == "passed"
@@ -112,24 +121,30 @@ class JudgedTest(Struct, gc=False):
 
     @property
     def stopped_by_check(self) -> bool:
+        """Whether the test failed in the run because of a check, and not because of another error."""
         failure = self.test.failure
         return (
             self.test.outcome == "failed"
             and failure is not None
             and failure.kind == "check"
-            and any(one.asserted and not one.check.passed for one in self.checks)
+            and any(judged.asserted and not judged.check.passed for judged in self.checks)
         )
 
     @property
     def outcome(self) -> str:
-        """As recorded, unless the figures prove otherwise."""
-        if any(one.fails for one in self.checks):
+        """The recorded outcome, unless the statistics prove another under the current tolerances."""
+        if any(judged.fails for judged in self.checks):
             return "failed"
-        if self.stopped_by_check and self.ran_to_end and all(one.passes for one in self.checks if one.asserted):
+        if (
+            self.stopped_by_check
+            and self.ran_to_end
+            and all(judged.passes for judged in self.checks if judged.asserted)
+        ):
             return "passed"
         return self.test.outcome
 
     def finding(self, reason: Reason, message: str) -> Finding:
+        """Returns a finding about the test as a whole."""
         return Finding(
             id=finding_id(reason.cause, *self.key),
             test=self.test.id,
@@ -144,27 +159,33 @@ class JudgedTest(Struct, gc=False):
 
 
 def judge_tests(runs: Iterable[Results], tolerances: Tolerances | None) -> list[JudgedTest]:
-    """With no `tolerances`, each check keeps the one that it ran with."""
-    return _Judging(tolerances).tests(runs)
+    """Judges every test of the runs. With no `tolerances`, each check keeps the tolerance that it ran with."""
+    return _Judge(tolerances).tests(runs)
 
 
 def judge_both(
     runs: Iterable[Results], tolerances: Tolerances, base: Iterable[Results], base_tolerances: Tolerances | None
 ) -> tuple[list[JudgedTest], list[JudgedTest]]:
-    """Most changes leave the file alone, and then nothing need be looked up twice."""
-    judging = _Judging(tolerances)
-    same = base_tolerances is not None and base_tolerances.entries == tolerances.entries
-    return judging.tests(runs), (judging if same else _Judging(base_tolerances)).tests(base)
+    """Returns the judged tests of the change and those of the base.
+
+    Most changes leave `tolerances.json` alone, and then the two share their look-ups.
+    """
+    head_judge = _Judge(tolerances)
+    same_entries = base_tolerances is not None and base_tolerances.entries == tolerances.entries
+    return head_judge.tests(runs), (head_judge if same_entries else _Judge(base_tolerances)).tests(base)
 
 
 def passes_under(check: Check, tolerance: Tolerance) -> bool | None:
+    """Returns whether the check would pass under another tolerance, or None if only a rerun can tell."""
     diagnosis = check.diagnosis
     if diagnosis and diagnosis.confirmed and diagnosis.proposed and not diagnosis.proposed.looser_than(tolerance):
         return not (check.stats and check.stats.nonfinite)
     return criteria.passes(check, tolerance)
 
 
-class _Judging:
+class _Judge:
+    """A judge of tests under one set of entries, which caches its look-ups."""
+
     def __init__(self, tolerances: Tolerances | None) -> None:
         self._tolerances = tolerances
         self._has_entries: dict[str, bool] = {}

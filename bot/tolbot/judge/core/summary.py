@@ -1,4 +1,4 @@
-"""Puts findings into a report: unique IDs, worst first, with the counts and the verdict."""
+"""Assembles findings into a report: worst first, with unique IDs, the counts and the verdict."""
 
 import re
 import shlex
@@ -16,14 +16,15 @@ from tolbot.model.reasons import Reason
 from tolbot.model.results import Results, Run
 from tolbot.model.tolerances import FILE_NAME
 
-_BY_PAST_RUNS = re.compile(r"--(lf|last-failed|(sw|stepwise)(-skip|-reset)?|testmon(-forceselect)?)")
-# An option that the next argument may belong to. pytest's commonest flags take no value.
+_SELECTS_BY_PAST_RUNS = re.compile(r"--(lf|last-failed|(sw|stepwise)(-skip|-reset)?|testmon(-forceselect)?)")
+# An option whose value may be the next argument. pytest's commonest flags take no value.
 _MAY_TAKE_A_VALUE = re.compile(r"--[^=]+|-(?![lqsvx]+$)[a-zA-Z]+")
 
 
 def summarise(
     findings: Iterable[Finding], runs: Sequence[Results], tests: Sequence[JudgedTest], notes: Iterable[str] = ()
 ) -> Report:
+    """Returns the report for these findings. It also makes their IDs unique and sets their `reproduce` commands."""
     ordered = sorted(findings, key=_order)
     seen: Counter[str] = Counter()
     for finding in ordered:
@@ -50,8 +51,8 @@ def summarise(
 
 
 def about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None = None) -> Finding:
-    """A finding about an entry itself, with the figures of `like`. It doesn't block."""
-    own: dict[str, Any] = {
+    """Returns a non-blocking finding about an entry itself. It takes its statistics from `like`, if given."""
+    fields: dict[str, Any] = {
         "id": finding_id(cause, *entry.identity),
         "test": entry.test,
         "check": entry.check,
@@ -64,68 +65,80 @@ def about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None =
         "line": None,
         "entry": entry,
     }
-    own |= {} if entry.waive else entry.tolerance.fields()
-    return replace(like, **own) if like else Finding(**own)
+    fields |= {} if entry.waive else entry.tolerance.fields()
+    return replace(like, **fields) if like else Finding(**fields)
 
 
 def _order(finding: Finding) -> tuple[object, ...]:
-    """A loosening that covers a bug ranks with that bug."""
+    """Returns the sort key: blocking findings first, then by cause.
+
+    A loosening that covers a bug ranks with that bug.
+    """
     rank = min(finding.cause.rank, (finding.because or finding.cause).rank)
     place = finding.test or "", finding.check or "", finding.target or ""
     return not finding.blocking, rank, *place, finding.id, finding.message, finding.rmse or 0
 
 
 def add_passing_targets(findings: Sequence[Finding], tests: Sequence[JudgedTest]) -> None:
+    """Sets each finding's `passes_on` to the targets on which its check passes and has no finding."""
     reported = {(finding.test, finding.check, finding.target) for finding in findings if finding.target}
     wanted = {test for test, check, _ in reported if check}
     passing: dict[object, list[Passing]] = defaultdict(list)
-    for judged in tests:
-        target, test = judged.key
-        for one in judged.checks if test in wanted else ():
-            if one.asserted and one.passes and (test, one.check.name, target) not in reported:
-                passing[test, one.check.name].append(Passing(target, one.check.dtype, one.tolerance, one.check.stats))
+    for judged_test in tests:
+        target, test = judged_test.key
+        for judged in judged_test.checks if test in wanted else ():
+            if judged.asserted and judged.passes and (test, judged.check.name, target) not in reported:
+                passing[test, judged.check.name].append(
+                    Passing(target, judged.check.dtype, judged.tolerance, judged.check.stats)
+                )
     for finding in findings:
         if finding.target:
             finding.passes_on = passing.get((finding.test, finding.check), [])
 
 
 def add_commands(findings: Iterable[Finding], runs: Sequence[Results]) -> None:
-    """A finding about an entry has no target, and gets the first run of the test that the entry names."""
+    """Sets each finding's `reproduce` to a shell command that runs its test again.
+
+    A finding about an entry has no target, so it uses the first run of the test that the entry names.
+    """
     wanted = [finding for finding in findings if finding.test]
     by_target = {results.run.target: results for results in runs}
-    entries = any(finding.target is None for finding in wanted)
-    by_test = {test.id: results for results in reversed(runs) for test in results.tests} if entries else {}
-    options = {id(results): _suites_options(results) for results in runs} if wanted else {}
+    any_about_entry = any(finding.target is None for finding in wanted)
+    by_test = {test.id: results for results in reversed(runs) for test in results.tests} if any_about_entry else {}
+    options = {id(results): _suite_options(results) for results in runs} if wanted else {}
     for finding in wanted:
         results = by_target.get(finding.target) if finding.target else by_test.get(finding.test or "")
         if results and finding.test:
             finding.reproduce = _command(finding.test, results.run, options[id(results)])
 
 
-def _command(test: str, run: Run, suites_options: Sequence[str]) -> str:
+def _command(test: str, run: Run, suite_options: Sequence[str]) -> str:
     options = ["--out", "rerun.json", *(["--device", run.machine.device] if run.machine else [])]
     options += ["--mode", run.mode, "--seed", str(run.seed), *["--twice"] * run.twice]
     # Ids start at pytest's root folder. One that starts like an option or an argument file must stay a path.
     path = f"{run.root}/{test}" if run.root else test
-    # It comes first, since an option such as `--cov` would take it for its value.
-    return shlex.join(["tolbot", "run", *options, "--", "./" * path.startswith(("-", "@")) + path, *suites_options])
+    # The path comes first, since an option such as `--cov` would take it for its value.
+    return shlex.join(["tolbot", "run", *options, "--", "./" * path.startswith(("-", "@")) + path, *suite_options])
 
 
-def _suites_options(results: Results) -> list[str]:
-    """Returns pytest's arguments, less the paths and what selects by past runs. Any other may change the test."""
+def _suite_options(results: Results) -> list[str]:
+    """Returns pytest's arguments without the paths and the options that select by past runs, such as `--lf`.
+
+    All others are kept, since any of them may change the test.
+    """
     args = results.run.args
-    places: dict[str, list[int]] = {}
-    for place, arg in enumerate(args):
-        places.setdefault(arg, []).append(place)
-    after_option = {place + 1 for place, arg in enumerate(args) if _MAY_TAKE_A_VALUE.fullmatch(arg)}
+    positions: dict[str, list[int]] = {}
+    for index, arg in enumerate(args):
+        positions.setdefault(arg, []).append(index)
+    after_option = {index + 1 for index, arg in enumerate(args) if _MAY_TAKE_A_VALUE.fullmatch(arg)}
     if results.collection:
         # These are the words that pytest took for paths. One of them may also be an option's value.
         counts = Counter(word for word in results.collection.filters if not word.startswith("-"))
         paths = {
-            place
+            index
             for word, count in counts.items()
-            for place in sorted(places.get(word, ()), key=lambda place: place not in after_option)[-count:]
+            for index in sorted(positions.get(word, ()), key=lambda index: index not in after_option)[-count:]
         }
     else:
-        paths = {place for place, arg in enumerate(args) if not (place in after_option or arg.startswith(("-", "@")))}
-    return [arg for place, arg in enumerate(args) if place not in paths and not _BY_PAST_RUNS.fullmatch(arg)]
+        paths = {index for index, arg in enumerate(args) if not (index in after_option or arg.startswith(("-", "@")))}
+    return [arg for index, arg in enumerate(args) if index not in paths and not _SELECTS_BY_PAST_RUNS.fullmatch(arg)]

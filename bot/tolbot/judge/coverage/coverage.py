@@ -1,4 +1,4 @@
-"""Targets, shards and runs that should have reported and did not. A missing result is never a pass."""
+"""Finds the targets, shards and runs that should have reported and did not. A missing result is never a pass."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -18,24 +18,26 @@ def by_target(runs: Iterable[Results]) -> dict[str, list[Results]]:
 
 
 def absent_shards(runs: Sequence[Results]) -> list[tuple[int, int]]:
-    """Of one target."""
+    """Returns `(index, count)` for each shard of one target that sent no results."""
     seen = {results.run.shard for results in runs}
     counts = sorted({count for _, count in seen})
     return [(index, count) for count in counts for index in range(1, count + 1) if (index, count) not in seen]
 
 
 def is_whole(runs: Sequence[Results]) -> bool:
-    """Whether every shard of one target reported and ended in order, and they add up."""
-    in_order = all(results.complete and not results.problem for results in runs)
-    return in_order and not absent_shards(runs) and not why_mixed(runs)
+    """Returns whether every shard of one target reported, finished without a problem, and is part of the same run."""
+    finished = all(results.complete and not results.problem for results in runs)
+    return finished and not absent_shards(runs) and not why_mixed(runs)
 
 
 def missing(reason: Reason, target: str | None, what: object, message: str) -> Finding:
+    """Returns a finding about absent results. `what` makes its ID differ from the target's other such findings."""
     name = finding_id(reason.cause, target, what)
     return Finding(id=name, test=None, target=target, cause=reason.cause, reasons=[reason], message=message)
 
 
 def unfinished(runs: Iterable[Results]) -> Iterator[Finding]:
+    """Yields a finding for each run or shard that stopped early or reported a problem."""
     for results in runs:
         if results.problem or not results.complete:
             index, count = shard = results.run.shard
@@ -47,12 +49,14 @@ def unfinished(runs: Iterable[Results]) -> Iterator[Finding]:
 
 
 def mixed(runs: Iterable[Results]) -> Iterator[Finding]:
-    for target, own in by_target(runs).items():
-        if why := why_mixed(own):
+    """Yields a finding for each target whose results files don't add up to one run."""
+    for target, target_runs in by_target(runs).items():
+        if why := why_mixed(target_runs):
             yield missing(Reason.MIXED_RESULTS, target, "mixed", why)
 
 
 def unreported(runs: Sequence[Results], targets: Collection[str]) -> Iterator[Finding]:
+    """Yields a finding for each of `targets`, and for each shard, that sent no results."""
     grouped = by_target(runs)
     if not runs and not targets:
         yield missing(Reason.NO_RESULTS, None, "results", "There are no results to judge.")
@@ -60,8 +64,8 @@ def unreported(runs: Sequence[Results], targets: Collection[str]) -> Iterator[Fi
         yield missing(
             Reason.NO_RESULTS, target, "target", "This target sent no results. Check its runner, then run it again."
         )
-    for target, own in grouped.items():
-        for index, count in absent_shards(own):
+    for target, target_runs in grouped.items():
+        for index, count in absent_shards(target_runs):
             yield missing(
                 Reason.NO_RESULTS,
                 target,
@@ -71,9 +75,10 @@ def unreported(runs: Sequence[Results], targets: Collection[str]) -> Iterator[Fi
 
 
 def unmeasured(runs: Sequence[Results]) -> Iterator[Finding]:
-    for target, own in by_target(runs).items():
-        tests = [test for results in own for test in results.tests]
-        if is_whole(own) and not any(test.checks or test.outcome == "failed" for test in tests):
+    """Yields a finding for each target that reported in full, but has no check and no failure."""
+    for target, target_runs in by_target(runs).items():
+        tests = [test for results in target_runs for test in results.tests]
+        if is_whole(target_runs) and not any(test.checks or test.outcome == "failed" for test in tests):
             yield missing(Reason.NOTHING_MEASURED, target, "checks", _why_unmeasured({test.outcome for test in tests}))
 
 

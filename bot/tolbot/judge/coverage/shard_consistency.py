@@ -1,4 +1,4 @@
-"""Whether the files of one target are parts of one run, and cover what it selected."""
+"""Checks that the results files of one target belong to one run, and hold all the tests that it selected."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,11 @@ Stated = tuple[Results, SuiteCollection]
 
 
 def why_mixed(runs: Sequence[Results]) -> str | None:
-    return _commits(runs) or next(_collections(runs), None)
+    """Returns why one target's results files don't add up to one run, or None if they do."""
+    return _commit_mismatch(runs) or next(_collection_mismatches(runs), None)
 
 
-def _commits(runs: Sequence[Results]) -> str | None:
+def _commit_mismatch(runs: Sequence[Results]) -> str | None:
     commits = sorted({r.run.commit for r in runs if r.run.commit and (r.collection or r.run.shard[1] > 1)})
     if len(commits) < 2:
         return None
@@ -24,26 +25,30 @@ def _commits(runs: Sequence[Results]) -> str | None:
     )
 
 
-def _collections(runs: Sequence[Results]) -> Iterator[str]:
-    """Several selections may add up, but each needs all its shards. A file that states none fits any."""
+def _collection_mismatches(runs: Sequence[Results]) -> Iterator[str]:
+    """Yields each way in which the shards disagree on the selected tests, or fail to hold them all.
+
+    A target may have several selections, but each needs all its shards. A file that records no collection fits any.
+    """
     unstated = {results.run.shard for results in runs if results.collection is None}
     stated = [(results, results.collection) for results in runs if results.collection]
     groups: dict[object, list[Stated]] = defaultdict(list)
     for results, collection in stated:
         groups[results.run.shard[1], results.run.mode, collection.ids, collection.code].append((results, collection))
     for group in groups.values():
-        (first, own), count = group[0], group[0][0].run.shard[1]
-        held = {results.run.shard: len(results.tests) - collection.unopened for results, collection in group}
-        if len(held) < count:
-            others = (other for other in stated if other[0].run.shard[1] == count and other[0].run.shard not in held)
+        (first, suite), count = group[0], group[0][0].run.shard[1]
+        sizes = {results.run.shard: len(results.tests) - collection.unopened for results, collection in group}
+        if len(sizes) < count:
+            others = (other for other in stated if other[0].run.shard[1] == count and other[0].run.shard not in sizes)
             if other := next((other for other in others if other[0].run.shard not in unstated), None):
-                yield _difference((first, own), other)
-        elif all(r.complete and not r.problem for r, _ in group) and (total := sum(held.values())) < own.selected:
-            yield f"The results hold {total:,} of the {own.selected:,} tests that were selected. {_ALL_AGAIN}."
+                yield _describe_difference((first, suite), other)
+        elif all(r.complete and not r.problem for r, _ in group) and (total := sum(sizes.values())) < suite.selected:
+            yield f"The results hold {total:,} of the {suite.selected:,} tests that were selected. {_ALL_AGAIN}."
 
 
-def _difference(one: Stated, other: Stated) -> str:
-    (first, ours), (second, theirs) = sorted((one, other), key=lambda stated: stated[0].run.shard)
+def _describe_difference(shard: Stated, other_shard: Stated) -> str:
+    """Returns a message that says how two shards differ, and what to do about it."""
+    (first, ours), (second, theirs) = sorted((shard, other_shard), key=lambda stated: stated[0].run.shard)
     shards = "Shards {}/{} and {}/{}".format(*first.run.shard, *second.run.shard)
     if first.run.mode != second.run.mode:
         return f"{shards} ran in the modes {first.run.mode} and {second.run.mode}. {_ALL_AGAIN} in one mode."

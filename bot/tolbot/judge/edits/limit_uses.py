@@ -19,8 +19,10 @@ _Statement = tuple[Module, int | None]
 
 
 class LimitUses:
-    def __init__(self, checks: Iterable[Check], mentions: SourceIndex, uses: NumberUses) -> None:
-        self._mentions, self._uses = mentions, uses
+    """The uses of numbers in test code, matched against the limits that the run recorded."""
+
+    def __init__(self, checks: Iterable[Check], sources: SourceIndex, uses: NumberUses) -> None:
+        self._sources, self._uses = sources, uses
         self._in_file: dict[str, list[Check]] = defaultdict(list)
         for check in checks:
             self._in_file[check.file].append(check)
@@ -28,10 +30,14 @@ class LimitUses:
         self._checks, self._proved = cache(self._checks_in), cache(self._proved_at)
 
     def holds(self, use: Use) -> bool:
-        """It may be another number's limit, as when a test takes another row of the same table."""
-        return use in self._proved(_start(use))
+        """Returns whether the use is proved to be the limit of a recorded check.
+
+        It may be another number's limit, as when a test takes another row of the same table.
+        """
+        return use in self._proved(_first_statement(use))
 
     def _proved_at(self, statement: _Statement) -> set[Use]:
+        """Returns the uses from this statement that are proved to be limits."""
         checks = self._checks(statement[0])[statement[1]]
         # Any number could be behind a failing check's limit that was not traced.
         untraced = {
@@ -48,7 +54,7 @@ class LimitUses:
         return proved
 
     def _uses_of(self, number: SourceSpan) -> list[Use]:
-        module = self._mentions.module(number.file)
+        module = self._sources.module(number.file)
         node = module.source.number_at(number)
         return self._uses.of(Place(module, node)) if node else []
 
@@ -56,7 +62,7 @@ class LimitUses:
         grouped: dict[_Statement, list[Use]] = defaultdict(list)
         with suppress(StrayUseError, UnreadableFileError):
             for use in self.uses_of(number):
-                grouped[_start(use)].append(use)
+                grouped[_first_statement(use)].append(use)
         return grouped
 
     def _checks_in(self, module: Module) -> dict[int | None, list[Check]]:
@@ -66,11 +72,15 @@ class LimitUses:
         return checks
 
 
-def _start(use: Use) -> _Statement:
+def _first_statement(use: Use) -> _Statement:
+    """Returns the statement from which a use starts."""
     place = use.path[0]
     return place.module, place.module.statement.get(place.line)
 
 
 def _assertion(check: Check) -> str:
-    """One call gives several checks for the items of a container, and for the tolerances of a loop."""
+    """Returns the check's name without its suffix, which identifies the call that made it.
+
+    One call gives several checks for the items of a container, and for the tolerances of a loop.
+    """
     return check.name.rpartition(")")[0] or check.name.partition(" #")[0].partition("[")[0]

@@ -1,7 +1,7 @@
-"""Every use of a number in test code. Results show only the checks that ran, so the uses are read from the source.
+"""Finds every use of a number in test code. Results show only the checks that ran, so this reads the source.
 
-The number is followed through variables, tables, parameter lists and helpers' arguments. Whatever else takes it,
-other than a comparison or a message, raises `StrayUseError`.
+The number is followed through variables, tables, parameter lists and helpers' arguments. Whatever else takes it, other
+than a comparison or a message, raises `StrayUseError`.
 """
 
 import ast
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tolbot.judge.edits.source_index import Function, Module, Place, SourceIndex, callee
 
-_MOST_NESTED = 8
-_MOST_STEPS = 100_000
+_MAX_DEPTH = 8
+_MAX_STEPS = 100_000
 _COMPARES = re.compile(
     r"assert_(close|allclose|accurate)|assert(Almost|Rtol)?Equal|allclose|isclose|approx|same|check_model"
     r"|assert(Less|Greater)(Equal)?|[lg][te]|(less|greater)(_equal)?"
@@ -21,22 +21,24 @@ _COMPARES = re.compile(
 _FIRST_MESSAGE = {"print": 0, "fail": 0, "assertTrue": 1, "assertFalse": 1}
 _ASSERTS_TWO = re.compile(r"assert(Not)?(Almost)?(Equal|Less|Greater|In)(Equal)?")
 _PASSES_ARGUMENTS_ON = re.compile(r"staticmethod|classmethod|torch\.(no_grad|inference_mode)(\(\))?")
-# An index or a key that the source doesn't spell.
+# An index or a key that cannot be read from the source.
 _ANY = ...
 
 
 class StrayUseError(Exception):
+    """The number is used at `place` in a way that cannot be followed, or for something other than a comparison."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
 
 
 class Use(NamedTuple):
-    """One way to a comparison that takes the number: the calls from a test inwards, and last the number's place."""
+    """One path to a comparison that takes the number: the calls from a test inwards, and last the number's place."""
 
     path: tuple[Place, ...]
 
 
-class _Cell(int):
+class _ParamIndex(int):
     """An index in `pytest.param(...)`."""
 
 
@@ -55,10 +57,11 @@ class _Value(NamedTuple):
         return Place(self.module, self.node)
 
     def at(self, node: ast.AST, *key: object) -> "_Value":
+        """Returns the value as held by another node. With `key`, that node is a container that holds it there."""
         return self._replace(node=node, keys=(*key, *self.keys))
 
     def item(self, node: ast.AST, key: object = _ANY) -> list["_Value"]:
-        """Nothing, if the number is known to have another key."""
+        """Returns the value after indexing its container with `key`, or nothing if the number has another key."""
         if not self.keys:
             raise StrayUseError(self.place)
         fits = key is _ANY or self.keys[0] in (_ANY, key)
@@ -66,37 +69,40 @@ class _Value(NamedTuple):
 
 
 class NumberUses:
-    def __init__(self, mentions: SourceIndex, tests: Collection[str], comparators: Collection[str]) -> None:
-        """`tests` and `comparators` are the names of those in the results."""
-        self._mentions, self._tests, self._comparators = mentions, tests, comparators
+    """A data-flow analysis that follows a numeric literal to the comparisons that take it."""
+
+    def __init__(self, sources: SourceIndex, tests: Collection[str], comparators: Collection[str]) -> None:
+        """Takes the names of the test functions and of the comparators that the results hold."""
+        self._sources, self._tests, self._comparators = sources, tests, comparators
         # For each number that `of` has followed: the `parametrize` marks that it reaches.
         self.marks: dict[ast.AST, list[Place]] = {}
 
     def of(self, number: Place) -> list[Use]:
+        """Returns every use of the number, or raises `StrayUseError`."""
         pending: list[_Value | Use] = [_Value(*number)]
         seen, uses = set(pending), []
         while pending:
             if isinstance(step := pending.pop(), Use):
-                is_whole, callers = self._callers(step.path[0])
-                uses += [step] * is_whole
+                is_entry_point, callers = self._callers(step.path[0])
+                uses += [step] * is_entry_point
                 following: list[_Value | Use] = [Use((call, *step.path)) for call in callers]
                 depth = len(step.path)
             else:
-                following, depth = list(self._taken(step)), len(step.keys) + len(step.calls)
-            if depth > _MOST_NESTED or len(seen) > _MOST_STEPS:
+                following, depth = list(self._next_steps(step)), len(step.keys) + len(step.calls)
+            if depth > _MAX_DEPTH or len(seen) > _MAX_STEPS:
                 raise StrayUseError(step.path[0] if isinstance(step, Use) else step.place)
-            pending += [one for one in following if one not in seen]
+            pending += [item for item in following if item not in seen]
             seen.update(following)
-        values = (one for one in seen if isinstance(one, _Value))
-        outers = {Place(one.module, one.module.parents[one.node]) for one in values}
-        self.marks[number.node] = sorted((one for one in outers if callee(one.node) == "parametrize"), key=str)
+        values = (item for item in seen if isinstance(item, _Value))
+        outers = {Place(item.module, item.module.parents[item.node]) for item in values}
+        self.marks[number.node] = sorted((item for item in outers if callee(item.node) == "parametrize"), key=str)
         return sorted(set(uses), key=lambda use: (use.path[0].module.path, use.path[0].line))
 
     def is_test(self, function: Function) -> bool:
         return function.name.startswith("test") or function.name in self._tests
 
-    def _taken(self, value: _Value) -> Iterator[_Value | Use]:
-        """Where the value goes next."""
+    def _next_steps(self, value: _Value) -> Iterator[_Value | Use]:
+        """Yields where the value goes next, or a `Use` if it has arrived at a comparison."""
         node, parents = value.node, value.module.parents
         if _is_in_a_message(value.place):
             return
@@ -133,23 +139,27 @@ class NumberUses:
                 raise StrayUseError(value.place)
 
     def _assigned(self, target: _Value) -> Iterator[_Value]:
+        """Yields each read of the variable that the value is assigned to."""
         module, node = target.module, target.node
         if isinstance(node, ast.Tuple | ast.List):
             for part in node.elts:
-                yield from (read for one in target.item(part, _index(part, node.elts)) for read in self._assigned(one))
+                yield from (
+                    read for item in target.item(part, _index(part, node.elts)) for read in self._assigned(item)
+                )
             return
         holder = next(n for n in module.around(node) if isinstance(n, Function | ast.ClassDef | ast.Module))
         if not isinstance(node, ast.Name) or holder is not (module.scope(node) or module.source.tree):
             raise StrayUseError(target.place)
         if isinstance(holder, Function):
             yield from _reads(target, holder, node.id)
-        elif others := self._mentions.elsewhere(module.path, node.id):
+        elif others := self._sources.elsewhere(module.path, node.id):
             raise StrayUseError(others[0])
         else:
             strings = (other for other in module.indirect.get(node.id, ()) if isinstance(other, ast.Constant))
             yield from map(target.at, (*module.reads(None, node.id), *strings))
 
     def _as_argument(self, value: _Value, call: ast.Call, key: object) -> Iterator[_Value | Use]:
+        """Yields where the value goes as the argument of a call, at the position or keyword `key`."""
         name, inside = callee(call), (*value.calls, Place(value.module, call))
         if helpers := self._helpers(value.module, call):
             module, helper = helpers[0]
@@ -166,28 +176,30 @@ class NumberUses:
         elif name == "dict" and isinstance(key, str):
             yield value.at(call, key)
         elif name == "param" and isinstance(key, int):
-            yield value.at(call, _Cell(key))
+            yield value.at(call, _ParamIndex(key))
         elif name == "parametrize" and key == 1:
             yield from self._as_parameter(value, call)
         else:
             raise StrayUseError(value.place)
 
     def _as_parameter(self, rows: _Value, mark: ast.Call) -> Iterator[_Value]:
+        """Yields the test's reads of the parameter that gets the value from a `parametrize` mark."""
         module, test = rows.module, rows.module.parents[mark]
         texts = [node.value for node in ast.walk(mark.args[0]) if isinstance(node, ast.Constant)]
         names = re.findall(r"\w+", " ".join(map(str, texts)))
         if not isinstance(test, Function) or not names or any(key.arg == "indirect" for key in mark.keywords):
             raise StrayUseError(rows.place)
         (row,) = rows.item(mark)
-        is_a_row = len(names) > 1 or (row.keys and isinstance(row.keys[0], _Cell))
+        is_a_row = len(names) > 1 or (row.keys and isinstance(row.keys[0], _ParamIndex))
         for index, name in enumerate(names):
             for cell in row.item(mark, index) if is_a_row else [row]:
                 # A fixture gets the test's parameter by its name.
-                if any(name in one.fixture_arguments for one in (module, *self._mentions.imported(module))):
+                if any(name in other.fixture_arguments for other in (module, *self._sources.imported(module))):
                     raise StrayUseError(rows.place)
                 yield from _reads(cell, test, name)
 
     def _as_default(self, value: _Value, signature: ast.arguments) -> Iterator[_Value]:
+        """Yields the reads of a parameter whose default is the value, for each call that leaves it out."""
         function = value.module.parents[signature]
         if not isinstance(function, Function):
             raise StrayUseError(value.place)
@@ -196,8 +208,8 @@ class NumberUses:
             *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
         ]
         name = next(parameter.arg for parameter, default in defaults if default is value.node)
-        is_started, calls = self._callers(Place(value.module, function.body[0]))
-        if is_started:
+        is_entry_point, calls = self._callers(Place(value.module, function.body[0]))
+        if is_entry_point:
             yield from _reads(value, function, name)
         for call in calls:
             assert isinstance(call.node, ast.Call)
@@ -206,24 +218,29 @@ class NumberUses:
                 yield from _reads(value._replace(calls=(call,)), function, name)
 
     def _helpers(self, module: Module, call: ast.Call) -> list[Place]:
-        """The functions of the test code that the call may mean."""
+        """Returns the functions of the test code that the call may refer to."""
         name, is_method = callee(call), _is_on_self(call)
         root = ast.unparse(call.func).partition(".")[0]
         if isinstance(call.func, ast.Name) and name in module.functions:
             modules = [module]
         elif root in module.bound:
-            modules = self._mentions.named_by(module.bound[root])
+            modules = self._sources.named_by(module.bound[root])
         else:
-            modules = [module, *self._mentions.imported(module)]
-        if is_method and any(name in one.functions for one in modules):
-            modules += self._mentions.importers(module.path, name)
-        named = (Place(one, f) for one in modules for f in one.functions.get(name, ()) if one.is_method(f) == is_method)
+            modules = [module, *self._sources.imported(module)]
+        if is_method and any(name in other.functions for other in modules):
+            modules += self._sources.importers(module.path, name)
+        named = (
+            Place(other, f)
+            for other in modules
+            for f in other.functions.get(name, ())
+            if other.is_method(f) == is_method
+        )
         return list(dict.fromkeys(named))
 
     def _callers(self, place: Place) -> tuple[bool, list[Place]]:
-        """For the function that holds the place: whether something other than test code may start it, and its calls."""
+        """Returns whether anything but test code may call the function around `place`, and its calls in test code."""
         module, function = place.module, place.module.owner(place.node)
-        # Whether this expects a failure can differ from one parameter to the next.
+        # A context manager held in a variable may expect a failure for some parameters and not for others.
         managers = (item for n in module.around(place.node) if isinstance(n, ast.With) for item in n.items)
         if not isinstance(function, Function) or any(isinstance(item.context_expr, ast.Name) for item in managers):
             raise StrayUseError(place)
@@ -231,13 +248,14 @@ class NumberUses:
         nodes += module.indirect.get(function.name, ()) if module.is_method(function) else ()
         places = [Place(module, node) for node in nodes]
         if not self.is_test(function) and not module.owner(function):
-            places += self._mentions.elsewhere(module.path, function.name)
-        outers = (Place(one, one.parents[node]) for one, node in places)
+            places += self._sources.elsewhere(module.path, function.name)
+        outers = (Place(other, other.parents[node]) for other, node in places)
         calls = [call for call, at in zip(outers, places, strict=True) if getattr(call.node, "func", None) is at.node]
         return self.is_test(function) or not calls or len(calls) < len(places), calls
 
 
 def _reads(value: _Value, function: Function, name: str) -> Iterator[_Value]:
+    """Yields each read of a function's variable. One in a nested function is stray, unless it is in a message."""
     for node in value.module.reads(function, name):
         if value.module.owner(node) is not function and not _is_in_a_message(Place(value.module, node)):
             raise StrayUseError(Place(value.module, node))
@@ -245,13 +263,13 @@ def _reads(value: _Value, function: Function, name: str) -> Iterator[_Value]:
 
 
 def _parameters(helper: Place, call: ast.Call) -> dict[object, str]:
-    """By the call's positions and keywords."""
+    """Maps each position and keyword that the call may use to the name of the helper's parameter."""
     function = helper.node
     assert isinstance(function, Function)
     is_static = any(ast.unparse(mark) == "staticmethod" for mark in function.decorator_list)
     names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
     by_position: dict[object, str] = dict(enumerate(names[_is_on_self(call) and not is_static :]))
-    return by_position | {name: name for name in (*names, *(one.arg for one in function.args.kwonlyargs))}
+    return by_position | {name: name for name in (*names, *(keyword.arg for keyword in function.args.kwonlyargs))}
 
 
 def _is_on_self(call: ast.Call) -> bool:
@@ -259,6 +277,7 @@ def _is_on_self(call: ast.Call) -> bool:
 
 
 def _is_in_a_message(place: Place) -> bool:
+    """Returns whether the node only goes into text, such as an assertion's message, an exception or a `print`."""
     node = place.node
     for outer in place.module.around(node):
         if isinstance(outer, ast.Raise) or getattr(outer, "msg", None) is node:
@@ -273,6 +292,7 @@ def _is_in_a_message(place: Place) -> bool:
 
 
 def _index(node: ast.AST, items: list[ast.expr]) -> object:
+    """Returns the node's position among the items, or `_ANY` if a starred item comes before it."""
     for index, item in enumerate(items):
         if isinstance(item, ast.Starred):
             break

@@ -1,4 +1,4 @@
-"""A Python file that is parsed and never run, and in which one number can be swapped for another."""
+"""A Python file that is parsed but never run, and in which one number can be replaced by another."""
 
 import ast
 import math
@@ -16,17 +16,18 @@ _FOLDER = re.compile(r"(?!\.)[^\\:]+")
 
 
 class UnreadableError(Exception):
-    """Its text completes a sentence that starts with the file's name."""
+    """A file cannot be parsed or safely edited. The text completes a sentence that starts with the file's name."""
 
 
 def is_project_python(path: str) -> bool:
-    """Whether the path stays below the root, outside hidden folders such as `.git` and `.venv`."""
+    """Returns whether this is a Python file below the root, outside `site-packages` and hidden folders like `.venv`."""
     parts = path.split("/")
     plain = path.isprintable() and all(map(_FOLDER.fullmatch, parts))
     return plain and path.endswith(".py") and "site-packages" not in parts
 
 
 def is_number(text: str) -> bool:
+    """Returns whether the text is a plain, finite, unsigned decimal literal."""
     return _NUMBER.fullmatch(text) is not None and math.isfinite(float(text))
 
 
@@ -52,13 +53,16 @@ class PythonSource:
         }
 
     def number_at(self, span: SourceSpan) -> ast.Constant | None:
-        """The numeric literal that has just this place and spelling."""
+        """Returns the numeric literal that has exactly this position and spelling, or None."""
         node = self._numbers.get((span.start, span.end))
         spelt = node and self._lines[span.line - 1][span.start[1] : span.end[1]]
         return node if spelt == span.text.encode(errors="replace") else None
 
     def with_numbers(self, new: Mapping[SourceSpan, str]) -> bytes:
-        """Each span must be one that `number_at` knows. The result is parsed again, to prove what changed."""
+        """Returns the file's bytes with these literals replaced.
+
+        Each span must be one that `number_at` finds. The result is parsed again, to prove that nothing else changed.
+        """
         lines = list(self._lines)
         for span in sorted(new, key=lambda span: span.start, reverse=True):
             line = lines[span.line - 1]
@@ -71,6 +75,7 @@ class PythonSource:
 
 
 def _outline(tree: ast.AST, values: Mapping[ast.Constant | None, float]) -> list[object]:
+    """Flattens a tree for comparison, with `values` in place of those constants' own."""
     return [
         values.get(node, node.value) if isinstance(node, ast.Constant) else (type(node), getattr(node, "id", None))
         for node in ast.walk(tree)

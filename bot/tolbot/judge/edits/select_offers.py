@@ -1,4 +1,4 @@
-"""Which offers of a report go into `tolerances.json`."""
+"""Selects the offers of a report that go into `tolerances.json`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -12,7 +12,10 @@ from tolbot.model.findings import Finding, Report
 
 
 def choose(report: Report, only: Collection[str] = (), reason: str | None = None) -> list[Finding]:
-    """Every finding with a suggestion, or those named. A candidate has to be named, with a reason."""
+    """Returns every finding with a suggestion, or those whose IDs are in `only`.
+
+    A finding that has only a candidate must be named, and needs a `reason`.
+    """
     if reason is not None and not reason.strip():
         raise InputError("--reason is empty. Say why the tolerance is right.")
     if not only:
@@ -24,13 +27,16 @@ def choose(report: Report, only: Collection[str] = (), reason: str | None = None
         if not finding.suggestion and not finding.candidate:
             raise InputError(f"finding {name} ({finding.cause}) offers no tolerance. Fix the test or the code.")
         if not finding.suggestion and reason is None:
-            doubt = "rounding, but too large to vouch for" if finding.cause.is_rounding else "not verified as rounding"
-            raise InputError(f"finding {name} is {doubt}. Add --reason to say why it is safe.")
+            status = "rounding, but too large to verify" if finding.cause.is_rounding else "not verified as rounding"
+            raise InputError(f"finding {name} is {status}. Add --reason to say why it is safe.")
     return [known[name] for name in dict.fromkeys(only)]
 
 
 def entries_for(findings: Iterable[Finding], reason: str | None = None) -> list[Entry]:
-    """One entry for each scope. Where several targets, or an entry in force, share a scope, it serves them all."""
+    """Returns one entry for each scope that the findings have an offer for.
+
+    Where several targets, or an entry in force, share a scope, the entry is wide enough for them all.
+    """
     by_scope: dict[object, list[Entry]] = defaultdict(list)
     for finding in findings:
         if offer := finding.suggestion or finding.candidate:

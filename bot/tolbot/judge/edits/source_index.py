@@ -1,4 +1,4 @@
-"""Where a project's test code mentions a name. It errs towards too many, which only costs an edit."""
+"""Finds where a project's test code mentions a name. It may find too many mentions, which only prevents an edit."""
 
 import ast
 import re
@@ -10,28 +10,29 @@ from typing import NamedTuple
 from tolbot.judge.edits.python_source import PythonSource, UnreadableError, is_project_python
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-# Takes a path from pytest's root folder. Gives None unless a regular file of the project is there: no link counts.
+# Reads a path relative to pytest's root folder. Returns None unless it is a regular file of the project, not a link.
 Read = Callable[[str], bytes | None]
-# What these hold can reach a file that doesn't name them.
+# What these modules define can be used in a file that doesn't name them.
 _SEEN_BY_ALL = ("conftest", "__init__")
 
 
 class UnreadableFileError(Exception):
-    """Its text is a sentence without its full stop."""
+    """A file that is needed cannot be read. The text is a sentence without its full stop."""
 
 
 class Module:
-    """One file, indexed in one pass."""
+    """An index of one Python file's functions, imports and variables."""
 
     def __init__(self, path: str, source: PythonSource) -> None:
         self.path, self.source, self.parents = path, source, source.parents
         self.functions: dict[str, list[Function]] = defaultdict(list)
-        # The words of its import statements and `pytest_plugins`, and `*`. Then those words for each name it binds.
+        # Every word in its import statements and `pytest_plugins`, including `*`.
         self.imports: set[str] = set()
+        # For each imported name, the words of the import that binds it.
         self.bound: dict[str, set[str]] = defaultdict(set)
         # The names of its classes, by each word of their bases.
         self.subclasses: dict[str, set[str]] = defaultdict(set)
-        # Attributes, `getattr` strings and `import ... as`.
+        # The mentions of each name other than as a variable: attributes, `getattr` strings and `import ... as`.
         self.indirect: dict[str, list[ast.AST]] = defaultdict(list)
         # For each line, the first line of its statement.
         self.statement: dict[int, int] = {}
@@ -39,8 +40,8 @@ class Module:
         self._locals: set[tuple[ast.AST | None, str]] = set()
         self._reads: dict[tuple[ast.AST | None, str], list[ast.Name]] = defaultdict(list)
         for node, parent in self.parents.items():  # Outer nodes come first.
-            is_apart = isinstance(node, ast.arguments) or node in getattr(parent, "decorator_list", ())
-            inside = parent if isinstance(parent, Function | ast.Lambda) and not is_apart else None
+            is_outside_body = isinstance(node, ast.arguments) or node in getattr(parent, "decorator_list", ())
+            inside = parent if isinstance(parent, Function | ast.Lambda) and not is_outside_body else None
             self._owners[node] = inside or self._owners.get(parent)
             self._index(node, parent)
         declared = (node for node in self.parents if isinstance(node, ast.Global | ast.Nonlocal))
@@ -75,26 +76,28 @@ class Module:
                 self.indirect[name].append(node)
 
     def owner(self, node: ast.AST) -> Function | ast.Lambda | None:
-        """The function in whose body it stands."""
+        """Returns the function whose body contains the node, or None."""
         return self._owners[node]
 
     def scope(self, name: ast.Name) -> Function | ast.Lambda | None:
-        """The function whose variable it is."""
+        """Returns the function to which the variable is local, or None for a global."""
         function = self.owner(name)
         while function and (function, name.id) not in self._locals:
             function = self.owner(function)
         return function
 
     def reads(self, scope: ast.AST | None, name: str) -> list[ast.Name]:
+        """Returns the reads of a variable. A `scope` of None means a global."""
         return self._reads.get((scope, name), [])
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yields the nodes that contain this one, innermost first."""
         while node in self.parents:
             node = self.parents[node]
             yield node
 
     def classes(self, function: Function) -> list[str]:
-        """Those around it, outermost first."""
+        """Returns the names of the classes that contain the function, outermost first."""
         return [node.name for node in self.around(function) if isinstance(node, ast.ClassDef)][::-1]
 
     def is_method(self, function: Function) -> bool:
@@ -103,12 +106,15 @@ class Module:
 
     @cached_property
     def fixture_arguments(self) -> set[str]:
+        """The names of the parameters that the file's fixtures take."""
         functions = (function for named in self.functions.values() for function in named)
         fixtures = (f for f in functions if any("fixture" in ast.unparse(mark) for mark in f.decorator_list))
         return {node.arg for fixture in fixtures for node in ast.walk(fixture.args) if isinstance(node, ast.arg)}
 
 
 class Place(NamedTuple):
+    """A node in a file's syntax tree."""
+
     module: Module
     node: ast.AST
 
@@ -121,24 +127,33 @@ class Place(NamedTuple):
 
 
 class SourceIndex:
-    """Reads a file only once a question needs it. `files` are all of the project's, and `known` those in results."""
+    """An index of the project's test code, which reads a file only once it is needed.
+
+    `files` lists all of the project's files, and `known` are those that the results name.
+    """
 
     def __init__(self, read: Read, files: Callable[[], Iterable[str]], known: Iterable[str]) -> None:
         self._files, self._known = files, set(known)
         self._read = cache(lambda file: read(file) if is_project_python(file) else None)
-        self._parsed, self._words, self._importers = cache(self._parse), cache(self._words_in), cache(self._seeing)
+        self._parsed, self._words, self._importers = (
+            cache(self._parse),
+            cache(self._words_in),
+            cache(self._transitive_importers),
+        )
         self.imported, self.elsewhere = cache(self._imported), cache(self._elsewhere)
 
     def module(self, file: str) -> Module:
+        """Returns the parsed file, or raises `UnreadableFileError`."""
         if isinstance(parsed := self._parsed(file), str):
             raise UnreadableFileError(f"{file[:200]} {parsed}")
         return parsed
 
     def may_import(self, importer: str, file: str) -> bool:
+        """Returns whether `importer` mentions the module name of `file`, or cannot be read."""
         return self._read(importer) is None or stem(file) in self._words(importer)
 
     def _elsewhere(self, file: str, name: str) -> list[Place]:
-        """In the other files that may import this one, directly or not."""
+        """Returns the mentions of a name in the other files that may import this one, directly or not."""
         places = []
         for module in self.importers(file, name):
             names = module.reads(None, name) if not module.imports.isdisjoint((name, "*")) else []
@@ -146,8 +161,11 @@ class SourceIndex:
         return places
 
     def importers(self, file: str, name: str) -> list[Module]:
-        """Those that have the name in their text."""
-        return [self.module(other) for other in sorted(self._importers(file) & self._having.get(name, set()) - {file})]
+        """Returns the other files that may import this one and that have the name in their text."""
+        return [
+            self.module(other)
+            for other in sorted(self._importers(file) & self._files_by_word.get(name, set()) - {file})
+        ]
 
     def _imported(self, module: Module) -> list[Module]:
         """Returns the conftest files above it, and the test code that it or they import, directly or not."""
@@ -158,20 +176,20 @@ class SourceIndex:
 
     def named_by(self, words: set[str]) -> list[Module]:
         """Returns the test code that an import statement with these words may load."""
-        return self._with_imports(self._named(words))
+        return self._with_imports(self._files_named(words))
 
     def collecting(self, file: str, name: str) -> Iterator[Module]:
         """Yields the other files in which pytest may collect this test or class, or a subclass of it."""
         names, pending = {name}, [name]
-        starred = [one for one in self.importers(file, stem(file)) if "*" in one.imports]
-        yield from (one for one in starred if stem(file) in one.bound["*"])
+        starred = [other for other in self.importers(file, stem(file)) if "*" in other.imports]
+        yield from (other for other in starred if stem(file) in other.bound["*"])
         while pending:
             name = pending.pop()
             for module in (self.module(file), *self.importers(file, name)):
-                heirs = module.subclasses[name] | {alias for alias, words in module.bound.items() if name in words}
-                pending += heirs - names
-                names |= heirs
-                if module.path != file and (heirs or name in module.indirect):
+                derived = module.subclasses[name] | {alias for alias, words in module.bound.items() if name in words}
+                pending += derived - names
+                names |= derived
+                if module.path != file and (derived or name in module.indirect):
                     yield module
 
     def dependents(self, file: str) -> list[str]:
@@ -179,34 +197,35 @@ class SourceIndex:
         folder = file.removesuffix("conftest.py") if stem(file) == "conftest" else ""
         return sorted(other for other in self._importers(file) if other.startswith(folder))
 
-    def _named(self, words: set[str]) -> set[str]:
+    def _files_named(self, words: set[str]) -> set[str]:
         return {file for file in self._test_code if stem(file.removesuffix("/__init__.py")) in words}
 
     def _with_imports(self, files: set[str]) -> list[Module]:
         pending = list(files)
         while pending:
-            pending += self._named(self.module(pending.pop()).imports) - files
+            pending += self._files_named(self.module(pending.pop()).imports) - files
             files.update(pending)
         return [self.module(file) for file in sorted(files)]
 
-    def _seeing(self, file: str) -> set[str]:
+    def _transitive_importers(self, file: str) -> set[str]:
+        """Returns the file and all test code that may import it, directly or not."""
         found, pending = {file}, [file]
         while pending:
             if (name := stem(pending.pop())) in _SEEN_BY_ALL:
                 return set(self._test_code)
-            pending += self._having.get(name, set()) - found
+            pending += self._files_by_word.get(name, set()) - found
             found.update(pending)
         return found
 
     @cached_property
     def _test_code(self) -> list[str]:
-        """Also what the run never collected."""
+        """The files that may be test code, including those that the run never collected."""
         folders = {file.rpartition("/")[0] for file in self._known}
         files = filter(is_project_python, self._files())
         return sorted(file for file in files if "test" in file.lower() or file.rpartition("/")[0] in folders)
 
     @cached_property
-    def _having(self) -> dict[str, set[str]]:
+    def _files_by_word(self) -> dict[str, set[str]]:
         having = defaultdict(set)
         for file in self._test_code:
             for word in self._words(file):
@@ -219,14 +238,16 @@ class SourceIndex:
         return set(re.findall(r"\w+", data.decode(errors="replace")))
 
     def _parse(self, file: str) -> Module | str:
+        """Returns the parsed file, or why it cannot be parsed."""
         data = self._read(file)
         try:
-            return "is no Python file of the project" if data is None else Module(file, PythonSource(data))
+            return "is not a Python file of the project" if data is None else Module(file, PythonSource(data))
         except UnreadableError as error:
             return str(error)
 
 
 def callee(node: ast.AST) -> str:
+    """Returns the last name of the function that a node calls, or an empty string."""
     match node:
         case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
             return name

@@ -1,4 +1,4 @@
-"""Tests that a number in test code may govern, and that the results say too little about."""
+"""Finds tests that a number in test code may govern, and that the results say too little about."""
 
 import ast
 from collections import defaultdict
@@ -14,10 +14,12 @@ from tolbot.model.results import Results, TestResult
 
 
 class UnseenTests:
-    def __init__(self, runs: Sequence[Results], tests: Sequence[JudgedTest], mentions: SourceIndex) -> None:
-        self._mentions = mentions
+    """An index of the tests that ran to their end, for finding those that did not."""
+
+    def __init__(self, runs: Sequence[Results], tests: Sequence[JudgedTest], sources: SourceIndex) -> None:
+        self._sources = sources
         finished = {judged.test.id for judged in tests if judged.ran_to_end}
-        # A test that one target skips is seen if another ran it.
+        # A test that one target skips counts as seen if another ran it.
         self._unfinished = {
             judged.test.id
             for judged in tests
@@ -28,50 +30,58 @@ class UnseenTests:
         for test in dict.fromkeys(judged.test.id for judged in tests):
             self.named.setdefault(NodeId(test).function_name, defaultdict(list))[NodeId(test).file].append(test)
         self._collected = {NodeId(judged.test.id).file for judged in tests if "::" in judged.test.id}
-        whole = all(map(coverage.is_whole, coverage.by_target(runs).values()))
-        self._every_parameter = whole and not any(
+        fully_reported = all(map(coverage.is_whole, coverage.by_target(runs).values()))
+        self._every_parameter = fully_reported and not any(
             may_hide_parameters(r) or (r.collection and r.collection.left_out) for r in runs
         )
         picks_files = any(".py" in arg or arg.startswith("--ignore") for r in runs for arg in r.run.args)
         self._every_file = self._every_parameter and not picks_files
-        # Each names one, in words that can follow "may also govern".
+        # Each describes an unseen test in words that can follow "may also govern", or returns None.
         self.of_test, self.of_fixture = cache(self._of_test), cache(self._of_fixture)
 
     def may_collect(self, file: str, module: Module) -> bool:
-        return file == module.path or self._mentions.may_import(file, module.path)
+        """Returns whether tests collected from `file` may be defined in `module`."""
+        return file == module.path or self._sources.may_import(file, module.path)
 
     def _of_test(self, module: Module, test: Function) -> str | None:
-        """Other classes may inherit it, also in other files."""
+        """Describes a case of this test function that the results don't cover, or returns None.
+
+        Other classes may inherit the test, also in other files.
+        """
         classes = module.classes(test)
         ids = [
-            one
+            test_id
             for file, named in self.named.get(test.name, {}).items()
             if self.may_collect(file, module)
-            for one in named
-            if not classes or len(NodeId(one).names) > 1
+            for test_id in named
+            if not classes or len(NodeId(test_id).names) > 1
         ]
         if not ids:
             return f"{'::'.join((module.path, *classes, test.name))}, which did not run"
-        if unfinished := next((one for one in ids if one in self._unfinished), None):
+        if unfinished := next((test_id for test_id in ids if test_id in self._unfinished), None):
             return f"{unfinished}, which did not run to its end"
-        if not self._every_parameter and any("[" in one for one in ids):
+        if not self._every_parameter and any("[" in test_id for test_id in ids):
             return f"parameters of {test.name} that this run left out"
         for name in () if self._every_file else classes:
-            if module.reads(None, name) or self._mentions.elsewhere(module.path, name):
+            if module.reads(None, name) or self._sources.elsewhere(module.path, name):
                 return f"subclasses of {name} that this run left out"
-        for other in self._mentions.collecting(module.path, classes[0] if classes else test.name):
+        for other in self._sources.collecting(module.path, classes[0] if classes else test.name):
             if other.path not in self._collected and _is_a_test_file(other.path):
                 return f"{other.path}, which did not run"
         return None
 
     def _of_fixture(self, module: Module) -> str | None:
-        """Or of another function that no test calls by name. Any test of its file may run it, or else any at all."""
+        """Describes a test that may use a fixture of this file and that the results don't cover, or returns None.
+
+        The same goes for any other function that no test calls by name. Any test of the file may run it or, if the file
+        has no tests, any test at all.
+        """
         has_tests = any(module.path in files for files in self.named.values())
         tests = (test for test in self._unfinished if not has_tests or NodeId(test).file == module.path)
         if unfinished := min(tests, default=None):
             return f"{unfinished}, which did not run to its end"
-        for file in () if has_tests else filter(_is_a_test_file, self._mentions.dependents(module.path)):
-            functions = () if file in self._collected else self._mentions.module(file).functions
+        for file in () if has_tests else filter(_is_a_test_file, self._sources.dependents(module.path)):
+            functions = () if file in self._collected else self._sources.module(file).functions
             if any(name.startswith("test") for name in functions):
                 return f"{file}, which did not run"
         return None if self._every_file else "tests that this run left out"
@@ -82,7 +92,10 @@ def _is_a_test_file(file: str) -> bool:
 
 
 def has_moved(test: TestResult, module: Module) -> bool:
-    """Whether the test's function is off its recorded line. A foreign decorator can make pytest record its own."""
+    """Returns whether the test's function is no longer at its recorded line.
+
+    A decorator other than a mark can make pytest record the decorator's own line, so such a test never counts as moved.
+    """
     file, path = NodeId(test.id).file, NodeId(test.id).names
     # An inherited test has the line of a function in another class, which may be in another file.
     for node in module.functions.get(path[-1], ()) if path and file == module.path else ():

@@ -1,1 +1,1 @@
-"""The promise's one home: nothing else puts a suggestion, a candidate or an edit into a finding."""
+"""Decides which tolerances to offer. No other package puts a suggestion, a candidate or an edit into a finding."""

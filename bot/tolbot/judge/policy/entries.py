@@ -1,4 +1,4 @@
-"""The entry that would make a failing check pass, with its evidence."""
+"""Builds the entry that would make a failing check pass, with its evidence."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,32 +9,36 @@ from tolbot.judge.core.outcomes import JudgedCheck
 from tolbot.model.entries import MEASURED_ON, Entry, Tolerance
 from tolbot.numerics.criteria import criterion_of
 
-# The figures of an entry's evidence that drift is measured against.
+# The statistics in an entry's evidence that drift is measured against.
 ERROR_FIGURES = ("max_abs", "rmse", "ratio")
 
 
-def entry_for(one: JudgedCheck, tolerance: Tolerance, reason: str) -> Entry:
-    proof = evidence(one) | ({MEASURED_ON: [one.test.parameters]} if one.test.parameters else {})
-    entry = Entry.of(one.scope.narrowest(), tolerance, reason=reason, replaces=one.check.code, evidence=proof)
-    rival = one.entry or one.suspended
+def entry_for(judged: JudgedCheck, tolerance: Tolerance, reason: str) -> Entry:
+    """Returns the narrowest entry for a check. It names the chip if it must, to override the check's current entry."""
+    measured = evidence(judged) | ({MEASURED_ON: [judged.test.parameters]} if judged.test.parameters else {})
+    entry = Entry.of(judged.scope.narrowest(), tolerance, reason=reason, replaces=judged.check.code, evidence=measured)
+    rival = judged.entry or judged.suspended
     if rival and rival.key != entry.key and rival.precedence >= entry.precedence:
-        return replace(entry, chip=one.scope.chip)
+        return replace(entry, chip=judged.scope.chip)
     return entry
 
 
-def evidence(one: JudgedCheck) -> dict[str, Any]:
-    """The error is the greatest over all inputs tried, so that another seed doesn't read as drift."""
-    stats, diagnosis, machine = one.check.stats, one.check.diagnosis, one.results.run.machine
+def evidence(judged: JudgedCheck) -> dict[str, Any]:
+    """Returns an entry's `evidence`: the check's statistics, and the software that they were measured with.
+
+    The error is the greatest over all inputs tried, so that another seed doesn't look like drift.
+    """
+    stats, diagnosis, machine = judged.check.stats, judged.check.diagnosis, judged.results.run.machine
     spread = diagnosis.spread if diagnosis else []
     found: dict[str, Any] = {}
     if stats:
         found |= {"mismatched": stats.mismatched, "total": stats.total, "max_abs": stats.max_abs, "rmse": stats.rmse}
-        criterion = criterion_of(one.check)
+        criterion = criterion_of(judged.check)
         found[criterion.figure] = max([criterion.error(stats) or 0.0, *spread])
     found["inputs"] = max(diagnosis.inputs if diagnosis else 0, 1)
     if machine:
         found |= {"torch": machine.torch, "driver": machine.driver, "cuda": machine.cuda, "cann": machine.cann}
-    if one.check.mode == "emulated-tf32":
+    if judged.check.mode == "emulated-tf32":
         found["emulated"] = True
     return {
         name: float(f"{value:.3g}") if isinstance(value, float) else value
@@ -44,11 +48,11 @@ def evidence(one: JudgedCheck) -> dict[str, Any]:
 
 
 def widest(entries: Sequence[Entry]) -> Entry:
-    """The first entry, with the largest of each tolerance and error figure among them all."""
+    """Returns the first entry, with the largest tolerance components and error statistics of them all."""
     limits = {name: max(e.tolerance.fields().get(name, 0) for e in entries) for name in entries[0].tolerance.fields()}
-    proofs = [entry.evidence or {} for entry in entries]
-    worst = dict(max(proofs, key=lambda proof: proof.get("max_abs", 0)))
-    worst |= {name: max(proof.get(name, 0) for proof in proofs) for name in ERROR_FIGURES if name in worst}
+    all_evidence = [entry.evidence or {} for entry in entries]
+    worst = dict(max(all_evidence, key=lambda measured: measured.get("max_abs", 0)))
+    worst |= {name: max(measured.get(name, 0) for measured in all_evidence) for name in ERROR_FIGURES if name in worst}
     if measured_on := sorted({parameters for entry in entries for parameters in entry.measured_on or ()}):
         worst[MEASURED_ON] = measured_on
     return replace(entries[0], **limits, evidence=worst or None)

@@ -21,12 +21,17 @@ _AS_LARGE = "No tolerance is offered: the error is so large that one for it woul
 
 
 def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Settings, *, saw_all: bool) -> None:
-    """Fills the offers in. With `saw_all`, `tests` holds every parameter of each test, on every target."""
+    """Puts an offer into each finding that may have one.
+
+    `saw_all` says that `tests` holds every parameter of each test, on every target.
+    """
     failing = [(item.finding, item.check) for item in found if item.check and item.finding.cause.traits.offer]
     if not failing:
         return
-    suspects = ScopeOverlap(tests, settings)
-    pending = [Pending(finding, one, suspects.cleared(offer(one, settings), one)) for finding, one in failing]
+    overlap = ScopeOverlap(tests, settings)
+    pending = [
+        Pending(finding, judged, overlap.cleared(offer(judged, settings), judged)) for finding, judged in failing
+    ]
     merge_edits(pending)
     if saw_all:
         merge_parameters(pending, tests)
@@ -37,39 +42,48 @@ def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Setting
             item.finding.message += " With the candidate, an all-zero output would pass."
 
 
-def offer(one: JudgedCheck, settings: Settings) -> Offer:
-    """For one failing check, taken alone."""
-    (cause, reasons, _), check, diagnosis = cause_of(one), one.check, one.check.diagnosis
-    vetoes = own_vetoes(one, settings) if cause.is_rounding else tuple(map(Veto, reasons))
+def offer(judged: JudgedCheck, settings: Settings) -> Offer:
+    """Returns the offer for one failing check, without regard to any other check."""
+    (cause, reasons, _), check, diagnosis = cause_of(judged), judged.check, judged.check.diagnosis
+    vetoes = own_vetoes(judged, settings) if cause.is_rounding else tuple(map(Veto, reasons))
     if not cause.traits.offer:
         return Offer(None, vetoes)
     if not check.governed and not _is_editable(check):
         return Offer(None, (*vetoes, Veto(Reason.OUT_OF_REACH)))
     if not cause.is_rounding and is_as_large_as_the_values(check):
         return Offer(None, (*vetoes, Veto(Reason.AS_LARGE_AS_VALUES, _AS_LARGE)))
-    proposed = diagnosis.proposed if diagnosis else size_on_the_run(check, one.tolerance)
-    untried = cause.is_rounding and diagnosis is not None and not (diagnosis.confirmed or diagnosis.withheld)
-    if untried or not proposed or not proposed.same_rule(one.tolerance) or not proposed.looser_than(one.tolerance):
+    proposed = diagnosis.proposed if diagnosis else size_on_the_run(check, judged.tolerance)
+    unconfirmed = cause.is_rounding and diagnosis is not None and not (diagnosis.confirmed or diagnosis.withheld)
+    if (
+        unconfirmed
+        or not proposed
+        or not proposed.same_rule(judged.tolerance)
+        or not proposed.looser_than(judged.tolerance)
+    ):
         return Offer(None, vetoes or (Veto(Reason.UNCONFIRMED),))
     if check.bound:
         return Offer(EditSource(check, proposed), vetoes)
-    return Offer(PutEntry(entry_for(one, proposed, _grounds(one, cause, vetoes))), vetoes)
+    return Offer(PutEntry(entry_for(judged, proposed, _entry_reason(judged, cause, vetoes))), vetoes)
 
 
 def _is_editable(check: Check) -> bool:
-    """Rounding is no ground to let more elements be wrong by any amount, and a measured floor has no factor."""
+    """Returns whether the check is a bound written by hand whose number may be edited.
+
+    A bound on a count or share of elements may not be: rounding is no reason to let more elements be wrong by any
+    amount. Nor may a lower bound that the test measures, since it has no factor to edit.
+    """
     scale = scale_of(check.stats)
     if scale in (SHARE, COUNT, MISSES) or (scale and scale.to_floor and check.tolerance.multiplier is not None):
         return False
     return check.bound is not None
 
 
-def _grounds(one: JudgedCheck, cause: Cause, vetoes: Sequence[Veto]) -> str:
-    """The entry's `reason`."""
+def _entry_reason(judged: JudgedCheck, cause: Cause, vetoes: Sequence[Veto]) -> str:
+    """Returns the text for the entry's `reason`."""
     if not cause.is_rounding:
         return "Not verified as rounding"
     if any(veto.reason in TOO_LARGE for veto in vetoes):
         return "Rounding, but the check then catches little"
-    diagnosis = one.check.diagnosis
-    precision = (diagnosis and diagnosis.precision) or one.check.dtype or "Floating-point"
+    diagnosis = judged.check.diagnosis
+    precision = (diagnosis and diagnosis.precision) or judged.check.dtype or "Floating-point"
     return f"{precision} rounding{', mostly in the reference' if cause is Cause.REFERENCE else ''}"

@@ -1,4 +1,4 @@
-"""An offer, and how it goes into a finding."""
+"""The kinds of offer, and how an offer is written into a finding."""
 
 from typing import NamedTuple
 
@@ -18,12 +18,16 @@ from tolbot.numerics.scales import scale_of
 
 
 class Veto(NamedTuple):
+    """A reason not to suggest a tolerance."""
+
     reason: Reason
-    # A sentence to open the finding's message with. Empty where the message already says it.
+    # A sentence to open the finding's message with. Empty if the message already gives the reason.
     why: str = ""
 
 
 class PutEntry(NamedTuple):
+    """A fix that writes an entry to `tolerances.json`."""
+
     entry: Entry
 
     @property
@@ -32,7 +36,7 @@ class PutEntry(NamedTuple):
 
 
 class EditSource(NamedTuple):
-    """For a bound written by hand."""
+    """A fix that edits the number of a bound written by hand."""
 
     check: Check
     tolerance: Tolerance
@@ -42,7 +46,7 @@ class EditSource(NamedTuple):
         return self.check.numbers.get(criterion_of(self.check).component)
 
     def text(self, tolerance: Tolerance) -> str:
-        """As the source would spell this tolerance."""
+        """Returns the tolerance as the test's source would spell it, in the bound's own unit."""
         value, scale = tolerance.fields()[criterion_of(self.check).component], scale_of(self.check.stats)
         return scale.spell(value) if scale else f"{value:g}"
 
@@ -51,13 +55,17 @@ Fix = PutEntry | EditSource
 
 
 class Offer(NamedTuple):
-    """With no veto it is vouched for. With one, an entry is a candidate, and an edit is advice at most."""
+    """A fix, and the vetoes against it.
+
+    With no veto, the fix is verified. With one, an entry is only a candidate, and an edit is advice at most.
+    """
 
     fix: Fix | None
     vetoes: tuple[Veto, ...] = ()
 
     @property
     def granted(self) -> Fix | None:
+        """The fix, if nothing vetoes it."""
         return None if self.vetoes else self.fix
 
     def vetoed(self, veto: Veto) -> "Offer":
@@ -65,6 +73,7 @@ class Offer(NamedTuple):
 
 
 def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
+    """Writes an offer into a finding, as a suggestion, a candidate, an edit or advice, with the vetoes' reasons."""
     fix, vetoes = offer
     finding.reasons = list(dict.fromkeys((*finding.reasons, *(veto.reason for veto in vetoes))))
     if fix or Reason.AS_LARGE_AS_VALUES in finding.reasons:
@@ -74,7 +83,7 @@ def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
     if finding.cause.is_rounding and not all(veto.reason.cause.is_rounding for veto in vetoes):
         finding.cause = Cause.UNVERIFIED
     if isinstance(fix, EditSource):
-        _fill_edit(finding, fix, vouched=not vetoes)
+        _fill_edit(finding, fix, verified=not vetoes)
         return
     finding.suggestion, finding.candidate = (None, fix.entry) if vetoes else (fix.entry, None)
     if in_force:
@@ -82,32 +91,35 @@ def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
 
 
 def tighten(finding: Finding, entry: Entry, in_force: Tolerance) -> None:
-    """The audit's offer. It is vouched for only because it loosens nothing."""
+    """Offers an audit's tighter entry. It needs no diagnosis to be a suggestion, as long as it loosens nothing."""
     looser = entry.tolerance.looser_than(in_force)
     fill(finding, Offer(PutEntry(entry), (Veto(Reason.UNCONFIRMED),) * looser), in_force)
 
 
 def from_a_log(finding: Finding, entry: Entry, in_force: Tolerance | None) -> None:
+    """Offers an entry that was sized from a log. Nothing verified it, so it is only a candidate."""
     fill(finding, Offer(PutEntry(entry), (Veto(Reason.FROM_A_LOG),)), in_force)
 
 
 def price(finding: Finding, before: Tolerance, after: Tolerance) -> None:
+    """Records how much the tolerance grows, and the smallest relative error that the check catches before and after."""
     finding.growth = figure(after.growth_from(before))
     if stats := finding.stats:
-        old, new = (cost_of(stats, one).smallest_error_caught for one in (before, after))
+        old, new = (cost_of(stats, tolerance).smallest_error_caught for tolerance in (before, after))
         finding.cost = figure(old), figure(new)
 
 
-def _fill_edit(finding: Finding, fix: EditSource, vouched: bool) -> None:
+def _fill_edit(finding: Finding, fix: EditSource, verified: bool) -> None:
+    """Sets the finding's `edit` if the fix is verified, and adds advice on how to change the bound by hand."""
     check, number, new = fix.check, fix.number, fix.text(fix.tolerance)
     finding.reasons.append(Reason.BOUND_IN_CODE)
-    if vouched and number:
+    if verified and number:
         finding.edit = Edit(number.file, number.line, number.text, new)
     if finding.is_too_large or not finding.cause.traits.offer:
         return
     was = "" if number and number == check.limit else f" from {fix.text(check.tolerance)}"
-    is_verified = finding.cause.is_rounding and Reason.LOSSY_FORMULA not in finding.reasons
-    when = "In the source" if is_verified else "Only if you have verified that this is rounding"
+    is_rounding = finding.cause.is_rounding and Reason.LOSSY_FORMULA not in finding.reasons
+    when = "In the source" if is_rounding else "Only if you have verified that this is rounding"
     shared = "Don't widen this bound as it is: give this check one of its own first."
     diagnosis = finding.diagnosis or Diagnosis(cause=finding.cause, explanation="", against=check.tolerance)
     advice = (

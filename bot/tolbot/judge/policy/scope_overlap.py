@@ -1,4 +1,4 @@
-"""Keeps an offer clear of the other failures that it would reach."""
+"""Keeps an offer from also covering other failures."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,50 +16,58 @@ from tolbot.model.setting_values import Settings
 
 
 class ScopeOverlap:
-    """The checks that fail, or that only a loosening passes, for anything but vouched rounding."""
+    """An index of the checks that fail, or that pass only by a loosening, for any cause but verified rounding."""
 
     def __init__(self, tests: Sequence[JudgedTest], settings: Settings) -> None:
         self._in_test: dict[str, list[tuple[JudgedCheck, Cause]]] = defaultdict(list)
-        self._under_limit: dict[object, tuple[JudgedCheck, Cause]] = {}
-        for judged in tests:
-            for one in judged.checks:
-                if (one.passes is False or one.check.diagnosis) and one.asserted:
-                    self._add(one, vouched_cause(one, settings))
+        self._by_limit: dict[object, tuple[JudgedCheck, Cause]] = {}
+        for judged_test in tests:
+            for judged in judged_test.checks:
+                if (judged.passes is False or judged.check.diagnosis) and judged.asserted:
+                    self._add(judged, vouched_cause(judged, settings))
 
-    def _add(self, one: JudgedCheck, cause: Cause) -> None:
+    def _add(self, judged: JudgedCheck, cause: Cause) -> None:
         if not cause.is_rounding:
-            self._in_test[one.test.id].append((one, cause))
-            for limit in (limit_of(one.check), *one.check.numbers.values(), *one.check.leans_on):
-                self._under_limit.setdefault(limit, (one, cause))
+            self._in_test[judged.test.id].append((judged, cause))
+            for limit in (limit_of(judged.check), *judged.check.numbers.values(), *judged.check.leans_on):
+                self._by_limit.setdefault(limit, (judged, cause))
 
     def cleared(self, offer: Offer, own: JudgedCheck) -> Offer:
+        """Returns the offer, narrowed or vetoed if it would also cover one of the indexed checks."""
         match offer.granted:
             case PutEntry(entry):
-                return self._entry(offer, entry, own)
-            case EditSource(check) if suspect := self._sharing(check):
-                other, cause = suspect
+                return self._narrow_or_veto(offer, entry, own)
+            case EditSource(check) if failure := self._sharing(check):
+                other, cause = failure
                 where = f"{other.check.name} in {other.test.id}, where the cause is {cause}"
                 return offer.vetoed(Veto(Reason.SHARED_BOUND, f"The same number also bounds {where}."))
         return offer
 
     def _sharing(self, check: Check) -> tuple[JudgedCheck, Cause] | None:
-        return next(filter(None, map(self._under_limit.get, (limit_of(check), *check.leans_on))), None)
+        """Returns an indexed check that shares a number with this one, and its cause."""
+        return next(filter(None, map(self._by_limit.get, (limit_of(check), *check.leans_on))), None)
 
-    def _entry(self, offer: Offer, entry: Entry, own: JudgedCheck) -> Offer:
-        """Two targets can share a scope, as two CPUs or two torch versions on one chip do."""
-        covered = [suspect for suspect in self._in_test.get(own.test.id, ()) if _covers(entry, *suspect)]
+    def _narrow_or_veto(self, offer: Offer, entry: Entry, own: JudgedCheck) -> Offer:
+        """Narrows an entry to its chip if that avoids the other failures in its scope, and otherwise vetoes it.
+
+        Two targets can share a scope, as two CPUs do, or two torch versions on one chip.
+        """
+        covered = [failure for failure in self._in_test.get(own.test.id, ()) if _covers(entry, *failure)]
         narrower = replace(entry, chip=own.scope.chip)
         for other, cause in covered:
             if _covers(narrower, other, cause):
                 why = (
-                    f"An entry for this check would also reach {other.results.run.target}, where the cause is {cause}."
+                    f"An entry for this check would also cover {other.results.run.target}, where the cause is {cause}."
                 )
                 return offer.vetoed(Veto(Reason.COVERS_A_FAULT, why))
         return Offer(PutEntry(narrower)) if covered else offer
 
 
 def limit_of(check: Check) -> object:
-    """Equal for bounds that one edit would widen. A name whose number is unknown may be used anywhere in its file."""
+    """Returns a key that is equal for bounds that one edit would widen.
+
+    A name whose number is unknown may be used anywhere in its file.
+    """
     if check.limit is None or check.numbers:
         return next(iter(check.numbers.values()), None)
     is_number = check.limit.text[:1] in "0123456789."
@@ -67,6 +75,7 @@ def limit_of(check: Check) -> object:
 
 
 def _covers(entry: Entry, other: JudgedCheck, cause: Cause) -> bool:
+    """Returns whether the entry applies to the other check. An unverified one that would still fail doesn't count."""
     if not other.check.governed or not entry.reaches(other.scope):
         return False
     return cause is not Cause.UNVERIFIED or passes_under(other.check, entry.tolerance) is not False

@@ -1,4 +1,4 @@
-"""Whether a wider tolerance leaves a check the power to catch a fault."""
+"""Decides whether a check can still catch a fault under a wider tolerance."""
 
 from tolbot.judge.policy.offers import Veto
 from tolbot.model.checks import Check
@@ -13,8 +13,9 @@ from tolbot.numerics.thresholds import AS_LARGE_AS_THE_VALUES, LARGEST_SHARE, SI
 
 
 def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
+    """Returns a veto if the check would catch too little under the proposed tolerance."""
     stats, before, criterion = check.stats, diagnosis.against, criterion_of(check)
-    if stats and check.bound and (veto := _bound_lost_power(check, stats, diagnosis, proposed)):
+    if stats and check.bound and (veto := _bound_sensitivity_veto(check, stats, diagnosis, proposed)):
         return veto
     if stats is None or stats.scale or diagnosis.is_about_zero:
         return None
@@ -35,8 +36,12 @@ def lost_power(check: Check, diagnosis: Diagnosis, proposed: Tolerance) -> Veto 
     return None
 
 
-def _bound_lost_power(check: Check, stats: Stats, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
-    """By its scale, and by the measured errors, which need no unit: they may grow as far as the limit lets them."""
+def _bound_sensitivity_veto(check: Check, stats: Stats, diagnosis: Diagnosis, proposed: Tolerance) -> Veto | None:
+    """Returns a veto if a bound written by hand would catch too little under the proposed limit.
+
+    It judges by the bound's scale, and by the measured errors, which need no unit: they may grow as far as the limit
+    lets them.
+    """
     shares = [share_allowed(stats, proposed) or 0.0]
     errors = (diagnosis.actual_error or 0.0) + (diagnosis.reference_error or 0.0)
     proportional = criterion_of(check) is BOUND and scale_of(stats) not in (COSINE, ANGLE)
@@ -53,7 +58,7 @@ def _bound_lost_power(check: Check, stats: Stats, diagnosis: Diagnosis, proposed
 
 
 def is_as_large_as_the_values(check: Check) -> bool:
-    """Whether the error is so large that a tolerance for it would pass nearly any result."""
+    """Returns whether the error is so large that a tolerance for it would pass nearly any result."""
     stats, diagnosis, scale = check.stats, check.diagnosis, scale_of(check.stats)
     if stats is None:
         return False
@@ -62,7 +67,7 @@ def is_as_large_as_the_values(check: Check) -> bool:
     elif size := stats.expected_max or stats.zeros_error:
         share = stats.max_abs / size
     elif diagnosis and diagnosis.reference_rms and not diagnosis.is_about_zero:
-        # A bound's figure may be a sum or a square. The errors that a replay measured are in the values' own unit.
+        # A bound's error metric may be a sum or a square. The errors that a replay measured are in the values' unit.
         share = max(diagnosis.actual_error or 0.0, diagnosis.reference_error or 0.0) / diagnosis.reference_rms
     else:
         share = stats.max_abs / SIZE_OF_ZEROS
@@ -70,23 +75,25 @@ def is_as_large_as_the_values(check: Check) -> bool:
 
 
 def newly_blind(stats: Stats | None, before: Tolerance, after: Tolerance) -> bool:
+    """Returns whether an all-zero output passes under `after`, but not under `before`."""
     if stats is None:
         return False
-    old, new = (cost_of(stats, one).zeros_pass for one in (before, after))
+    old, new = (cost_of(stats, tolerance).zeros_pass for tolerance in (before, after))
     return new and not old
 
 
 def too_wide(stats: Stats | None, before: Tolerance, after: Tolerance) -> str | None:
-    """Why a check that could catch something under `before` hardly can under `after`, if that is so."""
+    """Returns why a check that could catch something under `before` hardly can under `after`, or None."""
     if newly_blind(stats, before, after):
         return "An all-zero output would now pass."
-    old, new = (_share(stats, one) if stats else 0.0 for one in (before, after))
+    old, new = (_share_of_rms(stats, tolerance) if stats else 0.0 for tolerance in (before, after))
     if old <= LARGEST_SHARE < new:
         return f"That is {new:.2g} of the reference's RMS, so the check now catches little."
     return None
 
 
-def _share(stats: Stats, tolerance: Tolerance) -> float:
+def _share_of_rms(stats: Stats, tolerance: Tolerance) -> float:
+    """Returns the error that the tolerance allows, as a share of the reference's RMS."""
     if rms := stats.expected_rms:
         return criterion_of(tolerance).allowed(stats, tolerance, rms) / rms
     return share_allowed(stats, tolerance) or 0.0

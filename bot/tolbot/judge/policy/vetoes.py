@@ -1,4 +1,4 @@
-"""What speaks against a tolerance that a runner proposes for rounding, from that test alone."""
+"""The reasons to refuse a tolerance that a runner proposes for rounding, judging by that test alone."""
 
 from collections.abc import Callable
 
@@ -15,32 +15,41 @@ from tolbot.numerics.sizing import is_purely_relative
 from tolbot.numerics.thresholds import OVERSIZED
 
 
-def _by_the_runner(one: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
+def _by_the_runner(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
+    """Passes on the runner's own veto, which is the diagnosis's first reason code."""
     return Veto(diagnosis.codes[0]) if diagnosis.codes else None
 
 
-def _powerless(one: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
+def _insensitive(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
+    """Vetoes a tolerance under which the check would catch too little."""
     if diagnosis.withheld or not diagnosis.proposed:
         return None
-    return lost_power(one.check, diagnosis, diagnosis.proposed)
+    return lost_power(judged.check, diagnosis, diagnosis.proposed)
 
 
-def _oversized(one: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
-    stats, proposed, before, criterion = one.check.stats, diagnosis.proposed, diagnosis.against, criterion_of(one.check)
+def _oversized(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
+    """Vetoes a tolerance that is far larger than the measured errors need, or that uses another rule."""
+    stats, proposed, before, criterion = (
+        judged.check.stats,
+        diagnosis.proposed,
+        diagnosis.against,
+        criterion_of(judged.check),
+    )
     if not proposed or diagnosis.withheld:
         return None
     worst = max([(stats and criterion.error(stats)) or 0.0, *diagnosis.spread])
     old, new = (tolerance.fields().get(criterion.component, 0.0) for tolerance in (before, proposed))
     raised = [new] if new > old else []
-    if stats and proposed.rtol > before.rtol and not is_purely_relative(one.check, before):
+    if stats and proposed.rtol > before.rtol and not is_purely_relative(judged.check, before):
         raised.append(proposed.rtol * stats.expected_rms)
-    if proposed.same_rule(one.tolerance) and max(raised, default=0.0) <= OVERSIZED * worst:
+    if proposed.same_rule(judged.tolerance) and max(raised, default=0.0) <= OVERSIZED * worst:
         return None
     return Veto(Reason.OVERSIZED, f"No tolerance is suggested: {proposed} is far more than the measured errors need.")
 
 
-def _metric_loss(one: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
-    for metric in one.test.metrics:
+def _metric_loss(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
+    """Vetoes any tolerance if one of the test's metrics lost more than the `metric-loss` setting allows."""
+    for metric in judged.test.metrics:
         if not metric.loss <= settings.metric_loss * (1 + 1e-9):
             change, allowed = f"{float(metric.baseline):g} to {float(metric.value):g}", settings.metric_loss * 100
             why = f"{metric.name} went from {change}, a loss above the {allowed:g}% that metric-loss allows."
@@ -50,21 +59,21 @@ def _metric_loss(one: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> 
 
 VETOES: tuple[Callable[[JudgedCheck, Diagnosis, Settings], Veto | None], ...] = (
     _by_the_runner,
-    _powerless,
+    _insensitive,
     _oversized,
     _metric_loss,
 )
 
 
-def own_vetoes(one: JudgedCheck, settings: Settings) -> tuple[Veto, ...]:
-    """For a check whose cause is rounding."""
-    diagnosis = one.check.diagnosis
+def own_vetoes(judged: JudgedCheck, settings: Settings) -> tuple[Veto, ...]:
+    """Returns the vetoes for a check whose cause is rounding, without regard to any other check."""
+    diagnosis = judged.check.diagnosis
     if diagnosis is None:
         return (Veto(Reason.NOT_DIAGNOSED),)
-    return tuple(filter(None, (veto(one, diagnosis, settings) for veto in VETOES)))
+    return tuple(filter(None, (veto(judged, diagnosis, settings) for veto in VETOES)))
 
 
-def vouched_cause(one: JudgedCheck, settings: Settings) -> Cause:
-    """Rounding counts as such only where nothing speaks against a tolerance for it."""
-    cause = cause_of(one).cause
-    return Cause.UNVERIFIED if cause.is_rounding and own_vetoes(one, settings) else cause
+def vouched_cause(judged: JudgedCheck, settings: Settings) -> Cause:
+    """Returns the check's cause, with `unverified` in place of rounding if anything vetoes a tolerance for it."""
+    cause = cause_of(judged).cause
+    return Cause.UNVERIFIED if cause.is_rounding and own_vetoes(judged, settings) else cause
