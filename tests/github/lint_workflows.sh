@@ -12,8 +12,8 @@ python - "$scratch" <<'PYTHON'
 import sys
 from pathlib import Path
 
-from tolbot.github import scaffold
-from tolbot.github.api.names import Project
+from tolbot.github.api.names import ProjectNames
+from tolbot.github.init import scaffold
 from tolbot.github.init.source import Source
 from tolbot.github.init.workflows import Choices, render
 
@@ -22,7 +22,7 @@ sources = Source("acme/tolbot", "1" * 40), Source("https://git.example/tolbot", 
 for index, source in enumerate(sources):
     root = Path(sys.argv[1], str(index))
     (root / ".git").mkdir(parents=True)
-    for project in (Project(), Project("packages/vision")):
+    for project in (ProjectNames(), ProjectNames("packages/vision")):
         written = render(Choices(source, "main", scaffold.install_command(root), project=project))
         list(scaffold.set_up(root, project, targets, written))
 PYTHON
