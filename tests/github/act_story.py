@@ -26,7 +26,7 @@ from support.fake_github.hub import UPSTREAM
 from support.project import REPOSITORY, Project
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-STAND_INS = {
+FAKE_ACTIONS = {
     "actions/setup-python": "python --version",
     "actions/upload-artifact": 'if [ -d "$FROM" ]; then set -- "$FROM"/*; elif [ -f "$FROM" ]; then set -- "$FROM"; '
     'else exit 0; fi; python -m zipfile -c "$UPLOADS/$NAME.zip" "$@"; echo "id=$NAME" >>"$GITHUB_OUTPUT"',
@@ -47,7 +47,7 @@ class Actions:
         self.bot, self.hub, self.folder = bot, bot.hub, bot.folder / "act"
         self.options = [f"--local-repository={SOURCE.action}={self._copy_of_tolbot()}"]
         for action in set(re.findall(r"uses: (actions/(?:setup-python|\w+-artifact)@\w+)", workflows)):
-            self.options.append(f"--local-repository={action}={self._stand_in(action.partition('@')[0])}")
+            self.options.append(f"--local-repository={action}={self._fake_action(action.partition('@')[0])}")
         venv.create(self.folder / "venv")
         packages = next((self.folder / "venv").glob("lib/*/site-packages"))
         (packages / "development.pth").write_text(sysconfig.get_path("purelib"))
@@ -109,14 +109,14 @@ class Actions:
             shutil.copy(REPOSITORY / name, copy)
         return copy
 
-    def _stand_in(self, action):
+    def _fake_action(self, action):
         inputs = {
             name: {"default": ""} for name in ("name", "path", "if-no-files-found", "python-version", "artifact-ids")
         }
         step = {
             "id": "step",
             "shell": "bash",
-            "run": STAND_INS[action],
+            "run": FAKE_ACTIONS[action],
             "env": {"NAME": "${{ inputs.name }}", "FROM": "${{ inputs.path }}", "IDS": "${{ inputs.artifact-ids }}"},
         }
         folder = self.folder / action

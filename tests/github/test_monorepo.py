@@ -18,12 +18,14 @@ def speech(bare, hub, tmp_path):
     other = Conversation(hub, tmp_path)
     other.env["TOLBOT_PROJECT"] = FOLDER
     files = render(Choices(SOURCE, "main", "true", project=ProjectNames(FOLDER))) | {f"{FOLDER}/pyproject.toml": ASCEND}
-    other.finish(twin(hub, bare.install(on_a100(b.check(0.004)), settings=SETTINGS, files=files)), on_ascend(0.004))
+    other.finish(
+        folder_run(hub, bare.install(on_a100(b.check(0.004)), settings=SETTINGS, files=files)), on_ascend(0.004)
+    )
     return other
 
 
-def twin(hub, run):
-    """The run that the same event starts for the project in the folder."""
+def folder_run(hub, run):
+    """Returns the run that the same event starts for the project in the folder."""
     own = hub.add_run(run.event, run.repo, run.branch, run.head_sha, run.sha)
     own.path = ".github/workflows/packages-speech-accuracy.yml"
     return own
@@ -36,8 +38,8 @@ def statuses(hub, commit):
 @pytest.mark.parametrize("first", ["root", "folder"])
 def test_each_project_has_its_verdict_and_answers_its_own_approval(bare, speech, hub, first):
     pull = bare.open(on_a100(b.failing("logic")))
-    run = speech.finish(twin(hub, hub.run_of(pull)), on_ascend(0.008, diagnosis=b.diagnosis(proposed=0.02)))
-    assert "is not of accuracy.yml" in bare.report(run).stdout
+    run = speech.finish(folder_run(hub, hub.run_of(pull)), on_ascend(0.008, diagnosis=b.diagnosis(proposed=0.02)))
+    assert "does not belong to accuracy.yml" in bare.report(run).stdout
     speech.report(run)
     assert statuses(hub, hub.head(pull)) == {"tolbot/accuracy": "failure", f"tolbot/accuracy/{FOLDER}": "failure"}
     _, comment = (one["body"] for one in hub.comments.values())
@@ -56,7 +58,7 @@ def test_each_project_has_its_verdict_and_answers_its_own_approval(bare, speech,
 
 def test_each_project_watches_main_for_itself(bare, speech, hub):
     run = bare.finish(hub.push({"kernel.py": ""}), on_a100())
-    speech.report(speech.finish(twin(hub, run), on_ascend(0.5)))
+    speech.report(speech.finish(folder_run(hub, run), on_ascend(0.5)))
     bare.report(run)
     assert statuses(hub, run.sha) == {
         "tolbot/accuracy (main)": "success",

@@ -1,4 +1,4 @@
-"""From the event that started a workflow to what the bot does about it."""
+"""Dispatches the event that started a workflow to the code that handles it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -26,21 +26,23 @@ NO_PULL = "There is no pull request to report on. Give --pr N, or set GITHUB_EVE
 
 
 def pull_of(event: Event) -> int | None:
+    """Returns the number of the pull request that the event is about, if any."""
     if event.pull_request:
         return event.pull_request.number
     return event.issue.number if event.issue and event.issue.pull_request is not None else None
 
 
-def report_on(client: Client, event: Event, pages: Path | None) -> None:
+def report_on(client: Client, event: Event, html_dir: Path | None) -> None:
+    """Handles an event of the report or sweep workflow: a schedule, or an accuracy run that starts or ends."""
     if event.schedule:
-        return Sweep(client, pages).everything()
+        return Sweep(client, html_dir).everything()
     if event.workflow_run is None:
         raise InputError(NO_PULL)
     # The trigger selects by the workflow's name, which any workflow of a pull request can take.
     run = client.run(event.workflow_run.id)
     if not run.is_of(client.project.workflow_path()):
-        return print(f"Run {run.id} is not of {client.project.workflow()}, so it is not reported.")
-    _report_run(client, run, pages)
+        return print(f"Run {run.id} does not belong to {client.project.workflow()}, so it is not reported.")
+    _report_run(client, run, html_dir)
     if event.action == "requested" and run.under_way:
         settings = settings_at(client, client.repo.default_branch or "HEAD")[0]
         # An optional target's job may keep the run open for a day, and no event tells when the others have ended.
@@ -48,62 +50,66 @@ def report_on(client: Client, event: Event, pages: Path | None) -> None:
             run = wait_for(client, run, lambda now: not now.under_way or progress_of(client, now, settings).settled)
             if run.under_way:
                 base_branch.cache_clear()
-                _report_run(client, run, pages)
+                _report_run(client, run, html_dir)
     return None
 
 
-def _report_run(client: Client, run: WorkflowRun, pages: Path | None) -> None:
+def _report_run(client: Client, run: WorkflowRun, html_dir: Path | None) -> None:
+    """Reports on whatever the run measured: a merge group, a branch or pull requests."""
     if run.event == "merge_group":
         return report_group(client, run)
     if run.is_of_a_branch:
-        return Sweep(client, pages).after(run)
+        return Sweep(client, html_dir).after(run)
     numbers = pulls_of(client, run) if run.event == "pull_request" else []
     for number in numbers:
-        reconcile(client, number, pages)
+        reconcile(client, number, html_dir)
     if not numbers:
         print(f"Run {run.id} belongs to no open pull request.")
     return None
 
 
-def answer(client: Client, event: Event, pages: Path | None) -> None:
-    said, number = event.comment, pull_of(event)
-    if said is None:
+def answer(client: Client, event: Event, html_dir: Path | None) -> None:
+    """Carries out or refuses the command in the event's comment, then brings the report up to date."""
+    event_comment, number = event.comment, pull_of(event)
+    if event_comment is None:
         raise InputError("There is no comment to answer. Set GITHUB_EVENT_PATH to an issue_comment event.")
-    heard = event.action == "created" and said.from_person
-    command = parse_command(said.body) or set_as_code(said.body) if heard else None
+    is_new_from_person = event.action == "created" and event_comment.from_person
+    command = parse_command(event_comment.body) or set_as_code(event_comment.body) if is_new_from_person else None
     if command is None or number is None:
         return print("The comment holds no command.")
-    client.react(said.id, "eyes")
+    client.react(event_comment.id, "eyes")
     snapshot = fetch_snapshot(client, number)
-    comment = snapshot.thread.comments.get(said.id)
+    comment = snapshot.thread.comments.get(event_comment.id)
     if comment is None:
         return print("The comment has been deleted.")
     digest = command.digest if isinstance(command, Approve) else None
-    answered = any(record.to == said.id for record in snapshot.thread.records)
+    answered = any(record.to == event_comment.id for record in snapshot.thread.records)
     if not answered and not isinstance(command, Retest) and snapshot.thread.is_for_another_project(comment, digest):
         return print("The command is another project's to answer.")
     changed = True
     if not answered:
         try:
-            if comment.body != said.body or client.edited([comment]):
+            if comment.body != event_comment.body or client.edited([comment]):
                 raise Refusal(replies.EDITED)
-            _obey(CommandRequest(client, snapshot, comment, actions.app_credentials()), command)
+            _execute(CommandRequest(client, snapshot, comment, actions.app_credentials()), command)
             # Just after a re-run, GitHub may still show the attempt before it.
             changed = not isinstance(command, Retest)
         except Refusal as refusal:
-            snapshot.thread.reply(ReplyRecord(to=said.id), refusal.reply)
+            snapshot.thread.reply(ReplyRecord(to=event_comment.id), refusal.reply)
             changed = refusal.reconcile
         except InputError:
-            # It answers no comment, so that re-running the job tries the command again.
+            # `to=0` leaves the comment unanswered, so that re-running the job tries the command again.
             with suppress(InputError):
-                snapshot.thread.reply(ReplyRecord(to=0, failed=said.id), replies.failed(actions.this_run_url()))
+                snapshot.thread.reply(
+                    ReplyRecord(to=0, failed=event_comment.id), replies.failed(actions.this_run_url())
+                )
             raise
     if changed:
-        reconcile(client, number, pages)
+        reconcile(client, number, html_dir)
     return print("The command has been answered.")
 
 
-def _obey(request: CommandRequest, command: Command) -> None:
+def _execute(request: CommandRequest, command: Command) -> None:
     if request.snapshot.pull.state != "open":
         raise Refusal(replies.CLOSED)
     if isinstance(command, Approve):

@@ -27,7 +27,11 @@ MAX_ANNOTATIONS = 10
 
 
 def plan(settings: Settings) -> str:
-    """The matrix, as JSON. A target's runner has its name as a label, unless `runs-on` says otherwise."""
+    """Returns the job matrix as JSON: one job for each target and shard.
+
+    Unless `runs-on` says otherwise, a CPU target gets a hosted runner, and any other a self-hosted runner that has the
+    target's name as a label.
+    """
     jobs = []
     for name, target in settings.targets.items():
         labels = target.runs_on or ((HOSTED,) if target.device == "cpu" else (SELF_HOSTED, name))
@@ -42,16 +46,19 @@ def plan(settings: Settings) -> str:
 
 
 def is_skipped(client: "Client") -> bool:
-    """Whether the base branch's filters spare the event's pull request. If GitHub doesn't answer, it is measured."""
+    """Returns whether the base branch's filters skip the event's pull request.
+
+    If GitHub doesn't answer, it is measured.
+    """
     from tolbot.github.api.connection import ApiError
     from tolbot.github.pulls.filters import why_skipped
     from tolbot.github.results.revisions import settings_at
 
-    if (named := actions.event().pull_request) is None:
+    if (event_pull := actions.event().pull_request) is None:
         return False
     try:
         # A re-run gets the first attempt's event, in which it may still be a draft.
-        pull = client.pull(named.number)
+        pull = client.pull(event_pull.number)
         skip = why_skipped(client, pull, settings_at(client, pull.base.ref)[0])
     except ApiError as error:
         print(f"tolbot: the filters could not be applied: {error}", file=sys.stderr)
@@ -62,7 +69,11 @@ def is_skipped(client: "Client") -> bool:
 
 
 def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -> None:
-    """Without `target`, each has a folder. The tests run with or without a base, so a failure is only a warning."""
+    """Saves the base branch's results in `folder`, one file for each shard.
+
+    `merge` is the merge commit under test. Without `target`, each target gets a subfolder. The tests run with or
+    without a base, so an API error is only a warning.
+    """
     from tolbot.github.api.connection import ApiError
     from tolbot.github.results.base import base_branch
     from tolbot.github.results.revisions import settings_at
@@ -84,7 +95,10 @@ def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -
 
 
 def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, settings: Settings) -> None:
-    """Only a job of the pull request's own run can put annotations on its diff."""
+    """Writes one runner's findings as its job summary, and as annotations on the failing lines.
+
+    Only a job of the pull request's own run can put annotations on its diff.
+    """
     report = judge([results], tolerances, base=base, settings=settings, alone=True)
     project = actions.project()
     footer = f"This is one runner's view, before approvals. The `{project.status}` status has the verdict."
@@ -94,8 +108,8 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
         if finding.blocking and finding.file and finding.line:
             worst_on_line.setdefault((finding.file, finding.line), finding)
     for finding in list(worst_on_line.values())[:MAX_ANNOTATIONS]:
-        mild = finding.cause.traits.subject is Subject.CHANGE and not phrases.hides_a_failure(finding)
-        level = "warning" if mild else "error"
+        is_warning = finding.cause.traits.subject is Subject.CHANGE and not phrases.hides_a_failure(finding)
+        level = "warning" if is_warning else "error"
         change = "".join(f" {name} {before} → {after}." for name, before, after in phrases.changes(finding))
         message = "\n".join(map(escape.terminal, (finding.test or "", finding.message + change)))
         title = escape.terminal(f"{results.run.target}: {phrases.cause(finding)}")
@@ -104,15 +118,16 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
 
 
 def audit_run(client: "Client", run_id: int) -> None:
+    """Audits the tolerances against a workflow run's results, and writes the audit as the job summary."""
     from tolbot.github.results.missing_results import collect_for
     from tolbot.github.results.revisions import settings_at, tolerances_at
     from tolbot.judge.audit.audit import audit
 
     run = client.run(run_id)
-    settings, unreadable = settings_at(client, run.head_sha)
+    settings, settings_problem = settings_at(client, run.head_sha)
     collected = collect_for(client, run, settings)
     tolerances, problem = tolerances_at(client, run.head_sha)
-    if why := problem or unreadable:
+    if why := problem or settings_problem:
         raise InputError(why)
     absent = sorted(settings.targets.keys() - {r.run.target for r in collected.results})
     report = audit(collected.results, tolerances, settings=settings)

@@ -82,7 +82,7 @@ def test_a_bug_on_main_does_not_wait_for_the_npu(bare, hub):
 
 def test_the_nightly_run_names_a_new_torch_and_clears_the_pull_request_that_met_it(bot, hub, land):
     before, after = bot.open(on_a100()), bot.open(NEW_TORCH)
-    assert "the base had another torch" in bot.description(after)
+    assert "the base had a different torch" in bot.description(after)
     assert "torch 2.13.0 → 2.14.0 on a100-tf32" in bot.comment(after)
 
     nightly(bot)
@@ -93,14 +93,14 @@ def test_the_nightly_run_names_a_new_torch_and_clears_the_pull_request_that_met_
     assert "The machine changed: torch 2.13.0 → 2.14.0" in the_issue(hub)["body"]
     assert bot.status(after) == "success"
 
-    # The old image's pull request is still held against the old image's base, which passes.
+    # The old image's pull request is still compared with the old image's base, which passes.
     bot.push(before, on_a100(b.failing(error=0.008, proposed=0.02)))
     assert bot.status(before) == "failure"
 
 
 def test_a_merge_group_that_meets_a_new_torch_says_so(bot, hub):
     bot.report(bot.finish(hub.enqueue(bot.open()), NEW_TORCH))
-    assert hub.statuses[-1][1]["description"].endswith("(the base had another torch)")
+    assert hub.statuses[-1][1]["description"].endswith("(the base had a different torch)")
 
 
 def test_a_new_driver_between_two_commits_is_not_laid_on_the_second(hub, land):

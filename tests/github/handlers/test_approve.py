@@ -340,7 +340,7 @@ def test_a_malformed_file_blocks_until_it_is_corrected(bot):
     assert "is corrected" in bot.say(pull, "maintainer", "/approve-tolerances 0123456789ab")
 
 
-def test_a_pull_request_can_mend_the_malformed_files_of_the_base(bare):
+def test_a_pull_request_can_fix_the_malformed_files_of_the_base(bare):
     bare.install(BASE, settings="[tool.tolbot]\ntargts = 1\n", files={"tolerances.json": "{"})
     pull = bare.open(BASE, files={"pyproject.toml": SETTINGS, **tolerances_file()})
     assert bare.status(pull) == "failure"
@@ -427,7 +427,7 @@ def too_large(proposed=0.02):
     return b.diagnosis(proposed=proposed, withheld=True)
 
 
-def test_rounding_too_large_to_vouch_for_takes_one_approval_with_a_reason(bot):
+def test_rounding_too_large_to_verify_takes_one_approval_with_a_reason(bot):
     pull = bot.open(on_a100(b.check(0.008, diagnosis=too_large())))
     assert "rounding, too large to vouch for<br>candidate: atol" in bot.comment(pull)
     assert "Nothing was approved" in bot.approve(pull)
@@ -437,7 +437,7 @@ def test_rounding_too_large_to_vouch_for_takes_one_approval_with_a_reason(bot):
     assert bot.status(pull) == "success"
 
 
-def test_a_loosening_too_large_to_vouch_for_is_not_approved_in_bulk_or_by_an_earlier_approval(bot):
+def test_a_loosening_too_large_to_verify_is_not_approved_in_bulk_or_by_an_earlier_approval(bot):
     pull = bot.open(widened())
     bot.approve(pull)
     bot.push(pull, on_a100(b.check(0.008, atol=0.02, diagnosis=too_large())))

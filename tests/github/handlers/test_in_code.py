@@ -87,7 +87,7 @@ def test_a_fork_gets_the_diff_and_passes_once_it_is_pushed(bot, hub, tmp_path):
 
 
 def test_a_bound_written_by_hand_goes_from_red_to_green(bare, hub):
-    """With real torch. No entry reaches such a bound, so its number is the only way."""
+    """With real torch. An entry can't change such a bound, so only editing its number helps."""
     test = attention.bfloat16_test(0).rpartition("    torch.testing")[0]
     test += "    error = (attention(query, key, value).float() - expected).abs().max()\n    assert error < 0.004\n"
     files = {"model.py": attention.MODEL, "test_model.py": test.replace(".bfloat16()", "")}

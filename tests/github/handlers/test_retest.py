@@ -68,7 +68,7 @@ def test_a_target_with_shards_repeats_the_whole_run(bot, hub):
     assert len(queued(hub.run_of(pull))) == 2
 
 
-def test_an_earlier_pass_does_not_stand_in_for_a_retest_that_crashed(bot, hub):
+def test_an_earlier_pass_does_not_hide_a_retest_that_crashed(bot, hub):
     pull = bot.open(on_a100())
     bot.say(pull, "colleague", "/retest-accuracy")
     hub.set_job(hub.run_of(pull), "measure (a100-tf32, 1/1)", "completed", "failure")

@@ -96,11 +96,11 @@ def test_the_base_is_the_commit_that_the_run_was_merged_with(bot, hub):
     assert "test_new" in bot.comment(pull)
 
 
-def test_an_ancestor_stands_in_for_a_base_that_has_no_results(bot, hub):
+def test_an_ancestor_is_used_for_a_base_that_has_no_results(bot, hub):
     measured = hub.tip()
     hub.push({"docs.md": ""})
     pull = bot.open(on_a100(b.check(atol=0.05)))
-    assert f"those of {measured[:7]} stand in" in bot.comment(pull)
+    assert f"those of {measured[:7]} are used instead" in bot.comment(pull)
     assert "loosened" in bot.comment(pull)
 
 
@@ -164,7 +164,7 @@ def test_a_late_report_for_an_old_commit_changes_nothing(bot, hub):
     assert (bot.comment(pull), bot.status(pull)) == (before, "failure")
 
 
-def test_a_slow_reporter_mends_what_it_overwrote(bot, hub):
+def test_a_slow_reporter_fixes_what_it_overwrote(bot, hub):
     pull = bot.open(ROUNDING)
     bot.push(pull)
 
@@ -198,8 +198,8 @@ def test_another_workflow_that_takes_the_name_is_ignored(bot, hub):
 def test_a_pull_request_into_a_lax_branch_cannot_turn_the_commit_green(bot, hub):
     hub.push({"pyproject.toml": ""}, "lax")
     pull = bot.open(on_ascend())
-    twin = type(pull)(2, pull.author, pull.repo, pull.branch, base="lax")
-    hub.pulls[2] = twin
+    into_lax = type(pull)(2, pull.author, pull.repo, pull.branch, base="lax")
+    hub.pulls[2] = into_lax
     bot.report(hub.run_of(pull))
     assert bot.status(pull) == "failure"
 
@@ -371,7 +371,7 @@ def test_an_outage_of_one_target_on_the_base_lets_no_loosening_through(bare, hub
     bare.finish(hub.push({"later.py": ""}), on_a100(), *outage)
     pull = bare.open(on_a100(), on_ascend(atol=0.05))
     assert bare.status(pull) == "failure"
-    assert f"those of {whole.sha[:7]} stand in" in bare.comment(pull)
+    assert f"those of {whole.sha[:7]} are used instead" in bare.comment(pull)
 
 
 def test_a_pass_with_no_comment_still_says_that_a_target_had_no_base(bare, hub):

@@ -31,16 +31,16 @@ def plan(bare, hub, tmp_path, monkeypatch):
 
 
 def test_paths_are_filtered_by_the_settings_of_the_base(bare, plan):
-    spared = bare.open(files={"README.md": "", "src/deep/notes.md": "", "tools/release.py": ""})
-    assert (plan(spared), bare.status(spared), bare.reports(spared)) == (False, "success", [])
-    assert bare.description(spared).startswith("Not measured")
+    filtered = bare.open(files={"README.md": "", "src/deep/notes.md": "", "tools/release.py": ""})
+    assert (plan(filtered), bare.status(filtered), bare.reports(filtered)) == (False, "success", [])
+    assert bare.description(filtered).startswith("Not measured")
     moved = {"src/kernel.py": None, "attic/kernel.py": "KERNEL = 1\n"}
     lax = {"pyproject.toml": FILTERS.replace("src/*", "nothing")}
     for files in ({"src/deep/new.py": ""}, moved, lax, tolerances_file(b.entry())):
         assert plan(bare.open(files=files)), files
 
 
-def test_a_list_of_files_that_may_be_cut_short_is_measured(bare, plan, monkeypatch):
+def test_a_list_of_files_that_may_be_truncated_is_measured(bare, plan, monkeypatch):
     monkeypatch.setattr("tolbot.github.pulls.filters.MOST_FILES", 2)
     assert plan(bare.open(files={"a.md": "", "b.md": ""}))
 

@@ -1,4 +1,4 @@
-"""What GitHub Actions tells a step through its environment, and how the step answers."""
+"""Reads what GitHub Actions tells a step through its environment, and writes its outputs, summary and annotations."""
 
 import os
 import re
@@ -47,12 +47,14 @@ class Event(Struct):
 
 
 def require(name: str, remedy: str = "GitHub Actions sets it; elsewhere, set it yourself.") -> str:
+    """Returns an environment variable's value. Raises an error that ends with `remedy` if it is not set."""
     if value := os.environ.get(name, "").strip():
         return value
     raise InputError(f"{name}: is not set. {remedy}")
 
 
 def connect() -> "Client":
+    """Returns a client for the repository, token and API address that the environment names."""
     from tolbot.github.api.client import Client
 
     name = require("GITHUB_REPOSITORY", "Set it to OWNER/NAME.")
@@ -70,12 +72,14 @@ def project() -> ProjectNames:
 
 
 def app_credentials() -> tuple[str, str] | None:
+    """Returns the GitHub App's ID and private key, or None if no App is set up."""
     if not os.environ.get("TOLBOT_APP_ID"):
         return None
     return require("TOLBOT_APP_ID"), require("TOLBOT_APP_PRIVATE_KEY", "Add the secret, or remove TOLBOT_APP_ID.")
 
 
 def event() -> Event:
+    """Returns the event that started the workflow, or an empty one outside Actions."""
     if not (path := os.environ.get("GITHUB_EVENT_PATH")):
         return Event()
     text = files.decode(files.read_bytes(Path(path), MAX_EVENT_BYTES), path)
@@ -91,7 +95,7 @@ def this_run_url() -> str | None:
 
 
 def add_summary(markdown: str) -> None:
-    """GitHub drops a summary that is too long, so what doesn't fit is left out."""
+    """Appends to the job summary. GitHub drops a summary that is too long, so text that doesn't fit is left out."""
     path = os.environ.get("GITHUB_STEP_SUMMARY")
     if path and (os.path.getsize(path) if os.path.exists(path) else 0) + len(markdown.encode()) < 1_000_000:
         _append(Path(path), f"{markdown}\n")
@@ -103,6 +107,7 @@ def set_output(name: str, value: str) -> None:
 
 
 def annotate(level: str, message: str, **properties: object) -> None:
+    """Prints the workflow command that creates an annotation."""
     listed = ",".join(
         f"{name}={_escape(str(value)).replace(':', '%3A').replace(',', '%2C')}" for name, value in properties.items()
     )

@@ -1,4 +1,4 @@
-"""One repository on GitHub: every request that the bot makes."""
+"""The client for one repository on GitHub, with every request that the bot makes."""
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,7 @@ from tolbot.github.api.objects import (
 from tolbot.model.errors import InputError
 
 ACTIONS_BOT = "github-actions[bot]"
-_EDITS = "query($ids: [ID!]!) { nodes(ids: $ids) { ... on IssueComment { lastEditedAt } } }"
+_LAST_EDITED_QUERY = "query($ids: [ID!]!) { nodes(ids: $ids) { ... on IssueComment { lastEditedAt } } }"
 T = TypeVar("T")
 
 
@@ -42,8 +42,9 @@ class Client:
         self.name, self.project = name, project
         self._connection = connection
         self._root = f"/repos/{name}"
-        self._in_hand: dict[int, WorkflowRun] = {}
-        # What can't change, or needn't be asked twice in one job.
+        # Runs that were fetched by ID, which a list of runs may not show yet.
+        self._fetched_runs: dict[int, WorkflowRun] = {}
+        # These are cached, since they can't change or needn't be asked twice in one job.
         self.commit, self.permission = cache(self._commit), cache(self._permission)
         self.tree = cache(self._tree)
         self._file_at = lru_cache(16)(self._file)
@@ -54,11 +55,11 @@ class Client:
 
     @property
     def spent(self) -> int:
-        """Requests so far."""
+        """Returns the number of requests so far."""
         return self._connection.spent
 
     def as_app(self, app_id: str, private_key: str) -> "Client":
-        """The same repository, through a GitHub App's installation."""
+        """Returns a client for the same repository that acts as a GitHub App's installation."""
         auth = Auth.AppAuth(app_id, private_key)
         try:
             auth.create_jwt()
@@ -71,13 +72,17 @@ class Client:
         return Client.with_token(self._connection.api_url, self.name, token, self.project)
 
     def sibling(self, name: str) -> "Client":
+        """Returns a client for another repository, such as a fork, on the same connection."""
         return Client(self._connection, name, self.project)
 
     @cached_property
     def login(self) -> str:
-        """Who the token is. GitHub doesn't tell an installation's token, of which GITHUB_TOKEN is one."""
+        """Returns the token's user.
+
+        GitHub refuses to say for an installation's token, such as GITHUB_TOKEN, so that is taken to be the Actions bot.
+        """
         try:
-            return _typed(self._connection.send("GET", "/user"), User).login
+            return _convert(self._connection.send("GET", "/user"), User).login
         except ApiError as error:
             if not error.refused:
                 raise
@@ -94,7 +99,7 @@ class Client:
         return self._list("/pulls", Pull, state="open", sort="updated", direction="desc", **query)
 
     def _permission(self, login: str) -> str:
-        """`admin`, `write` (which includes maintain), `read` or `none`."""
+        """Returns `admin`, `write` (which includes maintain), `read` or `none`."""
         try:
             return str(self._get(f"/collaborators/{quote(login)}/permission", dict)["permission"])
         except ApiError as error:
@@ -106,17 +111,21 @@ class Client:
         return list(self._list(f"/issues/{pull}/comments", Comment))
 
     def comments_since(self, moment: datetime) -> Iterator[Comment]:
-        """Of the whole repository, newest first."""
+        """Yields the whole repository's comments that were updated since `moment`, newest first."""
         since = moment.strftime("%Y-%m-%dT%H:%M:%SZ")
         return self._list("/issues/comments", Comment, sort="created", direction="desc", since=since)
 
     def edited(self, comments: Sequence[Comment]) -> set[int]:
-        """`updated_at` can be a second late from the start, and hiding a comment moves it. GraphQL knows of edits."""
+        """Returns the IDs of those comments that were edited, or are gone.
+
+        `updated_at` alone can't tell: it can be a second after `created_at` from the start, and hiding a comment moves
+        it. GraphQL knows of real edits.
+        """
         touched = [comment for comment in comments if comment.created_at != comment.updated_at]
         edited = set()
         for start in range(0, len(touched), PAGE):
             part = touched[start : start + PAGE]
-            nodes = self._connection.graphql(_EDITS, ids=[comment.node_id for comment in part])["nodes"]
+            nodes = self._connection.graphql(_LAST_EDITED_QUERY, ids=[comment.node_id for comment in part])["nodes"]
             edited |= {
                 comment.id for comment, node in zip(part, nodes, strict=True) if not node or node["lastEditedAt"]
             }
@@ -132,12 +141,16 @@ class Client:
         self._send("PATCH", f"/issues/{issue.number}", {"title": issue.title, "body": issue.body, "state": issue.state})
 
     def post_comment(self, pull: int, body: str) -> Comment:
-        """Bodies start with a marker of their own, so after an unclear failure the comment can be looked for."""
+        """Posts a comment exactly once.
+
+        Bodies start with a marker of their own, so after an unclear failure the comment can be looked for before trying
+        again.
+        """
         attempt = 0
         while True:
             attempt += 1
             try:
-                return _typed(self._send("POST", f"/issues/{pull}/comments", {"body": body}, once=True), Comment)
+                return _convert(self._send("POST", f"/issues/{pull}/comments", {"body": body}, once=True), Comment)
             except ApiError as error:
                 if error.refused or attempt == TRIES:
                     raise
@@ -158,7 +171,7 @@ class Client:
             self._send("POST", f"/issues/comments/{comment}/reactions", {"content": content}, once=True)
 
     def statuses(self, commit: str, context: str) -> list[Status]:
-        """Newest first."""
+        """Returns the commit's statuses with this context, newest first."""
         newest = self._find(f"/commits/{commit}/statuses", list[Status], per_page=PAGE) or []
         return [status for status in newest if status.context == context]
 
@@ -169,24 +182,28 @@ class Client:
         self._send("POST", f"/statuses/{commit}", msgspec.to_builtins(status))
 
     def run(self, run: int) -> WorkflowRun:
-        self._in_hand[run] = self._get(f"/actions/runs/{run}", WorkflowRun)
-        return self._in_hand[run]
+        self._fetched_runs[run] = self._get(f"/actions/runs/{run}", WorkflowRun)
+        return self._fetched_runs[run]
 
     def attempt(self, run: int, number: int) -> WorkflowRun | None:
+        """Returns a run as it was at attempt `number`."""
         return self._find(f"/actions/runs/{run}/attempts/{number}", WorkflowRun)
 
     def runs(self, kind: Kind = "", **query: str) -> list[WorkflowRun]:
-        """The newest hundred, newest first. The list comes from an index that lags, so runs in hand are added."""
+        """Returns the workflow's newest hundred runs that match the query, newest first.
+
+        The list comes from an index that lags, so runs that were already fetched by ID are added.
+        """
         answer = self._find(f"/actions/workflows/{self.project.workflow(kind)}/runs", dict, per_page=PAGE, **query)
-        runs = {run.id: run for run in _typed(answer["workflow_runs"] if answer else [], list[WorkflowRun])}
-        for run in self._in_hand.values():
+        runs = {run.id: run for run in _convert(answer["workflow_runs"] if answer else [], list[WorkflowRun])}
+        for run in self._fetched_runs.values():
             fields = {"event": run.event, "head_sha": run.head_sha, "branch": run.head_branch}
             if run.is_of(self.project.workflow_path(kind)) and query.items() <= fields.items():
-                runs[run.id] = max(runs.get(run.id, run), run, key=lambda one: (one.run_attempt, one.finished))
+                runs[run.id] = max(runs.get(run.id, run), run, key=lambda seen: (seen.run_attempt, seen.finished))
         return sorted(runs.values(), key=lambda run: -run.id)
 
     def jobs(self, run: int) -> list[WorkflowJob]:
-        """The latest attempt of each."""
+        """Returns the latest attempt of each of the run's jobs."""
         return list(self._list(f"/actions/runs/{run}/jobs", WorkflowJob, "jobs", filter="latest"))
 
     def artifacts(self, run: int, limit: int) -> list[Artifact]:
@@ -199,6 +216,7 @@ class Client:
         return self._connection.download(f"{self._root}/actions/artifacts/{artifact}/zip", limit)
 
     def rerun(self, run: WorkflowRun, job: WorkflowJob | None) -> None:
+        """Re-runs one job, or the whole run if `job` is None."""
         try:
             self._send("POST", f"/actions/jobs/{job.id}/rerun" if job else f"/actions/runs/{run.id}/rerun", {})
         except ApiError:
@@ -210,11 +228,12 @@ class Client:
         self._send("POST", f"/actions/runs/{run}/cancel")
 
     def dispatch(self, kind: Kind, **inputs: str) -> None:
+        """Starts one of the project's workflows on the default branch."""
         body = {"ref": self.repo.default_branch, "inputs": inputs}
         self._send("POST", f"/actions/workflows/{self.project.workflow(kind)}/dispatches", body)
 
     def file(self, name: str, ref: str, limit: int) -> bytes | None:
-        """`name` is relative to the project."""
+        """Returns a file's content at `ref`, or None if it does not exist. `name` is relative to the project."""
         return (self._file_at if is_sha(ref) else self._file)(self.project.path(name), ref, limit)
 
     def _file(self, path: str, ref: str, limit: int) -> bytes | None:
@@ -231,29 +250,32 @@ class Client:
         return base64.b64decode(self._get(f"/git/blobs/{sha}", dict)["content"])
 
     def _tree(self, commit: str) -> dict[str, Blob]:
-        """By path. GitHub lists 100,000 at most."""
+        """Returns the entries of the commit's tree by path. GitHub lists 100,000 at most."""
         listed = self._get(f"/git/trees/{commit}", dict, recursive="1")["tree"]
-        return {blob.path: blob for blob in _typed(listed, list[Blob])}
+        return {blob.path: blob for blob in _convert(listed, list[Blob])}
 
     def _commit(self, sha: str) -> Commit | None:
         return self._find(f"/git/commits/{sha}", Commit)
 
     def history(self, ref: str) -> list[Listed]:
-        """A hundred commits, by date."""
+        """Returns the newest hundred commits that `ref` contains, by date."""
         return self._find("/commits", list[Listed], sha=ref, per_page=PAGE) or []
 
-    def compare(self, one: str, other: str) -> CommitComparison | None:
-        return self._find(f"/compare/{quote(one)}...{quote(other)}", CommitComparison, per_page=1)
+    def compare(self, base: str, head: str) -> CommitComparison | None:
+        return self._find(f"/compare/{quote(base)}...{quote(head)}", CommitComparison, per_page=1)
 
-    def merge_base(self, one: str, other: str) -> str | None:
-        found = self.compare(one, other)
+    def merge_base(self, first: str, second: str) -> str | None:
+        found = self.compare(first, second)
         return found.merge_base_commit.sha if found else None
 
     def is_protected(self, branch: str) -> bool:
         return bool(self._get(f"/branches/{quote(branch)}", dict).get("protected"))
 
     def push(self, branch: str, parent: str, files: Mapping[str, tuple[str, str]], message: str) -> str:
-        """Commits files, each a mode and a text, on top of `parent`. GitHub answers 422 if the branch has moved on."""
+        """Commits files, each a mode and a text, on top of `parent`, and returns the new commit.
+
+        GitHub answers 422 if the branch has moved on.
+        """
         blobs = [{"path": path, "mode": mode, "type": "blob", "content": text} for path, (mode, text) in files.items()]
         base_tree = self._get(f"/git/commits/{parent}", Commit).tree.sha
         tree = self._send("POST", "/git/trees", {"base_tree": base_tree, "tree": blobs})["sha"]
@@ -265,9 +287,10 @@ class Client:
         return self._connection.send(verb, self._root + path, body, once=once)
 
     def _get(self, path: str, kind: type[T], **query: Any) -> T:
-        return _typed(self._connection.send("GET", self._root + path, **query), kind)
+        return _convert(self._connection.send("GET", self._root + path, **query), kind)
 
     def _find(self, path: str, kind: type[T], **query: Any) -> T | None:
+        """Does as `_get`, but returns None for a 404."""
         try:
             return self._get(path, kind, **query)
         except ApiError as error:
@@ -276,10 +299,10 @@ class Client:
             return None
 
     def _list(self, path: str, kind: type[T], key: str | None = None, **query: Any) -> Iterator[T]:
-        return (_typed(item, kind) for item in self._connection.pages(self._root + path, key, **query))
+        return (_convert(item, kind) for item in self._connection.pages(self._root + path, key, **query))
 
 
-def _typed(value: Any, kind: type[T]) -> T:
+def _convert(value: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

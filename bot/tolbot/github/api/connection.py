@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class ApiError(InputError):
-    """`status` is None where no answer came."""
+    """A request to GitHub that failed. `status` is None if no answer came."""
 
     def __init__(self, request: str, status: int | None, detail: str) -> None:
         self.status, self.detail = status, detail
@@ -34,7 +34,7 @@ class ApiError(InputError):
 
     @property
     def refused(self) -> bool:
-        """GitHub understood and said no, so nothing was written and asking again would not help."""
+        """Returns whether GitHub understood and said no, so that nothing was written and a retry would not help."""
         return self.status is not None and self.status < 500 and self.status != RATE_LIMITED
 
 
@@ -53,16 +53,20 @@ class Connection:
         ).requester
 
     def send(self, verb: str, path: str, body: Any = None, *, once: bool = False, **query: Any) -> Any:
-        """With `once`, an unclear outcome is raised for the caller to look into."""
+        """Sends a request with retries, and returns the decoded JSON.
+
+        With `once`, a request that may have taken effect is not retried: the error is raised for the caller to look
+        into.
+        """
         self.spent += 1
-        return _persist(
+        return _with_retries(
             f"{verb} {path}",
             lambda: self._requester.requestJsonAndCheck(verb, path, parameters=query or None, input=body)[1],
             once,
         )
 
     def graphql(self, query: str, **variables: Any) -> Any:
-        """A node that is gone comes back as None."""
+        """Runs a GraphQL query, and returns its data. A node that is gone comes back as None."""
         answer = self.send("POST", self._requester.graphql_url, {"query": query, "variables": variables})
         for error in answer.get("errors", ()):
             if error.get("type") != "NOT_FOUND":
@@ -70,7 +74,7 @@ class Connection:
         return answer["data"]
 
     def pages(self, path: str, key: str | None = None, **query: Any) -> Iterator[Any]:
-        """The items of a list, fetched as they are needed. `key` names the list where GitHub wraps it."""
+        """Yields the items of a list, fetching pages as needed. `key` names the list where GitHub wraps it."""
         page = 1
         while True:
             answer = self.send("GET", path, per_page=PAGE, page=page, **query)
@@ -81,7 +85,10 @@ class Connection:
             page += 1
 
     def download(self, path: str, limit: int) -> bytes:
-        """At most a chunk beyond `limit`. `requests` drops the token when it is redirected to the storage host."""
+        """Downloads a file, stopping at most one chunk beyond `limit` bytes.
+
+        `requests` drops the token when it is redirected to the storage host.
+        """
         headers = {"Authorization": f"{self._auth.token_type} {self._auth.token}"}
 
         def fetch() -> bytes:
@@ -91,10 +98,11 @@ class Connection:
                 return _read(answer, limit)
 
         self.spent += 1
-        return _persist(f"GET {path}", fetch, once=False)
+        return _with_retries(f"GET {path}", fetch, once=False)
 
 
-def _persist(request: str, call: Callable[[], T], once: bool) -> T:
+def _with_retries(request: str, call: Callable[[], T], once: bool) -> T:
+    """Returns `call()`, retrying after rate limits and, unless `once`, after server and network errors."""
     attempt = 0
     while True:
         attempt += 1
@@ -113,7 +121,10 @@ def _persist(request: str, call: Callable[[], T], once: bool) -> T:
 
 
 def _detail(data: Any) -> str:
-    """PyGithub files an answer that isn't JSON, such as a proxy's error page, under `data`."""
+    """Returns GitHub's error message as one short line.
+
+    PyGithub files an answer that isn't JSON, such as a proxy's error page, under `data`.
+    """
     text = data.get("message") or data.get("data") if isinstance(data, dict) else data
     return " ".join(re.sub(r"<[^<>]*>", " ", str(text or "")[:5000]).split())[:200] or "no reason was given"
 
@@ -128,7 +139,7 @@ def _read(answer: requests.Response, limit: int) -> bytes:
 
 
 def _rate_limit_pause(status: int, headers: Mapping[str, Any], message: str) -> float | None:
-    """Seconds to wait, by the rules in GitHub's REST guide. None if this is no rate limit."""
+    """Returns the seconds to wait, by the rules in GitHub's REST guide, or None if this is no rate limit."""
     if status not in (403, 429):
         return None
     found = {name.lower(): str(value) for name, value in headers.items()}

@@ -9,18 +9,24 @@ from tolbot.model.errors import InputError
 HOSTED = "ubuntu-latest"
 SELF_HOSTED = "self-hosted"
 REPORT_MARKER = "<!-- tolbot:report"
+# Which of a project's four workflows. The empty string is the one that measures.
 Kind = Literal["", "report", "command", "sweep"]
 _FOLDER = re.compile(r"\w+([.-]\w+)*(/\w+([.-]\w+)*)*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class ProjectNames:
-    """The repository's root, or a folder with settings, tolerances, workflows, a comment and a status of its own."""
+    """The names of one project's workflows, comment and status.
+
+    A project is the repository's root, or a folder with settings, tolerances, workflows, a comment and a status of its
+    own.
+    """
 
     folder: str = ""
 
     @classmethod
     def named(cls, folder: str, source: str) -> "ProjectNames":
+        """Returns the names for `folder`, after validating it. `source` is the option or variable that gave it."""
         if folder and (len(folder) > 100 or not _FOLDER.fullmatch(folder)):
             remedy = "Give its path from the repository's root, in up to 100 letters, digits, `_`, `-`, `.` and `/`."
             raise InputError(f"{source}: {folder[:120]!r} is not a project's folder. {remedy}")
@@ -28,15 +34,17 @@ class ProjectNames:
 
     @property
     def name(self) -> str:
-        """Of the workflow that measures."""
+        """Returns the name of the workflow that measures."""
         return f"{self.folder.replace('/', '-')}-accuracy" if self.folder else "accuracy"
 
     @property
     def status(self) -> str:
+        """Returns the context of the commit status on pull requests and merge groups."""
         return f"tolbot/accuracy/{self.folder}".rstrip("/")
 
     @property
     def marker(self) -> str:
+        """Returns the hidden first line by which the bot finds its accuracy comment."""
         return " ".join(filter(None, (REPORT_MARKER, self.folder, "-->")))
 
     @property
@@ -44,7 +52,10 @@ class ProjectNames:
         return f"Accuracy of {self.folder}" if self.folder else "Accuracy"
 
     def branch_status(self, branch: str) -> str:
-        """Not `status`, since a branch's commit can also be a merge group's, or the head of a pull request."""
+        """Returns the context of the status on a branch's commits.
+
+        It differs from `status`, since a branch's commit can also be a merge group's, or the head of a pull request.
+        """
         return f"{self.status} ({branch})"
 
     def workflow(self, kind: Kind = "") -> str:
@@ -54,5 +65,5 @@ class ProjectNames:
         return f".github/workflows/{self.workflow(kind)}"
 
     def path(self, file: str) -> str:
-        """From the repository's root."""
+        """Returns the path of one of the project's files from the repository's root."""
         return f"{self.folder}/{file}" if self.folder else file

@@ -97,10 +97,11 @@ class WorkflowRun(Struct, frozen=True):
 
     @property
     def is_of_a_branch(self) -> bool:
-        """It measures a commit of the repository's own as it stands, so it can serve as a base."""
+        """Returns whether the run measures a commit of the repository itself, unmerged, and so can serve as a base."""
         return self.event in ("push", "workflow_dispatch", "schedule")
 
     def is_of(self, workflow_path: str) -> bool:
+        """Returns whether the run is one of this workflow's. A run that has no path is taken to be."""
         return self.path.partition("@")[0] in ("", workflow_path)
 
 
@@ -147,6 +148,7 @@ class Blob(Struct, frozen=True):
 
     @property
     def is_plain(self) -> bool:
+        """Returns whether it is a regular file, and not a link, a folder or a submodule."""
         return self.mode in ("100644", "100755")
 
 
@@ -173,10 +175,10 @@ class Commit(Struct, frozen=True):
     parents: tuple[Sha, ...] = ()
 
 
-def same_repo(one: Repo | None, other: Repo | None) -> bool:
-    if one is None or other is None:
+def same_repo(first: Repo | None, second: Repo | None) -> bool:
+    if first is None or second is None:
         return False
-    return one.id == other.id if one.id and other.id else one.full_name == other.full_name
+    return first.id == second.id if first.id and second.id else first.full_name == second.full_name
 
 
 def is_sha(text: str | None) -> bool:

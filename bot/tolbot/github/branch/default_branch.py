@@ -1,4 +1,4 @@
-"""Watches a branch: a status on each of its commits, and for the default branch, an issue while it is red."""
+"""Reports on a branch: a status on each of its commits, and for the default branch, an issue while it is red."""
 
 from msgspec.structs import replace
 
@@ -17,27 +17,28 @@ from tolbot.model.errors import InputError
 from tolbot.report import escape
 from tolbot.report.phrases import headline
 
-# GitHub drops a waiting report for a newer one, so each makes up for those before it.
-COMMITS = 5
+# GitHub drops a queued report workflow when a newer one comes, so each report covers this many of the newest commits.
+RECENT_COMMITS = 5
 
 
 def watch(client: Client, name: str) -> None:
+    """Updates the statuses of the branch's newest measured commits, and for the default branch, its issue."""
     branch, context = base_branch(client, name), client.project.branch_status(name)
     if not branch.runs:
         return
     settings = revisions.settings_at(client, name)[0]
     newest = {run.head_sha: run for run in reversed(branch.runs)}
-    commits = [sha for sha in branch.line(branch.tip) if sha in newest][:COMMITS]
+    commits = [sha for sha in branch.line(branch.tip) if sha in newest][:RECENT_COMMITS]
     # Oldest first, so that the issue finds the earlier verdicts in place.
     for sha in reversed(commits):
         progress = progress_of(client, newest[sha], settings)
-        basis = StatusInputs(run=progress.version, judged=progress.run.id)
-        if inputs_of(client.status(sha, context)) == basis:
+        inputs = StatusInputs(run=progress.version, judged=progress.run.id)
+        if inputs_of(client.status(sha, context)) == inputs:
             continue
         verdict = _judge(client, progress) if progress.settled or progress.ended else None
         state = verdict.state if verdict else "pending"
         description = "Measuring" if not verdict or state == "pending" else headline(verdict.report)
-        set_status(client, sha, state, description, basis.onto(progress.run.html_url), context)
+        set_status(client, sha, state, description, inputs.onto(progress.run.html_url), context)
         if state not in ("success", "pending"):
             print(escape.terminal(f"{name} at {sha[:7]}: {description}."))
     if name == client.repo.default_branch:
@@ -45,9 +46,9 @@ def watch(client: Client, name: str) -> None:
 
 
 def _judge(client: Client, progress: Progress) -> CommitVerdict:
-    """By the commit's own settings and entries, and with no base: whatever fails, fails."""
+    """Judges a commit by its own settings and entries. There is no base, so every failure counts."""
     run = progress.run
-    settings, unreadable = revisions.settings_at(client, run.head_sha)
+    settings, settings_problem = revisions.settings_at(client, run.head_sha)
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
     collected = collect_for(client, run, settings)
     try:
@@ -55,7 +56,7 @@ def _judge(client: Client, progress: Progress) -> CommitVerdict:
     except InputError as error:  # Two entries tie.
         report, problem = malformed(str(error)), str(error)
     report = malformed(problem) if problem else report
-    findings = [unknown_targets(unreadable)] if unreadable else []
+    findings = [unknown_targets(settings_problem)] if settings_problem else []
     findings += [finding for finding in report.findings if finding.cause is not Cause.DRIFT]
     report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
     return CommitVerdict(progress, report, collected.results, settings.optional_targets)

@@ -1,4 +1,4 @@
-"""The one issue about the default branch: open while it is red, and naming where that began."""
+"""Keeps the one issue about the default branch, which is open while the branch is red and says where that began."""
 
 import re
 import sys
@@ -24,18 +24,24 @@ from tolbot.model.results import Results
 from tolbot.report.markdown import render_markdown
 
 _RECORD = re.compile(r"<!-- tolbot:issue (\{.*\}) -->")
-_ISSUES_READ, _COMMITS_READ = 200, 30
+_MAX_ISSUES_READ, _MAX_COMMITS_READ = 200, 30
 
 
 class CommitVerdict(NamedTuple):
+    """The report on one commit of a branch, with the run and the results that it comes from."""
+
     progress: Progress
     report: Report
     results: Sequence[Results]
+    # The names of the optional targets.
     optional: Collection[str]
 
     @property
     def state(self) -> str:
-        """`error` where results are missing and nothing else is wrong, which says nothing of the commit."""
+        """Returns the state of the commit's status.
+
+        It is `error` if results are missing and nothing else is wrong, which says nothing about the commit.
+        """
         causes = {finding.cause for finding in self.report.findings if finding.blocking}
         if causes - {Cause.MISSING}:
             return "failure"
@@ -43,21 +49,24 @@ class CommitVerdict(NamedTuple):
 
 
 class IssueRecord(Struct, frozen=True, omit_defaults=True):
-    """Hidden in the issue's first line."""
+    """The bot's record of the issue, hidden in the issue's first line."""
 
     project: str = ""
     # The version of the run that the issue shows.
     shown: str = ""
-    # The sentence on where it began, once no later verdict can change that.
+    # The sentence on where the failure began, once no later verdict can change that.
     origin: str = ""
 
 
-Judge = Callable[[WorkflowRun], CommitVerdict]
+JudgeRun = Callable[[WorkflowRun], CommitVerdict]
 
 
-def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: Judge) -> None:
-    """`commits` are the newest that have a run, newest first. Their statuses are up to date."""
-    if (latest := _latest(client, branch, commits)) is None:
+def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: JudgeRun) -> None:
+    """Opens, edits or closes the issue to match the branch's newest verdict.
+
+    `commits` are the newest that have a run, newest first. Their statuses must be up to date.
+    """
+    if (latest := _latest_verdict(client, branch, commits)) is None:
         return
     try:
         _update(client, branch, *latest, judge)
@@ -65,89 +74,102 @@ def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: Ju
         if error.status not in (403, 410):
             raise
         if latest[0] != "success":
-            remedy = "Turn issues on, and let `tolbot init --update` give the workflow that right."
+            remedy = "Turn issues on, and let `tolbot init --update` give the workflow that permission."
             print(f"tolbot: no issue says that the branch is red: {error.detail}. {remedy}", file=sys.stderr)
 
 
-def _latest(client: Client, branch: BaseBranch, commits: Sequence[str]) -> tuple[str, StatusInputs, WorkflowRun] | None:
-    """The newest verdict. A run that someone cancelled gives none."""
+def _latest_verdict(
+    client: Client, branch: BaseBranch, commits: Sequence[str]
+) -> tuple[str, StatusInputs, WorkflowRun] | None:
+    """Returns the state, inputs and run of the newest verdict. A run that someone cancelled gives none."""
     runs = {run.id: run for run in branch.runs}
     for sha in commits:
         for status in client.statuses(sha, client.project.branch_status(branch.name)):
-            basis = inputs_of(status)
-            run = runs.get(basis.judged) if basis else None
-            if basis and run and status.state != "pending" and (status.state, run.conclusion) != ("error", "cancelled"):
-                return status.state, basis, run
+            inputs = inputs_of(status)
+            run = runs.get(inputs.judged) if inputs else None
+            if (
+                inputs
+                and run
+                and status.state != "pending"
+                and (status.state, run.conclusion) != ("error", "cancelled")
+            ):
+                return status.state, inputs, run
     return None
 
 
 def _update(
-    client: Client, branch: BaseBranch, state: str, basis: StatusInputs, run: WorkflowRun, judge: Judge
+    client: Client, branch: BaseBranch, state: str, inputs: StatusInputs, run: WorkflowRun, judge: JudgeRun
 ) -> None:
-    listed = ((issue, _record(issue)) for issue in islice(client.own_issues(), _ISSUES_READ))
-    own = [(issue, record) for issue, record in listed if record and record.project == client.project.folder]
+    listed = ((issue, _record_in(issue)) for issue in islice(client.own_issues(), _MAX_ISSUES_READ))
+    issues = [(issue, record) for issue, record in listed if record and record.project == client.project.folder]
     # Two reporters at once can each open one. The first is kept.
-    own.sort(key=lambda pair: pair[0].number)
-    issue, record = own[0] if own else (None, IssueRecord(client.project.folder))
-    for repeat, _ in own[1:]:
-        if repeat.state == "open":
-            client.edit_issue(replace(repeat, state="closed"))
+    issues.sort(key=lambda pair: pair[0].number)
+    issue, record = issues[0] if issues else (None, IssueRecord(client.project.folder))
+    for duplicate, _ in issues[1:]:
+        if duplicate.state == "open":
+            client.edit_issue(replace(duplicate, state="closed"))
     if state == "success":
         if issue and (issue.state == "open" or record.shown):
             text = f"**Green again** at {run.head_sha}, in [this run]({run.html_url})."
             client.edit_issue(replace(issue, state="closed", body=_body(IssueRecord(record.project), text)))
         return
-    if record.shown == basis.run and (record.origin or state == "error"):
+    if record.shown == inputs.run and (record.origin or state == "error"):
         return
     verdict = judge(run)
     if verdict.state not in ("failure", "error"):  # The run is being repeated.
         return
-    origin, certain = record.origin if state == "failure" else "", True
-    if not origin and state == "failure":
-        origin, certain = _origin(client, branch, verdict, judge)
+    first_failure, certain = record.origin if state == "failure" else "", True
+    if not first_failure and state == "failure":
+        first_failure, certain = _find_first_failure(client, branch, verdict, judge)
     text = render_markdown(
         verdict.report,
         title=f"{client.project.title} on {branch.name}",
         commit=run.head_sha,
-        lead=[origin] if origin else [],
+        lead=[first_failure] if first_failure else [],
         optional=verdict.optional,
         footer=f"From [this run]({run.html_url}). This issue is edited after each run, and closed once one passes.",
     )
     title = f"{client.project.title} fails on {branch.name}"
-    body = _body(IssueRecord(record.project, basis.run, origin if certain else ""), text)
+    body = _body(IssueRecord(record.project, inputs.run, first_failure if certain else ""), text)
     if issue is None:
         client.open_issue(title, body)
     elif body != issue.body:
         client.edit_issue(Issue(issue.number, title, body))
 
 
-def _origin(client: Client, branch: BaseBranch, verdict: CommitVerdict, judge: Judge) -> tuple[str, bool]:
-    """Walks back through the statuses to the last pass. Not certain while a commit between is being measured."""
-    bad, first, certain = verdict.progress.run.head_sha, verdict.progress.run.id, True
+def _find_first_failure(
+    client: Client, branch: BaseBranch, verdict: CommitVerdict, judge: JudgeRun
+) -> tuple[str, bool]:
+    """Returns the sentence on where the failure began, and whether that is certain.
+
+    It walks back through the statuses to the last pass. The answer is not certain while a commit in between is being
+    measured.
+    """
+    bad, bad_run_id, certain = verdict.progress.run.head_sha, verdict.progress.run.id, True
     between: list[str] = []
-    for sha in islice(branch.line(bad), _COMMITS_READ):
+    for sha in islice(branch.line(bad), _MAX_COMMITS_READ):
         statuses = client.statuses(sha, client.project.branch_status(branch.name))
         for status in statuses:
-            basis = inputs_of(status)
-            if basis and status.state == "failure":
-                bad, first, between, certain = sha, basis.judged, [], True
-            elif basis and status.state == "success":
-                failing = verdict if first == verdict.progress.run.id else judge(client.run(first))
-                changes = machine_changes(failing.results, judge(client.run(basis.judged)).results)
-                return _began(bad, sha, len(between), advice.upgrades(changes)), certain
+            inputs = inputs_of(status)
+            if inputs and status.state == "failure":
+                bad, bad_run_id, between, certain = sha, inputs.judged, [], True
+            elif inputs and status.state == "success":
+                failing = verdict if bad_run_id == verdict.progress.run.id else judge(client.run(bad_run_id))
+                changes = machine_changes(failing.results, judge(client.run(inputs.judged)).results)
+                return _describe_first_failure(bad, sha, len(between), advice.upgrades(changes)), certain
         if sha != bad:
             between.append(sha)
             certain = certain and not (statuses and statuses[0].state == "pending")
     return f"**It has failed since {bad} at least.** No pass is on record shortly before that.", certain
 
 
-def _began(bad: str, good: str, unmeasured: int, upgrades: str) -> str:
-    """GitHub turns a commit's hash into a link."""
+def _describe_first_failure(bad: str, good: str, unmeasured: int, changes: str) -> str:
+    """Returns the sentence that blames a commit, a range or the machine. GitHub turns a commit's hash into a link."""
     if bad == good:
-        why = f"The machine changed: {upgrades}." if upgrades else "Its machines look the same: is a test flaky?"
+        why = f"The machine changed: {changes}." if changes else "Its machines look the same: is a test flaky?"
         return f"**No commit is to blame: {bad} passed, and failed when it was measured again.** {why}"
-    if upgrades:
-        return f"**The machine changed: {upgrades}.** That was between {good}, which passed, and {bad}, which failed."
+    if changes:
+        return f"**The machine changed: {changes}.** That was between {good}, which passed, and {bad}, which failed."
     if unmeasured:
         among = f"{bad}, or is among the {unmeasured} without a verdict before it"
         return f"**The first bad commit is {among}.** {good} passed."
@@ -159,7 +181,7 @@ def _body(record: IssueRecord, text: str) -> str:
     return f"<!-- tolbot:issue {hidden} -->\n{text}".strip()
 
 
-def _record(issue: Issue) -> IssueRecord | None:
+def _record_in(issue: Issue) -> IssueRecord | None:
     found = _RECORD.match(issue.body or "")
     try:
         return msgspec.json.decode(found[1], type=IssueRecord) if found else None

@@ -1,4 +1,4 @@
-"""The merge queue. Tolerances were reviewed on the pull requests, so a group only passes or fails."""
+"""Reports on the merge queue. Tolerances were reviewed on the pull requests, so a group only passes or fails."""
 
 import re
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ _LONGEST_QUEUE = 20
 
 
 def report_group(client: Client, run: WorkflowRun) -> None:
+    """Judges a merge group's run and sets its status, which stays pending while results that matter are awaited."""
     queued = _QUEUE_BRANCH.fullmatch(run.head_branch or "")
     branch = queued["base"] if queued else client.repo.default_branch or "HEAD"
     settings, problem = revisions.settings_at(client, branch)
@@ -42,8 +43,8 @@ def report_group(client: Client, run: WorkflowRun) -> None:
     excusable = blocking and all(f.target in base.inexact and not is_absence(f) for f in blocking)
     if excusable and base.late and not is_overdue(base.late, settings):
         return set_status(client, run.head_sha, "pending", "Waiting for the base's results", base.late.html_url)
-    upgrades = machine_changes(collected.results, base.results) if blocking else {}
-    description = headline(report) + (f" ({other_machine(upgrades)})" if upgrades else "")
+    changes = machine_changes(collected.results, base.results) if blocking else {}
+    description = headline(report) + (f" ({other_machine(changes)})" if changes else "")
     set_status(client, run.head_sha, state_of(report), description, actions.this_run_url() or run.html_url)
     summary = render_markdown(
         report, commit=run.head_sha, optional=settings.optional_targets, limit=actions.SUMMARY_BYTES
@@ -53,6 +54,7 @@ def report_group(client: Client, run: WorkflowRun) -> None:
 
 
 def unsettled_groups(client: Client) -> Iterator[WorkflowRun]:
+    """Yields the runs of the newest merge groups whose status is absent or pending."""
     for run in client.runs(event="merge_group")[:_LONGEST_QUEUE]:
         status = client.status(run.head_sha, client.project.status)
         if status is None or status.state == "pending":
@@ -67,22 +69,25 @@ def _judge_group(
     settings: Settings,
     settings_problem: str | None,
 ) -> tuple[Report, BaseResults]:
+    """Returns the group's report after its pull requests' approvals, and the base results that were used."""
     run = progress.run
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
     if problem:
         return malformed(problem), BaseResults()
     try:
-        # The base only excuses failures here. What it alone brings to light is a matter for review.
-        own = {f.id for f in judge_by(settings, collected.results, tolerances).findings if f.cause is not Cause.DRIFT}
+        # The base only excuses failures here. Findings that only a comparison with it reveals were for the review.
+        own_ids = {
+            f.id for f in judge_by(settings, collected.results, tolerances).findings if f.cause is not Cause.DRIFT
+        }
         fork_point = client.merge_base(branch, run.head_sha) or run.head_sha
         base = BaseResults()
-        if own:
+        if own_ids:
             base = base_branch(client, branch).results(fork_point, settings.targets, collected.results)
         report = judge_by(settings, collected.results, tolerances, base.results)
     except InputError as error:
         return malformed(str(error)), BaseResults()
     findings = [unknown_targets(settings_problem)] if settings_problem else []
-    findings += [finding for finding in report.findings if finding.id in own]
+    findings += [finding for finding in report.findings if finding.id in own_ids]
     report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
     for number in _members(client, run, fork_point):
         if report.verdict == "pass":
@@ -93,7 +98,10 @@ def _judge_group(
 
 
 def _members(client: Client, run: WorkflowRun, base: str) -> Iterator[int]:
-    """The group's pull request and those ahead of it, whose waivers it needs too. Each branch names its parent."""
+    """Yields the numbers of the group's pull request and of those ahead of it, whose waivers it needs too.
+
+    Each queue branch's name holds its parent commit.
+    """
     branches = {other.head_sha: other.head_branch for other in client.runs(event="merge_group")}
     branch = run.head_branch
     for _ in range(_LONGEST_QUEUE):

@@ -23,16 +23,17 @@ from tolbot.model.tolerances import FILE_NAME, Tolerances
 from tolbot.model.tolerances_file import MAX_BYTES, dump_tolerances, parse_tolerances
 from tolbot.report import escape
 
-_MOST_IN_A_COMMAND = 300
+_MAX_COMMAND_OPTIONS = 300
 
 
 class CannotCommit(Exception):
-    """Holds the reason, as Markdown."""
+    """The bot can't commit to the branch. The message is the reason, as Markdown."""
 
 
 def approve(request: CommandRequest, command: Approve) -> None:
+    """Carries out an approval: commits the entries and numbers if it can, and records the grants in a reply."""
     client, snapshot, comment = request.client, request.snapshot, request.comment
-    assessment = _current(request, command)
+    assessment = _validated_assessment(request, command)
     chosen = _choose(assessment, command)
     head, approver = snapshot.pull.head.sha, snapshot.thread.approver(comment.author)
     edited = in_code.NOTHING
@@ -40,10 +41,10 @@ def approve(request: CommandRequest, command: Approve) -> None:
         done = {f.id for f in assessment.report.findings if f.waived and (f.suggestion or f.edit)}
         chosen = [finding for finding in chosen if finding.id not in done]
         edited = in_code.edit(client, head, chosen, assessment.collected.results)
-    settled = edited.settled
-    # A bound whose number stays can only be waived, which takes a reason.
-    stuck = {left.finding.id for left in edited.edits.left if left.finding.edit and not command.reason}
-    rest = [finding for finding in chosen if finding.id not in settled and finding.id not in stuck]
+    edited_ids = edited.settled
+    # A bound whose number can't be changed can only be waived, which takes a reason.
+    unedited_ids = {left.finding.id for left in edited.edits.left if left.finding.edit and not command.reason}
+    rest = [finding for finding in chosen if finding.id not in edited_ids and finding.id not in unedited_ids]
     entries = [replace(entry, approved_by=approver) for entry in entries_for(rest, command.reason)]
     granted = {grant for finding in rest for grant in approvals.grants_for(finding, snapshot.code)}
     granted.update(map(approvals.grant_as_written, entries), edited.grants)
@@ -55,17 +56,18 @@ def approve(request: CommandRequest, command: Approve) -> None:
         path, after = client.project.path(FILE_NAME), _with_entries(before, entries)
         changes[path], files[path] = (before or b"", after), ("100644", after.decode())
 
-    ids = settled | {finding.id for finding in rest}
+    ids = edited_ids | {finding.id for finding in rest}
     left = sum(finding.blocking and finding.id not in ids for finding in assessment.report.findings)
     text, commit = replies.approved(approver, len(ids), left), ""
     if files:
         try:
-            commit = _commit(request, files, _message(len(entries) + len(edited.edits.made), approver, comment))
+            commit = _commit(request, files, _commit_message(len(entries) + len(edited.edits.made), approver, comment))
             text += f" {replies.committed(len(entries), len(edited.edits.made), commit, request.has_app)}"
         except CannotCommit as why:
-            text += f"\n\n{replies.apply_by_hand(str(why), changes, _apply_command(client, assessment, rest, settled))}"
+            shell_command = _apply_command(client, assessment, rest, edited_ids)
+            text += f"\n\n{replies.apply_by_hand(str(why), changes, shell_command)}"
     measured = snapshot.measured.head_sha if commit and snapshot.measured else head
-    granted.update(approvals.for_edit(f, measured, committed=bool(commit)) for f in chosen if f.id in settled)
+    granted.update(approvals.for_edit(f, measured, committed=bool(commit)) for f in chosen if f.id in edited_ids)
     record = ReplyRecord(
         to=comment.id, said=hash_of(comment), grants=tuple(sorted(granted)), commit=commit, parent=commit and head
     )
@@ -74,7 +76,11 @@ def approve(request: CommandRequest, command: Approve) -> None:
         _await_head(client, snapshot.pull)
 
 
-def _current(request: CommandRequest, command: Approve) -> Assessment:
+def _validated_assessment(request: CommandRequest, command: Approve) -> Assessment:
+    """Judges the pull request.
+
+    Refuses unless the commenter may approve, all results are in and the digest is current.
+    """
     thread, login = request.snapshot.thread, request.comment.author
     if not thread.may_approve(login):
         raise Refusal(replies.OWN_PULL if thread.is_maintainer(login) else replies.NOT_A_MAINTAINER)
@@ -89,6 +95,7 @@ def _current(request: CommandRequest, command: Approve) -> Assessment:
 
 
 def _choose(assessment: Assessment, command: Approve) -> list[Finding]:
+    """Returns the findings that the command names, or else those of a bulk approval. Refuses if a reason is lacking."""
     findings = assessment.judged.findings
     named = {finding.id: [finding] for finding in findings} | selection.in_groups(findings, assessment.upgrades)
     if unknown := [name for name in command.ids if not named.get(name)]:
@@ -102,13 +109,14 @@ def _choose(assessment: Assessment, command: Approve) -> list[Finding]:
     if not chosen:
         blocking = [finding for finding in assessment.report.findings if finding.blocking]
         raise Refusal(replies.needs_reason(command.digest, blocking) if blocking else replies.NOTHING_BLOCKS)
-    plain = {finding.id for finding in bulk}
-    if not command.reason and (grave := [finding for finding in chosen if finding.id not in plain]):
-        raise Refusal(replies.needs_reason(command.digest, grave))
+    bulk_ids = {finding.id for finding in bulk}
+    if not command.reason and (need_reason := [finding for finding in chosen if finding.id not in bulk_ids]):
+        raise Refusal(replies.needs_reason(command.digest, need_reason))
     return chosen
 
 
 def _with_entries(before: bytes | None, entries: Sequence[Entry]) -> bytes:
+    """Returns the content of tolerances.json with the entries added. Refuses if it would be invalid."""
     try:
         after = dump_tolerances((Tolerances() if before is None else parse_tolerances(before)).changed(entries), before)
         parse_tolerances(after)
@@ -118,16 +126,17 @@ def _with_entries(before: bytes | None, entries: Sequence[Entry]) -> bytes:
 
 
 def _commit(request: CommandRequest, files: Mapping[str, tuple[str, str]], message: str) -> str:
+    """Commits `files`, each a mode and a text, to the pull request's branch. Returns the new commit."""
     pull = request.snapshot.pull
     if pull.head.repo is None:
         raise CannotCommit("the fork is gone")
     if pull.from_fork and not pull.maintainer_can_modify:
         raise CannotCommit("the fork doesn't allow edits by maintainers")
     try:
-        owner = request.actor.sibling(pull.head.repo.full_name)
-        if pull.head.ref == owner.repo.default_branch or owner.is_protected(pull.head.ref):
+        head_client = request.actor.sibling(pull.head.repo.full_name)
+        if pull.head.ref == head_client.repo.default_branch or head_client.is_protected(pull.head.ref):
             raise CannotCommit("the bot doesn't write to a default or protected branch")
-        return owner.push(pull.head.ref, pull.head.sha, files, message)
+        return head_client.push(pull.head.ref, pull.head.sha, files, message)
     except ApiError as error:
         if not error.refused:
             raise
@@ -137,28 +146,31 @@ def _commit(request: CommandRequest, files: Mapping[str, tuple[str, str]], messa
         raise CannotCommit(f"GitHub doesn't let the bot write to {where} ({escape.markdown(error.detail)})") from None
 
 
-def _message(count: int, approver: str, comment: Comment) -> str:
-    """Test names stay out of it: GitHub acts on `[skip ci]` and `fixes #1` in a commit message."""
+def _commit_message(count: int, approver: str, comment: Comment) -> str:
+    """Returns the commit message. Test names stay out of it, since GitHub acts on `[skip ci]` and `fixes #1` there."""
     subject = "Set a tolerance" if count == 1 else f"Set {count} tolerances"
     return f"{subject}\n\nApproved by {approver} in {comment.html_url or f'comment {comment.id}'}\n"
 
 
 def _apply_command(client: Client, assessment: Assessment, chosen: Sequence[Finding], edited: Collection[str]) -> str:
-    """Every word of it is the bot's own, or was matched against a strict pattern."""
+    """Returns the shell command with which the author can make the approved changes.
+
+    It is safe to paste: every word of it is the bot's own, or was matched against a strict pattern.
+    """
     run = assessment.snapshot.measured
-    names = "".join(f" --name {name}" for name in assessment.collected.names[:_MOST_IN_A_COMMAND])
+    names = "".join(f" --name {name}" for name in assessment.collected.names[:_MAX_COMMAND_OPTIONS])
     offered = [finding for finding in chosen if approvals.offer(finding)]
     reason = ' --reason "Approved in review"' if any(finding.candidate for finding in offered) else ""
     steps = [f'results=$(mktemp -d) && gh run download {run and run.id} --repo {client.name}{names} --dir "$results"']
     steps += [f"cd {client.project.folder}"] if client.project.folder else []
     for ids, options in ((sorted(edited), " --in-code"), ([finding.id for finding in offered], reason)):
-        only = "".join(f" --only {name}" for name in ids) if len(ids) <= _MOST_IN_A_COMMAND else ""
+        only = "".join(f" --only {name}" for name in ids) if len(ids) <= _MAX_COMMAND_OPTIONS else ""
         steps += [f'tolbot apply $(find "$results" -name results.json){only}{options}'] if ids else []
     return " &&\n  ".join(steps)
 
 
 def _await_head(client: Client, before: Pull) -> None:
-    """GitHub takes a moment to show a pull request's new head."""
+    """Waits up to 15 seconds for GitHub to show the pull request's new head."""
     for _ in range(15):
         if client.pull(before.number).head.sha != before.head.sha:
             return

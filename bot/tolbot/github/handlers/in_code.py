@@ -1,4 +1,4 @@
-"""With `approve-in-code`, an approval changes numbers in test code. The files are parsed, and never run."""
+"""Changes numbers in test code for an approval, under `approve-in-code`. The files are parsed, and never run."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -14,18 +14,22 @@ from tolbot.judge.edits.python_source import MAX_BYTES, PythonSource
 from tolbot.model.findings import Finding
 from tolbot.model.results import Results
 
-# Each costs a request.
-MOST_FILES = 100
+# Reading a file costs a request.
+MAX_FILES = 100
 
 
 class Edited(NamedTuple):
+    """The changes that an approval makes to test code."""
+
     edits: CodeEdits
+    # The original content of each file that was read.
     before: dict[str, bytes]
-    # They accept the loosenings that the next run will show.
+    # Grants for the loosenings that the next run will show.
     grants: set[str]
 
     @property
     def settled(self) -> set[str]:
+        """Returns the IDs of the findings that the edits fix."""
         return {finding.id for made in self.edits.made for finding in made.findings}
 
 
@@ -33,12 +37,13 @@ NOTHING = Edited(CodeEdits({}, [], []), {}, set())
 
 
 def edit(client: Client, head: str, findings: Sequence[Finding], runs: Sequence[Results]) -> Edited:
+    """Works out the edits that fix the findings in the test files at commit `head`. It commits nothing."""
     before: dict[str, bytes] = {}
 
     @cache
     def read(name: str) -> bytes | None:
         blob = client.tree(head).get(client.project.path(name))
-        if blob and blob.is_plain and blob.size <= MAX_BYTES and len(before) < MOST_FILES:
+        if blob and blob.is_plain and blob.size <= MAX_BYTES and len(before) < MAX_FILES:
             with suppress(UnicodeDecodeError):  # GitHub takes a tree's contents as text.
                 before[name] = client.blob(blob.sha).decode().encode()
         return before.get(name)
@@ -53,7 +58,10 @@ def edit(client: Client, head: str, findings: Sequence[Finding], runs: Sequence[
 
 
 def _grants(edits: CodeEdits, before: dict[str, bytes], runs: Sequence[Results]) -> Iterator[str]:
-    """One for each check under a changed number. `edit_code` has made sure that the new value suits them all."""
+    """Yields a grant for each check that uses a changed number.
+
+    `edit_code` has made sure that the new value suits them all.
+    """
     old = {name: PythonSource(before[name]) for name in edits.files}
     values: dict[ast.AST | None, float] = {
         was: now.value

@@ -9,7 +9,7 @@ from tolbot.github.pulls.snapshot import Snapshot
 
 
 class Refusal(Exception):
-    """The command does nothing, and `reply` says why. With `reconcile`, the accuracy comment may be out of date."""
+    """The command does nothing, and `reply` says why. `reconcile` is set if the accuracy comment may be out of date."""
 
     def __init__(self, reply: str, *, reconcile: bool = False) -> None:
         self.reply, self.reconcile = reply, reconcile
@@ -29,5 +29,8 @@ class CommandRequest:
 
     @cached_property
     def actor(self) -> Client:
-        """Re-runs and commits. Those of a GitHub App start workflows as a person's do."""
+        """Returns the client for re-runs and commits: the GitHub App's, if there is one.
+
+        An App's re-runs and commits start workflows as a person's do.
+        """
         return self.client.as_app(*self.app) if self.app else self.client

@@ -16,15 +16,16 @@ from tolbot.report.phrases import headline
 
 
 def retest(request: CommandRequest, command: Retest) -> None:
+    """Starts the re-run and replies. Without a GitHub App, it also dispatches a reporter that waits for the re-run."""
     client, snapshot = request.client, request.snapshot
-    run, jobs = _repeatable(request)
+    run, jobs = _run_to_repeat(request)
     job = _job_for(command.target, jobs)
     # A re-run can drop the artifacts, so the outcome is noted first.
     record = ReplyRecord(to=request.comment.id, run=run.id, attempt=run.run_attempt)
     if before := assess(client, snapshot):
         record = replace(record, outcome=before.outcome, headline=headline(before.judged))
     try:
-        if not run.finished:  # GitHub repeats nothing of an open run, and all that is left of this one is queued.
+        if not run.finished:  # GitHub can't re-run an unfinished run, and all that is left of this one is queued.
             request.actor.cancel(run.id)
             wait_for(client, client.run(run.id), lambda now: now.finished, pause=2, limit=120)
         request.actor.rerun(run, job)
@@ -38,7 +39,8 @@ def retest(request: CommandRequest, command: Retest) -> None:
         client.dispatch("report", pr=str(snapshot.pull.number), attempt=str(run.run_attempt + 1))
 
 
-def _repeatable(request: CommandRequest) -> tuple[WorkflowRun, list[WorkflowJob]]:
+def _run_to_repeat(request: CommandRequest) -> tuple[WorkflowRun, list[WorkflowJob]]:
+    """Returns the head commit's run and its jobs. Refuses unless the commenter may repeat that run now."""
     snapshot, login = request.snapshot, request.comment.author
     run, limit, maintainer = snapshot.run, snapshot.settings.retest_limit, snapshot.thread.is_maintainer(login)
     if not maintainer and not snapshot.pull.opened_by(login):
@@ -60,9 +62,12 @@ def _repeatable(request: CommandRequest) -> tuple[WorkflowRun, list[WorkflowJob]
 
 
 def _job_for(target: str | None, jobs: list[WorkflowJob]) -> WorkflowJob | None:
-    """GitHub re-runs one job or all of them, so a target with several shards takes all."""
+    """Returns the one job to re-run, or None for all.
+
+    GitHub re-runs one job or all of them, so a target with several shards takes all.
+    """
     slots = [(slot[0], job) for job in jobs if (slot := slot_of(job))]
-    own = [job for name, job in slots if name == target]
-    if target and not own:
+    target_jobs = [job for name, job in slots if name == target]
+    if target and not target_jobs:
         raise Refusal(replies.unknown_target(target, sorted({name for name, _ in slots})))
-    return own[0] if len(own) == 1 else None
+    return target_jobs[0] if len(target_jobs) == 1 else None

@@ -1,4 +1,4 @@
-"""Commands whose job could not even reply, as when the token's requests had run out."""
+"""Finds commands whose job could not even reply, as when the token's requests had run out."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -11,27 +11,27 @@ from tolbot.github.pulls.commands import parse_command
 from tolbot.github.pulls.thread import ReplyRecord, Thread, record_in
 from tolbot.model.settings import Settings
 
-_LOOKING_BACK = timedelta(hours=6)
-_MOST_READ, _MOST_ANSWERED = 500, 10
+_MAX_AGE = timedelta(hours=6)
+_MAX_READ, _MAX_ANSWERED = 500, 10
 
 
 def answer_late(client: Client, pulls: Mapping[int, Pull], settings: Settings) -> None:
-    """The sweep may neither commit nor re-run, so it asks for the command again."""
-    since = datetime.now(UTC) - _LOOKING_BACK
-    comments = list(islice(client.comments_since(since), _MOST_READ))
+    """Asks for each recent unanswered command to be posted again, since the sweep may neither commit nor re-run."""
+    since = datetime.now(UTC) - _MAX_AGE
+    comments = list(islice(client.comments_since(since), _MAX_READ))
     records = (record_in(comment) for comment in comments if comment.author in (ACTIONS_BOT, settings.bot_login))
     answered = {record.to or record.failed for record in records if record}
-    by_url = {str(number): pull for number, pull in pulls.items()}
+    by_number = {str(number): pull for number, pull in pulls.items()}
     lost = {
         comment: pull
         for comment in comments
         if comment.from_person and comment.id not in answered and datetime.fromisoformat(comment.created_at) >= since
-        if (pull := by_url.get(comment.issue_url.rpartition("/")[2])) and parse_command(comment.body)
+        if (pull := by_number.get(comment.issue_url.rpartition("/")[2])) and parse_command(comment.body)
     }
     if not lost or any(run.under_way for run in client.runs("command")):
         return
     edited = client.edited(list(lost))
-    for comment in [comment for comment in lost if comment.id not in edited][:_MOST_ANSWERED]:
+    for comment in [comment for comment in lost if comment.id not in edited][:_MAX_ANSWERED]:
         thread = Thread(client, lost[comment], settings.bot_login)
         if not thread.is_answered(comment):
             thread.reply(ReplyRecord(to=comment.id), replies.lost(comment.html_url))

@@ -1,4 +1,4 @@
-"""The files that set a repository up."""
+"""Writes the files that set a repository up."""
 
 import json
 import tomllib
@@ -29,6 +29,7 @@ CODEOWNERS_HINT = """\
 
 
 def target_from(name: str, shards: int) -> Target:
+    """Returns a new target, with the device, mode and runner labels that its name implies."""
     try:
         msgspec.convert(name, TargetName)
     except msgspec.ValidationError:
@@ -36,14 +37,15 @@ def target_from(name: str, shards: int) -> Target:
     suffix = next((suffix for suffix in MODE_SUFFIXES if name.endswith(suffix)), "")
     device, mode = implied_by(name)
     if mode and device != "auto" and (device == "cpu") != (mode == "emulated-tf32"):
-        right = name.removesuffix(suffix) + ("-emulated-tf32" if device == "cpu" else "-tf32")
-        raise InputError(f"--target {name}: TF32 is emulated on a CPU, and nowhere else. Use {right}.")
+        corrected = name.removesuffix(suffix) + ("-emulated-tf32" if device == "cpu" else "-tf32")
+        raise InputError(f"--target {name}: TF32 is emulated on a CPU, and nowhere else. Use {corrected}.")
     labels = [HOSTED] if device == "cpu" else [SELF_HOSTED, name.removesuffix(suffix)]
     fields = {"device": device, "mode": mode or "strict", "shards": shards, "runs-on": labels}
     return msgspec.convert(fields, Target)
 
 
 def default_branch(root: Path) -> str:
+    """Returns the remote's default branch if git knows it, or else main, master or the current branch."""
     if remote := ask_git(str(root), "symbolic-ref", "--short", "refs/remotes/origin/HEAD"):
         return remote.removeprefix("origin/")
     usual = (name for name in ("main", "master") if ask_git(str(root), "rev-parse", "--verify", f"refs/heads/{name}"))
@@ -51,16 +53,19 @@ def default_branch(root: Path) -> str:
 
 
 def install_command(root: Path) -> str:
-    """A guess from the project's files. `--install` replaces it."""
+    """Guesses from the project's files how to install it. `--install` replaces the guess."""
     arguments = ["--requirement requirements.txt"] if (root / "requirements.txt").is_file() else []
-    if _tables(root).keys() & {"project", "build-system"} or (root / "setup.py").is_file():
+    if _load_pyproject(root).keys() & {"project", "build-system"} or (root / "setup.py").is_file():
         arguments.append("--editable .")
     return f"python -m pip install --quiet {' '.join(arguments)}" if arguments else 'echo "Nothing to install"'
 
 
 def python_for(root: Path) -> str:
-    """The oldest that both tolbot and the project's `requires-python` allow, since torch comes late to the newest."""
-    table = _tables(root).get("project")
+    """Returns the oldest Python that both tolbot and the project's `requires-python` allow.
+
+    It takes the oldest because torch supports a new Python late.
+    """
+    table = _load_pyproject(root).get("project")
     wanted = str(table.get("requires-python", "")) if isinstance(table, dict) else ""
     place = f"{root / 'pyproject.toml'} ([project] requires-python)"
     try:
@@ -78,7 +83,7 @@ def python_for(root: Path) -> str:
 def set_up(
     root: Path, project: ProjectNames, targets: Mapping[str, Target], generated: Mapping[str, str]
 ) -> Iterator[str]:
-    """Writes what is absent, and says what it did. `pyproject.toml` is only ever added to."""
+    """Writes the files that are absent, and yields a line on each. `pyproject.toml` is only ever appended to."""
     known = settings.load_settings(root / project.folder).targets
     new = {name: target for name, target in targets.items() if name not in known}
     pyproject = project.path("pyproject.toml")
@@ -92,19 +97,19 @@ def set_up(
         ".github/actionlint.yaml": f"self-hosted-runner:\n  labels: {json.dumps(labels)}\n",
         ".github/CODEOWNERS": CODEOWNERS_HINT.format(tolerances=project.path(FILE_NAME), settings=pyproject),
     }
-    # A new file in the first place would hide an existing one in the others.
-    elsewhere = {
+    # These files have other valid locations, and a new file would take precedence over one that is there.
+    other_locations = {
         ".github/CODEOWNERS": ("CODEOWNERS", "docs/CODEOWNERS"),
         ".github/actionlint.yaml": (".github/actionlint.yml",),
     }
     for name, text in wanted.items():
-        present = [n for n in (name, *elsewhere.get(name, ())) if (root / n).exists() or (root / n).is_symlink()]
+        present = [n for n in (name, *other_locations.get(name, ())) if (root / n).exists() or (root / n).is_symlink()]
         if not present:
             files.write_atomically(root / name, text.encode())
             yield f"Wrote {name}."
         elif name in generated and not holds(root / name, text):
             yield f"Kept {name}, which differs from what tolbot would write. `tolbot init --update` shows how."
-        elif name in elsewhere and not holds(root / name, text):
+        elif name in other_locations and not holds(root / name, text):
             yield f"Kept {present[0]}. Consider adding:\n{text.rstrip()}"
         else:
             yield f"Kept {name}."
@@ -115,8 +120,9 @@ def holds(path: Path, text: str) -> bool:
 
 
 def _add_targets(root: Path, file: str, targets: Mapping[str, Target]) -> str:
+    """Appends the targets to pyproject.toml if it then still parses, and returns a line that says what was done."""
     path = root / file
-    tables = "\n".join(_table(name, target) for name, target in targets.items())
+    tables = "\n".join(_target_table(name, target) for name, target in targets.items())
     before = files.read_bytes(path, settings.MAX_BYTES) if path.exists() else b""
     addition = "" if not before else "\n" if before.endswith(b"\n") else "\n\n"
     after = before + (addition + tables).replace("\n", "\r\n" if b"\r\n" in before else "\n").encode()
@@ -130,12 +136,13 @@ def _add_targets(root: Path, file: str, targets: Mapping[str, Target]) -> str:
     return f"Added {', '.join(targets)} to {file}."
 
 
-def _table(name: str, target: Target) -> str:
+def _target_table(name: str, target: Target) -> str:
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in msgspec.to_builtins(target).items() if value)
     return f"[tool.tolbot.targets.{json.dumps(name) if '.' in name else name}]\n{''.join(lines)}"
 
 
-def _tables(root: Path) -> dict[str, object]:
+def _load_pyproject(root: Path) -> dict[str, object]:
+    """Returns the parsed pyproject.toml, or nothing if there is none."""
     path = root / "pyproject.toml"
     return tomllib.loads(read(path)) if path.is_file() else {}
 

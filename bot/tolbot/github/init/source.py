@@ -1,4 +1,4 @@
-"""Where workflows install tolbot from. It isn't on PyPI, so that is a repository at a commit."""
+"""Finds where the workflows install tolbot from. It isn't on PyPI, so that is a repository at a commit."""
 
 import json
 import re
@@ -10,13 +10,14 @@ from urllib.request import url2pathname
 
 from tolbot.model.errors import InputError
 
+# In place of a repository: the workflows install tolbot from their own checkout.
 HERE = "."
 _GITHUB = re.compile(r"(?:https://github\.com/|(?:ssh://)?git@github\.com[:/])?([\w-]+/[\w.-]+?)(?:\.git)?/?", re.ASCII)
 _HTTPS = re.compile(r"https://[\w.:-]+/[\w./~%+-]+", re.ASCII)
 
 
 class Source(NamedTuple):
-    """Both are None where they are unknown. The workflows then read them from an Actions variable."""
+    """tolbot's repository and commit. Both are None if unknown, and the workflows then read an Actions variable."""
 
     repository: str | None = None
     commit: str | None = None
@@ -27,12 +28,13 @@ class Source(NamedTuple):
 
     @property
     def action(self) -> str | None:
+        """Returns `OWNER/NAME@COMMIT` for a step's `uses`, or None if the repository is not on GitHub."""
         found = _GITHUB.fullmatch(self.repository or "")
         return found and f"{found[1]}@{self.commit}"
 
 
 def find_source(repository: str | None, commit: str | None) -> Source:
-    """What the options leave open comes from how this copy was installed."""
+    """Returns the source that the options give, completed from how this copy was installed."""
     if repository == HERE:
         return Source(HERE)
     if repository and not _reachable(repository):
@@ -50,16 +52,16 @@ def find_source(repository: str | None, commit: str | None) -> Source:
 
 
 def _installed() -> Source:
+    """Returns the repository and commit that this copy was installed from, as far as they are known."""
     try:
-        origin = json.loads(metadata.distribution("tolbot").read_text("direct_url.json") or "{}")
+        direct_url = json.loads(metadata.distribution("tolbot").read_text("direct_url.json") or "{}")
     except (metadata.PackageNotFoundError, ValueError):
         return Source()
-    url, commit = origin.get("url", ""), origin.get("vcs_info", {}).get("commit_id")
-    if url.startswith("file:") and "archive_info" not in origin:
+    url, commit = direct_url.get("url", ""), direct_url.get("vcs_info", {}).get("commit_id")
+    if url.startswith("file:") and "archive_info" not in direct_url:
         clone = url2pathname(urlsplit(url).path)
-        if (
-            ask_git(clone, "rev-parse", "--show-prefix") != ""
-        ):  # Not a clone of tolbot, though it may lie inside another.
+        # Anything but an empty prefix means that it is no clone of tolbot, though it may lie inside another clone.
+        if ask_git(clone, "rev-parse", "--show-prefix") != "":
             return Source()
         url, commit = ask_git(clone, "remote", "get-url", "origin") or "", commit or ask_git(clone, "rev-parse", "HEAD")
     url = re.sub(r"^https://[^/]*@", "https://", url)
@@ -67,10 +69,12 @@ def _installed() -> Source:
 
 
 def _reachable(repository: str) -> bool:
+    """Returns whether a workflow could install from this address: it is on GitHub, or https without a password."""
     return bool(_GITHUB.fullmatch(repository) or _HTTPS.fullmatch(repository))
 
 
 def ask_git(folder: str, *arguments: str) -> str | None:
+    """Runs git in `folder`, and returns its output, or None if it fails."""
     try:
         done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):

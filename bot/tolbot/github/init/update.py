@@ -13,12 +13,13 @@ from tolbot.model import files
 
 
 def written_with(root: Path, guess: Choices) -> Choices:
+    """Returns the choices that the existing accuracy workflow was written with, or `guess` if there is none."""
     path = root / guess.project.workflow_path()
     return workflows.choices_in(_text(path), guess.project, guess) if path.is_file() else guess
 
 
 def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool) -> Iterator[str]:
-    """Says what it changes in each file, or would change in one that was edited."""
+    """Rewrites the workflows, and yields the diff and the outcome of each. An edited one is kept unless `force`."""
     wanted = workflows.render(after)
     for kind in get_args(Kind):
         name = after.project.workflow_path(kind)
@@ -37,5 +38,5 @@ def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool
 
 
 def _text(path: Path) -> str:
-    """git may have given it other line ends."""
+    """Reads a workflow with Unix line ends, since git may have given it others."""
     return read(path).replace("\r\n", "\n")

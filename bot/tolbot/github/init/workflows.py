@@ -1,4 +1,4 @@
-"""The text of the workflows, and what can be read back from one that tolbot wrote."""
+"""Renders the workflows, and reads the choices back from one that tolbot wrote."""
 
 import hashlib
 import json
@@ -23,6 +23,8 @@ _ARGUMENTS = re.compile(r"^ +--(.*) \|\| \[ \$\? = 1 \]$", re.MULTILINE)
 
 
 class Choices(NamedTuple):
+    """The values that the workflow templates are filled in with."""
+
     source: Source
     branch: str
     install: str
@@ -32,12 +34,12 @@ class Choices(NamedTuple):
 
 
 def render(choices: Choices) -> dict[str, str]:
-    """By path. Each starts with a hash of the rest, which shows later whether it was edited."""
+    """Returns each workflow's text by path. Each starts with a hash of the rest, which later shows if it was edited."""
     return {choices.project.workflow_path(kind): _stamped(_render(choices, kind)) for kind in get_args(Kind)}
 
 
 def choices_in(text: str, project: ProjectNames, guess: Choices) -> Choices:
-    """What the measuring workflow was written with. `guess` serves for whatever an edit has made unreadable."""
+    """Reads the choices back from the measuring workflow. `guess` supplies whatever an edit has made unreadable."""
     choices = guess._replace(source=source_in(text), project=project)
     text = "".join(line for line in text.splitlines(keepends=True) if "${{" not in line and "\t" not in line)
     with suppress(ValueError):
@@ -56,7 +58,10 @@ def source_in(text: str) -> Source:
 
 
 def is_unedited(text: str, kind: Kind, choices: Choices) -> bool:
-    """The first release wrote no hash, so its files are held against its templates."""
+    """Returns whether a workflow is as tolbot wrote it.
+
+    The first release wrote no hash, so its files are compared with its templates.
+    """
     if text == _stamped(text.partition("\n")[2]):
         return True
     return kind != "sweep" and text == _render(choices._replace(source=source_in(text)), kind, "templates/released")
@@ -70,7 +75,7 @@ def _render(choices: Choices, kind: Kind, folder: str = "templates") -> str:
     for text in (choices.branch, choices.install, *choices.pytest_args):
         if "${{" in text or not text.isprintable():
             raise InputError(f"{text!r}: can't be written into a workflow. Leave out `${{{{` and line breaks.")
-    # Actions has taken the double braces.
+    # Jinja gets other delimiters, since Actions uses the double braces.
     environment = Environment(
         "<%", "%>", "<<", ">>", "<#", "#>",
         loader=PackageLoader("tolbot.github.init", folder),

@@ -1,4 +1,4 @@
-"""What the accuracy comment tells people to do. All of it is Markdown."""
+"""The parts of the accuracy comment that tell people what to do, as Markdown."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,16 +13,18 @@ from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
 from tolbot.report.phrases import headline, plural
 
+# A group's name is pointed out only if it has more findings than this.
 FEW = 3
 _GROUPS = {"loosened": "loosened checks that pass the old tolerance too", "missing": "tests and checks that are gone"}
 
 
 def lead(assessment: Assessment, project: ProjectNames) -> list[str]:
-    """What changes how the findings should be read, so it comes before them."""
-    return list(filter(None, [retest_outcome(assessment), *_lead(assessment, project)]))
+    """Returns the paragraphs that come before the findings, because they change how those should be read."""
+    return list(filter(None, [retest_outcome(assessment), *_caveats(assessment, project)]))
 
 
 def retest_outcome(assessment: Assessment) -> str | None:
+    """Returns the sentence on whether a retest changed the outcome, or None if no retest has ended."""
     run, records = assessment.snapshot.measured, assessment.snapshot.thread.records
     before = next((r for r in reversed(records) if run and r.run == run.id and r.attempt < run.run_attempt), None)
     if before is None or assessment.is_partial:
@@ -34,14 +36,17 @@ def retest_outcome(assessment: Assessment) -> str | None:
 
 
 def upgrades(changes: Mapping[str, Sequence[Change]]) -> str:
-    def words(change: Change) -> str:
+    """Returns the machine changes as text, such as "torch 2.13 → 2.14 on a100"."""
+
+    def describe(change: Change) -> str:
         return "{} {} → {}".format(*(escape.shorten(part, 40) for part in change))
 
-    listed = (f"{', '.join(map(words, own))} on {target}" for target, own in changes.items())
+    listed = (f"{', '.join(map(describe, of_target))} on {target}" for target, of_target in changes.items())
     return escape.markdown(escape.shorten("; ".join(listed), 600))
 
 
 def steps(assessment: Assessment) -> list[str]:
+    """Returns what people can do next about the blocking findings."""
     unpushed = {finding.id for finding in assessment.unpushed}
     blocking = [finding for finding in assessment.report.findings if finding.blocking and finding.id not in unpushed]
     if assessment.digest is None:
@@ -58,7 +63,9 @@ def steps(assessment: Assessment) -> list[str]:
         groups = in_groups(blocking, assessment.upgrades)
         if groups["machine"]:
             count = plural(len(groups["machine"]), "finding")
-            steps.append(f"To accept the {count} of rounding and drift there: `{command} machine reason: TEXT`")
+            steps.append(
+                f"To accept the {count} of rounding and drift on the changed machine: `{command} machine reason: TEXT`"
+            )
         others = "Anything else" if bulk or groups["machine"] else "Each finding"
         steps.append(f"{others} needs a fix, or a maintainer's `{command} ID reason: TEXT`")
         for name, meaning in _GROUPS.items():
@@ -68,13 +75,13 @@ def steps(assessment: Assessment) -> list[str]:
     return steps
 
 
-def _lead(assessment: Assessment, project: ProjectNames) -> Iterator[str]:
+def _caveats(assessment: Assessment, project: ProjectNames) -> Iterator[str]:
     snapshot, fails = assessment.snapshot, assessment.report.verdict == "fail"
     if assessment.is_partial:
-        yield f"**{escape.markdown(snapshot.waiting_for)}.** This is what has arrived. Approvals wait for the rest."
+        yield f"**{escape.markdown(snapshot.waiting_for)}.** These results are partial. Approvals wait for the rest."
     if assessment.unpushed:
         count = plural(len(assessment.unpushed), "change is", "changes are")
-        yield f"**{count} approved, and the author has yet to push that.** The reply to the approval says how."
+        yield f"**{count} approved, but not yet pushed by the author.** The reply to the approval says how."
     if assessment.conflicts:
         verb = "conflicts" if snapshot.pull.mergeable is False else "may conflict"
         merge = escape.code(f"git merge {shlex.quote(f'origin/{snapshot.pull.base.ref}')}")
@@ -84,13 +91,13 @@ def _lead(assessment: Assessment, project: ProjectNames) -> Iterator[str]:
             f"If git stops at that file, `tolbot merge`{where} merges it by entry. Approvals still hold afterwards."
         )
     renew = (
-        f"`gh workflow run {project.workflow()}` or the nightly run measures the base anew, and this is then judged "
-        "again. If the base has moved on, push a commit."
+        f"`gh workflow run {project.workflow()}` or the nightly run measures the base again, and this report is "
+        "then updated. If the base has moved on, push a commit."
     )
     if fails and assessment.upgrades:
         yield (
-            f"**The machine is not the base's: {upgrades(assessment.upgrades)}.** "
-            f"Unless this pull request did that, it may not be the cause of these findings. {renew}"
+            f"**The machine differs from the base's: {upgrades(assessment.upgrades)}.** "
+            f"Unless this pull request changed the machine, it may not be the cause of these findings. {renew}"
         )
     elif fails and assessment.base == "expired":
         yield f"**The base's results have expired**, so these findings may be the base's own. {renew}"

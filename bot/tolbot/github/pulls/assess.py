@@ -35,8 +35,9 @@ class ResultFiles(NamedTuple):
 
 @dataclass
 class Assessment:
+    """The verdict on a pull request, with all that its comment and status are written from."""
+
     snapshot: Snapshot
-    # Before approvals.
     judged: Report
     basis: StatusInputs
     # None where nothing can be approved.
@@ -44,33 +45,35 @@ class Assessment:
     collected: RunArtifacts = field(default_factory=RunArtifacts)
     # How many of the results had the base's to be compared with.
     base: Literal["all", "some", "none", "expired"] = "none"
-    # For each target whose machine is not the base's.
+    # For each target, how its machine differs from the base's.
     upgrades: dict[str, list[Change]] = field(default_factory=dict)
     # The base has changed tolerances.json too, and GitHub doesn't say that the branch merges.
     conflicts: bool = False
 
     @cached_property
     def report(self) -> Report:
+        """Returns the report after approvals."""
         snapshot, findings = self.snapshot, self.judged.findings
-        also = approvals.in_code(findings, self.collected.results) if snapshot.thread.granted else {}
+        other_grants = approvals.in_code(findings, self.collected.results) if snapshot.thread.granted else {}
         if (run := snapshot.measured) and run.head_sha != snapshot.pull.head.sha:
-            also |= {
+            other_grants |= {
                 f.id: approvals.for_edit(f, run.head_sha, committed=True) for f in findings if f.suggestion or f.edit
             }
-        return approvals.honour(self.judged, snapshot.thread.granted, snapshot.code, also)
+        return approvals.honour(self.judged, snapshot.thread.granted, snapshot.code, other_grants)
 
     @property
     def bulk(self) -> list[Finding]:
-        """What the digest alone approves."""
+        """Returns the findings that the digest alone approves."""
         return approvals.in_bulk(self.judged.findings, edits=self.snapshot.settings.approve_in_code)
 
     @property
     def is_partial(self) -> bool:
+        """Returns whether some required results are still on their way."""
         return self.snapshot.judged is not None and not self.snapshot.judged.settled
 
     @property
     def unpushed(self) -> list[Finding]:
-        """Those whose change is approved, and which block until it is on the branch."""
+        """Returns the findings whose change is approved, and which block until it is on the branch."""
         granted, head = self.snapshot.thread.granted, self.snapshot.pull.head.sha
         blocking = [finding for finding in self.report.findings if finding.blocking] if granted else []
         return [
@@ -81,40 +84,47 @@ class Assessment:
 
     @property
     def outcome(self) -> str:
-        """The same for two runs with the same findings."""
+        """Returns a hash that is the same for two runs with the same findings."""
         return hashlib.sha256(" ".join(sorted(f.id for f in self.judged.findings)).encode()).hexdigest()[:12]
 
 
-def assess(client: Client, snapshot: Snapshot, given: ResultFiles | None = None) -> Assessment | None:
-    """None while no results are in."""
+def assess(client: Client, snapshot: Snapshot, result_files: ResultFiles | None = None) -> Assessment | None:
+    """Judges the pull request from its run's artifacts, or from `result_files`.
+
+    Returns None while no results are in.
+    """
     pull, settings, run = snapshot.pull, snapshot.settings, snapshot.measured
-    if given:
-        collected = RunArtifacts(list(given.results))
+    if result_files:
+        collected = RunArtifacts(list(result_files.results))
     elif run:
         collected = collect_for(client, run, settings)
     else:
         return None
-    span = revisions.span(client, pull, run.head_sha if run else pull.head.sha, collected.results)
-    if given:
-        base = BaseResults(list(given.base))
+    commits = revisions.span(client, pull, run.head_sha if run else pull.head.sha, collected.results)
+    if result_files:
+        base = BaseResults(list(result_files.base))
     else:
-        base = base_branch(client, pull.base.ref).results(span.base, settings.targets, collected.results)
-    notes = [*collected.problems, *_notes(client, snapshot, span), *_base_notes(base, span.base)]
-    approved, problem = revisions.tolerances_at(client, span.base)
+        base = base_branch(client, pull.base.ref).results(commits.base, settings.targets, collected.results)
+    notes = [*collected.problems, *_notes(client, snapshot, commits), *_base_notes(base, commits.base)]
+    base_tolerances, problem = revisions.tolerances_at(client, commits.base)
     notes += [f"The base's {FILE_NAME} counts as empty: {problem}"] if problem else []
-    at_fork = approved if span.fork_point == span.base else revisions.tolerances_at(client, span.fork_point)[0]
+    at_fork = (
+        base_tolerances
+        if commits.fork_point == commits.base
+        else revisions.tolerances_at(client, commits.fork_point)[0]
+    )
     head, problem = revisions.tolerances_at(client, pull.head.sha)
     if problem:
         return Assessment(snapshot, malformed(problem), snapshot.basis)
     try:
-        tolerances = revisions.merged(approved, at_fork, head)
-        report = judge_by(settings, collected.results, tolerances, base.results, approved)
+        tolerances = revisions.merged(base_tolerances, at_fork, head)
+        report = judge_by(settings, collected.results, tolerances, base.results, base_tolerances)
     except InputError as error:  # Two entries tie.
         return Assessment(snapshot, malformed(str(error)), snapshot.basis)
     report.notes[:0] = notes
     if snapshot.judged and any(map(is_absence, report.findings)):
-        newer = settings.targets.keys() - revisions.settings_at(client, span.base)[0].targets.keys()
-        report = account(client, report, snapshot.judged, collected, newer)
+        new_targets = settings.targets.keys() - revisions.settings_at(client, commits.base)[0].targets.keys()
+        report = account(client, report, snapshot.judged, collected, new_targets)
     if snapshot.settings_problem:
         report = approvals.with_findings(report, [unknown_targets(snapshot.settings_problem), *report.findings])
 
@@ -124,14 +134,14 @@ def assess(client: Client, snapshot: Snapshot, given: ResultFiles | None = None)
         assessment.base = "some" if any(base_gaps(collected.results, base.results)) else "all"
     elif base.expired:
         assessment.base = "expired"
-    if given:
+    if result_files:
         return assessment
     if not assessment.is_partial:
         place = f"{client.name}/{client.project.folder}".rstrip("/")
         assessment.digest = approvals.digest(
             place, pull.number, pull.head.sha, report.findings, snapshot.code, edits=settings.approve_in_code
         )
-    _settle_basis(client, assessment, base, span.base)
+    _complete_status_inputs(client, assessment, base, commits.base)
     if head.entries != at_fork.entries:
         latest = revisions.tolerances_at(client, pull.base.ref)[0].entries
         assessment.conflicts = pull.mergeable is not True and latest not in (at_fork.entries, head.entries)
@@ -144,17 +154,22 @@ def judge_by(
     runs: Sequence[Results],
     tolerances: Tolerances,
     base: Sequence[Results] = (),
-    approved: Tolerances | None = None,
+    base_tolerances: Tolerances | None = None,
 ) -> Report:
-    report = judge(runs, tolerances, base=base, base_tolerances=approved, targets=settings.targets, settings=settings)
+    """Judges results against all the targets in `settings`. The findings of optional targets don't block."""
+    report = judge(
+        runs, tolerances, base=base, base_tolerances=base_tolerances, targets=settings.targets, settings=settings
+    )
     return spare_optional(report, settings)
 
 
 def malformed(problem: str) -> Report:
+    """Returns the failing report for a tolerances.json that can't be used."""
     return Report(verdict="fail", counts=Counts(), findings=[_error(FILE_NAME, problem)])
 
 
 def unknown_targets(problem: str) -> Finding:
+    """Returns the blocking finding for a pyproject.toml that can't be read."""
     return _error("pyproject.toml", f"The base's settings can't be read, so its targets are unknown: {problem}")
 
 
@@ -169,8 +184,12 @@ def _error(file: str, message: str) -> Finding:
     )
 
 
-def _settle_basis(client: Client, assessment: Assessment, base: BaseResults, commit: str) -> None:
-    """A pass against the very base, on like machines, is final. Any other verdict may change with the base's runs."""
+def _complete_status_inputs(client: Client, assessment: Assessment, base: BaseResults, commit: str) -> None:
+    """Adds the base's results and the approvals to the status inputs, where the verdict depends on them.
+
+    A pass against the exact base commit, on the same machines, is final. Any other verdict may change with the base's
+    runs.
+    """
     snapshot, passes = assessment.snapshot, assessment.report.verdict == "pass"
     if not passes or base.inexact or not base.results or assessment.upgrades:
         arrived = base_branch(client, snapshot.pull.base.ref).version(commit)
@@ -180,7 +199,7 @@ def _settle_basis(client: Client, assessment: Assessment, base: BaseResults, com
         assessment.basis = replace(assessment.basis, terms="", approvals=granted)
 
 
-def _notes(client: Client, snapshot: Snapshot, span: revisions.Span) -> Iterator[str]:
+def _notes(client: Client, snapshot: Snapshot, commits: revisions.Span) -> Iterator[str]:
     run = snapshot.measured
     if run and run.head_sha != snapshot.pull.head.sha:
         yield f"Measured at {run.head_sha[:7]}. Since then, only the bot has changed tolerances."
@@ -189,14 +208,14 @@ def _notes(client: Client, snapshot: Snapshot, span: revisions.Span) -> Iterator
         yield f"No runner has taken some jobs in {minutes:g} minutes. If one does, this report is updated."
     if snapshot.thread.has_lapsed_approvals:
         yield "An approval has lapsed: its comment was edited or deleted, or its author may no longer approve."
-    if revisions.settings_at(client, snapshot.pull.head.sha) != revisions.settings_at(client, span.fork_point):
+    if revisions.settings_at(client, snapshot.pull.head.sha) != revisions.settings_at(client, commits.fork_point):
         yield "This pull request changes tolbot's settings. It is judged by those of the base branch."
 
 
 def _base_notes(base: BaseResults, commit: str) -> Iterator[str]:
     for other in sorted(set(base.commits.values()) - {commit}):
         targets = ", ".join(target for target, sha in base.commits.items() if sha == other)
-        yield f"The base lacks results for {targets} at {commit[:7]}, so those of {other[:7]} stand in."
+        yield f"The base lacks results for {targets} at {commit[:7]}, so those of {other[:7]} are used instead."
     if base.expired:
         targets = ", ".join(sorted(base.expired))
         yield f"The base's results for {targets} have expired, so its own failures count against this change."

@@ -43,7 +43,10 @@ class Help:
 
 @dataclass(frozen=True)
 class Mistake:
-    """`problem` is the bot's own text. `word` is the commenter's."""
+    """A malformed attempt at the command `intended`.
+
+    `problem` is the bot's own text. `word` is the commenter's, and has to be escaped.
+    """
 
     meant: str
     problem: str
@@ -54,37 +57,39 @@ Command = Retest | Approve | Help | Mistake
 
 
 def parse_command(body: str) -> Command | None:
-    found = [command for line in _spoken_lines(body) if (command := _parse_line(line))]
+    """Returns the command in a comment, a `Mistake` if it is malformed, or None if there is none."""
+    found = [command for line in _unquoted_lines(body) if (command := _parse_line(line))]
     if len(set(found)) > 1:
         return Mistake(RETEST if isinstance(found[0], Retest) else APPROVE, "Give one command in each comment")
     return found[0] if found else None
 
 
 def set_as_code(body: str) -> Mistake | None:
-    """For a comment that is nothing but a command in backticks, as copied from the bot's own."""
+    """Returns a `Mistake` for a comment that is nothing but a command in backticks, as copied from the bot's own."""
     found = re.fullmatch(r"`+\s*(/[a-z-]+)\b[^`\n]*\s*`+", body.strip()) if len(body) < 2000 else None
     if found and found[1] in USAGE:
         return Mistake(found[1], "A command in backticks is only text. Post it again without them")
     return None
 
 
-def _spoken_lines(body: str) -> Iterator[str]:
-    """The lines of top-level paragraphs that start with plain text."""
-    quoting = 0
+def _unquoted_lines(body: str) -> Iterator[str]:
+    """Yields the lines of top-level paragraphs that start with plain text, outside any quoting HTML tag."""
+    quote_depth = 0
     blocks = MarkdownIt("commonmark").parse(body) if "/" in body else []
     for opening, block in zip([None, *blocks], blocks, strict=False):
         if block.type == "html_block":
-            quoting = _nest(quoting, block)
-        spoken = opening is not None and opening.type == "paragraph_open" and opening.level == 0
+            quote_depth = _quote_depth_after(quote_depth, block)
+        is_top_level = opening is not None and opening.type == "paragraph_open" and opening.level == 0
         for is_break, group in groupby(block.children or (), lambda part: part.type in ("softbreak", "hardbreak")):
             parts = list(group)
-            if spoken and not is_break and not quoting and parts[0].type == "text":
+            if is_top_level and not is_break and not quote_depth and parts[0].type == "text":
                 yield "".join(f"`{p.content}`" if p.type == "code_inline" else p.content or p.markup for p in parts)
             for part in parts:
-                quoting = _nest(quoting, part) if part.type == "html_inline" else quoting
+                quote_depth = _quote_depth_after(quote_depth, part) if part.type == "html_inline" else quote_depth
 
 
-def _nest(depth: int, html: Token) -> int:
+def _quote_depth_after(depth: int, html: Token) -> int:
+    """Returns how many quoting tags, such as `<blockquote>` and `<code>`, are open after this piece of HTML."""
     for closing in _QUOTING_TAG.findall(html.content):
         depth = max(depth - 1, 0) if closing else depth + 1
     return depth

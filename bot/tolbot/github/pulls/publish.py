@@ -24,18 +24,27 @@ from tolbot.report.render import render
 MAX_DESCRIPTION = 140
 _PAGE_LINK = re.compile(r"\[HTML report\]\(\S+\)")
 _OUTDATED = "> **This is an earlier report.** The status has the head commit's verdict, or says what it waits for.\n\n"
-_GAPS = {"all": "", "some": "partial base results", "none": "no base results", "expired": "base results expired"}
+_BASE_COVERAGE_NOTES = {
+    "all": "",
+    "some": "partial base results",
+    "none": "no base results",
+    "expired": "base results expired",
+}
 
 
-def publish(client: Client, assessment: Assessment, pages: Path | None) -> None:
-    """The status is written even if the comment can't be, as on a locked conversation."""
+def publish(client: Client, assessment: Assessment, html_dir: Path | None) -> None:
+    """Writes the comment and the status.
+
+    The status is written even if the comment can't be, as on a locked conversation. Partial results can fail a pull
+    request, but never pass it.
+    """
     snapshot, run = assessment.snapshot, assessment.snapshot.measured
     state = state_of(assessment.report)
     if assessment.is_partial and state == "success":
         return publish_wait(client, snapshot)
     link = run.html_url if run else actions.this_run_url()
     try:
-        comment = _comment(client, assessment, pages)
+        comment = _write_comment(client, assessment, html_dir)
         link = (comment and comment.html_url) or link
     finally:
         set_pull_status(client, snapshot.pull, state, _describe(assessment), assessment.basis.onto(link))
@@ -43,7 +52,7 @@ def publish(client: Client, assessment: Assessment, pages: Path | None) -> None:
 
 
 def publish_wait(client: Client, snapshot: Snapshot) -> None:
-    """There is nothing to judge: not yet, or not at all."""
+    """Sets the status of a pull request that has nothing to judge, yet or at all, and marks its comment as outdated."""
     link = snapshot.basis.onto(snapshot.run.html_url if snapshot.run else None)
     state = snapshot.skipped.value[0] if snapshot.skipped else "pending"
     set_pull_status(client, snapshot.pull, state, snapshot.waiting_for, link)
@@ -51,7 +60,7 @@ def publish_wait(client: Client, snapshot: Snapshot) -> None:
         text = _OUTDATED + reports[0].body.partition("\n")[2].removeprefix(_OUTDATED)
         if snapshot.skipped is Skip.PATHS:
             text = f"**{escape.markdown(client.project.title)}.** {snapshot.waiting_for}."
-        _update(client, snapshot.thread, f"{client.project.marker}\n{text}")
+        _update_comment(client, snapshot.thread, f"{client.project.marker}\n{text}")
 
 
 def as_markdown(client: Client, assessment: Assessment, title: str, footer: str = "", limit: int = 60_000) -> str:
@@ -71,22 +80,27 @@ def state_of(report: Report) -> str:
     return "success" if report.verdict == "pass" else "failure"
 
 
-def other_machine(upgrades: Mapping[str, Sequence[Change]]) -> str:
-    return f"the base had another {', '.join(sorted({part for own in upgrades.values() for part, _, _ in own}))}"
+def other_machine(changes: Mapping[str, Sequence[Change]]) -> str:
+    """Returns the status's note on which parts of the machine differ from the base's."""
+    parts = sorted({part for of_target in changes.values() for part, _, _ in of_target})
+    return f"the base had a different {', '.join(parts)}"
 
 
 def set_pull_status(client: Client, pull: Pull, state: str, description: str, link: str | None) -> None:
-    """A status belongs to a commit. Of two pull requests from one branch, the one into the default branch has it."""
+    """Sets the status of the pull request's head, unless another pull request has the better claim to it.
+
+    A status belongs to a commit. Of two pull requests from one branch, the one into the default branch sets it.
+    """
     default = pull.base.repo and pull.base.repo.default_branch
     if default and pull.base.ref != default and pull.head.repo:
-        rivals = client.open_pulls(head=f"{pull.head.repo.full_name.partition('/')[0]}:{pull.head.ref}")
-        if any(other.base.ref == default and other.head.sha == pull.head.sha for other in rivals):
+        same_branch = client.open_pulls(head=f"{pull.head.repo.full_name.partition('/')[0]}:{pull.head.ref}")
+        if any(other.base.ref == default and other.head.sha == pull.head.sha for other in same_branch):
             return
     set_status(client, pull.head.sha, state, description, link)
 
 
 def set_status(client: Client, commit: str, state: str, description: str, link: str | None, context: str = "") -> None:
-    """GitHub keeps only 1,000 statuses for a commit, so one that says nothing new is not sent."""
+    """Sets a commit's status, unless it says nothing new: GitHub keeps only 1,000 statuses for a commit."""
     description = escape.shorten(escape.printable(description[:1].upper() + description[1:]), MAX_DESCRIPTION)
     status = Status(state, context or client.project.status, description, link)
     if client.status(commit, status.context) != status:
@@ -94,52 +108,60 @@ def set_status(client: Client, commit: str, state: str, description: str, link: 
 
 
 def _describe(assessment: Assessment) -> str:
+    """Returns the status's description: the headline, then each caveat in parentheses."""
     report, pull = assessment.report, assessment.snapshot.pull
     default = pull.base.repo and pull.base.repo.default_branch
-    marks = (
+    caveats = (
         assessment.is_partial and "so far",
-        report.verdict == "pass" and _of_optional_targets(assessment, absences=True) and "on optional targets",
+        report.verdict == "pass" and _has_optional_findings(assessment, count_missing=True) and "on optional targets",
         report.verdict == "fail" and assessment.upgrades and other_machine(assessment.upgrades),
-        _GAPS[assessment.base],
+        _BASE_COVERAGE_NOTES[assessment.base],
         report.verdict == "pass" != assessment.judged.verdict and "with approvals",
         default and pull.base.ref not in ("", default) and f"into {escape.shorten(pull.base.ref, 20)}",
     )
     blocking = sum(finding.blocking for finding in report.findings)
     only_unpushed = 0 < len(assessment.unpushed) == blocking
     verdict = "Approved: the author has yet to push the change" if only_unpushed else phrases.headline(report)
-    return verdict + "".join(f" ({mark})" for mark in marks if mark)
+    return verdict + "".join(f" ({caveat})" for caveat in caveats if caveat)
 
 
-def _of_optional_targets(assessment: Assessment, *, absences: bool) -> bool:
+def _has_optional_findings(assessment: Assessment, *, count_missing: bool) -> bool:
+    """Returns whether an optional target has a new, unwaived finding. A missing result counts only if asked for."""
     optional = assessment.snapshot.settings.optional_targets
     new = (f for f in assessment.report.findings if f.target in optional and not f.on_base and not f.waived)
-    return any(absences or not is_absence(finding) for finding in new)
+    return any(count_missing or not is_absence(finding) for finding in new)
 
 
-def _comment(client: Client, assessment: Assessment, pages: Path | None) -> Comment | None:
+def _write_comment(client: Client, assessment: Assessment, html_dir: Path | None) -> Comment | None:
+    """Writes the HTML page and the comment. A first comment is posted only if there is something to say."""
     pull, thread, report = assessment.snapshot.pull, assessment.snapshot.thread, assessment.report
     footer = ""
-    if pages and report.findings:
-        write_atomically(pages / f"pr-{pull.number}.html", render(report, "html").encode(errors="replace"))
-        footer = f"[HTML report]({here}#artifacts)" if (here := actions.this_run_url()) else ""
+    if html_dir and report.findings:
+        write_atomically(html_dir / f"pr-{pull.number}.html", render(report, "html").encode(errors="replace"))
+        footer = f"[HTML report]({run_url}#artifacts)" if (run_url := actions.this_run_url()) else ""
     body = f"{client.project.marker}\n{as_markdown(client, assessment, client.project.title, footer)}".strip()
     if thread.reports:
-        return _update(client, thread, body)
-    news = assessment.conflicts or advice.retest_outcome(assessment) or _of_optional_targets(assessment, absences=False)
-    return _post(client, pull, thread, body) if news or assessment.judged.verdict == "fail" else None
+        return _update_comment(client, thread, body)
+    news = (
+        assessment.conflicts
+        or advice.retest_outcome(assessment)
+        or _has_optional_findings(assessment, count_missing=False)
+    )
+    return _post_comment(client, pull, thread, body) if news or assessment.judged.verdict == "fail" else None
 
 
-def _update(client: Client, thread: Thread, body: str) -> Comment:
-    first, *repeats = thread.reports
+def _update_comment(client: Client, thread: Thread, body: str) -> Comment:
+    """Edits the first accuracy comment if its text changed, and deletes any duplicates."""
+    first, *duplicates = thread.reports
     # Every run has a page of its own, which alone is no reason for an edit.
     if _PAGE_LINK.sub("", first.body.strip()) != _PAGE_LINK.sub("", body):
         client.edit_comment(first.id, body)
-    for repeat in repeats:
-        client.delete_comment(repeat.id)
+    for duplicate in duplicates:
+        client.delete_comment(duplicate.id)
     return first
 
 
-def _post(client: Client, pull: Pull, thread: Thread, body: str) -> Comment:
+def _post_comment(client: Client, pull: Pull, thread: Thread, body: str) -> Comment:
     comment = client.post_comment(pull.number, body)
     if comment.user and comment.author not in thread.logins:
         print(

@@ -1,4 +1,4 @@
-"""Brings a pull request's comment and status in line with its current state. Safe to repeat, late or at once."""
+"""Brings a pull request's comment and status in line with its state. It is safe to run again, late or concurrently."""
 
 from itertools import islice
 from pathlib import Path
@@ -15,43 +15,50 @@ from tolbot.github.results.progress import progress_of, wait_for
 from tolbot.github.results.status_inputs import fingerprint, inputs_of
 from tolbot.report import escape, phrases
 
-ROUNDS = 4
+MAX_ROUNDS = 4
 OPEN_PULLS = 100
 
 
 def reconcile(
-    client: Client, number: int, pages: Path | None = None, given: ResultFiles | None = None
+    client: Client, number: int, html_dir: Path | None = None, result_files: ResultFiles | None = None
 ) -> Assessment | None:
-    """Looks again after writing. If something changed meanwhile, a newer report may just have been overwritten."""
-    snapshot, assessment = fetch_snapshot(client, number, runs=not given), None
-    for _ in range(ROUNDS):
+    """Judges a pull request and publishes the verdict.
+
+    Returns the assessment, or None if there is none to publish. It takes a new snapshot after writing, and repeats if
+    anything changed: a newer report may just have been overwritten.
+    """
+    snapshot, assessment = fetch_snapshot(client, number, runs=not result_files), None
+    for _ in range(MAX_ROUNDS):
         if snapshot.pull.state != "open":
             print(f"#{number}: is closed, so it is left as it is.")
             return None
-        if given and (other := _other_commit(client, snapshot.pull, given)):
-            print(f"#{number}: these results are of {other[:7]}, which is not its head, so they are not reported.")
+        if result_files and (other := _other_commit(client, snapshot.pull, result_files)):
+            print(f"#{number}: these results are from {other[:7]}, which is not its head, so they are not reported.")
             return None
-        assessment = assess(client, snapshot, given)
+        assessment = assess(client, snapshot, result_files)
         if assessment and assessment.collected.expired and _keep_pass(client, snapshot):
             print(f"#{number}: its results have expired, and its pass stands.")
             return None
         if assessment:
-            publish(client, assessment, pages)
+            publish(client, assessment, html_dir)
         else:
             publish_wait(client, snapshot)
-        before, snapshot = snapshot, fetch_snapshot(client, number, runs=not given)
+        before, snapshot = snapshot, fetch_snapshot(client, number, runs=not result_files)
         if snapshot.version == before.version and len(snapshot.thread.reports) < 2:
             break
-    whole = assessment and not assessment.is_partial
-    said = phrases.headline(assessment.report) if assessment and whole else snapshot.waiting_for
-    print(escape.terminal(f"#{number}: {said}."))
+    is_complete = assessment and not assessment.is_partial
+    outcome = phrases.headline(assessment.report) if assessment and is_complete else snapshot.waiting_for
+    print(escape.terminal(f"#{number}: {outcome}."))
     if assessment:
         actions.add_summary(as_markdown(client, assessment, f"Accuracy of #{number}", limit=actions.SUMMARY_BYTES))
     return assessment
 
 
 def pulls_of(client: Client, run: WorkflowRun) -> list[int]:
-    """A run's own list of pull requests is empty for forks, and an artifact could name any."""
+    """Returns the numbers of the open pull requests that a run measured, found by its repository and branch.
+
+    A run's own list of pull requests is empty for forks, and an artifact could name any.
+    """
     repo = run.head_repository
     if repo is None or not run.head_branch:
         return [pull.number for pull in islice(client.open_pulls(), OPEN_PULLS) if pull.head.sha == run.head_sha]
@@ -60,7 +67,10 @@ def pulls_of(client: Client, run: WorkflowRun) -> list[int]:
 
 
 def await_attempt(client: Client, number: int, attempt: int) -> None:
-    """A re-run by GITHUB_TOKEN may end without an event. After an hour, the sweep takes over."""
+    """Waits for this attempt of the pull request's run to settle.
+
+    A re-run by GITHUB_TOKEN may end without an event. After an hour, the sweep takes over.
+    """
     snapshot = fetch_snapshot(client, number)
 
     def has_ended(run: WorkflowRun) -> bool:
@@ -71,24 +81,31 @@ def await_attempt(client: Client, number: int, attempt: int) -> None:
 
 
 def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
-    """Without its results a pass can't be worked out again. It stands while its run, base branch and approvals do."""
+    """Renews a passing status whose results have expired, and returns whether it did.
+
+    Without its results a pass can't be computed again, so it stands while its run, base branch and approvals are
+    unchanged.
+    """
     status, now = client.status(snapshot.pull.head.sha, client.project.status), snapshot.basis
     if status is None or status.state != "success":
         return False
     approvals = fingerprint(sorted(snapshot.thread.granted))
-    if was := inputs_of(status):
-        holds = (was.run, was.into) == (now.run, now.into) and was.approvals in ("", approvals)
+    if before := inputs_of(status):
+        stands = (before.run, before.into) == (now.run, now.into) and before.approvals in ("", approvals)
     else:
-        holds = not snapshot.thread.has_lapsed_approvals
-    if holds:
+        stands = not snapshot.thread.has_lapsed_approvals
+    if stands:
         link = replace(now, terms="", approvals=approvals if snapshot.thread.granted else "").onto(status.target_url)
         set_pull_status(client, snapshot.pull, status.state, status.description or "", link)
-    return holds
+    return stands
 
 
-def _other_commit(client: Client, pull: Pull, given: ResultFiles) -> str | None:
-    """Results count for the head, for a merge of it, and for a commit that GitHub has never seen: a local merge."""
-    for sha in {results.run.commit for results in given.results} - {pull.head.sha}:
+def _other_commit(client: Client, pull: Pull, result_files: ResultFiles) -> str | None:
+    """Returns the commit that the results were measured at, if they don't count for this pull request.
+
+    Results count for the head, for a merge of it, and for a commit that GitHub has never seen: a local merge.
+    """
+    for sha in {results.run.commit for results in result_files.results} - {pull.head.sha}:
         commit = client.commit(sha) if sha and is_sha(sha) else None
         if commit and pull.head.sha not in [parent.sha for parent in commit.parents[1:]]:
             return commit.sha

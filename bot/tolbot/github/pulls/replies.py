@@ -1,4 +1,4 @@
-"""What the bot says. Nothing here posts."""
+"""The text of the bot's replies to commands. Nothing here posts."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -22,10 +22,10 @@ MOVED = "The branch moved while the entries were being committed, so nothing was
 NOTHING_BLOCKS = "Nothing blocks this pull request, so there is nothing to approve."
 MAY_NOT_RETEST = "Only the author of this pull request, or someone with write access, can retest it."
 NO_RUN = "The head commit has no accuracy run to repeat. A merge conflict prevents one; otherwise push a commit."
-STILL_RUNNING = "The accuracy run hasn't finished yet, and GitHub repeats nothing until it has."
+STILL_RUNNING = "The accuracy run hasn't finished yet, and GitHub can't re-run it until it has."
 NOTHING_MATCHES = (
     "No finding that blocks meets those filters, so nothing was approved. "
-    "A failure that may be a bug is taken only if `cause:` names its cause."
+    "A failure that may be a bug is approved only if `cause:` names its cause."
 )
 COMMANDS = f"""\
 Start a line with a command, without the backticks.
@@ -36,7 +36,7 @@ accuracy comment.
 - `{APPROVE} DIGEST WHICH... reason: TEXT` accepts anything else. Each of `WHICH` is one of:
   - a finding's ID;
   - `cause:drift`, `target:a100` or `test:tests/test_conv.py::test_*`. Filters of different kinds narrow each other. \
-A failure that may be a bug is taken only if `cause:` names its cause;
+A failure that may be a bug is approved only if `cause:` names its cause;
   - `loosened`: loosened checks that pass the old tolerance too;
   - `missing`: tests and checks that the change removes or skips;
   - `machine`: rounding and drift on a target whose torch, driver or chip is not the base's.
@@ -58,6 +58,7 @@ def failed(run_url: str | None) -> str:
 
 
 def lost(link: str | None) -> str:
+    """Returns the reply to a command whose job never answered it."""
     command = f"[This command]({link})" if link else "A command above"
     return f"{command} was never carried out, perhaps because GitHub's rate limit was reached. Please post it again."
 
@@ -81,16 +82,18 @@ def needs_reason(digest: str, findings: Sequence[Finding]) -> str:
     ids = [finding.id for finding in findings]
     return (
         f"Nothing was approved: a maintainer has to name {_listed(ids)} and say why. "
-        f"Only changes that are purely due to rounding go without. The form is `{APPROVE} {digest} ID reason: TEXT`."
+        f"Only changes purely due to rounding need no reason. The form is `{APPROVE} {digest} ID reason: TEXT`."
     )
 
 
 def approved(approver: str, count: int, left: int) -> str:
+    """Returns the reply to an approval of `count` findings, after which `left` still block."""
     rest = f" {plural(left, 'other finding still blocks', 'other findings still block')}." if left else ""
     return f"Approved by {escape.markdown(approver)}: {plural(count, 'finding')}.{rest}"
 
 
 def committed(entries: int, numbers: int, commit: str, by_app: bool) -> str:
+    """Returns the sentence on the bot's commit. Its workflows start by themselves only if a GitHub App made it."""
     parts = [f"{plural(entries, 'entry', 'entries')} to `{FILE_NAME}`"] if entries else []
     parts += [f"{plural(numbers, 'number')} to test code"] if numbers else []
     text = f"Committed {' and '.join(parts)} in {commit[:7]}."
@@ -99,16 +102,20 @@ def committed(entries: int, numbers: int, commit: str, by_app: bool) -> str:
 
 
 def edits(done: CodeEdits) -> str:
+    """Returns a list of the numbers that were changed in test code, and of those that were not."""
     lines = [f"{_quoted(f'{e.file}:{e.line}')}: {_quoted(e.old)} → {_quoted(e.new)}" for e, _ in done.made]
     for left in done.left:
         why = escape.markdown(escape.shorten(left.message, 400))
-        lines.append(f"The number of {_quoted(left.finding.id)} stays. {why}")
+        lines.append(f"The number for {_quoted(left.finding.id)} was not changed. {why}")
     more = [f"and {len(lines) - MAX_NAMED:,} more"] if len(lines) > MAX_NAMED else []
     return "\n" * bool(lines) + "".join(f"\n- {line}" for line in lines[:MAX_NAMED] + more)
 
 
 def apply_by_hand(why: str, changes: Mapping[str, tuple[bytes, bytes]], command: str) -> str:
-    """`changes` has each path's content before, which is empty if there is no such file, and after."""
+    """Returns the reply that gives the author a diff and a command, where the bot can't commit.
+
+    `changes` maps each path to its content before and after. The former is empty if there is no such file.
+    """
     text = f"Nothing was committed: {why}. The approval holds once the author pushes exactly these values."
     lines: list[str] = []
     for path, contents in changes.items():
@@ -126,10 +133,13 @@ def unknown_target(name: str, known: Sequence[str]) -> str:
 
 
 def too_many_retests(limit: int) -> str:
-    return f"This commit has been re-run {plural(limit, 'time')}, the limit for its author. A maintainer can go on."
+    return (
+        f"This commit has been re-run {plural(limit, 'time')}, the limit for its author. A maintainer can still retest."
+    )
 
 
 def retesting(commit: str, target: str | None, whole: bool) -> str:
+    """Returns the reply to a retest. `whole` says that all targets are re-run."""
     what = "every target" if whole else _quoted(target or "")
     why = f" GitHub can't re-run only the shards of {_quoted(target)}." if whole and target else ""
     return f"Retesting {what} at {commit[:7]}.{why} The accuracy comment will say whether the outcome changed."

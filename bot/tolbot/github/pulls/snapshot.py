@@ -1,4 +1,4 @@
-"""Where a pull request stands at this moment. Events only say when to look."""
+"""The state of a pull request at this moment. Events only say when to take a snapshot."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,32 +16,37 @@ from tolbot.model.settings import Settings
 
 @dataclass
 class Snapshot:
+    """A pull request with its base's settings, its comments and its accuracy run, as just fetched."""
+
     pull: Pull
-    # The base branch's, and why they could not be read.
+    # The base branch's settings, and the error if they could not be read.
     settings: Settings
     settings_problem: str | None
     thread: Thread
-    # Of the head commit's run.
+    # The progress of the head commit's run.
     progress: Progress | None = None
-    # The run to judge: that one, or while it is outstanding, the one before the bot's own commit.
+    # The run to judge: the head commit's, or while that is outstanding, the one from before the bot's own commit.
     judged: Progress | None = None
     skipped: Skip | None = None
 
     @property
     def run(self) -> WorkflowRun | None:
+        """Returns the head commit's run."""
         return self.progress.run if self.progress else None
 
     @property
     def measured(self) -> WorkflowRun | None:
+        """Returns the run whose results are judged."""
         return self.judged.run if self.judged else None
 
     @property
     def version(self) -> object:
-        """Differs wherever the verdict could."""
+        """Returns a value that differs between two snapshots whenever their verdicts could."""
         return self.pull.head.sha, self.basis, self.judged and self.judged.version, self.skipped, self.thread.records
 
     @property
     def basis(self) -> StatusInputs:
+        """Returns the status inputs that are known before any result is read."""
         return StatusInputs(
             run=self.progress.version if self.progress else "none",
             open=not (self.run and self.run.finished),
@@ -51,10 +56,12 @@ class Snapshot:
 
     @property
     def code(self) -> str:
+        """Returns the last commit that the bot did not make."""
         return self.thread.lineage()[-1]
 
     @property
     def waiting_for(self) -> str:
+        """Returns the status description that says why there is no verdict."""
         if self.skipped:
             return self.skipped.value[1]
         if self.progress is None:
@@ -69,10 +76,12 @@ class Snapshot:
 
 
 def terms(pull: Pull, settings: Settings) -> str:
+    """Returns a fingerprint of the settings, and of whether they skip the pull request as a draft."""
     return fingerprint(settings, pull.draft and settings.skip_drafts)
 
 
 def fetch_snapshot(client: Client, number: int, *, runs: bool = True) -> Snapshot:
+    """Fetches a pull request's state, and picks the run to judge. Without `runs`, it fetches no workflow runs."""
     pull = client.pull(number)
     settings, problem = settings_at(client, pull.base.ref or pull.base.sha)
     snapshot = Snapshot(pull, settings, problem, Thread(client, pull, settings.bot_login))
@@ -97,17 +106,29 @@ def fetch_snapshot(client: Client, number: int, *, runs: bool = True) -> Snapsho
 
 
 def _has_measured(client: Client, run: WorkflowRun) -> bool:
-    """A workflow that knows no filters measures anyway, and what was measured counts."""
+    """Returns whether any measuring job ran.
+
+    A workflow that lacks the filters measures anyway, and its results count.
+    """
     return any(slot_of(job) and job.conclusion != "skipped" for job in client.jobs(run.id))
 
 
 def run_of(client: Client, pull: Pull, commit: str) -> WorkflowRun | None:
+    """Fetches the pull request's newest run at `commit` that was not skipped."""
     return run_among(client.runs(event="pull_request", head_sha=commit), pull, commit)
 
 
 def run_among(runs: Iterable[WorkflowRun], pull: Pull, commit: str) -> WorkflowRun | None:
+    """Returns the first of `runs` that measured `commit` on the pull request's own branch and was not skipped."""
     for run in runs:
-        own = pull.head.repo is None or run.head_repository is None or same_repo(run.head_repository, pull.head.repo)
-        if own and run.head_sha == commit and run.head_branch in (None, pull.head.ref) and run.conclusion != "skipped":
+        same_source = (
+            pull.head.repo is None or run.head_repository is None or same_repo(run.head_repository, pull.head.repo)
+        )
+        if (
+            same_source
+            and run.head_sha == commit
+            and run.head_branch in (None, pull.head.ref)
+            and run.conclusion != "skipped"
+        ):
             return run
     return None

@@ -13,26 +13,26 @@ from tolbot.github.api.objects import Comment, Pull
 from tolbot.github.pulls.commands import Approve, parse_command
 from tolbot.report import escape
 
-GRANTS_IN_A_REPLY = 2000
+MAX_GRANTS_PER_REPLY = 2000
 _RECORD = re.compile(r"<!-- tolbot:reply (\{.*\}) -->")
 _MAY_WRITE = ("admin", "maintain", "write")
 
 
 class ReplyRecord(Struct, frozen=True, omit_defaults=True):
-    """Hidden in the first line of each reply."""
+    """The bot's record of a reply, hidden in the reply's first line."""
 
     # The comment that it answers.
     to: int
     # The folder of the project that answers.
     project: str = ""
-    # In place of `to`: the comment whose command broke off.
+    # In place of `to`: the comment whose command ended with an error.
     failed: int = 0
     # For an approval: a hash of that comment, what it granted, and the commit that the bot made on `parent`.
     said: str = ""
     grants: tuple[str, ...] = ()
     commit: str = ""
     parent: str = ""
-    # For a retest: the run, and its attempt and outcome before.
+    # For a retest: the run, and its attempt, outcome hash and headline before the retest.
     run: int = 0
     attempt: int = 0
     outcome: str = ""
@@ -44,16 +44,18 @@ def hash_of(comment: Comment) -> str:
 
 
 class Thread:
+    """A pull request's comments, read once. They are the only store of approvals."""
+
     def __init__(self, client: Client, pull: Pull, bot_login: str | None) -> None:
         self._client, self._pull = client, pull
         self.logins = {bot_login or client.login, ACTIONS_BOT}
         self.comments = {comment.id: comment for comment in client.comments(pull.number)}
         self._permission = client.permission
-        own = [comment for comment in self.comments.values() if comment.author in self.logins]
+        by_bot = [comment for comment in self.comments.values() if comment.author in self.logins]
         # Two reporters at once can each post one. The first is kept.
-        self.reports = [comment for comment in own if comment.body.startswith(client.project.marker)]
-        self._other_reports = [c for c in own if c.body.startswith(REPORT_MARKER) and c not in self.reports]
-        replies = {comment: record for comment in own if (record := record_in(comment))}
+        self.reports = [comment for comment in by_bot if comment.body.startswith(client.project.marker)]
+        self._other_reports = [c for c in by_bot if c.body.startswith(REPORT_MARKER) and c not in self.reports]
+        replies = {comment: record for comment in by_bot if (record := record_in(comment))}
         approvals = {record.to for record in replies.values() if record.grants} & self.comments.keys()
         self._edited = client.edited([*replies, *(self.comments[number] for number in approvals)])
         # People with write access can edit the bot's comments, so an edited record is void.
@@ -64,14 +66,19 @@ class Thread:
         return self._permission(login) in _MAY_WRITE
 
     def may_approve(self, login: str) -> bool:
+        """Returns whether the user may approve: it takes write access, or an admin on their own pull request."""
         return self._permission(login) == "admin" if self._pull.opened_by(login) else self.is_maintainer(login)
 
     def approver(self, login: str) -> str:
+        """Returns how the approver is named in replies and entries."""
         return f"{login} (an admin, on their own pull request)" if self._pull.opened_by(login) else login
 
     @cached_property
     def granted(self) -> dict[str, str]:
-        """Who gave each grant, and why. It lasts while their comment stands unedited and they still may approve."""
+        """Maps each valid grant to who gave it, and why.
+
+        A grant lasts while the approver's comment is unedited and they may still approve.
+        """
         granted: dict[str, str] = {}
         for record in self.records:
             comment = self.comments.get(record.to)
@@ -88,18 +95,21 @@ class Thread:
         return any(grant not in self.granted for record in self.records for grant in record.grants)
 
     def is_for_another_project(self, comment: Comment, digest: str | None) -> bool:
-        """In a monorepo every project hears every command. An approval is for the one whose comment has its digest."""
+        """Returns whether another project of a monorepo should answer the command, or has done so.
+
+        Every project receives every command. An approval is for the one whose comment has its digest.
+        """
         if digest and any(digest in report.body for report in self.reports):
             return False
         offered = digest and any(digest in report.body or not self.reports for report in self._other_reports)
         return bool(offered) or self.is_answered(comment)
 
     def is_answered(self, comment: Comment) -> bool:
-        """By any project."""
+        """Returns whether any project has replied to the comment."""
         return any(record.to == comment.id for record in self._all_records)
 
     def lineage(self) -> list[str]:
-        """The head, and after each commit of the bot's, its parent. They all have the same code."""
+        """Returns the head and, for as long as the bot made the commit, its parent. They differ only in tolerances."""
         parents = {record.commit: record.parent for record in self.records if record.commit}
         commits = [self._pull.head.sha]
         while commits[-1] in parents:
@@ -107,11 +117,11 @@ class Thread:
         return commits
 
     def reply(self, record: ReplyRecord, text: str) -> None:
-        """A long list of grants goes on in further comments."""
+        """Posts a reply with `record` hidden in it. A long list of grants continues in further comments."""
         if folder := self._client.project.folder:
             record, text = msgspec.structs.replace(record, project=folder), f"{escape.code(folder)}: {text}"
-        for start in range(0, len(record.grants) or 1, GRANTS_IN_A_REPLY):
-            part = msgspec.structs.replace(record, grants=record.grants[start : start + GRANTS_IN_A_REPLY])
+        for start in range(0, len(record.grants) or 1, MAX_GRANTS_PER_REPLY):
+            part = msgspec.structs.replace(record, grants=record.grants[start : start + MAX_GRANTS_PER_REPLY])
             body = text if start == 0 else "This comment holds more of the record of the approval above."
             hidden = msgspec.json.encode(part).decode()
             self._client.post_comment(self._pull.number, f"<!-- tolbot:reply {hidden} -->\n{body}")

@@ -1,4 +1,7 @@
-"""What an approval covers. A grant is a fingerprint of exact values, so it holds for those and for no others."""
+"""Decides what an approval covers.
+
+An approval is stored as grants. A grant is a fingerprint of exact values, so it holds for those and for no others.
+"""
 
 import base64
 import hashlib
@@ -17,39 +20,57 @@ from tolbot.numerics.sizing import round_up
 
 
 def offer(finding: Finding) -> Entry | None:
+    """Returns the entry that the finding offers, whether as a suggestion or as a candidate."""
     return finding.suggestion or finding.candidate
 
 
-def grants_for(finding: Finding, code: str) -> list[str]:
-    """What approving the finding gives. `code` is the last commit that the bot did not make."""
+def grants_for(finding: Finding, code_commit: str) -> list[str]:
+    """Returns the grants that approving the finding gives. `code_commit` is the last commit not made by the bot."""
     if entry := offer(finding):
-        return sorted({_for_entry(entry, None), _for_entry(entry, _covered_by_offer(finding))})
-    return sorted({_for_finding(finding, code, None), _for_finding(finding, code, _grave(finding.because))})
+        return sorted({_grant_for_entry(entry, None), _grant_for_entry(entry, _covered_by_offer(finding))})
+    return sorted(
+        {
+            _grant_for_finding(finding, code_commit, None),
+            _grant_for_finding(finding, code_commit, _unless_rounding(finding.because)),
+        }
+    )
 
 
 def grant_as_written(entry: Entry) -> str:
-    """Where two targets share a scope, the entry that is written is the wider of their offers."""
-    return _for_entry(entry, None)
+    """Returns the grant for an entry as it is committed.
+
+    That can differ from a finding's offer: where two targets share a scope, the wider of their offers is written.
+    """
+    return _grant_for_entry(entry, None)
 
 
 def for_numbers(test: str, check: Check, new: Mapping[str, float]) -> str:
-    """A check with the numbers that test code gives it, and `new` in place of some. What has no number counts too."""
-    spelt = {part: float(n.text) if is_number(n.text) else n.text for part, n in check.numbers.items()} | dict(new)
-    unspelt = {part: value for part, value in check.code.fields().items() if part not in spelt}
-    return _fingerprint("numbers", test, check.name, check.dtype, spelt, unspelt)
+    """Returns the grant for a check's tolerance in test code, with the values in `new` replacing some of its numbers.
+
+    The parts of the tolerance that have no number in the code go into the fingerprint too.
+    """
+    written = {part: float(n.text) if is_number(n.text) else n.text for part, n in check.numbers.items()} | dict(new)
+    unwritten = {part: value for part, value in check.code.fields().items() if part not in written}
+    return _fingerprint("numbers", test, check.name, check.dtype, written, unwritten)
 
 
 def for_edit(finding: Finding, measured: str, *, committed: bool) -> str:
-    """A failure at the commit `measured`, whose number has been changed, or is for the author to change."""
+    """Returns the grant for a failure at the commit `measured` that a changed number in test code fixes.
+
+    `committed` says whether the bot changed the number, or the author still has to.
+    """
     return _fingerprint("edit", finding.id, measured, committed)
 
 
 def in_code(findings: Sequence[Finding], runs: Sequence[Results]) -> dict[str, str]:
-    """For each loosening in test code that covers rounding at most, the grant of the edit that makes it."""
+    """Maps the ID of each loosening in test code to the grant of the edit that makes it.
+
+    A loosening that hides anything but rounding is left out.
+    """
     wanted = {
         (f.target, f.test, f.check, f.dtype, f.line): f.id
         for f in findings
-        if f.cause is Cause.LOOSENED and not f.entry and not _grave(f.because)
+        if f.cause is Cause.LOOSENED and not f.entry and not _unless_rounding(f.because)
     }
     return {
         wanted[key]: for_numbers(test.id, check, {})
@@ -61,101 +82,133 @@ def in_code(findings: Sequence[Finding], runs: Sequence[Results]) -> dict[str, s
 
 
 def digest(
-    repository: str, pull: int, head: str, findings: Sequence[Finding], code: str, *, edits: bool = False
+    repository: str, pull: int, head: str, findings: Sequence[Finding], code_commit: str, *, edits: bool = False
 ) -> str:
-    """Changes with the head commit, with any value on offer, and with what a bulk approval would take."""
-    offered = sorted((finding.id, grants_for(finding, code)) for finding in findings)
+    """Returns the 12 characters that an approval must quote.
+
+    They change with the head commit, with any value on offer, and with what a bulk approval would take.
+    """
+    offered = sorted((finding.id, grants_for(finding, code_commit)) for finding in findings)
     offered += [(finding.id, [_fingerprint(finding.edit)]) for finding in findings if edits and finding.edit]
     return _hash(repository, pull, head, offered, sorted(f.id for f in in_bulk(findings, edits=edits))).hex()[:12]
 
 
 def in_bulk(findings: Sequence[Finding], *, edits: bool = False) -> list[Finding]:
-    """The blocking changes that were diagnosed as rounding, and that cost nothing else. With `edits`, bounds too."""
+    """Returns the blocking findings that the digest alone approves, with no ID or reason.
+
+    Those are changes that were diagnosed as rounding, on checks that did not drift and would still catch errors. With
+    `edits`, they include the edits of hand-written bounds.
+    """
     drifted = {(f.test, f.check, f.dtype) for f in findings if f.cause is Cause.DRIFT}
-    shared = {f.suggestion.key for f in findings if f.suggestion and (f.test, f.check, f.dtype) in drifted}
+    drifted_entry_keys = {f.suggestion.key for f in findings if f.suggestion and (f.test, f.check, f.dtype) in drifted}
     return [
         finding
         for finding in findings
         if finding.blocking
-        and (finding.suggestion.key not in shared if finding.suggestion else _is_plain(finding, edits))
+        and (
+            finding.suggestion.key not in drifted_entry_keys if finding.suggestion else _needs_no_reason(finding, edits)
+        )
         and (finding.test, finding.check, finding.dtype) not in drifted
     ]
 
 
 def awaits_push(finding: Finding, granted: Mapping[str, str]) -> bool:
+    """Returns whether the entry that the finding offers is approved, and only has to be pushed."""
     entry = offer(finding)
-    return entry is not None and _for_entry(entry, _covered_by_offer(finding)) in granted
+    return entry is not None and _grant_for_entry(entry, _covered_by_offer(finding)) in granted
 
 
-def honour(report: Report, granted: Mapping[str, str], code: str, also: Mapping[str, str]) -> Report:
-    """A copy in which the findings that `granted` covers no longer block. Its values say who approved, and why.
+def honour(report: Report, granted: Mapping[str, str], code_commit: str, other_grants: Mapping[str, str]) -> Report:
+    """Returns a copy of the report in which the findings that `granted` covers no longer block.
 
-    `also` gives some findings' IDs a further grant that will do.
+    `granted` maps each grant to who approved it, and why. `other_grants` maps some findings' IDs to one more grant that
+    covers them.
     """
-    findings = [_honoured(finding, granted, code, also) for finding in report.findings] if granted else report.findings
+    findings = (
+        [_apply_to_finding(finding, granted, code_commit, other_grants) for finding in report.findings]
+        if granted
+        else report.findings
+    )
     return with_findings(report, findings)
 
 
 def with_findings(report: Report, findings: Iterable[Finding]) -> Report:
+    """Returns a copy of the report with these findings, blocking ones first, and the verdict that they give."""
     ordered = sorted(findings, key=lambda finding: not finding.blocking)
     verdict = "fail" if any(finding.blocking for finding in ordered) else "pass"
     return msgspec.structs.replace(report, findings=ordered, verdict=verdict)
 
 
-def _honoured(finding: Finding, granted: Mapping[str, str], code: str, also: Mapping[str, str]) -> Finding:
+def _apply_to_finding(
+    finding: Finding, granted: Mapping[str, str], code_commit: str, other_grants: Mapping[str, str]
+) -> Finding:
+    """Returns the finding as waived if a grant covers it. An approved entry blocks until it is pushed."""
     if not finding.blocking:
         return finding
-    if approval := granted.get(also.get(finding.id, "")):
+    if approval := granted.get(other_grants.get(finding.id, "")):
         return msgspec.structs.replace(finding, blocking=False, waived=approval)
     if offer(finding):
         if not awaits_push(finding, granted):
             return finding
         waiting = f"{finding.message} Its entry is approved, and has yet to be pushed to the branch."
         return msgspec.structs.replace(finding, message=waiting)
-    approval = granted.get(_for_finding(finding, code, _grave(finding.because)))
+    approval = granted.get(_grant_for_finding(finding, code_commit, _unless_rounding(finding.because)))
     if not approval and finding.cause is Cause.LOOSENED and finding.entry:
         # With no base results the runner doesn't diagnose a check that passes, which says nothing against the entry.
         undiagnosed = finding.because is Cause.UNVERIFIED and not finding.diagnosis
-        approval = granted.get(_for_entry(finding.entry, None if undiagnosed else _grave(finding.because)))
+        approval = granted.get(
+            _grant_for_entry(finding.entry, None if undiagnosed else _unless_rounding(finding.because))
+        )
     return msgspec.structs.replace(finding, blocking=False, waived=approval) if approval else finding
 
 
-def _is_plain(finding: Finding, edits: bool) -> bool:
+def _needs_no_reason(finding: Finding, edits: bool) -> bool:
+    """Returns whether a finding that has no suggestion can be approved in bulk."""
     if finding.edit and not finding.because:
         return edits
     return finding.because is not None and finding.because.is_rounding and not is_too_wide(finding)
 
 
 def is_too_wide(finding: Finding) -> bool:
+    """Returns whether a loosening widens the tolerance so far that the check catches little."""
     new = Tolerance(finding.atol or 0.0, finding.rtol or 0.0, finding.multiplier)
     return finding.previous is not None and too_wide(finding.stats, finding.previous, new) is not None
 
 
 def _covered_by_offer(finding: Finding) -> Cause | None:
-    """As `because` will have it once the entry is in the file. Nothing vouches for a candidate, whatever its cause."""
+    """Returns the cause that the offered entry will cover, as `because` will give it once the entry is in the file.
+
+    None means rounding. A candidate is unverified, whatever its cause.
+    """
     return None if finding.suggestion else Cause.UNVERIFIED
 
 
-def _grave(cause: Cause | None) -> Cause | None:
-    """A tolerance that was approved over rounding is not approved over a bug that it comes to cover."""
+def _unless_rounding(cause: Cause | None) -> Cause | None:
+    """Returns the cause, or None if it is rounding.
+
+    It goes into the grant, so that a tolerance that was approved for rounding is not approved for a bug that it later
+    hides.
+    """
     return None if cause is None or cause.is_rounding else cause
 
 
-def _for_entry(entry: Entry, covers: Cause | None) -> str:
-    return _fingerprint("entry", _values(entry), covers)
+def _grant_for_entry(entry: Entry, covers: Cause | None) -> str:
+    return _fingerprint("entry", _approved_values(entry), covers)
 
 
-def _for_finding(finding: Finding, code: str, covers: Cause | None) -> str:
+def _grant_for_finding(finding: Finding, code_commit: str, covers: Cause | None) -> str:
+    """Returns the grant for a finding that offers no entry: a loosening, or a waived failure."""
     if finding.cause is Cause.LOOSENED:
         tolerances = finding.atol, finding.rtol, finding.multiplier, finding.previous
-        return _fingerprint(finding.id, tolerances, _values(finding.entry), covers)
+        return _fingerprint(finding.id, tolerances, _approved_values(finding.entry), covers)
     size = round_up(finding.max_abs) if finding.cause.traits.steady and isinstance(finding.max_abs, float) else None
     # A result that was excused for one commit has to arrive for the next.
     absent = finding.test is None or (finding.cause is Cause.MISSING and not finding.dropped)
-    return _fingerprint(finding.id, size, code if absent else None)
+    return _fingerprint(finding.id, size, code_commit if absent else None)
 
 
-def _values(entry: Entry | None) -> object:
+def _approved_values(entry: Entry | None) -> object:
+    """Returns the parts of an entry that an approval covers: scope, waiver, tolerances and evidence."""
     if entry is None:
         return None
     evidence = {name: float(v) if isinstance(v, int) else v for name, v in (entry.evidence or {}).items()}

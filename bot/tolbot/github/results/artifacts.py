@@ -1,4 +1,4 @@
-"""The results that a workflow run uploaded. A pull request wrote them, so nothing about them is trusted."""
+"""Downloads the results that a workflow run uploaded. A pull request wrote them, so nothing about them is trusted."""
 
 import io
 import re
@@ -21,6 +21,7 @@ MAX_MEMBER_BYTES = 256 << 20
 MAX_RUN_BYTES = 1024 << 20
 _NAME = re.compile(r"tolbot-([A-Za-z0-9][A-Za-z0-9_.-]{0,63})-([0-9]{1,4})-([0-9]{1,3})")
 _JOB = re.compile(r"measure \((\S+), ([0-9]{1,4})/[0-9]+\)")
+# A target and a shard number: what one job measures.
 Slot = tuple[str, int]
 
 
@@ -34,31 +35,34 @@ class ExpiredError(BadArtifactError):
 
 @dataclass
 class RunArtifacts:
+    """The usable results of a workflow run with their artifacts' names, and what was left out."""
+
     results: list[Results] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-    # Why each artifact that was left out was left out.
+    # One message for each artifact that was left out.
     problems: list[str] = field(default_factory=list)
-    # The targets of those that have expired.
+    # The targets that have an expired artifact.
     expired: set[str] = field(default_factory=set)
 
 
 def slot_of(job: WorkflowJob) -> Slot | None:
-    """The target and shard that a job of the accuracy workflow measures."""
+    """Returns the target and shard that a job of the accuracy workflow measures, or None for any other job."""
     found = _JOB.fullmatch(job.name)
     return (found[1], int(found[2])) if found else None
 
 
 def first_name(target: str) -> str:
-    """Of the artifact that a target's first shard uploads at the first attempt."""
+    """Returns the name of the artifact that a target's first shard uploads at the first attempt."""
     return f"tolbot-{target}-1-1"
 
 
 def collect(client: Client, artifacts: Mapping[Slot, Artifact]) -> RunArtifacts:
-    collected, room = RunArtifacts(), MAX_RUN_BYTES
+    """Downloads and parses the artifacts. A bad one is left out, and noted in `problems`."""
+    collected, bytes_left = RunArtifacts(), MAX_RUN_BYTES
     for slot, artifact in sorted(artifacts.items()):
         try:
-            data = _download(client, artifact, min(room, MAX_MEMBER_BYTES))
-            room -= len(data)
+            data = _download(client, artifact, min(bytes_left, MAX_MEMBER_BYTES))
+            bytes_left -= len(data)
             collected.results.append(_parse(data, slot))
             collected.names.append(artifact.name)
         except BadArtifactError as error:
@@ -69,7 +73,7 @@ def collect(client: Client, artifacts: Mapping[Slot, Artifact]) -> RunArtifacts:
 
 
 def current(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
-    """For each slot, the artifact of its job's latest attempt. An older pass never stands in for a newer crash."""
+    """Returns the artifact of the latest attempt of each slot's job. An older pass never hides a newer crash."""
     named = [(found, a) for a in client.artifacts(run.id, MAX_ARTIFACTS) if (found := _NAME.fullmatch(a.name))]
     named.sort(key=lambda pair: (int(pair[0][3]), pair[1].id))
     newest = {(found[1], int(found[2])): (int(found[3]), artifact) for found, artifact in named}
@@ -83,12 +87,14 @@ def current(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
 
 
 def _made_by(artifact: Artifact, job: WorkflowJob | None) -> bool:
+    """Returns whether the job has ended, and started before the artifact was uploaded."""
     if job is None or job.started_at is None or artifact.created_at is None:
         return False
     return job.status == "completed" and job.started_at <= artifact.created_at
 
 
 def _download(client: Client, artifact: Artifact, limit: int) -> bytes:
+    """Returns the results file inside the artifact's zip, which may expand to at most `limit` bytes."""
     too_large = BadArtifactError("it is too large. Split the suite into more shards.")
     expired = ExpiredError("it has expired.")
     if artifact.expired:

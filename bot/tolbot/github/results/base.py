@@ -1,4 +1,4 @@
-"""The results of a base branch: for each target, those of the commit asked for, or else of its nearest ancestor."""
+"""Finds a base branch's results: for each target, those of the commit asked for, or else of its nearest ancestor."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,26 +15,26 @@ from tolbot.judge.baseline.machines import machine_changes
 from tolbot.judge.coverage.coverage import is_whole
 from tolbot.model.results import Results
 
-ANCESTORS = 100
-# The runs whose artifacts are listed one by one, and the most that are downloaded for one target.
-NEAR = 3
-_NAMESAKES = 300
+MAX_ANCESTORS = 100
+# How many runs have their artifacts listed one by one. It is also the most that are downloaded for one target.
+NEAREST_RUNS = 3
+_MAX_SAME_NAME_ARTIFACTS = 300
 
 
 @dataclass
 class BaseResults:
     results: list[Results] = field(default_factory=list)
-    # For each target, the commit that its results are of.
+    # For each target, the commit at which its results were measured.
     commits: dict[str, str] = field(default_factory=dict)
-    # The targets that lack whole results of the very commit, and those of them whose results have expired.
+    # The targets that lack complete results at the exact commit, and those of them whose results have expired.
     inexact: set[str] = field(default_factory=set)
     expired: set[str] = field(default_factory=set)
-    # The run of that commit that may yet bring them.
+    # An unfinished run of that commit, which may still deliver them.
     late: WorkflowRun | None = None
 
 
 class BaseBranch:
-    """It asks GitHub for each thing once, so that many pull requests can be held against it."""
+    """A branch's runs and results. Requests are cached, so that many pull requests can be compared with it."""
 
     def __init__(self, client: Client, name: str) -> None:
         self._client, self.name = client, name
@@ -44,17 +44,17 @@ class BaseBranch:
 
     @cached_property
     def runs(self) -> list[WorkflowRun]:
-        """Newest first."""
-        return self._own(self._listed)
+        """Returns the accuracy runs that measured the branch itself, newest first."""
+        return self._branch_runs(self._listed_runs)
 
     @cached_property
     def tip(self) -> str:
         return next(iter(self._read_history(self.name)), self.name)
 
     def line(self, commit: str) -> Iterator[str]:
-        """The commit and its first parents. The commits of a merged branch were never measured by themselves."""
+        """Yields the commit and its first parents. The commits of a merged branch were never measured by themselves."""
         sha: str | None = commit
-        for _ in range(ANCESTORS):
+        for _ in range(MAX_ANCESTORS):
             if sha is None:
                 return
             yield sha
@@ -63,26 +63,35 @@ class BaseBranch:
             sha = self._parents.get(sha)
 
     def version(self, commit: str) -> str:
-        """Changes when results arrive for the commit or just before it. It downloads nothing."""
+        """Returns a fingerprint that changes when results arrive for the commit or just before it.
+
+        It downloads nothing.
+        """
         return fingerprint(
             [
                 (run.id, run.run_attempt, run.finished or sorted(self._artifacts(run)))
-                for run in islice(self._nearest(commit), NEAR)
+                for run in islice(self._nearest_runs(commit), NEAREST_RUNS)
             ]
         )
 
-    def results(self, commit: str, targets: Collection[str], like: Sequence[Results] = ()) -> BaseResults:
-        """Without `targets`, those that the nearest runs have. Of one commit's runs, one on machines `like` wins."""
+    def results(self, commit: str, targets: Collection[str], head_results: Sequence[Results] = ()) -> BaseResults:
+        """Returns each target's best results at `commit` or its nearest ancestor.
+
+        With no `targets`, it takes those that the nearest runs have. Complete results are preferred, and among one
+        commit's runs, one on the same machines as `head_results`.
+        """
         base = BaseResults()
-        near = islice(self._nearest(commit), NEAR)
+        near = islice(self._nearest_runs(commit), NEAREST_RUNS)
         for target in sorted(targets or {name for run in near for name, _ in self._artifacts(run)}):
-            tried = self._tried(commit, target, like)
+            tried = self._download_candidates(commit, target, head_results)
             usable = [(run, collected.results) for run, collected in tried if collected.results]
             if usable:
-                run, own = max(usable, key=lambda pair: (is_whole(pair[1]), not machine_changes(like, pair[1])))
-                base.results += own
+                run, chosen = max(
+                    usable, key=lambda pair: (is_whole(pair[1]), not machine_changes(head_results, pair[1]))
+                )
+                base.results += chosen
                 base.commits[target] = run.head_sha
-            if not usable or run.head_sha != commit or not is_whole(own):
+            if not usable or run.head_sha != commit or not is_whole(chosen):
                 base.inexact.add(target)
             if not usable and any(collected.expired for _, collected in tried):
                 base.expired.add(target)
@@ -90,46 +99,54 @@ class BaseBranch:
             base.late = next((run for run in self._runs_of(commit) if run.under_way), None)
         return base
 
-    def _tried(self, commit: str, target: str, like: Sequence[Results]) -> list[tuple[WorkflowRun, RunArtifacts]]:
-        """Up to the first whole results. An outage of one target must not let its loosenings through."""
+    def _download_candidates(
+        self, commit: str, target: str, head_results: Sequence[Results]
+    ) -> list[tuple[WorkflowRun, RunArtifacts]]:
+        """Downloads the target's results from the nearest runs, up to the first commit that has complete ones.
+
+        It searches far back, since an outage of one target must not let its loosenings through.
+        """
         tried: list[tuple[WorkflowRun, RunArtifacts]] = []
-        whole_at = None
-        for position, run in enumerate(self._nearest(commit)):
-            if whole_at not in (None, run.head_sha) or len(tried) == NEAR:
+        complete_at = None
+        for position, run in enumerate(self._nearest_runs(commit)):
+            if complete_at not in (None, run.head_sha) or len(tried) == NEAREST_RUNS:
                 break
-            if position >= NEAR and run.id not in self._uploaders(target):
+            if position >= NEAREST_RUNS and run.id not in self._uploaders(target):
                 continue
             if any(name == target for name, _ in self._artifacts(run)):
                 tried.append((run, collected := self._collected(run, target)))
                 if collected.results and is_whole(collected.results):
-                    whole_at = run.head_sha
-                    if not machine_changes(like, collected.results):
+                    complete_at = run.head_sha
+                    if not machine_changes(head_results, collected.results):
                         break
         return tried
 
     def _read_history(self, ref: str) -> dict[str, str | None]:
+        """Fetches a page of history from `ref`, and returns and remembers each commit's first parent."""
         parents = {
             commit.sha: commit.parents[0].sha if commit.parents else None for commit in self._client.history(ref)
         }
         self._parents |= parents
         return parents
 
-    def _nearest(self, commit: str) -> Iterator[WorkflowRun]:
+    def _nearest_runs(self, commit: str) -> Iterator[WorkflowRun]:
+        """Yields the runs of `commit`, then those of its first parents, nearest first."""
         yield from self._runs_of(commit)
         for sha in islice(self.line(commit), 1, None) if self.runs else ():
             yield from (run for run in self.runs if run.head_sha == sha)
 
     @cached_property
-    def _listed(self) -> list[WorkflowRun]:
+    def _listed_runs(self) -> list[WorkflowRun]:
         return self._client.runs(branch=self.name)
 
     def _find_runs_of(self, commit: str) -> list[WorkflowRun]:
         runs = [run for run in self.runs if run.head_sha == commit]
-        if runs or len(self._listed) < PAGE:
+        if runs or len(self._listed_runs) < PAGE:
             return runs
-        return self._own(self._client.runs(branch=self.name, head_sha=commit))
+        return self._branch_runs(self._client.runs(branch=self.name, head_sha=commit))
 
-    def _own(self, runs: Sequence[WorkflowRun]) -> list[WorkflowRun]:
+    def _branch_runs(self, runs: Sequence[WorkflowRun]) -> list[WorkflowRun]:
+        """Keeps the runs that measured a branch of this repository, and not a pull request or a fork."""
         return [
             run
             for run in runs
@@ -143,8 +160,11 @@ class BaseBranch:
         return artifacts.collect(self._client, {s: a for s, a in self._artifacts(run).items() if s[0] == target})
 
     def _find_uploaders(self, target: str) -> set[int | None]:
-        """The runs in which a target reported. One list spares a request for each run of a long outage."""
-        named = islice(self._client.artifacts_named(artifacts.first_name(target)), _NAMESAKES)
+        """Returns the IDs of the runs in which a target reported.
+
+        One listing saves a request for each run of a long outage.
+        """
+        named = islice(self._client.artifacts_named(artifacts.first_name(target)), _MAX_SAME_NAME_ARTIFACTS)
         return {artifact.workflow_run.id for artifact in named if artifact.workflow_run}
 
 

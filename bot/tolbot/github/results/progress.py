@@ -1,4 +1,4 @@
-"""How far a run of the accuracy workflow has come, and whether a verdict should wait for the rest."""
+"""Tracks how far a run of the accuracy workflow has come, and whether a verdict should wait for the rest."""
 
 import time
 from collections.abc import Callable
@@ -17,13 +17,15 @@ class Progress:
     run: WorkflowRun
     # The verdict need not wait: the run has ended, or what is left is optional or has found no runner.
     settled: bool
+    # The required jobs that are left are all still queued after `runner-wait-minutes`.
     stuck: bool = False
-    # While it is under way: the targets that must still report, and how many jobs have measured.
+    # While the run is under way: the targets that must still report, and how many measuring jobs have ended.
     awaited: tuple[str, ...] = ()
     ended: int = 0
 
     @property
     def version(self) -> str:
+        """Returns a fingerprint that changes whenever the run gets further."""
         run = self.run
         return fingerprint(run.id, run.run_attempt, run.finished, run.awaits_approval, self.settled, self.ended)
 
@@ -46,22 +48,29 @@ def progress_of(client: Client, run: WorkflowRun, settings: Settings) -> Progres
 
 
 def is_overdue(run: WorkflowRun, settings: Settings) -> bool:
+    """Returns whether the run started at least `runner-wait-minutes` ago."""
     limit = timedelta(minutes=settings.runner_wait_minutes)
     return run.run_started_at is not None and datetime.now(UTC) - run.run_started_at >= limit
 
 
 def reruns(client: Client, run: WorkflowRun) -> int:
-    """GitHub counts the wait for a maintainer's approval as an attempt."""
+    """Returns how often the run was repeated.
+
+    GitHub counts the wait for a maintainer's approval as an attempt, and this does not.
+    """
     first = client.attempt(run.id, 1) if run.run_attempt > 1 else None
     return run.run_attempt - 1 - bool(first and first.awaits_approval)
 
 
 def wait_for(
-    client: Client, run: WorkflowRun, enough: Callable[[WorkflowRun], bool], *, pause: float = 30, limit: float = 3600
+    client: Client, run: WorkflowRun, is_done: Callable[[WorkflowRun], bool], *, pause: float = 30, limit: float = 3600
 ) -> WorkflowRun:
-    """Asks ever less often, to spare the token's requests."""
+    """Polls the run until `is_done` accepts it or `limit` seconds have passed, and returns its last state.
+
+    The pauses grow, to save the token's requests.
+    """
     waited = 0.0
-    while not enough(run) and waited < limit:
+    while not is_done(run) and waited < limit:
         time.sleep(pause)
         waited, pause, run = waited + pause, pause * 1.2, client.run(run.id)
     return run

@@ -1,4 +1,4 @@
-"""What the repository holds at a commit: its settings and tolerances."""
+"""Reads the repository's settings and tolerances at a commit."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from tolbot.model.tolerances import FILE_NAME, Tolerances
 
 
 class Span(NamedTuple):
-    """Where a branch left its base, and the base's commit that its run was merged with."""
+    """The commit at which a branch left its base, and the base's commit that its run was merged with."""
 
     fork_point: str
     base: str
 
 
 def settings_at(client: Client, ref: str) -> tuple[Settings, str | None]:
-    """The defaults and the reason, where the file is malformed."""
+    """Returns the settings at `ref` and None, or the defaults and the error if pyproject.toml is malformed."""
     try:
         return settings.parse_settings(client.file("pyproject.toml", ref, settings.MAX_BYTES) or b""), None
     except ApiError:
@@ -31,7 +31,7 @@ def settings_at(client: Client, ref: str) -> tuple[Settings, str | None]:
 
 
 def tolerances_at(client: Client, commit: str) -> tuple[Tolerances, str | None]:
-    """No entries and the reason, where the file is malformed."""
+    """Returns the tolerances at `commit` and None, or no entries and the error if the file is malformed."""
     try:
         data = client.file(FILE_NAME, commit, tolerances_file.MAX_BYTES)
         return Tolerances() if data is None else tolerances_file.parse_tolerances(data), None
@@ -42,14 +42,21 @@ def tolerances_at(client: Client, commit: str) -> tuple[Tolerances, str | None]:
 
 
 def merged(base: Tolerances, fork_point: Tolerances, head: Tolerances) -> Tolerances:
-    """`base` with the branch's changes. An entry that the base gained meanwhile is not one that the branch removed."""
+    """Returns `base` with the changes that the branch made between `fork_point` and `head`.
+
+    An entry that the base gained meanwhile is kept, since the branch did not remove it.
+    """
     before, kept = {entry.key: entry for entry in fork_point}, {entry.key for entry in head}
     changed = [entry for entry in head if before.get(entry.key) != entry]
     return base.changed(put=changed, drop=[entry for entry in fork_point if entry.key not in kept])
 
 
 def span(client: Client, pull: Pull, measured: str, runs: Sequence[Results]) -> Span:
-    """Results name the merge commit that they ran on. Its first parent counts only if the base branch has it."""
+    """Finds the pull request's fork point, and the base commit that the run of commit `measured` was merged with.
+
+    Results name the merge commit that they ran on. They could be forged, so its first parent counts only if the base
+    branch contains it. Otherwise the fork point serves as the base.
+    """
     branch = pull.base.ref or pull.base.sha
     fork_point = client.merge_base(branch, pull.head.sha) or pull.base.sha
     claimed = next((r.run.commit for r in runs if is_sha(r.run.commit)), None)

@@ -1,4 +1,7 @@
-"""What a verdict rests on. It travels in the query of the status's link, so one request shows whether it holds."""
+"""The inputs of a verdict.
+
+They are stored in the query of the status's link, so one request shows whether the verdict is still current.
+"""
 
 import hashlib
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -10,7 +13,7 @@ from tolbot.github.api.objects import Status
 
 
 class StatusInputs(Struct, frozen=True, omit_defaults=True):
-    """Mostly fingerprints. What is empty is nothing that the verdict depends on."""
+    """What a status was computed from, mostly as fingerprints. The verdict does not depend on a field that is empty."""
 
     # How far the head's run had come, and whether it had further to go.
     run: str
@@ -20,6 +23,7 @@ class StatusInputs(Struct, frozen=True, omit_defaults=True):
     # The base's commit, and which of its results had arrived.
     base: str = ""
     arrived: str = ""
+    # The grants that a pass depends on.
     approvals: str = ""
     # The base's settings, and whether the pull request is a draft.
     terms: str = ""
@@ -29,11 +33,12 @@ class StatusInputs(Struct, frozen=True, omit_defaults=True):
     judged: int = 0
 
     def onto(self, link: str | None) -> str | None:
+        """Returns `link` with these inputs as its query."""
         return link and urlsplit(link)._replace(query=urlencode(msgspec.to_builtins(self))).geturl()
 
 
 def inputs_of(status: Status | None) -> StatusInputs | None:
-    """None for a status that an earlier release, or anyone else, has set."""
+    """Reads the inputs from a status's link. Returns None for a status that an earlier release, or anyone else, set."""
     try:
         query = urlsplit(status.target_url or "").query if status else ""
         return msgspec.convert(dict(parse_qsl(query)), StatusInputs, strict=False)
