@@ -49,7 +49,7 @@ def _options(
 
 
 def main() -> None:
-    # Most of a short command is imports. What they make is never garbage, on the way or at the end.
+    # A short command spends most of its time on imports, which make no garbage. So collect rarely, and not at exit.
     gc.set_threshold(100_000)
     try:
         with ending_cleanly():

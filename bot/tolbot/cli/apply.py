@@ -1,4 +1,4 @@
-"""`tolbot apply`."""
+"""`tolbot apply`: writes suggested tolerances into tolerances.json, or into test code."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 def apply(
     results: options.ResultsArgument,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Write only this finding's offer. Repeat for each.")
+        list[str] | None, typer.Option(metavar="ID", help="Write only this finding's tolerance. May be repeated.")
     ] = None,
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why the tolerance is right.")] = None,
     in_code: Annotated[
-        bool, typer.Option("--in-code", help="Change the numbers in test code, in place of entries.")
+        bool, typer.Option("--in-code", help="Change the numbers in test code, instead of writing entries.")
     ] = False,
     base: Annotated[
         list[Path] | None,
-        typer.Option(metavar="RESULTS", help="Results from before a rename: entries move too. Repeat for each file."),
+        typer.Option(metavar="RESULTS", help="Results from before a rename, to move entries too. May be repeated."),
     ] = None,
     tolerances: options.TolerancesOption = None,
 ) -> None:
@@ -41,7 +41,7 @@ def apply(
     from tolbot.model.tolerances_file import update_tolerances
 
     if in_code and reason is not None:
-        raise InputError("--in-code writes only what diagnosis vouches for, and records no reason. Leave out --reason.")
+        raise InputError("--in-code writes only verified tolerances, and records no reason. Leave out --reason.")
     runs, bases = options.load_runs(results), options.load_runs(base or ())
     project = options.find_project(tolerances, runs, must_exist=False)
     # Results name files from pytest's root folder, which holds the project's own tolerances.json.
@@ -50,10 +50,10 @@ def apply(
 
     # Judged under the file's lock, so that what another `apply` has just written counts.
     def change(old: "Tolerances") -> "Tolerances":
-        moved = _move(old, runs, bases, root, project.settings, lines) if bases else old
+        moved = _move_entries(old, runs, bases, root, project.settings, lines) if bases else old
         report = judge(runs, moved, settings=project.settings, alone=True)
         if in_code:
-            lines.extend(_edit(report, only or (), runs, root, moved))
+            lines.extend(_edit_test_code(report, only or (), runs, root, moved))
             return moved
         entries = entries_for(choose(report, only or (), reason), reason)
         new = moved.changed(put=entries)
@@ -65,7 +65,7 @@ def apply(
     options.say(lines)
 
 
-def _move(
+def _move_entries(
     old: "Tolerances",
     runs: "Sequence[Results]",
     bases: "Sequence[Results]",
@@ -73,49 +73,57 @@ def _move(
     settings: "Settings",
     lines: list[str],
 ) -> "Tolerances":
+    """Returns the tolerances with entries moved to their renamed tests, and appends what was done to `lines`."""
     from tolbot.judge.baseline.moves import after_moves, find_moves
     from tolbot.judge.core.outcomes import JudgedTest, judge_tests
     from tolbot.judge.coverage import coverage
     from tolbot.report.phrases import plural
 
-    own, theirs = coverage.by_target(runs), coverage.by_target(bases)
-    if own.keys().isdisjoint(theirs):
-        raise InputError(f"--base: has results of {', '.join(theirs)}, not of {', '.join(own)}. Give the same target.")
-    alike = {
+    head_runs, base_runs = coverage.by_target(runs), coverage.by_target(bases)
+    if head_runs.keys().isdisjoint(base_runs):
+        raise InputError(
+            f"--base: has results of {', '.join(base_runs)}, not of {', '.join(head_runs)}. Give the same target."
+        )
+    # The targets on which a test that has no result is really gone, and not merely deselected.
+    comparable = {
         target
-        for target in own.keys() & theirs.keys()
-        if coverage.is_whole(own[target]) and _arguments(own[target]) in ({()}, _arguments(theirs[target]))
+        for target in head_runs.keys() & base_runs.keys()
+        if coverage.is_whole(head_runs[target])
+        and _pytest_arguments(head_runs[target]) in ({()}, _pytest_arguments(base_runs[target]))
     }
 
     def is_gone(judged: JudgedTest) -> bool:
-        return judged.key[0] in alike or not os.path.exists(root / NodeId(judged.test.id).file)
+        return judged.key[0] in comparable or not os.path.exists(root / NodeId(judged.test.id).file)
 
     moves = find_moves(old, judge_tests(runs, None), judge_tests(bases, None), is_gone)
     new, made, refused = after_moves(old, moves, runs, settings)
     done = set(map(id, made))
     for move in moves:
-        way = f"{_name(move.old)} to {_name(move.new)}"
+        route = f"{_entry_name(move.old)} to {_entry_name(move.new)}"
         if id(move) in done:
-            lines.append(f"{'Copied' if move.stays else 'Moved'} {way}")
+            lines.append(f"{'Copied' if move.stays else 'Moved'} {route}")
         elif id(move) in refused:
-            lines.append(f"Did not move {way}: {refused[id(move)]}.")
+            lines.append(f"Did not move {route}: {refused[id(move)]}.")
         elif not move.stays:
-            lines.append(f"Did not move {way}: an entry is there already. `tolbot audit --write` removes the old one.")
+            lines.append(
+                f"Did not move {route}: an entry is there already. `tolbot audit --write` removes the old one."
+            )
     lines.append(f"Moved {plural(len(made), 'entry', 'entries')}." if made else "No entry was moved.")
-    if not alike:
+    if not comparable:
         lines.append(
             "The runs are partial or differ in pytest's arguments, so only tests of deleted files count as gone."
         )
     return new if made else old
 
 
-def _arguments(runs: "Sequence[Results]") -> set[tuple[str, ...]]:
+def _pytest_arguments(runs: "Sequence[Results]") -> set[tuple[str, ...]]:
     return {tuple(results.run.args) for results in runs}
 
 
-def _edit(
+def _edit_test_code(
     report: "Report", only: Sequence[str], runs: "Sequence[Results]", root: Path, tolerances: "Tolerances"
 ) -> Iterator[str]:
+    """Changes the tolerances' numbers in the test files, and yields the lines to print."""
     from tolbot.judge.edits.code_edits import Obstacle, edit_code
     from tolbot.judge.edits.python_source import MAX_BYTES
     from tolbot.model import files
@@ -123,9 +131,9 @@ def _edit(
 
     def read(file: str) -> bytes | None:
         path = root.resolve() / file
-        is_plain = os.path.isfile(path) and os.path.realpath(path) == str(path)
+        is_regular_file = os.path.isfile(path) and os.path.realpath(path) == str(path)
         with suppress(InputError):
-            return files.read_bytes(path, MAX_BYTES) if is_plain else None
+            return files.read_bytes(path, MAX_BYTES) if is_regular_file else None
         return None
 
     def paths() -> Iterator[str]:
@@ -146,19 +154,20 @@ def _edit(
     yield from (f"Left alone: {left.finding.test} {left.finding.check}. {left.message}" for left in edits.left)
     count = f"{plural(len(edits.made), 'number')} in {plural(len(edits.files), 'file')}"
     yield f"Changed {count}." if edits.made else "No number was changed."
-    settled = {finding.id for made in edits.made for finding in made.findings}
-    if left := [finding for finding in report.findings if finding.blocking and finding.id not in settled]:
+    fixed_ids = {finding.id for made in edits.made for finding in made.findings}
+    if left := [finding for finding in report.findings if finding.blocking and finding.id not in fixed_ids]:
         yield f"Still open: {plural(len(left), 'finding')}. `tolbot run` lists them."
 
 
-def _name(entry: "Entry") -> str:
+def _entry_name(entry: "Entry") -> str:
     return " ".join(filter(None, (entry.test, entry.check)))
 
 
 def _summary(entries: "list[Entry]", after: "Report", path: str, *, unchanged: bool) -> list[str]:
+    """Returns the lines that say which entries were written, and what is still open in the report `after` them."""
     from tolbot.report.phrases import plural
 
-    lines = [f"{_name(entry)}: {entry.tolerance}" for entry in entries]
+    lines = [f"{_entry_name(entry)}: {entry.tolerance}" for entry in entries]
     if entries:
         lines.append(f"Wrote {plural(len(entries), 'entry', 'entries')} to {path}.")
     else:
@@ -166,7 +175,7 @@ def _summary(entries: "list[Entry]", after: "Report", path: str, *, unchanged: b
     if left := [finding for finding in after.findings if finding.blocking]:
         lines.append(f"Still open: {plural(len(left), 'finding')}. See `tolbot check`.")
     if any(finding.edit for finding in left):
-        lines.append("No entry reaches a bound written by hand. --in-code changes its number.")
+        lines.append("An entry can't change a bound such as `assert err < 1e-3`. --in-code changes its number.")
     if any(finding.candidate for finding in left):
         lines.append("A candidate is written only with --only ID and --reason TEXT.")
     return lines

@@ -1,4 +1,4 @@
-"""`tolbot audit`."""
+"""`tolbot audit`: finds tolerances that are wider than they need to be."""
 
 from typing import Annotated
 
@@ -10,9 +10,11 @@ from tolbot.model.node_id import NodeId
 
 def audit(
     results: options.ResultsArgument,
-    write: Annotated[bool, typer.Option("--write", help="Tighten slack entries and remove stale ones.")] = False,
+    write: Annotated[
+        bool, typer.Option("--write", help="Tighten entries that are too wide, and remove stale ones.")
+    ] = False,
     code_slack: Annotated[
-        bool, typer.Option("--code-slack", help="Also list slack in tolerances that are written in test code.")
+        bool, typer.Option("--code-slack", help="Also list tolerances in test code that are wider than needed.")
     ] = False,
     tolerances: options.TolerancesOption = None,
     format: options.FormatOption = "text",

@@ -1,4 +1,4 @@
-"""`tolbot check`."""
+"""`tolbot check`: judges results files without running any test."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tolbot doctor`: check a runner."""
+"""`tolbot doctor`: checks that a runner is fit to measure."""
 
 import os
 from collections import Counter
@@ -25,11 +25,11 @@ def doctor(
     device: Annotated[DeviceName, typer.Option(help="The device to check.")] = "auto",
     mode: Annotated[Mode, typer.Option(help="The precision mode that this runner must support.")] = "strict",
     chip: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="Fail on any other chip than this: a100, 'ascend910b*'.")
+        str | None, typer.Option(metavar="PATTERN", help="Fail unless the chip matches, such as a100 or 'ascend910b*'.")
     ] = None,
     output: Annotated[Literal["text", "json"], typer.Option("--format", help="How to print the outcome.")] = "text",
     self_test: Annotated[
-        bool, typer.Option("--self-test", help="Also diagnose built-in right and wrong kernels on the device.")
+        bool, typer.Option("--self-test", help="Also diagnose built-in correct and buggy kernels on the device.")
     ] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help=f"Where --self-test writes its report, if not {_REPORT}.")
@@ -57,7 +57,7 @@ def doctor(
         trials: list[Trial] = []
         versions = {name: found.version for name in _PACKAGES for found in distributions(name=name)}
         report |= {"verdict": "unfinished", "versions": versions, "trials": trials}
-        # Kept up to date, since a kernel may take the process down.
+        # The file is rewritten after each trial, since a kernel may take the process down.
         files.write_atomically(path, _encoded(report))
         for trial in run_trials(selected):
             trials.append(trial)
@@ -76,6 +76,7 @@ def _encoded(report: dict[str, Any]) -> bytes:
 
 
 def _summary(trials: list["Trial"], path: Path) -> list[str]:
+    """Returns a line for each trial that was not ok, then the totals."""
     count = Counter(trial.status for trial in trials)
     return [
         "",

@@ -11,6 +11,7 @@ from tolbot.model.errors import InputError, TolbotError
 
 @contextmanager
 def ending_cleanly() -> Iterator[None]:
+    """Exits with a one-line message and the error's exit code on a tolbot error, an OS error or a lack of memory."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed, as by `>&-`.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""`tolbot github`: what the workflows call."""
+"""`tolbot github`: the commands that the workflows call."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +11,12 @@ from tolbot.model.errors import InputError
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="What the GitHub workflows call. Reads GITHUB_TOKEN, GITHUB_REPOSITORY, GITHUB_API_URL and GITHUB_EVENT_PATH.",
+    help="Commands for the workflows. Reads GITHUB_TOKEN, GITHUB_REPOSITORY, GITHUB_API_URL and GITHUB_EVENT_PATH.",
 )
 BaseOption = Annotated[
     list[Path] | None, typer.Option("--base", metavar="RESULTS", help="Results of the base branch. May be repeated.")
 ]
-PagesOption = Annotated[Path | None, typer.Option("--html", metavar="FOLDER", help="Write the HTML report here.")]
+HtmlOption = Annotated[Path | None, typer.Option("--html", metavar="FOLDER", help="Write the HTML report here.")]
 
 
 @app.command()
@@ -26,7 +26,7 @@ def report(
     ] = None,
     pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="The pull request, if not the event's.")] = None,
     base: BaseOption = None,
-    pages: PagesOption = None,
+    html_dir: HtmlOption = None,
     wait_for_attempt: Annotated[
         int, typer.Option(metavar="N", min=0, help="First wait, up to an hour, for this attempt of the run to end.")
     ] = 0,
@@ -42,26 +42,26 @@ def report(
 
     if base and not results:
         raise InputError("--base: goes with RESULTS. Give both, or neither.")
-    given = ResultFiles(load_runs(results), load_runs(base or [])) if results else None
+    result_files = ResultFiles(load_runs(results), load_runs(base or [])) if results else None
     client = actions.connect()
     number = pr or events.pull_of(event := actions.event())
     if number is None:
-        if given:
+        if result_files:
             raise InputError(events.NO_PULL)
-        return events.report_on(client, event, pages)
+        return events.report_on(client, event, html_dir)
     if wait_for_attempt:
         await_attempt(client, number, wait_for_attempt)
-    assessment = reconcile(client, number, pages, given)
-    raise typer.Exit(1 if given and assessment and assessment.report.verdict == "fail" else 0)
+    assessment = reconcile(client, number, html_dir, result_files)
+    raise typer.Exit(1 if result_files and assessment and assessment.report.verdict == "fail" else 0)
 
 
 @app.command()
-def command(pages: PagesOption = None) -> None:
+def command(html_dir: HtmlOption = None) -> None:
     """Answer the command in the event's comment."""
     from tolbot.github import events
     from tolbot.github.api import actions
 
-    events.answer(actions.connect(), actions.event(), pages)
+    events.answer(actions.connect(), actions.event(), html_dir)
 
 
 @app.command()
@@ -81,7 +81,7 @@ def nightly() -> None:
 @app.command()
 def plan(
     filters: Annotated[
-        bool, typer.Option("--filters", help="Give no jobs if the base branch's filters spare the pull request.")
+        bool, typer.Option("--filters", help="Give no jobs if the base branch's filters skip the pull request.")
     ] = False,
 ) -> None:
     """Print one job for each target and shard, and set them as the step's output `jobs`."""
@@ -97,7 +97,7 @@ def plan(
 
 @app.command()
 def base(
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to put them, one file a shard.")],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to save the results, one file per shard.")],
     target: Annotated[
         str | None, typer.Option(metavar="T", help="The target whose results to fetch. Default: all, a folder each.")
     ] = None,

@@ -19,7 +19,7 @@ The bot starts with the first pull request after that."""
 
 def init(
     pytest_args: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- PYTEST_ARGS]", help="What the workflow gives to pytest.")
+        list[str] | None, typer.Argument(metavar="[-- PYTEST_ARGS]", help="The workflow's arguments for pytest.")
     ] = None,
     target: Annotated[
         list[str] | None,
@@ -43,7 +43,7 @@ def init(
     update: Annotated[
         bool, typer.Option("--update", help="Bring the workflows up to date, and show what changes.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="With --update: also those that have been edited.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="With --update: overwrite edited workflows too.")] = False,
 ) -> None:
     """Write the GitHub workflows, the targets and an empty tolerances.json. Without --update, overwrites nothing."""
     from tolbot.github.api.names import ProjectNames
@@ -55,37 +55,44 @@ def init(
     if force and not update:
         raise InputError("--force: goes with --update. Give both, or neither.")
     root = Path(ask_git(".", "rev-parse", "--show-toplevel") or ".")
-    own = ProjectNames.named("" if project == "." else project.removeprefix("./").rstrip("/"), "--project")
-    folder = root / own.folder
+    project_names = ProjectNames.named("" if project == "." else project.removeprefix("./").rstrip("/"), "--project")
+    folder = root / project_names.folder
     if not folder.is_dir():
         raise InputError(f"--project: {folder} is not a folder. Give its path from the repository's root.")
-    if update and not (root / own.workflow_path()).is_file():
-        raise InputError(f"{own.workflow_path()}: does not exist. Leave out --update to write it, or give --project.")
+    if update and not (root / project_names.workflow_path()).is_file():
+        raise InputError(
+            f"{project_names.workflow_path()}: does not exist. Leave out --update to write it, or give --project."
+        )
     settings = load_settings(folder)
     names = target or list(settings.targets) or ["cpu"]
     targets = {name: settings.targets.get(name) or scaffold.target_from(name, shards) for name in names}
     guess = workflows.Choices(
-        Source(), scaffold.default_branch(root), scaffold.install_command(folder), (), own, scaffold.python_for(folder)
+        Source(),
+        scaffold.default_branch(root),
+        scaffold.install_command(folder),
+        (),
+        project_names,
+        scaffold.python_for(folder),
     )
     before = written_with(root, guess) if update else guess
     arguments = pytest_args or before.pytest_args
     # pytest would otherwise take a folder further up, whose configuration it finds, for its root.
-    rooted = not own.folder or any(argument.startswith("--rootdir") for argument in arguments)
+    has_rootdir = not project_names.folder or any(argument.startswith("--rootdir") for argument in arguments)
     choices = before._replace(
         source=(source := find_source(repository or before.source.repository, commit)),
         branch=branch or before.branch,
         install=install or before.install,
-        pytest_args=arguments if rooted else ["--rootdir=.", *arguments],
+        pytest_args=arguments if has_rootdir else ["--rootdir=.", *arguments],
     )
     written = workflows.render(choices)
     if update:
         options.say(update_workflows(root, before, choices, force=force))
     if target or not update:
-        for line in scaffold.set_up(root, own, targets, {} if update else written):
+        for line in scaffold.set_up(root, project_names, targets, {} if update else written):
             print(line)
     for name, known in load_settings(folder).targets.items():
         if name in targets and known.device == "auto":
-            print(f"Set `device` for {name} in pyproject.toml, or a runner without one will test on its CPU.")
+            print(f"Set `device` for {name} in pyproject.toml, or a runner with no accelerator will test on its CPU.")
     if not all(scaffold.holds(root / name, text) for name, text in written.items()):
         print("\nThe workflows that were kept still install tolbot as they did.")
     elif source.commit:
@@ -93,4 +100,4 @@ def init(
     elif not source.is_here:
         print(_UNKNOWN_SOURCE)
     if not update:
-        print(_NEXT.format(branch=choices.branch, status=own.status))
+        print(_NEXT.format(branch=choices.branch, status=project_names.status))

@@ -1,4 +1,4 @@
-"""`tolbot merge`."""
+"""`tolbot merge`: merges tolerances.json by entry, after a git conflict or as a merge driver."""
 
 import os
 import re
@@ -40,21 +40,21 @@ def merge(
         if len(versions) != 3 or tolerances:
             raise InputError("give three files, BASE OURS THEIRS, and no option; or give no file during a git merge.")
         base, ours, theirs = (files.read_bytes(version, MAX_BYTES) for version in versions)
-        path, name, now = versions[1], FILE_NAME, ours
+        path, name, current = versions[1], FILE_NAME, ours
     else:
         path = tolerances or options.find_project(None).tolerances
         base, ours, theirs = _stages(path)
-        name, now = str(path), files.read_bytes(path, MAX_BYTES) if path.exists() else b""
+        name, current = str(path), files.read_bytes(path, MAX_BYTES) if path.exists() else b""
     # A driver gets an empty base for a file that both sides added.
     merged = merge_tolerances(base or None, ours, theirs, name)
-    if not versions and _sides(now) not in _as_left(path, base, ours, theirs, merged.text.encode()):
-        done, finish = ("edited", "Finish that, then") if b"<<<<<<<" in now else ("resolved", "Keep that with")
+    if not versions and _resolutions(current) not in _unedited_versions(path, base, ours, theirs, merged.text.encode()):
+        done, finish = ("edited", "Finish that, then") if b"<<<<<<<" in current else ("resolved", "Keep that with")
         undo = f"git checkout --merge -- {path}"
         raise InputError(f"{path}: was {done} by hand. {finish} `git add`, or undo it with `{undo}`.")
-    files.write_atomically(path, (merged.text.replace("\n", "\r\n") if b"\r\n" in now else merged.text).encode())
+    files.write_atomically(path, (merged.text.replace("\n", "\r\n") if b"\r\n" in current else merged.text).encode())
     if merged.conflicts or merged.tie:
-        way = f"All else is merged. Settle this in {name}, then `git add` it."
-        options.say([*map(_describe, merged.conflicts), *filter(None, [merged.tie]), way])
+        next_step = f"Everything else is merged. Resolve this in {name}, then `git add` it."
+        options.say([*map(_describe, merged.conflicts), *filter(None, [merged.tie]), next_step])
         raise typer.Exit(1)
     if not versions:
         _git(path, "add", "--", path.name)
@@ -62,7 +62,7 @@ def merge(
 
 
 def _stages(path: Path) -> list[bytes | None]:
-    """The merge base's version, ours and theirs."""
+    """Returns the merge base's version of the file, ours and theirs, from git's index."""
     rows = (row.split() for row in _git(path, "ls-files", "--unmerged", "--", path.name).splitlines())
     blobs = {int(stage): blob.decode() for _, blob, stage, *_ in rows}
     if not blobs:
@@ -70,22 +70,25 @@ def _stages(path: Path) -> list[bytes | None]:
     return [_git(path, "cat-file", "blob", blobs[stage]) if stage in blobs else None for stage in (1, 2, 3)]
 
 
-def _as_left(
+def _unedited_versions(
     path: Path, base: bytes | None, ours: bytes | None, theirs: bytes | None, merged: bytes
 ) -> Iterator[tuple[bytes, ...]]:
-    """The sides of each text that git, or this command, may have left in the file."""
-    yield from map(_sides, (b"", ours or b"", theirs or b"", merged))
+    """Yields both resolutions of each text that git, or this command, may have left in the file.
+
+    A file that matches none of them was edited by hand.
+    """
+    yield from map(_resolutions, (b"", ours or b"", theirs or b"", merged))
     with suppress(InputError):  # Only git's default strategy records this.
-        yield _sides(_git(path, "cat-file", "blob", f"AUTO_MERGE:./{path.name}"))
+        yield _resolutions(_git(path, "cat-file", "blob", f"AUTO_MERGE:./{path.name}"))
     with suppress(InputError), tempfile.TemporaryDirectory() as folder:
         names = [os.path.join(folder, name) for name in ("ours", "base", "theirs")]
         for name, data in zip(names, (ours, base, theirs), strict=True):
             Path(name).write_bytes(data or b"")
-        yield tuple(_sides(_git(path, "merge-file", "-p", side, *names))[0] for side in ("--ours", "--theirs"))
+        yield tuple(_resolutions(_git(path, "merge-file", "-p", side, *names))[0] for side in ("--ours", "--theirs"))
 
 
-def _sides(text: bytes) -> tuple[bytes, ...]:
-    """The text with each conflict settled for our side, and for theirs. Labels and conflict styles drop out."""
+def _resolutions(text: bytes) -> tuple[bytes, ...]:
+    """Returns the text with every conflict resolved as ours, and as theirs. Labels and conflict styles drop out."""
     return tuple(_CONFLICT.sub(side, text.replace(b"\r\n", b"\n")) for side in (rb"\1", rb"\2"))
 
 
@@ -95,8 +98,10 @@ def _git(path: Path, *words: str) -> bytes:
     except OSError as error:
         raise InputError(f"git cannot be run: {error.strerror}. Install it, or give BASE OURS THEIRS.") from None
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()
-        raise InputError(f"{path}: `git {words[0]}` failed ({said}). Run this in the repository that has the conflict.")
+        stderr = done.stderr.decode(errors="replace").strip()
+        raise InputError(
+            f"{path}: `git {words[0]}` failed ({stderr}). Run this in the repository that has the conflict."
+        )
     return done.stdout
 
 

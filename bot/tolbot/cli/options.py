@@ -1,4 +1,4 @@
-"""What the commands that read results or print a report share."""
+"""Options and helpers for the commands that read results or print a report."""
 
 import filecmp
 import gc
@@ -35,7 +35,7 @@ class Project(NamedTuple):
 
 
 def find_project(tolerances: Path | None, runs: "Sequence[Results]" = (), *, must_exist: bool = True) -> Project:
-    """The project around the working directory. A file that was asked for by name has to be there."""
+    """Finds the project around the working directory. With `must_exist`, a file given by name has to be there."""
     from tolbot.model.settings import find_root, load_settings
     from tolbot.model.tolerances import FILE_NAME
 
@@ -52,13 +52,16 @@ def find_project(tolerances: Path | None, runs: "Sequence[Results]" = (), *, mus
 
 
 def _pytest_root(root: Path, runs: "Sequence[Results]") -> Path:
-    """pytest reads the file in its own root folder. Results may be a stranger's, so they never lead out of `root`."""
-    ways = sorted({results.run.root for results in runs}) or [""]
-    folder = root / ways[0]
-    if len(ways) == 1 and "\0" not in ways[0]:
+    """Returns the root folder that pytest had in these runs, since it reads the tolerances.json there.
+
+    Results may be a stranger's, so the folder is never outside `root`.
+    """
+    roots = sorted({results.run.root for results in runs}) or [""]
+    folder = root / roots[0]
+    if len(roots) == 1 and "\0" not in roots[0]:
         if os.path.isdir(folder) and folder.resolve().is_relative_to(root.resolve()):
             return folder
-        if root.as_posix().endswith(f"/{ways[0]}"):  # The command was given in that folder.
+        if root.as_posix().endswith(f"/{roots[0]}"):  # The command was given in that folder.
             return root
     print("tolbot: pytest had another root folder. To use the file there, give --tolerances.", file=sys.stderr)
     return root
@@ -70,15 +73,19 @@ def existing(path: Path) -> Path:
     return path
 
 
-def same_content(one: Path, other: Path) -> bool:
-    """False for a pipe, which can be read only once, and for a file that cannot be read."""
+def same_content(first: Path, second: Path) -> bool:
+    """Returns whether two files have the same bytes.
+
+    It is False for a pipe, which can be read only once, and for a file that cannot be read.
+    """
     try:
-        return filecmp.cmp(one, other, shallow=False)
+        return filecmp.cmp(first, second, shallow=False)
     except OSError:
         return False
 
 
 def load_runs(paths: Sequence[Path]) -> "list[Results]":
+    """Loads each distinct results file once. It turns the garbage collector off for the rest of the command."""
     from tolbot.model.results_file import load_results
 
     # Results hold millions of objects and no cycles, which the collector would walk again and again.
@@ -87,6 +94,7 @@ def load_runs(paths: Sequence[Path]) -> "list[Results]":
 
 
 def show(report: "Report", format: Format, *, results: Sequence[str] | None = ()) -> None:
+    """Prints the report. `results` are the arguments for the follow-up commands that the text format suggests."""
     if format == "text":
         from tolbot.report.terminal import print_report
 
@@ -100,6 +108,7 @@ def show(report: "Report", format: Format, *, results: Sequence[str] | None = ()
 
 
 def say(lines: Iterable[str]) -> None:
+    """Prints lines that may hold untrusted text, escaped for the terminal and its encoding."""
     from tolbot.report.escape import terminal
 
     encoding = sys.stdout.encoding
@@ -116,5 +125,5 @@ def emit(report: "Report", format: Format, *, results: Sequence[str] | None = ()
 
 
 def results_arguments(results: Sequence[Path], tolerances: Path | None) -> list[str]:
-    """The arguments that give a follow-up command the same input."""
+    """Returns the arguments that give a follow-up command the same input."""
     return [*map(str, results), *(["--tolerances", str(tolerances)] if tolerances else [])]

@@ -1,4 +1,4 @@
-"""`tolbot run`."""
+"""`tolbot run`: measures a pytest suite, and reports on it."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from tolbot.model.errors import InputError, NothingMeasuredError
 if TYPE_CHECKING:
     from tolbot.model.settings import Settings, Target
 
-_UNSEEN = "If the tests compare in code of their own, name it under `helpers` or `comparators` in [tool.tolbot]."
+_NO_CHECK_HINT = "If the tests compare in code of their own, name it under `helpers` or `comparators` in [tool.tolbot]."
 
 
 def run(
@@ -26,13 +26,13 @@ def run(
     target: Annotated[str | None, typer.Option(metavar="NAME", help="[default: named after the chip]")] = None,
     mode: Annotated[Mode | None, typer.Option(help="[default: the target's, or strict]")] = None,
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Tests are seeded from this.")] = 0,
-    twice: Annotated[bool, typer.Option("--twice", help="Run the suite twice, and demand the same bits.")] = False,
+    twice: Annotated[bool, typer.Option("--twice", help="Run the suite twice, and require equal bits.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only the Ith of N parts of the suite.")] = "1/1",
     base: Annotated[
         list[Path] | None, typer.Option(metavar="RESULTS", help="The base branch's results. Repeat for each file.")
     ] = None,
-    no_diagnose: Annotated[bool, typer.Option("--no-diagnose", help="Don't replay failing tests.")] = False,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0.1, help="The limit for one test.")] = None,
+    no_diagnose: Annotated[bool, typer.Option("--no-diagnose", help="Don't diagnose failing tests.")] = False,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0.1, help="Time limit for one test.")] = None,
     format: options.FormatOption = "text",
 ) -> None:
     """Run a pytest suite deterministically, diagnose its failures, and write the results."""
@@ -51,37 +51,45 @@ def run(
     tolerances = load_tolerances(project.tolerances)
     bases = [load_results(path) for path in base or ()]
     _refuse_to_overwrite(out, [project.tolerances, *(base or ())])
-    named = _named(target, project.settings, device)
-    mode = mode or named.mode
-    device = device or ("cpu" if mode == "emulated-tf32" else named.device)
-    args, part = pytest_args or [], _parse_shard(shard)
+    target_settings = _find_target(target, project.settings, device)
+    mode = mode or target_settings.mode
+    device = device or ("cpu" if mode == "emulated-tf32" else target_settings.device)
+    args, shard_pair = pytest_args or [], _parse_shard(shard)
     job = Job(
-        args=args, device=device, mode=mode, seed=seed, shard=part, hash_all=twice, also=tolerances_by_test(bases)
+        args=args, device=device, mode=mode, seed=seed, shard=shard_pair, hash_all=twice, also=tolerances_by_test(bases)
     )
-    about = Run(target=target or "", mode=mode, seed=seed, shard=part, twice=twice, commit=current_commit(), args=args)
-    results = Results(complete=False, run=about, tests=[])
+    run_info = Run(
+        target=target or "", mode=mode, seed=seed, shard=shard_pair, twice=twice, commit=current_commit(), args=args
+    )
+    results = Results(complete=False, run=run_info, tests=[])
 
     settings = replace(project.settings, timeout=timeout or project.settings.timeout)
     measure(job, results, bases, out, project.root, settings, diagnose=not no_diagnose)
 
-    elsewhere = project.root / about.root / FILE_NAME if about.root else None
+    pytest_tolerances = project.root / run_info.root / FILE_NAME if run_info.root else None
     report = judge(
         [results],
-        load_tolerances(elsewhere) if elsewhere else tolerances,
-        base=[run for run in bases if run.run.target == about.target] or None,
+        load_tolerances(pytest_tolerances) if pytest_tolerances else tolerances,
+        base=[run for run in bases if run.run.target == run_info.target] or None,
         settings=project.settings,
         alone=True,
         expect_base=bool(bases),
     )
-    if not (report.counts.observed or report.counts.failed) and part == (1, 1):
+    if not (report.counts.observed or report.counts.failed) and shard_pair == (1, 1):
         options.show(report, format, results=None)
-        raise NothingMeasuredError(f"no check was seen. {_UNSEEN if report.counts.passed else 'No test ran.'}")
+        raise NothingMeasuredError(f"no check was seen. {_NO_CHECK_HINT if report.counts.passed else 'No test ran.'}")
     options.emit(
-        report, format, results=options.results_arguments([out], elsewhere if about.root.startswith("..") else None)
+        report,
+        format,
+        results=options.results_arguments([out], pytest_tolerances if run_info.root.startswith("..") else None),
     )
 
 
-def _named(target: str | None, settings: "Settings", device: str | None) -> "Target":
+def _find_target(target: str | None, settings: "Settings", device: str | None) -> "Target":
+    """Returns the settings of the named target, or the defaults.
+
+    An unknown name needs `--device` if there are targets.
+    """
     from tolbot.model.schema import did_you_mean
     from tolbot.model.settings import Target
 

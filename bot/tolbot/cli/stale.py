@@ -1,4 +1,4 @@
-"""Voids the results that an earlier run left in `--out`, before anything can refuse or kill this one."""
+"""Invalidates the results that an earlier run left in `--out`, before anything can refuse or kill this run."""
 
 import argparse
 import os
@@ -11,13 +11,16 @@ DEFAULT_OUT = "tolbot-results.json"
 
 
 def void_earlier_results(args: Sequence[str]) -> None:
-    """Reads the arguments of `tolbot run` leniently, since the real parser gives up at the first bad one."""
+    """Replaces the results in the `--out` file of these `tolbot run` arguments with a record of an unfinished run.
+
+    It reads the arguments leniently, since the real parser gives up at the first bad one.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--out", nargs="?", default=DEFAULT_OUT)
     parser.add_argument("--base", nargs="?", action="append", default=[])
-    own = args[: args.index("--")] if "--" in args else args
-    given = parser.parse_known_args(own)[0]
-    if "--help" in own or not given.out or not os.path.isfile(given.out):
+    tolbot_args = args[: args.index("--")] if "--" in args else args
+    given = parser.parse_known_args(tolbot_args)[0]
+    if "--help" in tolbot_args or not given.out or not os.path.isfile(given.out):
         return
     if os.path.realpath(given.out) in {os.path.realpath(path) for path in given.base if path}:
         return  # An input is never touched. The run refuses to start.
@@ -26,7 +29,10 @@ def void_earlier_results(args: Sequence[str]) -> None:
 
 
 def _holds_results(path: Path) -> bool:
-    """The key is first as written, and last once a tool has sorted the keys."""
+    """Returns whether the file is a results file.
+
+    Its marker key is first as written, and last once a tool has sorted the keys.
+    """
     with path.open("rb") as file:
         head = file.read(256)
         file.seek(max(path.stat().st_size - 256, 0))

@@ -18,19 +18,19 @@ def triage(
     chip: Annotated[str | None, typer.Option(help="Its chip, such as a100.")] = None,
     mode: Annotated[Literal["strict", "tf32", "emulated-tf32"] | None, typer.Option(help="Its precision mode.")] = None,
 ) -> None:
-    """Read failures from a CI log or JUnit XML, and size a candidate where rounding is possible."""
+    """Read failures from a CI log or JUnit XML, and propose an unverified tolerance where rounding is possible."""
     from tolbot.triage import pipeline as judge
     from tolbot.triage.logs.read import load_log, read_log
     from tolbot.triage.scopes import ScopeOverrides
 
-    given = ScopeOverrides(
-        _word("--device", device, r"[a-z]+", "cuda"), _word("--chip", chip, r"[a-z0-9_.*-]+", "a100"), mode
+    overrides = ScopeOverrides(
+        _validated("--device", device, r"[a-z]+", "cuda"), _validated("--chip", chip, r"[a-z0-9_.*-]+", "a100"), mode
     )
     paths = dict.fromkeys(logs)
     if Path("-") in paths and not sys.stdin:
         raise InputError("stdin: is closed. Pipe a log to `-`, or name a file.")
     report = judge.triage(
-        [read_log(sys.stdin.buffer, "stdin") if p == Path("-") else load_log(p) for p in paths], given
+        [read_log(sys.stdin.buffer, "stdin") if p == Path("-") else load_log(p) for p in paths], overrides
     )
     if report.findings or report.verdict == "pass":
         emit(report, format)
@@ -39,7 +39,8 @@ def triage(
     raise NothingMeasuredError(" ".join(report.notes))
 
 
-def _word(option: str, value: str | None, pattern: str, example: str) -> str | None:
+def _validated(option: str, value: str | None, pattern: str, example: str) -> str | None:
+    """Returns an option's value in lower case, after checking it against `pattern`."""
     if value is not None and not re.fullmatch(pattern, value.lower()):
         raise InputError(f"{option} {value!r}: is not a name that an entry can hold. Give one such as {example}.")
     return value and value.lower()
