@@ -20,18 +20,18 @@ pytestmark = pytest.mark.quick
 
 
 def run(tmp_path, source, **functions):
-    """Calls the snippet's `test`. Each function is given the origins and that test's code, then its own arguments."""
+    """Calls the snippet's `test`. Each function gets the `CodeKinds` and that test's code, then its own arguments."""
     path = tmp_path / "test_snippet.py"
     path.write_text(textwrap.dedent(source))
-    origins, scope = CodeKinds(tmp_path, ()), {}
-    origins.add_test_file(str(path))
+    code_kinds, scope = CodeKinds(tmp_path, ()), {}
+    code_kinds.add_test_file(str(path))
 
     def bound(function):
         def comparator(*args, **_):
-            return function(origins, scope["test"].__code__, *args)
+            return function(code_kinds, scope["test"].__code__, *args)
 
         for code in (comparator.__code__, function.__code__):
-            origins.declare(code, CodeKind.COMPARATOR)
+            code_kinds.declare(code, CodeKind.COMPARATOR)
         return comparator
 
     given = {"pytest": pytest, "a": 1, "b": 2, **{name: bound(function) for name, function in functions.items()}}
@@ -60,8 +60,8 @@ def test_name(tmp_path, body, name):
     sites = []
 
     def finding(returns):
-        def find(origins, test, *_):
-            sites.append(Locator(origins).find(test, returns))
+        def find(code_kinds, test, *_):
+            sites.append(Locator(code_kinds).find(test, returns))
             return True
 
         return find
@@ -92,14 +92,14 @@ def test_name(tmp_path, body, name):
 def test_number(tmp_path, source, place):
     spans = []
 
-    def limit(origins, _, value):
+    def limit(code_kinds, _, value):
         frame = sys._getframe(2)
         call = running_node(frame)
         assert isinstance(call, ast.Call)
         frames = takewhile(
             lambda f: f.f_code.co_filename == frame.f_code.co_filename, (f for f, _ in walk_stack(frame))
         )
-        spans.append(follow(call.args[0], value, calls_of(frames), origins).number)
+        spans.append(follow(call.args[0], value, calls_of(frames), code_kinds).number)
 
     run(tmp_path, source + "\n", limit=limit)
     assert [span and (span.line, span.text) for span in spans] == [place]
@@ -120,8 +120,8 @@ def test_the_numbers_of_a_comparator(tmp_path, call, numbers, leans_on):
     found = []
 
     def finding(returns):
-        def find(origins, test, *_):
-            found.append(numbers_at(Locator(origins).find(test, returns), Tolerance(1e-3, 1e-2), None))
+        def find(code_kinds, test, *_):
+            found.append(numbers_at(Locator(code_kinds).find(test, returns), Tolerance(1e-3, 1e-2), None))
             return True
 
         return find
@@ -134,6 +134,6 @@ def test_the_numbers_of_a_comparator(tmp_path, call, numbers, leans_on):
             {call}
     """
     run(tmp_path, source, assert_close=finding(None), allclose=finding("allclose"))
-    (one,) = found
-    assert {component: span.text for component, span in one.numbers.items()} == numbers
-    assert [span.text for span in one.leans_on] == leans_on
+    (result,) = found
+    assert {component: span.text for component, span in result.numbers.items()} == numbers
+    assert [span.text for span in result.leans_on] == leans_on

@@ -1,4 +1,4 @@
-"""Which inequalities are checks, and what they are held as: snippets that pass, run in process."""
+"""Which inequalities are checks, and how they are recorded: snippets that pass, run in process."""
 
 import textwrap
 
@@ -78,7 +78,7 @@ def recorded(folder, body, decorator=""):
         "d = (a - b).abs()\n" + "d = d + 0.001 * d\n" * 40 + "assert d.max() < 0.5",
         "assert torch.lt((a - b).abs(), 0.5).all()",
         "assert not (a - b).abs().gt(0.5).any()",
-        # The figure is below zero here, and the check keeps the dtype that it has when it fails.
+        # The metric is below zero here, and the check keeps the dtype that it has when it fails.
         "assert ((a - b).abs() - 0.1 * b.abs()).max() <= 0.5",
     ],
 )
@@ -144,7 +144,7 @@ def blind(folder, body):
 
 
 @pytest.mark.parametrize(
-    ("figure", "of_zeros"),
+    ("metric", "of_zeros"),
     [
         ("(out - ref).abs().max()", 0.01),
         ("abs(ref.numpy() - out.numpy()).mean()", 0.01),
@@ -160,11 +160,11 @@ def blind(folder, body):
         ("abs(1.0 - out.sum().item())", 1),
     ],
 )
-def test_a_bound_is_blind_from_the_figure_that_zeros_would_give(tmp_path, figure, of_zeros):
+def test_a_bound_is_blind_from_the_error_that_zeros_would_give(tmp_path, metric, of_zeros):
     (tmp_path / "wide").mkdir()
-    (message,) = blind(tmp_path / "wide", f"error = {figure}\nassert error < {of_zeros * 1.1}")
+    (message,) = blind(tmp_path / "wide", f"error = {metric}\nassert error < {of_zeros * 1.1}")
     assert f"would be only {of_zeros:g}." in message
-    assert blind(tmp_path, f"assert {figure} < {of_zeros * 0.9}") == []
+    assert blind(tmp_path, f"assert {metric} < {of_zeros * 0.9}") == []
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from tolbot.capture.sites.syntax import callee
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 
-# For each component of the tolerance: its keyword, and its position if it may be given by one.
+# For each component of the tolerance: its name, its keyword, and its position if it may be passed positionally.
 Parameters = tuple[tuple[str, str, int | None], ...]
 _BY_KEYWORD: Parameters = ("atol", "atol", None), ("rtol", "rtol", None)
 _AS_IN_NUMPY: Parameters = ("atol", "atol", 3), ("rtol", "rtol", 2)
 _MULTIPLIER: Parameters = (("multiplier", "multiplier", None),)
-_OF_CALLEE: Mapping[str, Parameters] = {
+_PARAMETERS_BY_CALLEE: Mapping[str, Parameters] = {
     "assert_close": _BY_KEYWORD,
     "assertEqual": _BY_KEYWORD,
     "allclose": _AS_IN_NUMPY,
@@ -40,7 +40,10 @@ class Numbers(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def numbers_at(site: Site, code: Tolerance, parameters: Parameters | None) -> Numbers:
-    """`parameters` are those of a project's own comparator. The others are known by name."""
+    """Finds the literals behind each component of a check's tolerance.
+
+    `parameters` describes a project's own comparator. Other comparators are known by name.
+    """
     call, found = site.node, Numbers({}, [])
     if isinstance(call, ast.Compare):
         call = next((node for node in ast.walk(call) if callee(node) == "approx"), None)
@@ -49,7 +52,7 @@ def numbers_at(site: Site, code: Tolerance, parameters: Parameters | None) -> Nu
     values = code.fields()
     positional, named = [*receiver(call), *call.args], {keyword.arg: keyword.value for keyword in call.keywords}
     starred = any(isinstance(argument, ast.Starred) for argument in positional)
-    for component, keyword, position in parameters or _OF_CALLEE.get(callee(call), ()):
+    for component, keyword, position in parameters or _PARAMETERS_BY_CALLEE.get(callee(call), ()):
         if component not in values:
             continue
         by_position = position is not None and position < len(positional) and not starred

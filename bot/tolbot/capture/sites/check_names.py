@@ -1,4 +1,7 @@
-"""A check's name: the callee and its operands, without tolerances or messages."""
+"""Builds a check's name from the callee and its operands, without tolerances or messages.
+
+These names are stored in users' files, so they must not change.
+"""
 
 import ast
 import re
@@ -23,7 +26,7 @@ _MODULES = re.compile(r"(torch|th|np|numpy|ma|math)$")
 
 @lru_cache(maxsize=4096)
 def call_name(call: ast.Call, called: CodeType | None) -> str:
-    """`called` is the helper that the call entered, or None if it is the comparator itself."""
+    """Returns the name for one call. `called` is the helper that it entered, or None if it calls the comparator."""
     called_as = ast.unparse(call.func)
     # torch's or numpy's `isclose` may be asserted of the same operands, and must keep its name.
     name = called_as if called_as == "math.isclose" else callee(call) or called_as
@@ -44,16 +47,16 @@ def call_name(call: ast.Call, called: CodeType | None) -> str:
 
 
 def place_of(function: CodeType, node: ast.AST | None, called: CodeType | None) -> str:
-    """Returns the function's name, with the node's number among those like it unless it is the first."""
+    """Returns the function's name, followed by the node's ordinal among identical ones unless it is the first."""
 
-    def text(one: ast.AST) -> object:
-        return call_name(one, called) if isinstance(one, ast.Call) else type(one)
+    def text(other: ast.AST) -> object:
+        return call_name(other, called) if isinstance(other, ast.Call) else type(other)
 
     name = function.co_qualname.rpartition("<locals>.")[2]
     if not isinstance(node, ast.expr):
         return name
-    others = (one for one in nodes_in(enclosing_function(node)) if isinstance(one, ast.expr))
-    before = sum(position_of(one) < position_of(node) and text(one) == text(node) for one in others)
+    others = (other for other in nodes_in(enclosing_function(node)) if isinstance(other, ast.expr))
+    before = sum(position_of(other) < position_of(node) and text(other) == text(node) for other in others)
     return f"{name} ({before + 1})" if before else name
 
 
@@ -62,35 +65,41 @@ def is_method(code: CodeType) -> bool:
 
 
 def parameters_filled(call: ast.Call, called: CodeType) -> list[str]:
-    """Those that the call's arguments go to, in order. A plain function is handed even one named `self`."""
+    """Returns the parameters that the call's positional arguments go to, in order.
+
+    For a plain function, that includes one named `self`.
+    """
     bound = is_method(called) or ast.unparse(call.func).startswith(("self.", "cls."))
     return [name for name in called.co_varnames[: called.co_argcount] if not (bound and name in ("self", "cls"))]
 
 
-def as_call(node: ast.AST | None, figure: ast.expr | None) -> ast.AST | None:
-    """`x == approx(y, rel=r)` reads as `approx(x, y)`, and an inequality that bounds `figure` as `bound(figure)`."""
-    if node and figure:
-        return ast.copy_location(ast.Call(ast.Name("bound"), [figure], []), node)
+def as_call(node: ast.AST | None, metric: ast.expr | None) -> ast.AST | None:
+    """Rewrites `x == approx(y, rel=r)` as `approx(x, y)`, and an inequality on `metric` as `bound(metric)`."""
+    if node and metric:
+        return ast.copy_location(ast.Call(ast.Name("bound"), [metric], []), node)
     if not isinstance(node, ast.Compare):
         return node
     operands = sorted((node.left, node.comparators[0]), key=lambda side: callee(side) == "approx")
-    plain = [_Unwrapping().visit(deepcopy(operand)) for operand in operands]
+    plain = [_ApproxUnwrapper().visit(deepcopy(operand)) for operand in operands]
     return ast.copy_location(ast.Call(ast.Name("approx"), plain, []), node)
 
 
-class _Unwrapping(ast.NodeTransformer):
+class _ApproxUnwrapper(ast.NodeTransformer):
+    """Replaces each `approx(y, ...)` with `y`."""
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         return node.args[0] if callee(node) == "approx" and node.args else self.generic_visit(node)
 
 
 def operand_texts(call: ast.Call, *, labelled: bool = False) -> tuple[str, str] | None:
+    """Returns the source of a call's two operands. It skips a leading test case, and with `labelled` a label."""
     operands = [*receiver(call), *call.args, *(keyword.value for keyword in call.keywords)]
     operands = operands[_takes_a_test_case(call) or (labelled and _takes_a_label(call)) :]
     return (text_of(operands[0]), text_of(operands[1])) if len(operands) > 1 else None
 
 
 def is_one_of_several(call: ast.Call) -> bool:
-    """Whether the helper that makes this call compares other operands too, so that its own name says too little."""
+    """Returns whether the helper that makes this call compares other operands too, so that its name is not enough."""
     return len({operand_texts(call), *_compared_in(enclosing_function(call))} - {None}) > 1
 
 
@@ -101,17 +110,18 @@ def _compared_in(function: ast.AST) -> set[tuple[str, str] | None]:
 
 @lru_cache(maxsize=4096)
 def text_of(node: ast.AST) -> str:
+    """Returns the node's source, truncated to `MAX_OPERAND` characters."""
     text = ast.unparse(node)
     return text if len(text) <= MAX_OPERAND else text[: MAX_OPERAND - 3] + "..."
 
 
 def _takes_a_test_case(call: ast.Call) -> bool:
-    """As in `compare(self, a, b)`, where the operands come second and third."""
+    """Returns whether the call is like `compare(self, a, b)`, where the operands come second and third."""
     return len(call.args) > 2 and ast.unparse(call.args[0]) in ("self", "cls", "None")
 
 
 def _takes_a_label(call: ast.Call) -> bool:
-    """As in `compare("dx", a, b)`."""
+    """Returns whether the call is like `compare("dx", a, b)`."""
     match call.args:
         case [ast.Constant(str()) | ast.JoinedStr(), _, _, *_]:
             return True
@@ -121,7 +131,7 @@ def _takes_a_label(call: ast.Call) -> bool:
 
 
 def receiver(call: ast.Call) -> list[ast.expr]:
-    """The tensor in `tensor.allclose(other)`."""
+    """Returns the tensor in `tensor.allclose(other)` as a list of one, or an empty list for any other call."""
     match call.func:
         case ast.Attribute(owner, "allclose" | "isclose" | "equal") if not _MODULES.fullmatch(ast.unparse(owner)):
             return [owner]

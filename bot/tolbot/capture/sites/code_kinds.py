@@ -1,4 +1,4 @@
-"""Tells test code from library code."""
+"""Distinguishes test code from library code."""
 
 import re
 import sysconfig
@@ -36,6 +36,8 @@ class CodeKind(Enum):
 
 
 class CodeKinds:
+    """Classifies frames and files by their `CodeKind`, using their names and the `helpers` setting."""
+
     def __init__(self, root: Path, helpers: Sequence[str]) -> None:
         self.root = root
         self._helpers = helpers
@@ -44,12 +46,12 @@ class CodeKinds:
         self._declared: dict[tuple[str, int], CodeKind] = {}
         self.relative = cache(self._relative)
 
-    def declare(self, code: CodeType, origin: CodeKind) -> None:
-        """For one function and those nested in it, whatever the rest of its file is."""
-        self._declared[code.co_filename, code.co_firstlineno] = origin
+    def declare(self, code: CodeType, kind: CodeKind) -> None:
+        """Sets the kind of one function and those nested in it, whatever the rest of its file is."""
+        self._declared[code.co_filename, code.co_firstlineno] = kind
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
-                self.declare(constant, origin)
+                self.declare(constant, kind)
 
     def is_declared(self, code: CodeType) -> bool:
         return (code.co_filename, code.co_firstlineno) in self._declared
@@ -66,16 +68,16 @@ class CodeKinds:
         code = frame.f_code
         if code.co_name in _OVERRIDES:
             return CodeKind.COMPARATOR
-        origin = self._declared.get((code.co_filename, code.co_firstlineno))
-        origin = origin or self._of_file(code.co_filename, frame.f_globals.get("__name__"))
-        if origin is CodeKind.TEST and code.co_name == "assertEqual" and _in_torch(frame):
+        kind = self._declared.get((code.co_filename, code.co_firstlineno))
+        kind = kind or self._of_file(code.co_filename, frame.f_globals.get("__name__"))
+        if kind is CodeKind.TEST and code.co_name == "assertEqual" and _in_torch(frame):
             return CodeKind.COMPARATOR
-        return origin
+        return kind
 
     def is_helper(self, filename: str, module: str) -> bool:
-        """Whether a module is the project's test code. It is asked of every import, so most are refused by name."""
-        own = filename.rpartition("-packages")[2]
-        plausible = self._helpers or "test" in own or "helper" in own or "assert" in own
+        """Returns whether a module is the project's test code. It sees every import, so most are rejected by name."""
+        path = filename.rpartition("-packages")[2]
+        plausible = self._helpers or "test" in path or "helper" in path or "assert" in path
         return bool(plausible) and not module.startswith("torch.") and self._of_file(filename, module) is CodeKind.TEST
 
     def _of_file(self, filename: str, module: object) -> CodeKind:
@@ -84,7 +86,7 @@ class CodeKinds:
         return self._known[filename]
 
     def _relative(self, filename: str) -> str:
-        """For reports: from the project's root, or from the installed package's name on."""
+        """Returns the path for reports: relative to the project's root, or starting at the installed package's name."""
         installed = _INSTALLED.split(filename)
         path = Path(installed[-1])
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
@@ -114,15 +116,18 @@ class CodeKinds:
 
 
 def is_pythons_or_pytests(filename: str) -> bool:
-    """Whether it is a file of the standard library or of pytest, neither of which can be a project's helper."""
-    *installed, own = _INSTALLED.split(filename)
+    """Returns whether the file belongs to the standard library or pytest, which cannot be a project's helpers."""
+    *installed, path = _INSTALLED.split(filename)
     if installed:
-        return Path(own).parts[0] in ("_pytest", "pluggy")
+        return Path(path).parts[0] in ("_pytest", "pluggy")
     return filename.startswith("<frozen ") or Path(filename).is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def starts_a_body(frame: FrameType) -> bool:
-    """Whether it is hypothesis, some of whose wrappers pose as the test's own file, or the start of a child process."""
+    """Returns whether the frame is hypothesis or the start of a child process, where a stack walk must stop.
+
+    Some of hypothesis's wrappers pose as the test's own file.
+    """
     return str(frame.f_globals.get("__name__")).startswith(("hypothesis.", "hypothesis_temporary_module", _CHILD))
 
 

@@ -1,4 +1,4 @@
-"""Follows a bound's figure back through the source, to the subtractions that it measures. No variable's name counts."""
+"""Follows a bound's metric back through the source to the subtractions that it measures, ignoring variable names."""
 
 import ast
 import inspect
@@ -17,7 +17,7 @@ from tolbot.numerics.thresholds import MOST_CALLS
 _SUBTRACTS = re.compile(r"sub_?|subtract")
 _DISTANCES = re.compile(r"(pairwise_)?dist(ance)?|(mse|(smooth_)?l1|huber)_loss|mean_(squared|absolute)_error")
 _REDUCES = re.compile(r"(nan|a)?(max|mean)|f?sum|std|var|median|quantile|percentile|average")
-# What passes an error on: conversions, moves, and functions that keep zero at zero or only change its unit.
+# Calls that pass an error on: conversions, moves, and functions that keep zero at zero or only change its unit.
 _PASSES_ON = re.compile(
     r"item|tolist|float(32|64)?|double|half|to|type(_as)?|astype|cpu|detach|numpy|clone|copy|contiguous|flatten|ravel"
     r"|view|reshape|(un)?squeeze|(as_?)?(array|tensor)|list|tuple|sorted|values|items|stack|cat|concatenate|maximum|a?min"
@@ -31,7 +31,7 @@ _MAKES_A_NUMBER = re.compile(r"float|list|dict|math|np|numpy|torch")
 
 
 class Context(NamedTuple):
-    """The function that an expression stands in: its variables, its file, and what its caller passed."""
+    """The function that holds an expression: its variables, its file, and what its caller passed."""
 
     scope: Scope
     filename: str
@@ -39,7 +39,7 @@ class Context(NamedTuple):
     depth: int = 0
 
     def entering(self, call: ast.Call, function: Any) -> "Context":
-        """Returns the context inside a function or a running frame, which this one's `call` entered."""
+        """Returns the context inside the function or running frame that `call`, made in this context, entered."""
         running = isinstance(function, FrameType)
         code = function.f_code if running else function.__code__
         given = dict(zip(parameters_filled(call, code), call.args, strict=False))
@@ -49,30 +49,33 @@ class Context(NamedTuple):
 
 
 class Subtraction(NamedTuple):
+    """One subtraction that a bound's metric measures."""
+
     node: ast.BinOp | ast.Call
     filename: str
-    # Its operands, as the outermost function that shows them spells them.
+    # Its operands, as they are written in the outermost function that shows them.
     operands: tuple[ast.expr, ast.expr]
-    # What is then taken off its magnitude, as an `rtol` term is, or divides it. The outermost comes first.
+    # The steps that then subtract from its magnitude, as an `rtol` term does, or divide it. The outermost comes first.
     adjustments: tuple[ast.BinOp, ...]
-    # No `abs`, square or norm is taken of it, so the figure may be negative.
+    # No `abs`, square or norm is taken of it, so the metric may be negative.
     signed: bool
     # It is a difference of clock readings or of memory in use.
     is_a_resource: bool
-    # It may be sliced or masked on its way to the figure.
+    # It may be sliced or masked on its way to the metric.
     selected: bool
-    # The expressions that lead from the figure to it.
+    # The expressions that lead from the metric to it.
     route: tuple[ast.AST, ...]
 
     @property
     def allowances(self) -> list[ast.BinOp]:
+        """The adjustments that subtract a term, such as `rtol * abs(b)`."""
         return [step for step in self.adjustments if isinstance(step.op, ast.Sub)]
 
 
 class _Path(NamedTuple):
-    """What lies between the figure and an expression."""
+    """What lies between the metric and an expression."""
 
-    # What each expression led to, for the whole walk. Without it a chain of reassignments takes exponential time.
+    # Each expression's result, cached for the whole walk. Without it a chain of reassignments takes exponential time.
     known: dict[object, list["Subtraction | None"]]
     magnitude: bool = False
     reduced: bool = False
@@ -84,19 +87,20 @@ class _Path(NamedTuple):
 
 
 def scope_of(frame: FrameType) -> Scope:
+    """Returns a function that looks up the frame's variables without keeping them alive."""
     code = frame.f_code
-    own = code.co_varnames + code.co_cellvars + code.co_freevars
+    local_names = code.co_varnames + code.co_cellvars + code.co_freevars
 
     def value_of(name: str) -> Any:
-        if name not in own:
+        if name not in local_names:
             return frame.f_globals.get(name)
         variables = frame.f_locals
         value = variables.get(name)
-        # Before Python 3.13 this is a copy, which would keep them all alive past a `del`. It is emptied, unless
-        # something holds it besides the frame and this function, as after `locals()`.
+        # Before Python 3.13 `f_locals` is a copy, which would keep every variable alive past a `del`. It is emptied,
+        # unless something holds it besides the frame and this function, as after `locals()`.
         if type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) <= 3:
-            for one in own:
-                variables.pop(one, None)
+            for local_name in local_names:
+                variables.pop(local_name, None)
         return value
 
     return value_of
@@ -110,16 +114,16 @@ def context_of(frame: FrameType) -> Context:
     return Context(scope_of(frame), frame.f_code.co_filename)
 
 
-def uses_a_parameter(figure: ast.expr) -> bool:
-    """Whether the figure is handed to its function, so that what it measures depends on the caller."""
-    function = enclosing_function(figure)
-    parameters = {node.arg for node in ast.walk(getattr(function, "args", figure)) if isinstance(node, ast.arg)}
-    return any(isinstance(part, ast.Name) and part.id in parameters for part in parts(figure))
+def uses_a_parameter(metric: ast.expr) -> bool:
+    """Returns whether the metric is passed to its function, so that what it measures depends on the caller."""
+    function = enclosing_function(metric)
+    parameters = {node.arg for node in ast.walk(getattr(function, "args", metric)) if isinstance(node, ast.arg)}
+    return any(isinstance(part, ast.Name) and part.id in parameters for part in parts(metric))
 
 
-def subtractions_in(figure: ast.AST, context: Context) -> list[Subtraction | None]:
-    """Returns those that the figure measures. None stands for a term beside them that may be an error of any kind."""
-    found = _follow(figure, context, _Path({}))
+def subtractions_in(metric: ast.AST, context: Context) -> list[Subtraction | None]:
+    """Returns the subtractions that the metric measures. None marks another term that may be any kind of error."""
+    found = _follow(metric, context, _Path({}))
     return found if any(found) else []
 
 
@@ -127,7 +131,9 @@ def _follow(node: ast.AST, context: Context, path: _Path) -> list[Subtraction | 
     key = node, context.depth, path.magnitude, path.reduced, path.logarithm
     if key not in path.known:
         path.known[key], path = [], path._replace(route=(*path.route, node))
-        path.known[key] = list({one and one.node: one for one in _step(node, context, path)}.values())
+        path.known[key] = list(
+            {subtraction and subtraction.node: subtraction for subtraction in _step(node, context, path)}.values()
+        )
     return path.known[key]
 
 
@@ -160,29 +166,31 @@ def _step(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction 
 
 
 def _item(values: list[ast.expr], key: object) -> ast.expr | None:
-    """Returns the item under this key, if the values are one dict display."""
+    """Returns the item under this key, if `values` is a single dict literal."""
     match values:
         case [ast.Dict(keys, items)]:
             return next(
-                (item for one, item in zip(keys, items, strict=True) if getattr(one, "value", ...) == key), None
+                (item for item_key, item in zip(keys, items, strict=True) if getattr(item_key, "value", ...) == key),
+                None,
             )
     return None
 
 
 def _held_by(name: ast.Name, context: Context) -> list[tuple[ast.expr, Context]]:
-    own = [(value, context) for value in values_of(name)]
-    return own or list(filter(None, [context.arguments.get(name.id)]))
+    """Returns the expressions that a variable may hold: those assigned to it, or else the caller's argument."""
+    assigned = [(value, context) for value in values_of(name)]
+    return assigned or list(filter(None, [context.arguments.get(name.id)]))
 
 
 def _follow_terms(terms: list[tuple[ast.expr, Context]], path: _Path) -> Iterator[Subtraction | None]:
-    """For expressions that are joined or added, or of which any one may hold."""
-    each = [(_follow(term, context, path), _is_typed(term, context)) for term, context in terms]
-    for found, is_typed in each if any(found for found, _ in each) else ():
-        yield from found or ([] if is_typed else [None])
+    """Follows expressions that are combined or added, or of which any one may be the value."""
+    followed = [(_follow(term, context, path), _is_literal(term, context)) for term, context in terms]
+    for found, is_literal in followed if any(found for found, _ in followed) else ():
+        yield from found or ([] if is_literal else [None])
 
 
-def _is_typed(term: ast.expr, context: Context) -> bool:
-    """Whether it is a number in the source, such as a start for a maximum or an epsilon, or an empty container."""
+def _is_literal(term: ast.expr, context: Context) -> bool:
+    """Returns whether the term is an empty container or a literal number, such as an epsilon or a maximum's start."""
     if isinstance(term, ast.Name):
         return all(isinstance(value, ast.Constant) for value, _ in _held_by(term, context))
     return not any(isinstance(part, ast.Name) and not _MAKES_A_NUMBER.fullmatch(part.id) for part in ast.walk(term))
@@ -194,9 +202,9 @@ def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterat
     match node.op:
         case ast.Sub() if path.magnitude:
             ratio = isinstance(left, ast.BinOp) and isinstance(left.op, ast.Div) and getattr(right, "value", 0) == 1
-            yield _found(left if ratio and isinstance(left, ast.BinOp) else node, context, path)
+            yield _make_subtraction(left if ratio and isinstance(left, ast.BinOp) else node, context, path)
         case ast.Sub() if path.reduced and not _is_an_allowance(right):
-            yield from () if isinstance(left, ast.Constant) else [_found(node, context, path)]
+            yield from () if isinstance(left, ast.Constant) else [_make_subtraction(node, context, path)]
         case ast.Sub():
             inner = [*_follow(left, context, adjusted._replace(reduced=False))]
             yield from inner if any(inner) else _follow(right, context, path._replace(reduced=False))
@@ -216,22 +224,22 @@ def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterat
 
 
 def _is_an_allowance(term: ast.expr) -> bool:
-    """Whether it is a number, or a scaled magnitude such as `rtol * b.abs()`."""
+    """Returns whether the term is a number, or a scaled magnitude such as `rtol * b.abs()`."""
     values = values_of(term) if isinstance(term, ast.Name) else [term]
     scaled = (value for value in values if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult | ast.Add))
-    typed = bool(values) and all(isinstance(value, ast.Constant) for value in values)
-    return typed or any(is_magnitude(part) for value in scaled for part in parts(value, 1))
+    is_literal = bool(values) and all(isinstance(value, ast.Constant) for value in values)
+    return is_literal or any(is_magnitude(part) for value in scaled for part in parts(value, 1))
 
 
 def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subtraction | None]:
     name, operands = callee(call), operands_of(call)
-    # What a function subtracts last is its result, and no error, unless it takes the magnitude itself.
+    # A difference that a function returns is its result and not an error, unless the function takes its magnitude.
     if found := list(_follow_terms(_results(call, context), path._replace(magnitude=False, reduced=False))):
         yield from found
         return
     subtracts = _SUBTRACTS.fullmatch(name) and (path.magnitude or path.reduced)
     if len(operands) > 1 and (subtracts or _DISTANCES.fullmatch(name)):
-        yield _found(call, context, path._replace(magnitude=path.magnitude or not subtracts))
+        yield _make_subtraction(call, context, path._replace(magnitude=path.magnitude or not subtracts))
     elif is_magnitude(call) or _REDUCES.fullmatch(name) or _PASSES_ON.fullmatch(name):
         path = path._replace(
             magnitude=path.magnitude or is_magnitude(call),
@@ -247,7 +255,7 @@ def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subt
 
 
 def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]:
-    """Returns what the called function may return, unless it is torch's or numpy's."""
+    """Returns the expressions that the called function may return, unless it belongs to torch or numpy."""
     function = function_named(call, context.scope) if context.depth < MOST_CALLS else None
     if function is None or str(function.__module__).startswith(("torch.", "numpy")):
         return []
@@ -257,29 +265,30 @@ def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]
 
 
 def operands_of(call: ast.Call) -> list[ast.expr]:
-    """Returns its arguments, after the tensor whose method it is."""
+    """Returns the call's positional arguments, preceded by the tensor if it calls a method."""
     if not isinstance(call.func, ast.Attribute):
         return call.args
-    of_a_module = re.fullmatch(r"(torch|th|np|numpy|math|F|statistics)(\.\w+)*", ast.unparse(call.func.value))
-    return call.args if of_a_module else [call.func.value, *call.args]
+    is_module_function = re.fullmatch(r"(torch|th|np|numpy|math|F|statistics)(\.\w+)*", ast.unparse(call.func.value))
+    return call.args if is_module_function else [call.func.value, *call.args]
 
 
-def _found(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
+def _make_subtraction(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
     left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else operands_of(node)[:2]
     operands = _outermost(left, context), _outermost(right, context)
     is_a_resource = any(_reads_a_clock(operand, context, set()) for operand in (left, right))
-    own = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
+    adjustments = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
     signed = not path.magnitude
-    return Subtraction(node, context.filename, operands, own, signed, is_a_resource, path.selected, path.route)
+    return Subtraction(node, context.filename, operands, adjustments, signed, is_a_resource, path.selected, path.route)
 
 
 def _outermost(operand: ast.expr, context: Context) -> ast.expr:
+    """Returns the operand as the outermost caller wrote it, following parameters back to their arguments."""
     given = context.arguments.get(getattr(source_of(operand), "id", ""))
     return _outermost(*given) if given else operand
 
 
 def _reads_a_clock(node: ast.AST, context: Context, seen: set[ast.AST]) -> bool:
-    """Whether it is Python's arithmetic on a clock or a memory counter."""
+    """Returns whether the expression is Python arithmetic on a clock or a memory counter."""
     if node in seen:
         return False
     seen.add(node)

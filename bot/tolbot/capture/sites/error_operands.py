@@ -1,4 +1,4 @@
-"""Reads from the source which two values a bound's figure compares. Where it may be others too, there is no answer."""
+"""Reads from the source which two values a bound's metric compares. If it may cover others too, there is no answer."""
 
 import ast
 import re
@@ -20,27 +20,30 @@ from tolbot.capture.sites.syntax import ancestors, callee, definition_of, enclos
 from tolbot.capture.sites.units import Scope, function_called, scale_at
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
 
-_OF_TWO = re.compile(r"dist|(mse|l1)_loss|sub(tract)?")
-_CHANGES = re.compile(r".*_|backward|step|zero_grad")
-_MOST_STEPS = 8
+_BINARY_METRICS = re.compile(r"dist|(mse|l1)_loss|sub(tract)?")
+_MUTATING_CALLS = re.compile(r".*_|backward|step|zero_grad")
+_MAX_STEPS = 8
 
 
 class Measure(NamedTuple):
+    """The two values that a bound's metric compares."""
+
     # As expressions of the function that holds the bound.
     sides: tuple[ast.expr, ast.expr]
-    # The file of the function that works the figure out, if it is not written in place.
+    # The file of the function that computes the metric, unless it is written inline. Empty if it couldn't be read.
     metric: str | None = None
-    # Whether the sides give the same values again at the bound, and change nothing.
+    # Whether evaluating the sides again at the bound gives the same values, without side effects.
     steady: bool = False
 
 
 def measure_in(bound: Inequality, scope: Scope) -> Measure | None:
-    found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only(bound.figure, _MOST_STEPS)
+    """Returns the two values that the bound's metric compares, or None unless the source shows exactly one pair."""
+    found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only_pair(bound.figure, _MAX_STEPS)
     return found and found._replace(steady=all(is_steady(side, bound.node) for side in found.sides))
 
 
 def parameter_behind(node: ast.expr) -> str | None:
-    """The parameter that it is a conversion of."""
+    """Returns the name of the parameter that the expression is, or is a conversion of."""
     name = source_of(node)
     if not isinstance(name, ast.Name):
         return None
@@ -54,19 +57,24 @@ def parameter_behind(node: ast.expr) -> str | None:
 
 
 class _Reader(NamedTuple):
+    """Searches a metric's expression for the pairs of values that it compares."""
+
     scope: Scope
     is_cosine: bool
 
-    def only(self, figure: ast.expr, steps: int) -> Measure | None:
-        """The operands may come up again, as in a denominator. How they were made is no part of the figure."""
-        first = next(filter(None, self._measures(figure, (), steps)), None)
-        if first is None or may_join_several(figure):
+    def only_pair(self, metric: ast.expr, steps: int) -> Measure | None:
+        """Returns the pair that the metric compares, if there is only one.
+
+        The operands may appear again, as in a denominator. How they were computed is not part of the metric.
+        """
+        first = next(filter(None, self._pairs(metric, (), steps)), None)
+        if first is None or may_join_several(metric):
             return None
         operands = tuple(n.id for side in first.sides for n in ast.walk(side) if isinstance(n, ast.Name))
-        return first if set(self._measures(figure, operands, steps)) == {first} else None
+        return first if set(self._pairs(metric, operands, steps)) == {first} else None
 
-    def _measures(self, node: ast.AST, operands: tuple[str, ...], steps: int) -> Iterator[Measure | None]:
-        """None stands for a part that may measure something, and cannot be read."""
+    def _pairs(self, node: ast.AST, operands: tuple[str, ...], steps: int) -> Iterator[Measure | None]:
+        """Yields each pair compared under the node. None marks a part that may be a metric but can't be read."""
         if not steps:
             yield None
         elif found := self._pair(node, steps):
@@ -74,25 +82,29 @@ class _Reader(NamedTuple):
         elif isinstance(node, ast.Name) and node.id not in operands:
             value = last_value(node)
             if value and _always_holds(value, node):
-                yield from self._measures(value, operands, steps - 1)
+                yield from self._pairs(value, operands, steps - 1)
             elif is_error(node) or scale_at(node, self.scope) or (value and not is_plain(value)):
                 yield None
-        elif isinstance(node, ast.Call) and self._measures_unread(node):
+        elif isinstance(node, ast.Call) and self._is_unread_metric(node):
             yield None
         else:
             for child in ast.iter_child_nodes(node):
                 if not (isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Name)):
-                    yield from self._measures(child, operands, steps)
+                    yield from self._pairs(child, operands, steps)
 
-    def _measures_unread(self, call: ast.Call) -> bool:
-        own = self._is_own(call) and (is_error(call) or scale_at(call, self.scope) is not None)
-        return own or is_named_like_an_error(callee(call))
+    def _is_unread_metric(self, call: ast.Call) -> bool:
+        """Returns whether the call looks like a metric, although no pair of operands could be read from it."""
+        is_project_metric = self._is_project_function(call) and (
+            is_error(call) or scale_at(call, self.scope) is not None
+        )
+        return is_project_metric or is_named_like_an_error(callee(call))
 
-    def _is_own(self, call: ast.Call) -> bool:
+    def _is_project_function(self, call: ast.Call) -> bool:
         function = function_called(call, self.scope)
         return function is not None and not str(function.__module__).startswith(("torch.", "numpy"))
 
     def _pair(self, node: ast.AST, steps: int) -> Measure | None:
+        """Returns the pair that this node itself compares, by a subtraction, a dot product or a call."""
         match node:
             case ast.BinOp(ast.Constant()) | ast.BinOp(_, _, ast.Constant()):
                 return None
@@ -101,30 +113,32 @@ class _Reader(NamedTuple):
             case ast.BinOp(top, ast.Div()) if self.is_cosine and (factors := _factors(top)):
                 return Measure(factors)
             case ast.Call():
-                return self._of_call(node, steps)
+                return self._pair_of_call(node, steps)
         return None
 
-    def _of_call(self, call: ast.Call, steps: int) -> Measure | None:
-        function = function_called(call, self.scope) if self._is_own(call) else None
-        metric = function.__code__.co_filename if function else None
-        if function and metric and (definition := definition_of(function.__code__)):
+    def _pair_of_call(self, call: ast.Call, steps: int) -> Measure | None:
+        function = function_called(call, self.scope) if self._is_project_function(call) else None
+        metric_file = function.__code__.co_filename if function else None
+        if function and metric_file and (definition := definition_of(function.__code__)):
             given = dict(zip(parameters_filled(call, function.__code__), call.args, strict=False))
             given |= {keyword.arg or "": keyword.value for keyword in call.keywords}
             reader = _Reader(function.__globals__.get, self.is_cosine)
             results = [node.value for node in nodes_in(definition, ast.Return) if node.value]
-            found = {reader.only(result, steps - 1) for result in results if not _is_constant(result)}
+            found = {reader.only_pair(result, steps - 1) for result in results if not _is_constant(result)}
             if len(found) == 1 and (inner := found.pop()):
                 first, second = (given.get(parameter_behind(side) or "?") for side in inner.sides)
                 return (
-                    inner._replace(sides=(first, second), metric=inner.metric or metric) if first and second else None
+                    inner._replace(sides=(first, second), metric=inner.metric or metric_file)
+                    if first and second
+                    else None
                 )
         if len(call.args) < 2:
             return None
-        if not function and _OF_TWO.fullmatch(callee(call)):
+        if not function and _BINARY_METRICS.fullmatch(callee(call)):
             return Measure((call.args[0], call.args[1]))
         named = scale_at(call, self.scope) in (COSINE, DECIBELS) and not scale_at(call.args[0], self.scope)
         is_a_method = isinstance(call.func, ast.Attribute) and scale_at(call.func.value, self.scope)
-        # What an unread function does with its arguments is unknown, so the figure must bear them out.
+        # What an unread function does with its arguments is unknown, so the metric's value must be verified later.
         unread = "" if function or callee(call) != "cosine_similarity" else None
         return Measure((call.args[0], call.args[1]), metric=unread) if named and not is_a_method else None
 
@@ -134,7 +148,7 @@ def _is_constant(node: ast.expr) -> bool:
 
 
 def _factors(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
-    """Of a dot product."""
+    """Returns the two operands of a dot product, or None if the node is not one."""
     match node:
         case ast.BinOp(left, ast.Mult() | ast.MatMult(), right):
             return left, right
@@ -149,7 +163,7 @@ def _factors(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
 
 
 def _between(first: ast.AST, last: ast.AST) -> Iterator[ast.AST]:
-    """What stands on the lines after one, up to the other's."""
+    """Yields the nodes on the lines between `first` and `last`."""
     lines = range(getattr(first, "end_lineno", 0) + 1, getattr(last, "lineno", 0))
     if isinstance(first, ast.FunctionDef):
         lines = range(first.lineno, lines.stop)
@@ -157,12 +171,13 @@ def _between(first: ast.AST, last: ast.AST) -> Iterator[ast.AST]:
 
 
 def _stores(name: ast.Name, first: ast.AST, last: ast.AST) -> list[ast.Name]:
+    """Returns the places between `first` and `last` where the variable is assigned or deleted."""
     names = (node for node in _between(first, last) if isinstance(node, ast.Name))
     return [node for node in names if node.id == name.id and not isinstance(node.ctx, ast.Load)]
 
 
 def _always_holds(value: ast.expr, use: ast.Name) -> bool:
-    """Whether the variable has this value at this use on every path."""
+    """Returns whether the variable has this value at this use on every path."""
     around = {node for pair in ancestors(use) for node in pair}
     for outer, child in ancestors(value):
         if outer in around:
@@ -174,7 +189,7 @@ def _always_holds(value: ast.expr, use: ast.Name) -> bool:
 
 
 def is_steady(side: ast.expr, bound: ast.AST) -> bool:
-    """Whether the expression gives the same value again at the bound, and changes nothing."""
+    """Returns whether evaluating the expression again at the bound gives the same value, without side effects."""
     parts = list(ast.walk(side))
     if any(
         isinstance(part, ast.NamedExpr) or (isinstance(part, ast.Call) and source_of(part) is part) for part in parts
@@ -182,12 +197,14 @@ def is_steady(side: ast.expr, bound: ast.AST) -> bool:
         return False
     if any(_stores(part, side, bound) for part in parts if isinstance(part, ast.Name)):
         return False
-    own = next((outer for outer, _ in ancestors(side) if isinstance(outer, ast.Assign)), None)
+    assignment = next((outer for outer, _ in ancestors(side) if isinstance(outer, ast.Assign)), None)
     names = {part.id for part in parts if isinstance(part, ast.Name)}
-    if own and any(getattr(node, "id", None) in names for target in own.targets for node in ast.walk(target)):
+    if assignment and any(
+        getattr(node, "id", None) in names for target in assignment.targets for node in ast.walk(target)
+    ):
         return False
     return not any(
-        _CHANGES.fullmatch(callee(node))
+        _MUTATING_CALLS.fullmatch(callee(node))
         or isinstance(node, ast.AugAssign)
         or (isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load))
         for node in _between(side, bound)

@@ -22,11 +22,11 @@ _DEPTH = 3
 
 
 def is_error(node: ast.expr) -> bool:
-    """Whether it reads like an error, by its calls and its names. This is for figures that show no subtraction."""
+    """Returns whether the expression's calls and names suggest an error, for metrics that show no subtraction."""
     found = list(parts(node))
     words = words_of(node)
-    own = ast.unparse(node).lower()
-    is_a_loss = re.search(r"loss(?!\()", own) and " - " not in own and not _NAMED_LIKE_AN_ERROR.search(own)
+    text = ast.unparse(node).lower()
+    is_a_loss = re.search(r"loss(?!\()", text) and " - " not in text and not _NAMED_LIKE_AN_ERROR.search(text)
     if is_a_loss or _NOT_NUMERICAL.search(words):
         return False
     if isinstance(node, ast.Name | ast.Constant) and not any(isinstance(part, ast.Call | ast.Sub) for part in found):
@@ -40,6 +40,7 @@ def is_named_like_an_error(name: str) -> bool:
 
 
 def is_magnitude(node: ast.AST) -> bool:
+    """Returns whether the node is a call that drops the sign, such as `abs`, `norm` or `mse_loss`."""
     return _MAGNITUDE.fullmatch(callee(node)) is not None
 
 
@@ -48,25 +49,25 @@ def is_difference(node: ast.AST) -> bool:
 
 
 def source_of(node: ast.expr) -> ast.expr:
-    """Without the calls around it that only convert, such as `.float().flatten()`."""
+    """Returns the expression without the calls around it that only convert, such as `.float().flatten()`."""
     if (
         not isinstance(node, ast.Call)
         or not isinstance(node.func, ast.Attribute)
         or not _CONVERTS.fullmatch(callee(node))
     ):
         return node
-    of_a_module = getattr(node.func.value, "id", "") in MODULES and node.args
-    return source_of(node.args[0] if of_a_module else node.func.value)
+    is_module_function = getattr(node.func.value, "id", "") in MODULES and node.args
+    return source_of(node.args[0] if is_module_function else node.func.value)
 
 
 def subtracted(error: ast.expr) -> tuple[ast.expr, ast.expr] | None:
-    """The two sides of the difference that the error measures, where the source shows it."""
+    """Returns the two operands of the difference that the error measures, if the source shows it."""
     found = next(filter(is_difference, parts(error)), None)
     return (found.left, found.right) if isinstance(found, ast.BinOp) else None
 
 
 def is_plain(node: ast.expr) -> bool:
-    """Whether it is a setting, and not a figure that the test measures."""
+    """Returns whether the expression is a setting, and not a value that the test measures."""
     calls = (part for part in parts(node) if isinstance(part, ast.Call))
     return not any(
         is_magnitude(call)
@@ -77,7 +78,7 @@ def is_plain(node: ast.expr) -> bool:
 
 
 def may_join_several(error: ast.expr) -> bool:
-    """As in `max(first, second)`, or the mean of a list of errors."""
+    """Returns whether the metric may combine several errors, as `max(first, second)` or the mean of a list does."""
     for part in parts(error):
         if isinstance(part, ast.Call) and re.fullmatch(r"max|min|sum|maximum|minimum|stack|cat", callee(part)):
             varying = [argument for argument in part.args if not isinstance(argument, ast.Constant)]
@@ -89,11 +90,15 @@ def may_join_several(error: ast.expr) -> bool:
 
 
 def words_of(node: ast.expr) -> str:
+    """Returns the variable and attribute names in the expression and its `expanded_nodes`, as one lowercase string."""
     return " ".join(getattr(part, "id", None) or getattr(part, "attr", "") for part in parts(node)).lower()
 
 
 def parts(node: ast.AST, depth: int = _DEPTH) -> Iterator[ast.AST]:
-    """Every node of an expression, and of what was last assigned to its variables, short of the compared values."""
+    """Yields every node of an expression, and of what was last assigned to its variables.
+
+    Below a subtraction it follows only one assignment, to stay out of how the compared values were computed.
+    """
     yield node
     if isinstance(node, ast.Name) and depth and (value := last_assigned(node)):
         yield from parts(value, depth - 1)
@@ -102,7 +107,7 @@ def parts(node: ast.AST, depth: int = _DEPTH) -> Iterator[ast.AST]:
 
 
 def values_of(name: ast.Name) -> list[ast.expr]:
-    """Returns all that the variable may hold here: what was assigned, added or appended to it, or looped over."""
+    """Returns everything that the variable may hold here: what was assigned, added or appended, or is looped over."""
     around = {outer for outer, _ in ancestors(name)}
     for outer, _ in ancestors(name):
         for loop in getattr(outer, "generators", ()):
@@ -117,7 +122,7 @@ def values_of(name: ast.Name) -> list[ast.expr]:
 
 
 def _runs_before(statement: ast.AST, around: set[ast.AST]) -> bool:
-    """Whether it stands, outside any branch or loop of its own, in a block that holds one of these nodes."""
+    """Returns whether the statement shares a block with one of these nodes, outside any branch or loop of its own."""
     outer = parent(statement)
     if isinstance(outer, ast.With) and outer not in around:
         return _runs_before(outer, around)
@@ -131,7 +136,7 @@ def _binds(target: ast.expr, name: str) -> bool:
 
 @lru_cache(maxsize=64)
 def _stores(function: ast.AST) -> dict[str, list[tuple[ast.AST, ast.expr, bool]]]:
-    """For each variable, in order: a statement, the value that it stores, and whether that replaces what was there."""
+    """Returns each variable's stores in order, as (statement, value, whether it replaces the earlier value)."""
     stores: dict[str, list[tuple[ast.AST, ast.expr, bool]]] = {}
 
     def store(statement: ast.AST, target: ast.expr, value: ast.expr, replaces: bool) -> None:
@@ -166,7 +171,7 @@ def _stores(function: ast.AST) -> dict[str, list[tuple[ast.AST, ast.expr, bool]]
 
 
 def last_value(name: ast.Name) -> ast.expr | None:
-    """As `last_assigned`, and also through `a, b = x, y`."""
+    """Returns what `last_assigned` does, but also follows `a, b = x, y`."""
     names = (node for node in nodes_in(enclosing_function(name), ast.Name) if node.id == name.id)
     stores = [node for node in names if isinstance(node.ctx, ast.Store) and node.lineno < name.lineno]
     store = max(stores, key=lambda node: node.lineno, default=None)
@@ -180,6 +185,7 @@ def last_value(name: ast.Name) -> ast.expr | None:
 
 @lru_cache(maxsize=4096)
 def last_assigned(name: ast.Name) -> ast.expr | None:
+    """Returns the value of the last plain assignment to the variable above this use, in the same function."""
     earlier: list[ast.Assign] = [
         node
         for node in nodes_in(enclosing_function(name), ast.Assign)

@@ -27,30 +27,33 @@ from tolbot.capture.sites.syntax import (
 from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
 from tolbot.numerics.scales import BEYOND_RTOL, Scale
 
-# For reading a function that is not running.
+# The context for reading a function that is not running: no variable has a value.
 UNKNOWN = Context(lambda _: None, "")
 _COMPARATORS = ("allclose", "isclose", "equal")
 
 
 class Inequality(NamedTuple):
-    """`figure <= limit`, or `>=` for a floor. A measured limit is read as `factor * measured + offset`."""
+    """A bound as it is written: `metric <= limit`, or `metric >= limit` for a lower bound.
+
+    A limit that the test measures is read as `factor * measured + offset`.
+    """
 
     node: ast.AST
     figure: ast.expr
     limit: ast.expr
-    # The figure is the larger side as written.
+    # The metric is on the larger side of the inequality as written.
     flipped: bool
-    # The expression is true where the bound is broken, as in `if err > tol: raise`.
+    # The expression is true when the bound is violated, as in `if err > tol: raise`.
     negated: bool
     scale: Scale | None = None
     measured: bool = False
     factor: ast.expr | None = None
     offset: ast.expr | None = None
-    # It bounds how many comparisons were close.
+    # It bounds a pass rate: how many comparisons were close.
     tally: bool = False
-    # What the figure measures, where the source shows it. None is a further term that can't be read.
+    # What the metric measures, if the source shows it. None marks a further term that can't be read.
     subtractions: tuple[Subtraction | None, ...] = ()
-    # For a limit of the form `atol + rtol * abs(value)`: those two.
+    # For a limit of the form `atol + rtol * abs(value)`: the expressions of `atol` and `rtol`.
     tolerances: tuple[ast.expr, ast.expr] | None = None
 
     @property
@@ -59,68 +62,93 @@ class Inequality(NamedTuple):
 
 
 def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | None:
-    """None for inequalities of other kinds: a count, a duration, a falling loss, or a difference that must be large."""
+    """Parses an inequality as a bound on a numerical error.
+
+    Returns None for other inequalities: a count, a duration, a falling loss, or a difference that must be large.
+    """
     sides = ordered_sides(node)
     if node is None or sides is None:
         return None
     if tallied := _tally_at(node):
         return tallied
     for flipped in (False, True):
-        figure, limit = sides[::-1] if flipped else sides
-        scale = scale_at(figure, context.scope)
+        metric, limit = sides[::-1] if flipped else sides
+        scale = scale_at(metric, context.scope)
         negated = flipped != bool(scale and scale.to_floor)
-        if not _claims(node, negated):
+        if not _is_required(node, negated):
             continue
-        found = tuple(subtractions_in(figure, context))
-        if any(one and (one.is_a_resource or _is_a_training_loss(one)) for one in found):
+        found = tuple(subtractions_in(metric, context))
+        if any(
+            subtraction and (subtraction.is_a_resource or _is_a_training_loss(subtraction)) for subtraction in found
+        ):
             return None
-        if scale or is_error(figure) or _measures_a_difference(figure, limit, found):
-            less_a_term = bool(found) and all(one and one.allowances == list(one.adjustments) != [] for one in found)
-            scale = scale or (BEYOND_RTOL if less_a_term else None)
-            bound = Inequality(node, figure, limit, flipped, negated, scale, subtractions=found)
+        if scale or is_error(metric) or _measures_a_difference(metric, limit, found):
+            has_rtol_term = bool(found) and all(
+                subtraction and subtraction.allowances == list(subtraction.adjustments) != [] for subtraction in found
+            )
+            scale = scale or (BEYOND_RTOL if has_rtol_term else None)
+            bound = Inequality(node, metric, limit, flipped, negated, scale, subtractions=found)
             return _with_limit(bound, context.scope)
     return None
 
 
-def _measures_a_difference(figure: ast.expr, limit: ast.expr, found: tuple[Subtraction | None, ...]) -> bool:
-    """A signed difference that is held to zero states an order, and so does one loss that is held to another."""
-    orders = getattr(limit, "value", None) == 0
-    falls = all("loss" in ast.unparse(side).lower() for side in (figure, limit))
-    return any(one and not (one.signed and orders) for one in found) and not falls
+def _measures_a_difference(metric: ast.expr, limit: ast.expr, found: tuple[Subtraction | None, ...]) -> bool:
+    """Returns whether the metric measures the error between two values.
+
+    A signed difference that is compared with zero only states an order, and so does a comparison of two losses.
+    """
+    is_against_zero = getattr(limit, "value", None) == 0
+    compares_losses = all("loss" in ast.unparse(side).lower() for side in (metric, limit))
+    return (
+        any(subtraction and not (subtraction.signed and is_against_zero) for subtraction in found)
+        and not compares_losses
+    )
 
 
 def _is_a_training_loss(subtraction: Subtraction) -> bool:
-    """Whether its function trains, in a loop or with an optimizer, on this difference or another from its target."""
+    """Returns whether the subtraction belongs to a training loss.
+
+    It does if its function trains, in a loop or with an optimizer, on this difference or another with the same target.
+    """
     nodes = nodes_in(enclosing_function(subtraction.node))
     steps = any(callee(node) == "step" for node in nodes)
     calls = (n for n in nodes if callee(n) == "backward" and (steps or any(map(_is_a_loop, ancestors(n)))))
     losses = (part for call in calls for part in ast.walk(call) if isinstance(part, ast.Name | ast.Call))
-    trained = [one for loss in losses for one in subtractions_in(loss, UNKNOWN) if one]
+    trained = [other for loss in losses for other in subtractions_in(loss, UNKNOWN) if other]
     target = ast.dump(subtraction.operands[1])
-    return any(one.node is subtraction.node or ast.dump(one.operands[1]) == target for one in trained)
+    return any(other.node is subtraction.node or ast.dump(other.operands[1]) == target for other in trained)
 
 
 def _is_a_loop(step: tuple[ast.AST, ast.AST]) -> bool:
     return isinstance(step[0], ast.For | ast.While)
 
 
-def _is_an_error(figure: ast.expr) -> bool:
-    return is_error(figure) or bool(subtractions_in(figure, UNKNOWN))
+def _is_an_error(metric: ast.expr) -> bool:
+    return is_error(metric) or bool(subtractions_in(metric, UNKNOWN))
 
 
 def is_worth_watching(node: ast.AST) -> bool:
-    """Whether it may prove to be a bound, or an early way out of one, when it runs."""
+    """Returns whether the inequality may turn out at run time to be a bound, or an early return that skips one."""
     sides = ordered_sides(node)
-    if sides is None or not (_claims(node, False) or _claims(node, True) or _returns_early(node)):
+    if sides is None or not (_is_required(node, False) or _is_required(node, True) or _returns_early(node)):
         return False
     # What a function measures shows only when it can be looked up.
-    given = any(len(part.args) > 1 for side in sides for part in parts(side, 1) if isinstance(part, ast.Call))
-    return given or any(_is_an_error(s) or may_be_a_floor(words_of(s)) for s in sides) or _tally_at(node) is not None
+    calls_with_two_values = any(
+        len(part.args) > 1 for side in sides for part in parts(side, 1) if isinstance(part, ast.Call)
+    )
+    return (
+        calls_with_two_values
+        or any(_is_an_error(s) or may_be_a_floor(words_of(s)) for s in sides)
+        or _tally_at(node) is not None
+    )
 
 
 @cache
 def skipped_by(node: ast.AST | None) -> ast.Compare | None:
-    """For `if err < tiny: return`: the one bound between variables or numbers that the function then doesn't reach."""
+    """Returns the later bound that `if err < tiny: return` skips.
+
+    Returns None unless there is exactly one, and it compares variables or numbers.
+    """
     sides = ordered_sides(node)
     if not isinstance(node, ast.Compare) or not sides or not _returns_early(node) or not _is_an_error(sides[0]):
         return None
@@ -140,7 +168,8 @@ def _returns_early(node: ast.AST) -> bool:
     return False
 
 
-def _claims(node: ast.AST, negated: bool) -> bool:
+def _is_required(node: ast.AST, negated: bool) -> bool:
+    """Returns whether the test requires the inequality to be true, or with `negated` to be false."""
     if is_an_assertion(node):
         return not negated
     return (
@@ -150,15 +179,15 @@ def _claims(node: ast.AST, negated: bool) -> bool:
 
 
 def _tally_at(node: ast.AST) -> Inequality | None:
-    """The inequality, if some comparison in its function is counted towards it."""
+    """Parses the inequality as a bound on a pass rate, if some comparison in its function is counted toward it."""
     for other in nodes_in(enclosing_function(node)):
         compares = callee(other) in _COMPARATORS
         if other is node or not (compares or (ordered_sides(other) and not is_an_assertion(other))):
             continue
         for close in (True,) if compares else (True, False):
-            tally, own = tally_of(other, close), ordered_sides(other)
+            tally, other_sides = tally_of(other, close), ordered_sides(other)
             counted = tally and tally.inequality is node and result_use(other, close) is ResultUse.OTHER
-            if tally and counted and (not own or _is_an_error(own[not close])):
+            if tally and counted and (not other_sides or _is_an_error(other_sides[not close])):
                 small, large = ordered_sides(node) or (tally.side, tally.side)
                 flipped = tally.side is large
                 return Inequality(node, tally.side, small if flipped else large, flipped, tally.negated, tally=True)
@@ -166,11 +195,12 @@ def _tally_at(node: ast.AST) -> Inequality | None:
 
 
 def _with_limit(bound: Inequality, scope: Scope) -> Inequality:
+    """Returns the bound with its limit parsed: whether it is measured, its factor and offset, its `atol` and `rtol`."""
     limit, offset = bound.limit, None
     if bound.is_floor:
         calls = (part for part in parts(limit) if isinstance(part, ast.Call))
-        less = limit.right if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Sub) else None
-        return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls), offset=less)
+        subtrahend = limit.right if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Sub) else None
+        return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls), offset=subtrahend)
     if is_plain(limit) and not _scales_an_error(limit):
         return bound
     bound = bound._replace(tolerances=_tolerances_in(limit) if bound.subtractions else None)
@@ -181,36 +211,38 @@ def _with_limit(bound: Inequality, scope: Scope) -> Inequality:
 
 
 def _tolerances_in(limit: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+    """Returns `(atol, rtol)` if the limit has the form `atol + rtol * abs(value)`."""
     for atol, term in _either_order(limit, ast.Add):
         for rtol, size in _either_order(term, ast.Mult):
-            settings = not any(isinstance(node, ast.Call) for one in (atol, rtol) for node in ast.walk(one))
-            size = source_of(_held(size))
+            settings = not any(isinstance(node, ast.Call) for component in (atol, rtol) for node in ast.walk(component))
+            size = source_of(_single_value(size))
             if settings and callee(size) in ("abs", "absolute", "fabs") and not subtractions_in(size, UNKNOWN):
                 return atol, rtol
     return None
 
 
 def _either_order(node: ast.expr, operator: type[ast.operator]) -> list[tuple[ast.expr, ast.expr]]:
-    node = _held(node)
+    """Returns both orders of a binary operation's operands, or an empty list if it is not this operator."""
+    node = _single_value(node)
     fits = isinstance(node, ast.BinOp) and isinstance(node.op, operator)
     return [(node.left, node.right), (node.right, node.left)] if fits and isinstance(node, ast.BinOp) else []
 
 
-def _held(node: ast.expr) -> ast.expr:
+def _single_value(node: ast.expr) -> ast.expr:
     """Returns the one expression that a variable holds, or else the node itself."""
     values = values_of(node) if isinstance(node, ast.Name) else []
     return values[0] if len(values) == 1 else node
 
 
 def _scales_an_error(limit: ast.expr) -> bool:
-    """As in `2 * ref_err`, where the source doesn't show where `ref_err` comes from."""
+    """Returns whether the limit is a multiple of an error, as in `2 * ref_err` where `ref_err`'s source is unknown."""
     products = (node for node in ast.walk(limit) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult))
     return any(is_error(side) for product in products for side in (product.left, product.right))
 
 
 def _split(node: ast.BinOp) -> tuple[ast.expr | None, ast.expr]:
-    """The term that is a number or a variable set by hand, and the other."""
-    for one, other in ((node.left, node.right), (node.right, node.left)):
-        if isinstance(one, ast.Constant | ast.Name) and is_plain(one) and not is_error(one):
-            return one, other
+    """Returns the term that is a number or a variable set by hand, then the other. `(None, node)` if there is none."""
+    for term, other in ((node.left, node.right), (node.right, node.left)):
+        if isinstance(term, ast.Constant | ast.Name) and is_plain(term) and not is_error(term):
+            return term, other
     return None, node

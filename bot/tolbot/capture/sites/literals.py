@@ -12,16 +12,18 @@ from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.syntax import callee, enclosing_function, node_at, nodes_in, parent
 from tolbot.model.spans import SourceSpan
 
-_MOST_STEPS = 8
-# The code and the running instruction of a frame, then of its callers in test code. Equal code may be of two files.
+_MAX_STEPS = 8
+# (code, running instruction, file) of a frame, then of its callers in test code. Equal code may come from two files.
 Calls = tuple[tuple[CodeType, int, str], ...]
 _ASSIGNMENTS = ast.Assign, ast.AnnAssign, ast.For
 
 
 class Followed(NamedTuple):
-    # The one literal of the value that the expression can come from.
+    """The literals in test code that a tolerance comes from."""
+
+    # The literal that the expression's value comes from, if exactly one has that value.
     number: SourceSpan | None
-    # Where there is none: those that may go into it.
+    # Otherwise, the literals that may contribute to the value.
     leans_on: tuple[SourceSpan, ...] = ()
 
 
@@ -30,20 +32,20 @@ def calls_of(frames: Iterable[FrameType]) -> Calls:
 
 
 @lru_cache(maxsize=4096)
-def follow(expression: ast.expr, value: float, calls: Calls, origins: CodeKinds) -> Followed:
-    """For an expression that runs in the first of `calls`, and has this value there."""
-    sources = dict.fromkeys(_sources(expression, calls, _MOST_STEPS, unchanged=True))
+def follow(expression: ast.expr, value: float, calls: Calls, code_kinds: CodeKinds) -> Followed:
+    """Finds the literals behind an expression that runs in the first frame of `calls` and has `value` there."""
+    sources = dict.fromkeys(_sources(expression, calls, _MAX_STEPS, unchanged=True))
     found = [(node, file) for node, file, unchanged in sources if unchanged and node.value == value]
     if len(found) == 1:
-        return Followed(span_of(*found[0], origins))
-    # A number in the expression itself is no other check's.
+        return Followed(span_of(*found[0], code_kinds))
+    # A number in the expression itself cannot be shared with another check.
     computed = [(n, file) for n, file, unchanged in sources if not unchanged and n not in ast.walk(expression)]
-    return Followed(None, tuple(span_of(*one, origins) for one in dict.fromkeys((*found, *computed))))
+    return Followed(None, tuple(span_of(*literal, code_kinds) for literal in dict.fromkeys((*found, *computed))))
 
 
 @lru_cache(maxsize=4096)
 def table_behind(lookup: ast.Subscript) -> ast.Dict | None:
-    """Returns the dict display that `NAME[key]` reads, if the function or its module assigns only that to the name."""
+    """Returns the dict literal that `NAME[key]` reads, if the function or its module assigns only that to the name."""
     if not isinstance(name := lookup.value, ast.Name):
         return None
     function = module = enclosing_function(name)
@@ -56,14 +58,19 @@ def table_behind(lookup: ast.Subscript) -> ast.Dict | None:
     return found[0] if len(found) == 1 and isinstance(found[0], ast.Dict) else None
 
 
-def span_of(node: ast.expr, filename: str, origins: CodeKinds) -> SourceSpan:
+def span_of(node: ast.expr, filename: str, code_kinds: CodeKinds) -> SourceSpan:
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
     on_one_line = linecache.getline(filename, start[0]).encode()[start[1] : end[1]].decode(errors="replace")
-    return SourceSpan(origins.relative(filename), start, end, on_one_line if start[0] == end[0] else ast.unparse(node))
+    return SourceSpan(
+        code_kinds.relative(filename), start, end, on_one_line if start[0] == end[0] else ast.unparse(node)
+    )
 
 
 def _sources(node: ast.AST, calls: Calls, steps: int, unchanged: bool) -> Iterator[tuple[ast.Constant, str, bool]]:
-    """Each literal, its file, and whether only choices and containers lie between, which pass it on `unchanged`."""
+    """Yields each literal behind the node, its file, and whether its value arrives unchanged.
+
+    It does if only choices and containers lie between, and no arithmetic.
+    """
     match node:
         case ast.Constant(int() | float() as value) if not isinstance(value, bool):
             yield node, calls[0][2], unchanged
@@ -82,6 +89,7 @@ def _sources(node: ast.AST, calls: Calls, steps: int, unchanged: bool) -> Iterat
 
 
 def _choices(node: ast.AST) -> list[ast.expr]:
+    """Returns the expressions that a conditional, a container or a lookup may pass on unchanged."""
     match node:
         case ast.IfExp(body=body, orelse=orelse):
             return [body, orelse]
@@ -97,7 +105,7 @@ def _choices(node: ast.AST) -> list[ast.expr]:
 
 
 def _bindings(name: ast.Name, calls: Calls) -> list[tuple[ast.expr, Calls]]:
-    """What the variable may have been given: in its function, as an argument, or else in its module."""
+    """Returns what the variable may have been assigned: in its function, as an argument, or else in its module."""
     function = enclosing_function(name)
     found = [(value, calls) for value in _assigned(name.id, nodes_in(function, _ASSIGNMENTS))]
     if isinstance(function, ast.FunctionDef) and name.id in (a.arg for a in nodes_in(function.args, ast.arg)):
@@ -112,7 +120,7 @@ def _assigned(name: str, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
     for node in nodes:
         match node:
             case ast.Assign(targets, value) if any(_binds(target, name) for target in targets):
-                yield _own_part(name, targets[0], value)
+                yield _unpacked_value(name, targets[0], value)
             case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value) if _binds(target, name):
                 yield value
 
@@ -123,14 +131,17 @@ def _binds(target: ast.expr, name: str) -> bool:
     return any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in ast.walk(target))
 
 
-def _own_part(name: str, target: ast.expr, value: ast.expr) -> ast.expr:
+def _unpacked_value(name: str, target: ast.expr, value: ast.expr) -> ast.expr:
+    """Returns the part of `value` that `a, b = x, y` assigns to `name`, or else all of it."""
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
-        return next((part for one, part in zip(target.elts, value.elts, strict=True) if _binds(one, name)), value)
+        return next(
+            (part for element, part in zip(target.elts, value.elts, strict=True) if _binds(element, name)), value
+        )
     return value
 
 
 def _arguments(name: str, function: ast.FunctionDef, calls: Calls) -> list[tuple[ast.expr, Calls]]:
-    """The caller's argument, else the parameter lists that name it, else its default."""
+    """Returns what a parameter got: the caller's argument, else its `parametrize` values, else its default."""
     call = node_at(*calls[1][:2]) if len(calls) > 1 else None
     if isinstance(call, ast.Call):
         given = dict(zip(parameters_filled(call, calls[0][0]), call.args, strict=False))
@@ -150,6 +161,7 @@ def _arguments(name: str, function: ast.FunctionDef, calls: Calls) -> list[tuple
 
 
 def _column(name: str, header: ast.expr, rows: ast.expr) -> list[ast.expr]:
+    """Returns the values that `pytest.mark.parametrize(header, rows)` gives to `name`."""
     texts = (str(node.value) for node in ast.walk(header) if isinstance(node, ast.Constant))
     names = ",".join(texts).replace(" ", "").split(",")
     if name not in names:

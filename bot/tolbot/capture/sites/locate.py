@@ -26,13 +26,13 @@ class Site:
     """One path through test code to a comparator."""
 
     name: str
-    # The name that releases up to daa9d40 gave it, after a decorator's wrapper.
+    # The name that releases up to daa9d40 gave it, which was taken from a decorator's wrapper.
     former: str | None
     file: str
     line: int
     # The operands as written, in the comparator's order.
     sides: tuple[str, str]
-    # The same, but for a bound the two values that its figure compares.
+    # The same, but for a bound the two values that its metric compares.
     operands: tuple[str, str]
     discarded: bool
     # The test function and the helpers between it and the comparator.
@@ -43,41 +43,46 @@ class Site:
     node: ast.AST | None
     calls: Calls
     origins: CodeKinds
-    # The inequality that asserts how many such comparisons are close, where no single one is asserted.
+    # The inequality that asserts how many such comparisons are close, if no single one is asserted.
     tally: ast.AST | None
     # Each function on the path, innermost first, with the node that it was running.
     steps: tuple[tuple[CodeType, ast.AST | None], ...]
 
     def place(self) -> str:
-        """Describes the path by the source alone, so that every process gets the same words."""
+        """Describes the path by the source alone, so that every process gets the same text."""
         called = (None, *(code for code, _ in self.steps))
         parts = [check_names.place_of(*step, inner) for step, inner in zip(self.steps, called, strict=False)]
         return " > ".join(reversed(parts))
 
 
 class Claim(NamedTuple):
-    """An inequality that a hook has already read."""
+    """A bound's inequality, which a hook has already parsed."""
 
     node: ast.AST
     figure: ast.expr
     # As in `Inequality`.
     flipped: bool
     negated: bool
-    # The two values that the figure compares, where the source shows them.
+    # The two values that the metric compares, if the source shows them.
     operands: tuple[ast.expr, ast.expr] | None
     is_tally: bool
 
 
 class Locator:
-    def __init__(self, origins: CodeKinds) -> None:
-        self.code_kinds = origins
+    """Finds the `Site` of the comparison that is running, and caches it by call path."""
+
+    def __init__(self, code_kinds: CodeKinds) -> None:
+        self.code_kinds = code_kinds
         # The file of the last library frame that kept a comparison from being a check.
         self.blocked_by: str | None = None
         self._sites: dict[tuple[object, ...], tuple[Site | None, list[CodeType]]] = {}
         self._by_stack: dict[tuple[object, ...], tuple[Site, list[CodeType]]] = {}
 
     def find(self, test: CodeType | None, returns: str | None, claim: Claim | None = None) -> Site | None:
-        """`returns` is the name of a comparator that returns its verdict; None for one that raises."""
+        """Returns the site of the running comparison, or None if it is not a check.
+
+        `returns` is the name of a comparator that returns its verdict, or None for one that raises.
+        """
         stack = returns, id(test), call_path(sys._getframe(1), test)
         if known := self._by_stack.get(stack):
             return known[0]
@@ -101,7 +106,10 @@ class Locator:
         return site
 
     def _frames(self, test: CodeType | None) -> list[FrameType]:
-        """From the comparator's caller out to the test, or nothing unless all of them are test code."""
+        """Returns the test code's frames from the comparator's caller out to the test.
+
+        Returns an empty list if library code or pytest lies between.
+        """
         stack: list[tuple[FrameType, CodeKind]] = []
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and not starts_a_body(frame):
@@ -111,11 +119,11 @@ class Locator:
             frame = frame.f_back
         else:
             stack = _up_to_outermost_test_frame(stack, test)
-        for frame, origin in stack:
-            if origin in (CodeKind.LIBRARY, CodeKind.RUNNER):
+        for frame, kind in stack:
+            if kind in (CodeKind.LIBRARY, CodeKind.RUNNER):
                 self.blocked_by = frame.f_code.co_filename
                 return []
-        return [frame for frame, origin in stack if origin is CodeKind.TEST]
+        return [frame for frame, kind in stack if kind is CodeKind.TEST]
 
     def _site(self, frames: list[FrameType], returns: str | None, claim: Claim | None) -> Site | None:
         nodes = [running_node(frame) for frame in frames]
@@ -131,27 +139,27 @@ class Locator:
             for index, step in enumerate(zip(frames, nodes, strict=True))
             if not (index and _COMPREHENSION.fullmatch(frames[index - 1].f_code.co_name))
         ]
-        role, tally = (ResultUse.ASSERTED, None)
+        use, tally = (ResultUse.ASSERTED, None)
         if returns:
-            role, tally = _role([node for _, node in steps], close=not (claim and claim.negated))
-        if role is ResultUse.OTHER and not tally:
+            use, tally = _verdict_use([node for _, node in steps], close=not (claim and claim.negated))
+        if use is ResultUse.OTHER and not tally:
             return None
         written = tuple((frame.f_code, node) for frame, node in steps)
         steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
-        own = self._without_wrappers(steps)
-        outer, statement = own[-1]
+        unwrapped = self._without_wrappers(steps)
+        outer, statement = unwrapped[-1]
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
         helpers = [frame for frame, node in steps if isinstance(node, ast.Call)]
         sides = _sides(check_names.operand_texts(calls[0], labelled=True) if calls else None, calls, helpers)
         compared = claim and claim.operands and tuple(check_names.text_of(source_of(o)) for o in claim.operands)
         return Site(
-            name=_name(own),
-            former=_name(steps) if len(own) < len(steps) else None,
+            name=_name(unwrapped),
+            former=_name(steps) if len(unwrapped) < len(steps) else None,
             file=self.code_kinds.relative(outer.f_code.co_filename),
             line=getattr(statement, "lineno", None) or outer.f_lineno or 0,
             sides=sides,
             operands=_sides(compared, calls, helpers) if compared else sides,
-            discarded=role is ResultUse.DISCARDED,
+            discarded=use is ResultUse.DISCARDED,
             functions=tuple(frame.f_code for frame in frames),
             managers=tuple(
                 (index, manager.id)
@@ -163,14 +171,14 @@ class Locator:
             calls=calls_of(frames),
             origins=self.code_kinds,
             tally=tally,
-            steps=written[: len(own)],
+            steps=written[: len(unwrapped)],
         )
 
     def _without_wrappers(self, steps: list[_Step]) -> list[_Step]:
-        """A decorator's wrapper may pose as the test, as that of `parameterized.expand` does."""
+        """Drops the outer frames of decorator wrappers, which may pose as the test as `parameterized.expand`'s does."""
         while len(steps) > 1:
             (inner, _), (outer, call) = steps[-2:]
-            forwards = isinstance(call, ast.Call) and any(isinstance(one, ast.Starred) for one in call.args)
+            forwards = isinstance(call, ast.Call) and any(isinstance(argument, ast.Starred) for argument in call.args)
             enters_the_test = [frame.f_code.co_name.startswith("test") for frame in (outer, inner)] == [False, True]
             if self.code_kinds.of(outer) is CodeKind.TEST and not (forwards and enters_the_test):
                 break
@@ -179,7 +187,7 @@ class Locator:
 
 
 def call_path(frame: FrameType | None, test: CodeType | None) -> tuple[int, ...]:
-    """The code and instruction of each frame, out to the test's."""
+    """Returns the code id and instruction of each frame, out to the test's."""
     path: tuple[int, ...] = ()
     while frame is not None:
         code = frame.f_code
@@ -191,16 +199,19 @@ def call_path(frame: FrameType | None, test: CodeType | None) -> tuple[int, ...]
 def _up_to_outermost_test_frame(
     stack: list[tuple[FrameType, CodeKind]], test: CodeType | None
 ) -> list[tuple[FrameType, CodeKind]]:
-    """For fixtures, threads, and tests behind a decorator that hides them."""
-    end = next((i for i, (_, origin) in enumerate(stack) if origin is CodeKind.RUNNER), len(stack))
+    """Trims a stack that never reaches the test function, as in fixtures, threads, or behind some decorators."""
+    end = next((i for i, (_, kind) in enumerate(stack) if kind is CodeKind.RUNNER), len(stack))
     in_tests = [i for i in range(end) if stack[i][1] is CodeKind.TEST]
     in_file = [i for i in in_tests if test and stack[i][0].f_code.co_filename == test.co_filename]
-    own = [i for i in in_tests if not str(stack[i][0].f_globals.get("__name__")).startswith("torch.")]
-    return stack[: max(in_file or own or in_tests, default=-1) + 1]
+    outside_torch = [i for i in in_tests if not str(stack[i][0].f_globals.get("__name__")).startswith("torch.")]
+    return stack[: max(in_file or outside_torch or in_tests, default=-1) + 1]
 
 
 def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST | None:
-    """None unless the frame calls the comparator itself: TorchScript and C++ call it without a frame of their own."""
+    """Returns the node that calls the comparator, or None unless the frame calls it directly.
+
+    TorchScript and C++ call it without a frame of their own.
+    """
     if comparator == "==":
         return node if isinstance(node, ast.Compare) and all(type(op) is ast.Eq for op in node.ops) else None
     if isinstance(node, ast.Assert):  # Older pytest gives all of a rewritten assertion one position.
@@ -214,18 +225,19 @@ def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST
     return node if known else None
 
 
-def _role(nodes: list[ast.AST | None], close: bool) -> tuple[ResultUse, ast.AST | None]:
-    """With the inequality that counts it, if it has no role of its own."""
+def _verdict_use(nodes: list[ast.AST | None], close: bool) -> tuple[ResultUse, ast.AST | None]:
+    """Returns how the verdict is used, following `return`s outward, and the pass rate that counts it, if any."""
     for node in nodes:
-        role = result_use(node, close) if node else ResultUse.OTHER
-        if role is not ResultUse.RETURNED:
-            tally = tally_of(node, close) if node and role is ResultUse.OTHER else None
-            return role, tally.inequality if tally else None
+        use = result_use(node, close) if node else ResultUse.OTHER
+        if use is not ResultUse.RETURNED:
+            tally = tally_of(node, close) if node and use is ResultUse.OTHER else None
+            return use, tally.inequality if tally else None
         close = True
     return ResultUse.DISCARDED, None
 
 
 def _name(steps: list[_Step]) -> str:
+    """Returns the check's name: the outermost call, then each inner call that is one of several in its helper."""
     parts = []
     for index, (_, node) in enumerate(steps):
         called = steps[index - 1][0].f_code if index else None
@@ -235,7 +247,7 @@ def _name(steps: list[_Step]) -> str:
 
 
 def _sides(texts: tuple[str, ...] | None, calls: list[ast.Call], frames: list[FrameType]) -> tuple[str, str]:
-    """Follows each operand out through the helpers that received it as a parameter."""
+    """Returns the operands' texts, following each out through the helpers that received it as a parameter."""
     sides = list(texts or ("the first operand", "the second operand"))
     for helper, call in zip(frames, calls[1:], strict=False):
         parameters = check_names.parameters_filled(call, helper.f_code)

@@ -1,4 +1,4 @@
-"""Reads a bound's figure as a norm of one difference, where the source shows that it is one."""
+"""Reads a bound's metric as a norm of one difference, if the source shows that it is one."""
 
 import ast
 import math
@@ -26,18 +26,22 @@ _STEPS: dict[str, tuple[float | str, ...]] = {
 
 
 class Norm(NamedTuple):
-    """`vector_norm(difference, order) ** power`, with a mean in place of the norm's sum if `is_mean`."""
+    """The metric `vector_norm(difference, order) ** power`, with a mean in place of the norm's sum if `is_mean`."""
 
     order: float
     power: float
     is_mean: bool
 
     def figure(self, norm: float, elements: int) -> float:
+        """Returns the metric's value for a difference that has this vector norm and number of elements."""
         return float((norm / (elements if self.is_mean else 1) ** (1 / self.order)) ** self.power)
 
 
 def norm_of(subtraction: Subtraction) -> Norm | None:
-    """None where the figure is anything else: signed, scaled, selected, or reduced along one dimension."""
+    """Returns the norm that the metric takes of the subtraction.
+
+    Returns None if the metric is anything else: signed, scaled, sliced or masked, or reduced along one dimension.
+    """
     route = subtraction.route
     if route[-1] is not subtraction.node:
         return None
@@ -56,21 +60,24 @@ def norm_of(subtraction: Subtraction) -> Norm | None:
 
 
 def _steps(node: ast.AST, inner: ast.AST | None) -> tuple[float | str, ...] | None:
-    """What an expression does to the next one on the route. The subtraction itself has none."""
+    """Returns what an expression does to `inner`, the next one on the route, or None if that is no part of a norm.
+
+    For the subtraction itself, `inner` is None.
+    """
     match node:
         case ast.BinOp(_, ast.Sub()) if inner is None:
             return ()
         case ast.BinOp(_, ast.Pow(), ast.Constant(2 | 0.5 as power)):
             return (float(power),)  # type: ignore[arg-type]
         case ast.Name(name) if len(values_of(node)) <= 1:
-            changed = (one.target for one in nodes_in(enclosing_function(node), ast.AugAssign))
+            changed = (assignment.target for assignment in nodes_in(enclosing_function(node), ast.AugAssign))
             return None if any(getattr(target, "id", None) == name for target in changed) else ()
         case ast.Call():
             enters = inner is not None and enclosing_function(inner) is not enclosing_function(node)
             if enters or source_of(node) is not node or _KEEPS.fullmatch(callee(node)):
                 return ()
             rest = operands_of(node)[1 if inner else 2 :]
-            if callee(node) == "pow" and [getattr(one, "value", None) for one in rest] == [2]:
+            if callee(node) == "pow" and [getattr(argument, "value", None) for argument in rest] == [2]:
                 return (2,)
             return None if rest or node.keywords else _STEPS.get(callee(node))
     return None

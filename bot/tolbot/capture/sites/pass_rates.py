@@ -23,19 +23,24 @@ _KEEPS = (
     "tensor",
 )
 _INVERTS = "logical_not"
-_MOST_STEPS = 24
+_MAX_STEPS = 24
 
 
 class Tally(NamedTuple):
+    """An inequality that asserts a pass rate, such as `isclose(a, b).float().mean() > 0.99`."""
+
     inequality: ast.AST
-    # Its side that holds the count.
+    # The side of the inequality that holds the count.
     side: ast.expr
-    # The inequality is true where the test fails.
+    # The inequality is true when the test fails.
     negated: bool
 
 
-def tally_of(node: ast.AST, close: bool = True, counted: bool = False, steps: int = _MOST_STEPS) -> Tally | None:
-    """For an expression that grows as the operands get closer, or with `close` false as they part."""
+def tally_of(node: ast.AST, close: bool = True, counted: bool = False, steps: int = _MAX_STEPS) -> Tally | None:
+    """Returns the asserted pass rate that an expression is counted toward, if there is one.
+
+    The expression grows as the operands get closer, or with `close` false as they diverge.
+    """
     outer = parent(node)
     if outer is None or not steps or not isinstance(node, ast.expr):
         return None
@@ -43,13 +48,13 @@ def tally_of(node: ast.AST, close: bool = True, counted: bool = False, steps: in
         holds = (node is sides[1]) == close
         asserted = holds if is_an_assertion(outer) else result_use(outer, holds) is ResultUse.ASSERTED
         return Tally(outer, node, not holds) if asserted else None
-    following, close, counts = _next(node, outer, close)
-    tallies = (tally_of(one, close, counted or counts, steps - 1) for one in following)
+    following, close, counts = _consumers(node, outer, close)
+    tallies = (tally_of(consumer, close, counted or counts, steps - 1) for consumer in following)
     return next(filter(None, tallies), None)
 
 
-def _next(node: ast.expr, outer: ast.AST, close: bool) -> tuple[list[ast.AST], bool, bool]:
-    """Where the value goes, in which sense, and whether it is counted on the way."""
+def _consumers(node: ast.expr, outer: ast.AST, close: bool) -> tuple[list[ast.AST], bool, bool]:
+    """Returns the nodes that the value flows into, `close` for those, and whether it is counted on the way."""
     call = parent(outer) if isinstance(outer, ast.Attribute) else outer
     if isinstance(call, ast.Call) and (outer is call.func or node in call.args[:1]):
         match call:

@@ -1,4 +1,4 @@
-"""What the code around a comparison does with its outcome."""
+"""Reads what the code around a comparison does with its result."""
 
 import ast
 import re
@@ -18,7 +18,7 @@ class ResultUse(Enum):
 
 
 def result_use(node: ast.AST, close: bool = True) -> ResultUse:
-    """The role of an expression that is true when the operands are close, or with `close` false when they aren't."""
+    """Returns how an expression is used. It is true when the operands are close, or with `close` false when not."""
     outer = parent(node)
     match outer:
         case ast.UnaryOp(op=ast.Not() | ast.Invert()):
@@ -37,14 +37,14 @@ def result_use(node: ast.AST, close: bool = True) -> ResultUse:
             return ResultUse.OTHER if call.args or call.keywords else result_use(call, close)
         case ast.GeneratorExp(element) | ast.ListComp(element) if element is node:
             around = parent(outer)
-            joined = around is not None and callee(around) == _joining(close)
+            joined = around is not None and callee(around) == _reduction(close)
             return result_use(around, close) if around and joined else ResultUse.OTHER
-        case ast.Attribute(attr=name) if name in ("item", _joining(close)) and isinstance(
+        case ast.Attribute(attr=name) if name in ("item", _reduction(close)) and isinstance(
             call := parent(outer), ast.Call
         ):
             return ResultUse.OTHER if call.args or call.keywords else result_use(call, close)
         case ast.Call(args=[first, *_]) if first is node:
-            return _role_as_argument(outer, close)
+            return _use_as_argument(outer, close)
         case ast.Assert(test) if test is node and close:
             return ResultUse.ASSERTED
         case ast.Return() | ast.Lambda() if close:
@@ -52,45 +52,49 @@ def result_use(node: ast.AST, close: bool = True) -> ResultUse:
         case ast.Expr():
             return ResultUse.DISCARDED
         case ast.If(test) if test is node:
-            return _role_as_condition(outer, close)
+            return _use_as_condition(outer, close)
         case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
-            return _role_as_variable(outer, name, close)
+            return _use_as_variable(outer, name, close)
         case ast.NamedExpr():
             return result_use(outer, close)
     return ResultUse.OTHER
 
 
 def _is_a_count(node: ast.AST) -> bool:
-    """Of mismatches, as far as `role_of` has come. A mask that is compared with zero is a mask still."""
+    """Returns whether the node may be a count of mismatches, given the steps that `result_use` has followed.
+
+    A mask that is compared with zero is still a mask.
+    """
     return isinstance(node, ast.Name) or callee(node) in ("sum", "count_nonzero", "item")
 
 
-def _joining(close: bool) -> str:
+def _reduction(close: bool) -> str:
+    """Returns the name of the reduction that keeps a mask's meaning."""
     return "all" if close else "any"
 
 
-def _role_as_argument(call: ast.Call, close: bool) -> ResultUse:
+def _use_as_argument(call: ast.Call, close: bool) -> ResultUse:
     name = callee(call)
-    joins = name == _joining(close) or (not close and name in ("sum", "count_nonzero"))
+    joins = name == _reduction(close) or (not close and name in ("sum", "count_nonzero"))
     if name == "bool" or (joins and len(call.args) == 1 and not call.keywords):
         return result_use(call, close)
     return ResultUse.ASSERTED if name in (("assertTrue", "assert_") if close else ("assertFalse",)) else ResultUse.OTHER
 
 
-def _role_as_condition(branch: ast.If, close: bool) -> ResultUse:
-    when_apart = branch.orelse if close else branch.body
-    if close and not when_apart and isinstance(branch.body[-1], ast.Return):
+def _use_as_condition(branch: ast.If, close: bool) -> ResultUse:
+    when_not_close = branch.orelse if close else branch.body
+    if close and not when_not_close and isinstance(branch.body[-1], ast.Return):
         block = getattr(parent(branch), "body", [])
-        when_apart = block[block.index(branch) + 1 :] if branch in block else []
-    match when_apart:
+        when_not_close = block[block.index(branch) + 1 :] if branch in block else []
+    match when_not_close:
         case [*_, ast.Return(ast.Constant(False))]:
             return ResultUse.RETURNED
-    return ResultUse.ASSERTED if _ends_in_failure(when_apart) else ResultUse.OTHER
+    return ResultUse.ASSERTED if _ends_in_failure(when_not_close) else ResultUse.OTHER
 
 
-def _role_as_variable(assignment: ast.stmt, name: str, close: bool) -> ResultUse:
-    roles = {result_use(use, close) for use in later_uses(assignment, name)}
-    return next((role for role in (ResultUse.ASSERTED, ResultUse.RETURNED) if role in roles), ResultUse.OTHER)
+def _use_as_variable(assignment: ast.stmt, name: str, close: bool) -> ResultUse:
+    kinds = {result_use(use, close) for use in later_uses(assignment, name)}
+    return next((kind for kind in (ResultUse.ASSERTED, ResultUse.RETURNED) if kind in kinds), ResultUse.OTHER)
 
 
 def _ends_in_failure(block: list[ast.stmt]) -> bool:
@@ -107,7 +111,7 @@ def _ends_in_failure(block: list[ast.stmt]) -> bool:
 
 
 def is_only_read(mask: ast.AST) -> bool:
-    """Whether it goes into a variable that is asserted before anything else is done with it."""
+    """Returns whether the mask goes into a variable that is asserted before anything else is done with it."""
     match parent(mask):
         case ast.Assign([ast.Name(name)]) as assignment:
             first = next(later_uses(assignment, name), None)
@@ -116,7 +120,7 @@ def is_only_read(mask: ast.AST) -> bool:
 
 
 def failure_is_caught(node: ast.AST) -> bool:
-    """Whether the node stands under `pytest.raises` or the like, or in a `try` that swallows a failed assertion."""
+    """Returns whether the node is under `pytest.raises` or similar, or in a `try` that swallows a failed assertion."""
     if any(EXPECTS_FAILURE.search(_called_names(manager)) for manager in context_managers(node)):
         return True
     return any(
@@ -129,6 +133,7 @@ def failure_is_caught(node: ast.AST) -> bool:
 
 
 def context_managers(node: ast.AST) -> list[ast.expr]:
+    """Returns the context expressions of the `with` blocks around the node, within its function."""
     withs = (outer for outer, child in ancestors(node) if isinstance(outer, ast.With) and child in outer.body)
     return [item.context_expr for outer in withs for item in outer.items]
 

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 _INEQUALITY = re.compile(r"assert(Less|Greater)(Equal)?|assert_array_less")
-# The functions of torch and numpy, and the methods of a tensor, that stand for an operator.
+# The functions of torch and numpy, and the methods of a tensor, that are equivalent to a comparison operator.
 OPERATOR_OF = {
     **dict.fromkeys(("lt", "less"), "Lt"),
     **dict.fromkeys(("le", "less_equal"), "LtE"),
@@ -20,7 +20,7 @@ OPERATOR_OF = {
     **dict.fromkeys(("ge", "greater_equal"), "GtE"),
 }
 _OPERATORS = ast.operator, ast.cmpop, ast.unaryop, ast.boolop
-_LEAVES = {ast.Constant, *(one for kind in _OPERATORS for one in kind.__subclasses__())}
+_LEAVES = {ast.Constant, *(operator for kind in _OPERATORS for operator in kind.__subclasses__())}
 _RUNNING = ast.Call, ast.Compare, ast.Assert, ast.Raise
 Position = tuple[int, int, int, int]
 _parents: dict[ast.AST, ast.AST] = {}
@@ -31,7 +31,7 @@ def parent(node: ast.AST) -> ast.AST | None:
 
 
 def ancestors(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Each enclosing node, with its child on the way there, up to the enclosing function."""
+    """Yields each enclosing node, paired with its child that holds `node`, up to the enclosing function."""
     while (outer := parent(node)) is not None:
         yield outer, node
         if isinstance(outer, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
@@ -40,18 +40,22 @@ def ancestors(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
 
 
 def enclosing_function(node: ast.AST) -> ast.AST:
+    """Returns the function or lambda that holds the node, or else its module."""
     return [node, *(outer for outer, _ in ancestors(node))][-1]
 
 
 def callee(call: ast.AST) -> str:
-    """The last part of the called name: `assert_close` for `torch.testing.assert_close(...)`."""
+    """Returns the last part of the called name, as `assert_close` for `torch.testing.assert_close(...)`, or ""."""
     if not isinstance(call, ast.Call):
         return ""
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
 def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
-    """The side of an inequality that is the smaller where it is true, then the other. `== inf` is a floor too."""
+    """Returns the sides of an inequality, ordered so that it reads `first < second`, or None for any other node.
+
+    `x == inf` counts too, as a lower bound on `x`.
+    """
     match node:
         case ast.Compare(left, [ast.Lt() | ast.LtE()], [right]):
             return left, right
@@ -67,12 +71,12 @@ def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
 
 
 def is_an_assertion(inequality: ast.AST) -> bool:
-    """Whether it is a call that raises, such as `assertLess`, and not an expression."""
+    """Returns whether the inequality is a call that raises, such as `assertLess`, and not an expression."""
     return _INEQUALITY.fullmatch(callee(inequality)) is not None
 
 
 def walk(root: ast.AST, parents: dict[ast.AST, ast.AST] | None = None) -> list[ast.AST]:
-    """Returns what `ast.walk` yields, less each `Load` and `Store`, in a third of the time. It can note the parents."""
+    """Returns what `ast.walk` yields, except `Load` and `Store`, in a third of the time. Fills `parents` if given."""
     nodes = [root]
     for node in nodes:
         for field in node._fields:
@@ -87,12 +91,12 @@ def walk(root: ast.AST, parents: dict[ast.AST, ast.AST] | None = None) -> list[a
 
 @lru_cache(maxsize=256)
 def nodes_in(function: ast.AST, kind: Any = ast.AST) -> tuple[Any, ...]:
-    """Returns its nodes of one type, or of a union of types."""
+    """Returns the function's nodes of one type, or of a union of types."""
     return tuple(walk(function) if kind is ast.AST else (n for n in nodes_in(function) if isinstance(n, kind)))
 
 
 def later_uses(statement: ast.stmt, name: str) -> Iterator[ast.Name]:
-    """Where the function reads a variable after this statement, until it is set again."""
+    """Yields each read of a variable after this statement, until the function assigns it again."""
     nodes = nodes_in(enclosing_function(statement))
     later = (n for n in nodes if isinstance(n, ast.Name) and n.id == name and n.lineno > (statement.end_lineno or 0))
     for use in sorted(later, key=lambda node: (node.lineno, isinstance(node.ctx, ast.Store))):
@@ -121,7 +125,7 @@ def running_node(frame: FrameType) -> ast.AST | None:
 
 
 def node_at(code: CodeType, instruction: int) -> ast.AST | None:
-    """The call, comparison or statement that an instruction belongs to. None where there is no source."""
+    """Returns the call, comparison or statement that an instruction belongs to, or None if there is no source."""
     line, end_line, column, end_column = next(islice(code.co_positions(), instruction // 2, None))
     nodes = _nodes_by_last_line(code.co_filename).get(end_line or 0, [])
     # A method call that spans lines is reported from its name on, so only the end is dependable.
@@ -134,7 +138,7 @@ def node_at(code: CodeType, instruction: int) -> ast.AST | None:
 
 @cache
 def nodes_of(filename: str) -> list[ast.AST]:
-    """Returns every node of a source file, each known to `parent`. Empty if it can't be parsed."""
+    """Returns every node of a source file, and registers each with `parent`. Empty if the file can't be parsed."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return walk(ast.parse("".join(linecache.getlines(filename))), _parents)
@@ -144,7 +148,7 @@ def nodes_of(filename: str) -> list[ast.AST]:
 
 @cache
 def _nodes_by_last_line(filename: str) -> dict[int, list[ast.expr | ast.stmt]]:
-    """Functions stand under their first line, negated."""
+    """Indexes a file's calls, comparisons, asserts and raises by last line, and its functions by negated first line."""
     found: dict[int, list[ast.expr | ast.stmt]] = defaultdict(list)
     for node in nodes_of(filename):
         if isinstance(node, ast.FunctionDef):
