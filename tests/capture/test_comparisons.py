@@ -120,7 +120,7 @@ def test_items_of_a_container_are_checks_of_their_own(covered):
     assert items == ["['x']", "['y'][0]", "['y'][1]"]
 
 
-def test_figures_and_place(bare):
+def test_statistics_and_location(bare):
     (check,) = bare["test_check_helper"].checks
     assert "verify(A, B, 1e-3, msg" in SAMPLE.read_text().splitlines()[check.line - 1]
     assert (check.file, check.dtype, check.device, check.mode) == ("test_sample.py", "float32", "cpu", "strict")

@@ -39,29 +39,29 @@ def recorded(form, fault, *, one_at_a_time):
             out.copy_(expected + 0.01 * torch.randn(3, 4, generator=generator) + fault * (step == 100))
             torch.testing.assert_close(FORMS[form](out), FORMS[form](expected), atol=0.1, rtol=0.01)
 
-    (check,), told = watched(loop, one_at_a_time=one_at_a_time)
-    return replace(check, digests=None), told
+    (check,), notified = watched(loop, one_at_a_time=one_at_a_time)
+    return replace(check, digests=None), notified
 
 
 def watched(loop, *, one_at_a_time=False, module=None):
-    """Returns the checks, and how many comparisons the listeners were told of."""
-    told = []
+    """Returns the checks, and how many comparisons the listeners were notified of."""
+    notified = []
     recorder = Recorder(hash_all=one_at_a_time, also=[Tolerance(0, 0.002)])
     watcher = Watcher(Tolerances(), Locator(CodeKinds(Path(__file__).parent, ())), select_device("cpu"))
     with hooks.install(watcher) as stack:
         if module:
             bounds.install(watcher, stack, replaying=False)
             ast_rewrite.recompile(stack, modules.functions_of(vars(module)), vars(module))
-        watcher.begin(WatchedTest("loop", loop.__code__, listeners=[recorder, told.append], go_on=True))
+        watcher.begin(WatchedTest("loop", loop.__code__, listeners=[recorder, notified.append], go_on=True))
         loop()
-    return list(recorder.checks.values()), len(told)
+    return list(recorder.checks.values()), len(notified)
 
 
 @pytest.mark.parametrize("fault", [0, 1])
 @pytest.mark.parametrize("form", FORMS)
-def test_the_figures_are_the_same(form, fault):
-    (bulk, told), (single, _) = (recorded(form, fault, one_at_a_time=flag) for flag in (False, True))
-    assert told < 10
+def test_the_statistics_are_the_same(form, fault):
+    (bulk, notified), (single, _) = (recorded(form, fault, one_at_a_time=flag) for flag in (False, True))
+    assert notified < 10
     assert (bulk.calls, bulk.passed) == (150, not fault)
     assert numpy.allclose(bulk.stats.needs, single.stats.needs, rtol=1e-12)
     assert replace(bulk, stats=replace(bulk.stats, needs=single.stats.needs)) == single
@@ -73,8 +73,8 @@ def test_a_long_loop_keeps_the_extremes_of_every_batch():
             expected = torch.ones(4096)
             assert torch.allclose(expected + (0.5 if step == 9 else step / 256), expected, atol=1)
 
-    (check,), told = watched(loop)
-    assert told < 10
+    (check,), notified = watched(loop)
+    assert notified < 10
     assert (check.calls, check.stats.max_abs) == (40, 0.5)
 
 
@@ -103,8 +103,8 @@ def test_a_cheap_check_keeps_its_callers_and_limits_apart(tmp_path, spelling, fa
             module.compare(out + torch.tensor([0, fault * (step == 50)]), expected, 0.1 if step < 55 else 0.2)
             module.compare(expected, out, 0.1)
 
-    (bulk, told), (single, _) = (watched(loop, one_at_a_time=flag, module=module) for flag in (False, True))
-    assert told < 40
+    (bulk, notified), (single, _) = (watched(loop, one_at_a_time=flag, module=module) for flag in (False, True))
+    assert notified < 40
     assert [(check.calls, check.passed) for check in bulk] == [(55, not fault), (60, True), (5, True)]
     assert [(c.name, c.stats.max_abs) for c in bulk] == [(c.name, c.stats.max_abs) for c in single]
 

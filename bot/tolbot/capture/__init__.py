@@ -1,1 +1,1 @@
-"""Inside the test's process: sees each comparison, names it and measures it. It is no pytest plugin."""
+"""Intercepts, names and measures each comparison inside the test's process. This package is not a pytest plugin."""

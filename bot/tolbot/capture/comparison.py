@@ -1,4 +1,4 @@
-"""One call of a comparator, in the same terms for all of them."""
+"""One call of a comparator, described in the same terms for all comparators."""
 
 import ast
 from dataclasses import dataclass
@@ -19,9 +19,12 @@ from tolbot.tensors.ratio import Ratio
 
 
 class WrittenBound(NamedTuple):
-    """What the source says of a bound written by hand. Its comparison holds the error against zero."""
+    """What the source says about a hand-written bound, such as `err.max() < tol`.
 
-    # The limit or its factor, in words and as a place, then as an expression with its value. NaN is unknown.
+    Its `Comparison` compares the error with zero.
+    """
+
+    # The limit, or the factor in it: its description, its location, its expression, and its value (NaN if unknown).
     words: str
     limit: SourceSpan
     expression: ast.expr
@@ -33,6 +36,8 @@ class WrittenBound(NamedTuple):
 
 @dataclass(slots=True)
 class Comparison:
+    """One call of a comparator: its operands, and in `code` the tolerance that the test code gave it."""
+
     comparator: str
     # Tensors, numpy arrays or numbers.
     actual: Any
@@ -43,28 +48,28 @@ class Comparison:
     equal_nan: bool = False
     # The path to the operands inside a container.
     item: tuple[object, ...] = ()
-    # False where entries must not reach it.
+    # False if entries of tolerances.json must not apply to it.
     governed: bool = True
-    # Set where the operands differ in shape, dtype or indices, which no tolerance can mend.
+    # How the operands differ in shape, dtype or indices, if they do. No tolerance can fix that.
     mismatch: str | None = None
     # The comparator takes no tolerance at all.
     bitwise: bool = False
     # Under the ratio rule: the float64 result, and the errors of both operands against it.
     golden: Any = None
     ratio: Ratio | None = None
-    # What to call the operands, where they are not the call's first two arguments in that order.
+    # What to call the operands, if they are not the call's first two arguments in that order.
     sides: tuple[str, str] | None = None
     swapped: bool = False
     bound: WrittenBound | None = None
-    # For a bound: its figure and its limit, as the test has them.
+    # For a bound: the values of its error metric and its limit, as the test computed them.
     inequality: tuple[Any, Any] | None = None
-    # Where the operands were worked out from a figure: that figure's dtype, and its device unless it is the CPU.
+    # If the operands were derived from a bound's metric: that metric's dtype, and its device (None for the CPU).
     stands_for: tuple[str, str | None] | None = None
     claim: Claim | None = None
     frame: FrameType | None = None
-    # Where a project's own comparator takes its tolerance.
+    # The parameters through which a project's own comparator takes its tolerance.
     parameters: Parameters | None = None
-    # What its mismatches are counted by, where it failed by a rule that is stricter than `code`.
+    # The tolerance to count mismatched elements with, if it failed by a rule that is stricter than `code`.
     failed_by: Tolerance | None = None
 
     @property
@@ -76,7 +81,7 @@ class Comparison:
 
     @property
     def inexact(self) -> bool:
-        """Whether a tolerance has a meaning here. PyTorch compares float8 bit for bit."""
+        """Whether a tolerance applies to these dtypes. It doesn't to float8, which PyTorch compares bit for bit."""
         return _are_inexact(dtype_name(self.actual), dtype_name(self.expected))
 
 

@@ -1,4 +1,4 @@
-"""How the test helpers find the session that watches them, if there is one. Imports no torch."""
+"""Holds the active watcher, if there is one, so that the test helpers can find it. It does not import torch."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Says which setting would help, where a test fails on a number and no check was seen to fail."""
+"""Suggests a setting that would help when a test fails on a numeric comparison that was not seen as a check."""
 
 import ast
 from types import FrameType, TracebackType
@@ -13,27 +13,27 @@ from tolbot.tensors.conversion import dtype_name, is_numeric
 
 
 def hint(watcher: Watcher, error: BaseException) -> str:
-    """A line to follow the failure's message, or nothing."""
-    origins, asserted = watcher.locator.code_kinds, isinstance(error, AssertionError)
+    """Returns a line to append to the failure's message, or an empty string."""
+    code_kinds, asserted = watcher.locator.code_kinds, isinstance(error, AssertionError)
     if asserted and watcher.failed_in_library:
         if is_pythons_or_pytests(watcher.failed_in_library):
             return (
-                "\nA comparison failed in code that the standard library or pytest calls, so it is no check. "
-                "Compare the values in the test itself."
+                "\nA comparison failed in code that the standard library or pytest calls, so tolbot cannot treat "
+                "it as a check. Compare the values in the test itself."
             )
-        name = origins.relative(watcher.failed_in_library)
-        return f"\nA comparison failed under {name}, which counts as library code. {_as_helper(name)}"
+        name = code_kinds.relative(watcher.failed_in_library)
+        return f"\nA comparison failed under {name}, which counts as library code. {_helper_hint(name)}"
     if asserted and watcher.awaited:
         names = ", ".join(watcher.awaited)
         return f"\n`comparators` in [tool.tolbot] names {names}, whose module was not imported. Check its spelling."
-    entries = _entries(error)
+    entries = _traceback_entries(error)
     raised = any(isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise) for last in entries[-1:])
     if not asserted and not raised:
         return ""
     frames = (entry.tb_frame for entry in entries)
     if frame := next(filter(_is_given_two_results, frames), None):
-        return _about_function(frame, origins)
-    if any(origins.of(entry.tb_frame) is CodeKind.TEST and _is_about_an_error(entry) for entry in entries):
+        return _function_hint(frame, code_kinds)
+    if any(code_kinds.of(entry.tb_frame) is CodeKind.TEST and _is_about_an_error(entry) for entry in entries):
         return (
             "\nNo check was seen in this comparison. Move it into a function of the two values, "
             'and add "module:function" to `comparators` in [tool.tolbot].'
@@ -41,21 +41,22 @@ def hint(watcher: Watcher, error: BaseException) -> str:
     return ""
 
 
-def _as_helper(file: str) -> str:
+def _helper_hint(file: str) -> str:
     return f'If it is a test helper, add "{file}" to `helpers` in [tool.tolbot].'
 
 
-def _about_function(frame: FrameType, origins: CodeKinds) -> str:
+def _function_hint(frame: FrameType, code_kinds: CodeKinds) -> str:
     code = frame.f_code
-    file, name = origins.relative(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
-    if origins.of(frame) not in (CodeKind.TEST, CodeKind.LIBRARY) or origins.is_declared(code):
+    file, name = code_kinds.relative(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
+    if code_kinds.of(frame) not in (CodeKind.TEST, CodeKind.LIBRARY) or code_kinds.is_declared(code):
         return ""
-    if origins.of(frame) is CodeKind.LIBRARY and not tolerances_of(code):
-        return f"\n`{code.co_name}` compares numbers, but {file} counts as library code. {_as_helper(file)}"
+    if code_kinds.of(frame) is CodeKind.LIBRARY and not tolerances_of(code):
+        return f"\n`{code.co_name}` compares numbers, but {file} counts as library code. {_helper_hint(file)}"
     return f'\nNo check was seen in `{code.co_name}`. Add "{name}" to `comparators` in [tool.tolbot].'
 
 
 def _is_given_two_results(frame: FrameType) -> bool:
+    """Returns whether the function is named like a comparator and got two floating-point values of one shape."""
     code = frame.f_code
     if (
         not is_named_like_a_comparator(code)
@@ -68,7 +69,7 @@ def _is_given_two_results(frame: FrameType) -> bool:
     return len(shapes) > 1 and shapes[0] == shapes[1]
 
 
-def _entries(error: BaseException) -> list[TracebackType]:
+def _traceback_entries(error: BaseException) -> list[TracebackType]:
     entries, entry = [], error.__traceback__
     while entry:
         entries.append(entry)
@@ -77,7 +78,7 @@ def _entries(error: BaseException) -> list[TracebackType]:
 
 
 def _is_about_an_error(entry: TracebackType) -> bool:
-    """Whether the statement that failed asserts something of a difference, or of closeness."""
+    """Returns whether the statement that failed asserts something about a difference, or about closeness."""
     node = node_at(entry.tb_frame.f_code, entry.tb_lasti)
     if isinstance(node, ast.Raise):
         node = next((outer.test for outer, _ in ancestors(node) if isinstance(outer, ast.If)), None)

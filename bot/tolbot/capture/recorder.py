@@ -28,20 +28,22 @@ from tolbot.tensors.error_summary import draw
 from tolbot.tensors.internals.modes import unobserved
 
 Digests = tuple[str, str]
-_CALLS_OF_A_LOOP, _MOST_LOOPS = 4, 256
+_CALLS_BEFORE_BATCHING, _MAX_LOOPS = 4, 256
 
 
 class Recorder:
+    """A listener that turns each outcome into a `Check`, merging the calls of a loop into one."""
+
     def __init__(self, *, hash_all: bool = False, pictures: bool = True, also: Collection[Tolerance] = ()) -> None:
-        """`also` are tolerances that the figures should be able to judge, such as the base's."""
+        """Creates a recorder whose statistics can also judge `extra_tolerances`, such as the base's."""
         self._checks: dict[CheckKey, Check] = {}
         # With `hash_all`: a hash of each side over every call of a check.
         self.operand_hashes: dict[CheckKey, Digests] = {}
         self._hash_all = hash_all
         self._pictures = pictures
-        self._also = also
+        self._extra_tolerances = also
         self._loops: dict[object, Loop] = {}
-        # Comparisons that are counted, under the inequality that will tell whether enough were close.
+        # Comparisons that count toward a pass rate, by the inequality that will assert that enough were close.
         self._trials: dict[ast.AST, dict[CheckKey, Check]] = {}
 
     @property
@@ -53,37 +55,38 @@ class Recorder:
     def __call__(self, outcome: Outcome) -> None:
         self._record(outcome)
         comparison, check = outcome.comparison, self._checks.get(outcome.key)
-        if self._hash_all or not check or check.calls < _CALLS_OF_A_LOOP or not outcome.passed or not check.stats:
+        if self._hash_all or not check or check.calls < _CALLS_BEFORE_BATCHING or not outcome.passed or not check.stats:
             return
         counted = outcome.site.tally or (comparison.claim and comparison.claim.is_tally)
         in_bulk = not (counted or comparison.ratio or comparison.bitwise)
         if in_bulk and (copy := copy_of(comparison.actual, comparison.expected)):
             key = outcome.key, copy[0]
-            if key not in self._loops and len(self._loops) < _MOST_LOOPS:
+            if key not in self._loops and len(self._loops) < _MAX_LOOPS:
                 self._loops[key] = self._loop(outcome)
             outcome.loop = self._loops.get(key)
 
-    def merge(self, checks: Iterable[Check], trails: Mapping[CheckKey, Digests]) -> None:
-        """Of another process."""
+    def merge(self, checks: Iterable[Check], operand_hashes: Mapping[CheckKey, Digests]) -> None:
+        """Adds the checks and operand hashes that another process recorded."""
         for check in checks:
             _add(self._checks, check)
-        for key, trail in trails.items():
-            self.operand_hashes[key] = _chained(self.operand_hashes.get(key), trail)
+        for key, hashes in operand_hashes.items():
+            self.operand_hashes[key] = _chained(self.operand_hashes.get(key), hashes)
 
     def rename(self, names: Mapping[str, str]) -> None:
         self._checks = {check.key: check for check in renamed(self.checks.values(), names)}
 
     def _loop(self, first: Outcome) -> Loop:
+        """Creates the `Loop` that records later passes of this check in bulk."""
         # Neither the operands nor the test's frame may be kept.
-        like = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None, inequality=None)
-        outcome, tolerance = dataclasses.replace(first, comparison=like), first.resolution.tolerance
+        template = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None, inequality=None)
+        outcome, tolerance = dataclasses.replace(first, comparison=template), first.resolution.tolerance
 
         def record(actual: torch.Tensor, expected: torch.Tensor, calls: int) -> None:
-            comparison = dataclasses.replace(like, actual=actual, expected=expected)
+            comparison = dataclasses.replace(template, actual=actual, expected=expected)
             self._record(dataclasses.replace(outcome, comparison=comparison), calls)
 
-        rtols = {one.rtol for one in (tolerance, like.code, *self._also)}
-        return Loop(None if tolerance is like.code else tolerance, rtols, record)
+        rtols = {candidate.rtol for candidate in (tolerance, template.code, *self._extra_tolerances)}
+        return Loop(None if tolerance is template.code else tolerance, rtols, record)
 
     def _record(self, outcome: Outcome, calls: int = 1) -> None:
         comparison, (tolerance, entry, _) = outcome.comparison, outcome.resolution
@@ -117,23 +120,27 @@ class Recorder:
         if check.stats and bound and bound.scale:
             check.stats.scale = bound.scale.name
         if comparison.claim and comparison.claim.is_tally:
-            self._settle(comparison.claim.node, check)
+            self._resolve_tally(comparison.claim.node, check)
         _add(self._trials.setdefault(outcome.site.tally, {}) if outcome.site.tally else self._checks, check)
 
-    def _settle(self, tally: ast.AST, share: Check) -> None:
-        """Where too few are close, the failure is booked to those that aren't, since only they can be diagnosed."""
+    def _resolve_tally(self, tally: ast.AST, pass_rate: Check) -> None:
+        """Records the comparisons that were counted toward a pass rate, now that its own verdict is known.
+
+        If too few are close, the failure is assigned to those that aren't, since only they can be diagnosed.
+        """
         trials = self._trials.pop(tally, {}).values()
-        blamed = not share.passed and share.replaced is None and any(not trial.passed for trial in trials)
+        blamed = not pass_rate.passed and pass_rate.replaced is None and any(not trial.passed for trial in trials)
         for trial in trials:
             trial.passed = trial.passed or not blamed
             _add(self._checks, trial)
-        share.passed |= blamed
+        pass_rate.passed |= blamed
 
     def _measure(self, check: Check, comparison: Comparison) -> None:
+        """Fills in the check's statistics, and the hashes of its operands if they are needed."""
         operands = values_of(comparison)
         if operands is None:
             return
-        rtols = [t.rtol for t in (check.tolerance, check.code, *self._also)][:16]
+        rtols = [t.rtol for t in (check.tolerance, check.code, *self._extra_tolerances)][:16]
         measured, limit = operands, comparison.failed_by or check.tolerance
         if ratio := comparison.ratio:
             measured = statistics.aligned(operands[0], as_tensor(comparison.golden))
@@ -147,25 +154,29 @@ class Recorder:
             if self._pictures and stats.total:
                 stats.picture = draw(*measured, limit, comparison.equal_nan)
         if self._hash_all or not check.passed:
-            # A bound's second operand is zero, which must not pass for a golden value.
+            # A bound's second operand is zero, which must not be mistaken for a golden value.
             check.digests = digest(operands[0]), digest(operands[0 if comparison.bound else 1])
-            trail = check.digests
-            for tensor in _subtracted(comparison) if self._hash_all else ():
-                trail = _chained(trail, (digest(tensor),) * 2)
-            self.operand_hashes[check.key] = _chained(self.operand_hashes.get(check.key), trail)
+            hashes = check.digests
+            for tensor in _subtracted_tensors(comparison) if self._hash_all else ():
+                hashes = _chained(hashes, (digest(tensor),) * 2)
+            self.operand_hashes[check.key] = _chained(self.operand_hashes.get(check.key), hashes)
 
 
 def renamed(checks: Iterable[Check], names: Mapping[str, str]) -> Iterator[Check]:
+    """Yields the checks with `names` applied. A renamed check keeps its earlier name in `former`."""
     for check in checks:
         name = names.get(check.name, check.name)
         yield check if name == check.name else replace(check, name=name, former=check.former or check.name)
 
 
-def _subtracted(comparison: Comparison) -> Iterator[torch.Tensor]:
-    """Yields the variables that a bound subtracts whole. Its figure alone, often one ulp, can't tell inputs apart."""
+def _subtracted_tensors(comparison: Comparison) -> Iterator[torch.Tensor]:
+    """Yields the variables that a bound subtracts, unless they are sliced or masked on the way to its metric.
+
+    They are hashed because the metric alone, which is often one ulp, can't distinguish inputs.
+    """
     bound, frame = comparison.bound, comparison.frame
-    for one in filter(None, bound.subtractions) if bound and frame else ():
-        for name in (source_of(operand) for operand in one.operands if not one.selected):
+    for subtraction in filter(None, bound.subtractions) if bound and frame else ():
+        for name in (source_of(operand) for operand in subtraction.operands if not subtraction.selected):
             value = scope_of(frame)(name.id) if frame and isinstance(name, ast.Name) else None
             if is_numeric(value) and (values := values_of(Comparison("", value, value, Tolerance()))):
                 yield values[0]
@@ -177,7 +188,7 @@ def _add(checks: dict[CheckKey, Check], check: Check) -> None:
 
 
 def values_of(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Both operands as plain tensors, or None where they hold no values to read, as on the meta device."""
+    """Returns both operands as plain tensors, or None if they hold no values to read, as on the meta device."""
     try:
         operands = [as_tensor(comparison.actual), as_tensor(comparison.expected)]
         same_layout = operands[0].layout == operands[1].layout
@@ -190,6 +201,7 @@ def values_of(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | Non
 
 
 def _plain(tensor: torch.Tensor, same_layout: bool) -> torch.Tensor:
+    """Returns the values of a quantized, sparse or MKL-DNN tensor as a strided tensor."""
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.layout == torch.strided:
@@ -200,6 +212,7 @@ def _plain(tensor: torch.Tensor, same_layout: bool) -> torch.Tensor:
 
 
 def _why_exact(comparison: Comparison, tolerance: Tolerance) -> str | None:
+    """Returns the reason why no tolerance applies to this comparison, or None if one does."""
     if comparison.mismatch:
         return comparison.mismatch
     if not comparison.inexact:
@@ -213,7 +226,7 @@ def _finite(error: float) -> float:
 
 
 def _storable(tolerance: Tolerance) -> Tolerance:
-    """Tests switch a component off with infinity, which JSON lacks."""
+    """Returns the tolerance with finite values. Tests switch a component off with infinity, which JSON lacks."""
     if 0 <= tolerance.atol < math.inf and 0 <= tolerance.rtol < math.inf:
         return tolerance
     atol, rtol = (min(v, sys.float_info.max) if v > 0 else 0.0 for v in (tolerance.atol, tolerance.rtol))
@@ -221,6 +234,7 @@ def _storable(tolerance: Tolerance) -> Tolerance:
 
 
 def _chained(earlier: Digests | None, later: Digests) -> Digests:
+    """Combines two pairs of hashes into one pair."""
     if earlier is None:
         return later
     first, second = (hashlib.sha256((a + b).encode()).hexdigest()[:16] for a, b in zip(earlier, later, strict=True))
@@ -228,7 +242,7 @@ def _chained(earlier: Digests | None, later: Digests) -> Digests:
 
 
 def _merged(earlier: Check, later: Check) -> Check:
-    """A loop keeps the figures of its worst iteration, and the hashes of the first that failed."""
+    """Merges two calls of a check, keeping the statistics of the worst and the hashes of the first that failed."""
     worst = replace(max(earlier, later, key=_badness), calls=earlier.calls + later.calls)
     if earlier.stats and later.stats and worst.stats:
         worst.stats = _with_maxima(worst.stats, earlier.stats, later.stats)
@@ -240,15 +254,16 @@ def _merged(earlier: Check, later: Check) -> Check:
 
 
 def _badness(check: Check) -> tuple[bool, bool, bool, float, float]:
+    """Returns a sort key that is greatest for the worst call of a check."""
     stats = check.stats
     if stats is None:
         return not check.passed, not check.passed, False, -1.0, -1.0
-    need = criterion_of(check).need(stats, check.tolerance)
-    return not check.passed, False, stats.nonfinite > 0, need.plain if need else 0.0, stats.max_abs
+    required = criterion_of(check).need(stats, check.tolerance)
+    return not check.passed, False, stats.nonfinite > 0, required.plain if required else 0.0, stats.max_abs
 
 
 def _with_maxima(worst: Stats, *both: Stats) -> Stats:
-    """A tolerance passes the loop only if it passes every iteration."""
+    """Returns `worst` with the maxima over all calls, since a tolerance passes a loop only if every call passes."""
     absolute = max(both, key=lambda stats: stats.max_abs)
     relative = max(both, key=lambda stats: float(stats.max_rel))
     return replace(

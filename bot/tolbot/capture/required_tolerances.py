@@ -1,4 +1,4 @@
-"""Works out, inside a replay, the least tolerance that each check needs."""
+"""Computes, during a replay, the smallest tolerance that each check requires."""
 
 import math
 
@@ -13,6 +13,8 @@ from tolbot.tensors.internals.modes import unobserved
 
 
 class RequiredTolerances:
+    """A listener that keeps, for each check, the largest tolerance that any of its calls requires."""
+
     def __init__(self) -> None:
         self.found: dict[CheckKey, RequiredTolerance] = {}
 
@@ -24,18 +26,21 @@ class RequiredTolerances:
         mixed = [0.0] * len(MIXED_RTOLS)
         with unobserved():
             operands = values_of(outcome.comparison)
-            for _, parts in pieces(*operands) if operands else ():
-                actual, expected = (part.cpu().to(wide(part.dtype)) for part in parts)
+            for _, chunks in pieces(*operands) if operands else ():
+                actual, expected = (chunk.cpu().to(wide(chunk.dtype)) for chunk in chunks)
                 error = (actual - expected).abs().nan_to_num_(0.0, 0.0, 0.0).mul_(MARGIN)
                 size = expected.abs().nan_to_num_(0.0, 0.0, 0.0)
-                own, most = float((error - tolerance.rtol * size).amax()), float(size.amax())
-                # An error that is small even beside the largest values needs no mixed tolerance.
-                others = (float((error - r * size).amax()) if own > WORTH_MIXING * most else own for r in MIXED_RTOLS)
-                atol, mixed = max(atol, own), list(map(max, mixed, others))
+                chunk_atol, peak = float((error - tolerance.rtol * size).amax()), float(size.amax())
+                # An error that is small even relative to the largest values needs no mixed tolerance.
+                chunk_mixed = (
+                    float((error - r * size).amax()) if chunk_atol > WORTH_MIXING * peak else chunk_atol
+                    for r in MIXED_RTOLS
+                )
+                atol, mixed = max(atol, chunk_atol), list(map(max, mixed, chunk_mixed))
                 rtol = max(rtol, float(((error - tolerance.atol) / size).nan_to_num_(0.0, math.inf, 0.0).amax()))
-                largest = max(largest, most)
+                largest = max(largest, peak)
         min_peak = largest if largest * (1 - tolerance.rtol) > tolerance.atol else math.inf
-        rtol = math.inf if outcome.comparison.bound else rtol  # An edit changes a bound's `atol` alone.
+        rtol = math.inf if outcome.comparison.bound else rtol  # An edit changes only a bound's `atol`.
         self.add(
             outcome.key,
             RequiredTolerance(
@@ -43,11 +48,12 @@ class RequiredTolerances:
             ),
         )
 
-    def add(self, key: CheckKey, demand: RequiredTolerance) -> None:
-        before = self.found.get(key, demand)
+    def add(self, key: CheckKey, required: RequiredTolerance) -> None:
+        """Merges one more requirement into those of the check."""
+        before = self.found.get(key, required)
         self.found[key] = RequiredTolerance(
-            max(demand.plain, before.plain),
-            max(demand.relative, before.relative),
-            tuple(map(max, demand.mixed, before.mixed)),
-            min(demand.min_peak, before.min_peak),
+            max(required.plain, before.plain),
+            max(required.relative, before.relative),
+            tuple(map(max, required.mixed, before.mixed)),
+            min(required.min_peak, before.min_peak),
         )

@@ -1,4 +1,4 @@
-"""Gives each check of a test a name of its own, in one process and across the test's child processes."""
+"""Gives each check of a test a unique name, within one process and across the test's child processes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,28 +9,31 @@ from tolbot.capture.sites.locate import Site
 
 
 class Name(NamedTuple):
+    """A check's name, and the name that it used to have."""
+
     current: str
-    # What entries may call the check as well. See `Check.former`.
+    # Another name under which entries match the check. See `Check.former`.
     former: str | None
 
 
 class NameSite(NamedTuple):
-    """Both ways to name a check, and the text of the assertion that they start with."""
+    """The two ways to name a check, and the text of the assertion that both names start with."""
 
     text: str
-    # With an ordinal for its turn in the process, and with its place in the source.
+    # The text with an ordinal in order of execution, and the text with its place in the source.
     by_turn: str
     by_source: str
 
 
 class Names:
-    """Another assertion of the same text, or another tolerance in a loop, gets an ordinal.
+    """Assigns names to the checks of one test.
 
-    Each process counts by itself, so two can give one name to different lines. Those are named by their source.
+    A second assertion with the same text, or another tolerance in a loop, gets an ordinal. Each process counts by
+    itself, so two processes can give one name to different lines. Such checks are named by their place in the source.
     """
 
     def __init__(self) -> None:
-        # Names that are in use already, as in entries. They tell which texts go by their source.
+        # Names that are already in use, as in entries. They show which checks must be named by their source.
         self.known: list[str] = []
         self._names: dict[tuple[object, ...], Name] = {}
         self._sites: dict[str, tuple[Site, str, str, int]] = {}
@@ -43,6 +46,7 @@ class Names:
         return self._names[key]
 
     def places(self) -> dict[str, NameSite]:
+        """Returns both ways to name each check, keyed by its current name."""
         return {name: _place(*found) for name, found in self._sites.items()}
 
     def _new(self, site: Site, item: str) -> Name:
@@ -61,15 +65,15 @@ class Names:
 
 
 def told_apart(processes: Iterable[Mapping[str, NameSite]]) -> set[str]:
-    """Returns the texts for which one name stands for different lines in these processes."""
+    """Returns the assertion texts for which one name refers to different lines in these processes."""
     lines: dict[tuple[str, str], set[str]] = defaultdict(set)
     for place in (place for places in processes for place in places.values()):
         lines[place.text, place.by_turn].add(place.by_source)
     return {text for (text, _), found in lines.items() if len(found) > 1}
 
 
-def _place(site: Site, text: str, by_turn: str, at_site: int) -> NameSite:
-    return NameSite(text, by_turn, _numbered(f"{text} in {site.place()}", at_site))
+def _place(site: Site, text: str, by_order: str, ordinal_at_site: int) -> NameSite:
+    return NameSite(text, by_order, _numbered(f"{text} in {site.place()}", ordinal_at_site))
 
 
 def _numbered(text: str, ordinal: int) -> str:

@@ -1,4 +1,4 @@
-"""Stands between the hooks and the running test: names each check and gives it its tolerance."""
+"""Connects the hooks to the running test: names each check and picks its tolerance."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -25,7 +25,10 @@ from tolbot.model.tolerances import Resolution, Tolerances
 
 @dataclass(slots=True)
 class Iteration:
-    """One call of a hook, and the loop that takes it if it passes. Without a loop, `observe` must have it."""
+    """One call of a hook, with the `Loop` that records it if it passes.
+
+    If `loop` is None, the hook must pass the call to `Watcher.observe`.
+    """
 
     key: object
     copy: Copy
@@ -34,7 +37,7 @@ class Iteration:
 
 @dataclass
 class Outcome:
-    """One comparison that was a check."""
+    """The result of one comparison that is a check, as listeners receive it."""
 
     comparison: Comparison
     site: Site
@@ -45,9 +48,9 @@ class Outcome:
     governed: bool
     resolution: Resolution
     passed: bool = False
-    # A listener may set it to take further passes of this check in bulk. No listener is told of those.
+    # A listener may set this to record later passes of this check in bulk. Listeners are not notified of those.
     loop: Loop | None = None
-    # It has an entry for mode strict, which a flag keeps out.
+    # The check has an entry for mode strict, which doesn't apply because a reduced-precision flag is on.
     kept_out: bool = False
     former: str | None = None
 
@@ -58,6 +61,8 @@ class Outcome:
 
 @dataclass
 class WatchedTest:
+    """The settings and state of the test that is running."""
+
     id: str
     code: CodeType | None
     # An entry that made an expected failure pass would change the test's outcome.
@@ -82,19 +87,21 @@ class _Thread(threading.local):
 
 
 class Watcher:
+    """Receives every comparison from the hooks, runs it with the right tolerance, and notifies the test's listeners."""
+
     def __init__(self, tolerances: Tolerances, locator: Locator, device: Device) -> None:
         self.tolerances = tolerances
         self.locator = locator
         self.device = device
         self.test: WatchedTest | None = None
-        # A tie between entries, found only when a check is reached by both.
+        # An error that shows only at run time, such as a tie between two entries that match the same check.
         self.error: TolbotError | None = None
-        # The library file in which a comparison failed last, to explain a failure that was no check.
+        # The library file in which a comparison last failed, to explain a failure that was not a check.
         self.failed_in_library: str | None = None
         # The project's own comparators whose module has not been imported.
         self.awaited: list[str] = []
         self.checks_seen = 0
-        # Under plain pytest on an accelerator.
+        # Set only under plain pytest on an accelerator.
         self.convolutions: Convolutions | None = None
         self._chip: str | None = None
         self._thread = _Thread()
@@ -112,13 +119,14 @@ class Watcher:
 
     @property
     def active(self) -> bool:
-        """False between tests, and inside a comparator that is already being watched."""
+        """Whether hooks should report comparisons. False between tests, and inside a watched comparator."""
         return self.test is not None and not self._thread.busy
 
     def iteration(self, caller: FrameType | None, settings: object, actual: Any, expected: Any) -> Iteration | None:
-        """None unless the test has a loop. A cheap comparator's hook asks this before it builds a comparison.
+        """Looks up the fast path for a repeated check. A cheap comparator's hook does so before it builds a comparison.
 
-        `settings` is all that the comparison depends on, besides its operands and the path to it.
+        Returns None unless the test has a loop and the operands can be copied. `settings` is everything that the
+        comparison depends on, besides its operands and its call path.
         """
         test = self.test
         if not (test and test.loops and (copy := copy_of(actual, expected))):
@@ -127,6 +135,7 @@ class Watcher:
         return Iteration(key, copy, test.shortcuts.get(key))
 
     def passed_again(self, loop: Loop, copy: Copy) -> None:
+        """Records a passing iteration on the fast path, without notifying the listeners."""
         self.checks_seen += 1
         loop.add(copy)
 
@@ -157,7 +166,7 @@ class Watcher:
             outcome.passed = not loop and decide(outcome.resolution.tolerance)
             for listener in test.listeners:
                 listener(outcome)
-            # Where the device is told by its allocations, a later iteration may be another check.
+            # The device may be inferred from allocations, so a later iteration of a CPU check may be another check.
             if outcome.loop and outcome.device == self.device.name and (copy := copy_of(*operands)):
                 test.loops.setdefault(site, {})[self._loop_key(comparison, copy)] = outcome.loop
             return outcome.passed or (test.go_on and not (site.discarded or site.tally or comparison.mismatch))
@@ -175,6 +184,7 @@ class Watcher:
         )
 
     def _prepare(self, test: WatchedTest, site: Site, comparison: Comparison) -> Outcome:
+        """Builds a check's outcome, with its name and the tolerance in force, before the comparator runs."""
         dtype, device = comparison.dtype, self._device_of(test, comparison)
         mode = mode_in_force(self.device) if device == self.device.name else "strict"
         governed = comparison.governed and comparison.inexact and not test.expects_failure
@@ -194,6 +204,7 @@ class Watcher:
         return outcome
 
     def _resolve(self, test: WatchedTest, outcome: Outcome, scope: Scope) -> None:
+        """Looks up the check's entry. One for mode strict still applies while no reduced-precision op has run."""
         code = outcome.comparison.code
         outcome.resolution = self.tolerances.resolve(scope, code, test.parameters)
         if self.convolutions and scope.mode != "strict":
@@ -203,7 +214,10 @@ class Watcher:
             outcome.kept_out = bool(strict.entry and not outcome.resolution.entry)
 
     def _device_of(self, test: WatchedTest, comparison: Comparison) -> str:
-        """Tests often copy a result to the CPU to compare it, so any use of the accelerator counts."""
+        """Returns the device that a check counts for.
+
+        Tests often copy a result to the CPU to compare it, so any use of the accelerator counts.
+        """
         if comparison.stands_for and (device := comparison.stands_for[1]):
             return device
         with torch._C.DisableTorchFunction():

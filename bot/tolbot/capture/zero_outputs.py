@@ -1,4 +1,7 @@
-"""Works out the figure that an all-zero output would give in a bound written by hand, which sees only the error."""
+"""Computes the error that an all-zero output would have in a hand-written bound.
+
+The bound's own comparison holds only the error, so the operands are looked up in the test's frame.
+"""
 
 import ast
 import math
@@ -26,17 +29,19 @@ from tolbot.tensors.internals.modes import number_of, unobserved
 
 _REFERENCE = re.compile(r"(?<![a-z])(ref(?![a-z])|reference|expect|gold|target|want|zero)", re.IGNORECASE)
 # A loop is kept off the fast path for up to this many calls, while zeros would pass them all.
-_MOST_CALLS = 32
+_MAX_CALLS = 32
 
 
-class _Reading(NamedTuple):
+class _NormOfOperands(NamedTuple):
+    """A bound's metric, read as a norm of the difference of two operands."""
+
     norm: Norm
     # The reference, then the output: a literal's value, an expression to look up, or None.
     sides: tuple[Any, Any]
 
 
 class ZeroOutputs:
-    """Listens to one test, after its recorder."""
+    """A listener that computes `Stats.zeros_error` for one test's bounds. It must come after the test's recorder."""
 
     def __init__(self) -> None:
         self._errors: dict[CheckKey, float] = {}
@@ -48,24 +53,27 @@ class ZeroOutputs:
         limit = outcome.comparison.code.atol
         self._errors[key] = max(earlier, _error_of_zeros(outcome.comparison, limit if outcome.passed else math.inf))
         self._calls[key] += 1
-        if self._errors[key] < limit and self._calls[key] < _MOST_CALLS:
+        if self._errors[key] < limit and self._calls[key] < _MAX_CALLS:
             outcome.loop = None
 
     def fill(self, checks: Iterable[Check]) -> None:
-        """A loop gets its largest figure, if each of its calls was seen."""
+        """Sets `zeros_error` on each check. A loop gets its largest value, and only if every call was seen."""
         for check in checks if self._errors else ():
             if check.stats and self._calls[check.key] == check.calls and 0 < self._errors[check.key] < math.inf:
                 check.stats.zeros_error = self._errors[check.key]
 
 
 def _error_of_zeros(comparison: Comparison, enough: float) -> float:
-    """Infinite where it is unknown, and where the first element alone shows that it exceeds `enough`."""
+    """Returns the value that the bound's metric would have for an all-zero output.
+
+    Returns infinity if that is unknown, or if the first element alone shows that it exceeds `enough`.
+    """
     bound, frame, claim = comparison.bound, comparison.frame, comparison.claim
     if not (bound and frame and claim) or bound.scale or comparison.ratio or comparison.code.rtol:
         return math.inf
-    if (reading := _read(bound.subtractions, claim.node)) is None:
+    if (parsed := _parse_bound(bound.subtractions, claim.node)) is None:
         return math.inf
-    norm, (reference, output) = reading.norm, (_value(side, frame) for side in reading.sides)
+    norm, (reference, output) = parsed.norm, (_value(side, frame) for side in parsed.sides)
     known = [side for side in (reference, output) if side is not None]
     # A sum depends on the shape, which either side may set.
     if len(known) < (1 if norm.is_mean or norm.order == math.inf else 2):
@@ -78,29 +86,30 @@ def _error_of_zeros(comparison: Comparison, enough: float) -> float:
         values = as_tensor(known[0])
         size = torch.linalg.vector_norm(values.to(torch.promote_types(values.dtype, torch.float32)), norm.order)
         error = norm.figure(float(size) * (elements / values.numel()) ** (1 / norm.order), elements)
-        # The output stands in for a reference that can't be read, unless that may be zero.
+        # If the reference can't be read, the output replaces it, unless the reference may be zero.
         if error >= 0 and (reference is not None or error > 2 * float(as_tensor(comparison.actual).max())):
             return error
     return math.inf
 
 
 @lru_cache(maxsize=4096)
-def _read(subtractions: tuple[Subtraction | None, ...], bound: ast.AST) -> _Reading | None:
+def _parse_bound(subtractions: tuple[Subtraction | None, ...], bound: ast.AST) -> _NormOfOperands | None:
+    """Reads a bound as a norm of `output - reference`, or returns None if it is anything else."""
     if len(subtractions) != 1 or not subtractions[0] or not (norm := norm_of(subtractions[0])):
         return None
 
-    def likeness(operand: ast.expr) -> tuple[bool, bool]:
+    def looks_like_reference(operand: ast.expr) -> tuple[bool, bool]:
         return _literal(operand) is not None, _REFERENCE.search(ast.unparse(operand)) is not None
 
     def side(operand: ast.expr) -> Any:
         if (literal := _literal(operand)) is not None:
             return literal
-        is_at_hand = enclosing_function(operand) is enclosing_function(bound) and is_steady(operand, bound)
-        return source_of(operand) if is_at_hand else None
+        is_readable = enclosing_function(operand) is enclosing_function(bound) and is_steady(operand, bound)
+        return source_of(operand) if is_readable else None
 
-    # Where nothing tells them apart, the second is the reference, as for a comparator.
-    output, reference = sorted(subtractions[0].operands, key=likeness)
-    return _Reading(norm, (side(reference), side(output)))
+    # If nothing distinguishes them, the second is the reference, as for a comparator.
+    output, reference = sorted(subtractions[0].operands, key=looks_like_reference)
+    return _NormOfOperands(norm, (side(reference), side(output)))
 
 
 def _literal(operand: ast.expr) -> Any:
@@ -112,7 +121,8 @@ def _literal(operand: ast.expr) -> Any:
 
 
 def _value(side: Any, frame: FrameType) -> Any:
+    """Returns an operand's value, or None unless it is a number, an array or a plain tensor."""
     value = looked_up(side, frame) if isinstance(side, ast.expr) else side
-    # Work on a subclass can have effects, as on a tensor that is spread over ranks.
+    # Operations on a subclass can have side effects, as on a tensor that is sharded across ranks.
     is_a_subclass = isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)
     return value if is_numeric(value) and not is_a_subclass else None

@@ -1,4 +1,4 @@
-"""Each way to compare, on right code and on a bug: the first gets an offer that makes it pass, and the second none."""
+"""Each comparison style, on correct code and on a bug: the first gets an offer that makes it pass, the second none."""
 
 import re
 import shutil
@@ -8,10 +8,10 @@ import pytest
 
 from support.project import Project
 
-FORMS = Path(__file__).parent / "styles"
-CASES = (FORMS / "cases.py.txt").read_text()
+STYLES = Path(__file__).parent / "styles"
+CASES = (STYLES / "cases.py.txt").read_text()
 NAMES = re.findall(r"def (test_\w+)", CASES)
-DOUBTS = re.findall(r"def (test_doubt\w+)", (FORMS / "test_others.py.txt").read_text())
+INCONCLUSIVE = re.findall(r"def (test_doubt\w+)", (STYLES / "test_others.py.txt").read_text())
 
 
 def by_test(report):
@@ -23,9 +23,9 @@ def by_test(report):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("forms"), {"pytest.ini": "[pytest]\npythonpath = .\n"})
+    project = Project(tmp_path_factory.mktemp("styles"), {"pytest.ini": "[pytest]\npythonpath = .\n"})
     for name in ("library.py", "conftest.py", "tests/utils.py", "test_others.py"):
-        project.write(name, (FORMS / f"{name}.txt").read_text())
+        project.write(name, (STYLES / f"{name}.txt").read_text())
     for name, bug in (("right", False), ("bug", True)):
         project.write(f"tests/test_{name}.py", f"{CASES}\nBUG = {bug}\n")
     return project
@@ -42,9 +42,9 @@ def findings(project, tests):
 
 
 @pytest.fixture(scope="module")
-def mended(project, findings, tmp_path_factory):
-    """The tests that pass under plain pytest once every offer is taken."""
-    copy = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("mended") / "copy"))
+def passing_after_offers(project, findings, tmp_path_factory):
+    """Returns the tests that pass under plain pytest once every offer is applied."""
+    copy = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("fixed") / "copy"))
     copy.tolbot("apply", "results.json")
     for edit in (finding["edit"] for found in findings.values() for finding in found if finding["edit"]):
         lines = (copy.root / edit["file"]).read_text().splitlines(keepends=True)
@@ -54,29 +54,29 @@ def mended(project, findings, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_right_code_gets_an_offer_that_makes_it_pass(findings, mended, name):
+def test_right_code_gets_an_offer_that_makes_it_pass(findings, passing_after_offers, name):
     (finding,) = findings[f"test_right.py::{name}"]
     assert finding["cause"] == "rounding", finding["message"]
     assert finding["suggestion" if "_entry_" in name else "edit"], finding["message"]
-    assert f"test_right.py::{name}" in mended
+    assert f"test_right.py::{name}" in passing_after_offers
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_bug_gets_none(findings, mended, name):
+def test_a_bug_gets_none(findings, passing_after_offers, name):
     (finding,) = findings[f"test_bug.py::{name}"]
     assert finding["cause"] == "logic", finding["message"]
     assert (finding["suggestion"], finding["candidate"], finding["edit"]) == (None, None, None)
-    assert f"test_bug.py::{name}" not in mended
+    assert f"test_bug.py::{name}" not in passing_after_offers
 
 
-@pytest.mark.parametrize("name", DOUBTS)
-def test_a_figure_that_may_hide_a_fault_gets_no_edit(findings, name):
+@pytest.mark.parametrize("name", INCONCLUSIVE)
+def test_a_metric_that_may_hide_a_fault_gets_no_edit(findings, name):
     (finding,) = findings[f"test_others.py::{name}"]
     assert (finding["check"] is not None, finding["edit"]) == (True, None)
     assert "In the source, change" not in finding["diagnosis"].get("advice", "")
 
 
-def test_a_floor_is_worded_in_its_own_unit(findings):
+def test_a_lower_bound_is_worded_in_its_own_unit(findings):
     (finding,) = findings["test_right.py::test_sqnr"]
     assert finding["edit"]["old"] == "90"
     assert 50 < float(finding["edit"]["new"]) < 66
@@ -121,7 +121,7 @@ def test_a_failure_that_was_no_check_names_the_setting(findings, name, hint):
 
 @pytest.fixture(scope="module")
 def changed(project, tests, tmp_path_factory):
-    """With the settings that the hints name, and each limit replaced by the number in its comment."""
+    """Returns the findings with the hinted settings, and each limit replaced by the number in its comment."""
     copy = Project(shutil.copytree(project.root, tmp_path_factory.mktemp("changed") / "copy"))
     copy.write(
         "test_others.py", re.sub(r" [\d.]+(\)?)  # ([\d.]+)", r" \2\1", (copy.root / "test_others.py").read_text())
@@ -137,7 +137,7 @@ def test_the_settings_help(changed):
         assert [finding["cause"] for finding in changed[f"test_others.py::test_hint_{name}"]] == ["rounding"]
 
 
-def test_a_lowered_floor_is_a_loosening(changed):
+def test_a_reduced_lower_bound_is_a_loosening(changed):
     (finding,) = changed["test_others.py::test_lowered_floor"]
     assert (finding["cause"], finding["because"]) == ("loosened", "logic")
     assert "from 50 dB to 5 dB" in finding["message"]
@@ -153,7 +153,7 @@ def test_a_lowered_share_is_reported(changed):
     assert [finding["cause"] for finding in changed["test_others.py::test_lowered_share"]] == ["loosened"]
 
 
-def test_an_infinite_floor_is_exact(tests, findings):
+def test_an_infinite_lower_bound_is_exact(tests, findings):
     assert [check.passed for check in tests["test_others.py::test_infinite_floor"].checks] == [True, False]
     assert [finding["cause"] for finding in findings["test_others.py::test_infinite_floor"]] == ["exact"]
 
@@ -164,6 +164,6 @@ def test_a_generator_that_test_code_makes_at_import_is_seeded(findings):
     assert finding["diagnosis"]["inputs"] > 1
 
 
-def test_inputs_that_give_a_bound_the_same_figure_count_as_distinct(findings):
+def test_inputs_that_give_a_bound_the_same_value_count_as_distinct(findings):
     (finding,) = findings["test_others.py::test_always_one_ulp"]
     assert (finding["diagnosis"]["inputs"], len(set(finding["diagnosis"]["spread"]))) == (16, 1)

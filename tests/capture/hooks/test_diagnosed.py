@@ -98,6 +98,6 @@ def test_an_edit_warns_of_a_fault_that_shares_the_bound(diagnosed):
     assert float(edit["new"]) == diagnosed["joined"]["diagnosis"]["proposed"]["atol"]
 
 
-def test_a_bound_on_the_worst_of_several_errors_vouches_for_them_all(diagnosed):
+def test_a_bound_on_the_worst_of_several_errors_must_verify_them_all(diagnosed):
     assert (diagnosed["joined"]["cause"], diagnosed["joined-bug"]["cause"]) == ("rounding", "unverified")
     assert "may also cover the difference at tests/test_it.py:" in diagnosed["joined-bug"]["message"]

@@ -52,7 +52,7 @@ def test_the_hooks_change_no_outcome_and_no_message(project, plain, tests):
         ("test_bound_elementwise", "bound(numpy.abs(out.numpy() - ref.numpy()))", Tolerance(1e-3), 8),
     ],
 )
-def test_a_failure_is_one_check_with_figures(tests, test, name, tolerance, mismatched):
+def test_a_failure_is_one_check_with_statistics(tests, test, name, tolerance, mismatched):
     (check,) = [check for check in tests[test].checks if not check.passed]
     assert (check.name, check.tolerance, check.calls) == (name, tolerance, 1)
     assert (check.stats.mismatched, check.stats.max_abs) == (mismatched, 0.25)

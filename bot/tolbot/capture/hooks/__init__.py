@@ -1,4 +1,4 @@
-"""Hooks on the comparators, placed where importing one by name cannot miss them."""
+"""Hooks on the comparators, placed so that they also catch a comparator that a test imported by name."""
 
 from contextlib import ExitStack
 from types import FunctionType
@@ -28,8 +28,11 @@ from tolbot.tensors.internals.modes import unobserved
 def install(
     watcher: Watcher, comparators: tuple[str, ...] = (), *, recording: bool = False, replaying: bool = False
 ) -> ExitStack:
-    """Closing the returned stack removes the hooks. Those that no entry reaches are only for `recording`."""
-    # The private APIs of `unobserved` are tried here, so that one that is gone doesn't fail each test in turn.
+    """Installs the hooks, and returns a stack that removes them when it is closed.
+
+    Bounds and `torch.equal`, to which no entry applies, are hooked only when `recording`.
+    """
+    # Try the private APIs behind `unobserved` now, so that a missing one fails once and not in every test.
     with unobserved():
         pass
     with ExitStack() as stack:
@@ -39,12 +42,12 @@ def install(
             bounds.install(watcher, stack, replaying=replaying)
             equal.install(watcher, stack)
 
-        def adopt(functions: list[FunctionType], variables: dict[str, Any], rewritten: bool) -> None:
+        def hook_module(functions: list[FunctionType], variables: dict[str, Any], rewritten: bool) -> None:
             if recording and not rewritten:
                 ast_rewrite.recompile(stack, functions, variables)
             custom.discover(watcher, stack, functions)
 
-        modules.visit_test_code(stack, watcher.locator.code_kinds, adopt)
+        modules.visit_test_code(stack, watcher.locator.code_kinds, hook_module)
         if not recording and watcher.device.spec is not CPU:
             watcher.convolutions = Convolutions(watcher.device, stack)
         custom.install(watcher, stack, comparators)

@@ -1,4 +1,4 @@
-"""`torch.allclose` and `Tensor.allclose`, hooked at the kernel.
+"""Hooks `torch.allclose` and `Tensor.allclose` at the kernel.
 
 A Python wrapper would break TorchScript, FX and `__torch_function__` tables.
 """

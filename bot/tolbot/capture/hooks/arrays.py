@@ -1,4 +1,4 @@
-"""numpy's `allclose` and `isclose`, and `assert_allclose` with its relatives in `numpy.testing`."""
+"""Hooks numpy's `allclose` and `isclose`, and `assert_allclose` with its relatives in `numpy.testing`."""
 
 import importlib
 import importlib.util
@@ -30,6 +30,8 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
 
 
 def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
+    """Wraps the `isclose` that `numpy.allclose` calls."""
+
     def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
         __tracebackhide__ = True
         wanted = watcher.active and sys._getframe(1).f_code.co_name == "allclose"
@@ -48,6 +50,8 @@ def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
 
 
 def _wrap_mask(watcher: Watcher, original: Function) -> Function:
+    """Wraps `numpy.isclose` for tests that assert its mask."""
+
     def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
         __tracebackhide__ = True
         wanted = is_watching(watcher) and is_check(watcher)
@@ -67,7 +71,7 @@ def _wrap_mask(watcher: Watcher, original: Function) -> Function:
 
 
 def _wrap_assertion(watcher: Watcher, original: Function) -> Function:
-    """The assertions sort out shapes and NaN before they compare values, so the hook stands ahead of that."""
+    """Wraps `assert_array_compare`, so that the hook runs before numpy's own checks of shapes and NaN."""
 
     def assert_array_compare(compare: Function, x: Any, y: Any, *args: Any, **options: Any) -> None:
         __tracebackhide__ = True
@@ -85,12 +89,14 @@ def _wrap_assertion(watcher: Watcher, original: Function) -> Function:
             def by_entry(a: Any, b: Any) -> Any:
                 return numpy.isclose(a, b, rtol=tolerance.rtol, atol=tolerance.atol, equal_nan=equal_nan)
 
-            own = tolerance is comparison.code
+            is_from_code = tolerance is comparison.code
             header = (
-                {} if own else {"header": f"Not equal to tolerance rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"}
+                {}
+                if is_from_code
+                else {"header": f"Not equal to tolerance rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"}
             )
             try:
-                original(compare if own else by_entry, x, y, *args, **(options | header))
+                original(compare if is_from_code else by_entry, x, y, *args, **(options | header))
             except AssertionError as error:
                 raised.append(error)
                 lines = str(error).splitlines()
@@ -105,6 +111,7 @@ def _wrap_assertion(watcher: Watcher, original: Function) -> Function:
 
 
 def _limits(assertion: str, variables: dict[str, Any]) -> tuple[Any, Any] | None:
+    """Returns `(atol, rtol)` from the local variables of a `numpy.testing` assertion, or None for an unknown one."""
     match assertion:
         case "assert_allclose":
             return variables["atol"], variables["rtol"]
@@ -116,7 +123,10 @@ def _limits(assertion: str, variables: dict[str, Any]) -> tuple[Any, Any] | None
 
 
 def _comparison(name: str, a: Any, b: Any, atol: Any, rtol: Any, equal_nan: bool) -> Comparison | None:
-    """None for what is not plain numbers: objects, dates, masked arrays, or input that numpy will refuse."""
+    """Describes one numpy comparison.
+
+    Returns None for anything but plain numbers: objects, dates, masked arrays, or input that numpy will refuse.
+    """
     import numpy
 
     try:
@@ -129,5 +139,5 @@ def _comparison(name: str, a: Any, b: Any, atol: Any, rtol: Any, equal_nan: bool
     if not absolute.size or not relative.size:
         return None
     code = Tolerance(float(absolute.min()), float(relative.min()))
-    # One number cannot stand in for a tolerance that differs from element to element.
+    # An entry's single number cannot replace a tolerance that differs from element to element.
     return Comparison(name, actual, expected, code, equal_nan=equal_nan, governed=absolute.size == relative.size == 1)

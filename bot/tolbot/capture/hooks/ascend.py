@@ -1,4 +1,4 @@
-"""torch_npu's `TestCase`: its `assertRtolEqual`, whose own message is only "result error", and its `assertEqual`."""
+"""Hooks torch_npu's `TestCase.assertRtolEqual`, whose own message is only "result error", and its `assertEqual`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -46,6 +46,7 @@ def _wrap(watcher: Watcher, compare: Compare, original: Function) -> Function:
 
 
 def _rtol_equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tuple[object, ...]) -> None:
+    """Observes one `assertRtolEqual` call, item by item for lists. `given` holds its arguments by name."""
     __tracebackhide__ = True
     x, y = given["x"], given["y"]
     if isinstance(x, list | tuple) and isinstance(y, list | tuple):
@@ -68,12 +69,12 @@ def _rtol_equal(watcher: Watcher, original: Function, given: dict[str, Any], pat
 
     def call(tolerance: Tolerance) -> None:
         __tracebackhide__ = True
-        # `prec` is also the share of elements that may be wrong by any amount, so an entry never goes there.
+        # `prec` is also the share of elements that may be wrong by any amount, so it is never set from an entry.
         if tolerance is comparison.code or comparison.mismatch:
             try:
                 original(**given)
             except AssertionError:
-                comparison.failed_by = _kinder_rule(comparison)
+                comparison.failed_by = _looser_rule(comparison)
                 raise
         elif not within(comparison, tolerance):
             given["self"].fail(f"result error: not within {tolerance}")
@@ -81,8 +82,12 @@ def _rtol_equal(watcher: Watcher, original: Function, given: dict[str, Any], pat
     observe_assertion(watcher, comparison, call)
 
 
-def _kinder_rule(comparison: Comparison) -> Tolerance | None:
-    """It wants nearly all elements within `prec` absolutely, or nearly all relatively. Only bfloat16 gets the sum."""
+def _looser_rule(comparison: Comparison) -> Tolerance | None:
+    """Returns the absolute or the relative tolerance alone, whichever leaves fewer mismatched elements.
+
+    `assertRtolEqual` requires nearly all elements to be within `prec` absolutely, or nearly all relatively. Only
+    bfloat16 gets the sum of both, so for that this returns None.
+    """
     if comparison.mismatch or not comparison.inexact or comparison.dtype == "bfloat16":
         return None
     with unobserved():
@@ -92,6 +97,7 @@ def _kinder_rule(comparison: Comparison) -> Tolerance | None:
 
 
 def _equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tuple[object, ...]) -> None:
+    """Observes one `assertEqual` call, item by item for lists. `given` holds its arguments by name."""
     __tracebackhide__ = True
     x, y, prec = given["x"], given["y"], given["prec"]
     if isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
@@ -102,7 +108,7 @@ def _equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tu
     if not all(isinstance(v, float) or (isinstance(v, torch.Tensor) and v.layout == torch.strided) for v in (x, y)):
         original(**given)
         return
-    # It takes a text in the place of `prec` for the message.
+    # `assertEqual` takes a string in the position of `prec` as the message.
     atol = given["self"].precision if prec is None or isinstance(prec, str) else prec
     comparison = Comparison("assertEqual", x, y, Tolerance(float(atol), 0.0), equal_nan=True, item=path)
     exact_dtype = getattr(given["self"], "exact_dtype", False) if given["exact_dtype"] is None else given["exact_dtype"]
@@ -121,6 +127,7 @@ def _equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tu
 
 
 def _as_compared(value: Any, other: Any) -> Any:
+    """Converts a sequence to a tensor like `other`, if `other` is a tensor."""
     if isinstance(value, Sequence) and isinstance(other, torch.Tensor):
         return torch.as_tensor(value, dtype=other.dtype, device=other.device)
     return value

@@ -1,6 +1,6 @@
-"""Routes the inequalities of test code through a listener, which is how `<` comes to be seen.
+"""Rewrites the inequalities in test code to call a listener, which is how tolbot sees `<`.
 
-In a replay, the operands of the subtractions that a bound may measure pass through another.
+In a replay, the operands of the subtractions that a bound may measure pass through a second listener.
 """
 
 import ast
@@ -33,16 +33,18 @@ from tolbot.capture.sites.syntax import (
 from tolbot.tensors.internals.monkeypatch import Function, never_compiled, replace, require
 
 _LISTENER, _CALL, _PYTEST = "_tolbot_compare", "_tolbot_call", "@pytest_ar"
-# The name is there only in a replay, so a run keeps its arithmetic as it is.
+# This listener exists only in a replay, so a normal run's arithmetic is not rewritten.
 _OPERAND = "_tolbot_operand"
 _COMPILERS = re.compile(r"(?!(pytest\.)?mark\.)(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
-# Reading a module takes time. One with no function that uses such a name holds no bound.
+# Parsing takes time, so a module is taken to hold no bound unless one of its functions uses such a name.
 _MEASURES = re.compile(
     r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum", re.I
 )
 
 
 class _Wanted(NamedTuple):
+    """The positions of the expressions to rewrite in one file."""
+
     inequalities: set[Position]
     subtractions: set[Position]
 
@@ -50,10 +52,11 @@ class _Wanted(NamedTuple):
         return any(self)
 
 
-def install(stack: ExitStack, listener: Function, of_a_call: Function, *, replaying: bool) -> None:
-    """`listener` gets the operator's name, both operands and their position, and gives the result.
+def install(stack: ExitStack, listener: Function, call_listener: Function, *, replaying: bool) -> None:
+    """Extends pytest's assertion rewriting to route inequalities through the listeners.
 
-    `of_a_call` gets a function such as `torch.le`, the operator's name and the position, and gives one to call instead.
+    `listener` gets the operator's name, both operands and their position, and returns the result. `call_listener` gets
+    a function such as `torch.le`, the operator's name and the position, and returns a function to call instead.
     """
 
     def wrap(original: Function) -> Function:
@@ -69,7 +72,7 @@ def install(stack: ExitStack, listener: Function, of_a_call: Function, *, replay
 
         return rewrite_asserts
 
-    listeners = {_LISTENER: listener, _CALL: of_a_call} | ({_OPERAND: lambda value, *_: value} if replaying else {})
+    listeners = {_LISTENER: listener, _CALL: call_listener} | ({_OPERAND: lambda value, *_: value} if replaying else {})
     for name, function in listeners.items():
         setattr(rewrite, name, never_compiled(function))
         stack.callback(delattr, rewrite, name)
@@ -80,13 +83,19 @@ def install(stack: ExitStack, listener: Function, of_a_call: Function, *, replay
 
 
 def hear_operands(stack: ExitStack, listener: Function) -> None:
-    """`listener` gets an operand of a subtraction, its file and position, and whether it is the right one."""
+    """Installs a listener for the operands of subtractions, in a replay.
+
+    It gets an operand, its file and position, and whether it is the right-hand one.
+    """
     if hasattr(rewrite, _OPERAND):
         replace(stack, rewrite, _OPERAND, lambda _: listener)
 
 
 def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[str, Any]) -> None:
-    """For a module that pytest doesn't rewrite, or did before the hooks were in. Its messages stay as they are."""
+    """Adds the listeners to a module that pytest doesn't rewrite, or rewrote before the hooks were installed.
+
+    The module's assertion messages stay as they are.
+    """
     file, loader = variables["__file__"], variables.get("__loader__")
     # Another loader may have changed the code in its own way.
     if type(loader) not in (SourceFileLoader, rewrite.AssertionRewritingHook):
@@ -113,7 +122,10 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
 
 
 def _identity(code: CodeType) -> object:
-    """Lambdas that share a line have the same first line."""
+    """Returns a key that matches a function with its recompiled code.
+
+    Lambdas that share a line have the same name and first line, so their key includes the code itself.
+    """
     return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_name == "<lambda>" and code
 
 
@@ -125,7 +137,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _wanted(nodes: list[ast.AST], file: str) -> _Wanted:
-    """Every asserted inequality, and others that may be a bound."""
+    """Finds what to rewrite: each asserted inequality, others that may be a bound, and in a replay subtractions."""
     expressions = (node for node in nodes if isinstance(node, (ast.Compare, ast.Call)))
     found = [position_of(node) for node in expressions if ordered_sides(node) and not is_an_assertion(node)]
     inequalities = [
@@ -134,21 +146,28 @@ def _wanted(nodes: list[ast.AST], file: str) -> _Wanted:
         if not _is_compiled(node)
         and (any(isinstance(outer, ast.Assert) for outer, _ in ancestors(node)) or is_worth_watching(node))
     ]
-    return _Wanted(set(map(position_of, inequalities)), _measured(file) if hasattr(rewrite, _OPERAND) else set())
+    return _Wanted(
+        set(map(position_of, inequalities)), _measured_subtractions(file) if hasattr(rewrite, _OPERAND) else set()
+    )
 
 
-def _measured(file: str) -> set[Position]:
-    """The subtractions that some expression measures, with what is taken off them or divides them."""
-    figures = (node for node in nodes_of(file) if isinstance(node, ast.Call | ast.BinOp))
-    found = (one for figure in figures for one in subtractions_in(figure, UNKNOWN) if one)
-    steps = {step for one in found for step in (one.node, *one.adjustments) if isinstance(step, ast.BinOp)}
+def _measured_subtractions(file: str) -> set[Position]:
+    """Finds the subtractions that some expression measures, and the steps that then subtract from or divide them."""
+    metrics = (node for node in nodes_of(file) if isinstance(node, ast.Call | ast.BinOp))
+    found = (subtraction for metric in metrics for subtraction in subtractions_in(metric, UNKNOWN) if subtraction)
+    steps = {
+        step
+        for subtraction in found
+        for step in (subtraction.node, *subtraction.adjustments)
+        if isinstance(step, ast.BinOp)
+    }
     return {position_of(step) for step in steps if not _is_compiled(step)}
 
 
 def _is_compiled(node: ast.AST) -> bool:
-    """A compiler that reads bytecode keeps its own."""
+    """Returns whether the node is in a JIT-compiled function. A compiler that reads bytecode must get the original."""
     decorators = getattr(enclosing_function(node), "decorator_list", ())
-    return any(_COMPILERS.fullmatch(ast.unparse(getattr(one, "func", one))) for one in decorators)
+    return any(_COMPILERS.fullmatch(ast.unparse(getattr(decorator, "func", decorator))) for decorator in decorators)
 
 
 def _route(tree: ast.Module, wanted: _Wanted, file: str) -> None:
@@ -160,10 +179,12 @@ def _constants(position: Position) -> ast.Tuple:
     return ast.Tuple([ast.Constant(number) for number in position], ast.Load())
 
 
-def _through(name: str, node: ast.expr, *arguments: ast.expr, otherwise: str = "lambda value, *_: value") -> ast.expr:
+def _listener_call(
+    name: str, node: ast.expr, *arguments: ast.expr, otherwise: str = "lambda value, *_: value"
+) -> ast.expr:
     """Returns code that calls a listener, or `otherwise` in a process that has none.
 
-    It holds no branch, since Dynamo knows an `assert` by the one jump in its bytecode.
+    The code has no branch, since Dynamo recognizes an `assert` by the single jump in its bytecode.
     """
     module, passing = ast.Name(_PYTEST, ast.Load()), ast.parse(otherwise, mode="eval").body
     listener = ast.Call(ast.Name("getattr", ast.Load()), [module, ast.Constant(name), passing], [])
@@ -173,12 +194,14 @@ def _through(name: str, node: ast.expr, *arguments: ast.expr, otherwise: str = "
 
 
 class _Router(ast.NodeTransformer):
+    """Replaces the wanted expressions with calls to the listeners."""
+
     def __init__(self, wanted: _Wanted, file: str) -> None:
         self._wanted, self._file = wanted, file
         self._lines = {position[0] for positions in wanted for position in positions}
 
     def visit(self, node: ast.AST) -> Any:
-        """Most of a module holds nothing that is wanted."""
+        """Skips functions that hold no wanted line, which is most of a module."""
         if isinstance(node, ast.FunctionDef):
             first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if self._lines.isdisjoint(range(first, (node.end_lineno or 0) + 1)):
@@ -189,18 +212,18 @@ class _Router(ast.NodeTransformer):
         self.generic_visit(node)
         if position_of(node) in self._wanted.subtractions:
             place = ast.Constant(self._file), _constants(position_of(node))
-            node.left = _through(_OPERAND, node, node.left, *place, ast.Constant(False))
-            node.right = _through(_OPERAND, node, node.right, *place, ast.Constant(True))
+            node.left = _listener_call(_OPERAND, node, node.left, *place, ast.Constant(False))
+            node.right = _listener_call(_OPERAND, node, node.right, *place, ast.Constant(True))
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        """pytest has put the function into a variable, so only the source still shows its name."""
+        """Routes a call such as `torch.le`. pytest has put the function in a variable, so this reads the source."""
         self.generic_visit(node)
         position = position_of(node)
         source = inequality_at(self._file, position) if position in self._wanted.inequalities else None
         if isinstance(source, ast.Call):
             name = ast.Constant(OPERATOR_OF[callee(source)])
-            node.func = _through(_CALL, node, node.func, name, _constants(position))
+            node.func = _listener_call(_CALL, node, node.func, name, _constants(position))
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
@@ -210,4 +233,4 @@ class _Router(ast.NodeTransformer):
         plain = ast.unparse(ast.Compare(ast.Name("left"), node.ops, [ast.Name("right")]))
         operator, position = ast.Constant(type(node.ops[0]).__name__), _constants(position_of(node))
         operands = operator, node.left, *node.comparators, position
-        return _through(_LISTENER, node, *operands, otherwise=f"lambda _, left, right, __: {plain}")
+        return _listener_call(_LISTENER, node, *operands, otherwise=f"lambda _, left, right, __: {plain}")

@@ -1,6 +1,6 @@
-"""Bounds written by hand: `assert err.max() < tol`, `if sqnr < 40: raise`, `assertLess(err, 2 * ref_err)`.
+"""Hooks hand-written bounds: `assert err.max() < tol`, `if sqnr < 40: raise`, `assertLess(err, 2 * ref_err)`.
 
-They are recorded, and no entry reaches them.
+They are recorded, but entries don't apply to them.
 """
 
 import ast
@@ -32,17 +32,17 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
     def listener(name: str, left: Any, right: Any, position: Position) -> Any:
         __tracebackhide__ = True
         result = _OPERATORS[name](left, right)
-        return heard(sys._getframe(1), name, left, right, position, result) if is_watching(watcher) else result
+        return on_inequality(sys._getframe(1), name, left, right, position, result) if is_watching(watcher) else result
 
-    def of_a_call(function: Function, name: str, position: Position) -> Function:
+    def call_listener(function: Function, name: str, position: Position) -> Function:
         def call(*operands: Any) -> Any:
             __tracebackhide__ = True
             left, right = (getattr(function, "__self__", None), *operands)[-2:]
-            return heard(sys._getframe(1), name, left, right, position, function(*operands))
+            return on_inequality(sys._getframe(1), name, left, right, position, function(*operands))
 
         return call if is_watching(watcher) else function
 
-    def heard(frame: FrameType, name: str, left: Any, right: Any, position: Position, result: Any) -> Any:
+    def on_inequality(frame: FrameType, name: str, left: Any, right: Any, position: Position, result: Any) -> Any:
         __tracebackhide__ = True
         iteration = _iteration(watcher, frame, left, right, result)
         if iteration and iteration.loop:
@@ -53,29 +53,32 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
         less = operator.le if "E" in name else operator.lt
         return _observe(watcher, frame, node, sides, less, result, (left, iteration))
 
-    ast_rewrite.install(stack, listener, of_a_call, replaying=replaying)
+    ast_rewrite.install(stack, listener, call_listener, replaying=replaying)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
         replace(stack, unittest.TestCase, name, lambda original: _wrap_assertion(watcher, original, 1))
     if testing := sys.modules.get("numpy.testing"):
         replace(stack, testing, "assert_array_less", lambda original: _wrap_assertion(watcher, original, 0))
 
 
-def _iteration(watcher: Watcher, frame: FrameType, figure: Any, limit: Any, result: Any) -> Iteration | None:
-    """For one figure, not negative, against a number. The key holds the verdict, so only a pass finds its loop."""
-    if not (watcher.test and watcher.test.loops and type(limit) is float and type(figure) in (float, torch.Tensor)):
+def _iteration(watcher: Watcher, frame: FrameType, metric: Any, limit: Any, result: Any) -> Iteration | None:
+    """Looks up the fast path for a non-negative scalar metric that is compared with a number.
+
+    The key includes the verdict, so only a pass finds its loop.
+    """
+    if not (watcher.test and watcher.test.loops and type(limit) is float and type(metric) in (float, torch.Tensor)):
         return None
     if torch._C._len_torch_dispatch_stack():
         return None
     with torch._C.DisableTorchFunction():
-        if type(figure) is not float and (figure.ndim or not figure.is_cpu):
+        if type(metric) is not float and (metric.ndim or not metric.is_cpu):
             return None
         try:
-            value, verdict = figure if type(figure) is float else figure.item(), bool(result)
+            value, verdict = metric if type(metric) is float else metric.item(), bool(result)
         except RuntimeError:  # It has no value to read, as under vmap.
             return None
     if value < 0:
         return None
-    return watcher.iteration(frame, (limit, verdict), figure, 0.0)
+    return watcher.iteration(frame, (limit, verdict), metric, 0.0)
 
 
 def _observe(
@@ -87,16 +90,19 @@ def _observe(
     result: Any,
     shortcut: tuple[Any, Iteration | None],
 ) -> Any:
-    """`shortcut` is what `_iteration` took for the figure, and what it returned."""
+    """Observes an inequality if it is a bound, and returns the result that the test should see.
+
+    `shortcut` holds the operand that `_iteration` took as the metric, and what it returned.
+    """
     __tracebackhide__ = True
-    origins = watcher.locator.code_kinds
+    code_kinds = watcher.locator.code_kinds
     if (skipped := skipped_by(node)) and _every(result, True):
-        comparison = bound_values.comparison_of(frame, skipped, bound_values.values_in(frame, skipped), origins)
+        comparison = bound_values.comparison_of(frame, skipped, bound_values.values_in(frame, skipped), code_kinds)
         if comparison:
             comparison.returns = "<"
             watcher.observe(comparison, lambda _: True)
         return result
-    comparison = bound_values.comparison_of(frame, node, sides, origins)
+    comparison = bound_values.comparison_of(frame, node, sides, code_kinds)
     if comparison is None or comparison.claim is None:
         return result
     comparison.returns, wanted = "<", not comparison.claim.negated
@@ -110,13 +116,14 @@ def _observe(
         return holds
 
     iteration = shortcut[1] if comparison.actual is shortcut[0] and not (skipped or sides[0] is sides[1]) else None
-    # Only a replay goes on past a failure.
+    # Only a replay continues past a failure.
     if watcher.observe(comparison, decide, iteration) and not holds:
         return (result | True) if wanted else (result & False)
     return result
 
 
 def _every(result: Any, wanted: bool) -> bool:
+    """Returns whether every element of `result` equals `wanted`."""
     if type(result) is bool:
         return result is wanted
     if not getattr(result, "ndim", 0):
@@ -126,7 +133,7 @@ def _every(result: Any, wanted: bool) -> bool:
 
 
 def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Function:
-    """`first` is the position of its first operand."""
+    """Wraps an assertion such as `assertLess`. `first` is the position of its first operand."""
     less = operator.le if "Equal" in original.__name__ else operator.lt
     order = -1 if "Greater" in original.__name__ else 1
 
@@ -154,5 +161,5 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
 
 @lru_cache(maxsize=4096)
 def _call_at(code: CodeType, instruction: int, filename: str) -> ast.AST | None:
-    """`filename` is part of the key because equal code objects may come from different files."""
+    """Caches `node_at`. `filename` is part of the key because equal code objects may come from different files."""
     return node_at(code, instruction)

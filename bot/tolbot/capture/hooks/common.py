@@ -1,4 +1,4 @@
-"""What several hooks need in order to pass on a comparator's own verdict."""
+"""Helpers that several hooks share in order to pass on a comparator's own verdict."""
 
 from collections.abc import Callable
 
@@ -13,25 +13,26 @@ from tolbot.tensors.statistics import aligned, mismatches
 
 
 def is_watching(watcher: Watcher) -> bool:
-    """Dynamo may trace into a hook, and must find only the original there."""
+    """Returns whether a hook should act. Dynamo may trace into a hook, and must find only the original there."""
     return not torch.compiler.is_dynamo_compiling() and watcher.active
 
 
 def within(comparison: Comparison, tolerance: Tolerance) -> bool:
-    """An entry's own rule, for comparators whose parameters cannot express it."""
+    """Returns whether the operands are within an entry's tolerance, for comparators that cannot express it."""
     with unobserved():
         operands = aligned(dense(comparison.actual), dense(comparison.expected))
         return not mismatches(*operands, tolerance, comparison.equal_nan).any()
 
 
 def shapes_differ(comparison: Comparison, *, broadcast: bool = False) -> str | None:
+    """Returns a message if the operands' shapes differ (with `broadcast`, if they don't broadcast), or else None."""
     first, second = (tuple(getattr(value, "shape", ())) for value in (comparison.actual, comparison.expected))
     fit = broadcast and all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
     return None if fit or first == second else f"the shapes differ: {first} and {second}"
 
 
 def observe_assertion(watcher: Watcher, comparison: Comparison, call: Callable[[Tolerance], object]) -> None:
-    """For a comparator that fails by raising. The test gets that very exception."""
+    """Observes a comparator that fails by raising. The test gets the comparator's own exception."""
     __tracebackhide__ = True
     raised = []
 

@@ -1,4 +1,4 @@
-"""A project's own comparators, found in test code or named under `comparators` in the settings."""
+"""Hooks a project's own comparators, found in test code or named under `comparators` in the settings."""
 
 import ast
 import inspect
@@ -30,6 +30,7 @@ _KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 
 
 def install(watcher: Watcher, stack: ExitStack, names: tuple[str, ...]) -> None:
+    """Hooks each comparator in `names` as soon as its module is imported."""
     for name in dict.fromkeys(names):
         module, _, path = name.partition(":") if ":" in name else name.rpartition(".")
         watcher.awaited.append(name)
@@ -37,6 +38,7 @@ def install(watcher: Watcher, stack: ExitStack, names: tuple[str, ...]) -> None:
 
 
 def discover(watcher: Watcher, stack: ExitStack, functions: list[FunctionType]) -> None:
+    """Hooks those of a test module's functions whose source shows that they are comparators."""
     for function in functions:
         if not watcher.locator.code_kinds.is_declared(function.__code__) and (
             operands := operands_of(function.__code__)
@@ -46,7 +48,7 @@ def discover(watcher: Watcher, stack: ExitStack, functions: list[FunctionType]) 
 
 def _reroute(watcher: Watcher, stack: ExitStack, function: FunctionType, operands: tuple[str, str] | None) -> None:
     watcher.locator.code_kinds.declare(function.__code__, CodeKind.TEST)
-    reroute(stack, function, lambda original: _Own(watcher, original, operands).hook())
+    reroute(stack, function, lambda original: _CustomComparator(watcher, original, operands).hook())
 
 
 def _hook(watcher: Watcher, stack: ExitStack, name: str, path: str, module: ModuleType) -> None:
@@ -67,14 +69,17 @@ def _hook(watcher: Watcher, stack: ExitStack, name: str, path: str, module: Modu
 
 
 def _operand_names(function: Function) -> list[str]:
-    """Outside a class, `self` may be a test case or, as in PyTorch's signatures, a tensor. Only a call tells."""
+    """Returns the names of the parameters that may hold the operands.
+
+    Outside a class, `self` may be a test case or, as in PyTorch's signatures, a tensor. Only a call shows which.
+    """
     parameters = inspect.signature(function).parameters.values()
     named = (p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return [name for name in named if name not in ("self", "cls") or not is_method(function.__code__)]
 
 
 def _returns_verdict(function: Function) -> bool:
-    """False for one that fails only by raising."""
+    """Returns whether the comparator may return its verdict. False if it fails only by raising."""
     if function.__name__.lstrip("_").startswith("assert"):
         return False
     try:
@@ -86,7 +91,10 @@ def _returns_verdict(function: Function) -> bool:
 
 
 def _is_a_verdict(error: BaseException, comparator: Function) -> bool:
-    """An assertion, or what the comparator's own module raises on purpose, unless that is to skip the test."""
+    """Returns whether an exception means that the comparison failed.
+
+    That is so for an assertion, and for what the comparator's own module raises on purpose, unless it skips the test.
+    """
     if isinstance(error, AssertionError | pytest.fail.Exception):
         return not isinstance(error, pytest.xfail.Exception)
     last = error.__traceback__
@@ -97,9 +105,11 @@ def _is_a_verdict(error: BaseException, comparator: Function) -> bool:
     return isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise)
 
 
-class _Own:
+class _CustomComparator:
+    """The wrapper around one of the project's own comparators."""
+
     def __init__(self, watcher: Watcher, original: Function, operands: tuple[str, str] | None) -> None:
-        """`operands` are the parameters that it is known to compare."""
+        """Reads the comparator's signature. `operands` are the parameters that it compares, if those are known."""
         self._watcher, self._original = watcher, original
         self._signature = inspect.signature(original)
         names = _operand_names(original)
@@ -137,55 +147,60 @@ class _Own:
         return comparator
 
     def _with_tolerance(self, comparison: Comparison, call: inspect.BoundArguments) -> Any:
+        """Observes a comparator that takes its tolerance as arguments, which an entry replaces."""
         __tracebackhide__ = True
-        ended: list[_Ending] = []
+        results: list[_CallResult] = []
 
         def decide(tolerance: Tolerance) -> bool:
             __tracebackhide__ = True
             if tolerance is not comparison.code:
-                call.arguments.update({name: getattr(tolerance, part) for part, name in self._limits.items()})
+                call.arguments.update({name: getattr(tolerance, component) for component, name in self._limits.items()})
                 if tolerance.rtol and "rtol" not in self._limits and within(comparison, tolerance):
                     # It has no `rtol`. Its other checks still run, under an `atol` that covers the entry.
                     size = abs(comparison.expected)
                     size = float(size.max()) if hasattr(size, "max") else size
                     call.arguments[self._limits["atol"]] = tolerance.atol + tolerance.rtol * size
-            ended.append(self._call(comparison, call))
-            return ended[0].passed
+            results.append(self._call(comparison, call))
+            return results[0].passed
 
         seen_as_passed = self._watcher.observe(comparison, decide)
-        return ended[0].deliver(seen_as_passed)
+        return results[0].deliver(seen_as_passed)
 
     def _without_tolerance(self, comparison: Comparison, call: inspect.BoundArguments) -> Any:
-        """It picks its tolerance inside. If it hands that to another comparator, that call is the check."""
+        """Observes a comparator that picks its own tolerance.
+
+        If it passes that tolerance to another comparator, the inner call is the check.
+        """
         __tracebackhide__ = True
         before = self._watcher.checks_seen
-        ending = self._call(comparison, call)
+        result = self._call(comparison, call)
         if self._watcher.checks_seen > before:
-            return ending.deliver(ending.passed)
-        return ending.deliver(self._watcher.observe(comparison, lambda _: ending.passed))
+            return result.deliver(result.passed)
+        return result.deliver(self._watcher.observe(comparison, lambda _: result.passed))
 
-    def _call(self, comparison: Comparison, call: inspect.BoundArguments) -> "_Ending":
+    def _call(self, comparison: Comparison, call: inspect.BoundArguments) -> "_CallResult":
         __tracebackhide__ = True
         try:
-            ending = _Ending(self._original(*call.args, **call.kwargs), None)
+            result = _CallResult(self._original(*call.args, **call.kwargs), None)
         except (Exception, pytest.fail.Exception) as error:
             if not _is_a_verdict(error, self._original):
                 raise
-            ending = _Ending(None, error)
-        if not ending.passed:
+            result = _CallResult(None, error)
+        if not result.passed:
             comparison.mismatch = shapes_differ(comparison)
-        return ending
+        return result
 
 
-class _Ending:
-    """How one call ended. Only a boolean is a verdict: some comparators return a count or a share."""
+class _CallResult:
+    """What one call returned or raised. Only a boolean is a verdict: some comparators return a count or a share."""
 
     def __init__(self, value: Any, error: BaseException | None) -> None:
         self._value, self._error = value, error
-        refused = dtype_name(value) == "bool" and not getattr(value, "shape", ()) and not value
-        self.passed = error is None and not refused
+        returned_false = dtype_name(value) == "bool" and not getattr(value, "shape", ()) and not value
+        self.passed = error is None and not returned_false
 
     def deliver(self, as_passed: bool) -> Any:
+        """Returns or raises what the test should see. With `as_passed`, a failure becomes True."""
         __tracebackhide__ = True
         if as_passed:
             return self._value if self.passed else True

@@ -1,4 +1,4 @@
-"""`torch._dynamo.utils.same`, the comparator of PyTorch's model benchmarks."""
+"""Hooks `torch._dynamo.utils.same`, the comparator of PyTorch's model benchmarks."""
 
 import inspect
 import math
@@ -22,8 +22,8 @@ from tolbot.tensors.internals.monkeypatch import Function
 from tolbot.tensors.ratio import measure_ratio, quotient
 
 
-class _Trail(threading.local):
-    """`same` calls itself for each item of a container. These are the path so far, and the items still to come."""
+class _Recursion(threading.local):
+    """The path to the current item and the items still to come, as `same` recurses into a container."""
 
     path: tuple[object, ...] = ()
     steps: deque[object] | None = None
@@ -38,7 +38,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
 
 
 def _wrap(watcher: Watcher, original: Function) -> Function:
-    signature, trail = inspect.signature(original), _Trail()
+    signature, recursion = inspect.signature(original), _Recursion()
 
     def same(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -46,26 +46,28 @@ def _wrap(watcher: Watcher, original: Function) -> Function:
             return original(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
-        given, outer = call.arguments, (trail.path, trail.steps)
-        path = (*trail.path, trail.steps.popleft()) if trail.steps else trail.path
+        given, outer = call.arguments, (recursion.path, recursion.steps)
+        path = (*recursion.path, recursion.steps.popleft()) if recursion.steps else recursion.path
         if comparison := _comparison(given, path):
             return watcher.observe(comparison, lambda tolerance: _decide(comparison, tolerance, original, given))
-        trail.path, trail.steps = path, _steps(given["ref"])
+        recursion.path, recursion.steps = path, _steps(given["ref"])
         try:
             return original(*args, **kwargs)
         finally:
-            trail.path, trail.steps = outer
+            recursion.path, recursion.steps = outer
 
     return same
 
 
 def _steps(ref: Any) -> deque[object]:
+    """Returns the keys or indices of a container, in the order in which `same` visits them."""
     if isinstance(ref, dict):
         return deque(sorted(ref.keys()))
     return deque(range(len(ref)) if isinstance(ref, list | tuple | deque | torch.nn.ParameterList) else ())
 
 
 def _comparison(given: dict[str, Any], path: tuple[object, ...]) -> Comparison | None:
+    """Describes one call of `same`, or returns None unless both operands are tensors or floats."""
     ref, res, golden, tol = given["ref"], given["res"], given["fp64_ref"], float(given["tol"])
     if not all(isinstance(value, torch.Tensor | float) for value in (ref, res)):
         return None
@@ -75,7 +77,7 @@ def _comparison(given: dict[str, Any], path: tuple[object, ...]) -> Comparison |
     if given["exact_dtype"] and dtypes[0] != dtypes[1]:
         comparison.mismatch = f"the dtypes differ: {dtypes[0]} and {dtypes[1]}"
     comparison.mismatch = comparison.mismatch or shapes_differ(comparison, broadcast=True)
-    # No entry can stand in for the cosine's fixed threshold.
+    # No entry can replace the fixed threshold on cosine similarity.
     comparison.governed = not given["cos_similarity"]
     by_ratio = golden is not ref and getattr(golden, "dtype", None) == torch.float64 and comparison.governed
     dense = by_ratio and all(_is_dense(value, golden.shape) for value in (ref, res, golden))
@@ -87,11 +89,14 @@ def _is_dense(value: Any, shape: torch.Size) -> bool:
 
 
 def _by_ratio(comparison: Comparison, given: dict[str, Any]) -> Comparison:
-    """Its rule has no guard at the worst element, and passes what is within `tol` of the reference."""
+    """Restates a call with a float64 reference under the ratio rule.
+
+    The rule of `same` has no limit on the worst element, and passes anything within `tol` of the reference.
+    """
     ref, res, golden = (given[name].detach() for name in ("ref", "res", "fp64_ref"))
     with unobserved():
-        ratio, theirs = measure_ratio(res, ref, golden), measure_ratio(ref, ref, golden)
-    needed = math.inf if ratio.nonfinite else quotient(ratio.rmse - given["tol"] / 10, theirs.rmse)
+        ratio, ref_ratio = measure_ratio(res, ref, golden), measure_ratio(ref, ref, golden)
+    needed = math.inf if ratio.nonfinite else quotient(ratio.rmse - given["tol"] / 10, ref_ratio.rmse)
     needed = 0.0 if within(comparison, comparison.code) else needed
     return replace(
         comparison,
@@ -99,13 +104,13 @@ def _by_ratio(comparison: Comparison, given: dict[str, Any]) -> Comparison:
         expected=given["ref"],
         code=Tolerance(multiplier=_multiplier(given)),
         golden=golden,
-        ratio=replace(ratio, ref_rmse=theirs.rmse, ref_max_abs=theirs.max_abs, needed=needed),
+        ratio=replace(ratio, ref_rmse=ref_ratio.rmse, ref_max_abs=ref_ratio.max_abs, needed=needed),
         swapped=True,
     )
 
 
 def _multiplier(given: dict[str, Any]) -> float:
-    """`same` works this out inside, where no hook can read it."""
+    """Returns the multiplier that `same` uses. It computes this internally, where no hook can read it."""
     size, larger = given["fp64_ref"].numel(), given.get("use_larger_multiplier_for_smaller_tensor")
     if given.get("force_max_multiplier") or (larger and size <= 10):
         return 10.0

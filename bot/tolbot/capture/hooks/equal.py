@@ -1,4 +1,4 @@
-"""`torch.equal` and `Tensor.equal`, hooked at the kernel as `allclose` is. No entry reaches them."""
+"""Hooks `torch.equal` and `Tensor.equal` at the kernel, like `allclose`. Entries don't apply to them."""
 
 import sys
 import warnings
@@ -30,7 +30,7 @@ def _wrap(watcher: Watcher, original: Any) -> Function:
         __tracebackhide__ = True
         with unobserved():
             equal = bool(original.call_boxed(keys, actual, expected))
-        # The float64 replay compares tensors of its own while the test's frame waits.
+        # tolbot's float64 run compares tensors of its own while the test's frame is on the stack.
         if not watcher.active or str(sys._getframe(1).f_globals.get("__name__")).startswith("tolbot."):
             return equal
         comparison = Comparison("equal", actual, expected, Tolerance(), "equal", governed=False, bitwise=True)

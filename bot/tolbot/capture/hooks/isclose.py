@@ -1,6 +1,7 @@
-"""`assert torch.isclose(a, b)`, also through `.all()`.
+"""Hooks `assert torch.isclose(a, b)`, also through `.all()`.
 
-The hook stands at the autograd key, where PyTorch takes the operator apart, so dispatch modes see what they always saw.
+The hook is registered at the autograd key, where PyTorch decomposes the operator, so dispatch modes see the same
+operators as without it.
 """
 
 import ast
@@ -19,7 +20,7 @@ from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, never_compiled, require
 
 _ISCLOSE = torch.ops.aten.isclose.default
-# A mask that is kept or handed on may be changed before it is asserted.
+# A mask that is stored or returned may be changed before it is asserted.
 _KEPT = (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.Lambda)
 
 
@@ -35,7 +36,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         equal_nan: bool = False,
     ) -> torch.Tensor:
         __tracebackhide__ = True
-        # Reading a verdict waits for the device, which a library's mask must not be made to do.
+        # Reading the verdict synchronizes with the device, which must not happen for a mask in library code.
         if not watcher.active or not is_check(watcher) or actual.is_meta:
             return call_kernel(actual, expected, rtol, atol, equal_nan)  # type: ignore[no-any-return]
         masks: list[torch.Tensor] = []
@@ -54,18 +55,19 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     stack.callback(require(library, "_destroy"))
     with warnings.catch_warnings(action="ignore"):
         for backend in {"CPU", watcher.device.spec.dispatch_key}:
-            whole = torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend)
-            hook = partial(never_compiled(kernel), _own_kernel if whole else decomposed)
+            has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend)
+            hook = partial(never_compiled(kernel), _backend_kernel if has_kernel else decomposed)
             library.impl("isclose", hook, f"Autograd{backend}")
 
 
-def _own_kernel(*arguments: object) -> object:
-    """torch_npu has one."""
+def _backend_kernel(*arguments: object) -> object:
+    """Calls the backend's own `isclose` kernel. torch_npu has one."""
     with torch._C._AutoDispatchBelowAutograd():
         return _ISCLOSE(*arguments)
 
 
 def is_check(watcher: Watcher) -> bool:
+    """Returns whether the running `isclose` call is a check, and not a mask that is used for something else."""
     site = watcher.locator.find(watcher.test.code, "isclose") if watcher.test else None
     if site is None or site.node is None:
         return False

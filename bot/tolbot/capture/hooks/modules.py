@@ -12,46 +12,48 @@ from _pytest.assertion import rewrite
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
-# It is given a module's functions and its variables, and whether pytest rewrote it while the hooks were in.
+# Takes a module's functions, its variables, and whether pytest rewrote it while the hooks were installed.
 Visit = Callable[[list[FunctionType], dict[str, Any], bool], None]
 
 
-def visit_test_code(stack: ExitStack, origins: CodeKinds, visit: Visit) -> None:
-    def adopt(module: ModuleType, rewritten: bool = False) -> None:
+def visit_test_code(stack: ExitStack, code_kinds: CodeKinds, visit: Visit) -> None:
+    """Calls `visit` for each module of test code that is imported already, and for each that is imported later."""
+
+    def visit_module(module: ModuleType, rewritten: bool = False) -> None:
         variables = vars(module)
         file = variables.get("__file__")
-        if isinstance(file, str) and origins.is_helper(file, variables.get("__name__", "")):
+        if isinstance(file, str) and code_kinds.is_helper(file, variables.get("__name__", "")):
             visit(functions_of(variables), variables, rewritten)
 
-    def wrap_pytests(original: Function) -> Function:
+    def wrap_pytest_loader(original: Function) -> Function:
         def exec_module(hook: Any, module: ModuleType) -> None:
             __tracebackhide__ = True
             original(hook, module)
-            adopt(module, rewritten=True)
+            visit_module(module, rewritten=True)
 
         return exec_module
 
-    def wrap_pythons(original: Function) -> Function:
-        """Each module has a loader of its own, so only test code gets a further frame in its import."""
+    def wrap_python_loader(original: Function) -> Function:
+        """Wraps the loader of test code only. Each module has its own, so other imports get no extra frame."""
 
         def create_module(loader: SourceFileLoader, spec: ModuleSpec) -> Any:
             def exec_module(module: ModuleType) -> None:
                 __tracebackhide__ = True
                 del vars(loader)["exec_module"]
                 loader.exec_module(module)
-                adopt(module)
+                visit_module(module)
 
-            if origins.is_helper(loader.path, spec.name):
+            if code_kinds.is_helper(loader.path, spec.name):
                 vars(loader)["exec_module"] = exec_module
             return original(loader, spec)
 
         return create_module
 
-    replace(stack, rewrite.AssertionRewritingHook, "exec_module", wrap_pytests)
-    replace(stack, SourceFileLoader, "create_module", wrap_pythons)
+    replace(stack, rewrite.AssertionRewritingHook, "exec_module", wrap_pytest_loader)
+    replace(stack, SourceFileLoader, "create_module", wrap_python_loader)
     for module in list(sys.modules.values()):
         if type(module) is ModuleType:
-            adopt(module)
+            visit_module(module)
 
 
 def functions_of(variables: dict[str, Any]) -> list[FunctionType]:
@@ -60,7 +62,10 @@ def functions_of(variables: dict[str, Any]) -> list[FunctionType]:
 
 
 def _functions(values: list[Any], file: str, module: str, seen: set[int]) -> Iterator[FunctionType]:
-    """Also in classes and behind decorators. `type` is asked, since `isinstance` would wake a lazy object."""
+    """Yields the functions among `values`, also those in classes and behind decorators.
+
+    It uses `type`, since `isinstance` would trigger a lazy object.
+    """
     for value in values:
         if id(value) in seen:
             continue

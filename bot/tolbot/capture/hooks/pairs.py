@@ -1,4 +1,4 @@
-"""`torch.testing.assert_close` and PyTorch's `TestCase.assertEqual`, which both compare through `Pair` classes."""
+"""Hooks `torch.testing.assert_close` and PyTorch's `TestCase.assertEqual`, which compare through `Pair` classes."""
 
 import re
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -16,8 +16,11 @@ from tolbot.tensors.internals.monkeypatch import Function, replace, require
 _VALUES_DIFFER = re.compile(r"(Tensor-likes|Scalars|Quantized \S+|Sparse \w+ values) are not (close|equal)!")
 
 
-def _past_the_isclose_hook(pair: Any) -> AbstractContextManager[None]:
-    """That hook stands at the autograd key, and costs a small check a fifth more. Modes and subclasses need the key."""
+def _skip_isclose_hook(pair: Any) -> AbstractContextManager[None]:
+    """Returns a context that skips the `isclose` hook, which makes a small check a fifth slower.
+
+    That hook is at the autograd key. Dispatch modes and subclasses need the key, so only plain tensors skip it.
+    """
     plain = type(pair.actual) is type(pair.expected) is torch.Tensor and not torch._C._len_torch_dispatch_stack()
     return torch._C._AutoDispatchBelowAutograd() if plain else nullcontext()
 
@@ -40,7 +43,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
                 if tolerance is not code:
                     pair.atol, pair.rtol = tolerance.atol, tolerance.rtol
                 try:
-                    with _past_the_isclose_hook(pair):
+                    with _skip_isclose_hook(pair):
                         original(pair)
                 except failure as error:
                     raised.append(error.with_traceback(None))

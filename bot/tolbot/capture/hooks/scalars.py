@@ -1,4 +1,4 @@
-"""`pytest.approx`, `math.isclose` and unittest's `assertAlmostEqual`."""
+"""Hooks `pytest.approx`, `math.isclose` and unittest's `assertAlmostEqual`."""
 
 import math
 import sys
@@ -20,7 +20,7 @@ from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.internals.monkeypatch import Function, never_compiled, replace
 
 _APPROX_ABS, _APPROX_REL, _PLACES = 1e-12, 1e-6, 7
-_OF_ISCLOSE = ("atol", "abs_tol", None), ("rtol", "rel_tol", None)
+_ISCLOSE_PARAMETERS = ("atol", "abs_tol", None), ("rtol", "rel_tol", None)
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
@@ -34,7 +34,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
 
 
 def _as_a_builtin(original: Function, hook: Function) -> Function:
-    """A class that holds a builtin doesn't make a method of it, as it would of a Python function."""
+    """Returns `hook` as a callable that, like a builtin and unlike a Python function, never binds as a method."""
 
     class Builtin:
         __call__ = staticmethod(hook)
@@ -52,7 +52,7 @@ def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
         if not is_watching(watcher) or not (is_numeric(a) and is_numeric(b)) or not (_is_float(a) or _is_float(b)):
             return close
         code = Tolerance(float(abs_tol), float(rel_tol))
-        comparison = Comparison("math.isclose", a, b, code, "isclose", parameters=_OF_ISCLOSE)
+        comparison = Comparison("math.isclose", a, b, code, "isclose", parameters=_ISCLOSE_PARAMETERS)
         return watcher.observe(comparison, lambda limit: close if limit is code else within(comparison, limit))
 
     return isclose
@@ -69,8 +69,8 @@ def _wrap_approx(watcher: Watcher, original: Function) -> Function:
 
         def decide(tolerance: Tolerance) -> bool:
             __tracebackhide__ = True
-            own = tolerance is comparison.code or comparison.mismatch
-            return bool(original(self, actual)) if own else within(comparison, tolerance)
+            use_original = tolerance is comparison.code or comparison.mismatch
+            return bool(original(self, actual)) if use_original else within(comparison, tolerance)
 
         return watcher.observe(comparison, decide)
 
@@ -78,6 +78,7 @@ def _wrap_approx(watcher: Watcher, original: Function) -> Function:
 
 
 def _approx_comparison(approx: Any, actual: Any) -> Comparison | None:
+    """Describes `actual == approx`, or returns None if its operands or tolerances are not plain numbers."""
     expected, limits = approx.expected, (approx.abs, approx.rel)
     if not all(limit is None or (isinstance(limit, int | float) and limit >= 0) for limit in limits):
         return None
@@ -91,14 +92,15 @@ def _approx_comparison(approx: Any, actual: Any) -> Comparison | None:
     rtol = (_APPROX_REL if approx.abs is None else 0.0) if approx.rel is None else approx.rel
     code = Tolerance(float(_APPROX_ABS if approx.abs is None else approx.abs), float(rtol))
     comparison = Comparison("approx", operands[0], operands[1], code, "==", bool(approx.nan_ok))
-    # A number stands for every element of an array, but not of a list.
-    spread = is_numeric(actual) and is_numeric(expected) and not all(getattr(o, "shape", ()) for o in operands)
-    comparison.mismatch = None if spread else shapes_differ(comparison)
+    # A number broadcasts against an array, but not against a list.
+    broadcasts = is_numeric(actual) and is_numeric(expected) and not all(getattr(o, "shape", ()) for o in operands)
+    comparison.mismatch = None if broadcasts else shapes_differ(comparison)
     comparison.governed = _is_float(operands[0])
     return comparison
 
 
 def _numbers(*values: Any) -> Iterator[Any]:
+    """Yields each value that is numeric, with lists of real numbers as arrays, and skips the rest."""
     for value in values:
         if is_numeric(value) and not isinstance(value, bool):
             yield value
@@ -109,12 +111,12 @@ def _numbers(*values: Any) -> Iterator[Any]:
 
 
 def _plain(number: Any) -> Any:
-    """`.item()` lets the shadow see a tensor's value leave."""
+    """Returns a Python number. It uses `.item()`, so that the shadow sees a tensor's value being exported."""
     return number if isinstance(number, int) else number.item() if isinstance(number, torch.Tensor) else float(number)
 
 
 def _is_real(value: Any) -> bool:
-    """Booleans are compared exactly, and so is a list that holds one."""
+    """Returns whether the value is a real scalar. Booleans are not: a list that holds one is compared exactly."""
     if type(value) is int:
         return abs(value) < 2**53
     return (
