@@ -1,4 +1,4 @@
-"""Why a finding needs attention, and the one table of what each cause means."""
+"""The causes that a finding can have, and the one table of what each cause means."""
 
 from enum import Enum, StrEnum, auto
 from typing import Literal, NamedTuple
@@ -7,32 +7,35 @@ from typing import Literal, NamedTuple
 class Subject(Enum):
     """What a finding is about."""
 
-    ABSENCE = auto()
-    COMPARISON = auto()  # One that fails.
+    ABSENCE = auto()  # A result that is missing.
+    COMPARISON = auto()  # A check that fails.
     ERROR = auto()  # A test that fails in another way.
-    CHANGE = auto()  # Against the base, or against an entry's evidence.
-    AUDIT = auto()
+    CHANGE = auto()  # A change from the base, or from an entry's evidence.
+    AUDIT = auto()  # A check that is too weak, or an entry that is out of date.
 
 
 class CauseTraits(NamedTuple):
+    """How the policy and the reports treat one cause."""
+
     subject: Subject
-    # How a headline counts it: one, and many.
+    # What a headline calls such findings: singular and plural.
     counted: tuple[str, str]
     # The most that the policy may grant for a failure of this cause.
     offer: Literal["suggestion", "candidate"] | None = None
-    # Replays conclude it of a finite difference, so an undiagnosed one may have this cause.
+    # Diagnosis can conclude it from a finite difference, so an undiagnosed failure may have this cause.
     diagnosed: bool = False
     # Its error has a steady size. An approval of it lapses when that size changes.
     steady: bool = False
-    # For a table's cell, and after "loosening hides". By default the cause's name, and those words.
+    # What a table's cell calls it. The default is the cause's name.
     words: str | None = None
+    # What follows "loosening hides" in that cell. The default is `label`.
     hidden: str | None = None
-    # What results hold in its place, since an earlier reporter refuses a cause that it doesn't know.
+    # The cause that results files store in its place, since an earlier reporter refuses a cause that it doesn't know.
     stored_as: "Cause | None" = None
 
 
 class Cause(StrEnum):
-    """Listed worst first."""
+    """Why a finding needs attention. Members are listed worst first."""
 
     MISSING = "missing"
     LOGIC = "logic"
@@ -53,7 +56,7 @@ class Cause(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
-        """A newer runner may know more causes."""
+        """Reads an unknown cause as `unverified`, since a newer runner may know more causes."""
         return cls.UNVERIFIED
 
     @property
@@ -62,16 +65,18 @@ class Cause(StrEnum):
 
     @property
     def rank(self) -> int:
+        """Returns the cause's position in the list, where 0 is the worst."""
         return _RANKS[self]
 
     @property
     def is_rounding(self) -> bool:
+        """Returns whether the failure is verified as rounding, in the code under test or in the reference."""
         return TRAITS[self].offer == "suggestion"
 
 
-_FAULT = "failure that isn't rounding", "failures that aren't rounding"
+_NOT_ROUNDING = "failure that isn't rounding", "failures that aren't rounding"
 _TO_REVIEW = "tolerance change to review", "tolerance changes to review"
-_FAILS = CauseTraits(Subject.COMPARISON, _FAULT)
+_FAILS = CauseTraits(Subject.COMPARISON, _NOT_ROUNDING)
 _DIFFERS = _FAILS._replace(diagnosed=True, steady=True)
 
 TRAITS = {
@@ -97,8 +102,8 @@ TRAITS = {
     Cause.LOOSENED: CauseTraits(Subject.CHANGE, _TO_REVIEW),
     Cause.REFERENCE: _DIFFERS._replace(counted=_TO_REVIEW, offer="suggestion"),
     Cause.ROUNDING: _DIFFERS._replace(counted=_TO_REVIEW, offer="suggestion"),
-    Cause.BLIND: CauseTraits(Subject.AUDIT, ("blind check", "blind checks")),
+    Cause.BLIND: CauseTraits(Subject.AUDIT, ("check that can miss a bug", "checks that can miss a bug")),
     Cause.STALE: CauseTraits(Subject.AUDIT, ("stale entry", "stale entries")),
-    Cause.SLACK: CauseTraits(Subject.AUDIT, ("slack tolerance", "slack tolerances")),
+    Cause.SLACK: CauseTraits(Subject.AUDIT, ("needlessly loose tolerance", "needlessly loose tolerances")),
 }
 _RANKS = {cause: rank for rank, cause in enumerate(Cause)}

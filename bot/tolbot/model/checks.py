@@ -13,10 +13,10 @@ CheckKey = tuple[str, str | None, str, str]
 
 
 class Check(Struct, kw_only=True, omit_defaults=True):
-    """The iterations of a loop are one check, with the figures of the worst."""
+    """One comparison that a test asserts. The iterations of a loop are one check, with the worst one's statistics."""
 
     name: str
-    # The name that it has in an earlier release, or in a process by itself. Entries under that name reach it too.
+    # The name that it has in an earlier release, or in a process by itself. Entries under that name apply too.
     former: str | None = None
     comparator: str
     file: str
@@ -32,16 +32,16 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     calls: Count = 1
     # None where the operands could not be subtracted, as with different shapes.
     stats: Stats | None = None
-    # Why no tolerance bears on this check: shape, dtype, integers, a bitwise comparison.
+    # Why no tolerance can change this check's outcome: shape, dtype, integers, a bitwise comparison.
     exact: str | None = None
-    # False where entries cannot reach it: integers, a bound written by hand, an expected failure.
+    # False where no entry can apply to it: integers, a hand-written bound, an expected failure.
     governed: bool = True
-    # For a bound written by hand: its limit, or the factor in it, in words and as a place.
+    # For a hand-written bound: its limit, or the factor in its limit, in words and as a source span.
     bound: str | None = None
     limit: SourceSpan | None = None
     # The number in test code that sets each component of the code's tolerance, where one does.
     numbers: dict[str, SourceSpan] = {}
-    # Other numbers that may go into it, through arithmetic or a choice. To edit one may change this check too.
+    # Other numbers that the tolerance may depend on, through arithmetic or a branch. Editing one may change this check.
     leans_on: list[SourceSpan] = []
     # The test throws the result away, so the check cannot fail it.
     discarded: bool = False
@@ -51,9 +51,10 @@ class Check(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def key(self) -> CheckKey:
-        """Identifies the check within its test."""
+        """Returns what identifies the check within its test."""
         return self.name, self.dtype, self.device, self.mode
 
     @property
     def code(self) -> Tolerance:
+        """Returns the tolerance that the test's code asks for, whether or not an entry replaced it."""
         return self.replaced or self.tolerance

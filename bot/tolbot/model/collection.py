@@ -6,16 +6,17 @@ from tolbot.model.stats import Count
 
 
 class SuiteCollection(Struct, kw_only=True, omit_defaults=True):
-    """Of the whole suite, before it was cut into shards. The tests of a results file are its shard's part."""
+    """What pytest collected for the whole suite, before sharding. A results file holds only its own shard's tests."""
 
     collected: Count
     selected: Count
-    # Of the selected tests' ids, and of their files with the uncommitted changes to other source files.
+    # A digest of the selected tests' ids.
     ids: str
+    # A digest of their files, and of the uncommitted changes to other source files.
     code: str
     # How many collected tests were not selected: by file where none of its tests was, and else by function.
     left_out: dict[str, Count] = {}
     # The arguments that select tests, as pytest understood them, also from `addopts` and PYTEST_ADDOPTS.
     filters: list[str] = []
-    # How many of this file's `tests` are no test, but a file or class that was skipped or could not be collected.
+    # How many of this file's `tests` are not a test, but a file or class that was skipped or could not be collected.
     unopened: Count = 0

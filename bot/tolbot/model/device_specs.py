@@ -1,4 +1,4 @@
-"""What tolbot knows of each kind of device without asking it. `devices/` has the classes that ask."""
+"""Fixed facts about each kind of device, which need no torch. `devices/` has the classes that query a device."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -10,20 +10,21 @@ class DeviceSpec(NamedTuple):
     # Where `aten::allclose` is hooked for this device.
     dispatch_key: str
     has_float64: bool
-    # What it may cut float32 multiplicands down to.
+    # The format to which it may truncate the float32 operands of matmuls and convolutions.
     reduced_format: str
-    # How the name of a target starts that implies this device.
+    # A regular expression. A target whose name starts with a match implies this device.
     target_names: str
-    # Variables for repeatable runs, with the values that will do. The first is set if none is inherited.
+    # Variables for deterministic runs, each with its accepted values. The first is set if none is inherited.
     environment: Mapping[str, tuple[str, ...]] = {}
     # Variables that hide the device when they are empty.
     visibility: tuple[str, ...] = ()
-    # The field of a results file's machine that holds its toolkit's version, and how to reveal the driver's.
+    # The field of a results file's machine that holds its toolkit's version, if it has one.
     toolkit: str | None = None
+    # What a user can do when the driver's version cannot be read.
     driver_remedy: str = ""
-    # The flags that allow the reduced format in matrix products, and in convolutions.
+    # The flags that allow the reduced format in matmuls, and in convolutions.
     reduced_flags: tuple[str, str] = ("torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32")
-    # Whether products of a matrix and a vector use it too.
+    # Whether matrix-vector multiplications use the reduced format too.
     reduces_vectors: bool = False
 
 
@@ -34,7 +35,7 @@ CUDA = DeviceSpec(
     has_float64=True,
     reduced_format="TF32",
     target_names=r"cuda|gpu|nvidia|rtx|g?[abhlvt][0-9]{1,3}(?![0-9])",
-    # The two settings under which cuBLAS repeats itself. The first is faster, the second takes less memory.
+    # The two settings under which cuBLAS is deterministic. The first is faster, the second takes less memory.
     environment={"CUBLAS_WORKSPACE_CONFIG": (":4096:8", ":16:8")},
     visibility=("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
     toolkit="cuda",
@@ -71,5 +72,5 @@ else:
 
 
 def has_float64(device: str) -> bool:
-    """False for a device that tolbot doesn't know, such as MPS."""
+    """Returns whether the device computes in float64. It is False for an unknown device, such as MPS."""
     return device in DEVICES and DEVICES[device].has_float64

@@ -1,4 +1,4 @@
-"""What replays showed about one check."""
+"""The stored diagnosis of one check: its cause, where its error comes from, and the tolerance that would pass."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ from tolbot.model.stats import Count
 class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
     """How large each side's error is, where it comes from, and how to remove it."""
 
-    # The RMS error of each side against float64, and the greatest difference in units of the last place.
+    # The RMS error of each side against float64, and the greatest absolute difference in ulps.
     actual_error: Amount | None = None
     reference_error: Amount | None = None
     ulps: Amount | None = None
@@ -26,8 +26,9 @@ class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
     # The operator that adds the most error, and its "file:line".
     operator: str | None = None
     location: str | None = None
-    # The fewest lines that, run wider, pass `against`.
+    # The fewest lines that, run in higher precision, make the check pass `against`.
     remedy: Remedy | None = None
+    # Where the two sides first differ.
     parts_at: Parting | None = None
     # Something else to do in place of a wider tolerance, or before one, such as a compiler fallback.
     advice: str | None = None
@@ -35,12 +36,15 @@ class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
 
 
 class Diagnosis(ErrorAttribution, kw_only=True, omit_defaults=True):
-    """Of a check that fails `against`: the tolerance in force, or the base's. It grants nothing; the policy does."""
+    """What replays showed about a check that fails `against`, which is the tolerance in force or the base's.
+
+    A diagnosis grants no offer; only the policy does.
+    """
 
     cause: Cause
     explanation: str
     against: Tolerance
-    # Plain strings, so that any release can read them. `codes` gives them as reasons.
+    # Plain strings, so that any release can read them. `reason_codes` gives them as `Reason` members.
     reasons: Annotated[list[str], Meta(max_length=32)] = []
     # The tolerance that would pass, and whether the real comparator did pass it.
     proposed: Tolerance | None = None
@@ -50,16 +54,17 @@ class Diagnosis(ErrorAttribution, kw_only=True, omit_defaults=True):
     # Distinct inputs used for sizing, and others on which the real comparator passed `proposed`.
     inputs: Count = 0
     confirmations: Count = 0
-    # The greatest difference on each distinct input (the needed multiplier, under the ratio rule), original first.
+    # The greatest absolute difference (or required multiplier) on each distinct input, the test's own first.
     spread: Annotated[list[Amount], Meta(max_length=256)] = []
     # How many of those inputs fail `against`. A check can pass in the run and still fail on others.
     failing_inputs: Count = 0
-    # The least of the second operand's largest values, over the calls of a loop that an all-zero output fails.
+    # The min peak: the least `expected.abs().max()` over those calls of a loop that an all-zero output would fail.
     faintest: Amount | None = None
     seconds: Amount = 0.0
 
     @property
     def codes(self) -> list[Reason]:
+        """Returns `reasons` as `Reason` members without repeats, or the cause's default where none was stored."""
         if self.reasons:
             return list(dict.fromkeys(map(Reason, self.reasons)))
         if self.cause.is_rounding:
@@ -68,13 +73,13 @@ class Diagnosis(ErrorAttribution, kw_only=True, omit_defaults=True):
 
     @property
     def conclusion(self) -> Cause:
-        """The cause to judge by. A code can only make it graver."""
+        """Returns the cause to judge by: the worst of `cause` and the causes of the reason codes."""
         causes = (self.cause, *(code.cause for code in self.codes))
         return min(causes, key=lambda cause: cause.rank)
 
     @property
     def is_about_zero(self) -> bool:
-        """Results without `reference_rms` show a true result of zero by giving errors, but no ulps."""
+        """Returns whether the true result is zero. Results without `reference_rms` show that by errors with no ulps."""
         return self.truth_is_zero or (
             self.reference_rms is None and self.ulps is None and self.actual_error is not None
         )

@@ -14,7 +14,7 @@ MEASURED_ON = "measured_on"
 
 
 class Tolerance(Struct, frozen=True, omit_defaults=True):
-    """`|actual - expected| <= atol + rtol * |expected|`, or with `multiplier` the ratio rule."""
+    """The limit `|actual - expected| <= atol + rtol * |expected|`, or the ratio rule if `multiplier` is set."""
 
     atol: Amount = 0.0
     rtol: Amount = 0.0
@@ -26,30 +26,31 @@ class Tolerance(Struct, frozen=True, omit_defaults=True):
         return f"atol {self.atol:g}, rtol {self.rtol:g}"
 
     def fields(self) -> dict[str, float]:
-        """As `tolerances.json` spells it."""
+        """Returns the components as `tolerances.json` spells them."""
         if self.multiplier is not None:
             return {"multiplier": self.multiplier}
         return {"atol": self.atol, "rtol": self.rtol}
 
     def same_rule(self, other: "Tolerance") -> bool:
+        """Returns whether both use the ratio rule, or neither does."""
         return (self.multiplier is None) == (other.multiplier is None)
 
     def same_as(self, other: "Tolerance") -> bool:
-        """Equal but for the last bits, which differ between `3 * 0.1` and a typed `0.3`."""
+        """Returns whether they are equal up to the last bits, which differ between `3 * 0.1` and a typed `0.3`."""
         if self == other:
             return True
         mine, theirs = self.fields(), other.fields()
         return mine.keys() == theirs.keys() and all(math.isclose(mine[k], theirs[k], rel_tol=1e-9) for k in mine)
 
     def looser_than(self, other: "Tolerance") -> bool:
-        """Whether any component is larger."""
+        """Returns whether any component is larger than `other`'s."""
         if self.multiplier is not None:
             return self.multiplier > (other.multiplier or 0) * (1 + 1e-9)
         atol, rtol = (other.atol, other.rtol) if other.multiplier is None else (0, 0)
         return self.atol > atol * (1 + 1e-9) or self.rtol > rtol * (1 + 1e-9)
 
     def growth_from(self, old: "Tolerance") -> float:
-        """The largest factor by which a component grew: infinite where it was zero."""
+        """Returns the largest factor by which a component grew, which is infinite if it was zero."""
         before = old.fields()
         grown = ((value, before.get(name, 0)) for name, value in self.fields().items() if value)
         return max((round(value / was, 9) if was else math.inf for value, was in grown), default=0.0)
@@ -68,7 +69,10 @@ class Scope(NamedTuple):
     former: str | None = None
 
     def narrowest(self) -> "Scope":
-        """The scope for an entry that reaches only this check. CPUs are not told apart, so laptops and CI agree."""
+        """Returns the scope for an entry that applies to this check alone.
+
+        It names no chip for a CPU, so that laptops and CI agree.
+        """
         return self._replace(
             test=patterns.escape(self.test),
             check=self.check and patterns.escape_check(self.check),
@@ -78,6 +82,8 @@ class Scope(NamedTuple):
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One item of `tolerances.json`: a tolerance or a waiver, its scope, and the reason for it."""
+
     test: str
     check: str | None = None
     dtype: str | None = None
@@ -113,12 +119,12 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def key(self) -> tuple[Scope, str | None]:
-        """No two entries of a file share this. A waiver may stand beside a tolerance of the same scope."""
+        """Returns what no two entries of a file may share. A waiver and a tolerance may have the same scope."""
         return self.scope, self.waive
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """The key as the id of a finding hashes it."""
+        """Returns the key in the flat form that a finding's id hashes."""
         return self.test, self.check, self.dtype, self.device, self.chip, self.mode, self.waive
 
     @property
@@ -127,32 +133,39 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def replaced(self) -> Tolerance | None:
+        """Returns the tolerance that the test's code had when the entry was written, if the entry records it."""
         return Tolerance(**self.replaces) if self.replaces else None
 
     @property
     def measured_on(self) -> list[str] | None:
+        """Returns the parameters behind the positional ids that the entry was written for, if it records them."""
         return (self.evidence or {}).get(MEASURED_ON)
 
     def belongs_to(self, parameters: str | None) -> bool:
-        """`parameters` are those behind a test's positional id. Where either side names none, the id decides."""
+        """Returns whether the entry was measured on `parameters`, the values behind a test's positional id.
+
+        Where the test or the entry names none, the id alone decides, so the answer is True.
+        """
         return parameters is None or not self.measured_on or parameters in self.measured_on
 
     def why_suspended(self, code: Tolerance, parameters: str | None) -> str:
+        """Returns a clause that says why the entry is not in force: the code's tolerance or the parameters changed."""
         if self.belongs_to(parameters):
             return f"it replaces {self.replaced}, but the code now has {code}"
-        own = self.measured_on or []
-        measured = f"{own[0]} and {len(own) - 1} more" if len(own) > 1 else own[0]
+        recorded = self.measured_on or []
+        measured = f"{recorded[0]} and {len(recorded) - 1} more" if len(recorded) > 1 else recorded[0]
         return f"it was measured on other parameters ({measured}) than this id now names ({parameters})"
 
     @property
     def precedence(self) -> tuple[bool, int]:
-        """An exact test beats a pattern, then more scope fields beat fewer."""
+        """Returns the entry's rank, where higher wins: an exact test beats a pattern, then more fields beat fewer."""
         return not patterns.is_pattern(self.test), sum(field is not None for field in self.scope)
 
     def reaches(self, scope: Scope) -> bool:
+        """Returns whether the entry's patterns match `scope`, under the check's present or former name."""
         check = self.check and patterns.check_pattern(self.check)
-        mine = (self.test, check, self.dtype, self.device, self.chip, self.mode)
-        for pattern, value in zip(mine, scope, strict=False):
+        own_patterns = (self.test, check, self.dtype, self.device, self.chip, self.mode)
+        for pattern, value in zip(own_patterns, scope, strict=False):
             if pattern is not None and not patterns.matches(pattern, value or ""):
                 return bool(scope.former) and self.reaches(scope._replace(check=scope.former, former=None))
         return True

@@ -9,12 +9,12 @@ class TolbotError(Exception):
     exit_code = 2
 
     def __init__(self, message: str, quoted: Sequence[str] = ()) -> None:
-        """`quoted` are lines of another program's output."""
+        """Takes the message, and in `quoted` any lines of another program's output to show below it."""
         self._lines = [message, *(f"  | {line}" for line in quoted)]
         super().__init__("\n".join(self._lines))
 
     def shown(self) -> str:
-        """For a terminal or a CI log: one line, and those that it quotes."""
+        """Returns the error as a terminal or a CI log should show it: one line, then the lines that it quotes."""
         return "tolbot: " + "\n".join(map(terminal, self._lines))
 
 
@@ -23,7 +23,7 @@ class InputError(TolbotError):
 
     @classmethod
     def of(cls, error: OSError, place: str) -> "InputError":
-        """`place` stands in where the error names no file."""
+        """Converts an `OSError`. The message names `place` if the error names no file."""
         return cls(f"{error.filename or place}: {error.strerror or error}. Check the space and the permissions there.")
 
 

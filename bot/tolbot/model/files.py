@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them so that a failure loses nothing."""
+"""Reads files however an editor saved them, and writes them so that a failure loses nothing."""
 
 import io
 import json
@@ -10,20 +10,20 @@ from pathlib import Path
 
 from tolbot.model.errors import InputError
 
-_PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _CONFLICT = re.compile(r"^(?:<{7}|>{7}|={7})(?: .*)?\r?$", re.MULTILINE)
 
 
 def read_bytes(path: Path, limit: int, *, check_start: Callable[[bytes], None] = lambda _: None) -> bytes:
-    """`check_start` may refuse a large file by its first bytes, before the rest is read."""
+    """Reads a file of at most `limit` bytes. `check_start` may refuse a large one by its first bytes alone."""
     data = io.BytesIO()
     try:
         with path.open("rb") as file:
             check_size(os.fstat(file.fileno()).st_size, str(path), limit)
-            while piece := file.read(_PIECE):
-                if not data.tell() and len(piece) == _PIECE:
-                    check_start(piece)
-                data.write(piece)
+            while chunk := file.read(_CHUNK_BYTES):
+                if not data.tell() and len(chunk) == _CHUNK_BYTES:
+                    check_start(chunk)
+                data.write(chunk)
                 check_size(data.tell(), str(path), limit)
             return data.getvalue()
     except OSError as error:
@@ -40,6 +40,7 @@ def check_size(size: int, source: str, limit: int) -> None:
 
 
 def decode(data: bytes, source: str) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `source` names the file in an error."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

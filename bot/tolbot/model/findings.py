@@ -1,4 +1,4 @@
-"""What needs a person's attention. `--format json` prints a `Report` as it stands here."""
+"""Findings and the report that holds them. `--format json` prints a `Report` exactly as it is defined here."""
 
 import hashlib
 from typing import Literal
@@ -15,12 +15,12 @@ from tolbot.model.stats import Figure, Stats
 
 
 def finding_id(*parts: object) -> str:
-    """Stable from run to run, so that a comment or a command line can name a finding."""
+    """Returns an id that is stable from run to run, so that a comment or a command line can name a finding."""
     return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:10]
 
 
 class Passing(Struct, frozen=True):
-    """A finding's check on a target that has nothing to report about it."""
+    """The result of a finding's check on another target, which has nothing to report about it."""
 
     target: str
     dtype: str | None
@@ -29,6 +29,8 @@ class Passing(Struct, frozen=True):
 
 
 class Finding(Struct, kw_only=True):
+    """Something that needs a person's attention, with its cause, its statistics and any offer."""
+
     id: str
     test: str | None
     check: str | None = None
@@ -51,12 +53,13 @@ class Finding(Struct, kw_only=True):
     ref_rmse: Figure | None = None
     suggestion: Entry | None = None
     candidate: Entry | None = None
-    # The offer for a bound that no entry reaches. It is vouched for, as a suggestion is.
+    # The offer for a bound that no entry can apply to. It is verified, as a suggestion is.
     edit: Edit | None = None
     # What to change in the code, in place of a wider tolerance.
     remedy: Remedy | None = None
+    # Where the two sides first differ.
     parts_at: Parting | None = None
-    # A shell command that repeats the failure on a like machine.
+    # A shell command that repeats the failure on a similar machine.
     reproduce: str | None = None
     # Why there is no suggestion.
     reasons: list[Reason] = []
@@ -82,13 +85,14 @@ class Finding(Struct, kw_only=True):
     enough: Tolerance | None = None
     # For `drift`: the factor by which the error grew.
     error_growth: Figure | None = None
-    # For `missing`: the change itself removes or skips it, as against a result that failed to arrive.
+    # For `missing`: the change itself removes or skips it, as opposed to a result that failed to arrive.
     dropped: bool = False
+    # The same check on the targets that have nothing to report about it.
     passes_on: list[Passing] = []
 
     @property
     def is_too_large(self) -> bool:
-        """Whether it is about rounding that no tolerance can pass and still check much."""
+        """Returns whether the rounding error is so large that a tolerance which passes it would check little."""
         return not TOO_LARGE.isdisjoint(self.reasons)
 
 
@@ -102,14 +106,16 @@ class Counts(Struct, kw_only=True):
 
 
 class Report(Struct, kw_only=True):
+    """The verdict on a set of results or logs, with every finding."""
+
     verdict: Literal["pass", "fail"]
     counts: Counts
     # Worst first.
     findings: list[Finding]
-    # What a reader should know that is no finding, such as what was not checked.
+    # What a reader should know that is not a finding, such as what was not checked.
     notes: list[str] = []
     # Tests that ran and in which no check was seen.
     unobserved: list[str] = []
     runs: list[Run] = []
-    # It judges the tolerances, not the tests.
+    # True for `tolbot audit`, which judges the tolerances, not the tests.
     audit: bool = False

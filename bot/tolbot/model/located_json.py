@@ -16,6 +16,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class LocatedJson:
+    """A parsed JSON document, in `value`, that can give the line of any part of it."""
+
     def __init__(self, text: str, source: str) -> None:
         self.source = source
         self._lines: dict[JsonPath, int] = {}
@@ -29,18 +31,20 @@ class LocatedJson:
             ) from None
 
     def line(self, path: Iterable[str | int]) -> int:
+        """Returns the line of the key or container at `path`, or else that of its nearest ancestor."""
         steps = tuple(path)
         while steps and steps not in self._lines:
             steps = steps[:-1]
         return self._lines.get(steps, 1)
 
     def error(self, path: Iterable[str | int], problem: str) -> InputError:
+        """Returns an error that names the file, the line and `path` before the problem."""
         steps = tuple(path)
         name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps).lstrip(".")
         return InputError(f"{self.source}:{self.line(steps)}{f' ({name})' if name else ''}: {problem}")
 
     def _locate(self, text: str) -> None:
-        """Also refuses what `json` would accept silently: repeated keys, non-finite numbers and deep nesting."""
+        """Records the lines, and refuses what `json` accepts: repeated keys, non-finite numbers and deep nesting."""
         path: list[str | int] = []
         line, wants_key = 1, False
         for match in _TOKEN.finditer(text):

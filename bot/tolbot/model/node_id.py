@@ -2,36 +2,36 @@
 
 
 class NodeId(str):
-    """A node id. The examples on its properties are for the one above."""
+    """A pytest node id. The examples on its properties are for the id in the module's docstring."""
 
     __slots__ = ()
 
     @property
     def file(self) -> str:
-        """`tests/test_ops.py`"""
+        """Returns the path: `tests/test_ops.py`."""
         return self.partition("::")[0]
 
     @property
     def in_file(self) -> str:
-        """`TestConv::test_grad[float16]`, or nothing for the id of a whole file."""
+        """Returns what follows the path: `TestConv::test_grad[float16]`. It is empty for the id of a whole file."""
         return self.partition("::")[2]
 
     @property
     def parameters(self) -> str:
-        """`[float16]`, or nothing for a test without parameters."""
+        """Returns the bracketed part: `[float16]`. It is empty for a test without parameters."""
         return "".join(self.in_file.partition("[")[1:])
 
     @property
     def function(self) -> str:
-        """`tests/test_ops.py::TestConv::test_grad`"""
+        """Returns the id without its parameters: `tests/test_ops.py::TestConv::test_grad`."""
         return self[: len(self) - len(self.parameters)]
 
     @property
     def names(self) -> list[str]:
-        """`["TestConv", "test_grad"]`"""
+        """Returns the names of the classes and the function: `["TestConv", "test_grad"]`."""
         return self.in_file.partition("[")[0].split("::")
 
     @property
     def function_name(self) -> str:
-        """`test_grad`"""
+        """Returns the function's own name: `test_grad`."""
         return self.names[-1]

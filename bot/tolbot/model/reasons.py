@@ -6,6 +6,8 @@ from tolbot.model.causes import Cause
 
 
 class Reason(StrEnum):
+    """A reason code, with the cause that it implies."""
+
     _cause: Cause | None
 
     NO_RESULTS = "no-results", Cause.MISSING
@@ -95,19 +97,19 @@ class Reason(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Reason":
-        """A newer runner may know more codes."""
+        """Reads an unknown code as `unverified`, since a newer runner may know more codes."""
         return cls.UNVERIFIED
 
     @property
     def cause(self) -> Cause:
-        """The cause of a finding that has this reason."""
+        """Returns the cause of a finding that has this reason."""
         return self._cause or Cause.ROUNDING
 
 
-# Rounding so large that a tolerance for it would leave little of the check.
+# These mean that the rounding error is so large that a tolerance which passes it would check little.
 TOO_LARGE = frozenset({Reason.ZEROS_PASS, Reason.TOO_WIDE, Reason.OVERSIZED, Reason.WITHHELD})
 
 
 def usual_reason(cause: Cause) -> Reason:
-    """For results that give a cause without a code: the first that is listed for it."""
+    """Returns the first reason that is listed for a cause, for results that give the cause without a code."""
     return next(reason for reason in Reason if reason.cause is cause)

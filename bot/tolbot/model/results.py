@@ -29,7 +29,7 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
     around: str | None = None
 
     def add_error(self, error: str) -> None:
-        """Puts it also where earlier releases look for an error."""
+        """Records an error in set-up, teardown or a subtest: in `around`, and where earlier releases look for one."""
         self.around = error
         if self.kind == "check":
             self.then = error if not self.then or self.then in error else f"{self.then}\n{error}"
@@ -38,7 +38,7 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
 
 
 class Metric(Struct, frozen=True):
-    """An end-to-end figure, such as top-1 accuracy, beside its baseline."""
+    """An end-to-end metric, such as top-1 accuracy, with its baseline."""
 
     name: str
     value: Figure
@@ -47,7 +47,7 @@ class Metric(Struct, frozen=True):
 
     @property
     def loss(self) -> float:
-        """How much worse than the baseline it is, in proportion."""
+        """Returns how much worse the value is than the baseline, as a fraction of the baseline."""
         value, baseline = float(self.value), float(self.baseline)
         if not math.isfinite(value) or not math.isfinite(baseline):
             return math.inf
@@ -58,6 +58,8 @@ class Metric(Struct, frozen=True):
 
 
 class TestResult(Struct, kw_only=True, omit_defaults=True):
+    """The outcome of one test, with its checks."""
+
     __test__ = False
 
     id: str
@@ -81,6 +83,8 @@ class TestResult(Struct, kw_only=True, omit_defaults=True):
 
 
 class Machine(Struct, kw_only=True, omit_defaults=True):
+    """The device and the software versions of a run."""
+
     device: str
     # As entries spell it: "a100", "h100", "ascend910b1". For a CPU, its architecture.
     chip: str
@@ -90,11 +94,13 @@ class Machine(Struct, kw_only=True, omit_defaults=True):
     driver: str | None = None
     cuda: str | None = None
     cann: str | None = None
-    # Read back after they were set.
+    # The backend flags, read back after they were set.
     flags: Flags = {}
 
 
 class Run(Struct, kw_only=True):
+    """How and where a run was started."""
+
     target: str
     mode: Mode
     seed: int = 0
@@ -102,7 +108,7 @@ class Run(Struct, kw_only=True):
     twice: bool = False
     commit: str | None = None
     args: list[str] = []
-    # The way from the project's root to pytest's, which holds the `tolerances.json` in force. Mostly empty.
+    # The path from the project's root to pytest's, which holds the `tolerances.json` in force. Usually empty.
     root: str = ""
     # None where the run ended before a device was found.
     machine: Machine | None = None
@@ -113,8 +119,10 @@ class Run(Struct, kw_only=True):
 
 
 class Results(Struct, kw_only=True):
+    """The content of a results file: one run of one shard on one target."""
+
     tolbot_results: Literal[1] = 1
-    # False until the run has ended in order. Incomplete results never pass.
+    # False until the run has ended normally. Incomplete results never pass.
     complete: bool
     # Why nothing, or not everything, could be measured.
     problem: str | None = None
@@ -124,6 +132,7 @@ class Results(Struct, kw_only=True):
     tests: list[TestResult]
 
     def scope(self, test: TestResult, check: Check | None = None) -> Scope:
+        """Returns the scope that entries are matched against, for a check or for a whole test."""
         machine = self.run.machine
         device, chip = (machine.device, machine.chip) if machine else (None, None)
         if check is None:

@@ -28,6 +28,7 @@ class _Header(msgspec.Struct):
 
 
 def parse_results(data: bytes, source: str) -> Results:
+    """Parses, validates and migrates a results file. It recovers the whole lines of a run that was killed mid-write."""
     if json.detect_encoding(data) != "utf-8":
         data = files.decode(data, source).encode()
     try:
@@ -91,11 +92,12 @@ def append_results(path: Path, tests: Iterable[TestResult]) -> None:
 
 
 def results_schema() -> dict[str, Any]:
-    """The schema that `parse_results` enforces. The published copy is written from this."""
+    """Returns the JSON Schema that `parse_results` enforces. The published copy is written from this."""
     schema = msgspec.json.schema(Results)
     schema["$defs"]["Results"]["required"].insert(0, "tolbot_results")
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
 def _lines(tests: Iterable[TestResult]) -> bytes:
+    """Encodes the tests one a line, each after a comma."""
     return b"".join(b",\n" + msgspec.json.encode(test) for test in tests)

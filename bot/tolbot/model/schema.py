@@ -1,4 +1,4 @@
-"""The published JSON Schemas, and their violations in plain words."""
+"""Loads the published JSON Schemas, and describes their violations in plain words."""
 
 import json
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ def load_schema(name: str) -> dict[str, Any]:
 
 
 def first_violation(name: str, value: object) -> tuple[JsonPath, str] | None:
+    """Returns the path and a message for the first place where `value` violates the named schema, or None."""
     from jsonschema import Draft202012Validator
 
     error: Any = next(Draft202012Validator(load_schema(name)).iter_errors(value), None)
@@ -44,12 +45,14 @@ def first_violation(name: str, value: object) -> tuple[JsonPath, str] | None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Returns a sentence that suggests the closest known word, or lists them all if none is close."""
     choices = [choice for choice in known if not choice.startswith("$")]
     close = get_close_matches(word[:60].lower(), choices, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Use one of: {', '.join(choices)}."
 
 
 def refuse_newer(version: object, newest: int, place: str) -> None:
+    """Raises an `InputError` if a file's format version is newer than this release reads."""
     if isinstance(version, int | float) and version > newest:
         raise InputError(
             f"{place}: has format version {version}, but this tolbot reads up to {newest}. Upgrade tolbot."

@@ -1,4 +1,4 @@
-"""The settings and their defaults, as plain data. `settings.py` reads them from a file."""
+"""The settings and their defaults, with no I/O. `settings.py` reads them from a file."""
 
 import re
 from typing import Annotated
@@ -26,12 +26,17 @@ class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rena
 
 
 def implied_by(name: str) -> tuple[DeviceName, Mode | None]:
-    """The device from how a target's name starts, and the mode from how it ends: `a100-tf32`, `ascend-910b`."""
+    """Returns the device and the mode that a target's name implies by its start and its end, as in `a100-tf32`.
+
+    A name that implies no device gives "auto". One that implies no mode, such as `ascend-910b`, gives None.
+    """
     device = next((spec.name for spec in DEVICES.values() if re.match(spec.target_names, name.lower())), "auto")
     return device, next((mode for suffix, mode in MODE_SUFFIXES.items() if name.endswith(suffix)), None)
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rename="kebab"):
+    """The `[tool.tolbot]` table of `pyproject.toml`."""
+
     # Modules (`pkg.checks`) or paths (`tools/checks.py`, `tools/*`) that count as test code.
     helpers: tuple[str, ...] = ()
     # A project's own comparators, as "package.module:function" or "package.module:Class.method".

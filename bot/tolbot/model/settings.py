@@ -24,7 +24,7 @@ _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*
 
 
 def find_root(start: Path) -> Path:
-    """The nearest folder at or above `start` that holds `tolerances.json` or a project's marker, else `start`."""
+    """Returns the nearest folder at or above `start` with `tolerances.json` or a project's marker, else `start`."""
     markers = (FILE_NAME, "pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
     return next((f for f in (start, *start.parents) if any((f / name).exists() for name in markers)), start)
 
@@ -52,6 +52,7 @@ def parse_settings(data: bytes, source: str = "pyproject.toml") -> Settings:
 
 
 def _explain(message: str, text: str, source: str) -> InputError:
+    """Turns msgspec's validation message into an error that names the setting, its line and a remedy."""
     problem, _, path = message.partition(" - at ")
     if unknown := re.search(r"unknown field `(.*)`", problem):
         key = unknown[1]

@@ -6,7 +6,10 @@ from tolbot.model.stats import Count
 
 
 class SourceSpan(Struct, frozen=True):
-    """Each end is a line and a column in UTF-8 bytes, as in `ast`. `text` shows whether an edit still fits."""
+    """A range of source code. Each end is a line and a column in UTF-8 bytes, as in `ast`.
+
+    `text` is what the range held, which shows whether an edit still applies.
+    """
 
     file: str
     start: tuple[Count, Count]
@@ -19,7 +22,7 @@ class SourceSpan(Struct, frozen=True):
 
 
 class Remedy(Struct, frozen=True):
-    """The first line to change, and what to do there and at any other line."""
+    """A fix in the code: the first line to change, and what to do there and at any other line."""
 
     file: str
     line: Count
@@ -27,7 +30,7 @@ class Remedy(Struct, frozen=True):
 
 
 class Parting(Struct, frozen=True):
-    """Where two sides first differ. `module` is the path in `named_modules()`, if any."""
+    """The place where the two sides first differ. `module` is the path in `named_modules()`, if any."""
 
     module: str | None
     file: str

@@ -1,4 +1,4 @@
-"""The figures of one comparison."""
+"""The error statistics of one comparison."""
 
 import math
 from typing import Annotated, Literal
@@ -13,6 +13,7 @@ Figure = float | Literal["nan", "inf"]
 
 
 def figure(value: float) -> Figure:
+    """Returns the value in a form that JSON can hold: itself, "nan", or "inf" for either infinity."""
     if math.isfinite(value):
         return value
     return "nan" if math.isnan(value) else "inf"
@@ -27,7 +28,7 @@ class Point(Struct, frozen=True, gc=False):
 
 
 class Picture(Struct, frozen=True):
-    """Small summaries of a failure, for reports."""
+    """Small summaries of a failure, from which reports draw their charts."""
 
     # (k, count): how many differences lie in [10**(k/4), 10**((k+1)/4)). Equal elements are left out.
     histogram: Annotated[list[tuple[Annotated[int, Meta(ge=-1300, le=1240)], Count]], Meta(max_length=256)]
@@ -38,9 +39,10 @@ class Picture(Struct, frozen=True):
 
 
 class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """Differences cover every element that is finite on both sides, not only those that mismatch.
+    """The error statistics of one comparison.
 
-    `actual` is the first operand and `expected` the second, which `rtol` scales with.
+    Differences cover every element that is finite on both sides, not only those that mismatch. `actual` is the first
+    operand and `expected` the second, which `rtol` scales with.
     """
 
     shape: tuple[Count, ...]
@@ -51,6 +53,7 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     rmse: Amount
     expected_rms: Amount
     expected_max: Amount
+    # The elements with the greatest absolute and the greatest relative difference.
     abs_at: Point | None = None
     rel_at: Point | None = None
     # (rtol, the least atol that passes with it), for each non-zero rtol that was of interest in the run.
@@ -58,7 +61,7 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     # Mismatches in which a side is NaN or infinite, and the worse of the two kinds.
     nonfinite: Count = 0
     nonfinite_kind: Literal["nan", "inf"] | None = None
-    # Ratio rule only. `rmse` and `max_abs` are then against float64, like these two figures of the reference's.
+    # Ratio rule only. `rmse` and `max_abs` are then against float64, as are these two errors of the reference.
     ref_rmse: Amount | None = None
     ref_max_abs: Amount | None = None
     needed_multiplier: Figure | None = None
@@ -66,14 +69,14 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     picture: Picture | None = None
     # For a bound whose error is not in the operands' own unit: a name from `numerics/scales.py`.
     scale: str | None = None
-    # For a bound: the figure that an all-zero output would give. None if unknown, or known only to exceed the limit.
+    # For a bound: its error metric for an all-zero output. None if unknown, or known only to exceed the limit.
     zeros_error: Amount | None = None
 
     def needed_atol(self, rtol: float) -> tuple[float, float]:
-        """Bounds on the least atol that passes with `rtol`. They are equal where that rtol was measured.
+        """Returns a lower and an upper bound on the least atol that passes with `rtol`.
 
-        The need is convex and falling in rtol: chords between measured points lie above it, and each
-        recorded element gives a line below it.
+        They are equal where that rtol was measured. The required atol is convex and decreasing in rtol: chords between
+        measured points lie above it, and each recorded element gives a line below it.
         """
         known = {0.0: self.max_abs, **dict(self.needs)}
         if math.isfinite(max_rel := float(self.max_rel)) and max_rel > 0:

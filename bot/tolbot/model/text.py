@@ -1,4 +1,4 @@
-"""Keeps users' text as text in a terminal or a CI log."""
+"""Escapes users' text, so that a terminal or a CI log shows it and doesn't act on it."""
 
 import re
 
@@ -13,10 +13,10 @@ def without_colour(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, with each control character spelled out as in Python."""
+    """Returns the text as one line, with each control character spelled out as in Python."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def terminal(line: str) -> str:
-    """One line that moves no cursor and that GitHub Actions doesn't read as a workflow command."""
+    """Returns one line that moves no cursor and that GitHub Actions doesn't read as a workflow command."""
     return _WORKFLOW_COMMAND.sub(r"\1:\\", printable(line)).replace("##[", "##\\[")

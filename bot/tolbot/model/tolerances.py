@@ -16,7 +16,10 @@ _LARGEST_GROUP_TO_PAIR = 64
 
 
 class Resolution(NamedTuple):
-    """The tolerance in force. A suspended entry was written for other parameters, or another tolerance in the code."""
+    """The tolerance in force for a check, and the entry that sets it, if one does.
+
+    A `suspended` entry matches the check, but was written for other parameters or for another tolerance in the code.
+    """
 
     tolerance: Tolerance
     entry: Entry | None = None
@@ -24,6 +27,8 @@ class Resolution(NamedTuple):
 
 
 class Tolerances:
+    """The entries of one `tolerances.json`, indexed by test. Duplicate scopes and certain ties are refused."""
+
     def __init__(self, entries: Iterable[Entry] = (), source: str = FILE_NAME, lines: Sequence[int] = ()) -> None:
         self.entries = tuple(entries)
         self.source = source
@@ -47,11 +52,13 @@ class Tolerances:
         return len(self.entries)
 
     def place(self, entry: Entry) -> str:
+        """Returns the entry's file, line and index, for an error message."""
         index = next(index for index, other in enumerate(self.entries) if other is entry)
         line = f":{self._lines[index]}" if self._lines else ""
         return f"{self.source}{line} (entries[{index}])"
 
     def for_test(self, test: str) -> list[Entry]:
+        """Returns the entries whose `test` matches this id. The last answer is cached."""
         last = self._last
         if last[0] != test:
             matched = (entry for pattern in self._patterns.matching(test) for entry in self._by_pattern[pattern])
@@ -60,19 +67,19 @@ class Tolerances:
         return last[1]
 
     def resolve(self, scope: Scope, code: Tolerance, parameters: str | None = None) -> Resolution:
-        """The tolerance for a check whose code asks for `code`, in a test with these `parameters`."""
-        rivals = [
+        """Finds the tolerance in force for a check whose code asks for `code`, in a test with these `parameters`."""
+        matching = [
             entry
             for entry in self.for_test(scope.test)
             if entry.waive is None and entry.tolerance.same_rule(code) and entry.reaches(scope)
         ]
-        if not rivals:
+        if not matching:
             return Resolution(code)
-        best = rivals
-        if len(rivals) > 1:
-            ranks = [(entry.precedence, entry.reaches(scope._replace(former=None))) for entry in rivals]
+        best = matching
+        if len(matching) > 1:
+            ranks = [(entry.precedence, entry.reaches(scope._replace(former=None))) for entry in matching]
             top = max(ranks)
-            best = sorted((entry for entry, rank in zip(rivals, ranks, strict=True) if rank == top), key=sort_key)
+            best = sorted((entry for entry, rank in zip(matching, ranks, strict=True) if rank == top), key=sort_key)
         for other in best[1:]:
             if other.tolerance != best[0].tolerance:
                 raise self._tie(best[0], other, scope.test)
@@ -82,10 +89,11 @@ class Tolerances:
         return Resolution(code, suspended=best[0])
 
     def waiver(self, scope: Scope, cause: str) -> Entry | None:
+        """Returns an entry that waives `cause` in this scope, if there is one."""
         return next((e for e in self.for_test(scope.test) if e.waive == cause and e.reaches(scope)), None)
 
     def changed(self, put: Iterable[Entry] = (), drop: Iterable[Entry] = ()) -> "Tolerances":
-        """A copy without `drop`, in which `put` is added or replaces the entries of the same scope."""
+        """Returns a copy without `drop`, in which `put` is added or replaces the entries of the same scope."""
         entries = {entry.key: entry for entry in self.entries}
         for entry in drop:
             entries.pop(entry.key, None)
@@ -93,35 +101,36 @@ class Tolerances:
         return Tolerances(sorted(entries.values(), key=sort_key), self.source)
 
     def _refuse_certain_ties(self) -> None:
+        """Raises if two entries for the same `test` conflict in a scope that no entry of higher precedence covers."""
         groups: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             if entry.waive is None:
                 groups[entry.test].append(entry)
         for group in groups.values():
-            for one, other in combinations(group if len(group) <= _LARGEST_GROUP_TO_PAIR else (), 2):
-                both = _overlap(one, other)
-                if both and not any(e.precedence > one.precedence and e.reaches(both) for e in group):
-                    raise self._tie(one, other, one.test)
+            for first, second in combinations(group if len(group) <= _LARGEST_GROUP_TO_PAIR else (), 2):
+                shared = _overlap(first, second)
+                if shared and not any(e.precedence > first.precedence and e.reaches(shared) for e in group):
+                    raise self._tie(first, second, first.test)
 
-    def _tie(self, one: Entry, other: Entry, test: str) -> InputError:
+    def _tie(self, first: Entry, second: Entry, test: str) -> InputError:
         return InputError(
-            f"{self.place(one)} and {self.place(other)} tie for {test} with different values. "
+            f"{self.place(first)} and {self.place(second)} tie for {test} with different values. "
             "Add a scope field to one of them, or remove one."
         )
 
 
-def _overlap(one: Entry, other: Entry) -> Scope | None:
-    """The scope in which two entries of equal rank ask for different tolerances."""
+def _overlap(first: Entry, second: Entry) -> Scope | None:
+    """Returns the scope in which two entries of equal precedence ask for different tolerances, or None."""
     if (
-        not one.tolerance.same_rule(other.tolerance)
-        or one.precedence != other.precedence
-        or one.tolerance == other.tolerance
+        not first.tolerance.same_rule(second.tolerance)
+        or first.precedence != second.precedence
+        or first.tolerance == second.tolerance
     ):
         return None
-    pairs = list(zip(one.scope[1:], other.scope[1:], strict=True))
+    pairs = list(zip(first.scope[1:], second.scope[1:], strict=True))
     if any(mine and theirs and mine != theirs for mine, theirs in pairs):
         return None
-    return Scope(one.test, *(mine or theirs for mine, theirs in pairs))
+    return Scope(first.test, *(mine or theirs for mine, theirs in pairs))
 
 
 def sort_key(entry: Entry) -> tuple[str, ...]:

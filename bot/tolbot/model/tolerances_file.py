@@ -41,7 +41,7 @@ def parse_tolerances(data: bytes, source: str = FILE_NAME) -> Tolerances:
     document = LocatedJson(text, source)
     value = document.value
     if not isinstance(value, dict) or "tolbot" not in value:
-        raise _not_ours(source)
+        raise _not_a_tolbot_file(source)
     refuse_newer(value["tolbot"], VERSION, f"{source}:{document.line(['tolbot'])}")
     if violation := first_violation("tolerances", value):
         raise document.error(*violation)
@@ -58,26 +58,26 @@ def _skim(text: str, source: str) -> None:
         msgspec.json.decode(text, type=_Outline)
     except (msgspec.DecodeError, RecursionError) as error:
         if version is None and isinstance(error, msgspec.ValidationError):
-            raise _not_ours(source) from None
+            raise _not_a_tolbot_file(source) from None
         raise InputError(f"{source}: is not a valid tolbot file: {str(error)[:300]}. Correct it there.") from None
 
 
-def _not_ours(source: str) -> InputError:
+def _not_a_tolbot_file(source: str) -> InputError:
     return InputError(f'{source}:1: is not a tolbot file. It should start with {{"tolbot": {VERSION}, "entries": [.')
 
 
 def load_tolerances(path: Path) -> Tolerances:
-    """A file that doesn't exist has no entries."""
+    """Reads the file at `path`. A file that doesn't exist has no entries."""
     if not path.exists():
         return Tolerances(source=str(path))
     return parse_tolerances(files.read_bytes(path, MAX_BYTES), str(path))
 
 
 def dump_tolerances(tolerances: Tolerances, previous: bytes | None = None) -> bytes:
-    """Sorted, one field a line. The `$schema` key and line ends of `previous`, a valid file, carry over."""
+    """Encodes the entries sorted, one field a line, with the `$schema` and line ends of `previous`, a valid file."""
     before = files.decode(previous, tolerances.source) if previous else "{}"
     document: dict[str, Any] = {key: value for key, value in json.loads(before).items() if key == "$schema"}
-    document |= {"tolbot": VERSION, "entries": [_plain(entry) for entry in sorted(tolerances, key=sort_key)]}
+    document |= {"tolbot": VERSION, "entries": [_entry_to_json(entry) for entry in sorted(tolerances, key=sort_key)]}
     text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
     return (text.replace("\n", "\r\n") if "\r\n" in before else text).encode()
 
@@ -101,7 +101,9 @@ def update_tolerances(path: Path, change: Callable[[Tolerances], Tolerances]) ->
         raise files.cannot_write(path, error) from None
 
 
-def _plain(entry: Entry) -> dict[str, Any]:
+def _entry_to_json(entry: Entry) -> dict[str, Any]:
+    """Converts an entry to JSON types, with whole numbers as ints."""
+
     def tidy(fields: dict[str, Any]) -> dict[str, Any]:
         return {k: int(v) if isinstance(v, float) and v.is_integer() and v < 1e15 else v for k, v in fields.items()}
 
