@@ -95,14 +95,14 @@ def test_a_card_shows_the_targets_where_the_check_passes():
     ]
     page = render_html(judge(runs, builders.tolerances()))
     _, passing = re.findall(r"<article>.*?</article>", page, re.DOTALL)
-    assert all(words in passing for words in (">passes</span> h100", "0.00123 at 33.4", "<svg"))
+    assert all(words in passing for words in (">passes</span> h100", "0.00123 (expected 33.4)", "<svg"))
     assert page.count("<tr><td") == 1
 
 
-def test_rounding_too_large_to_vouch_for_is_marked():
+def test_rounding_too_large_to_verify_is_marked():
     test = builders.case(builders.failing(diagnosis=builders.diagnosis(withheld=True)))
     page = render_html(judge([builders.results(test)], builders.tolerances()))
-    assert ("too large to vouch for" in page, "<dt>Candidate" in page, "Suggestion" in page) == (True, True, False)
+    assert ("too large to verify" in page, "<dt>Candidate" in page, "Suggestion" in page) == (True, True, False)
 
 
 def test_five_thousand_findings_stay_small_and_are_all_listed():

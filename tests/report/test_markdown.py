@@ -27,7 +27,7 @@ def rows(element):
 
 
 def lines(element):
-    """Of each row's second cell."""
+    """Returns the lines of each row's second cell."""
     cells = (ElementTree.tostring(row[1], "unicode") for row in element.findall("table/tbody/tr"))
     return [
         ["".join(part.itertext()) for part in ElementTree.fromstring(f"<r>{cell.replace('<br />', '</td><td>')}</r>")]
@@ -53,21 +53,22 @@ def test_the_verdict_comes_first_then_the_worst_finding_and_targets_share_a_row(
     ids = [finding.id for finding in report.findings]
     assert first[0] == f"test_layer_norm[fp16]both targets{ids[0]} {ids[1]}"
     assert second[0] == f"test_conv3d[same]a100-tf32{ids[2]}"
+    numbers = ["Mismatched elements 161 / 288", "Greatest absolute difference 0.0324 (expected 33.4)"]
     assert lines(body) == [
-        ["not rounding: differs in float64 too", "off by 0.0324 at 33.4; 161 / 288 mismatched"],
-        ["TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️", "off by 0.0324 at 33.4; 161 / 288 mismatched"],
+        ["not rounding: differs in float64 too", *numbers],
+        ["TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️", *numbers],
     ]
 
 
-def test_the_fix_leads_a_remedy_before_a_parting_before_an_offer():
-    parting, remedy = Parting("norm", "layers.py", 2), Remedy("layers.py", 9, "Sum in float32 at layers.py:9.")
+def test_the_fix_leads_a_remedy_before_a_divergence_before_an_offer():
+    divergence, remedy = Parting("norm", "layers.py", 2), Remedy("layers.py", 9, "Sum in float32 at layers.py:9.")
     tests = [
-        *(case(failing(diagnosis=diagnosis("logic", parts_at=parting)), id=f"t.py::a{n}") for n in range(3)),
-        case(failing(diagnosis=diagnosis(remedy=remedy, parts_at=parting)), id="t.py::b"),
+        *(case(failing(diagnosis=diagnosis("logic", parts_at=divergence)), id=f"t.py::a{n}") for n in range(3)),
+        case(failing(diagnosis=diagnosis(remedy=remedy, parts_at=divergence)), id="t.py::b"),
         case(failing(), id="t.py::c"),
     ]
     assert ["".join(item.itertext()) for item in page(comment(results(*tests)))[1]] == [
-        "a0 and 2 more: The sides part at norm, layers.py:2.",
+        "a0 and 2 more: Actual and expected first differ at norm, layers.py:2.",
         "b: Sum in float32 at layers.py:9.",
         "c: Set atol to 0.05.",
     ]
@@ -81,7 +82,7 @@ def test_a_bug_with_no_known_place_still_comes_first_and_checks_of_one_test_are_
 
 def test_the_command_that_repeats_a_finding_is_folded_under_its_machine():
     report = judge([results(case(failing()), seed=7)], tolerances())
-    (fold,) = [one for one in page(render_markdown(report)).findall("details") if one[0].text == "Reproduce"]
+    (fold,) = [part for part in page(render_markdown(report)).findall("details") if part[0].text == "Reproduce"]
     assert fold.find("p").text == "On a100-tf32 (NVIDIA A100, torch 2.13.0):"
     assert fold.find("pre/code").text == f"{report.findings[0].reproduce}\n"
 
@@ -94,8 +95,8 @@ def test_what_a_bump_covers_is_in_its_row_and_the_details():
 
 
 def test_what_would_do_in_a_shared_row_does_on_every_target():
-    def on(target, need):
-        return results(case(check(0.01, atol=0.5, diagnosis=diagnosis(proposed=need))), target=target)
+    def on(target, required):
+        return results(case(check(0.01, atol=0.5, diagnosis=diagnosis(proposed=required))), target=target)
 
     base = [results(case(check(0.004)), target=target) for target in "ab"]
     body = page(render_markdown(judge([on("a", 0.02), on("b", 0.07)], tolerances(), base=base)))
@@ -107,7 +108,7 @@ def test_what_would_do_in_a_shared_row_does_on_every_target():
     [
         (diagnosis("logic"), "a failure that isn't rounding", "loosening hides a difference that isn't rounding"),
         (None, "an unverified failure", "loosening hides an unverified failure"),
-        (diagnosis(withheld=True), "an unverified failure", "loosened for TF32 rounding, too large to vouch for"),
+        (diagnosis(withheld=True), "an unverified failure", "loosened for TF32 rounding, too large to verify"),
     ],
 )
 def test_a_loosening_over_anything_but_rounding_leads_the_comment(covered, headline, cell):
@@ -131,7 +132,7 @@ def test_an_error_is_named_in_its_row():
 def test_failures_that_the_base_has_are_folded():
     runs = [results(case(failing("logic")))]
     body = page(render_markdown(judge(runs, tolerances(), base=runs)))
-    assert body[0][0].text == "Accuracy: passed, with 1 finding that the base has too"
+    assert body[0][0].text == "Accuracy: passed, with 1 finding that the base branch has too"
     assert (len(rows(body)), len(rows(body.find("details")))) == (0, 1)
 
 

@@ -2,6 +2,7 @@ import re
 import shlex
 
 from support.builders import TEST, case, check, diagnosis, failing, results, tolerances
+from support.logs import report_of
 from tolbot.judge.audit.audit import audit
 from tolbot.judge.pipeline import judge
 from tolbot.model.results import Failure, Metric
@@ -19,19 +20,24 @@ def test_a_suggestion_reads_in_80_columns_and_ends_with_the_command():
         "rounding  tests/test_conv.py::test_conv3d[same]",
         "  assert_close(actual, expected)",
         "  tests/test_conv.py:12, a100-tf32, float32, id ID",
-        "  161 / 288 mismatched; greatest difference 0.0324 at 33.4; atol 0.005, rtol 0",
+        "  Mismatched elements 161 / 288",
+        "  Greatest absolute difference 0.0324 (expected 33.4); atol 0.005, rtol 0",
         "  TF32 keeps 10 mantissa bits, and the two sides agree in float64 to within what",
         "  that explains.",
-        "  Suggestion: atol 0.005 -> 0.05 (10×, a large growth)",
-        "  Sized on 16 inputs, confirmed on 8 more. Scope: float32, cuda, a100, tf32.",
-        "  Smallest uniform error caught: 0.013% before, 0.12% after.",
+        "  Suggestion: atol 0.005 -> 0.05 (10×, a large increase)",
+        "  Tolerance sized on 16 inputs, confirmed on 8 more. Scope: float32, cuda, a100,",
+        "  tf32. Smallest uniform relative error caught: 0.013% before, 0.12% after.",
         "",
         "There are no base results, so loosening in test code and drift were not checked.",
-        "1 test: 1 failed. Checks seen in 1.",
+        "1 test: 1 failed. Numeric checks seen in 1.",
         "Accuracy: 1 tolerance change to review",
         "To write the suggestions into tolerances.json:",
         "  tolbot apply results.json",
     ]
+
+
+def test_triage_does_not_take_the_report_for_a_failure_message():
+    assert not report_of(text_of(case(failing()))).findings
 
 
 def test_a_bug_ends_with_the_command_that_repeats_it():
@@ -51,7 +57,7 @@ def test_a_pass_has_no_next_step():
 def test_advice_is_shown_where_no_entry_can_reach():
     advised = diagnosis(advice="Raise the bound in the test to 0.05.", fallbacks=["aten.conv3d"])
     text = text_of(case(failing(governed=False, diagnosis=advised)))
-    assert "Raise the bound in the test to 0.05. Fallbacks: aten.conv3d." in text
+    assert "Raise the bound in the test to 0.05. Compiler fallbacks: aten.conv3d." in text
     assert "Suggestion" not in text
 
 

@@ -16,7 +16,11 @@ SHADES = 4
 
 
 class Limit(NamedTuple):
-    """`rtol` makes the limit differ from element to element: `at` is the worst element's, `low` to `high` all."""
+    """A tolerance as a chart draws it.
+
+    `rtol` makes the limit differ from element to element: `at` is the limit of the element with the greatest absolute
+    difference, and `low` to `high` is the range over all elements.
+    """
 
     kind: str
     label: str
@@ -26,6 +30,8 @@ class Limit(NamedTuple):
 
 
 class Box(NamedTuple):
+    """A rectangle. `kind` is its CSS class, and `title` its tooltip."""
+
     kind: str
     x: float
     y: float
@@ -35,7 +41,7 @@ class Box(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """Lines are boxes with no width or no height. Ticks are (position, label)."""
+    """The shapes of a bar chart. Lines are boxes with no width or no height. Ticks are (position, label)."""
 
     boxes: list[Box]
     lines: list[Box]
@@ -45,6 +51,8 @@ class Chart(NamedTuple):
 
 
 class Map(NamedTuple):
+    """A heat map of where a tensor's mismatched elements are."""
+
     columns: int
     rows: int
     # An SVG path for each shade.
@@ -52,12 +60,13 @@ class Map(NamedTuple):
 
 
 def limits(finding: Finding) -> list[Limit]:
+    """Returns the old and the new tolerance to draw: before and after a loosening, or the current one and the offer."""
     offer, in_force = finding.suggestion or finding.candidate, phrases.in_force(finding)
     if finding.previous and not offer:
         named = [("old", "before", finding.previous), ("new", "now", in_force)]
     else:
         label = "suggested" if finding.suggestion else "candidate"
-        named = [("old", "in force", in_force), ("new", label, offer.tolerance if offer else None)]
+        named = [("old", "current", in_force), ("new", label, offer.tolerance if offer else None)]
     return [_limit(kind, label, tolerance, finding.stats) for kind, label, tolerance in named if tolerance]
 
 
@@ -73,16 +82,21 @@ def _limit(kind: str, label: str, tolerance: Tolerance, stats: Stats | None) -> 
 
 
 def _drawable(value: float) -> bool:
+    """Returns whether the value can be placed on a log axis."""
     return 1e-300 < value < 1e300
 
 
 def _bins(finding: Finding) -> list[tuple[int, int]]:
+    """Returns the non-empty bins of the finding's histogram, as in `Picture.histogram`."""
     picture = finding.stats and finding.stats.picture
     return [(k, count) for k, count in picture.histogram if count] if picture else []
 
 
 def _error_limits(finding: Finding) -> list[Limit]:
-    """Without the values, a limit with `rtol` cannot be placed. A multiplier is no limit on one element."""
+    """Returns the limits that can be drawn on an axis of absolute differences.
+
+    Without the values, a limit with `rtol` cannot be placed. A multiplier is not a limit on one element.
+    """
     offer = finding.suggestion or finding.candidate
     if finding.multiplier is not None or (not finding.stats and (finding.rtol or (offer and offer.rtol))):
         return []
@@ -90,7 +104,7 @@ def _error_limits(finding: Finding) -> list[Limit]:
 
 
 def decades(findings: Sequence[Finding]) -> tuple[int, int]:
-    """One range of powers of ten for charts that stand side by side."""
+    """Returns the lowest and highest power of ten for an axis that charts side by side can share."""
     powers: list[float] = []
     for finding in findings:
         values = (float(finding.max_abs or 0), *(limit.at for limit in _error_limits(finding)))
@@ -100,7 +114,7 @@ def decades(findings: Sequence[Finding]) -> tuple[int, int]:
 
 
 def distribution(finding: Finding, span: tuple[int, int]) -> Chart | None:
-    """Counts of differences by size, on two log axes so that one outlier shows beside a million others."""
+    """Builds a histogram of absolute differences, on two log axes so that one outlier shows beside a million others."""
     bins, shown, greatest = _bins(finding), _error_limits(finding), float(finding.max_abs or 0)
     if not bins and not (shown and _drawable(greatest)):
         return None
@@ -123,32 +137,33 @@ def distribution(finding: Finding, span: tuple[int, int]) -> Chart | None:
         right = min(x((k + 1) / 4), place(greatest) if _drawable(greatest) else RIGHT)
         left = min(x(k / 4), right - 2)
         boxes.append(Box("bar", left, y(count), right - left, BOTTOM - y(count), title))
-    boxes += [_upright(f"band {s.kind}", place(s.low), place(s.high)) for s in shown if s.high > s.low]
-    lines = [_upright(limit.kind, place(limit.at), place(limit.at)) for limit in shown]
+    boxes += [_full_height_box(f"band {s.kind}", place(s.low), place(s.high)) for s in shown if s.high > s.low]
+    lines = [_full_height_box(limit.kind, place(limit.at), place(limit.at)) for limit in shown]
     legend = [(limit.kind, limit.label) for limit in shown]
-    legend += [("band", "the limit's range under rtol")] * any(limit.high > limit.low for limit in shown)
+    legend += [("band", "range of atol + rtol × |expected|")] * any(limit.high > limit.low for limit in shown)
     if not bins:
-        lines.append(_upright("worst", place(greatest), place(greatest)))
-        legend.append(("worst", f"greatest difference: {greatest:.3g}"))
-    x_ticks = [(x(power), _power(power)) for power in range(high, low - 1, -math.ceil((high - low) / 7))]
+        lines.append(_full_height_box("worst", place(greatest), place(greatest)))
+        legend.append(("worst", f"greatest absolute difference: {greatest:.3g}"))
+    x_ticks = [(x(power), _power_label(power)) for power in range(high, low - 1, -math.ceil((high - low) / 7))]
     counts = [10**power for power in range(0, int(top - 0.5) + 1, math.ceil(top / 4))] if bins else []
-    return Chart(boxes, lines, x_ticks, [(y(count), _count(count)) for count in counts], legend)
+    return Chart(boxes, lines, x_ticks, [(y(count), _count_label(count)) for count in counts], legend)
 
 
-def _upright(kind: str, left: float, right: float) -> Box:
+def _full_height_box(kind: str, left: float, right: float) -> Box:
+    """Returns a box of the chart's full height."""
     return Box(kind, left, TOP, right - left, BOTTOM - TOP)
 
 
-def _power(power: int) -> str:
+def _power_label(power: int) -> str:
     return f"{10.0**power:g}" if -2 <= power <= 3 else f"1e{power}"
 
 
-def _count(count: int) -> str:
+def _count_label(count: int) -> str:
     return f"{count:,}" if count <= 1000 else f"1e{len(str(count)) - 1}"
 
 
 def spread(finding: Finding, group: Sequence[Finding]) -> Chart | None:
-    """The greatest difference on each input, on the scale of the whole group."""
+    """Builds a bar chart of the greatest absolute difference on each input, on the scale of the whole group."""
     values = finding.diagnosis.spread if finding.diagnosis else []
     heights = [limit.at for other in group for limit in limits(other)]
     heights += [value for other in group if other.diagnosis for value in other.diagnosis.spread]
@@ -172,6 +187,7 @@ def spread(finding: Finding, group: Sequence[Finding]) -> Chart | None:
 
 
 def mismatch_map(finding: Finding) -> Map | None:
+    """Builds the heat map, where a cell's shade shows what fraction of its elements mismatch."""
     grid = finding.stats.picture.grid if finding.stats and finding.stats.picture else []
     if not finding.stats or not any(map(any, grid)):
         return None
@@ -185,6 +201,7 @@ def mismatch_map(finding: Finding) -> Map | None:
 
 
 def _runs(shades: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Yields (shade, start, length) for each run of equally shaded cells in a row, apart from the blank ones."""
     start = 0
     for shade, cells in groupby(shades):
         length = len(list(cells))

@@ -1,4 +1,4 @@
-"""Keeps users' text as text, in Markdown and in terminals."""
+"""Escapes users' text, so that Markdown and terminals show it and don't act on it."""
 
 import re
 
@@ -13,18 +13,18 @@ _LINKED = re.compile(r"@|#(?=\d)|:(?=//)|\bwww(?=\.)|\bGH-(?=\d)", re.IGNORECASE
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cuts from the middle, since both ends of a name tell it from others."""
+    """Shortens text to `limit` characters by removing its middle, since both ends of a name tell it from others."""
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
 
 
 def markdown(text: str) -> str:
-    """Prose for one line or table cell. It formats nothing, links to nothing and mentions nobody."""
+    """Escapes prose for one line or table cell, so that it formats nothing, links to nothing and mentions nobody."""
     unlinked = _LINKED.sub("\\g<0>\u200b", printable(text).strip())
     return _LIST_NUMBER.sub(r"\g<0>\\", _MARKUP.sub(r"\\\g<0>", unlinked))
 
 
 def code(text: str, *, in_table: bool = False) -> str:
-    """A Markdown code span."""
+    """Returns a Markdown code span that the text cannot close from inside."""
     text = printable(text) or " "
     fence = _fence(text, 1)
     padding = " " if text.strip(" ") and (text[0] in "` " or text[-1] in "` ") else ""
@@ -33,9 +33,11 @@ def code(text: str, *, in_table: bool = False) -> str:
 
 
 def code_block(text: str, language: str = "") -> str:
+    """Returns a fenced code block that the text cannot close from inside."""
     fence = _fence(text, 3)
     return "\n".join([f"{fence}{language}", *map(printable, text.splitlines()), fence])
 
 
 def _fence(text: str, least: int) -> str:
+    """Returns at least `least` backticks, and more than any run of them in the text."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,4 +1,4 @@
-"""The report as one page that needs nothing else, and that its own policy keeps from fetching anything."""
+"""The report as one self-contained HTML page, whose Content Security Policy keeps it from fetching anything."""
 
 import base64
 import hashlib
@@ -26,7 +26,7 @@ _MOST_PASSING = 8
 
 
 class Card(NamedTuple):
-    """One check on every target: its findings, and its figures where it passes."""
+    """One check on every target: its findings, and its statistics on the targets where it passes."""
 
     anchor: str
     findings: list[Finding]
@@ -54,6 +54,7 @@ def render_html(report: Report) -> str:
 
 
 def _cards(findings: Sequence[Finding]) -> list[Card]:
+    """Groups the findings by check, until about `MOST_CHARTED` of them have a card."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for finding in findings:
         groups[(finding.test, finding.check) if finding.test else finding.id].append(finding)
@@ -63,18 +64,18 @@ def _cards(findings: Sequence[Finding]) -> list[Card]:
             break
         ordered = sorted(group[:MOST_CHARTED], key=lambda finding: finding.target or "")
         passing = next((finding.passes_on for finding in group if finding.passes_on), [])[:_MOST_PASSING]
-        cards.append(Card(f"check-{number}", ordered, [_drawable(one, group[0]) for one in passing]))
+        cards.append(Card(f"check-{number}", ordered, [_as_finding(check, group[0]) for check in passing]))
         room -= len(group)
     return cards
 
 
-def _drawable(passing: Passing, beside: Finding) -> Finding:
-    """In the shape that the charts read. Its cause is never shown."""
+def _as_finding(passing: Passing, beside: Finding) -> Finding:
+    """Wraps a passing check in a `Finding`, which is what the charts read. Its cause is never shown."""
     stats = passing.stats
-    figures: dict[str, Any] = {"target": passing.target, "dtype": passing.dtype, **passing.tolerance.fields()}
+    fields: dict[str, Any] = {"target": passing.target, "dtype": passing.dtype, **passing.tolerance.fields()}
     if stats:
-        figures |= {"max_abs": stats.max_abs, "max_rel": stats.max_rel, "rmse": stats.rmse, "ref_rmse": stats.ref_rmse}
-    return Finding(id="", test=beside.test, cause=beside.cause, message="", stats=stats, **figures)
+        fields |= {"max_abs": stats.max_abs, "max_rel": stats.max_rel, "rmse": stats.rmse, "ref_rmse": stats.ref_rmse}
+    return Finding(id="", test=beside.test, cause=beside.cause, message="", stats=stats, **fields)
 
 
 def _environment() -> Environment:
@@ -92,7 +93,7 @@ def _environment() -> Environment:
 
 
 def _printable(value: object) -> object:
-    """Every value that the template prints passes here before it is escaped."""
+    """Formats and shortens each value that the template prints, before it is escaped."""
     if isinstance(value, float):
         return f"{value:.5g}"
     if isinstance(value, str) and not isinstance(value, Markup):
@@ -101,7 +102,7 @@ def _printable(value: object) -> object:
 
 
 def _order(value: Figure | None) -> str:
-    """What a cell sorts by, as JavaScript reads it. NaN is as bad as infinity."""
+    """Returns the number that a cell sorts by, as JavaScript reads it. NaN sorts as infinity."""
     if value is None:
         return ""
     return repr(float(value)) if math.isfinite(float(value)) else "Infinity"
@@ -116,4 +117,5 @@ def _asset(name: str) -> str:
 
 
 def _hash(text: str) -> str:
+    """Returns the hash by which the Content Security Policy allows an inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

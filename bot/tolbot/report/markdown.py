@@ -14,12 +14,12 @@ from tolbot.report import escape, phrases
 
 OPEN_ROWS = 10
 _MOST_IN_A_CELL = 4
-_FIXES = 3
+_MOST_FIXES = 3
 _LONGEST_COMMAND = 600
 
 
 class Row(NamedTuple):
-    """One finding on one or more targets. Every field is Markdown."""
+    """One row of the table: a finding on one or more targets. `cells` and `details` are Markdown."""
 
     cells: list[str]
     details: list[str]
@@ -38,7 +38,7 @@ def render_markdown(
     optional: Collection[str] = (),
     limit: int = 60_000,
 ) -> str:
-    """Rows are dropped, mildest first, until all fits in `limit` bytes.
+    """Renders the report as a comment, dropping rows, mildest first, until it fits in `limit` bytes.
 
     `lead`, `steps` and `footer` are the caller's own Markdown. `optional` names the targets that never block.
     """
@@ -103,31 +103,33 @@ def _template() -> Template:
 
 
 def _fixes(groups: Sequence[Sequence[Finding]]) -> list[str]:
-    """For the worst findings. Tests that one line of code breaks share their fix."""
+    """Returns the fixes for the worst findings, as list items. Tests that one line of code breaks share an item."""
     tests: dict[str, dict[str, None]] = defaultdict(dict)
     for group in groups:
         finding = _worst(group)
-        if finding.test and (fix := phrases.fix(finding) or _offer(finding)):
+        if finding.test and (fix := phrases.fix(finding) or _action(finding)):
             tests[fix][_test_name(finding.test)] = None
     lines = []
-    for fix, names in list(tests.items())[:_FIXES]:
+    for fix, names in list(tests.items())[:_MOST_FIXES]:
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
         lines.append(f"{escape.code(escape.shorten(next(iter(names)), 80))}{more}: {_prose(escape.shorten(fix, 500))}")
     return lines
 
 
-def _offer(finding: Finding) -> str:
+def _action(finding: Finding) -> str:
+    """Returns what to do about a finding that has no fix in the code, or an empty string."""
     if finding.suggestion:
         return f"Set {', '.join(f'{name} to {after}' for name, _, after in phrases.changes(finding))}."
     if enough := phrases.enough(finding):
-        return f"Tighten it: {enough}."
+        return f"Tighten the tolerance: {enough}."
     cause = finding.because or finding.cause
     if cause.traits.subject is Subject.COMPARISON and cause.traits.offer is None and finding.file and finding.line:
-        return f"No tolerance is right here. Fix the code that {finding.file}:{finding.line} checks."
+        return f"Don't widen the tolerance. Fix the code that {finding.file}:{finding.line} checks."
     return ""
 
 
 def _worst(group: Sequence[Finding]) -> Finding:
+    """Returns the finding whose tolerance or error grew most, and then the one with the greatest difference."""
     return max(group, key=lambda f: (float(f.growth or f.error_growth or 0), float(f.max_abs or 0)))
 
 
@@ -136,28 +138,27 @@ def _test_name(test: str) -> str:
 
 
 def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[str], name_check: bool) -> Row:
+    """Builds the row for one finding on all its targets, with the numbers of the worst target."""
     worst, listed = _worst(group), group[: 2 * _MOST_IN_A_CELL]
-    own = sorted({finding.target for finding in group if finding.target})
-    everywhere = "both targets" if len(own) == 2 else "all targets"
+    row_targets = sorted({finding.target for finding in group if finding.target})
+    everywhere = "both targets" if len(row_targets) == 2 else "all targets"
     subject = [
         _cell_code(_test_name(worst.test), 80) if worst.test else "",
         _cell_code(worst.check, 60) if worst.check and name_check else "",
-        everywhere if len(own) == len(targets) > 1 else _names(own, _MOST_IN_A_CELL),
+        everywhere if len(row_targets) == len(targets) > 1 else _names(row_targets, _MOST_IN_A_CELL),
         " ".join(_cell_code(finding.id, 20) for finding in listed),
     ]
-    spared = " (optional target)" if not worst.blocking and worst.target in optional else ""
-    status = " (accepted)" if worst.waived else " (on the base too)" if worst.on_base else spared
+    optional_note = " (optional target)" if not worst.blocking and worst.target in optional else ""
+    status = " (accepted)" if worst.waived else " (on the base too)" if worst.on_base else optional_note
     cause = escape.markdown(escape.shorten(phrases.cause(worst), 100))
-    figures = (
-        phrases.greatest(worst) and f"off by {phrases.greatest(worst)}",
-        f"{phrases.mismatched(worst)} mismatched" if worst.mismatched and worst.total else "",
-    )
     found = [
         (f"**{cause}**" if worst.blocking and phrases.hides_a_failure(worst) else cause) + status,
         "" if worst.test else escape.markdown(escape.shorten(worst.message, 200)),
         _change(worst),
-        _enough(group),
-        "; ".join(filter(None, figures)),
+        _sufficient_for_all(group),
+        # A line for each keeps the table narrow.
+        f"Mismatched elements {phrases.mismatched(worst)}" if worst.mismatched and worst.total else "",
+        phrases.greatest(worst) and f"Greatest absolute difference {phrases.greatest(worst)}",
     ]
     cells = ["<br>".join(filter(None, lines)) for lines in (subject, found)]
     commands = {f.target: f.reproduce for f in listed if f.target and f.reproduce and not f.dropped}
@@ -165,7 +166,10 @@ def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[
 
 
 def _commands(rows: Sequence[Row], report: Report) -> list[tuple[str, str]]:
-    """For each target, its machine and a block to copy. A command that can't be shown exactly is left out."""
+    """Returns, for each target, a caption with its machine and a code block of the commands that reproduce.
+
+    A command that can't be shown exactly is left out.
+    """
     lines: dict[str, dict[str, None]] = defaultdict(dict)
     for row in rows:
         for target, command in row.commands.items():
@@ -175,27 +179,29 @@ def _commands(rows: Sequence[Row], report: Report) -> list[tuple[str, str]]:
     return [
         (
             escape.markdown(escape.shorten(f"On {name}{machines.get(name, '')}:", 200)),
-            escape.code_block("\n".join(own), "sh"),
+            escape.code_block("\n".join(commands), "sh"),
         )
-        for name, own in lines.items()
+        for name, commands in lines.items()
     ]
 
 
 def _change(finding: Finding) -> str:
+    """Returns the old and new tolerance for a table's cell, with a warning sign if it grows a lot."""
     changes = ", ".join(f"{name} {before} → **{after}**" for name, before, after in phrases.changes(finding))
     size = phrases.growth(finding)
     flag = " ⚠️" if phrases.is_large(finding) else ""
     return changes and f"{'candidate: ' if finding.candidate else ''}{changes}{size and f' ({size})'}{flag}"
 
 
-def _enough(group: Sequence[Finding]) -> str:
-    """A row's value has to do on each of its targets."""
-    needs = [finding.enough for finding in group if finding.enough]
-    whole = (f for f in group if f.enough and not any(other.looser_than(f.enough) for other in needs))
-    return next(map(phrases.enough, whole), "") if len(needs) == len(group) else ""
+def _sufficient_for_all(group: Sequence[Finding]) -> str:
+    """Returns a phrase with the confirmed tolerance that is enough on every target of a row, if there is one."""
+    required = [finding.enough for finding in group if finding.enough]
+    covering = (f for f in group if f.enough and not any(other.looser_than(f.enough) for other in required))
+    return next(map(phrases.enough, covering), "") if len(required) == len(group) else ""
 
 
 def _detail(finding: Finding) -> str:
+    """Returns the finding's item under "Details"."""
     place = finding.file and finding.line and f"{finding.file}:{finding.line}"
     names = (escape.code(escape.shorten(n, 200)) for n in (finding.id, finding.test, finding.check, place) if n)
     target = f" on {_names([finding.target], 1)}" if finding.target else ""
@@ -205,7 +211,7 @@ def _detail(finding: Finding) -> str:
 
 
 def _prose(text: str) -> str:
-    """Messages put expressions and commands between backticks; those stay code."""
+    """Escapes a message as Markdown, but keeps the expressions and commands between backticks as code."""
     parts = text.split("`")
     if len(parts) % 2 == 0 or not all(part.strip() for part in parts[1:-1]):
         return escape.markdown(text)
@@ -213,6 +219,7 @@ def _prose(text: str) -> str:
 
 
 def _spaced(part: str) -> str:
+    """Escapes text as Markdown, but keeps a space at either end."""
     return " " * part.startswith(" ") + escape.markdown(part) + " " * part.endswith(" ")
 
 
@@ -221,5 +228,6 @@ def _cell_code(text: str, limit: int) -> str:
 
 
 def _names(names: Sequence[str], most: int) -> str:
+    """Lists the first `most` names, escaped, and counts the rest."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(escape.markdown(escape.shorten(name, 64)) for name in names[:most]) + more

@@ -1,4 +1,4 @@
-"""The phrases that the terminal report and the comment share. All of it is plain text."""
+"""The phrases that the terminal report, the comment and the HTML page share. All of them are plain text."""
 
 import math
 import re
@@ -17,6 +17,7 @@ LARGE_GROWTH = 10
 
 
 def plural(count: int, one: str, many: str = "") -> str:
+    """Returns the count with its noun, such as "1 test" or "1,200 tests". `many` is an irregular plural."""
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
@@ -25,11 +26,16 @@ def title(report: Report) -> str:
 
 
 def headline(report: Report) -> str:
-    """Counts what blocks, worst first. The same finding on several targets counts once."""
-    shown = [finding for finding in report.findings if finding.blocking]
-    kinds = Counter(kind for kind, *_ in dict.fromkeys(_identity(finding) for finding in shown or report.findings))
+    """Returns the verdict in words, which counts the blocking findings, worst first.
+
+    The same finding on several targets counts once.
+    """
+    blocking = [finding for finding in report.findings if finding.blocking]
+    kinds = Counter(
+        kind for kind, *_ in dict.fromkeys(_headline_key(finding) for finding in blocking or report.findings)
+    )
     counted = ", ".join(plural(count, *kind) for kind, count in kinds.items())
-    if shown or (report.audit and counted):
+    if blocking or (report.audit and counted):
         return counted
     if not counted and not report.counts.observed and (report.runs or report.verdict == "fail"):
         return "nothing was measured"
@@ -38,104 +44,111 @@ def headline(report: Report) -> str:
     return f"passed, with {counted}" if counted else "passed"
 
 
-def _identity(finding: Finding) -> tuple[tuple[str, str], object]:
+def _headline_key(finding: Finding) -> tuple[tuple[str, str], object]:
+    """Returns the singular and plural label that the headline counts a finding under, and its `group_key`."""
     kind = finding.cause.traits.counted
     if finding.cause.is_rounding and not finding.suggestion:
-        kind = "rounding failure to settle by hand", "rounding failures to settle by hand"
+        kind = "rounding failure to fix by hand", "rounding failures to fix by hand"
     elif hides_a_failure(finding):
         what = "an unverified failure" if finding.because is Cause.UNVERIFIED else "a failure that isn't rounding"
         kind = f"loosening that hides {what}", f"loosenings that each hide {what}"
     if finding.waived:
         kind = "accepted finding", "accepted findings"
     elif finding.on_base:
-        kind = "finding that the base has too", "findings that the base has too"
+        kind = "finding that the base branch has too", "findings that the base branch has too"
     return kind, sameness(finding)
 
 
 def hides_a_failure(finding: Finding) -> bool:
-    """Whether it is a loosening over something that is not known to be rounding."""
+    """Returns whether the finding is a loosening that covers a failure which is not known to be rounding."""
     return finding.because is not None and not finding.because.is_rounding
 
 
 def sameness(finding: Finding) -> object:
-    """Equal for findings that differ only in their target and figures."""
+    """Returns a key that is equal for findings that differ only in their target and statistics."""
     if not finding.test or not finding.target:
         return finding.id
-    standing = finding.blocking, finding.on_base, bool(finding.suggestion), finding.is_too_large
-    return finding.test, finding.check, finding.dtype, finding.cause, finding.because, standing
+    status = finding.blocking, finding.on_base, bool(finding.suggestion), finding.is_too_large
+    return finding.test, finding.check, finding.dtype, finding.cause, finding.because, status
 
 
 def tally(report: Report) -> str:
+    """Returns the sentences that count the tests by outcome, and those in which a check was seen."""
     counts = report.counts
     outcomes = (("passed", counts.passed), ("failed", counts.failed), ("skipped", counts.skipped))
     parts = ", ".join(f"{count:,} {name}" for name, count in outcomes if count)
-    seen = f"Checks seen in {counts.observed:,}" if counts.observed else "No check was seen"
+    seen = f"Numeric checks seen in {counts.observed:,}" if counts.observed else "No check was seen"
     return f"{plural(counts.tests, 'test')}{parts and ': ' + parts}. {seen}."
 
 
 def unobserved(report: Report, most: int) -> tuple[list[str], str]:
-    """The first test functions in which no check was seen, and a remark on the rest."""
+    """Returns the first `most` test functions in which no check was seen, and a remark that counts the rest."""
     functions = list(dict.fromkeys(NodeId(test).function for test in report.unobserved))
     rest = len(functions) - most
     return functions[:most], f"and {rest:,} more, which --format json lists" if rest > 0 else ""
 
 
 def cause(finding: Finding) -> str:
+    """Returns the finding's cause in a few words, for a table's cell or an annotation's title."""
     if because := finding.because:
         if because.is_rounding or finding.is_too_large:
-            return f"loosened for {_cause(because if because.is_rounding else Cause.ROUNDING, finding)}"
-        return f"loosening hides {because.traits.hidden or _cause(because, finding)}"
+            return f"loosened for {_cause_label(because if because.is_rounding else Cause.ROUNDING, finding)}"
+        return f"loosening hides {because.traits.hidden or _cause_label(because, finding)}"
     if finding.cause is Cause.DRIFT:
         return f"drift: the error grew {_times(finding.error_growth or math.inf)}"
     if finding.cause is Cause.MISSING and finding.test:
         return "missing: removed, renamed or skipped" if finding.dropped else "missing: needs a new run"
     if finding.cause is Cause.ERROR and finding.test:
-        return f"error: {_first_words(finding.message)}"
+        return f"error: {_first_line(finding.message)}"
     if finding.cause is Cause.LOOSENED and finding.target:
         return "loosened, but the old tolerance passes"
-    return _cause(finding.cause, finding)
+    return _cause_label(finding.cause, finding)
 
 
-def _cause(which: Cause, finding: Finding) -> str:
+def _cause_label(which: Cause, finding: Finding) -> str:
+    """Returns the label of one cause. For rounding, it names the precision."""
     if not which.is_rounding:
         return which.traits.words or which.value
     precision = (finding.diagnosis and finding.diagnosis.precision) or finding.dtype
     if finding.is_too_large:
-        return f"{precision or ''} rounding, too large to vouch for".strip()
+        return f"{precision or ''} rounding, too large to verify".strip()
     return f"{precision or ''} rounding{' in the reference' if which is Cause.REFERENCE else ''}".strip()
 
 
-def _first_words(message: str) -> str:
-    """The first line, and the next one too if the first ends in a colon, as an exception's bare name does."""
+def _first_line(message: str) -> str:
+    """Returns the first line, shortened. If it ends in a colon, as a bare exception name does, the next is added."""
     line = re.sub(r":\s*\n\s*", ": ", message.strip()).partition("\n")[0]
     return line if len(line) <= 60 else f"{line[:59]}…"
 
 
 def number(value: Figure | None) -> str:
+    """Formats a value to three significant digits, and None as an empty string."""
     return "" if value is None else f"{float(value):.3g}"
 
 
 def mismatched(finding: Finding) -> str:
+    """Returns the mismatched and total elements, such as "161 / 288", or an empty string if they are unknown."""
     return "" if finding.mismatched is None or finding.total is None else f"{finding.mismatched:,} / {finding.total:,}"
 
 
 def greatest(finding: Finding) -> str:
-    """The greatest difference, and the expected value at that element."""
+    """Returns the greatest absolute difference and the expected value at that element: "0.0324 (expected 33.4)"."""
     point = finding.stats.abs_at if finding.stats and isinstance(finding.max_abs, float) else None
-    against_zeros = finding.stats and not finding.stats.expected_max  # As every bound written by hand is.
+    against_zeros = finding.stats and not finding.stats.expected_max  # True of every hand-written bound.
     return number(finding.max_abs) + (
-        f" at {number(point.expected)}" if point and finding.max_abs and not against_zeros else ""
+        f" (expected {number(point.expected)})" if point and finding.max_abs and not against_zeros else ""
     )
 
 
 def in_force(finding: Finding) -> Tolerance | None:
+    """Returns the tolerance that the check was held to, if the finding records it."""
     if finding.atol is None and finding.multiplier is None:
         return None
     return Tolerance(finding.atol or 0.0, finding.rtol or 0.0, finding.multiplier)
 
 
 def changes(finding: Finding) -> list[tuple[str, str, str]]:
-    """(name, before, after) for each component that a loosening changed or that an offer would change."""
+    """Returns (name, before, after) for each component that a loosening changed or that an offer would change."""
     offer = finding.suggestion or finding.candidate
     before, after = (in_force(finding), offer.tolerance) if offer else (finding.previous, in_force(finding))
     if after is None or (before is None and not offer and finding.cause is not Cause.LOOSENED):
@@ -146,6 +159,7 @@ def changes(finding: Finding) -> list[tuple[str, str, str]]:
 
 
 def growth(finding: Finding) -> str:
+    """Returns how much an offer or a loosening widens the tolerance, such as "10×", or an empty string."""
     return _times(finding.growth) if finding.growth and float(finding.growth) > 1 else ""
 
 
@@ -154,7 +168,7 @@ def _times(factor: Figure) -> str:
 
 
 def enough(finding: Finding) -> str:
-    """What a loosening could have stopped at, where it went further."""
+    """Returns a phrase with the tolerance that diagnosis confirmed, if a loosening went further than that."""
     now = in_force(finding)
     if not finding.enough or not finding.previous or not now or not now.looser_than(finding.enough):
         return ""
@@ -162,52 +176,54 @@ def enough(finding: Finding) -> str:
 
 
 def is_large(finding: Finding) -> bool:
+    """Returns whether the tolerance grows by `LARGE_GROWTH` times or more, which reports flag."""
     return float(finding.growth or 0) >= LARGE_GROWTH
 
 
 def scope(entry: Entry) -> str:
+    """Returns the dtype, device, chip and mode that an entry is limited to, in words."""
     return ", ".join(field for field in entry.scope[2:] if field) or "every dtype and device"
 
 
 def fix(finding: Finding) -> str:
-    """The change in the code that a report leads with, if one is known."""
+    """Returns the sentence that a report leads with: a remedy, where the sides first differ, or an edit, if known."""
     if remedy := finding.remedy:
         return remedy.text
     if finding.parts_at:
-        return f"The sides part at {finding.parts_at}."
+        return f"Actual and expected first differ at {finding.parts_at}."
     edit = finding.edit
     return f"Change `{edit.old}` to `{edit.new}` at {edit.file}:{edit.line}." if edit else ""
 
 
 def remarks(finding: Finding) -> Iterator[str]:
-    """What a reviewer needs besides the message, a sentence at a time."""
+    """Yields what a reviewer needs besides the message, a sentence at a time."""
     diagnosis, offer = finding.diagnosis, finding.suggestion or finding.candidate
     if diagnosis and (finding.cause.traits.subject is Subject.COMPARISON or finding.cause is Cause.LOOSENED):
         if diagnosis.advice:
             yield diagnosis.advice
         if diagnosis.fallbacks:
-            yield f"Fallbacks: {', '.join(diagnosis.fallbacks)}."
+            yield f"Compiler fallbacks: {', '.join(diagnosis.fallbacks)}."
         if finding.suggestion or finding.edit:
             yield from _sizing(diagnosis)
     if entry := offer or (finding.entry if finding.cause in (Cause.LOOSENED, Cause.STALE, Cause.SLACK) else None):
         pattern = f"{entry.test}, " if entry.test != finding.test else ""
-        emulated = " Its evidence is emulated." if (entry.evidence or {}).get("emulated") else ""
+        emulated = " Measured with emulated TF32." if (entry.evidence or {}).get("emulated") else ""
         yield f"Scope: {pattern}{scope(entry)}.{emulated}"
-    if finding.cost and all(math.isfinite(float(side)) for side in finding.cost):
-        before, after = (f"{float(f'{float(side) * 100:.2g}'):g}%" for side in finding.cost)
-        yield f"Smallest uniform error caught: {before} before, {after} after."
+    if finding.cost and all(math.isfinite(float(error)) for error in finding.cost):
+        before, after = (f"{float(f'{float(error) * 100:.2g}'):g}%" for error in finding.cost)
+        yield f"Smallest uniform relative error caught: {before} before, {after} after."
     for metric in finding.metrics:
-        figures = f"{float(metric.value):g}, against a baseline of {float(metric.baseline):g}"
-        yield f"Metric {metric.name}: {figures}. Relative loss: {metric.loss * 100:.2g}%."
+        values = f"{float(metric.value):g}, against a baseline of {float(metric.baseline):g}"
+        yield f"Metric {metric.name}: {values}. Relative loss: {metric.loss * 100:.2g}%."
     if finding.on_base:
-        yield "The base has this too, so it doesn't block."
+        yield "The base branch has this too, so it doesn't block."
     if finding.waived:
         yield f"Accepted: {finding.waived}"
 
 
 def _sizing(diagnosis: Diagnosis) -> Iterator[str]:
-    """For a lone input, the explanation says why."""
+    """Yields a sentence on the inputs behind a proposed tolerance. The explanation covers the case of a lone input."""
     if diagnosis.confirmations:
-        yield f"Sized on {plural(diagnosis.inputs, 'input')}, confirmed on {diagnosis.confirmations:,} more."
+        yield f"Tolerance sized on {plural(diagnosis.inputs, 'input')}, confirmed on {diagnosis.confirmations:,} more."
     elif diagnosis.inputs > 1:
-        yield f"Sized on {diagnosis.inputs:,} inputs; the test gave no others to confirm it on."
+        yield f"Tolerance sized on {diagnosis.inputs:,} inputs; the test gave no others to confirm it on."

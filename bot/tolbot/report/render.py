@@ -1,4 +1,4 @@
-"""A report in any format. Each renderer is imported only when it is asked for."""
+"""Renders a report in any format. Each renderer is imported only when it is asked for."""
 
 from typing import Literal
 

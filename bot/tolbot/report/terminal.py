@@ -15,15 +15,19 @@ from tolbot.report import escape, phrases
 
 MOST_OF_A_CAUSE = 20
 _MESSAGE_LINES = 8
-_UNOBSERVED = 5
-# A quoted command or expression, or a tolerance with its name.
+_MOST_UNOBSERVED = 5
+# Never wrapped: a quoted command or expression, a tolerance with its name, or a finding's id.
 _UNBROKEN = re.compile(r"`[^`]*`|\b(?:atol|rtol|multiplier) [\d?][\w.+-]*(?: -> [\w.+-]+)?|\bid [0-9a-f]{10}\b")
 _ENDS_IN_A_COMMAND = re.compile(r"(.*:) `((?:tolbot|pytest) .*)`")
+# The text, and its `rich` style.
 Line = tuple[str, str]
 
 
 def print_report(report: Report, *, results: Sequence[str] | None = ()) -> None:
-    """`results` are the arguments that name the results, for the command at the end. None leaves it out."""
+    """Prints the report to stdout, in colour if that is a terminal.
+
+    `results` are the arguments that name the results, for the command at the end. None leaves that command out.
+    """
     encoding, width = sys.stdout.encoding or "utf-8", min(max(shutil.get_terminal_size().columns, 40), 120)
     lines = [
         (escape.terminal(text).encode(encoding, "replace").decode(encoding), style)
@@ -49,6 +53,7 @@ def render_text(report: Report, *, results: Sequence[str] = (), width: int = 80)
 
 
 def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterator[Line]:
+    """Yields each line of the report with its `rich` style."""
     seen: Counter[Cause] = Counter()
     for finding in report.findings:
         seen[finding.cause] += 1
@@ -58,7 +63,7 @@ def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterato
     notes = list(report.notes)
     if hidden := [f"{n - MOST_OF_A_CAUSE:,} {cause}" for cause, n in seen.items() if n > MOST_OF_A_CAUSE]:
         notes.insert(0, f"Not shown: {', '.join(hidden)}. --format json lists every finding.")
-    functions, rest = phrases.unobserved(report, _UNOBSERVED)
+    functions, rest = phrases.unobserved(report, _MOST_UNOBSERVED)
     if functions:
         notes.append(f"No check was seen in: {', '.join(filter(None, [*functions, rest]))}.")
     for note in notes:
@@ -79,12 +84,13 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
     facts = (place, finding.test and finding.target, finding.dtype, f"id {finding.id}")
     yield from _wrapped(", ".join(filter(None, facts)), width, "dim")
     yield from _wrapped(phrases.fix(finding), width, "bold")
-    figures = (
-        phrases.mismatched(finding) and f"{phrases.mismatched(finding)} mismatched",
-        phrases.greatest(finding) and f"greatest difference {phrases.greatest(finding)}",
+    # These are `assert_close`'s words without its colons. With them, triage would read this report as another failure.
+    yield from _wrapped(phrases.mismatched(finding) and f"Mismatched elements {phrases.mismatched(finding)}", width)
+    difference = (
+        phrases.greatest(finding) and f"Greatest absolute difference {phrases.greatest(finding)}",
         str(phrases.in_force(finding) or ""),
     )
-    yield from _wrapped("; ".join(filter(None, figures)), width)
+    yield from _wrapped("; ".join(filter(None, difference)), width)
     for line in escape.shorten(finding.message, 2000).splitlines()[:_MESSAGE_LINES]:
         command = _ENDS_IN_A_COMMAND.fullmatch(line)
         yield from _wrapped(command[1] if command else line, width)
@@ -92,19 +98,20 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
             yield f"    {command[2]}", "bold"
     if changes := ", ".join(f"{name} {before} -> {after}" for name, before, after in phrases.changes(finding)):
         label = "Suggestion" if finding.suggestion else "Candidate" if finding.candidate else "Change"
-        size = phrases.growth(finding) + (", a large growth" if phrases.is_large(finding) else "")
+        size = phrases.growth(finding) + (", a large increase" if phrases.is_large(finding) else "")
         yield from _wrapped(f"{label}: {changes}{size and f' ({size})'}", width, "bold")
     yield from _wrapped(" ".join(phrases.remarks(finding)), width)
 
 
 def _wrapped(text: str, width: int, style: str = "", indent: str = "  ") -> Iterator[Line]:
-    """Never breaks a word, a quoted command or a tolerance, so that they can be copied."""
+    """Wraps text without breaking a word, a quoted command or a tolerance, so that they can be copied."""
     wrapper = textwrap.TextWrapper(width, indent, indent, break_long_words=False, break_on_hyphens=False)
     held = _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), escape.printable(escape.shorten(text, 4000)))
     return ((line.replace("\0", " "), style) for line in wrapper.wrap(held))
 
 
 def _next_step(report: Report, results: str) -> Iterator[Line]:
+    """Yields the command that the user most likely wants next, below a line that introduces it."""
     findings = [finding for finding in report.findings if not finding.waived]
     blocking = [finding for finding in findings if finding.blocking]
     candidate = next((finding for finding in blocking if finding.candidate), None)
@@ -122,7 +129,7 @@ def _next_step(report: Report, results: str) -> Iterator[Line]:
             f"tolbot apply {results} --only {candidate.id} --reason 'why it is safe'",
         )
     elif failing and failing.reproduce:
-        step = "To run the first of them again:", failing.reproduce
+        step = "To run the first failing test again:", failing.reproduce
     else:
         return
     yield step[0], ""
