@@ -200,7 +200,7 @@ def test_unittest(project):
     assert read(project, "unittest.log")[1] == UNITTEST
 
 
-def test_dynamo_figures_come_from_what_the_test_logged(project):
+def test_dynamo_numbers_come_from_what_the_test_logged(project):
     findings = {f.test.partition("::")[2]: f for f in read(project, "pytorch.log")[0].findings}
     ratio = findings["test_ratio"]
     assert (ratio.rmse, ratio.ref_rmse, ratio.multiplier, ratio.candidate.multiplier) == (0.03, 0.01, 2, 5)

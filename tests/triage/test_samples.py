@@ -1,4 +1,4 @@
-"""Logs whose figures are known, as they are and as CI systems, terminals and editors change them."""
+"""Logs whose numbers are known, as they are and as CI systems, terminals and editors change them."""
 
 import contextlib
 import gzip

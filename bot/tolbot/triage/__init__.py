@@ -1,1 +1,1 @@
-"""A CI log in, findings out. Needs no torch."""
+"""Turns a CI log into findings. It needs no torch."""

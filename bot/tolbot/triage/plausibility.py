@@ -1,4 +1,4 @@
-"""Whether the few figures in a failure message leave rounding possible, and the tolerance that would pass."""
+"""Decides whether the few numbers in a failure message leave rounding possible, and what tolerance would pass."""
 
 import math
 from typing import NamedTuple
@@ -11,26 +11,31 @@ from tolbot.numerics.sizing import size
 from tolbot.numerics.thresholds import MARGIN
 from tolbot.triage.logs.records import Message
 
-# An error of this share of a value is as large as the value.
+# An error of this fraction of a value counts as being as large as the value.
 AS_LARGE = 0.3
 # The largest multiplier that dynamo itself ever allows.
 LARGEST_MULTIPLIER = 10
-# A miss by up to this factor is narrow.
+# An error of up to this many times atol is a near miss.
 NARROW = 10
 
 
 class RoundingLimits(NamedTuple):
-    # The largest error, as a share of the value, that this precision plausibly gives.
+    """How much error is plausible as rounding at one precision."""
+
+    # The largest error, as a fraction of the value, that this precision plausibly gives.
     share: float
     # An error that is small whatever the test, taking values to be near 1.
     small: float
 
 
-_LOW, _SINGLE, _DOUBLE = RoundingLimits(0.05, 1e-3), RoundingLimits(0.01, 1e-3), RoundingLimits(1e-3, 1e-4)
-_STATED = {Cause.UNVERIFIED: Reason.FROM_A_LOG, Cause.EXCESS: Reason.LARGE_IN_LOG}
+_LOW_PRECISION, _SINGLE, _DOUBLE = RoundingLimits(0.05, 1e-3), RoundingLimits(0.01, 1e-3), RoundingLimits(1e-3, 1e-4)
+# The reason for a cause that a message's wording implies, where the cause's default reason would be wrong.
+_REASON_FOR_CAUSE = {Cause.UNVERIFIED: Reason.FROM_A_LOG, Cause.EXCESS: Reason.LARGE_IN_LOG}
 
 
 class Ruling(NamedTuple):
+    """The conclusion about one message: a reason code, an explanation, and any tolerance that would pass."""
+
     reason: Reason
     why: str
     proposed: Tolerance | None = None
@@ -41,17 +46,18 @@ class Ruling(NamedTuple):
 
 
 def rule(message: Message, dtype: str | None) -> Ruling:
+    """Returns the ruling on one message. It proposes a tolerance only if the error may be rounding."""
     errors = (message.max_abs, message.rmse, message.ref_rmse)
     if message.cause is not Cause.EXACT and not all(error is None or math.isfinite(error) for error in errors):
-        return Ruling(Reason.NONFINITE, "One side is NaN or infinite.")
+        return Ruling(Reason.NONFINITE, "Actual or expected is NaN or infinite.")
     if message.cause:
-        return Ruling(_STATED.get(message.cause) or usual_reason(message.cause), message.why or "")
+        return Ruling(_REASON_FOR_CAUSE.get(message.cause) or usual_reason(message.cause), message.why or "")
     if message.rmse is not None:
         return _ratio_rule(message.rmse, message)
     if message.atol == 0 and message.rtol == 0:
         return Ruling(Reason.EXACT, "The comparison is exact: both tolerances are zero.")
     if not message.max_abs:
-        return Ruling(Reason.FROM_A_LOG, "The log doesn't give the greatest difference.")
+        return Ruling(Reason.FROM_A_LOG, "The log doesn't give the greatest absolute difference.")
     if dtype and dtype.startswith(("int", "uint", "bool")) and message.max_abs.is_integer():
         return Ruling(Reason.EXACT, "The operands are integers.")
     limits = _limits(message, dtype)
@@ -59,7 +65,8 @@ def rule(message: Message, dtype: str | None) -> Ruling:
 
 
 def _ratio_rule(rmse: float, message: Message) -> Ruling:
-    # The figures have five decimals, so a reference error of zero is anything below this.
+    """Rules on a message that gives the RMS errors of the result and of the reference against float64."""
+    # dynamo prints five decimals, so a reference error of zero is anything below this.
     ratio = rmse / (message.ref_rmse or 5e-6)
     if ratio > LARGEST_MULTIPLIER:
         times = f"{ratio:.3g}" if message.ref_rmse else f"over {ratio:.3g}"
@@ -71,14 +78,14 @@ def _ratio_rule(rmse: float, message: Message) -> Ruling:
 
 
 def _limits(message: Message, dtype: str | None) -> RoundingLimits:
-    """A tolerance shows what precision its author expected."""
+    """Returns the limits for the dtype. A loose tolerance also counts as low precision, which its author expected."""
     if dtype in ("float16", "bfloat16", "complex32") or max(message.atol or 0, message.rtol or 0) >= 1e-3:
-        return _LOW
+        return _LOW_PRECISION
     return _DOUBLE if dtype in ("float64", "complex128") else _SINGLE
 
 
 def _least_value(error: float, message: Message) -> float:
-    """A lower bound on the magnitude of the value at which the error is greatest."""
+    """Returns a lower bound on the magnitude of the value at which the error is greatest."""
     if message.value is not None:
         return message.value
     # numpy leaves expected zeros out of its relative difference, which can then be too small to have failed.
@@ -88,27 +95,31 @@ def _least_value(error: float, message: Message) -> float:
 
 
 def _too_large(error: float, message: Message, limits: RoundingLimits) -> Ruling | None:
+    """Returns a ruling with no proposal if the error is too large to pass for rounding, and else None."""
     if message.scaled and error <= NARROW * (message.atol or 0):
         return None
     if message.peak is not None:
         return _against_peak(error, message.peak, message, limits)
     value = _least_value(error, message)
-    if error <= limits.share * value or _near_zero(error, value, message, limits):
+    if error <= limits.share * value or _is_plausible_near_zero(error, value, message, limits):
         return None
     known = max(value, message.largest or 0)
     if error < AS_LARGE * known:
         return Ruling(Reason.FROM_A_LOG, f"An error of {error:.3g} at values near {known:.3g} is large for rounding.")
     if message.value is not None or message.largest:
         return Ruling(Reason.LARGE_IN_LOG, f"The error, {error:.3g}, is as large as the values ({known:.3g}).")
-    if (value or message.max_rel == math.inf) and (error >= 0.5 or _failing_share(message) > 0.5):
+    if (value or message.max_rel == math.inf) and (error >= 0.5 or _mismatched_fraction(message) > 0.5):
         return Ruling(
-            Reason.LARGE_IN_LOG, f"The error reaches {error:.3g}, and some elements are off by their whole size."
+            Reason.LARGE_IN_LOG, f"The error reaches {error:.3g}, and in some elements it is as large as the value."
         )
     return Ruling(Reason.FROM_A_LOG, f"The error is {error:.3g}, and the log doesn't show how large the values are.")
 
 
 def _against_peak(error: float, peak: float, message: Message, limits: RoundingLimits) -> Ruling | None:
-    """Most values may be far below the peak, so the test's own tolerance bounds the error and its mean too."""
+    """Does the work of `_too_large` for a message that gives the largest expected magnitude, `peak`.
+
+    Most values may be far below the peak, so the test's own tolerance bounds the error and its mean too.
+    """
     if error >= AS_LARGE * peak:
         return Ruling(Reason.LARGE_IN_LOG, f"The error, {error:.3g}, is as large as the values ({peak:.3g}).")
     atol, rtol = message.atol or 0, message.rtol or 0
@@ -118,36 +129,44 @@ def _against_peak(error: float, peak: float, message: Message, limits: RoundingL
     return Ruling(Reason.FROM_A_LOG, f"An error of {error:.3g} at values up to {peak:.3g} is large for rounding.")
 
 
-def _failing_share(message: Message) -> float:
+def _mismatched_fraction(message: Message) -> float:
+    """Returns the fraction of elements that mismatch, or 0 if the message doesn't say."""
     return (message.mismatched or 0) / message.total if message.total else 0.0
 
 
-def _near_zero(error: float, value: float, message: Message, limits: RoundingLimits) -> bool:
-    """Rounding gives large relative errors where terms cancel. The rest of the tensor must then look right."""
-    narrow = error <= NARROW * (message.atol or 0)
+def _is_plausible_near_zero(error: float, value: float, message: Message, limits: RoundingLimits) -> bool:
+    """Returns whether a large relative error is plausible as rounding at a value near zero.
+
+    Rounding gives large relative errors where terms cancel. The rest of the tensor must then look right.
+    """
+    near_miss = error <= NARROW * (message.atol or 0)
     if not message.total or message.total == 1:
         if message.value is None:
-            return error <= limits.small or (narrow and error <= 1)
-        return error <= (limits.small if narrow or value == 0 else limits.small / 1000)
-    share = _failing_share(message)
+            return error <= limits.small or (near_miss and error <= 1)
+        return error <= (limits.small if near_miss or value == 0 else limits.small / 1000)
+    share = _mismatched_fraction(message)
     if share > 0.5:
         wrong = message.max_rel == 1 or (message.largest is not None and error >= AS_LARGE * message.largest > 0)
         return not wrong and error <= (limits.small if share < 0.9 else limits.small / 100)
     worst_is_zero = message.max_rel == 1 and message.value is not None
-    return (narrow or not worst_is_zero) and _like_the_rest(error, value, message, limits)
+    return (near_miss or not worst_is_zero) and _is_like_other_elements(error, value, message, limits)
 
 
-def _like_the_rest(error: float, value: float, message: Message, limits: RoundingLimits) -> bool:
-    """Rounding touches every element, so where most pass, the worst cannot be far beyond the tolerance."""
+def _is_like_other_elements(error: float, value: float, message: Message, limits: RoundingLimits) -> bool:
+    """Returns whether the greatest error is in line with the elements that pass.
+
+    Rounding touches every element, so where most pass, the worst cannot be far beyond the tolerance.
+    """
     atol, rtol, scale = message.atol or 0, message.rtol or 0, max(1, message.largest or 0)
-    if error <= limits.small * scale or error <= min(_LOW.share * scale, 100 * (atol + rtol * scale)):
+    if error <= limits.small * scale or error <= min(_LOW_PRECISION.share * scale, 100 * (atol + rtol * scale)):
         return True
-    if _failing_share(message) > 0.05 or error > NARROW * atol:
+    if _mismatched_fraction(message) > 0.05 or error > NARROW * atol:
         return False
     return error <= 0.25 or error < AS_LARGE * value or (message.value is None and error <= min(3 * atol, 1))
 
 
 def _propose(error: float, message: Message, limits: RoundingLimits) -> Ruling:
+    """Sizes a tolerance for an error that may be rounding, if the message gives the tolerance that it failed."""
     atol, rtol, relative = message.atol, message.rtol, message.max_rel
     why = "The error may be rounding."
     if rtol is None and (atol is not None or (message.cut and message.inexact)):
@@ -156,7 +175,7 @@ def _propose(error: float, message: Message, limits: RoundingLimits) -> Ruling:
         return Ruling(Reason.FROM_A_LOG, "The error may be rounding, but the log doesn't give the tolerance.")
     # Half, because some messages round the tolerance that they print.
     if error < atol / 2 or error > 1e300:
-        return Ruling(Reason.FROM_A_LOG, "The figures in the log don't explain the failure.")
+        return Ruling(Reason.FROM_A_LOG, "The numbers in the log don't explain the failure.")
     relative = relative if rtol and relative and rtol < relative <= limits.share else math.inf
-    need = RequiredTolerance(MARGIN * max(error, atol), MARGIN * relative)
-    return Ruling(Reason.FROM_A_LOG, why, size([need], Tolerance(atol, rtol)))
+    required = RequiredTolerance(MARGIN * max(error, atol), MARGIN * relative)
+    return Ruling(Reason.FROM_A_LOG, why, size([required], Tolerance(atol, rtol)))

@@ -1,4 +1,4 @@
-"""The scope that a test's name implies, and the command that would verify its failure."""
+"""Infers an entry's scope from a test's name, and builds the command that would verify its failure."""
 
 import re
 import shlex
@@ -23,19 +23,20 @@ class ScopeOverrides(NamedTuple):
 
 
 def _words(test: str) -> set[str]:
-    """Of the classes and the name, not the path. `TestConvCUDA` ends in a word too."""
+    """Returns the lower-case words in a test's classes and name, not its path. `TestConvCUDA` also gives `cuda`."""
     name = test.partition(".py::")[2] or test
     return {word.lower() for word in re.findall(r"[A-Za-z0-9]+", name) + re.findall(r"[A-Z]{3,4}(?=::)", name)}
 
 
 def dtype_of(failure: LoggedFailure) -> str | None:
-    """The one dtype in the test's name. With several, the name doesn't say which is compared."""
+    """Returns the dtype in the test's name. With several it is None, since the name doesn't say which is compared."""
     named = {_SHORT_DTYPES.get(word, word) for word in _words(failure.test or "")}
     dtypes = set(filter(_DTYPE.fullmatch, named))
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def scope_of(failure: LoggedFailure, given: ScopeOverrides) -> Scope:
+    """Returns the scope for a candidate, from the user's overrides, the log and the words in the test's name."""
     test, words, dtype = failure.test or "", _words(failure.test or ""), dtype_of(failure)
     device = given.device or failure.device or next((device for device in DEVICE_NAMES if device in words), None)
     tf32 = {"tf32", "hf32"} & words and not re.search(
@@ -52,11 +53,12 @@ def scope_of(failure: LoggedFailure, given: ScopeOverrides) -> Scope:
 
 
 def how_to_verify(failure: LoggedFailure, scope: Scope) -> str:
+    """Returns a sentence that tells the user how to find out whether the failure is rounding."""
     test = failure.test or ""
     if failure.runner == "gtest":
         command = shlex.join([f"--gtest_filter={test}", "--gtest_repeat=16"])
         return (
-            f"tolbot cannot run it: repeat it with `{command}`, and compare both sides with a double-precision result."
+            f"tolbot cannot run it: repeat it with `{command}`, and compare both values with a double-precision result."
         )
     if failure.runner == "dynamo":
         return "To verify, call `tolbot.check_model(model, inputs)` in a test, under `tolbot run`."

@@ -107,7 +107,7 @@ def test_a_log_that_shows_a_mismatch_never_passes(log, test):
     report = report_of(log)
     (finding,) = report.findings
     assert (report.verdict, finding.test, finding.max_abs, finding.candidate) == ("fail", test, 1e-4, None)
-    assert "The runner counted no failure" in finding.message
+    assert "The test runner counted no failure" in finding.message
     assert report.counts.failed == 0
 
 
@@ -127,7 +127,7 @@ def test_a_paste_starts_in_the_failure_before_the_first_whole_one():
     assert len(findings) == 3
 
 
-def test_figures_that_only_the_order_attributes_get_no_candidate():
+def test_numbers_that_only_the_order_attributes_get_no_candidate():
     findings = report_of(SMALL + summary("", "")).findings
     assert {f.test: (f.max_abs, f.candidate) for f in findings} == {
         "a.py::test_a": (None, None),

@@ -40,7 +40,7 @@ MEAN = "mean relative difference"
         ("Batched and Single row outputs are not equal in M for key=a. Difference=0.25.", "unverified", 0.25, None),
     ],
 )
-def test_an_upper_bound_yields_its_figures(message, cause, error, limit):
+def test_an_upper_bound_yields_its_numbers(message, cause, error, limit):
     (finding,) = report_of(failed(message)).findings
     assert (finding.cause, finding.max_abs, finding.atol, finding.candidate) == (cause, error, limit, None)
 

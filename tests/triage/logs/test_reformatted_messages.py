@@ -80,12 +80,12 @@ def test_names_as_reports_paste_them(log, test):
 
 
 @pytest.mark.parametrize(
-    "order", ["{figures}{name}{status}", "{name}{figures}{status}", "{name}{status}{figures}", "{figures}{name}"]
+    "order", ["{numbers}{name}{status}", "{name}{numbers}{status}", "{name}{status}{numbers}", "{numbers}{name}"]
 )
-def test_dynamo_figures_find_their_model(order):
+def test_dynamo_numbers_find_their_model(order):
     log = "cuda eval  good   \npass\n" + "".join(
         order.format(
-            figures=f"RMSE (res-fp64): {error}, (ref-fp64): 0.01000 and shape=torch.Size([8])\n",
+            numbers=f"RMSE (res-fp64): {error}, (ref-fp64): 0.01000 and shape=torch.Size([8])\n",
             name=f"cuda train {name}   \n",
             status="fail_accuracy\n",
         )

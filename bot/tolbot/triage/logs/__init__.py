@@ -1,1 +1,1 @@
-"""Failures from CI logs and JUnit XML, read as a stream: bytes, text, sections, messages."""
+"""Reads failures from CI logs and JUnit XML as a stream: from bytes to text, to sections, to messages."""

@@ -1,4 +1,4 @@
-"""The value of an operand as pytest prints it: `0.5`, `tensor(0.5, device='cuda:0')`, `((2 * 0.25) + 1e-05)`."""
+"""Evaluates an operand as pytest prints it: `0.5`, `tensor(0.5, device='cuda:0')`, `((2 * 0.25) + 1e-05)`."""
 
 import ast
 import operator
@@ -9,7 +9,7 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 
 def value_of(text: str) -> float | None:
-    """None for anything else, such as source code. An int stays one."""
+    """Returns the operand's value, or None for other text, such as source code. An int stays an int."""
     text = _SCALAR.sub(r"\1", text)
     if not re.fullmatch(r"(?:[\d.eE+*/() -]|nan|inf){1,200}", text):
         return None

@@ -1,4 +1,4 @@
-"""The text that belongs to one test, or to none: read as it arrives, so that its size doesn't matter."""
+"""Reads the part of a log that belongs to one test, or to none, as it arrives, so that its size doesn't matter."""
 
 import re
 
@@ -10,7 +10,7 @@ from tolbot.triage.logs.records import LoggedFailure, Message, Runner
 # Stands for the name of a test under --tb=line, which prints neither names nor source code.
 UNNAMED = "?"
 _LARGEST = 1 << 18
-_ONLY_LOGGED = "The test logged these figures, and may have failed for another reason."
+_ONLY_LOGGED = "The test logged these numbers, and may have failed for another reason."
 # pytest marks the exception's lines with E. Lines below one, up to an empty line, are its hard wraps.
 _MARKED = re.compile(r"\n {0,8}E(?: {3}.*| *$)(?:\n *\S.*)*+", re.MULTILINE)
 _MARK = re.compile(r"\n {0,8}E(?: {3,}| *$)", re.MULTILINE)
@@ -24,17 +24,19 @@ _STATUS = re.compile(rf"(?:\n ?|  |\A )({'|'.join(_STATUSES)}) *(?=\n|\Z)")
 
 
 class Body:
+    """A reader for one test's part of a log. `add` feeds it text, and `close` returns the failure."""
+
     def __init__(self, test: str | None = None, runner: Runner = "pytest", device: str | None = None) -> None:
         self.test, self.runner, self.device = test, runner, device
         self.status: str | None = None
-        # What follows a model's status. Where the two streams were buffered apart, it is the next model's.
+        # The messages after a model's status. If stdout and stderr were buffered apart, they are the next model's.
         self.after_status: tuple[Message, ...] = ()
         self._texts: list[str] = []
         self._size = 0
         self._marked = self._captured = False
         self._messages: list[Message] = []
         self._error: str | None = None
-        self._doubt: str | None = None
+        self._caveat: str | None = None
         self._frame: tuple[str, int] | None = None
 
     def add(self, text: str) -> None:
@@ -42,17 +44,20 @@ class Body:
         self._size += len(text)
         if self._size > _LARGEST:
             text = self._take()
-            cut = _quiet_place(text)
-            self._read(text[:cut])
-            self._texts, self._size = [text[cut:]], len(text) - cut
+            split = _safe_split(text)
+            self._read(text[:split])
+            self._texts, self._size = [text[split:]], len(text) - split
 
     def start_captured_output(self) -> None:
-        """What a test printed is no failure of its, except for dynamo and aiter, which log their figures and return."""
+        """Marks the text that follows as the test's captured output.
+
+        What a test printed is not its failure, except for dynamo and aiter, which log their numbers and return.
+        """
         self._read(self._take())
         self._captured = True
 
     def messages(self) -> list[Message]:
-        """Those read so far, which are then forgotten. For text that belongs to no test."""
+        """Returns the messages read so far, and forgets them. This is for text that belongs to no test."""
         found, self._messages = self._messages, []
         return found
 
@@ -67,10 +72,11 @@ class Body:
             file=file,
             line=line,
             device=self.device,
-            doubt=self._doubt,
+            doubt=self._caveat,
         )
 
     def _take(self) -> str:
+        """Returns the buffered text, and empties the buffer."""
         text, self._texts, self._size = "".join(self._texts), [], 0
         return text
 
@@ -79,16 +85,16 @@ class Body:
             return
         if self._captured:
             if not any(message.max_abs is not None for message in self._messages):
-                self._keep(text, dynamo.PHRASES)
+                self._collect_messages(text, dynamo.PHRASES)
                 if asserted(self._error) and (logged := read_messages(text, aiter.PHRASES)):
                     self._messages += logged
-                    self._doubt = _ONLY_LOGGED
+                    self._caveat = _ONLY_LOGGED
             return
         if self.runner == "dynamo":
             self._read_model(text)
             return
         if self.test is None:
-            self._keep(_MARK.sub("\n", text), PHRASES)
+            self._collect_messages(_MARK.sub("\n", text), PHRASES)
             return
         self._find_frame(text)
         # Beside marked lines, the rest is source code and local variables, which may quote any message.
@@ -101,36 +107,38 @@ class Body:
         elif self._marked:
             return
         self._error = next(reversed(_EXCEPTION.findall(text)), self._error)
-        self._keep(text, PHRASES)
+        self._collect_messages(text, PHRASES)
 
     def _read_model(self, text: str) -> None:
+        """Reads a dynamo benchmark's output for one model, keeping apart the messages that follow its status."""
         self._find_frame(text)
         self._error = next(reversed(_EXCEPTION.findall(text)), self._error)
         end = 0 if self.status else len(text)
         for status in _STATUS.finditer(text):
             self._messages += self.after_status
             self.status, self.after_status, end = status[1], (), status.end()
-        self._keep(text[:end], PHRASES)
+        self._collect_messages(text[:end], PHRASES)
         if text[end:].strip():
             self.after_status = distinct((*self.after_status, *read_messages(text[end:])))
 
     def _find_frame(self, text: str) -> None:
+        """Records the file and line of the test's own traceback frame, unless one is known already."""
         frames = (pattern.search(text) for pattern in _FRAMES)
         self._frame = self._frame or next(((frame["file"], int(frame["line"])) for frame in frames if frame), None)
 
-    def _keep(self, text: str, phrases: list[Phrase]) -> None:
+    def _collect_messages(self, text: str, phrases: list[Phrase]) -> None:
         self._messages += read_messages(text, phrases)
         if self.test:
             self._messages = list(distinct(self._messages))
 
 
 def asserted(error: str | None) -> bool:
-    """Whether an exception's first line is, or may be, that of a failed assertion."""
+    """Returns whether an exception's first line is, or may be, that of a failed assertion."""
     return (error or "assert").lower().startswith("assert")
 
 
-def _quiet_place(text: str) -> int:
-    """Where to cut a long text without cutting a message."""
+def _safe_split(text: str) -> int:
+    """Returns an offset at which a long text can be split without splitting a message."""
     tail = len(text) - _LARGEST // 4
     start, end = (regions(text[tail:]) or [(0, 0)])[-1]
     if tail + end < len(text):

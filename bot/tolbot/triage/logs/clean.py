@@ -1,4 +1,4 @@
-"""Takes off what terminals and CI systems add to a program's output."""
+"""Removes what terminals and CI systems add to a program's output."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,13 +26,16 @@ _PREFIXES = (
     r">(?: |$)|<pre>",  # a quotation
 )
 _PREFIX = re.compile(rf"\n(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
-# Windows-1252's `±` is no UTF-8.
+# Windows-1252's `±` is not valid UTF-8, so it was decoded as U+FFFD.
 _LOST_SIGN = re.compile(r"\ufffd(?<=\s.)(?=\s)")
 _LOOKALIKES = (("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n"), ("Â±", "±"), ("┬▒", "±"), ("\xa0", " "))
 
 
 def clean(text: str) -> str:
-    """The result starts with a line break, so that a pattern can find the start of any line by one."""
+    """Returns the text without escape sequences, line prefixes such as timestamps, and encoding damage.
+
+    The result starts with a line break, so that a pattern can find the start of any line by one.
+    """
     text = unquoted_logs(text)
     for old, new in _LOOKALIKES:
         if old[0] in text:
@@ -47,15 +50,15 @@ def clean(text: str) -> str:
 
 
 def blocks(pieces: Iterable[str]) -> Iterator[str]:
-    """Clean text in blocks of whole lines, cut at an empty line where one is near."""
+    """Yields cleaned text in blocks of whole lines, split at an empty line where one is near."""
     rest = ""
     for piece in pieces:
         text = rest + piece
         if len(text) < _LONGEST_LINE:
             rest = text
             continue
-        cuts = (text.rfind(end, -_LONGEST_LINE) for end in ("\n\n", "\n", "\r"))
-        cut = next((cut for cut in cuts if cut > 0), len(text))
-        rest = text[cut:]
-        yield clean(text[:cut].removesuffix("\r"))
+        splits = (text.rfind(end, -_LONGEST_LINE) for end in ("\n\n", "\n", "\r"))
+        split = next((split for split in splits if split > 0), len(text))
+        rest = text[split:]
+        yield clean(text[:split].removesuffix("\r"))
     yield clean(rest)

@@ -1,4 +1,4 @@
-"""Bytes to text, a piece at a time, however the log was saved."""
+"""Decodes a log to text, a piece at a time, whatever its compression and encoding."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""JUnit XML as pytest, xmlrunner and GoogleTest write it, parsed as a stream."""
+"""Parses JUnit XML, as pytest, xmlrunner and GoogleTest write it, as a stream."""
 
 import re
 from collections.abc import Iterable
@@ -24,10 +24,12 @@ _OUTPUTS = ("system-out", "system-err")
 
 
 def is_junit(head: str) -> bool:
+    """Returns whether a file that starts with `head` is to be read as JUnit XML."""
     return bool(_START.match(head))
 
 
 def read_junit(pieces: Iterable[str], source: str) -> Log:
+    """Reads the failures and counts. XML that breaks off still gives the failures before the break, with a note."""
     reader = _Reader(source)
     notes, waiting, started = [], 0, False
     try:
@@ -52,6 +54,8 @@ def read_junit(pieces: Iterable[str], source: str) -> Log:
 
 
 class _Reader:
+    """The expat handlers that collect one test case at a time."""
+
     def __init__(self, source: str) -> None:
         self.found, self.excused, self.counts = FailureSet(), FailureSet(), Counts()
         # A suite can count an error that belongs to none of its cases.
@@ -102,10 +106,10 @@ class _Reader:
         if self._body:
             self._text += text
             if len(self._text) > _PIECE:
-                cut = self._text.rfind("\n", _PIECE // 2)
-                cut = cut if cut > 0 else len(self._text)
-                self._body.add(clean(self._text[:cut]))
-                self._text = self._text[cut:]
+                split = self._text.rfind("\n", _PIECE // 2)
+                split = split if split > 0 else len(self._text)
+                self._body.add(clean(self._text[:split]))
+                self._text = self._text[split:]
 
     def _end(self, tag: str) -> None:
         self._depth -= 1
@@ -114,7 +118,10 @@ class _Reader:
             self.end_case()
 
     def _end_body(self) -> None:
-        """The text is the whole report. The `message` attribute is a shortened copy, or all there is."""
+        """Reads the failure or output element that has just ended.
+
+        Its text is the whole report. Its `message` attribute is a shortened copy, or all there is.
+        """
         if self._body is None:
             return
         self._body.add(clean(self._text))
@@ -133,6 +140,7 @@ class _Reader:
         self._failure = replace(first, messages=distinct((*first.messages, *failure.messages)))
 
     def end_case(self) -> None:
+        """Counts the open test case, if there is one, and records its failure."""
         self._end_body()
         if self._case is None:
             return
@@ -149,7 +157,10 @@ def _is_gtest(case: dict[str, str]) -> bool:
 
 
 def _test_id(case: dict[str, str]) -> str:
-    """`classname` is the module and the classes with dots between them, and only capitals tell which is which."""
+    """Rebuilds the test's id from a `testcase` element's attributes.
+
+    `classname` is the module and the classes with dots between them, and only capitals tell which is which.
+    """
     name, parts = case.get("name", "")[:2000], [part for part in case.get("classname", "")[:2000].split(".") if part]
     if _is_gtest(case):
         return ".".join([*parts, name])

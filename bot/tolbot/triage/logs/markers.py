@@ -1,4 +1,4 @@
-"""The lines by which pytest, unittest, GoogleTest and the dynamo benchmarks say whose output follows."""
+"""Finds markers: the lines by which pytest, unittest, GoogleTest and the dynamo benchmarks say whose output follows."""
 
 import re
 
@@ -49,16 +49,17 @@ find_markers = _MARKER.finditer
 
 
 def kind_of(marker: re.Match[str]) -> str:
+    """Returns the key of `_KINDS` whose pattern matched."""
     return (marker.lastgroup or "").removeprefix("_")
 
 
 def unwrapped(name: str) -> str:
-    """A wrap after a comma most likely took a space with it, as in `test_a[(2, 3)]`."""
+    """Joins a hard-wrapped name. A wrap after a comma most likely took a space with it, as in `test_a[(2, 3)]`."""
     return "".join(f"{line} " if line.endswith(",") else line for line in map(str.strip, name.split("\n"))).strip()
 
 
 def header_name(header: str) -> str:
-    """`TestA.test_b[0.5] (i=1)` as the end of its node id: `TestA::test_b[0.5]`."""
+    """Converts a traceback's header, `TestA.test_b[0.5] (i=1)`, to the end of its node id: `TestA::test_b[0.5]`."""
     header = re.sub(r"^ERROR (?:at \w+ of|collecting) ", "", unwrapped(header))
     name, rest = re.split(r"(?=[\[ ]|$)", header, maxsplit=1)
     if name.endswith(".py"):
@@ -68,19 +69,20 @@ def header_name(header: str) -> str:
 
 
 def case_name(case: str) -> str:
-    """unittest's `test_b (module.TestA)`, or `test_b (module.TestA.test_b)`, as `TestA::test_b`."""
+    """Converts unittest's `test_b (module.TestA)`, or `test_b (module.TestA.test_b)`, to `TestA::test_b`."""
     method, _, path = unwrapped(case).removesuffix(")").partition("(")
     method = method.strip()
     return f"{path.removesuffix(f'.{method}').rpartition('.')[2]}::{method}".removeprefix("::")
 
 
 def summary_message(rest: str) -> str:
-    """What follows the node id. Where pytest cut the line short, the last word may be half a number."""
+    """Returns the message after a summary's node id. A truncated one loses its last word, maybe half a number."""
     message = rest.removeprefix(" -").strip(" \t|" if rest.lstrip().startswith("|") else " \t")
     return f"{message.rpartition(' ')[0] or message} …" if message.endswith("...") else message
 
 
 def pytest_counts(tally: str) -> Counts:
+    """Parses pytest's closing line. Errors count as failed, and expected failures as skipped."""
     seen = {word.removesuffix("s"): int(number) for number, word in re.findall(r"(\d+) (\w+)", tally)}
     failed = seen.get("failed", 0) + seen.get("error", 0)
     passed, skipped = seen.get("passed", 0) + seen.get("xpassed", 0), seen.get("skipped", 0) + seen.get("xfailed", 0)
@@ -88,6 +90,7 @@ def pytest_counts(tally: str) -> Counts:
 
 
 def unittest_counts(marker: re.Match[str]) -> Counts:
+    """Parses unittest's closing lines. Errors count as failed, and expected failures as skipped."""
     seen = {word.strip(): int(number) for word, number in re.findall(r"([a-z ]+)=(\d{1,9})", marker["details"])}
     failed = max(seen.get("failures", 0) + seen.get("errors", 0), marker["result"] == "FAILED")
     tests, skipped = int(marker["ran"]), seen.get("skipped", 0) + seen.get("expected failures", 0)

@@ -28,7 +28,7 @@ _READERS = (
     *(executorch, transformer_engine, aiter),
 )
 PHRASES = [phrase for reader in _READERS for phrase in reader.PHRASES]
-# Of a test that reports more comparisons than this, the worst are kept.
+# If a test reports more comparisons than this, only the worst are kept.
 MOST_MESSAGES = 10
 # Every message holds one of these. Long texts are searched only near them.
 _CUES = (
@@ -52,16 +52,17 @@ _CUES = (
 _BEFORE, _AFTER = 1000, 4000
 # What may lie between an assert's own message and pytest's explanation of it: the rest of a line, and a wrap.
 _JUST_ABOVE = re.compile(r"(?!.*Error)[^\n]{0,200}+(?:\n[^\n]{1,200}+)?\s*", re.DOTALL)
-_FIGURES = ("mismatched", "total", "max_abs", "max_rel", "atol", "rtol", "rmse", "ref_rmse", "multiplier")
+_NUMERIC_FIELDS = ("mismatched", "total", "max_abs", "max_rel", "atol", "rtol", "rmse", "ref_rmse", "multiplier")
 
 
 def read_messages(text: str, phrases: Sequence[Phrase] = PHRASES) -> list[Message]:
+    """Returns each failed comparison that the text reports."""
     texts = (unquoted_messages(text[start:end]) for start, end in regions(text))
     return [_complete(fields) for text in texts for fields in _join(text, phrases)]
 
 
 def regions(text: str) -> list[tuple[int, int]]:
-    """The stretches of a text that may hold a message."""
+    """Returns (start, end) for each stretch of the text that may hold a message."""
     if len(text) <= _AFTER:
         return [(0, len(text))]
     hits = []
@@ -73,13 +74,14 @@ def regions(text: str) -> list[tuple[int, int]]:
     found: list[tuple[int, int]] = []
     for at in sorted(hits):
         start = found.pop()[0] if found and at - _BEFORE <= found[-1][1] else max(at - _BEFORE, 0)
-        # A region ends with its line, so that no number is cut short.
+        # A region ends with its line, so that no number is truncated.
         end = text.find("\n", at + _AFTER, at + 2 * _AFTER)
         found.append((start, end if end > 0 else at + 2 * _AFTER))
     return found
 
 
 def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
+    """Yields the fields of each message, merged from consecutive phrases according to their roles."""
     likely = possible(phrases, text)
     found = [(start, end, phrase.role, fields) for phrase in likely for start, end, fields in phrase.find(text)]
     # Of phrases that overlap, the first counts; of those that start together, the one that tells most.
@@ -109,12 +111,14 @@ def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
 
 
 def _conflict(message: Fields, fields: Fields) -> bool:
-    """A figure that is stated again, differently, belongs to the next message."""
-    return any(name in message and name in fields and repr(message[name]) != repr(fields[name]) for name in _FIGURES)
+    """Returns whether a phrase states a number again, differently, which means that it belongs to the next message."""
+    return any(
+        name in message and name in fields and repr(message[name]) != repr(fields[name]) for name in _NUMERIC_FIELDS
+    )
 
 
 def _complete(fields: Fields) -> Message:
-    """Adds what follows from the stated figures, which always win."""
+    """Builds the message, adding what follows from the stated numbers. A stated number always wins."""
     derived = {"max_abs": fields.get("rounded_abs")} | _from_elements(fields)
     if fields.get("call"):
         derived |= {"atol": fields.get("call_atol"), "rtol": fields.get("call_rtol")}
@@ -131,22 +135,25 @@ def _complete(fields: Fields) -> Message:
     for name in ("mismatched", "total"):
         if not isinstance(known.get(name), int) or not 0 <= known[name] < 2**63:
             known.pop(name, None)
-    for name in (*_FIGURES[2:], "value", "largest"):
+    for name in (*_NUMERIC_FIELDS[2:], "value", "largest"):
         if name in known:
             known[name] = abs(float(known[name]))
     return Message(**{name: known[name] for name in Message.__struct_fields__ if name in known})
 
 
 def _from_elements(fields: Fields) -> Fields:
-    """The worst of the printed elements is the worst of all only where every mismatch was printed."""
+    """Derives the greatest absolute difference and its expected value from the printed elements.
+
+    The worst of the printed elements is the worst of all only where every mismatch was printed.
+    """
     elements = fields.get("elements", [])
     actual, expected = fields.get("actual_values"), fields.get("expected_values")
     whole = len(elements) == fields.get("mismatched")
     if actual and expected and len(actual) == len(expected) == fields.get("total", len(actual)):
         elements, whole = list(zip(actual, expected, strict=True)), True
-    differences = [(abs(one - other), abs(other)) for one, other in elements if repr(one) != repr(other)]
+    differences = [(abs(got - wanted), abs(wanted)) for got, wanted in elements if repr(got) != repr(wanted)]
     if not all(math.isfinite(difference) for difference, _ in differences):
-        return {"cause": Cause.NONFINITE, "why": "One side is NaN or infinite."}
+        return {"cause": Cause.NONFINITE, "why": "Actual or expected is NaN or infinite."}
     if not differences or not whole:
         return {}
     stated = fields.get("max_abs")
@@ -156,18 +163,19 @@ def _from_elements(fields: Fields) -> Fields:
 
 
 def stated(message: Message) -> frozenset[tuple[str, str]]:
-    """What a message says, in a form in which NaN equals itself."""
-    values = ((name, getattr(message, name)) for name in (*_FIGURES, "cause"))
+    """Returns the numbers and the cause that a message states, in a form in which NaN equals itself."""
+    values = ((name, getattr(message, name)) for name in (*_NUMERIC_FIELDS, "cause"))
     return frozenset((name, repr(value)) for name, value in values if value is not None)
 
 
 def distinct(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """Without repeats, and without shortened copies such as the first line alone."""
+    """Returns the worst messages, without repeats and without shortened copies such as the first line alone."""
     unique = {stated(message): message for message in reversed(list(messages))}
-    kept = set(sorted(unique, key=lambda key: _badness(unique[key]), reverse=True)[:MOST_MESSAGES])
+    kept = set(sorted(unique, key=lambda key: _severity(unique[key]), reverse=True)[:MOST_MESSAGES])
     return tuple(unique[key] for key in reversed(unique) if key in kept and not any(key < other for other in kept))
 
 
-def _badness(message: Message) -> tuple[bool, float]:
+def _severity(message: Message) -> tuple[bool, float]:
+    """Returns a sort key: whether the message rules a tolerance out, then the size of its error."""
     error = message.max_abs or message.rmse or 0.0
     return message.cause is not None or not math.isfinite(error), error if math.isfinite(error) else 0.0

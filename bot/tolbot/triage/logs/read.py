@@ -13,12 +13,13 @@ from tolbot.triage.logs.junit import is_junit, read_junit
 from tolbot.triage.logs.records import Log
 from tolbot.triage.logs.scan import scan
 
-# A log may hold binary data. A file in which that outweighs the text by this many characters is no log.
+# A log may hold binary data. A file in which that outweighs the text by this many characters is refused.
 MOST_BINARY = 16 << 20
 _SAMPLE = 4096
 
 
 def read_log(stream: BinaryIO, source: str) -> Log:
+    """Reads a text log or JUnit XML from a stream, which may be compressed. `source` names it in errors."""
     rest = _text_only(text_pieces(stream, source), source)
     head = next(rest, "")
     pieces = chain([head], rest)
@@ -30,6 +31,7 @@ def read_log(stream: BinaryIO, source: str) -> Log:
 
 
 def _text_only(pieces: Iterable[str], source: str) -> Iterator[str]:
+    """Yields the pieces without NULs and byte order marks, and raises if the file is mostly binary data."""
     excess = 0
     for piece in pieces:
         sample = piece[:_SAMPLE]

@@ -25,16 +25,17 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The magnitude of the expected value where the difference is greatest, and of the largest one printed.
     value: float | None = None
     largest: float | None = None
-    # Of the whole tensors: the largest expected magnitude, and the mean difference.
+    # Over the whole tensors: the largest expected magnitude, and the mean absolute difference.
     peak: float | None = None
     mean_abs: float | None = None
     dtype: str | None = None
-    # The comparison is known to have a tolerance; its text ends early, after the greatest difference.
+    # The comparison is known to have a tolerance.
     inexact: bool = False
+    # The text ends early, after the greatest absolute difference.
     cut: bool = False
     # The library sized the tolerance to the computation, so it shows how large rounding may be.
     scaled: bool = False
-    # dynamo logs its figures apart from the failure that they belong to.
+    # It comes from dynamo, which logs its numbers apart from the failure that they belong to.
     dynamo: bool = False
     # Where the wording alone rules a tolerance out: the cause, and the reason in words.
     cause: Cause | None = None
@@ -49,7 +50,7 @@ class LoggedFailure(Struct, frozen=True, kw_only=True):
     test: str | None = None
     runner: Runner = "pytest"
     messages: tuple[Message, ...] = ()
-    # The exception's first line, for a failure that is no comparison.
+    # The exception's first line, for a failure that is not a comparison.
     error: str | None = None
     file: str | None = None
     line: int | None = None
@@ -61,6 +62,8 @@ class LoggedFailure(Struct, frozen=True, kw_only=True):
 
 
 class Log(Struct, kw_only=True):
+    """The failures and counts that were read from one log or JUnit file."""
+
     source: str
     failures: list[LoggedFailure]
     # The sum of the test runners' own closing counts.

@@ -26,6 +26,7 @@ _AFTER_DOCSTRING = re.compile(r"\n(?: .{0,200}\n){1,10}? +::(\S{1,500}+)")
 
 
 def scan(blocks: Iterable[str], source: str) -> Log:
+    """Reads the failures and counts of a text log from its cleaned blocks."""
     scanner = _Scanner()
     for block in blocks:
         scanner.feed(block)
@@ -36,32 +37,37 @@ def _discard(failure: LoggedFailure) -> None:
     pass
 
 
-def _sum(one: Counts, other: Counts) -> Counts:
-    return Counts(**{name: getattr(one, name) + getattr(other, name) for name in Counts.__struct_fields__})
+def _sum(first: Counts, second: Counts) -> Counts:
+    return Counts(**{name: getattr(first, name) + getattr(second, name) for name in Counts.__struct_fields__})
 
 
 class _Scanner:
+    """A state machine over a log's markers, with an `_on_<kind>` handler for each kind of marker.
+
+    A handler that reads past its marker returns the position at which to go on.
+    """
+
     def __init__(self) -> None:
         self._found, self._run, self._counts = FailureSet(), PytestRun(), Counts()
         self._part = ""
         self._running = self._cut_off = self._overflowed = False
-        # dynamo's figures that no model has claimed yet.
+        # dynamo's messages that no model has claimed yet.
         self._unclaimed: tuple[Message, ...] = ()
         self._body: Body | None = Body()
-        self._keep: Keep = self._keep_loose
+        self._keep: Keep = self._keep_unattributed
         # A paste may start inside a traceback, so the text above the first marker is also read as one.
-        self._beheaded: Body | None = Body("beheaded")
-        self._above = 0
+        self._partial_traceback: Body | None = Body("(partial traceback)")
+        self._partial_size = 0
 
     def feed(self, block: str) -> None:
         position = 0
         for marker in markers.find_markers(block):
             kind = markers.kind_of(marker)
-            if marker.start() < position or not self._believes(kind, marker):
+            if marker.start() < position or not self._is_real_marker(kind, marker):
                 continue
             self._add(block[position : marker.start()])
-            if self._beheaded and kind != "captured":
-                self._end_beheaded(self._beheaded, kind)
+            if self._partial_traceback and kind != "captured":
+                self._end_partial_traceback(self._partial_traceback, kind)
             position = getattr(self, f"_on_{kind}")(marker) or marker.end()
         self._add(block[position:])
         if self._body and self._body.test is None:
@@ -73,50 +79,58 @@ class _Scanner:
         complete = self._counts.tests > 0 and not self._cut_off
         return Log(source=source, failures=list(self._found), counts=self._counts, complete=complete, notes=notes)
 
-    def _believes(self, kind: str, marker: Marker) -> bool:
-        """Under -s, FAILED stands alone above the next test's name, just as if a summary line had been wrapped."""
+    def _is_real_marker(self, kind: str, marker: Marker) -> bool:
+        """Returns whether a line that looks like a marker is one at this point of the log.
+
+        Under -s, FAILED stands alone above the next test's name, just as if a summary line had been wrapped.
+        """
         if kind == "summary" and marker[0].lstrip().startswith(("FAILED\n", "ERROR\n")):
             return self._part != "test session starts"
-        if kind == "crash" and self._beheaded:
+        if kind == "crash" and self._partial_traceback:
             return bool(_CRASH.match(marker.string, marker.end()))
         return kind != "crash" or (self._body is not None and self._body.test == UNNAMED)
 
     def _add(self, text: str) -> None:
         if self._body:
             self._body.add(text)
-        if self._beheaded:
-            self._beheaded.add(text)
-            self._above += len(text)
-            self._beheaded = self._beheaded if self._above < _LONGEST_TRACEBACK else None
+        if self._partial_traceback:
+            self._partial_traceback.add(text)
+            self._partial_size += len(text)
+            self._partial_traceback = self._partial_traceback if self._partial_size < _LONGEST_TRACEBACK else None
 
-    def _end_beheaded(self, body: Body, kind: str) -> None:
-        self._beheaded = None
+    def _end_partial_traceback(self, body: Body, kind: str) -> None:
+        """Decides, by the kind of the log's first marker, whether the text above it may be the end of a failure."""
+        self._partial_traceback = None
         if kind == "crash":
             self._body, self._run.lost_start = body, True
         elif kind in ("header", "part"):
-            self._begin_loose()
+            self._begin_unattributed()
             self._run.beheaded, self._run.loose_above = body.close(), len(self._run.loose)
 
     def _begin(self, body: Body | None, keep: Keep = _discard) -> None:
+        """Closes the open body and starts `body`, whose failure will go to `keep`. None skips the text that follows."""
         if self._body:
             self._keep(self._body.close())
         self._body, self._keep = body, keep
 
-    def _begin_loose(self) -> None:
-        self._begin(Body(), self._keep_loose)
+    def _begin_unattributed(self) -> None:
+        """Starts reading text that belongs to no test."""
+        self._begin(Body(), self._keep_unattributed)
 
-    def _keep_loose(self, failure: LoggedFailure) -> None:
+    def _keep_unattributed(self, failure: LoggedFailure) -> None:
         for message in failure.messages:
             self._run.loose.add(LoggedFailure(test=message.test, messages=(message,)))
-        if figures := [message for message in failure.messages if message.dynamo]:
-            self._unclaimed = distinct((*self._unclaimed, *figures))
+        if from_dynamo := [message for message in failure.messages if message.dynamo]:
+            self._unclaimed = distinct((*self._unclaimed, *from_dynamo))
 
     def _excuse(self, failure: LoggedFailure) -> None:
+        """Sets aside the mismatches of a test that the runner didn't count as failed."""
         for mismatch in uncounted(failure):
             self._run.excused.add(mismatch)
 
     def _end_run(self, counts: Counts | None) -> None:
-        self._begin_loose()
+        """Ends one run of a test runner. `counts` are its closing counts, or None if it printed none."""
+        self._begin_unattributed()
         for failure in self._run.failures(counts.failed if counts else None):
             self._found.add(failure)
         self._overflowed |= self._run.overflowed
@@ -137,40 +151,44 @@ class _Scanner:
         self._part = marker["part"]
         if self._run.lost_start and self._part in ("ERRORS", "FAILURES"):  # The failures had not begun after all.
             for failure in self._run.unnamed:
-                self._keep_loose(failure)
+                self._keep_unattributed(failure)
             self._run.lost_start, self._run.unnamed = False, []
         if self._part == "FAILURES":
             self._begin_unnamed()
         elif self._part in _EXCUSED_PARTS:
             self._begin(Body(), self._excuse)
         else:
-            self._begin_loose()
+            self._begin_unattributed()
 
     def _on_header(self, marker: Marker) -> None:
-        ledger = self._run.reruns if self._part == "RERUNS" else self._run.tracebacks
+        kept = self._run.reruns if self._part == "RERUNS" else self._run.tracebacks
         name = markers.header_name(marker["header"])
-        if ledger.overflowed:
+        if kept.overflowed:
             self._begin(None)
         elif self._part in _EXCUSED_PARTS:
             self._begin(Body(), lambda failure: self._excuse(replace(failure, test=name)))
         else:
             sure = self._part in ("FAILURES", "ERRORS", "RERUNS")
-            self._begin(Body(name), lambda f: self._keep_traceback(f, ledger, sure))
+            self._begin(Body(name), lambda f: self._keep_traceback(f, kept, sure))
 
-    def _keep_traceback(self, failure: LoggedFailure, ledger: FailureSet, sure: bool) -> None:
-        """Other tools print such headers too, and pytest ends a test with failed subtests with an empty one."""
+    def _keep_traceback(self, failure: LoggedFailure, kept: FailureSet, sure: bool) -> None:
+        """Keeps the text below a header only if it shows a failure.
+
+        Other tools print such headers too, and pytest ends a test with failed subtests with an empty one.
+        """
         if failure.messages or failure.error or (sure and failure.file):
-            ledger.add(failure)
+            kept.add(failure)
 
     def _on_captured(self, marker: Marker) -> None:
-        for body in (self._body, self._beheaded):
+        for body in (self._body, self._partial_traceback):
             if body and body.test:
                 body.start_captured_output()
 
     def _begin_unnamed(self) -> None:
-        self._begin(Body(UNNAMED), self._keep_loose)
+        self._begin(Body(UNNAMED), self._keep_unattributed)
 
     def _on_crash(self, marker: Marker) -> int:
+        """Ends an unnamed failure at its `file:line: message` line, as `--tb=line` prints it."""
         end = marker.string.find("\n", marker.end())
         end = len(marker.string) if end < 0 else end
         self._add(f"\n{marker.string[marker.end() : end]}")
@@ -223,9 +241,9 @@ class _Scanner:
             outcome = {"OK": "passed", "FAILED": "failed", "SKIPPED": "skipped"}[state]
             self._count(Counts(tests=1, **{outcome: 1}))
             self._keep = self._run.tracebacks.add if state == "FAILED" else self._excuse
-            self._begin_loose()
+            self._begin_unattributed()
         elif state == "FAILED":
-            self._begin_loose()
+            self._begin_unattributed()
             self._run.progress.add(LoggedFailure(test=test, runner="gtest"))
 
     def _on_gtests(self, marker: Marker) -> None:
@@ -241,13 +259,16 @@ class _Scanner:
         self._begin(body, lambda failure: self._keep_model(failure, body))
 
     def _keep_model(self, failure: LoggedFailure, body: Body) -> None:
-        """Figures go to stderr and names to stdout, so the figures may stand above the name or below the status."""
+        """Records one model's outcome, with the messages that belong to it.
+
+        Numbers go to stderr and names to stdout, so the numbers may stand above the name or below the status.
+        """
         status, before, after, self._unclaimed = body.status, self._unclaimed, body.after_status, ()
         if not failure.messages and before and status in (None, *dynamo.INACCURATE):
             failure = replace(failure, messages=before)
         elif not failure.messages and status not in dynamo.PASSED:
             failure, after = replace(failure, messages=after), ()
-        self._keep_loose(LoggedFailure(messages=after))
+        self._keep_unattributed(LoggedFailure(messages=after))
         if status in dynamo.PASSED:
             self._count(Counts(tests=1, passed=1))
             self._excuse(failure)

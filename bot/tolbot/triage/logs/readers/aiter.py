@@ -1,4 +1,4 @@
-"""aiter's `checkAllclose`. It logs a mismatch and returns, so the test may well pass."""
+"""The messages of aiter's `checkAllclose`. It logs a mismatch and returns, so the test may well pass."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _OUTCOMES = {"failed": {}, "catastrophic": _CATASTROPHIC, "warning": _WARNING, "
 
 
 def _expected(fields: Fields) -> Fields:
-    """The first few expected values that mismatch."""
+    """Reads the dtype and the largest magnitude from the first few mismatched expected values, which aiter prints."""
     values, _, rest = fields["printed"].partition("]")
     dtype = re.search(r"dtype=torch\.(\w+)", rest)
     largest = max((abs(number) for number in numbers_in(values) if math.isfinite(number)), default=None)

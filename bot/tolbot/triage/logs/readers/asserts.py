@@ -1,16 +1,18 @@
-"""Python's own: `pytest.approx`, unittest's `assertAlmostEqual`, and `assert allclose(...)` as pytest explains it."""
+"""The messages of `pytest.approx`, unittest's `assertAlmostEqual`, and `assert allclose(...)` as pytest explains it."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, pair, power_of_ten, refusal
 
-_LAYOUT = "The two sides differ in shape, length or keys."
+_LAYOUT = "Actual and expected differ in shape, length or keys."
 
 
 def _row(fields: Fields) -> Fields:
+    """Reads one row of the table that `pytest.approx` prints."""
     return {"elements": [(fields["actual"], fields["expected"])], "limits": [fields["atol"]]}
 
 
 def _places(fields: Fields) -> Fields:
+    """Converts `assertAlmostEqual`'s `places` to an atol."""
     return pair(fields) | {"atol": power_of_ten(-fields["places"], 0.5), "rtol": 0}
 
 
@@ -19,8 +21,8 @@ _APPROX = [
     Phrase("assert {expected} ± {atol} == {actual}", "opens", pair, rtol=0),
     Phrase("Obtained: {actual} Expected: {expected} ± {atol}", derive=pair, rtol=0),
     Phrase("Obtained: tensor({actual}{_:text}) Expected: {expected} ± {atol}", derive=pair, rtol=0),
-    Phrase("Obtained: {actual} Expected: inf", cause=Cause.NONFINITE, why="One side is infinite."),
-    Phrase("Expected: nan ± ", cause=Cause.NONFINITE, why="One side is NaN."),
+    Phrase("Obtained: {actual} Expected: inf", cause=Cause.NONFINITE, why="The expected value is infinite."),
+    Phrase("Expected: nan ± ", cause=Cause.NONFINITE, why="The expected value is NaN."),
     Phrase("comparison failed. Mismatched elements: {mismatched} / {total}:", "opens"),
     Phrase("| {actual} | {expected} ± {atol}", "adds", _row),
     refusal("Impossible to compare {_:text} with different", Cause.EXACT, _LAYOUT),

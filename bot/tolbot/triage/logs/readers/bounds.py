@@ -1,6 +1,6 @@
-"""Bounds written by hand: `assert error < limit`, `assertLess`, and the messages that libraries put on them.
+"""The messages of hand-written bounds: `assert error < limit`, `assertLess`, and libraries' own words for them.
 
-No entry reaches such a bound, and a log doesn't show which side is the limit, so none gets a candidate.
+No entry applies to such a bound, and a log doesn't show which side is the limit, so none gets a candidate.
 """
 
 import math
@@ -10,14 +10,15 @@ from tolbot.model.causes import Cause
 from tolbot.triage.logs.arithmetic import value_of
 from tolbot.triage.logs.phrases import Fields, Phrase, refusal
 
-_BY_HAND = "The bound is written by hand, where no entry reaches."
-# flash-attention allows a small multiple of a baseline's error. This many times that allowance is no rounding.
+_BY_HAND = "The test hard-codes this bound, so tolerances.json cannot change it."
+# flash-attention allows a small multiple of a baseline's error. This many times that allowance is not rounding.
 _FAR = 10
 # A baseline that happens to be exact says nothing of rounding.
 _MULTIPLE = re.compile(r"\(+\d(?:\.\d+)? ?\* ?(?:tensor\()?[0.]*[1-9]")
 
 
 def _sides(fields: Fields) -> Fields | None:
+    """Evaluates both sides of a printed inequality. Returns None if one is not a number, or if it plainly holds."""
     left, right = value_of(fields["left"]), value_of(fields["right"])
     if left is None or right is None:
         return None
@@ -29,7 +30,7 @@ def _sides(fields: Fields) -> Fields | None:
 
 
 def _unittest(fields: Fields) -> Fields | None:
-    """torch 1.2's `assertEqual` failed in these words, and has a phrase of its own."""
+    """Reads unittest's inequality, unless it is from torch 1.2's `assertEqual`, which has a phrase of its own."""
     legacy = fields["left"].startswith("tensor(") and fields["sign"].replace(" ", "") == "lessthanorequalto"
     return None if legacy and fields["right"][0].isdigit() else _sides(fields)
 
@@ -41,7 +42,7 @@ def _score(fields: Fields) -> Fields | None:
 
 def _mean(fields: Fields) -> Fields:
     if not math.isfinite(fields["mean"]):
-        return fields | {"cause": Cause.NONFINITE, "why": "One side is NaN or infinite."}
+        return fields | {"cause": Cause.NONFINITE, "why": "Actual or expected is NaN or infinite."}
     why = f"The mean relative difference is {fields['mean']:.3g}. The log doesn't give the greatest."
     return fields | {"cause": Cause.UNVERIFIED, "why": why}
 
@@ -76,22 +77,25 @@ PHRASES = [*_PLAIN, *_FLASH_LINEAR_ATTENTION, *_LOWER_BOUNDS, *_TRANSFORMERS]
 
 
 def judged(fields: Fields) -> Fields:
-    """The figures and the cause of a message that is a bound. Its assert wins over its text, which may misquote."""
+    """Returns the numbers and the cause of a message that is a bound, and no fields for any other message.
+
+    The assert's own operands win over its text, which may misquote them.
+    """
     metric = fields.get("metric")
     if not metric and ("sides" not in fields or fields.keys() & {"max_abs", "rmse", "cause"}):
         return {}
     value, limit = fields.get("sides") or (fields["score"], None)
     upper = fields.get("upper", "max_abs" in fields)
     is_error = upper and limit is not None and "max_abs" not in fields and not (value < 0 or limit < 0)
-    figures = {"max_abs": value, "atol": limit} if is_error else {}
+    numbers = {"max_abs": value, "atol": limit} if is_error else {}
     if not math.isfinite(value):
-        return figures | {"cause": Cause.NONFINITE, "why": "One side is NaN or infinite."}
+        return numbers | {"cause": Cause.NONFINITE, "why": "Actual or expected is NaN or infinite."}
     if not metric and isinstance(value, int) and isinstance(limit, int):
-        return figures | {"cause": Cause.EXACT, "why": f"The operands are integers: {value} and {limit}."}
-    said = f"The {metric or 'value'} is {value:.4g}"
-    said += "." if limit is None else f", and must be {'below' if upper else 'above'} {limit:.4g}."
+        return numbers | {"cause": Cause.EXACT, "why": f"The operands are integers: {value} and {limit}."}
+    sentence = f"The {metric or 'value'} is {value:.4g}"
+    sentence += "." if limit is None else f", and must be {'below' if upper else 'above'} {limit:.4g}."
     if fields.get("of_baseline") and is_error and limit and value > _FAR * limit:
-        return figures | {"cause": Cause.EXCESS, "why": f"{said} That is far beyond the baseline's error."}
+        return numbers | {"cause": Cause.EXCESS, "why": f"{sentence} That is far beyond the baseline's error."}
     if not upper and metric in ("SQNR", "cosine") and value <= 0:
-        return {"cause": Cause.EXCESS, "why": f"{said} The error is as large as the values."}
-    return figures | {"cause": Cause.UNVERIFIED, "why": f"{said} {_BY_HAND}"}
+        return {"cause": Cause.EXCESS, "why": f"{sentence} The error is as large as the values."}
+    return numbers | {"cause": Cause.UNVERIFIED, "why": f"{sentence} {_BY_HAND}"}

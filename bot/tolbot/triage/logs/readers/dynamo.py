@@ -1,4 +1,4 @@
-"""`torch._dynamo.utils.same`, and the statuses of the dynamo benchmarks."""
+"""The messages of `torch._dynamo.utils.same`, and the statuses of the dynamo benchmarks."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Phrase, refusal
@@ -21,7 +21,7 @@ PHRASES = [
     refusal("IoU accuracy failed", Cause.EXACT, "Two boolean masks differ."),
     refusal("Accuracy failed (<class", Cause.EXACT, "Two values that must be equal differ."),
     refusal("Accuracy failed (numpy)", Cause.EXACT, "Two values that must be equal differ."),
-    refusal("dtype mismatch torch.", Cause.EXACT, "The dtype of the two sides differs."),
+    refusal("dtype mismatch torch.", Cause.EXACT, "Actual and expected differ in dtype."),
 ]
 
 PASSED = ("pass", "PASS", "pass_due_to_skip")

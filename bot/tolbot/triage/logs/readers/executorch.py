@@ -1,4 +1,4 @@
-"""ExecuTorch's `Tester`, which prints statistics of both whole tensors."""
+"""The messages of ExecuTorch's `Tester`, which prints statistics of both whole tensors."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Phrase, refusal
@@ -13,7 +13,7 @@ PHRASES = [
     Phrase(_DIFFERENCE),
     Phrase(", mean abs error: {mean_abs}.", "adds"),
     Phrase("Max: {_}, {high} Min: {_}, {low}", "adds", lambda fields: {"peak": max(map(abs, fields.values()))}),
-    refusal("does not match reference output shape", Cause.EXACT, "The shape of the two sides differs."),
+    refusal("does not match reference output shape", Cause.EXACT, "Actual and expected differ in shape."),
     refusal("(bool tensor) does not match reference output", Cause.EXACT, _BOOLEANS),
     Phrase("Mismatched count: {mismatched} / {total}", cause=Cause.EXACT, why=_BOOLEANS),
     Phrase("Mismatch count: {mismatched} / {total}", cause=Cause.EXACT, why=_BOOLEANS),

@@ -1,4 +1,4 @@
-"""GoogleTest's `EXPECT_NEAR` and its exact comparisons."""
+"""The messages of GoogleTest's `EXPECT_NEAR` and of its exact comparisons."""
 
 import re
 
@@ -9,7 +9,7 @@ _OPERANDS = "{_:text} evaluates to {actual}, {_:text} evaluates to {expected}"
 
 
 def _near(fields: Fields) -> Fields:
-    """A tolerance typed as a literal is known even where the lines below were cut off."""
+    """Reads the tolerance from its literal, so that it is known even where the lines below were cut off."""
     literal = re.fullmatch(r"(\d{0,40}\.?\d{1,40}\.?(?:[eE][+-]?\d{1,3})?)[fFL]?", fields["limit"].strip())
     return {"max_abs": fields["max_abs"], "rtol": 0, **({"atol": float(literal[1])} if literal else {})}
 

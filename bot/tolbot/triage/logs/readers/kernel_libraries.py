@@ -1,4 +1,4 @@
-"""Kernel libraries' own comparators: nvFuser, Liger-Kernel and torch_npu."""
+"""The messages of kernel libraries' own comparators: nvFuser, Liger-Kernel and torch_npu."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, refusal
@@ -27,13 +27,13 @@ _NVFUSER = [
 _LIGER = [
     Phrase("Number of mismatched elements: {mismatched}", "opens"),
     Phrase("tensor1[{_:text}] = {actual}, tensor2[{_:text}] = {expected}", "adds", _element),
-    refusal("Input tensors must have the same shape", Cause.EXACT, "The shape of the two sides differs."),
+    refusal("Input tensors must have the same shape", Cause.EXACT, "Actual and expected differ in shape."),
 ]
 
 _TORCH_NPU = [
-    refusal("Error: result error", Cause.UNVERIFIED, "torch_npu's assertRtolEqual prints no figures."),
-    refusal("Error: shape error", Cause.EXACT, "The shape of the two sides differs."),
-    refusal("Error: dtype error", Cause.EXACT, "The dtype of the two sides differs."),
+    refusal("Error: result error", Cause.UNVERIFIED, "torch_npu's assertRtolEqual prints no numbers."),
+    refusal("Error: shape error", Cause.EXACT, "Actual and expected differ in shape."),
+    refusal("Error: dtype error", Cause.EXACT, "Actual and expected differ in dtype."),
 ]
 
 PHRASES = [*_NVFUSER, *_LIGER, *_TORCH_NPU]

@@ -1,4 +1,4 @@
-"""`numpy.testing` 1.x and 2.x, which JAX, chex and TensorFlow print through too."""
+"""The messages of `numpy.testing` 1.x and 2.x, which JAX, chex and TensorFlow print through too."""
 
 import math
 import re
@@ -16,6 +16,8 @@ def _significant(fields: Fields) -> Fields:
 
 
 def _operand(side: str, template: str) -> Phrase:
+    """Returns the phrase for a printed array. Its values go into the field `side`, if all of them were printed."""
+
     def derive(fields: Fields) -> Fields:
         values, _, rest = fields["text"].partition("dtype=")
         values = re.split(r"shape=", values)[0]
@@ -32,7 +34,7 @@ def _operand(side: str, template: str) -> Phrase:
 
 
 def _greatest(fields: Fields) -> Fields:
-    """numpy prints a float with its point, so a bare integer means integer arrays."""
+    """Notes integer operands. numpy prints a float with its point, so a bare integer means integer arrays."""
     integers = isinstance(fields["max_abs"], int)
     return fields | ({"integers": True} if integers else {})
 
@@ -47,11 +49,11 @@ PHRASES = [
     refusal(
         "not almost equal up to {ulps} ULP", Cause.UNVERIFIED, "The limit is {ulps} ULP, which no entry can state."
     ),
-    refusal("nan location mismatch", Cause.NONFINITE, "One side is NaN where the other isn't.", "part"),
-    refusal("inf location mismatch", Cause.NONFINITE, "One side is infinite where the other isn't.", "part"),
-    refusal("inf values mismatch", Cause.NONFINITE, "The two sides have different infinities.", "part"),
-    refusal("(shapes {_:text} mismatch)", Cause.EXACT, "The shape of the two sides differs.", "adds"),
-    refusal("(dtypes {_:text} mismatch)", Cause.EXACT, "The dtype of the two sides differs.", "adds"),
+    refusal("nan location mismatch", Cause.NONFINITE, "Actual and expected have NaN in different places.", "part"),
+    refusal("inf location mismatch", Cause.NONFINITE, "Actual and expected are infinite in different places.", "part"),
+    refusal("inf values mismatch", Cause.NONFINITE, "Actual and expected have different infinities.", "part"),
+    refusal("(shapes {_:text} mismatch)", Cause.EXACT, "Actual and expected differ in shape.", "adds"),
+    refusal("(dtypes {_:text} mismatch)", Cause.EXACT, "Actual and expected differ in dtype.", "adds"),
     Phrase("(mismatch {percent}%)", "adds"),
     Phrase("Mismatch: {percent}%", "adds"),
     Phrase("Max absolute difference: {max_abs}", derive=_greatest),

@@ -1,9 +1,9 @@
-"""ONNX Runtime's model tests. `tol` is the whole allowance at one element, so it stands as an `atol`."""
+"""The messages of ONNX Runtime's model tests. `tol` is the whole allowance at one element, so it is read as `atol`."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, refusal
 
-# These follow GoogleTest's "Expected equality", which is about a status code, and so take its refusal back.
+# These follow GoogleTest's "Expected equality", which is about a status code, and so undo its `exact` cause.
 _INEXACT = {"cause": None, "why": None, "rtol": 0}
 _WORST = "expected {value} ({_:word}), got {_:label}, diff: {max_abs}, tol={atol}"
 
@@ -23,5 +23,5 @@ PHRASES = [
     Phrase(_WORST, derive=_worst),
     # 16-bit outputs list each element that differs.
     Phrase("expected {value}, got {_:gap}, diff: {max_abs}, tol={atol}", derive=_row),
-    refusal("shape mismatch, expect {{", Cause.EXACT, "The shape of the two sides differs.", "adds"),
+    refusal("shape mismatch, expect {{", Cause.EXACT, "Actual and expected differ in shape.", "adds"),
 ]

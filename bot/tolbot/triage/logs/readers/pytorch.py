@@ -1,4 +1,4 @@
-"""`torch.testing.assert_close`, `TestCase.assertEqual` in its wordings since 1.0, and `gradcheck`."""
+"""The messages of `torch.testing.assert_close`, `TestCase.assertEqual` in its wordings since 1.0, and `gradcheck`."""
 
 import re
 
@@ -6,8 +6,8 @@ from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, pair, refusal
 
 _BITWISE = "The comparison is exact: integers, booleans or zero tolerances."
-_GRADCHECK = "gradcheck found a gradient that disagrees with finite differences. No entry reaches gradcheck."
-_NOT_FINITE = "One side is NaN or infinite."
+_GRADCHECK = "gradcheck found a gradient that disagrees with finite differences. tolerances.json doesn't apply to it."
+_NOT_FINITE = "Actual or expected is NaN or infinite."
 
 
 def _legacy_count(fields: Fields) -> Fields:
@@ -15,6 +15,7 @@ def _legacy_count(fields: Fields) -> Fields:
 
 
 def _reproduced(fields: Fields) -> Fields:
+    """Reads the test's name from the command that PyTorch's `TestCase` prints below a failure."""
     words = fields["command"].split()
     # In a quoted or flattened message, more follows the name.
     named = re.search(r"\.py +([A-Z]\w*\.test[\w.-]*\w)", fields["command"])
@@ -31,7 +32,7 @@ _CURRENT = [
     Phrase("Greatest relative difference: {max_rel} at {rel_at:index} (up to {rtol} allowed)"),
     Phrase("Greatest absolute difference: {max_abs} (up to {atol} allowed)"),
     Phrase("Greatest relative difference: {max_rel} (up to {rtol} allowed)"),
-    # The message was cut short, but after the end of the number.
+    # The message was truncated, but after the end of the number.
     Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} a", cut=True),
     Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} …", cut=True),
     Phrase("Greatest absolute difference: {max_abs} at ", cut=True),
@@ -44,10 +45,12 @@ _CURRENT = [
     Phrase("Relative difference: {max_rel}", "adds"),
     Phrase("Expected {expected} but got ", "adds", lambda fields: {"value": abs(fields["expected"])}),
     Phrase("from the base repo dir: {command:text}", "adds", _reproduced),
-    refusal("The values for attribute '{name:text}' do not match", Cause.EXACT, "The {name} of the two sides differs."),
+    refusal(
+        "The values for attribute '{name:text}' do not match", Cause.EXACT, "Actual and expected differ in {name}."
+    ),
     refusal("Booleans mismatch: ", Cause.EXACT, "Two booleans differ."),
-    refusal("None mismatch: ", Cause.EXACT, "One side is None."),
-    refusal("The (d)types do not match", Cause.EXACT, "The dtype of the two sides differs."),
+    refusal("None mismatch: ", Cause.EXACT, "Actual or expected is None."),
+    refusal("The (d)types do not match", Cause.EXACT, "Actual and expected differ in dtype."),
     refusal("The length of the sequences mismatch", Cause.EXACT, "The two sequences differ in length."),
     refusal("The keys of the mappings do not match", Cause.EXACT, "The two mappings have different keys."),
     refusal("tensors does not match: ", Cause.EXACT, "The two sparse tensors differ in structure."),
@@ -74,7 +77,9 @@ _LEGACY = [
         why=_BITWISE,
     ),
     refusal("is nan and the other isn't", Cause.NONFINITE, _NOT_FINITE, "part"),
-    refusal("equality of tensors with different {what:text}.", Cause.EXACT, "The two sides differ in {what}.", "part"),
+    refusal(
+        "equality of tensors with different {what:text}.", Cause.EXACT, "Actual and expected differ in {what}.", "part"
+    ),
     Phrase(
         "Not within tolerance rtol={rtol} atol={atol} at input[{_:text}] ({actual} vs. {expected}) "
         "and {others} other locations",

@@ -1,4 +1,4 @@
-"""tolbot's own `assert_accurate` and `check_model`."""
+"""The messages of tolbot's own `assert_accurate` and `check_model`."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, refusal
@@ -15,5 +15,5 @@ PHRASES = [
         "opens",
         _unverified,
     ),
-    refusal("it or the float64 result is NaN or infinite", Cause.NONFINITE, "One side is NaN or infinite."),
+    refusal("it or the float64 result is NaN or infinite", Cause.NONFINITE, "Actual or expected is NaN or infinite."),
 ]

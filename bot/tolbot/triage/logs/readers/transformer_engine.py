@@ -1,14 +1,14 @@
-"""TransformerEngine's comparators: of its PyTorch tests, its distributed scripts and its C++ tests."""
+"""The messages of TransformerEngine's comparators: in its PyTorch tests, its distributed scripts and its C++ tests."""
 
 from tolbot.model.causes import Cause
 from tolbot.triage.logs.phrases import Fields, Phrase, pair, refusal
 
 _WORST = "with {actual} vs {expected}"
-_NO_GREATEST: Fields = {"cause": Cause.UNVERIFIED, "why": "The log doesn't give the greatest difference."}
+_NO_GREATEST: Fields = {"cause": Cause.UNVERIFIED, "why": "The log doesn't give the greatest absolute difference."}
 
 
 def _worst(fields: Fields) -> Fields:
-    """Takes back the refusal of the heading above it."""
+    """Reads the worst element, and undoes the `unverified` cause that the heading above it set."""
     return pair(fields) | {"cause": None, "why": None}
 
 
@@ -17,8 +17,8 @@ _PYTHON = [
     Phrase("Outputs not close enough.", "opens"),
     Phrase("Outputs not close enough in tensor", "opens"),
     *(
-        Phrase(f"{place} {_WORST} {figures}", derive=_worst)
-        for place, figures in (
+        Phrase(f"{place} {_WORST} {errors}", derive=_worst)
+        for place, errors in (
             ("Location of the maximum difference: {_}", "(diff {max_abs})"),
             ("Maximum difference at location {_:index}", "(diff {max_abs})"),
             ("not close enough at index {_}", "(diff {max_abs})"),
@@ -36,8 +36,8 @@ _PYTHON = [
         why=None,
     ),
     refusal("is a zero-tensor but does not match", Cause.EXCESS, "The result is all zeros.", "part"),
-    refusal("Incorrect number of gradients", Cause.EXACT, "The two sides differ in their number of gradients.", "adds"),
-    refusal("Error: Unequal number of outputs", Cause.EXACT, "The two sides differ in their number of outputs."),
+    refusal("Incorrect number of gradients", Cause.EXACT, "The number of gradients differs.", "adds"),
+    refusal("Error: Unequal number of outputs", Cause.EXACT, "The number of outputs differs."),
     refusal("Error: Output mismatches in:", Cause.EXACT, "The comparison is exact."),
 ]
 
