@@ -17,7 +17,7 @@ PAIRS = st.lists(st.tuples(VALUES, VALUES), min_size=1, max_size=6)
 LIMITS = st.integers(0, 64).map(lambda n: n / 16)
 
 
-def need(pairs, rtol):
+def required_atol(pairs, rtol):
     return max(0, *(abs(actual - expected) - rtol * abs(expected) for actual, expected in pairs))
 
 
@@ -30,21 +30,21 @@ def measure(pairs, rtols=()):
         shape=(len(pairs),),
         total=len(pairs),
         mismatched=0,
-        max_abs=need(pairs, 0),
+        max_abs=required_atol(pairs, 0),
         max_rel=figure(max(relative(*pair) for pair in pairs)),
         rmse=0,
         expected_rms=math.hypot(*(expected for _, expected in pairs)) / math.sqrt(len(pairs)),
         expected_max=max(abs(expected) for _, expected in pairs),
         abs_at=Point((0,), *max(pairs, key=lambda pair: abs(pair[0] - pair[1]))),
         rel_at=Point((0,), *max(pairs, key=lambda pair: relative(*pair))),
-        needs=[(rtol, need(pairs, rtol)) for rtol in rtols if rtol],
+        needs=[(rtol, required_atol(pairs, rtol)) for rtol in rtols if rtol],
     )
 
 
 @seeded
 @given(PAIRS, st.lists(LIMITS, max_size=2), LIMITS, LIMITS)
-def test_the_figures_never_contradict_the_elements(pairs, measured, atol, rtol):
-    verdict, needed = ELEMENTWISE.passes(measure(pairs, measured), Tolerance(atol, rtol)), need(pairs, rtol)
+def test_the_statistics_never_contradict_the_elements(pairs, measured, atol, rtol):
+    verdict, needed = ELEMENTWISE.passes(measure(pairs, measured), Tolerance(atol, rtol)), required_atol(pairs, rtol)
     assert verdict in (None, needed <= atol) or math.isclose(needed, atol)
     assert verdict is not None or rtol not in (0, *measured)
 
@@ -53,14 +53,14 @@ def test_the_figures_never_contradict_the_elements(pairs, measured, atol, rtol):
 @given(PAIRS, LIMITS, LIMITS)
 def test_zeros_pass_agrees_with_comparing_zeros(pairs, atol, rtol):
     zeros = [(0, expected) for _, expected in pairs]
-    expected = any(value for _, value in pairs) and need(zeros, rtol) <= atol
+    expected = any(value for _, value in pairs) and required_atol(zeros, rtol) <= atol
     assert ELEMENTWISE.cost(measure(pairs), Tolerance(atol, rtol)).zeros_pass == expected
 
 
 def test_the_smallest_error_caught_is_the_boundary():
     values, tolerance = [0.5, -4.0, 2.0], Tolerance(0.1, 0.01)
     least = ELEMENTWISE.cost(measure([(v, v) for v in values]), tolerance).smallest_error_caught
-    within = [need([(v * (1 + least * k), v) for v in values], 0.01) <= 0.1 for k in (0.99, 1.01)]
+    within = [required_atol([(v * (1 + least * k), v) for v in values], 0.01) <= 0.1 for k in (0.99, 1.01)]
     assert within == [True, False]
 
 
@@ -68,7 +68,7 @@ def test_no_tolerance_passes_a_nan():
     assert ELEMENTWISE.passes(stats(0, nonfinite=1), Tolerance(1e300, 1e300)) is False
 
 
-def test_the_real_comparators_word_beats_the_figures():
+def test_the_real_comparators_outcome_overrides_the_statistics():
     """In half precision the comparator's own arithmetic can differ from float64's at the boundary."""
     assert passes(check(0.00501, passed=True), Tolerance(0.005)) is True
     assert passes(check(0.00499, passed=False), Tolerance(0.005)) is False

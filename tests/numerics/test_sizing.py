@@ -16,7 +16,7 @@ STATS = stats()
 
 
 @pytest.mark.parametrize(
-    ("needs", "like", "figures", "sized"),
+    ("requirements", "current", "statistics", "sized"),
     [
         ([RequiredTolerance(0.011), RequiredTolerance(0.021)], CODE, STATS, Tolerance(0.03, 1e-4)),
         ([RequiredTolerance(0.04, 0.0011), RequiredTolerance(0.04, 0.0015)], CODE, STATS, Tolerance(1e-5, 0.002)),
@@ -35,15 +35,15 @@ STATS = stats()
         *("rtol grows least", "atol grows least", "never tighter", "ratio", "no number"),
     ],
 )
-def test_size(needs, like, figures, sized):
-    assert size(needs, like, figures) == sized
+def test_size(requirements, current, statistics, sized):
+    assert size(requirements, current, statistics) == sized
 
 
 def test_the_margin_is_on_the_error_and_not_on_what_rtol_leaves_of_it():
-    point, like = Point((), 10.0102, 10.0), Tolerance(0, 0.001)
-    figures = stats(0.0102, max_rel=0.00102, abs_at=point, rel_at=point, expected_max=10.0, total=1)
-    like = Tolerance(1e-8, 0.001)
-    assert size_on_the_run(check(1, tolerance=like, stats=figures), like) == Tolerance(0.006, 0.001)
+    point, current = Point((), 10.0102, 10.0), Tolerance(0, 0.001)
+    statistics = stats(0.0102, max_rel=0.00102, abs_at=point, rel_at=point, expected_max=10.0, total=1)
+    current = Tolerance(1e-8, 0.001)
+    assert size_on_the_run(check(1, tolerance=current, stats=statistics), current) == Tolerance(0.006, 0.001)
 
 
 @pytest.mark.parametrize(
@@ -56,13 +56,13 @@ def test_the_margin_is_on_the_error_and_not_on_what_rtol_leaves_of_it():
     ],
 )
 def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
-    like = Tolerance(0, 1e-7)
-    failing = check(1, comparator=comparator, tolerance=like, stats=stats(2e-5, max_rel=max_rel))
-    assert size_on_the_run(failing, like) == sized
+    current = Tolerance(0, 1e-7)
+    failing = check(1, comparator=comparator, tolerance=current, stats=stats(2e-5, max_rel=max_rel))
+    assert size_on_the_run(failing, current) == sized
 
 
 @pytest.mark.parametrize(
-    ("plain", "mixed", "wanted"),
+    ("atol", "mixed", "wanted"),
     [
         (0.25, (0.05, 0.04, 0.04), Tolerance(0.3)),
         (0.35, (0.05, 0.04, 0.04), Tolerance(0.05, 0.02)),
@@ -71,6 +71,6 @@ def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
         (0.35, (), Tolerance(0.4)),
     ],
 )
-def test_both_components_rise_only_where_that_saves_a_check_from_catching_little(plain, mixed, wanted):
+def test_both_components_rise_only_where_that_saves_a_check_from_catching_little(atol, mixed, wanted):
     stats = replace(STATS, expected_rms=1.0)
-    assert size([RequiredTolerance(plain, mixed=mixed)], Tolerance(0.01), stats) == wanted
+    assert size([RequiredTolerance(atol, mixed=mixed)], Tolerance(0.01), stats) == wanted

@@ -1,1 +1,1 @@
-"""Number formats, the kinds of check, and sizing a tolerance. Needs no torch."""
+"""Number formats, the kinds of check, and how a tolerance is sized. Nothing here imports torch."""

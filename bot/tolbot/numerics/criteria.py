@@ -10,54 +10,60 @@ from tolbot.numerics.scales import scale_of
 
 
 class RequiredTolerance(NamedTuple):
-    """What one input asks of a tolerance: either component alone, with the other as it is."""
+    """The tolerance that one input requires: the value of either component alone, with the other left as it is."""
 
+    # The required `atol`, or `multiplier` under the ratio rule.
     plain: float
+    # The required `rtol`.
     relative: float = math.inf
-    # The `atol` that it asks for beside each of `sizing.MIXED_RTOLS`, where that was measured.
+    # The `atol` required together with each of `thresholds.MIXED_RTOLS`, where that was measured.
     mixed: tuple[float, ...] = ()
     # The smallest peak magnitude of the second operand, over the calls that an all-zero output fails.
     min_peak: float = math.inf
 
 
 class Cost(NamedTuple):
-    # The least uniform relative error of the output that fails the check. Infinite against zeros.
+    """How much sensitivity a check has left under a tolerance."""
+
+    # The smallest uniform relative error of the output that fails the check. Infinite against an all-zero reference.
     smallest_error_caught: float
     # Whether an all-zero first operand would pass although the second isn't zero.
     zeros_pass: bool
 
 
 class Criterion(Protocol):
-    # The component of a tolerance that `Need.plain` is for, and the name of `error` in an entry's evidence.
+    """How one kind of check compares an error with a tolerance."""
+
+    # The tolerance component that `RequiredTolerance.primary` is for, and the key of `error` in an entry's evidence.
     component: str
     figure: str
 
     def error(self, stats: Stats) -> float | None:
-        """The one figure that the plain component must exceed. None where it was not measured."""
+        """Returns the statistic that the primary component must exceed, or None if it was not measured."""
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
-        """To pass `margin` times the error."""
+    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+        """Returns the tolerance required to pass `margin` times the error, starting from `current`."""
 
     def passes(self, stats: Stats, tolerance: Tolerance) -> bool | None:
-        """None where the figures cannot tell."""
+        """Returns whether the check passes under this tolerance, or None if the statistics cannot tell."""
 
-    def allowed(self, stats: Stats, tolerance: Tolerance, size: float) -> float:
-        """The error that the tolerance allows at a value of this size."""
+    def allowed(self, stats: Stats, tolerance: Tolerance, magnitude: float) -> float:
+        """Returns the error that the tolerance allows at a value of this magnitude."""
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost: ...
 
 
 class Elementwise:
-    """`|actual - expected| <= atol + rtol * |expected|` at each element."""
+    """The criterion `|actual - expected| <= atol + rtol * |expected|`, at each element."""
 
     component, figure = "atol", "max_abs"
 
     def error(self, stats: Stats) -> float | None:
         return stats.max_abs
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
-        # The margin is on the error itself. On what `rtol` leaves of it, it could be next to nothing.
-        return RequiredTolerance(margin * stats.needed_atol(like.rtol / margin)[1], margin * float(stats.max_rel))
+    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+        # The margin applies to the whole error. Applied to what `rtol` leaves of it, it could be next to nothing.
+        return RequiredTolerance(margin * stats.needed_atol(current.rtol / margin)[1], margin * float(stats.max_rel))
 
     def passes(self, stats: Stats, tolerance: Tolerance) -> bool | None:
         if stats.nonfinite:
@@ -67,8 +73,8 @@ class Elementwise:
             return True
         return False if low > tolerance.atol else None
 
-    def allowed(self, stats: Stats, tolerance: Tolerance, size: float) -> float:
-        return tolerance.atol + tolerance.rtol * size
+    def allowed(self, stats: Stats, tolerance: Tolerance, magnitude: float) -> float:
+        return tolerance.atol + tolerance.rtol * magnitude
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
         largest = stats.expected_max
@@ -78,26 +84,26 @@ class Elementwise:
 
 
 class Bound(Elementwise):
-    """A limit that a test puts on an error which it works out itself. The limit is held as `atol`."""
+    """A limit that a test puts on an error metric which it computes itself. The limit is stored as `atol`."""
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         return RequiredTolerance(margin * stats.max_abs)
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
-        """A figure that is not in the operands' unit is related to them by its scale."""
+        """Returns the cost, converting a metric that is not in the operands' unit through its scale."""
         share = share_allowed(stats, tolerance)
         return super().cost(stats, tolerance) if share is None else Cost(share, share >= 1)
 
 
 class RatioRule:
-    """The error may be `multiplier` times a reference's."""
+    """The criterion that the error is at most `multiplier` times a reference's error."""
 
     component, figure = "multiplier", "ratio"
 
     def error(self, stats: Stats) -> float | None:
         return None if stats.needed_multiplier is None else float(stats.needed_multiplier)
 
-    def need(self, stats: Stats, like: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         error = self.error(stats)
         return None if error is None else RequiredTolerance(margin * error)
 
@@ -107,7 +113,7 @@ class RatioRule:
         error = self.error(stats)
         return None if error is None else error <= (tolerance.multiplier or 0)
 
-    def allowed(self, stats: Stats, tolerance: Tolerance, size: float) -> float:
+    def allowed(self, stats: Stats, tolerance: Tolerance, magnitude: float) -> float:
         return (tolerance.multiplier or 0) * (stats.ref_rmse or 0)
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
@@ -119,7 +125,7 @@ ELEMENTWISE, BOUND, RATIO_RULE = Elementwise(), Bound(), RatioRule()
 
 
 def share_allowed(stats: Stats, tolerance: Tolerance) -> float | None:
-    """The error that a bound allows, as a share of the reference's size, where its scale tells."""
+    """Returns the error that a bound allows as a share of the reference's magnitude, if its scale tells."""
     scale = scale_of(stats)
     if scale is None or scale.relative is None:
         return None
@@ -127,7 +133,7 @@ def share_allowed(stats: Stats, tolerance: Tolerance) -> float | None:
 
 
 def cost_of(stats: Stats, tolerance: Tolerance) -> Cost:
-    """For callers that hold figures and no check."""
+    """Returns a tolerance's cost, for callers that have statistics but no check."""
     return (BOUND if stats.scale else criterion_of(tolerance)).cost(stats, tolerance)
 
 
@@ -139,9 +145,9 @@ def criterion_of(subject: Check | Tolerance) -> Criterion:
 
 
 def passes(check: Check, tolerance: Tolerance) -> bool | None:
-    """The outcome under a tolerance, or None where only a rerun can tell.
+    """Returns whether a check passes under a tolerance, or None if only a rerun can tell.
 
-    The real comparator's word counts for the tolerance it ran with, and for those it implies.
+    The real comparator's outcome takes precedence, for the tolerance that it ran with and for those that this implies.
     """
     if check.passed and not check.tolerance.looser_than(tolerance):
         return True

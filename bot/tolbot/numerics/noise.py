@@ -1,4 +1,4 @@
-"""How large an error means nothing."""
+"""The noise threshold, below which an error means nothing."""
 
 import math
 
@@ -7,11 +7,15 @@ from tolbot.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS
 
 
 def noise(dtype: str | None, stats: Stats) -> float:
-    """Tests often widen both sides before they compare them. The digits of the values show the real precision."""
-    floor = FORMATS.get(dtype or "", FLOAT32).drift_floor
+    """Returns the relative error up to which a check's error is only noise.
+
+    Tests often upcast both operands before comparing them, so a narrower format counts if it holds the recorded values
+    exactly.
+    """
+    threshold = FORMATS.get(dtype or "", FLOAT32).drift_floor
     values = [value for point in (stats.abs_at, stats.rel_at) if point for value in (point.actual, point.expected)]
     if stats.max_abs and values:
         for narrower in (BFLOAT16, FLOAT16, FLOAT32):
             if all(math.ldexp(math.frexp(value)[0], narrower.bits).is_integer() for value in values):
-                return max(floor, narrower.drift_floor)
-    return floor
+                return max(threshold, narrower.drift_floor)
+    return threshold

@@ -1,4 +1,4 @@
-"""The units in which tests write bounds. A floor is held as an error, so that larger is looser for every check."""
+"""The units in which tests write bounds. A lower bound is stored as an error, so that larger is always looser."""
 
 import math
 from collections.abc import Callable
@@ -10,16 +10,18 @@ from tolbot.model.stats import Stats
 
 @dataclass(frozen=True, eq=False)
 class Scale:
+    """The unit of a bound's error metric, with its conversions."""
+
     name: str
-    # What an error amounts to as a share of the reference's size. None where the scale doesn't tell.
+    # Converts an error to a share of the reference's magnitude. None if the scale doesn't tell.
     relative: Callable[[float], float] | None = None
-    # For a floor: from the test's unit to an error, and back, no tighter.
+    # For a lower bound: these convert from the test's unit to an error, and back without tightening it.
     to_error: Callable[[float], float] | None = None
     to_floor: Callable[[float], float] | None = None
     unit: str = ""
 
     def spell(self, error: float) -> str:
-        """As the source would."""
+        """Formats an error as the number that the test's source would have."""
         return f"{self.to_floor(error):.15g}" if self.to_floor else f"{error:g}"
 
 
@@ -28,7 +30,7 @@ def _complement(value: float) -> float:
 
 
 def _sine(error: float) -> float:
-    """Of the angle whose cosine is `1 - error`."""
+    """Returns the sine of the angle whose cosine is `1 - error`."""
     return math.sqrt(error * (2 - error)) if error < 1 else 1.0
 
 
@@ -46,17 +48,17 @@ def _reciprocal(value: float) -> float:
 
 RELATIVE = Scale("relative", relative=float)
 PERCENT = Scale("percent", relative=lambda error: error / 100)
-# A ceiling on `1 - cosine`.
+# An upper bound on `1 - cosine`.
 ANGLE = Scale("angle", relative=_sine)
-# SQNR, or PSNR, whose relative error is at least this.
+# SQNR, or PSNR. For PSNR, the true relative error is at least the converted one.
 DECIBELS = Scale("decibels", float, _amplitude, _decibels, " dB")
 COSINE = Scale("cosine", _sine, _complement, _complement)
-# Floors on how many elements or trials are close.
+# Lower bounds on how many elements or trials are close.
 SHARE = Scale("share", None, _complement, _complement)
 COUNT = Scale("count", None, _reciprocal, lambda error: round(_reciprocal(error), 9))
-# A ceiling on how many are not.
+# An upper bound on how many are not.
 MISSES = Scale("misses")
-# A ceiling on what an `rtol` term leaves of the error, in the operands' own unit.
+# An upper bound on what is left of the error after an `rtol` term, in the operands' own unit.
 BEYOND_RTOL = Scale("beyond-rtol")
 _BY_NAME = {s.name: s for s in (RELATIVE, PERCENT, ANGLE, DECIBELS, COSINE, SHARE, COUNT, MISSES, BEYOND_RTOL)}
 
@@ -66,7 +68,7 @@ def scale_of(stats: Stats | None) -> Scale | None:
 
 
 def floor_of(tolerance: Tolerance, stats: Stats | None) -> str | None:
-    """The tolerance in the test's own unit, if that is a floor."""
+    """Formats the tolerance in the test's own unit if the check is a lower bound. Otherwise returns None."""
     scale = scale_of(stats)
     if scale is None or scale.to_floor is None or tolerance.multiplier is not None:
         return None
@@ -74,15 +76,15 @@ def floor_of(tolerance: Tolerance, stats: Stats | None) -> str | None:
 
 
 def in_words(tolerance: Tolerance, stats: Stats | None) -> str:
-    floor = floor_of(tolerance, stats)
-    return f"floor {floor}" if floor else str(tolerance)
+    """Formats a tolerance for a message, as a lower bound if the test wrote one."""
+    lower_bound = floor_of(tolerance, stats)
+    return f"a lower bound of {lower_bound}" if lower_bound else str(tolerance)
 
 
 def measured(tolerance: Tolerance, stats: Stats | None) -> str:
-    """A sentence on what a test with a floor measured, to follow another. Empty for any other check."""
-    floor = floor_of(tolerance, stats)
-    if not floor or not stats or stats.nonfinite:
+    """Returns a sentence to append on what a test with a lower bound measured. It is empty for any other check."""
+    lower_bound = floor_of(tolerance, stats)
+    if not lower_bound or not stats or stats.nonfinite:
         return ""
-    return (
-        f" The test measures {floor_of(Tolerance(float(f'{stats.max_abs:.3g}')), stats)}, against a floor of {floor}."
-    )
+    value = floor_of(Tolerance(float(f"{stats.max_abs:.3g}")), stats)
+    return f" The test measures {value}, against a lower bound of {lower_bound}."

@@ -1,4 +1,4 @@
-"""The one formula for the size of a tolerance."""
+"""The one formula that sizes a tolerance from measured errors."""
 
 import math
 from collections.abc import Sequence
@@ -20,56 +20,71 @@ from tolbot.numerics.thresholds import (
 
 
 def size(
-    needs: Sequence[RequiredTolerance], like: Tolerance, stats: Stats | None = None, *, stay_relative: bool = False
+    requirements: Sequence[RequiredTolerance],
+    current: Tolerance,
+    stats: Stats | None = None,
+    *,
+    stay_relative: bool = False,
 ) -> Tolerance | None:
-    """`like`, with one component, or else both, raised to meet every need. None where no number would do.
+    """Returns `current` with one component, or else both, raised to meet every requirement. None if no number would do.
 
-    `stats` are of one of the inputs, and show which component costs less. Without them, the one that grows least does.
+    `stats` come from one of the inputs, and show which component costs less sensitivity. Without them, the component
+    that grows least is raised.
     """
-    criterion, fields = criterion_of(like), like.fields()
-    plain, relative = max(need.plain for need in needs), [need.relative for need in needs]
-    if not plain < 1e300:
+    criterion, fields = criterion_of(current), current.fields()
+    primary, relative = (
+        max(required.plain for required in requirements),
+        [required.relative for required in requirements],
+    )
+    if not primary < 1e300:
         return None
-    digits = 2 if stats and stats.scale else 1  # One digit could cost a floor in decibels another 6.
-    by_plain = Tolerance(**fields | {criterion.component: max(round_up(plain, digits), fields[criterion.component])})
-    if stats and not stay_relative and by_plain.atol > LARGEST_SHARE * stats.expected_rms:
-        by_plain = _mixed(needs, like, stats) or by_plain
+    digits = 2 if stats and stats.scale else 1  # One digit could cost a lower bound in decibels another 6 dB.
+    by_primary = Tolerance(
+        **fields | {criterion.component: max(round_up(primary, digits), fields[criterion.component])}
+    )
+    if stats and not stay_relative and by_primary.atol > LARGEST_SHARE * stats.expected_rms:
+        by_primary = _with_both_raised(requirements, current, stats) or by_primary
     if not max(relative) <= LARGEST_RTOL:
-        return by_plain
-    by_rtol = Tolerance(like.atol, max(round_up(max(relative)), like.rtol))
+        return by_primary
+    by_rtol = Tolerance(current.atol, max(round_up(max(relative)), current.rtol))
     if stay_relative:
         return by_rtol
     if stats is None:
-        return min(by_plain, by_rtol, key=lambda new: new.growth_from(like))
+        return min(by_primary, by_rtol, key=lambda new: new.growth_from(current))
     steady = max(relative) <= STEADY * min(relative) and stats.total >= ENOUGH_FOR_AN_RTOL
-    allowed = [criterion.allowed(stats, new, stats.expected_rms) for new in (by_rtol, by_plain)]
-    return by_rtol if steady and allowed[0] <= TIGHTER * allowed[1] else by_plain
+    allowed = [criterion.allowed(stats, new, stats.expected_rms) for new in (by_rtol, by_primary)]
+    return by_rtol if steady and allowed[0] <= TIGHTER * allowed[1] else by_primary
 
 
-def _mixed(needs: Sequence[RequiredTolerance], like: Tolerance, stats: Stats) -> Tolerance | None:
-    """Both components raised, if the check then still catches something."""
-    atols = (max(round_up(max(column)), like.atol) for column in zip(*(need.mixed for need in needs), strict=False))
-    forms = [Tolerance(atol, rtol) for atol, rtol in zip(atols, MIXED_RTOLS, strict=False) if rtol > like.rtol]
-    allowed = {form: form.atol + form.rtol * stats.expected_rms for form in forms}
+def _with_both_raised(requirements: Sequence[RequiredTolerance], current: Tolerance, stats: Stats) -> Tolerance | None:
+    """Returns a tolerance with both `atol` and `rtol` raised, if the check then still catches something."""
+    atols = (
+        max(round_up(max(column)), current.atol)
+        for column in zip(*(required.mixed for required in requirements), strict=False)
+    )
+    options = [Tolerance(atol, rtol) for atol, rtol in zip(atols, MIXED_RTOLS, strict=False) if rtol > current.rtol]
+    allowed = {option: option.atol + option.rtol * stats.expected_rms for option in options}
     best = min(allowed, key=allowed.__getitem__, default=None)
     return best if best and allowed[best] <= LARGEST_SHARE * stats.expected_rms else None
 
 
-def size_on_the_run(check: Check, like: Tolerance) -> Tolerance | None:
-    """With no replay, one input's figures are all there is, and they can't show that an `rtol` is steady."""
+def size_on_the_run(check: Check, current: Tolerance) -> Tolerance | None:
+    """Sizes a tolerance from the run's own statistics. One input cannot show that an `rtol` is steady."""
     stats = check.stats
-    need = criterion_of(check).need(stats, like, MARGIN) if stats and not stats.nonfinite and not check.exact else None
-    if need is None:
+    required = (
+        criterion_of(check).need(stats, current, MARGIN) if stats and not stats.nonfinite and not check.exact else None
+    )
+    if required is None:
         return None
-    relative = is_purely_relative(check, like)
-    return size([need if relative else RequiredTolerance(need.plain)], like, stay_relative=relative)
+    relative = is_purely_relative(check, current)
+    return size([required if relative else RequiredTolerance(required.plain)], current, stay_relative=relative)
 
 
 def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = False) -> bool:
-    """Such a test is about its small values, which an `atol` would hide.
+    """Returns whether the check is meant to have only an `rtol`: it is about small values, which an `atol` would hide.
 
-    numpy's `atol` is zero by default, so there it shows no such intent unless the error does follow the magnitude.
-    Where inputs were `varied`, this one's figures don't settle that.
+    numpy's `atol` is zero by default, so there it shows no such intent unless the error does follow the magnitude. If
+    the inputs were `varied`, one input's statistics don't settle that.
     """
     stats = check.stats
     if tolerance.atol or not tolerance.rtol or not stats:
@@ -79,6 +94,7 @@ def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = Fal
 
 
 def errs_by_cancellation(stats: Stats) -> bool:
+    """Returns whether the greatest relative error is so far above the typical one that terms must have cancelled."""
     return not float(stats.max_rel) * stats.expected_rms <= BY_CANCELLATION * stats.rmse
 
 
@@ -91,7 +107,7 @@ def rounded(tolerance: Tolerance) -> Tolerance:
 
 
 def round_up(value: float, digits: int = 1) -> float:
-    """By default to one significant digit, as people write tolerances."""
+    """Rounds up to `digits` significant digits. The default is one, as people write tolerances."""
     if value <= 0:
         return 0.0
     mantissa, exponent = f"{value:.9e}".split("e")
