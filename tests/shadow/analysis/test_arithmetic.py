@@ -1,4 +1,4 @@
-"""The shadow's own arithmetic, against PyTorch's."""
+"""Tests the shadow's own rounding against PyTorch's."""
 
 import math
 
@@ -27,17 +27,17 @@ def test_rounding_to_nearest_and_the_ulp_are_the_dtypes_own(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_rounding_by_chance_is_unbiased_and_leaves_exact_values_alone(dtype):
-    x, dice = torch.rand(200_000, dtype=torch.float64) + 1, StochasticRounder()
-    rounded = dice.round(x, bits(dtype))
+def test_stochastic_rounding_is_unbiased_and_leaves_exact_values_alone(dtype):
+    x, rounder = torch.rand(200_000, dtype=torch.float64) + 1, StochasticRounder()
+    rounded = rounder.round(x, bits(dtype))
     error, nearest = rounded - x, x.to(dtype).double() - x
     assert torch.equal(rounded, rounded.to(dtype).double())
-    assert torch.equal(dice.round(rounded, bits(dtype)), rounded)
+    assert torch.equal(rounder.round(rounded, bits(dtype)), rounded)
     assert error.mean().abs() < 0.01 * error.std()
     assert error.std() / nearest.std() == pytest.approx(math.sqrt(2), rel=0.02)
 
 
-def test_rounding_by_chance_respects_subnormals_and_infinities():
+def test_stochastic_rounding_respects_subnormals_and_infinities():
     x = torch.tensor([1e-7, -3e-6, math.inf, -math.inf, 0.0], dtype=torch.float64)
     rounded = StochasticRounder().round(x, 11, torch.finfo(torch.float16).tiny)
     assert torch.equal(rounded, rounded.half().double())

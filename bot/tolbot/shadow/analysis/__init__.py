@@ -1,1 +1,1 @@
-"""Runs a record again, exactly or with rounding, and gathers the evidence."""
+"""Re-executes the tape, in float64 or with rounding, and gathers the evidence that the rules judge."""

@@ -1,4 +1,4 @@
-"""Follows a bound's figure back along the tape, to the two tensors whose difference it measures."""
+"""Follows a bound's error metric back along the tape, to the two tensors whose difference it measures."""
 
 import math
 import re
@@ -28,6 +28,7 @@ Operand = Value | list[Value]
 
 
 def values_in(operand: Operand) -> torch.Tensor:
+    """Returns an operand's real values as one upcast tensor on the CPU."""
     if isinstance(operand, list):
         return torch.cat([values_in(number).reshape(1) for number in operand])
     return widened(operand.real if isinstance(operand, Ref) else as_tensor(operand).cpu())
@@ -39,7 +40,7 @@ def is_a_number(operand: Operand) -> bool:
 
 
 class Adjustment(NamedTuple):
-    """What is taken off a difference's magnitude, or divides it, before it meets the limit."""
+    """A term that is subtracted from a difference's magnitude, or divides it, before the comparison with the limit."""
 
     divides: bool
     by: Operand
@@ -47,18 +48,20 @@ class Adjustment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Difference:
+    """Two operands whose difference a check measures."""
+
     left: Operand
     right: Operand
     # The outermost comes first.
     adjustments: tuple[Adjustment, ...] = ()
-    # The operator that takes it, if torch did, and else the file and the line.
+    # The operator that computes it, if torch did. Otherwise `place` has the file and the line.
     op: Op | None = None
     place: tuple[str, int] | None = None
-    # It is summed with its signs, so that the figure may be zero although the operands differ.
+    # It is summed with its signs, so the metric may be zero although the operands differ.
     summed: bool = False
-    # The figure is a similarity, such as a cosine, which multiplies the two in place of subtracting them.
+    # The metric is a similarity, such as a cosine, which multiplies the two instead of subtracting them.
     is_a_product: bool = False
-    # It is sliced or masked on its way to the figure.
+    # It is sliced or masked on its way to the metric.
     selected: bool = False
 
     @property
@@ -72,12 +75,12 @@ class Difference:
 
     @property
     def key(self) -> object:
-        """Equal for two differences of the same tensors."""
+        """Returns a key that is equal for two differences of the same tensors."""
         return tuple((v.version, v.place) if isinstance(v, Ref) else id(v) for v in (self.left, self.right))
 
 
 class _Path(NamedTuple):
-    """What lies between the figure and an operator."""
+    """What lies between the metric and the operator being visited."""
 
     # The operator that takes the magnitude.
     magnitude: Op | None = None
@@ -89,10 +92,11 @@ class _Path(NamedTuple):
     adjustments: tuple[Adjustment, ...] = ()
 
 
-def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signed: bool = False) -> list[Difference]:
-    """Returns those that the figure measures. With `signed`, the figure may itself be a difference.
+def differences_behind(metric: Ref, is_test_code: Callable[[Op], bool], *, signed: bool = False) -> list[Difference]:
+    """Returns the differences that a metric measures. With `signed`, the metric may itself be a difference.
 
-    A subtraction counts in test code, and in a function that takes its magnitude too. Any other is part of a result.
+    A subtraction counts if it is in test code, or in the function that also takes its magnitude. Any other is part of
+    computing a result.
     """
     seen: set[Op] = set()
 
@@ -106,38 +110,42 @@ def differences_behind(figure: Ref, is_test_code: Callable[[Op], bool], *, signe
         operands = [_as_read(op, op.arguments.get(name)) for name in _operand_names(op)]
         subtracts = op.name in ("sub", "rsub") or (op.name == "add" and op.arguments.get("alpha") == -1)
         if _DISTANCES.fullmatch(op.name):
-            yield from _of(op, operands, path)
+            yield from _differences_at(op, operands, path)
         elif subtracts and path.magnitude:
             if is_test_code(op) or op.code is path.magnitude.code:
-                yield from _of(op, operands, path)
+                yield from _differences_at(op, operands, path)
         elif subtracts and path.reduced and not _is_an_allowance(operands[1]):
-            yield from _of(op, operands, path) if is_test_code(op) else ()
+            yield from _differences_at(op, operands, path) if is_test_code(op) else ()
         elif subtracts:
             rest = path._replace(reduced=False)
             less = rest._replace(adjustments=(*path.adjustments, Adjustment(False, _times_alpha(op, operands[1]))))
             inner = list(follow(operands[0], less)) or list(follow(operands[1], rest))
-            yield from inner or (_of(op, operands, path) if path.reduced and is_test_code(op) else ())
-        elif factors := _of_a_dot_product(op, path):
+            yield from inner or (_differences_at(op, operands, path) if path.reduced and is_test_code(op) else ())
+        elif factors := _dot_product_factors(op, path):
             yield Difference(*factors, op=op, is_a_product=True)
         elif op.name == "div":
             yield from follow(
                 operands[0], path._replace(adjustments=(*path.adjustments, Adjustment(True, operands[1])))
             )
             yield from follow(operands[1], path) if path.logarithm else ()
-        elif onward := _past(op, path):
+        elif onward := _path_through(op, path):
             for ref in op.inputs:
                 yield from follow(_as_read(op, ref), onward)
 
-    found = list(follow(figure, _Path(reduced=signed)))
-    behind = ancestors(version for one in found[1:] if one.op for version in one.op.reads) if found[1:] else set()
-    return [one for one in found if one.op not in behind]
+    found = list(follow(metric, _Path(reduced=signed)))
+    behind = (
+        ancestors(version for difference in found[1:] if difference.op for version in difference.op.reads)
+        if found[1:]
+        else set()
+    )
+    return [difference for difference in found if difference.op not in behind]
 
 
-def figure_without(figure: Ref, differences: list[Difference]) -> torch.Tensor:
-    """Returns what the figure would be if the operands of each difference were equal."""
-    zeroed = {one.op for one in differences if one.op and not one.is_a_product}
+def figure_without(metric: Ref, differences: list[Difference]) -> torch.Tensor:
+    """Returns what the metric would be if the operands of each difference were equal."""
+    zeroed = {difference.op for difference in differences if difference.op and not difference.is_a_product}
     values: Buffers = {}
-    for left, right in ((one.left, one.right) for one in differences if one.is_a_product):
+    for left, right in ((difference.left, difference.right) for difference in differences if difference.is_a_product):
         assert isinstance(left, Ref) and isinstance(right, Ref) and left.version
         left.view(values.setdefault(left.version, real_value(left.version))).copy_(right.real)
     replaced = {version.op for version in values}
@@ -145,15 +153,15 @@ def figure_without(figure: Ref, differences: list[Difference]) -> torch.Tensor:
     def value_of(version: Version) -> torch.Tensor:
         return values[version] if version in values else real_value(version)
 
-    for op in descendants(in_order(ancestors([figure.version], stop=zeroed | replaced)), zeroed | replaced):
+    for op in descendants(in_order(ancestors([metric.version], stop=zeroed | replaced)), zeroed | replaced):
         if op not in replaced:
             values |= {v: torch.zeros_like(real_value(v)) for v in op.made} if op in zeroed else execute(op, value_of)
-    assert figure.version
-    return figure.view(value_of(figure.version))
+    assert metric.version
+    return metric.view(value_of(metric.version))
 
 
-def _past(op: Op, path: _Path) -> _Path | None:
-    """Returns the path behind an operator that an error may pass on its way to a figure. None for any other."""
+def _path_through(op: Op, path: _Path) -> _Path | None:
+    """Extends the path through an operator that an error may pass on its way to a metric. None for any other."""
     exponent = op.arguments.get("exponent") if op.name == "pow" else None
     squares = exponent == 2 or (
         op.name in ("mul", "dot") and len({ref.version for ref in op.inputs}) == 1 < len(op.inputs)
@@ -172,8 +180,8 @@ def _past(op: Op, path: _Path) -> _Path | None:
     return path._replace(logarithm=path.logarithm or op.name.startswith("log")) if passes else None
 
 
-def _of_a_dot_product(op: Op, path: _Path) -> tuple[Ref, Ref] | None:
-    """Returns the two tensors that it multiplies to be summed, before each was divided by its norm."""
+def _dot_product_factors(op: Op, path: _Path) -> tuple[Ref, Ref] | None:
+    """Returns the two tensors of a dot product, before each was divided by its norm. None if it isn't one."""
     if path.magnitude or op.written or not (op.name == "dot" or (op.name == "mul" and path.summed)):
         return None
     factors = [_before_its_norm(ref) for ref in op.inputs]
@@ -191,15 +199,15 @@ def _before_its_norm(ref: Ref) -> Ref:
 
 
 def _is_an_allowance(value: object) -> bool:
-    """Whether it is a number, or a magnitude that is at most scaled and shifted, as `rtol * b.abs()` is."""
+    """Returns whether a value is a number, or a magnitude that is at most scaled and shifted, like `rtol * b.abs()`."""
     op = value.version.op if isinstance(value, Ref) and value.version and value.size else None
     if op is None or op.name in ("abs", "maximum"):
         return True
     return (op.name in ("mul", "add") or op.traits.moves) and all(map(_is_an_allowance, op.inputs))
 
 
-def _of(op: Op, operands: list[Value], path: _Path) -> Iterator[Difference]:
-    """`a / b - 1` is read as the difference of `a` and `b`, over `b`."""
+def _differences_at(op: Op, operands: list[Value], path: _Path) -> Iterator[Difference]:
+    """Yields the difference that an operator computes. `a / b - 1` is read as `a - b`, divided by `b`."""
     left, right = operands
     if not isinstance(left, Ref) or (op.name != "add" and op.arguments.get("alpha", 1) != 1):
         return
@@ -223,7 +231,7 @@ def _operand_names(op: Op) -> tuple[str, str]:
 
 
 def _as_read(op: Op, value: object) -> Value:
-    """An operand that the operator writes to stands in its arguments as it ends up."""
+    """Returns an argument as the operator read it. For one that it wrote to, the tape holds the new version."""
     if isinstance(value, Ref) and value.version and value.version.op is op:
         return replace(value, version=value.version.before)
     return replace(value, number=False) if isinstance(value, Ref) else value  # type: ignore[return-value]

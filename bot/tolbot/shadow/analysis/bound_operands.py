@@ -38,7 +38,7 @@ class CheckCall:
     site: Site
     passed: bool
     tolerance: Tolerance
-    # The comparator's own operands. For a bound, these are its figure and zero.
+    # The comparator's own operands. For a bound, these are its error metric and zero.
     plain: Difference
     # For a check that sets no limit on each element: how many times its limit the error is.
     overshoot: float | None = None
@@ -50,6 +50,7 @@ class CheckCall:
 
     @property
     def compared(self) -> Difference:
+        """Returns the likeliest difference behind a bound, or else the comparator's own operands."""
         return self.differences[0] if self.differences else self.plain
 
     @property
@@ -58,30 +59,34 @@ class CheckCall:
 
 
 def joined(calls: Sequence[CheckCall]) -> CheckCall:
-    """Returns one call on vectors, for a loop that compares two numbers at a time."""
+    """Merges the calls of a loop that compares two numbers at a time into one call on vectors."""
     failing = next(call for call in calls if not call.passed)
-    each = [call.compared for call in calls]
-    alike = all(len(one.adjustments) == len(each[0].adjustments) for one in each)
+    compared = [call.compared for call in calls]
+    alike = all(len(difference.adjustments) == len(compared[0].adjustments) for difference in compared)
     adjustments = [
         Adjustment(steps[0].divides, [step.by for step in steps])
-        for steps in zip(*(one.adjustments for one in each if alike), strict=True)
+        for steps in zip(*(difference.adjustments for difference in compared if alike), strict=True)
     ]
-    whole = Difference([one.left for one in each], [one.right for one in each], tuple(adjustments))  # type: ignore[misc]
-    ceilings = [call.unfolded.ceiling for call in calls if call.unfolded.ceiling]
-    if not failing.differences or len(ceilings) < len(calls):
+    whole = Difference(
+        [difference.left for difference in compared], [difference.right for difference in compared], tuple(adjustments)
+    )  # type: ignore[misc]
+    upper_bounds = [call.unfolded.ceiling for call in calls if call.unfolded.ceiling]
+    if not failing.differences or len(upper_bounds) < len(calls):
         return replace(failing, plain=whole, unfolded=Unfolded())
-    ceiling = max(figure for figure, _ in ceilings), torch.cat([limit.reshape(1) for _, limit in ceilings])
-    doubt = next(filter(None, (call.unfolded.doubt for call in calls)), None)
-    return replace(failing, unfolded=replace(failing.unfolded, differences=[whole], ceiling=ceiling, doubt=doubt))
+    upper_bound = max(metric for metric, _ in upper_bounds), torch.cat([limit.reshape(1) for _, limit in upper_bounds])
+    caveat = next(filter(None, (call.unfolded.doubt for call in calls)), None)
+    return replace(failing, unfolded=replace(failing.unfolded, differences=[whole], ceiling=upper_bound, doubt=caveat))
 
 
 class CallReader:
+    """Builds a `CheckCall` from a check's outcome, at the moment of the call."""
+
     def __init__(self, recording: TapeRecorder, outcome: Outcome, passed: bool) -> None:
         self._recording, self._outcome, self._passed = recording, outcome, passed
         self._bound, self._origins = outcome.comparison.bound, outcome.site.origins
 
     def read(self, unshadowed: Sequence[torch.Tensor] | None) -> CheckCall:
-        """`unshadowed` are the operands of a run without the shadow, if that has other bits."""
+        """Returns the call. `unshadowed` holds the operands of a run without the shadow, if their bits differ."""
         with unobserved():
             values = values_of(self._outcome.comparison)
             if values is None:
@@ -90,7 +95,7 @@ class CallReader:
             site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
             call = CheckCall(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
             if not unshadowed and not self._bound:
-                self._unfold_against_zero(call, values)
+                self._read_as_bound(call, values)
             error = float(values[0].max()) if self._bound else 0.0
         if not unshadowed and self._bound:
             call.unfolded = Unfolding(self._recording, self._outcome, self._passed).unfold(error)
@@ -101,7 +106,7 @@ class CallReader:
     ) -> imported_values.Value:
         comparison, storages = self._outcome.comparison, self._recording.storages
         if unshadowed and digest(unshadowed[index]) != digest(values):
-            return storages.source(unshadowed[index], Kind.OPAQUE, "a kernel that avoids the shadow")
+            return storages.source(unshadowed[index], Kind.OPAQUE, "a kernel that runs differently when recorded")
         operand = (comparison.actual, comparison.expected)[index]
         return (
             values.clone() if isinstance(operand, torch.Tensor) and not is_plain(operand) else self._snapshot(operand)
@@ -111,34 +116,35 @@ class CallReader:
         return imported_values.snapshot(self._recording.storages, self._recording.exits, operand)
 
     def _overshoot(self, values: Sequence[torch.Tensor]) -> float | None:
+        """Returns how many times its limit the error is, for a bound or the ratio rule. None for other checks."""
         ratio, tolerance = self._outcome.comparison.ratio, self._outcome.resolution.tolerance
         if not ratio and not self._bound:
             return None
         if ratio:
             times = quotient(ratio.needed, tolerance.multiplier or 0.0)
         else:
-            figure, size = (value.cpu().double() for value in values)
-            times = float(((figure - size) / (tolerance.atol + tolerance.rtol * size)).nan_to_num(0.0).max())
+            metric, size = (value.cpu().double() for value in values)
+            times = float(((metric - size) / (tolerance.atol + tolerance.rtol * size)).nan_to_num(0.0).max())
         # A cosine falls with the square of the difference.
         return times**0.5 if self._bound and self._bound.scale in (COSINE, ANGLE) else times
 
     def _is_test_code(self, op: Op) -> bool:
         return op.code is not None and self._origins.is_test_file(op.code.co_filename)
 
-    def _unfold_against_zero(self, call: CheckCall, values: Sequence[torch.Tensor]) -> None:
-        """`assert_close(a - b, zeros)` is a bound too."""
-        for figure, size, zero in zip((call.plain.left, call.plain.right), values, values[::-1], strict=True):
-            if not call.passed and isinstance(figure, Ref) and call.tolerance.multiplier is None and not zero.any():
-                found = differences_behind(figure, self._is_test_code, signed=True)
-                if found and not figure_without(figure, found).nan_to_num().any():
+    def _read_as_bound(self, call: CheckCall, values: Sequence[torch.Tensor]) -> None:
+        """Treats a failing `assert_close(a - b, zeros)` as a bound on the difference of `a` and `b`."""
+        for metric, size, zero in zip((call.plain.left, call.plain.right), values, values[::-1], strict=True):
+            if not call.passed and isinstance(metric, Ref) and call.tolerance.multiplier is None and not zero.any():
+                found = differences_behind(metric, self._is_test_code, signed=True)
+                if found and not figure_without(metric, found).nan_to_num().any():
                     worst, atol = float(size.abs().max()), call.tolerance.atol
                     call.unfolded = Unfolded(found, len(found) == 1, (worst, torch.tensor(atol)))
                     call.overshoot = quotient(worst, atol)
-                    call.site = replace(call.site, operands=_operands_in(call.site.sides[figure is call.plain.right]))
+                    call.site = replace(call.site, operands=_operands_in(call.site.sides[metric is call.plain.right]))
 
 
 def _operands_in(text: str) -> tuple[str, str]:
-    with suppress(SyntaxError):  # A long text is cut short.
+    with suppress(SyntaxError):  # A long text has been shortened, and may not parse.
         if sides := subtracted(ast.parse(text, mode="eval").body):
             return text_of(sides[0]), text_of(sides[1])
     return "the first operand", "the second operand"

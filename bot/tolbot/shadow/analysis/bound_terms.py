@@ -1,7 +1,7 @@
-"""Finds the differences behind one call of a bound, and says where that account may be incomplete.
+"""Finds the differences behind one call of a bound, and says where that list may be incomplete.
 
-The tape shows what torch subtracted. The source says which of numpy's and Python's subtractions may count, and the
-figure's value which of their turns it was.
+The tape shows what torch subtracted. The source shows which of numpy's and Python's subtractions may count, and the
+metric's value shows which execution of them it came from.
 """
 
 import ast
@@ -42,49 +42,57 @@ _FURTHER_TERM = "it has a further term, which could not be followed"
 
 @dataclass
 class Unfolded:
-    # The differences that the figure may measure, the likeliest first, and whether it surely measures that one.
+    """The differences that were found behind one call of a bound."""
+
+    # The differences that the metric may measure, the likeliest first, and whether it certainly measures the first.
     differences: list[Difference] = field(default_factory=list)
     is_certain: bool = False
-    # The figure and the limit of a ceiling, in the test's own unit.
+    # For an upper bound: the metric's value and the limit, in the test's own unit.
     ceiling: tuple[float, torch.Tensor] | None = None
-    # Why the figure may hold more than those differences.
+    # Why the metric may include more than those differences.
     doubt: str | None = None
 
 
 class Unfolding:
+    """Finds the `BoundTerms` of one call of a bound."""
+
     def __init__(self, recording: TapeRecorder, outcome: Outcome, passed: bool) -> None:
         comparison = outcome.comparison
         assert comparison.bound and comparison.claim and comparison.inequality
         self._recording, self._origins, self._passed = recording, outcome.site.origins, passed
         self._bound, self._claim, self._frame = comparison.bound, comparison.claim, comparison.frame
-        self._figure, self._limit = comparison.inequality
-        self._is_floor = bool(self._bound.scale and self._bound.scale.to_floor)
+        self._metric, self._limit = comparison.inequality
+        self._is_lower_bound = bool(self._bound.scale and self._bound.scale.to_floor)
         self._found = Unfolded()
 
     def unfold(self, error: float) -> Unfolded:
-        """`error` is the figure as the check holds it. A call that passes only needs its latest difference."""
+        """Returns the terms. A call that passes needs only its latest difference.
+
+        `error` is the metric's value as the check stores it.
+        """
         found = self._found
         with unobserved():
-            if not self._is_floor:
-                found.ceiling = float(values_in(self._figure).max()), values_in(self._limit)
-            turns = {one: self._turns(one) for one in self._bound.subtractions if one}
+            if not self._is_lower_bound:
+                found.ceiling = float(values_in(self._metric).max()), values_in(self._limit)
+            executions = {sub: self._executions(sub) for sub in self._bound.subtractions if sub}
             if self._claim.is_tally:
                 return Unfolded()
-            seen = self._on_the_tape()
+            taped = self._on_the_tape()
             if self._passed:
-                found.differences = seen or [latest for each in turns.values() for latest in each[-1:]]
+                found.differences = taped or [latest for each in executions.values() for latest in each[-1:]]
                 return found
-            self._choose(seen, turns)
-        if not found.differences and not found.doubt and (sides := self._by_the_source()):
+            self._choose(taped, executions)
+        if not found.differences and not found.doubt and (sides := self._from_source()):
             found.differences, found.is_certain = [sides], True
         with unobserved():
-            found.doubt = found.doubt or self._doubt_of_the_metric(error)
-            is_read_whole = self._bound.subtractions and all(self._bound.subtractions) and not self._may_join()
+            found.doubt = found.doubt or self._metric_caveat(error)
+            is_read_whole = self._bound.subtractions and all(self._bound.subtractions) and not self._may_combine()
             if found.differences and not is_read_whole:
                 found.differences += self._others_in_the_test(found.differences)
         return found
 
-    def _may_join(self) -> bool:
+    def _may_combine(self) -> bool:
+        """Returns whether the metric may combine several differences."""
         return may_join_several(self._claim.figure) or len(self._bound.subtractions) > 1
 
     def _is_test_code(self, op: Op) -> bool:
@@ -94,91 +102,109 @@ class Unfolding:
         return imported_values.snapshot(self._recording.storages, self._recording.exits, operand)
 
     def _on_the_tape(self) -> list[Difference]:
-        is_readable = not isinstance(self._figure, torch.Tensor) or is_plain(self._figure)
-        value = self._snapshot(self._figure) if is_readable and not _is_an_array(self._figure) else None
-        figure = self._recording.numbers.get(value) if isinstance(value, float) else value
-        seen = differences_behind(figure, self._is_test_code) if isinstance(figure, Ref) else []
-        if isinstance(figure, Ref) and seen and not self._passed:
-            rest, limits = figure_without(figure, seen), values_in(self._limit)
-            if bool((rest < limits if self._is_floor else rest > limits).any()):
+        """Returns the taped differences behind the metric, unless the bound would fail without them too."""
+        is_readable = not isinstance(self._metric, torch.Tensor) or is_plain(self._metric)
+        value = self._snapshot(self._metric) if is_readable and not _is_an_array(self._metric) else None
+        metric = self._recording.numbers.get(value) if isinstance(value, float) else value
+        taped = differences_behind(metric, self._is_test_code) if isinstance(metric, Ref) else []
+        if isinstance(metric, Ref) and taped and not self._passed:
+            rest, limits = figure_without(metric, taped), values_in(self._limit)
+            if bool((rest < limits if self._is_lower_bound else rest > limits).any()):
                 self._found.doubt = _FURTHER_TERM
                 return []
-        return seen
+        return taped
 
-    def _turns(self, subtraction: Subtraction) -> list[Difference]:
-        """Returns the times that it ran, in order. In the inequality itself, only those of this call can count."""
+    def _executions(self, subtraction: Subtraction) -> list[Difference]:
+        """Returns a difference for each execution of a subtraction, in order.
+
+        If the subtraction is in the inequality itself, only this call's executions count.
+        """
         log, node, file = self._recording.subtractions, subtraction.node, subtraction.filename
         batches = log.batches((file, position_of(node)))
         steps = [(isinstance(s.op, ast.Div), log.batches((file, position_of(s)))) for s in subtraction.adjustments]
         is_inline = any(part is node for part in ast.walk(self._claim.node))
-        turns = []
+        executions = []
         for back in range(min(len(batches), 1) if is_inline or self._passed else len(batches), 0, -1):
             pairs, place = batches[-back], (file, node.lineno)
-            fitting = ((divides, own[-back]) for divides, own in steps if len(own) >= back)
-            terms = [(divides, [by for _, by in own]) for divides, own in fitting if len(own) == len(pairs)]
+            aligned = ((divides, own[-back]) for divides, own in steps if len(own) >= back)
+            terms = [(divides, [by for _, by in own]) for divides, own in aligned if len(own) == len(pairs)]
             if len(pairs) > 1 and all(is_a_number(value) for pair in pairs for value in pair):
                 lefts, rights = map(list, zip(*pairs, strict=True))
-                turns.append(Difference(lefts, rights, tuple(Adjustment(*term) for term in terms), place=place))
+                executions.append(Difference(lefts, rights, tuple(Adjustment(*term) for term in terms), place=place))
                 continue
-            for turn, pair in enumerate(pairs):
-                turns.append(Difference(*pair, tuple(Adjustment(d, by[turn]) for d, by in terms), place=place))
-        return turns if turns or self._passed else list(self._operators_at(subtraction))
+            for position, pair in enumerate(pairs):
+                executions.append(Difference(*pair, tuple(Adjustment(d, by[position]) for d, by in terms), place=place))
+        return executions if executions or self._passed else list(self._operators_at(subtraction))
 
     def _operators_at(self, subtraction: Subtraction) -> Iterator[Difference]:
-        """Library code and calls are not rewritten, so there only torch's operators show."""
+        """Yields torch's subtractions on these lines.
+
+        Library code and calls are not rewritten to log their subtractions, so only torch's operators show there.
+        """
         node = subtraction.node
         for op in self._recording.storages.ops:
             if op.code and op.code.co_filename == subtraction.filename and 0 <= op.line - node.lineno <= _lines(node):
                 subtracts = op.name in ("sub", "dist", "mse_loss") and len(op.inputs) == 2 and not op.written
                 yield from [Difference(op.inputs[0], op.inputs[1], op=op)] if subtracts else ()
 
-    def _choose(self, seen: list[Difference], turns: dict[Subtraction, list[Difference]]) -> None:
-        """A figure that joins nothing and has its value explained measures one difference. Any other may cover all."""
+    def _choose(self, taped: list[Difference], executions: dict[Subtraction, list[Difference]]) -> None:
+        """Chooses among the differences found.
+
+        A metric measures just one if it combines nothing and that one reproduces its value. Any other may cover them
+        all.
+        """
         found = self._found
         if found.doubt:
             return
-        heard = [one for each in turns.values() for one in reversed(each)]
-        figure = found.ceiling[0] if found.ceiling else math.nan
-        sure = seen or [one for one in heard if reproduces(figure, one)]
-        if sure and not self._may_join():
-            found.differences, found.is_certain = seen or sure[:1], True
+        logged = [difference for each in executions.values() for difference in reversed(each)]
+        metric = found.ceiling[0] if found.ceiling else math.nan
+        sure = taped or [difference for difference in logged if reproduces(metric, difference)]
+        if sure and not self._may_combine():
+            found.differences, found.is_certain = taped or sure[:1], True
             return
-        found.differences = list({one.key: one for one in (*heard, *sure)}.values())
-        found.differences.sort(key=lambda one: not sure or one.key != sure[0].key)
-        found.is_certain = bool(sure) or (len(heard) == 1 and not any(one.selected for one in turns))
-        # Test code's own `-` is heard whenever it runs. Any other may have run unheard.
-        unheard = (one for one, each in turns.items() if not each)
-        silent = any(isinstance(one.node, ast.Call) or not self._origins.is_test_file(one.filename) for one in unheard)
-        if found.differences and (None in self._bound.subtractions or (silent and len(turns) > 1)):
+        found.differences = list({difference.key: difference for difference in (*logged, *sure)}.values())
+        found.differences.sort(key=lambda difference: not sure or difference.key != sure[0].key)
+        found.is_certain = bool(sure) or (len(logged) == 1 and not any(sub.selected for sub in executions))
+        # A `-` in test code is logged whenever it runs. Any other subtraction may have run without being logged.
+        unlogged = (sub for sub, each in executions.items() if not each)
+        silent = any(isinstance(sub.node, ast.Call) or not self._origins.is_test_file(sub.filename) for sub in unlogged)
+        if found.differences and (None in self._bound.subtractions or (silent and len(executions) > 1)):
             found.doubt = _FURTHER_TERM
 
-    def _by_the_source(self) -> Difference | None:
-        """For a metric that numpy or a library works out."""
+    def _from_source(self) -> Difference | None:
+        """Returns the operands that the source names, for a metric that numpy or a library computes."""
         sides = _sides_of(self._bound.measure, self._frame) if self._bound.measure and self._frame else None
         with unobserved():
             return Difference(self._snapshot(sides[0]), self._snapshot(sides[1])) if sides else None
 
-    def _doubt_of_the_metric(self, error: float) -> str | None:
+    def _metric_caveat(self, error: float) -> str | None:
+        """Returns why the differences found may not account for the metric, or None if they do."""
         scale, measure = self._bound.scale, self._bound.measure
         if not self._found.differences:
-            return "the two tensors behind it could not be told" if scale else None
+            return "the two tensors behind it could not be identified" if scale else None
         left, right = self._found.differences[0].values
         worst = norm_of((left - right).nan_to_num(0.0, 0.0, 0.0)).worst
         is_foreign = measure and measure.metric is not None and not self._origins.is_test_file(measure.metric)
         if is_foreign and scale and scale.relative and scale in (DECIBELS, COSINE, ANGLE):
-            is_borne_out = scale.relative(error) * norm_of(right).rms <= BORNE_OUT * worst
-            return None if is_borne_out else "its metric reports far more than the two tensors differ by"
+            is_plausible = scale.relative(error) * norm_of(right).rms <= BORNE_OUT * worst
+            return None if is_plausible else "its metric reports far more than the two tensors differ by"
         return None if worst else "the two values that it subtracts are equal"
 
     def _others_in_the_test(self, known: list[Difference]) -> list[Difference]:
-        """Python's `max` may have joined them under the same bound, and leaves no record."""
-        behind = ancestors(v.version for one in known for v in (one.left, one.right) if isinstance(v, Ref))
+        """Returns the test's other reduced differences. Python's `max` may have combined them, unseen by the tape."""
+        behind = ancestors(
+            v.version for difference in known for v in (difference.left, difference.right) if isinstance(v, Ref)
+        )
         ops = (op for op in self._recording.storages.ops if op not in behind and self._is_test_code(op))
-        figures = (ref for op in ops for ref in op.outputs if math.prod(ref.size) == 1)
-        found = {one.key: one for ref in figures for one in differences_behind(ref, self._is_test_code)}
-        taken = {one.key for one in known}
-        others = (one for key, one in found.items() if key not in taken and isinstance(one.right, Ref))
-        return [one for one in others if one.op not in behind and not one.is_a_product]
+        metrics = (ref for op in ops for ref in op.outputs if math.prod(ref.size) == 1)
+        found = {
+            difference.key: difference for ref in metrics for difference in differences_behind(ref, self._is_test_code)
+        }
+        taken = {difference.key for difference in known}
+        others = (
+            difference for key, difference in found.items() if key not in taken and isinstance(difference.right, Ref)
+        )
+        return [difference for difference in others if difference.op not in behind and not difference.is_a_product]
 
 
 def _is_an_array(value: object) -> bool:
@@ -190,7 +216,7 @@ def _lines(node: ast.expr) -> int:
 
 
 def _sides_of(measure: Measure, frame: FrameType) -> list[Any] | None:
-    """Works the sides out again under the record, which then knows where they come from."""
+    """Evaluates the operands' expressions again while recording, so that the tape shows where they come from."""
     if not measure.steady:
         return None
     variables = frame.f_globals | frame.f_locals

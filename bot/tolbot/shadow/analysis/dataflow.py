@@ -1,4 +1,4 @@
-"""What each step behind a side is for: a table, an operand of a product, a turn of a running sum."""
+"""Classifies each step behind a side by its purpose: a table, a matmul's operand, an addition in a running sum."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -18,52 +18,58 @@ Line = tuple[str, int]
 
 @dataclass(eq=False)
 class Sum:
+    """A chain of additions in which each adds to the total of the one before."""
+
     turns: int = 1
-    # What is added is a function of the total so far, as in a residual stream. A moving average is not carried.
+    # What is added is a function of the total so far, as in a residual stream. A moving average doesn't count.
     carried: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class OpRole:
+    """The purpose of one step: an operator, or a node inside a traced kernel."""
+
     index: int
     line: Line
     # None for a step that rounds nothing.
     dtype: torch.dtype | None
     parents: list["OpRole"] = field(default_factory=list)
-    # No floating-point data is behind it.
+    # It depends on no floating-point data, like a table of positions or frequencies.
     table: bool = False
-    # It rounds an operand of a product or a solver.
+    # It rounds an operand of a matmul, a convolution or a solver.
     operand: bool = False
     # It is a cast that the test or autocast asks for, or one that quantizes.
     asked_for: bool = False
-    # It goes into a sine or a floor, so its error counts absolutely, however large it is.
+    # It goes into a sine or a floor, so its absolute error counts, however large the value is.
     position: bool = False
-    # It is a cast to 16 bits inside a kernel, which then widens the value again and computes on.
+    # It is a cast to 16 bits inside a kernel, which then upcasts the value again and computes on with it.
     parked: bool = False
     adds: bool = False
     # It only moves, adds or scales what it is given.
     linear: bool = False
     sum: Sum | None = None
-    # For an addition: which turn of its sum it is, and how many up to it added a function of the total.
+    # For an addition: its position in its sum, and how many additions up to it added a function of the total.
     turn: int = 1
     fed_back: int = 0
 
     @property
     def is_exact(self) -> bool:
+        """Returns whether the step's value counts as exact, so that the inputs' rounding doesn't excuse its own."""
         return self.position or (self.parked and not self.operand)
 
     @property
     def running(self) -> Sum | None:
+        """Returns the sum that the step belongs to, if that has enough additions to be a loop."""
         return self.sum if self.sum and self.sum.turns >= LOOP_TURNS else None
 
 
 class Dataflow:
-    """Of a side's operators, and of the steps inside those that are traced."""
+    """The roles of a side's operators, and of the steps inside its traced kernels."""
 
     def __init__(self, evidence: Evidence, index: int, test_code: Collection[CodeType]) -> None:
         self._evidence, self._side, self._test_code = evidence, evidence.sides[index], test_code
         self.of: dict[Op | Node, OpRole] = {}
-        # Those that the side itself rounds in.
+        # The steps in which the side itself rounds.
         self.own: list[OpRole] = []
         ops, own = in_order(self._side.ops), set(filter(evidence.program.computes, evidence.ops[index]))
         self._data = self._find_data(ops)
@@ -75,7 +81,7 @@ class Dataflow:
             self.of[op].asked_for &= not (op.weight and self.of[op].position)
 
     def _find_data(self, ops: list[Op]) -> set[Op]:
-        """Where there is none, a table of about the result's size that both sides start from serves as data."""
+        """Returns the operators that supply data. If none does, a shared table of about the result's size counts."""
         sources = (op for op in ops if self._evidence.kind(op) in (Kind.DATA, Kind.OPAQUE))
         data = {op for op in sources if any(map(_is_data, op.outputs))}
         shared = (op for op in ops if op in self._evidence.inputs and op in self._evidence.program.ops)
@@ -141,7 +147,7 @@ class Dataflow:
 
 
 def _is_data(ref: Ref) -> bool:
-    """A lone number or a typed list is a constant."""
+    """Returns whether a tensor is floating-point data. A single number or a short list of literals is a constant."""
     return (
         ref.inexact
         and math.prod(ref.size) > 1
@@ -154,7 +160,7 @@ def _computed(role: OpRole) -> bool:
 
 
 def _mark_operand(role: OpRole) -> None:
-    """Where it is made, behind any steps that only move it."""
+    """Marks a step as an operand of a matmul or a solver, back through any moves to the step that rounds it."""
     pending = [role]
     while pending:
         if not (role := pending.pop()).operand:
@@ -163,7 +169,7 @@ def _mark_operand(role: OpRole) -> None:
 
 
 def _mark_positions(pending: list[OpRole]) -> None:
-    """Back through the sums and scalings that made them."""
+    """Marks steps as positions, back through the sums and scalings that made them."""
     pending = list(pending)
     while pending:
         if not (role := pending.pop()).position and (role.linear or role.table):
@@ -176,41 +182,43 @@ def _is_linear(role: OpRole) -> bool:
 
 
 def _join_sum(role: OpRole) -> None:
-    path = next(_paths_to_last_turn(role), None)
+    """Adds an addition to the running sum that it continues, or starts a new sum with it."""
+    path = next(_paths_to_previous_addition(role), None)
     if path is None:
         role.sum = Sum()
         return
-    last, total = path[-1], path[-1].sum
+    previous, total = path[-1], path[-1].sum
     assert total
-    role.turn = last.turn + 1
+    role.turn = previous.turn + 1
     total.turns = max(total.turns, role.turn)
     if role.turn <= 2 * LOOP_TURNS:
-        role.fed_back = last.fed_back + _feeds_back(role, last)
+        role.fed_back = previous.fed_back + _feeds_back(role, previous)
         total.carried |= role.fed_back >= LOOP_TURNS - 1
     for step in path:
         step.sum = total if step.sum is None or step.sum.turns < total.turns else step.sum
 
 
-def _paths_to_last_turn(role: OpRole) -> Iterator[list[OpRole]]:
+def _paths_to_previous_addition(role: OpRole) -> Iterator[list[OpRole]]:
+    """Yields the paths back to additions that this one may continue: the nearest first, then the longest sum."""
     paths = [[role]]
     for _ in range(LOOP_BODY):
         paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:MOST_PATHS]
-        turns = (path for path in paths if path[-1].adds and path[-1].sum)
-        joined = [path for path in turns if path[-1].line == role.line or _only_passes_on(path)]
+        additions = (path for path in paths if path[-1].adds and path[-1].sum)
+        joined = [path for path in additions if path[-1].line == role.line or _only_passes_on(path)]
         yield from sorted(joined, key=lambda path: -path[-1].turn)
 
 
 def _only_passes_on(path: list[OpRole]) -> bool:
-    """Whether one sum goes into the next with at most a scaling between, as in a loop that was unrolled."""
+    """Returns whether one addition goes into the next with at most a scaling between, as in an unrolled loop."""
     return all(step.linear and not step.adds for step in path[1:-1])
 
 
-def _feeds_back(role: OpRole, last: OpRole) -> bool:
-    """Whether the last turn reaches this one by a second way, and through more than sums and scalings."""
-    reached: dict[OpRole, bool] = {last: False}
+def _feeds_back(role: OpRole, previous: OpRole) -> bool:
+    """Returns whether the previous addition also reaches this one by a second path that is not linear."""
+    reached: dict[OpRole, bool] = {previous: False}
     between, pending = {role}, [role]
     while pending:
-        fresh = {parent for parent in pending.pop().parents if parent.index > last.index} - between
+        fresh = {parent for parent in pending.pop().parents if parent.index > previous.index} - between
         between |= fresh
         pending += fresh
     for step in sorted(between - {role}, key=lambda step: step.index):

@@ -1,4 +1,4 @@
-"""The size of an error, in RMS and at its worst element."""
+"""The size of an error, as its RMS and its greatest absolute value."""
 
 import math
 from collections.abc import Iterable
@@ -9,6 +9,8 @@ import torch
 
 
 class ErrorNorm(NamedTuple):
+    """An error's RMS, and its magnitude at the worst element."""
+
     rms: float = 0.0
     worst: float = 0.0
 
@@ -16,7 +18,7 @@ class ErrorNorm(NamedTuple):
         return ErrorNorm(self.rms * factor, self.worst * (worst_factor or factor))
 
     def plus(self, other: "ErrorNorm") -> "ErrorNorm":
-        """For independent errors."""
+        """Combines two independent errors, in quadrature."""
         return ErrorNorm(math.hypot(self.rms, other.rms), math.hypot(self.worst, other.worst))
 
     def at_least(self, other: "ErrorNorm") -> "ErrorNorm":
@@ -26,12 +28,12 @@ class ErrorNorm(NamedTuple):
         return self.rms <= limit.rms and self.worst <= limit.worst
 
     def times(self, other: "ErrorNorm") -> float:
-        """How many times `other` this is, by the measure in which it is more."""
+        """Returns the ratio of this to `other`, in RMS or at the worst element, whichever is greater."""
         return max(a / b if b else math.inf if a else 0.0 for a, b in zip(self, other, strict=True))
 
 
 def norm_of(error: torch.Tensor) -> ErrorNorm:
-    """A NaN counts as infinitely large."""
+    """Returns the norm of an error tensor. A NaN counts as infinitely large."""
     if not error.numel():
         return ErrorNorm()
     magnitudes = error.abs()
@@ -42,7 +44,10 @@ def norm_of(error: torch.Tensor) -> ErrorNorm:
 
 
 def typical(errors: Iterable[torch.Tensor]) -> ErrorNorm:
-    """Of several draws of one error. A draw that left an operator's domain says nothing about the size."""
+    """Returns the RMS of the norms of several draws of one error.
+
+    Non-finite elements count as zero: a draw that left an operator's domain says nothing about the size.
+    """
     sizes = [norm_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
     if not sizes:
         return ErrorNorm()
@@ -50,26 +55,26 @@ def typical(errors: Iterable[torch.Tensor]) -> ErrorNorm:
 
 
 def between(draws: list[list[torch.Tensor]]) -> list[torch.Tensor]:
-    """Each draw of the first side less the same draw of the second."""
+    """Returns each draw of the first side minus the same draw of the second."""
     return [first - second for first, second in zip(*draws, strict=True)]
 
 
 def spread(errors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The RMS of several draws, at each element."""
+    """Returns the RMS over several draws, at each element."""
     sizes = [error.abs().nan_to_num_(0.0, 0.0, 0.0) for error in errors]
     return reduce(torch.hypot, sizes) / math.sqrt(len(sizes))
 
 
 def scale_bias(error: torch.Tensor, truth: torch.Tensor) -> float:
-    """The factor, less one, that fits the error best. A wrong factor is small at each element, but adds up."""
+    """Returns the `k` for which `k * truth` fits the error best. A wrong scale is small per element, but adds up."""
     truth = truth.nan_to_num(0.0, 0.0, 0.0)
     scale = norm_of(truth).rms
     return float((error.nan_to_num(0.0, 0.0, 0.0) * (truth / scale).conj()).real.mean()) / scale if scale else 0.0
 
 
-def difference(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """Zero where both are the same infinity, or both NaN."""
-    gap = one - other
+def difference(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Subtracts two tensors, giving zero where both are the same infinity or both are NaN."""
+    gap = first - second
     if gap.sum().isfinite():
         return gap
-    return gap.masked_fill_((one == other) | (one.isnan() & other.isnan()), 0)
+    return gap.masked_fill_((first == second) | (first.isnan() & second.isnan()), 0)

@@ -1,4 +1,4 @@
-"""Measures both sides of a check against their float64 twins, and how much error rounding explains."""
+"""Measures both sides of a check against their float64 results, and estimates their expected rounding error."""
 
 import math
 from collections.abc import Callable, Collection
@@ -26,44 +26,46 @@ _COPIES_OF_AN_OPERAND = 22
 
 
 class Evidence:
-    """Each figure is worked out when it is first asked for. Lists hold one item for each side."""
+    """The measurements of one comparison, each computed on first use. Lists hold one item for each side."""
 
     def __init__(
         self,
         sides: list[Side],
         tolerance: Tolerance,
         inputs: Collection[Op],
-        vetter: OpChecker,
+        checker: OpChecker,
         deadline: float,
         adopted: Collection[Op] = (),
     ) -> None:
-        """`adopted` came from outside the record, and count as data all the same."""
+        """Sets up the interpreters. `adopted` operators came from outside the tape, but count as data all the same."""
         self._adopted, self._deadline = adopted, deadline
         self.tolerance = tolerance
-        self.sides, self.inputs, self.vetter = sides, inputs, vetter
-        self.program = Interpreter([side.ref for side in sides], inputs, vetter, deadline)
-        self._alone = [Interpreter([side.ref], inputs, vetter, deadline) for side in sides]
+        self.sides, self.inputs, self.vetter = sides, inputs, checker
+        self.program = Interpreter([side.ref for side in sides], inputs, checker, deadline)
+        self._side_interpreters = [Interpreter([side.ref], inputs, checker, deadline) for side in sides]
         elements = math.prod(sides[0].ref.size)
-        vetter.budget.afford(8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak for side in self._alone)))
+        checker.budget.afford(
+            8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak for side in self._side_interpreters))
+        )
         self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
         self.real = [widened(side.ref.real) for side in sides]
         self.is_costly = (
             sum(ref.version.length for op in self.program.ops if op.weight for ref in op.outputs if ref.version)
             > COSTLY_WEIGHTS
         )
-        self._count = next(
+        self._draw_count = next(
             (count for most, count in DRAWS_BY_SIZE[: -1 if self.is_costly else None] if elements <= most), FEWEST_DRAWS
         )
-        # Elements that are infinite or NaN on both sides match, and take no part.
+        # Elements that are infinite or NaN are left out of every measurement.
         finite = self.real[0].isfinite() & self.real[1].isfinite()
-        if vetter.samples:
+        if checker.samples:
             finite &= ~(self.twins[0].isnan() | self.twins[1].isnan())
         self.is_empty = not finite.any()
         self._ignored = None if finite.all() else ~finite
 
     @cached_property
     def is_unquantized(self) -> bool:
-        """Whether a quantizer counts as rounding here."""
+        """Returns whether the float64 run skips a quantizer, which then counts as rounding."""
         return any(isinstance(op.kernel, Unrounded) for op in self.program.ops)
 
     @cached_property
@@ -71,35 +73,37 @@ class Evidence:
         return all(bits(side.working_dtype) >= bits(torch.float64) for side in self.sides)
 
     def kind(self, op: Op) -> Kind:
-        """As recorded, unless analysis has learnt better."""
+        """Returns the operator's kind as taped, unless analysis has since found it to be data or opaque."""
         if op in self._adopted:
             return Kind.DATA
         if op.name == REINTERPRETED and op.reads[0].op in self.inputs and not op.outputs[0].inexact:
             return Kind.DATA
         return op.kind if op in self.inputs or self.vetter.check(op).runs else Kind.OPAQUE
 
-    def minus(self, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-        gap = difference(one, other)
+    def minus(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        """Subtracts two tensors of the operands' shape, giving zero at the elements that are left out."""
+        gap = difference(first, second)
         return gap if self._ignored is None else gap.masked_fill(self._ignored, 0)
 
     @cached_property
     def limit(self) -> torch.Tensor:
-        """The difference that the check allows at each element. The ratio rule sets none."""
+        """Returns the difference that the check allows at each element. It is infinite under the ratio rule."""
         atol = math.inf if criterion_of(self.tolerance) is RATIO_RULE else self.tolerance.atol
         return atol + self.tolerance.rtol * self.real[1].abs().double()
 
     @cached_property
     def failing(self) -> torch.Tensor:
+        """Returns a mask of the mismatched elements."""
         return self.minus(*self.real).abs() > self.limit
 
     @cached_property
     def twins(self) -> list[torch.Tensor]:
-        """With the real masks and indices."""
+        """Returns each side's float64 result, computed with the real run's masks and indices."""
         return self.run(RoundingConfig("twin"))
 
     @cached_property
     def free_twins(self) -> list[torch.Tensor] | None:
-        """With masks and indices of their own. None if those lead to other shapes."""
+        """Returns the float64 results with masks and indices recomputed too, or None if those lead to other shapes."""
         decides = any(
             op.traits.steps or decides_inside(op) or not all(r.inexact for r in op.outputs)
             for op in self.program.ops
@@ -112,31 +116,35 @@ class Evidence:
 
     @cached_property
     def errors(self) -> list[torch.Tensor]:
-        return [self.minus(real, twin) for real, twin in zip(self.real, self.twins, strict=True)]
+        """Returns each side's real result minus its float64 result."""
+        return [self.minus(real, exact) for real, exact in zip(self.real, self.twins, strict=True)]
 
-    def deviation(self, index: int, lane: RoundingConfig, draw: int = 0) -> torch.Tensor:
-        return self.minus(self._alone[index].run(lane, draw)[0], self.twins[index])
+    def deviation(self, index: int, config: RoundingConfig, draw: int = 0) -> torch.Tensor:
+        """Returns one side's result under a config, minus its float64 result."""
+        return self.minus(self._side_interpreters[index].run(config, draw)[0], self.twins[index])
 
-    def run(self, lane: RoundingConfig, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
-        """One side after the other, so that the data they share need not be held in between."""
-        return [side.run(lane, watch=watch)[0] for side in self._alone]
+    def run(self, config: RoundingConfig, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
+        """Runs one side after the other, so that the data they share need not stay in memory in between."""
+        return [side.run(config, watch=watch)[0] for side in self._side_interpreters]
 
     @property
     def flipped(self) -> list[Op]:
-        """Operators whose decisions came out differently in the free twins."""
-        return in_order({op for side in self._alone for op in side.flipped})
+        """Returns the operators whose decisions may have come out differently in `unfrozen_float64_results`."""
+        return in_order({op for side in self._side_interpreters for op in side.flipped})
 
     def twins_of(self, refs: list[Ref]) -> list[torch.Tensor]:
-        """Returns any other tensors in float64, from the same inputs."""
+        """Returns the float64 results of any other tensors, from the same inputs."""
         return Interpreter(refs, self.inputs, self.vetter, self._deadline).run(RoundingConfig("twin"))
 
-    def run_side(self, index: int, lane: RoundingConfig) -> torch.Tensor:
-        return self._alone[index].run(lane)[0]
+    def run_side(self, index: int, config: RoundingConfig) -> torch.Tensor:
+        return self._side_interpreters[index].run(config)[0]
 
-    def draws(self, lane: RoundingConfig) -> list[list[torch.Tensor]]:
-        """Several deviations of each side, scaled to rounding to nearest."""
-        scale = STOCHASTIC_ERROR_RATIO if lane.rounding == "chance" else 1.0
-        return [[self.deviation(index, lane, draw).div_(scale) for draw in range(self._count)] for index in (0, 1)]
+    def draws(self, config: RoundingConfig) -> list[list[torch.Tensor]]:
+        """Returns several deviations of each side. Stochastic ones are scaled down to match rounding to nearest."""
+        scale = STOCHASTIC_ERROR_RATIO if config.rounding == "chance" else 1.0
+        return [
+            [self.deviation(index, config, draw).div_(scale) for draw in range(self._draw_count)] for index in (0, 1)
+        ]
 
     @cached_property
     def _rounding_draws(self) -> list[list[torch.Tensor]]:
@@ -144,84 +152,97 @@ class Evidence:
 
     @cached_property
     def noise(self) -> list[ErrorNorm]:
-        """The error that each side's rounding explains."""
+        """Returns each side's expected rounding error."""
         return [typical(draws) for draws in self._rounding_draws]
 
     @cached_property
     def joint_noise(self) -> ErrorNorm:
-        """The same for their difference, in which the rounding of operators that they share cancels."""
+        """Returns the expected rounding error of the sides' difference, in which that of shared operators cancels."""
         return typical(between(self._rounding_draws))
 
     def local_noise(self) -> torch.Tensor:
-        """The same at each element, and no less than the last rounding."""
+        """Returns `expected_joint_error` for each element, and no less than the final rounding of both sides."""
         return spread(between(self._rounding_draws)).hypot(self.spacing(0).hypot(self.spacing(1)) / 12**0.5)
 
     @cached_property
     def ideal_errors(self) -> list[ErrorNorm]:
-        """With every operator correctly rounded. This shows errors that don't average out, such as a stalled sum."""
+        """Returns each side's error with every operator correctly rounded.
+
+        This shows errors that don't average out, such as a sum that stalls.
+        """
         errors = (self.deviation(index, RoundingConfig("ideal", "nearest")) for index in (0, 1))
         return [norm_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
 
     @cached_property
     def twin_noise(self) -> ErrorNorm:
+        """Returns how far apart the float64 results may be although the sides do the same mathematics."""
         return reduce(ErrorNorm.plus, map(typical, self.twin_draws), ErrorNorm())
 
     @cached_property
     def twin_draws(self) -> list[list[torch.Tensor]]:
-        """How far equal twins may lie apart: constants were rounded when made, and float64 rounds too."""
-        constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA} - self._typed_too_narrow()
+        """Returns draws of the gap between equal float64 results, in one list for each source of it.
+
+        There are two: constants were rounded when they were made, and float64 rounds too.
+        """
+        constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA} - self._too_narrow_constants()
         # Where most weights are casts of the other side's, one that isn't is a different weight.
         cast = sum(version.length for op in self.program.ops if op.weight and op.traits.casts for version in op.reads)
         weights = {op for op in constants if op.weight}
         if cast > sum(ref.version.length for op in weights for ref in op.outputs if ref.version):
             constants -= weights
         in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
-        numbers = self._loose_numbers()
-        lanes = (
+        numbers = self._scalar_uncertainties()
+        configs = (
             [RoundingConfig("constants", loose_constants=constants, loose_numbers=numbers)]
             if constants or numbers
             else []
         )
         if in_float64 and all(bits(side.ref.dtype) >= 53 for side in self.sides):
-            slack = {ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()}
-            lanes.append(RoundingConfig("float64", "chance", slack=slack, only_float64=True))
-        return [between(self.draws(lane)) for lane in lanes]
+            internal_errors = {
+                ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()
+            }
+            configs.append(RoundingConfig("float64", "chance", slack=internal_errors, only_float64=True))
+        return [between(self.draws(config)) for config in configs]
 
-    def _typed_too_narrow(self) -> set[Op]:
-        """Constants of a narrower dtype in a check of float64 results. They don't set their own allowance."""
+    def _too_narrow_constants(self) -> set[Op]:
+        """Returns the narrower constants in a check of float64 results. Their rounding must not excuse a gap."""
         typed = (op for side in self.sides for op in side.computed_on() if op.code and not (op.kernel or op.weight))
         return {op for op in typed if self.is_in_float64 and not _is_float64(op) and op not in self._adopted}
 
-    def _loose_numbers(self) -> dict[float, float]:
-        """Those that only one side has. In a side that works in float64, a rounded one is a defect."""
+    def _scalar_uncertainties(self) -> dict[float, float]:
+        """Maps each Python scalar that only one side uses to how far rounding may have moved it.
+
+        A side that works in float64 gets no such allowance: a rounded scalar is a defect there.
+        """
         own = [numbers_in(filter(self.program.computes, ops)) for ops in self.ops]
         narrow = (index for index, side in enumerate(self.sides) if bits(side.working_dtype) <= bits(torch.float32))
         return {n: step for index in narrow for n in own[index] - own[1 - index] if (step := looseness(n))}
 
     def opaque(self, index: int) -> list[Op]:
+        """Returns a side's opaque operators."""
         return [op for op in self.ops[index] if self.kind(op) is Kind.OPAQUE]
 
     def literal(self, index: int) -> tuple[float, int] | None:
-        """For a side that is only typed-in values: half a unit of their last digit, and how many digits they have."""
+        """Returns half a unit of the last digit and the number of digits, if a side consists only of literals."""
         ops = self.ops[index]
         if self.sides[index].ops & set(self.inputs) or any(op.is_arithmetic for op in ops):
             return None
         typed = [typed_precision(ref.real) for op in ops if self.kind(op) is not Kind.COMPUTED for ref in op.outputs]
         return min(filter(None, typed)) if typed and all(typed) else None
 
-    def suspects(self, index: int, standing: OpStatus) -> tuple[Op, ErrorNorm] | None:
-        """The worst of a side's operators with this standing, and the error that they add to it together."""
-        ops = [op for op in self.ops[index] if self.vetter.check(op).status is standing]
+    def suspects(self, index: int, status: OpStatus) -> tuple[Op, ErrorNorm] | None:
+        """Returns the worst of a side's operators with this status, and the error that they all add to it together."""
+        ops = [op for op in self.ops[index] if self.vetter.check(op).status is status]
         if not ops:
             return None
         worst = self.noisiest(index, ops) or ops[0]
-        lost = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.check(op).residuals.values())
+        nonfinite = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.check(op).residuals.values())
         return worst, norm_of(
-            self.errors[index] if lost else self.deviation(index, RoundingConfig("blame", real_errors=ops))
+            self.errors[index] if nonfinite else self.deviation(index, RoundingConfig("blame", real_errors=ops))
         )
 
     def noisiest(self, index: int, among: Collection[Op] | None = None) -> Op | None:
-        """The operator and line that add the most error to a side, found by halving."""
+        """Finds the operator that adds the most error to a side, by bisection over operators grouped by source line."""
         lines: dict[object, list[Op]] = {}
         for op in self.ops[index] if among is None else among:
             if self.vetter.check(op).errs:
@@ -232,18 +253,19 @@ class Evidence:
             return self.deviation(index, RoundingConfig("blame", real_errors={op for group in groups for op in group}))
 
         total = added_by(groups) if len(groups) > 1 else torch.zeros(())
-        while len(groups) > 1:  # Small errors add up, so one half's gives the other's.
+        while len(groups) > 1:  # Small errors add linearly, so one half's error gives the other's.
             left = added_by(groups[: len(groups) // 2])
             halves = (groups[: len(groups) // 2], left), (groups[len(groups) // 2 :], total - left)
             groups, total = max(halves, key=lambda half: norm_of(half[1]).rms)
         return groups[0][0] if groups else None
 
     def spacing(self, index: int) -> torch.Tensor:
-        """One ulp of a side's own dtype, at each element."""
+        """Returns one ulp of a side's own dtype, at each element."""
         dtype = self.sides[index].ref.dtype
         return ulp(self.real[index].to(torch.complex128), dtype if self.sides[index].ref.inexact else torch.float64)
 
     def scale(self, index: int) -> float:
+        """Returns the RMS of a side's float64 result."""
         return norm_of(self.minus(self.twins[index], torch.zeros_like(self.twins[index]))).rms
 
 

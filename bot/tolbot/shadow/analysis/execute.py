@@ -1,4 +1,4 @@
-"""Runs one recorded operator again, in float64 on the CPU."""
+"""Re-executes one taped operator, in float64 on the CPU."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
@@ -12,7 +12,8 @@ from tolbot.shadow.tape.trace import Inside
 from tolbot.tensors.dtypes import wide, widened
 
 Buffers = dict[Version, torch.Tensor]
-# Gets an argument's name and value, and returns the value to use. A `Cut` reaches the products inside the operator.
+# Takes an argument's name and value, and returns the value to use. A `Truncation` instead applies to the matmuls and
+# convolutions inside the operator.
 Tweak = Callable[[str, torch.Tensor], torch.Tensor] | Truncation
 _EXACTLY = Inside()
 _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
@@ -21,14 +22,15 @@ _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking
 def execute(
     op: Op,
     value_of: Callable[[Version], torch.Tensor],
-    tweak: Tweak | None = None,
+    transform: Tweak | None = None,
     inside: Inside = _EXACTLY,
     numbers: Mapping[float, float] = {},
-    spent: Collection[Version] = (),
+    reusable: Collection[Version] = (),
 ) -> Buffers:
-    """`value_of` gives the flat contents of each input. Returns those of the versions that the operator makes.
+    """Runs an operator in float64, and returns the flat contents of the versions that it makes.
 
-    `numbers` stand in for Python scalars. The contents of `spent` inputs may be written over.
+    `value_of` gives the flat contents of each input. `numbers` maps Python scalars to their replacements. The buffers
+    of `reusable` inputs may be overwritten.
     """
     made: Buffers = {}
     for version in filter(None, (ref.version for ref in op.written)):
@@ -38,7 +40,7 @@ def execute(
         if before is None or before.length != version.length:
             made[version] = widened(version.real)
         else:
-            made[version] = value_of(before) if before in spent else value_of(before).clone()
+            made[version] = value_of(before) if before in reusable else value_of(before).clone()
 
     def build(name: str, value: Any) -> Any:
         if type(value) is float:
@@ -49,13 +51,13 @@ def execute(
             return torch.zeros(value.size, dtype=wide(value.dtype))
         written = value.version in made
         tensor = value.view(made[value.version] if written else value_of(value.version))
-        if callable(tweak) and value.inexact:
-            tensor = tensor.copy_(tweak(name, tensor)) if written else tweak(name, tensor)
+        if callable(transform) and value.inexact:
+            tensor = tensor.copy_(transform(name, tensor)) if written else transform(name, tensor)
         return tensor.item() if value.number else tensor
 
     assert op.kernel
     arguments = each(build, op.arguments)
-    with TruncatingMode(tweak) if isinstance(tweak, Truncation) else nullcontext():
+    with TruncatingMode(transform) if isinstance(transform, Truncation) else nullcontext():
         results = op.kernel.in_float64(arguments, inside)
     for index, ref in enumerate(op.returned):
         if ref and ref.version:
@@ -64,6 +66,7 @@ def execute(
 
 
 def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | None) -> None:
+    """Copies a returned tensor into its version's buffer, with the real result's layout."""
     # Some kernels return scratch tensors, whose shape differs from device to device.
     if tensor is None or (tuple(tensor.shape) != ref.size and 0 in (tensor.numel(), version.length)):
         made.setdefault(version, widened(version.real))
@@ -81,4 +84,5 @@ def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | Non
 
 
 def real_value(version: Version) -> torch.Tensor:
+    """Returns what a version really held, flat and upcast to float64."""
     return widened(version.real)

@@ -1,4 +1,4 @@
-"""Replays the operators behind some tensors: exactly, or with the rounding of the precision in use."""
+"""Re-executes the taped operators behind some tensors, in plain float64 or with the rounding of the dtypes in use."""
 
 import math
 import time
@@ -26,22 +26,24 @@ class OutOfTimeError(Exception):
 
 @dataclass(frozen=True)
 class RoundingConfig:
-    # Seeds its noise, with the number of the draw. No lane disturbs another.
+    """How one run of the interpreter rounds and perturbs values. The default is plain float64."""
+
+    # Seeds the noise, together with the draw's number, so that one config never disturbs another.
     name: str
     rounding: Literal["none", "nearest", "chance"] = "none"
-    # Masks, indices and floors are the real ones, so that the result is a smooth function of the errors.
+    # Masks, indices and floors keep their real values, so that the result is a smooth function of the errors.
     frozen: bool = True
-    # These operators round at this precision in place of their own.
+    # These operators round to this dtype instead of their own.
     recast: Mapping[Op, torch.dtype] = field(default_factory=dict)
-    # What each kernel may add inside, in place of what vetting allowed it.
+    # The standard deviation of the error that each kernel may add internally, overriding the op check's.
     slack: Mapping[Ref, torch.Tensor] = field(default_factory=dict)
-    # These operators cut their multiplicands short in this way.
+    # These operators truncate their multiplicands in this way, as TF32 does.
     truncations: Mapping[Op, Truncation] = field(default_factory=dict)
     # These operators add the error that they really made.
     real_errors: Collection[Op] = ()
     # These constants move by up to half an ulp, since they may have been rounded when they were made.
     loose_constants: Collection[Op] = ()
-    # Only float64 operators round: the twin has no spare digits for those.
+    # Only float64 operators round, since the float64 run has no spare digits for those.
     only_float64: bool = False
     # Operators run through PyTorch's own float32 kernels.
     in_float32: bool = False
@@ -49,26 +51,27 @@ class RoundingConfig:
     perturbation: float = 0.0
     # These Python scalars move up or down by this much, since they may have been rounded.
     loose_numbers: Mapping[float, float] = field(default_factory=dict)
-    # Each step is exact, and rounded once to the dtype that this gives it. See `insides.by_plan` for `rereads`.
+    # Each step is computed exactly, then rounded once to the dtype that this function gives it. For `narrow_inputs`,
+    # see `trace_evaluators.by_plan`.
     plan: trace_evaluators.Plan | None = None
     rereads: bool = False
 
 
 class Interpreter:
-    """The operators behind `targets`. Those in `inputs` are data: their results are taken as they really were."""
+    """Runs the operators behind `targets`. Those in `inputs` are data: their real results are used as they are."""
 
-    def __init__(self, targets: Sequence[Ref], inputs: Collection[Op], vetter: OpChecker, deadline: float) -> None:
+    def __init__(self, targets: Sequence[Ref], inputs: Collection[Op], checker: OpChecker, deadline: float) -> None:
         self.targets = targets
         self.inputs = inputs
-        self.checker = vetter
+        self.checker = checker
         self.ops = in_order(ancestors((ref.version for ref in targets), stop=inputs))
-        # The first operator whose decision differed from the real one in a lane that was not frozen.
+        # Operators whose decisions differed, or may have differed, from the real ones in runs that were not frozen.
         self.flipped: list[Op] = []
         self._deadline = deadline
 
     @cached_property
     def _freed(self) -> dict[Op, list[Version]]:
-        """What no later operator reads."""
+        """Maps each operator to the versions that can be freed after it, since no later operator reads them."""
         last_use = {version: op for op in self._schedule for version in op.reads}
         kept = {ref.version for ref in self.targets}
         touched = ((op, {*op.reads, *op.made}) for op in self._schedule)
@@ -76,7 +79,7 @@ class Interpreter:
 
     @cached_property
     def _schedule(self) -> list[Op]:
-        """What only moves data, as a cast of a weight does, waits until its result is needed."""
+        """Orders the operators. One that only moves data, such as a weight's cast, waits until its result is needed."""
         schedule: list[Op] = []
         waiting: set[Op] = set()
         for op in filter(self.computes, self.ops):
@@ -94,7 +97,7 @@ class Interpreter:
 
     @cached_property
     def peak(self) -> int:
-        """How many elements a run holds at most."""
+        """Returns the most elements that a run holds in memory at once."""
         alive: set[Version] = set()
         now = most = 0
         for op in self._schedule:
@@ -109,22 +112,24 @@ class Interpreter:
         return most
 
     def computes(self, op: Op) -> bool:
+        """Returns whether the operator is re-executed, rather than having its real result taken as data."""
         return op.kind is Kind.COMPUTED and op not in self.inputs and self.checker.check(op).runs
 
     def run(
-        self, lane: RoundingConfig, draw: int = 0, watch: Callable[[Op, Buffers], None] | None = None
+        self, config: RoundingConfig, draw: int = 0, watch: Callable[[Op, Buffers], None] | None = None
     ) -> list[torch.Tensor]:
+        """Returns the targets' values for one draw. `watch` is called with each operator and the buffers it made."""
         signs = {
-            number: StochasticRounder(lane.name, draw, number).uniform(torch.empty(1)).sign()
-            for number in lane.loose_numbers
+            number: StochasticRounder(config.name, draw, number).uniform(torch.empty(1)).sign()
+            for number in config.loose_numbers
         }
-        numbers = {number: number + step * float(signs[number]) for number, step in lane.loose_numbers.items()}
+        numbers = {number: number + step * float(signs[number]) for number, step in config.loose_numbers.items()}
         values: Buffers = {}
 
         def value_of(version: Version) -> torch.Tensor:
-            """Data is widened when it is first read."""
+            """Returns a version's contents. Data is upcast to float64 when it is first read."""
             if version not in values:
-                values[version] = _data(version, lane, StochasticRounder(lane.name, draw, version.op.index))
+                values[version] = _data(version, config, StochasticRounder(config.name, draw, version.op.index))
                 if watch:
                     watch(version.op, {version: values[version]})
             return values[version]
@@ -132,8 +137,8 @@ class Interpreter:
         for op in self._schedule:
             if time.monotonic() > self._deadline:
                 raise OutOfTimeError
-            dice = StochasticRounder(lane.name, draw, op.index)
-            made = self._cast_data(op, lane, value_of) or self._results(op, lane, dice, value_of, numbers)
+            rounder = StochasticRounder(config.name, draw, op.index)
+            made = self._cast_data(op, config, value_of) or self._results(op, config, rounder, value_of, numbers)
             values |= made
             if watch:
                 watch(op, made)
@@ -147,32 +152,39 @@ class Interpreter:
             op = op.reads[0].op
         return not self.computes(op)
 
-    def _cast_data(self, op: Op, lane: RoundingConfig, value_of: Callable[[Version], torch.Tensor]) -> Buffers | None:
-        """A large cast of data rounds as it really did, or not at all. Drawing that anew would cost the most."""
-        if not self._only_casts_data(op) or op in lane.recast or lane.perturbation:
+    def _cast_data(self, op: Op, config: RoundingConfig, value_of: Callable[[Version], torch.Tensor]) -> Buffers | None:
+        """Shortcuts a large cast of data, or returns None if the operator has to run.
+
+        Such a cast rounds as it really did, or not at all. Drawing its rounding anew would be the costliest part of a
+        run.
+        """
+        if not self._only_casts_data(op) or op in config.recast or config.perturbation:
             return None
         source, own = op.reads[0], op.outputs[0].dtype
-        rounds = op in lane.real_errors or (lane.rounding != "none" and not lane.only_float64)
-        dtype = lane.plan(op, own) if lane.plan else own if rounds else torch.float64
+        rounds = op in config.real_errors or (config.rounding != "none" and not config.only_float64)
+        dtype = config.plan(op, own) if config.plan else own if rounds else torch.float64
         if bits(dtype) >= bits(source.dtype):
             return dict.fromkeys(op.made, value_of(source))
-        return _as_it_was(op) if dtype == own else None
+        return _real_results(op) if dtype == own else None
 
     def _results(
         self,
         op: Op,
-        lane: RoundingConfig,
-        dice: StochasticRounder,
+        config: RoundingConfig,
+        rounder: StochasticRounder,
         value_of: Callable[[Version], torch.Tensor],
         numbers: Mapping[float, float],
     ) -> Buffers:
+        """Executes one operator, and applies the config's errors and rounding to its outputs."""
         decisions = [ref for ref in op.outputs if op.traits.steps or not ref.inexact]
-        if lane.frozen and len(decisions) == len(op.outputs):
-            return _as_it_was(op)
+        if config.frozen and len(decisions) == len(op.outputs):
+            return _real_results(op)
         # Only a patched version is sure to have a buffer of its own.
-        spent = [v for v in self._freed[op] if v.patches and v.op is not op and op.reads.count(v) == 1]
-        made = execute(op, value_of, _tweak(op, lane, dice), _inside(lane, numbers), numbers, spent)
-        if not lane.frozen:
+        reusable = [v for v in self._freed[op] if v.patches and v.op is not op and op.reads.count(v) == 1]
+        made = execute(
+            op, value_of, _input_transform(op, config, rounder), _trace_mode(config, numbers), numbers, reusable
+        )
+        if not config.frozen:
             differs = any(
                 ref.version and not torch.equal(ref.view(made[ref.version]), widened(ref.real)) for ref in decisions
             )
@@ -181,120 +193,144 @@ class Interpreter:
             return made
         for ref in op.outputs:
             if ref.version and ref.version.patches:
-                self._with_errors_in_part(op, ref, made[ref.version], lane, dice, ref in decisions)
+                self._apply_errors_to_patch(op, ref, made[ref.version], config, rounder, ref in decisions)
             elif ref.version and ref in decisions:
                 made[ref.version] = real_value(ref.version)
             elif ref.version:
-                made[ref.version] = self._with_errors(op, ref, made[ref.version], lane, dice)
+                made[ref.version] = self._with_errors(op, ref, made[ref.version], config, rounder)
         return made
 
-    def _with_errors_in_part(
-        self, op: Op, ref: Ref, flat: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder, decided: bool
+    def _apply_errors_to_patch(
+        self,
+        op: Op,
+        ref: Ref,
+        flat: torch.Tensor,
+        config: RoundingConfig,
+        rounder: StochasticRounder,
+        is_decision: bool,
     ) -> None:
+        """Adds errors and rounds in place, for an operator that wrote only a small part of a storage."""
         view = ref.view(flat)
-        if decided:
+        if is_decision:
             view.copy_(widened(ref.real))
         else:
-            self._add_errors(op, ref, view, lane, dice)
+            self._add_errors(op, ref, view, config, rounder)
             parts = torch.view_as_real(view.resolve_conj()) if view.is_complex() else view
-            rounded = _as_the_lane_rounds(op, ref, parts.reshape(-1), lane, dice).view(parts.shape)
+            rounded = _round_output(op, ref, parts.reshape(-1), config, rounder).view(parts.shape)
             view.copy_(torch.view_as_complex(rounded) if view.is_complex() else rounded)
 
     def _with_errors(
-        self, op: Op, ref: Ref, flat: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder
+        self, op: Op, ref: Ref, flat: torch.Tensor, config: RoundingConfig, rounder: StochasticRounder
     ) -> torch.Tensor:
-        self._add_errors(op, ref, ref.view(flat), lane, dice)
-        return _as_the_lane_rounds(op, ref, flat, lane, dice)
+        self._add_errors(op, ref, ref.view(flat), config, rounder)
+        return _round_output(op, ref, flat, config, rounder)
 
-    def _add_errors(self, op: Op, ref: Ref, view: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder) -> None:
-        vetting = self.checker.check(op)
+    def _add_errors(
+        self, op: Op, ref: Ref, view: torch.Tensor, config: RoundingConfig, rounder: StochasticRounder
+    ) -> None:
+        """Adds, in place, the operator's real error or a draw of its internal error, as the config asks."""
+        op_check = self.checker.check(op)
         if op.traits.modulus is not None:
             _unwrap(op, ref, view)
-        if op in lane.real_errors and ref in vetting.residuals:
-            view.add_(vetting.residuals[ref].nan_to_num(0.0, 0.0, 0.0))
-        elif op in lane.real_errors and vetting.plain_cast:
+        if op in config.real_errors and ref in op_check.residuals:
+            view.add_(op_check.residuals[ref].nan_to_num(0.0, 0.0, 0.0))
+        elif op in config.real_errors and op_check.plain_cast:
             view.add_(widened(ref.real) - widened(op.inputs[-1].real))
-        slack = lane.slack.get(ref, None if op in lane.recast else vetting.slack.get(ref))
-        if lane.rounding == "chance" and slack is not None and not (lane.only_float64 and bits(ref.dtype) < 53):
-            view.add_(slack * dice.uniform(view), alpha=math.sqrt(3) * STOCHASTIC_ERROR_RATIO)
+        internal_error = config.slack.get(ref, None if op in config.recast else op_check.slack.get(ref))
+        if (
+            config.rounding == "chance"
+            and internal_error is not None
+            and not (config.only_float64 and bits(ref.dtype) < 53)
+        ):
+            view.add_(internal_error * rounder.uniform(view), alpha=math.sqrt(3) * STOCHASTIC_ERROR_RATIO)
 
 
-def _as_the_lane_rounds(
-    op: Op, ref: Ref, flat: torch.Tensor, lane: RoundingConfig, dice: StochasticRounder
+def _round_output(
+    op: Op, ref: Ref, flat: torch.Tensor, config: RoundingConfig, rounder: StochasticRounder
 ) -> torch.Tensor:
     assert ref.version
-    if lane.plan and not op.trace:
-        return trace_evaluators.planned(flat, ref.version.dtype, lane.plan(op, ref.version.dtype))
-    if lane.rounding == "none" or (lane.only_float64 and bits(ref.dtype) < 53):
+    if config.plan and not op.trace:
+        return trace_evaluators.planned(flat, ref.version.dtype, config.plan(op, ref.version.dtype))
+    if config.rounding == "none" or (config.only_float64 and bits(ref.dtype) < 53):
         return flat
-    if bits(lane.recast.get(op, ref.dtype)) >= 53 and not op.is_arithmetic:
+    if bits(config.recast.get(op, ref.dtype)) >= 53 and not op.is_arithmetic:
         return flat
-    return _rounded(flat, ref.version, lane, dice, lane.recast.get(op))
+    return _rounded(flat, ref.version, config, rounder, config.recast.get(op))
 
 
-def _data(version: Version, lane: RoundingConfig, dice: StochasticRounder) -> torch.Tensor:
+def _data(version: Version, config: RoundingConfig, rounder: StochasticRounder) -> torch.Tensor:
+    """Returns real data in float64, rounded or perturbed if the config asks for that."""
     op, flat = version.op, real_value(version)
-    if flat.is_floating_point() and op in lane.recast:
-        return _rounded(flat, version, lane, dice, lane.recast[op])
-    if flat.is_floating_point() and op in lane.loose_constants and any(map(looks_rounded, version.real.split(1 << 16))):
+    if flat.is_floating_point() and op in config.recast:
+        return _rounded(flat, version, config, rounder, config.recast[op])
+    if (
+        flat.is_floating_point()
+        and op in config.loose_constants
+        and any(map(looks_rounded, version.real.split(1 << 16)))
+    ):
 
         def move(piece: torch.Tensor) -> None:
-            # The errors of many values average out. That of a lone factor doesn't, so it gets the worst case.
-            chance = dice.uniform(piece)
+            # The errors of many values average out. A lone factor's error doesn't, so it gets the worst case.
+            noise = rounder.uniform(piece)
             piece.addcmul_(
-                ulp(piece, version.dtype), chance if len(flat) > MOST_IN_A_CONSTANT else chance.sign(), value=0.5
+                ulp(piece, version.dtype), noise if len(flat) > MOST_IN_A_CONSTANT else noise.sign(), value=0.5
             )
 
-        dice.in_pieces(flat, move)
+        rounder.in_pieces(flat, move)
     return flat
 
 
 def _rounded(
-    flat: torch.Tensor, version: Version, lane: RoundingConfig, dice: StochasticRounder, recast: torch.dtype | None
+    flat: torch.Tensor, version: Version, config: RoundingConfig, rounder: StochasticRounder, recast: torch.dtype | None
 ) -> torch.Tensor:
     dtype = version.dtype
-    if lane.rounding == "nearest":
+    if config.rounding == "nearest":
         return held_in(flat, dtype) if recast is None else to_nearest(flat, bits(recast))
-    if lane.rounding == "chance":
-        return dice.round(flat, bits(recast)) if recast else dice.round_to(flat, dtype)
+    if config.rounding == "chance":
+        return rounder.round(flat, bits(recast)) if recast else rounder.round_to(flat, dtype)
     return flat
 
 
-def _as_it_was(op: Op) -> Buffers:
+def _real_results(op: Op) -> Buffers:
     return {version: real_value(version) for version in op.made}
 
 
 def decides_inside(op: Op) -> bool:
+    """Returns whether the operator makes a discrete choice internally: a gate, a wrap-around, or a traced decision."""
     return bool(op.traits.gate or op.traits.modulus is not None or (op.trace and op.trace.decides))
 
 
-def _inside(lane: RoundingConfig, numbers: Mapping[float, float]) -> Inside:
-    """Rounding by chance is added afterwards, as the slack that vetting found."""
-    if lane.plan:
-        return Inside(trace_evaluators.by_plan(lane.plan, lane.rereads))
+def _trace_mode(config: RoundingConfig, numbers: Mapping[float, float]) -> Inside:
+    """Returns how to run the steps of a traced kernel.
+
+    Stochastic rounding is not done here. It is added afterwards, as the internal error that the op check found.
+    """
+    if config.plan:
+        return Inside(trace_evaluators.by_plan(config.plan, config.rereads))
     if numbers:
         return Inside(trace_evaluators.with_numbers(numbers))
-    return Inside(as_declared if lane.rounding == "nearest" else exactly, lane.frozen)
+    return Inside(as_declared if config.rounding == "nearest" else exactly, config.frozen)
 
 
-def _tweak(op: Op, lane: RoundingConfig, dice: StochasticRounder) -> Tweak | None:
-    if lane.perturbation:
-        return lambda _, tensor: dice.perturb(tensor, lane.perturbation)
-    if op in lane.truncations or (op.tf32 and lane.rounding == "nearest"):
-        return lane.truncations.get(op, WORST_TRUNCATION)
-    if lane.in_float32:
+def _input_transform(op: Op, config: RoundingConfig, rounder: StochasticRounder) -> Tweak | None:
+    """Returns the transform that the config applies to this operator's inputs, if any."""
+    if config.perturbation:
+        return lambda _, tensor: rounder.perturb(tensor, config.perturbation)
+    if op in config.truncations or (op.tf32 and config.rounding == "nearest"):
+        return config.truncations.get(op, WORST_TRUNCATION)
+    if config.in_float32:
         return lambda _, tensor: tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-    if lane.frozen and (gate := op.traits.gate):
+    if config.frozen and (gate := op.traits.gate):
         return lambda name, tensor: widened(op.arguments[gate].real) if name == gate else tensor
-    if lane.plan and lane.rereads and op.outputs and op.is_arithmetic and not op.trace:
+    if config.plan and config.rereads and op.outputs and op.is_arithmetic and not op.trace:
         own, held = op.outputs[0].dtype, {k: v.dtype for k, v in op.arguments.items() if isinstance(v, Ref)}
-        if op.outputs[0].inexact and lane.plan(op, own) == own:
+        if op.outputs[0].inexact and config.plan(op, own) == own:
             return lambda name, tensor: trace_evaluators.reread(tensor, held.get(name), own)
     return None
 
 
 def _unwrap(op: Op, ref: Ref, view: torch.Tensor) -> None:
-    """Puts a remainder on the side of the wrap where the real one is."""
+    """Shifts a remainder by whole moduli, in place, so that it wraps the same way as the real one."""
     modulus = op.arguments.get(op.traits.modulus or "", 1.0)
     modulus = widened(modulus.real) if isinstance(modulus, Ref) else modulus
     view.sub_((((view - widened(ref.real)) / modulus).round() * modulus).nan_to_num(0.0, 0.0, 0.0))

@@ -1,4 +1,7 @@
-"""Holds each operator's real result against float64 on its real inputs. A kernel is never its own yardstick."""
+"""Checks each operator's real result against float64 on its real inputs.
+
+The expected rounding error comes from float64 runs, so a kernel never sets its own allowance.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -37,13 +40,15 @@ from tolbot.tensors.dtypes import bits, ulp, widened
 
 _UNIFORM = 1 / math.sqrt(3)
 _HALF_ULP = _UNIFORM / 2
-# In elements.
-_WORTH_SHORTENING, _LARGE = 1 << 10, 1 << 18
-# How many float64 copies vetting holds at its peak.
+# In elements: from what size an error is stored in bfloat16, and from what size a cast is large.
+_WORTH_COMPRESSING, _LARGE = 1 << 10, 1 << 18
+# How many float64 copies an op check holds at its peak.
 _COPIES_OF_INPUTS, _COPIES_OF_OUTPUTS = 2, 9
 
 
 class OpStatus(IntEnum):
+    """Whether rounding explains an operator's error."""
+
     SOUND = 0
     DOUBTFUL = 1  # Explained only if the kernel rounds its intermediate values coarsely.
     BROKEN = 2
@@ -51,18 +56,20 @@ class OpStatus(IntEnum):
 
 @dataclass
 class OpCheck:
-    # False for an operator that cannot run in float64. A traced kernel says why.
+    """The result of checking one operator."""
+
+    # False for an operator that cannot run in float64. For a traced kernel, `why_not` gives the reason.
     runs: bool = True
     why_not: str | None = None
-    # Which of its programs were traced, if not all.
+    # Describes how many of a Triton launch's programs were traced, if not all were.
     sample: str | None = None
     status: OpStatus = OpStatus.SOUND
-    # How many times the expected error it made, and the dtype of the output in which it did.
+    # Its error as a multiple of the expected one, and the dtype of the output that has that error.
     times: float = 0.0
     dtype: torch.dtype = torch.float64
-    # For each output: the real result less the exact one.
+    # For each output: the real result minus the exact one.
     residuals: dict[Ref, torch.Tensor] = field(default_factory=dict)
-    # For each output that isn't correctly rounded: the standard deviation of what the kernel may add inside.
+    # For each output that isn't correctly rounded: the standard deviation of the error that the kernel adds internally.
     slack: dict[Ref, torch.Tensor] = field(default_factory=dict)
     overflowed: bool = False
     # It rounded whole numbers, such as positions.
@@ -72,76 +79,82 @@ class OpCheck:
     # Whether any result differs from the exact one.
     errs: bool = False
 
-    def fault(self, standing: OpStatus, times: float, dtype: torch.dtype) -> None:
-        self.status = max(self.status, standing)
-        if times >= self.times:
-            self.times, self.dtype = times, dtype
+    def fault(self, status: OpStatus, ratio: float, dtype: torch.dtype) -> None:
+        """Records a fault in one output, keeping the worst status and the largest ratio."""
+        self.status = max(self.status, status)
+        if ratio >= self.times:
+            self.times, self.dtype = ratio, dtype
 
 
 class OpChecker:
+    """Checks operators on demand, and caches the results."""
+
     def __init__(self, budget: Budget, *, samples: bool = False) -> None:
-        """With `samples`, a launch runs even if only some of its programs were traced. The others' results are NaN."""
+        """With `allow_sampled`, a launch runs even if only some of its programs were traced. The rest give NaN."""
         self.budget, self.samples = budget, samples
         self._known: dict[Op, OpCheck] = {}
 
     def check(self, op: Op) -> OpCheck:
         if op not in self._known:
-            vetting = OpCheck()
+            op_check = OpCheck()
             try:
                 if op.kind is Kind.COMPUTED:
-                    self._vet_compactly(op, vetting)
+                    self._check_compactly(op, op_check)
             except NoFloat64Error as error:
-                vetting.runs, vetting.why_not = False, str(error)
+                op_check.runs, op_check.why_not = False, str(error)
             except (RuntimeError, TypeError, ValueError, IndexError):
-                vetting.runs = False
-            self._known[op] = vetting
+                op_check.runs = False
+            self._known[op] = op_check
         return self._known[op]
 
-    def assume(self, op: Op, vetting: OpCheck) -> None:
-        self._known[op] = vetting
+    def assume(self, op: Op, op_check: OpCheck) -> None:
+        """Sets an operator's result without checking it."""
+        self._known[op] = op_check
 
     def inner_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
-        """What some other correct kernel, working in `dtype`, might add to each output before rounding it."""
+        """Returns the error that another correct kernel in `dtype` might add to each output before rounding it."""
         if not op.is_arithmetic or op.traits.basic or (bits(dtype) < 24 and not op.tf32):
             return {}
         small = compact(op)
         exact = execute(small, real_value)
         return {
-            ref: _brief(self._inner_error(small, own, exact, _fine_jitter(small, own, dtype)), ref)
+            ref: _compressed(self._inner_error(small, own, exact, _fine_jitter(small, own, dtype)), ref)
             for ref, own in zip(op.outputs, small.outputs, strict=True)
             if ref.inexact
         }
 
-    def _vet_compactly(self, op: Op, vetting: OpCheck) -> None:
-        if is_a_large_cast(op) and _is_rounded_right(op.inputs[-1].real, op.outputs[0].real):
-            vetting.plain_cast, vetting.errs = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
+    def _check_compactly(self, op: Op, op_check: OpCheck) -> None:
+        """Checks an operator within the memory budget, on compact copies of its operands."""
+        if is_a_large_cast(op) and _is_plain_cast(op.inputs[-1].real, op.outputs[0].real):
+            op_check.plain_cast, op_check.errs = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
             return
         small = compact(op)
         given, made = (sum(ref.version.length for ref in refs if ref.version) for refs in (small.inputs, small.outputs))
         self.budget.afford(8 * (_COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * made))
-        self._vet(small, vetting)
-        vetting.errs = bool(vetting.residuals)
+        self._check_outputs(small, op_check)
+        op_check.errs = bool(op_check.residuals)
         originals = dict(zip(small.outputs, op.outputs, strict=True))
-        vetting.residuals, vetting.slack = (
-            {originals[ref]: _brief(error, ref) for ref, error in errors.items()}
-            for errors in (vetting.residuals, vetting.slack)
+        op_check.residuals, op_check.slack = (
+            {originals[ref]: _compressed(error, ref) for ref, error in errors.items()}
+            for errors in (op_check.residuals, op_check.slack)
         )
-        self.budget.spend(sum(error.nbytes for error in (*vetting.residuals.values(), *vetting.slack.values())))
+        self.budget.spend(sum(error.nbytes for error in (*op_check.residuals.values(), *op_check.slack.values())))
 
-    def _vet(self, op: Op, vetting: OpCheck) -> None:
-        vetting.sample = op.trace.sample if op.trace else None
-        if vetting.sample and not self.samples:
-            raise NoFloat64Error(f"it is too large; only {vetting.sample} were followed")
+    def _check_outputs(self, op: Op, op_check: OpCheck) -> None:
+        op_check.sample = op.trace.sample if op.trace else None
+        if op_check.sample and not self.samples:
+            raise NoFloat64Error(f"it is too large; only {op_check.sample} were followed")
         exact = execute(op, real_value)
-        vetting.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
+        op_check.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
         trials = cache(lambda: _trials(op))
         for ref in op.outputs:
             if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.steps:
-                self._vet_output(op, ref, exact, vetting, trials)
+                self._check_output(op, ref, exact, op_check, trials)
 
-    def _vet_output(
-        self, op: Op, ref: Ref, buffers: Buffers, vetting: OpCheck, trials: Callable[[], list[Buffers]]
+    def _check_output(
+        self, op: Op, ref: Ref, buffers: Buffers, op_check: OpCheck, trials: Callable[[], list[Buffers]]
     ) -> None:
+        """Compares one real output with the exact one, and records its residual, internal error and status."""
         assert ref.version
         exact, real = ref.view(buffers[ref.version]), widened(ref.real)
         residual = difference(real, exact)
@@ -149,59 +162,62 @@ class OpChecker:
             residual.masked_fill_(exact.isnan(), 0)
         if not residual.sum().isfinite():
             overflow = real.isinf() & exact.isfinite() & (real == widened(exact.to(ref.dtype)))
-            vetting.overflowed |= bool(overflow.any())
+            op_check.overflowed |= bool(overflow.any())
             residual = residual.masked_fill(overflow, 0)
         if not residual.any():
             return
         if op.traits.ambiguous:
-            vetting.slack[ref] = ulp(exact.abs().amax(), ref.dtype).expand(ref.size) * _inner_ulps(op, ref)
+            op_check.slack[ref] = ulp(exact.abs().amax(), ref.dtype).expand(ref.size) * _inner_ulps(op, ref)
             return
-        vetting.residuals[ref] = residual
+        op_check.residuals[ref] = residual
         if op.traits.counts and not exact.is_complex():
-            vetting.lost_integers |= bool((exact == exact.round()).all()) and exact.numel() > 1
+            op_check.lost_integers |= bool((exact == exact.round()).all()) and exact.numel() > 1
         spacing = ulp(exact, ref.dtype)
         worst = float((residual.abs() / spacing).amax())
         if worst <= 1:
             if worst > CORRECTLY_ROUNDED:
-                vetting.slack[ref] = spacing * _HALF_ULP
+                op_check.slack[ref] = spacing * _HALF_ULP
             return
         rounding = spacing * _HALF_ULP
         if op.trace:
-            _vet_program(
-                op, ref, residual, [ref.view(trial[ref.version]) - exact for trial in trials()], rounding, vetting
+            _check_traced_output(
+                op, ref, residual, [ref.view(trial[ref.version]) - exact for trial in trials()], rounding, op_check
             )
             return
         coarse = op.traits.rounds_inside
         allowed = self._inner_error(op, ref, buffers, (_coarse_jitter if coarse else _fine_jitter)(op, ref, ref.dtype))
         error, expected = norm_of(residual), norm_of(allowed.hypot(rounding))
-        # What the kernel was allowed but did not use must not excuse other errors.
-        vetting.slack[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
+        # An allowance that the kernel did not use must not excuse other errors.
+        op_check.slack[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
         if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
             lenient = self._inner_error(op, ref, buffers, _lenient_jitter(op, ref)).hypot(rounding)
-            doubtful = error.within(norm_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
+            inconclusive = error.within(norm_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
                 coarse and error.times(expected) < COARSE_IN_DOUBT
             )
-            vetting.fault(OpStatus.DOUBTFUL if doubtful else OpStatus.BROKEN, error.times(expected), ref.dtype)
+            op_check.fault(OpStatus.DOUBTFUL if inconclusive else OpStatus.BROKEN, error.times(expected), ref.dtype)
         elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, COARSE_HALF_ULPS * _half_ulp(op, ref)):
-            vetting.fault(OpStatus.DOUBTFUL, error.times(norm_of(rounding)), ref.dtype)
+            op_check.fault(OpStatus.DOUBTFUL, error.times(norm_of(rounding)), ref.dtype)
 
     def _inner_error(self, op: Op, ref: Ref, exact: Buffers, jitter: float) -> torch.Tensor:
-        """Moves the inputs and the result by a relative `jitter`, which shows cancellation and ill-conditioning."""
+        """Estimates a correct kernel's error at each element.
+
+        It perturbs the inputs and the result by a relative `jitter`, which shows cancellation and ill-conditioning.
+        """
         version = ref.version
         assert version
         result = ref.view(exact[version])
-        dice = StochasticRounder("vetting", op.index, jitter)
+        rounder = StochasticRounder("vetting", op.index, jitter)
         draws = OPERATOR_DRAWS[result.numel() > SMALL_RESULT]
-        # In a matrix product, the partial sums of a large result are large all the way, and each is rounded.
+        # In a matmul, the partial sums of a large result are large all the way, and each is rounded.
         share = 1.0 if op.traits.multiplicands and not op.traits.rounds_inside else _UNIFORM
         total = (result.abs() * (jitter * share)).nan_to_num_(0.0, 0.0, 0.0)
 
-        def shake(_: str, tensor: torch.Tensor) -> torch.Tensor:
-            return dice.perturb(tensor, jitter)
+        def perturb(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            return rounder.perturb(tensor, jitter)
 
-        trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(shake, {}, draws**-0.5)] * draws
+        trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(perturb, {}, draws**-0.5)] * draws
         trials += [(WORST_TRUNCATION, {}, 1.0)] if op.tf32 else []
-        # A kernel takes Python's numbers in float32, and a power makes much of that.
+        # A kernel receives Python scalars in float32, and a power amplifies that rounding.
         numbers = {n: float(torch.tensor(n).float()) for n in op.arguments.values() if type(n) is float}
         if (
             bits(ref.dtype) < 53
@@ -210,17 +226,17 @@ class OpChecker:
             and numbers.keys() - numbers.values()
         ):
             trials.append((None, numbers, 1.0))
-        for tweak, scalars, weight in trials:
+        for transform, scalars, weight in trials:
             try:
-                moved = ref.view(execute(op, real_value, tweak, numbers=scalars)[version])
+                moved = ref.view(execute(op, real_value, transform, numbers=scalars)[version])
             except RuntimeError:
-                continue  # Moved out of the operator's domain.
+                continue  # The perturbed input is outside the operator's domain.
             total = total.hypot((moved - result).abs().nan_to_num_(0.0, 0.0, 0.0) * weight)
         return total
 
 
 def is_a_large_cast(op: Op) -> bool:
-    """Of one whole storage into another, element for element."""
+    """Returns whether the operator copies or casts one whole large storage into another, element for element."""
     if not op.traits.moves or len(op.reads) != 1 or len(op.outputs) != 1 or not op.inputs:
         return False
     given, made = op.inputs[-1], op.outputs[0]
@@ -231,8 +247,8 @@ def is_a_large_cast(op: Op) -> bool:
     return whole and (given.size, given.stride) == (made.size, made.stride)
 
 
-def _is_rounded_right(given: torch.Tensor, made: torch.Tensor) -> bool:
-    """False also for a cast that needs a closer look, since it overflows or rounds whole numbers."""
+def _is_plain_cast(given: torch.Tensor, made: torch.Tensor) -> bool:
+    """Returns whether a cast is correctly rounded, and neither overflows nor narrows a tensor of whole numbers."""
     narrows, fractions = bits(made.dtype) < bits(given.dtype), False
     for _, (source, result) in pieces(given, made):
         if not torch.equal(source.to(made.dtype).view(torch.uint8), result.view(torch.uint8)):
@@ -243,40 +259,46 @@ def _is_rounded_right(given: torch.Tensor, made: torch.Tensor) -> bool:
     return fractions or not narrows
 
 
-def _brief(error: torch.Tensor, ref: Ref) -> torch.Tensor:
-    """Three digits of an error are enough to keep."""
+def _compressed(error: torch.Tensor, ref: Ref) -> torch.Tensor:
+    """Shrinks a large error tensor to bfloat16, since three digits of an error are enough."""
     return (
         error.bfloat16()
-        if error.numel() >= _WORTH_SHORTENING and ref.dtype.is_floating_point and bits(ref.dtype) < 53
+        if error.numel() >= _WORTH_COMPRESSING and ref.dtype.is_floating_point and bits(ref.dtype) < 53
         else error
     )
 
 
 def _trials(op: Op) -> list[Buffers]:
-    """A traced kernel on its real inputs: correctly rounded, then rounded by chance."""
+    """Runs a traced kernel on its real inputs: once correctly rounded, then several times with stochastic rounding."""
     draws = KERNEL_DRAWS[max(math.prod(ref.size) for ref in op.outputs) > SMALL_RESULT]
-    ways = [as_declared, *(stochastic(StochasticRounder("vetting", op.index, draw)) for draw in range(draws))]
-    return [execute(op, real_value, inside=Inside(way)) for way in ways]
+    evaluators = [as_declared, *(stochastic(StochasticRounder("vetting", op.index, draw)) for draw in range(draws))]
+    return [execute(op, real_value, inside=Inside(evaluate)) for evaluate in evaluators]
 
 
-def _vet_program(
-    op: Op, ref: Ref, residual: torch.Tensor, errors: list[torch.Tensor], rounding: torch.Tensor, vetting: OpCheck
+def _check_traced_output(
+    op: Op, ref: Ref, residual: torch.Tensor, errors: list[torch.Tensor], rounding: torch.Tensor, op_check: OpCheck
 ) -> None:
-    """Its twin shows that the source is right. Only this shows a race, or wrong generated code."""
+    """Checks a traced kernel's real output against runs of its trace.
+
+    Its float64 result only shows that the source is right. This alone shows a race, or wrong generated code.
+    """
     allowed = torch.maximum(spread(errors[:1]), spread(errors[1:]) / STOCHASTIC_ERROR_RATIO)
     error, expected = norm_of(residual), norm_of(torch.maximum(allowed, rounding * (residual != 0)))
-    beyond_the_last = (allowed.square() - rounding.square()).clamp_(min=0).sqrt_()
-    vetting.slack[ref] = beyond_the_last * min(error.rms / expected.rms, 1.0)
+    beyond_final_rounding = (allowed.square() - rounding.square()).clamp_(min=0).sqrt_()
+    op_check.slack[ref] = beyond_final_rounding * min(error.rms / expected.rms, 1.0)
     if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
         assert op.trace and op.kernel
         # The real kernel may have decided a near tie the other way.
         flips = op.trace.decides and float((residual.abs() > TIE_ERROR * expected.worst).double().mean()) < TIE_SHARE
         clear = error.times(expected) > CLEARLY_EXCESS[1] and not op.kernel.caveat and not flips
-        vetting.fault(OpStatus.BROKEN if clear else OpStatus.DOUBTFUL, error.times(expected), ref.dtype)
+        op_check.fault(OpStatus.BROKEN if clear else OpStatus.DOUBTFUL, error.times(expected), ref.dtype)
 
 
 def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:
-    """The wide allowance of a kernel that rounds inside is for scatter, and must not cover a wrong factor."""
+    """Returns whether the error is mostly a wrong scale factor.
+
+    A kernel that rounds internally has a wide allowance for scatter, which must not cover that.
+    """
     factor = abs(scale_bias(residual, exact))
     return (
         exact.numel() >= ENOUGH_FOR_AN_RMS and factor > one_ulp and factor * norm_of(exact).rms > SCALED_SHARE * error
@@ -284,7 +306,7 @@ def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ul
 
 
 def _fine_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
-    """For a kernel that works in at least float32."""
+    """Returns the relative perturbation for a kernel that works in at least float32."""
     return _inner_ulps(op, ref) * 2.0 ** (1 - max(bits(dtype), 24))
 
 
@@ -293,13 +315,15 @@ def _inner_ulps(op: Op, ref: Ref) -> float:
 
 
 def _coarse_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
+    """Returns the relative perturbation for a kernel that keeps intermediate values in its operands' dtype."""
     return max(COARSE_HALF_ULPS * _half_ulp(op, ref), _fine_jitter(op, ref, dtype))
 
 
 def _lenient_jitter(op: Op, ref: Ref) -> float:
+    """Returns the relative perturbation up to which an operator is inconclusive rather than broken."""
     return max(_half_ulp(op, ref), LENIENT * _fine_jitter(op, ref, ref.dtype))
 
 
 def _half_ulp(op: Op, ref: Ref) -> float:
-    """Of the coarsest of the inputs and this output, in proportion."""
+    """Returns half an ulp, as a relative error, of the narrowest dtype among the inputs and this output."""
     return 2.0 ** -min(bits(other.dtype) for other in (ref, *op.inputs))

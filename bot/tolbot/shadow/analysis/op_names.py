@@ -1,4 +1,4 @@
-"""Names operators and their source lines for a reader."""
+"""Formats operators, their source lines and numbers for messages."""
 
 from collections.abc import Callable
 
@@ -12,21 +12,26 @@ from tolbot.tensors.chunks import unravel
 
 
 class OpNames:
+    """Names operators and their source lines. `relative` shortens a file's path for display."""
+
     def __init__(self, relative: Callable[[str], str]) -> None:
         self.relative = relative
 
     def place(self, op: Op) -> str:
+        """Returns the operator's name, followed by its file and line if they are known."""
         name = f"`{_operator(op)}`" if op.kernel else op.name
         location = self._location(op)
         return f"{name} ({location})" if location else name
 
     def blame(self, verdict: Verdict, op: Op | None) -> Verdict:
+        """Returns the verdict with this operator and its location filled in."""
         if op is None:
             return verdict
         parts_at = self.parting(op) if verdict.cause is Cause.EXCESS else None
         return replace(verdict, operator=_operator(op), location=self._location(op), parts_at=parts_at)
 
     def parting(self, op: Op | None) -> Parting | None:
+        """Returns the operator's module, file and line for `parts_at`, or None if it has no line."""
         known = op and _with_a_line(op)
         if not known or not known.code:
             return None
@@ -44,15 +49,17 @@ class OpNames:
 
 
 def amount(value: float) -> str:
+    """Formats a number: whole from 10 up to a million, and otherwise to two significant digits."""
     return f"{value:,.0f}" if 10 <= value < 1e6 else f"{value:.2g}"
 
 
 def element(index: int, shape: tuple[int, ...]) -> str:
+    """Formats a flat index as a subscript, such as `[2, 7]`."""
     return f"[{', '.join(map(str, unravel(index, shape)))}]"
 
 
 def _with_a_line(op: Op) -> Op:
-    """An unseen write has no line of its own, but its buffer has."""
+    """Returns the operator whose line to show. An unseen write has no line, so the one that made its buffer is used."""
     return op.reads[0].op if op.code is None and op.reads else op
 
 

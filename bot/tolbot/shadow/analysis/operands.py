@@ -1,4 +1,4 @@
-"""Finds a check's operands in the record, and which of the operators behind them only made its inputs."""
+"""The two sides of a check on the tape, and which of the operators behind them only made its inputs."""
 
 import re
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ _NAMED_LIKE_A_REFERENCE = re.compile(
 
 @dataclass(eq=False)
 class Side:
+    """One operand of a check: its source text, its tensor, and all the operators behind it."""
+
     text: str
     ref: Ref
     ops: set[Op]
@@ -27,16 +29,16 @@ class Side:
         return cls(f"`{text}`", ref, ancestors([ref.version]))
 
     def computed_on(self) -> set[Op]:
-        """The operators whose results go into arithmetic on this side."""
+        """Returns the operators whose results go into arithmetic on this side."""
         return ancestors(version for op in self.ops if op.is_arithmetic for version in op.reads)
 
     def results(self) -> set[Op]:
-        """The last arithmetic, after which its values are only moved or cast."""
+        """Returns the last arithmetic operators, after which the side's values are only moved or cast."""
         return {op for op in self.ops - self.computed_on() if op.is_arithmetic}
 
     @property
     def working_dtype(self) -> torch.dtype:
-        """The result's dtype, looking back through final casts such as `.float()`."""
+        """Returns the result's narrowest dtype, looking back through final casts such as `.float()`."""
         dtype, version = self.ref.dtype, self.ref.version
         while version and version.op.traits.moves and version.op.reads:
             version = version.op.reads[-1]
@@ -47,12 +49,12 @@ class Side:
 def reference_of(sides: list[Side]) -> Side:
     """Returns the side that messages call the reference. No offer depends on it.
 
-    It is the one named like one, else the unquantized one, the host's, the wider, the plainer, the one computed in
-    float64, or the second.
+    It is the one named like a reference, else the unquantized one, the CPU's, the wider, the one without traced
+    kernels, the one computed in float64, or the second.
     """
     shared = sides[0].ops & sides[1].ops
 
-    def likeness(side: Side) -> tuple[bool, bool, bool, int, bool, bool]:
+    def preference(side: Side) -> tuple[bool, bool, bool, int, bool, bool]:
         on_the_host = all(op.device == "cpu" for op in side.ops - shared if op.is_arithmetic or op.kind is Kind.OPAQUE)
         plain = not any(isinstance(op.kernel, TracedKernel) for op in side.ops - shared)
         unquantized = not any(map(_quantizes, side.ops - shared))
@@ -60,7 +62,7 @@ def reference_of(sides: list[Side]) -> Side:
         in_float64 = any(ref.dtype is torch.float64 for op in side.results() - shared for ref in op.outputs)
         return named, unquantized, on_the_host, bits(side.working_dtype), plain, in_float64
 
-    return max(reversed(sides), key=likeness)
+    return max(reversed(sides), key=preference)
 
 
 def _quantizes(op: Op) -> bool:
@@ -68,23 +70,23 @@ def _quantizes(op: Op) -> bool:
 
 
 def shared_inputs(first: Side, second: Side) -> set[Op]:
-    """What both sides consume is input data. So are equal tensors that each side made for itself."""
+    """Returns the operators that count as input data: those behind both sides, and equal tensors that each made."""
     own = first.ops - second.ops, second.ops - first.ops
-    contents = [{op: _contents(op) for op in ops if op.kind in (Kind.DATA, Kind.OPAQUE)} for ops in own]
+    contents = [{op: _content_hashes(op) for op in ops if op.kind in (Kind.DATA, Kind.OPAQUE)} for ops in own]
     twice = set(contents[0].values()) & set(contents[1].values())
     return (first.ops & second.ops) | {op for found in contents for op, key in found.items() if key in twice}
 
 
-def are_numpy_inputs(side: Side, unseen: list[Op]) -> bool:
-    """Whether these are arrays that the test made in numpy, and that the side computes on."""
+def are_numpy_inputs(side: Side, opaque: list[Op]) -> bool:
+    """Returns whether these opaque values are arrays that the test made in numpy, and that the side computes on."""
     computed_on = side.computed_on()
-    return bool(unseen) and all(op.imported and op in computed_on for op in unseen)
+    return bool(opaque) and all(op.imported and op in computed_on for op in opaque)
 
 
 def handed_out(recording: TapeRecorder, sides: list[Side]) -> list[Ref]:
-    """Returns results that left torch, and that neither go into a side nor are made of its result.
+    """Returns the results that were exported from torch, and that neither go into a side nor come from its result.
 
-    A value from outside may be made of them.
+    An imported value may have been computed from them.
     """
     known, results = sides[0].ops | sides[1].ops, sides[0].results() | sides[1].results()
     behind = ((ref, ancestors([ref.version])) for ref in recording.exits.refs)
@@ -92,13 +94,14 @@ def handed_out(recording: TapeRecorder, sides: list[Side]) -> list[Ref]:
 
 
 def likely_inputs(recording: TapeRecorder, visible: Side, dtype: torch.dtype) -> set[Op]:
-    """What an opaque kernel of this precision was probably given, since its reads cannot be seen.
+    """Guesses the inputs of an opaque kernel of this dtype, since its reads cannot be seen.
 
-    That is whatever left for numpy, each first cast down to its precision, and each first cast up from it.
+    They are whatever was exported to numpy, each first downcast to its precision, and what each first upcast from it
+    read.
     """
-    escaped = (ancestors([ref.version]) for ref in recording.exits.arrays)
+    exported = (ancestors([ref.version]) for ref in recording.exits.arrays)
     computed_on, results = visible.computed_on(), visible.results()
-    inputs = {op for ops in escaped if results.isdisjoint(ops) for op in ops} & computed_on
+    inputs = {op for ops in exported if results.isdisjoint(ops) for op in ops} & computed_on
     coarsest: dict[Op, int] = {}
     for op in in_order(visible.ops):
         before = min((coarsest[version.op] for version in op.reads), default=64)
@@ -106,19 +109,19 @@ def likely_inputs(recording: TapeRecorder, visible: Side, dtype: torch.dtype) ->
         if op.traits.casts and op in computed_on and not op.autocast and op.outputs:
             down = before > coarsest[op] >= bits(dtype)
             up = before == bits(dtype) < min(bits(op.outputs[0].dtype), bits(visible.ref.dtype))
-            inputs |= {op} if down else ancestors(op.reads) if up and _reads_once(op, dtype) else set()
+            inputs |= {op} if down else ancestors(op.reads) if up and _is_first_upcast(op, dtype) else set()
     return inputs
 
 
-def _reads_once(cast: Op, dtype: torch.dtype) -> bool:
-    """False where the value was wider before, as in a reference that imitates a kernel's rounding."""
+def _is_first_upcast(cast: Op, dtype: torch.dtype) -> bool:
+    """Returns False if the value was already upcast earlier, as in a reference that imitates a kernel's rounding."""
     earlier = (op for op in ancestors(cast.reads) if op.traits.casts and op.outputs)
     return not any(
         bits(op.outputs[0].dtype) > bits(dtype) >= min(bits(r.dtype) for r in op.inputs) for op in earlier if op.inputs
     )
 
 
-def _contents(op: Op) -> tuple[str, ...]:
+def _content_hashes(op: Op) -> tuple[str, ...]:
     return tuple(digest(ref.version.real) for ref in op.outputs if ref.version)
 
 

@@ -10,7 +10,7 @@ from tolbot.shadow.tape.ops import Op
 
 
 def numbers_in(ops: Iterable[Op]) -> set[float]:
-    """Of operators that vetting has seen run."""
+    """Returns the Python floats, other than extreme ones, that these operators use. All must run in float64."""
     found: set[float] = set()
     for op in ops:
         given = [node.literal for node in op.trace.nodes] if op.trace else op.arguments.values()
@@ -21,19 +21,20 @@ def numbers_in(ops: Iterable[Op]) -> set[float]:
 
 
 def is_meant(number: float) -> bool:
+    """Returns whether a number has so few digits that it is taken as exact, as `0.999` is."""
     return _has_digits(number, MEANT_DIGITS)
 
 
 def looseness(number: float) -> float:
-    """How far the number that was meant may lie from it: half of float32's last bit, or nothing."""
+    """Returns how far the intended number may lie from this one: half a float32 ulp, or zero."""
     if is_meant(number) or math.ldexp(math.frexp(number)[0], FLOAT32.bits // 2).is_integer():
         return 0.0
     if number != _in_float32(number):
         return _half_ulp(number) if _has_digits(number, TYPED_DIGITS) else 0.0
-    # As `1 - beta` is, where `beta` was rounded first.
-    rest = 1 - number
-    is_the_rest = 0 < number < 0.5 and _in_float32(float(f"{rest:.{MEANT_DIGITS}g}")) == rest
-    return _half_ulp(rest if is_the_rest else number)
+    # It may be `1 - beta`, where `beta` was rounded first.
+    complement = 1 - number
+    is_complement = 0 < number < 0.5 and _in_float32(float(f"{complement:.{MEANT_DIGITS}g}")) == complement
+    return _half_ulp(complement if is_complement else number)
 
 
 def _has_digits(number: float, digits: int) -> bool:

@@ -1,4 +1,4 @@
-"""Reads a quantizer as one more rounding: the twin skips it, and the yardstick allows half a step for it."""
+"""Treats a quantizer as one more rounding: the float64 run skips it, and the expected error gains half a step."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,22 +15,24 @@ from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Traits, Version, descendants, in_order
 from tolbot.shadow.tape.trace import Inside
 
-# What may be done with integer codes that also makes sense for the fractions they stand for.
+# The operators on integer codes that also make sense for the unrounded values that the codes stand for.
 _ON_CODES = {"add", "sub", "mul", "div", "neg", "clamp", "sum", "mm", "bmm", "addmm", "_int_mm"}
 _SCALINGS, _SHIFTS = {"mul", "div"}, {"add", "sub"}
 
 
 class Quantizer(NamedTuple):
+    """A `round` of scaled values, with the `clamp` that limits its codes, if there is one."""
+
     rounding: Op
     clamp: Op | None
     levels: float
-    # How far its codes get towards an end of their range, as a share of the way.
+    # The share of their range that its codes use, from the centre towards an end.
     reach: float
 
 
 @dataclass
 class Unrounded:
-    """The kernel of a quantizer's `round`, in the twin."""
+    """The kernel that replaces a quantizer's `round` in the float64 run. It returns its input unchanged."""
 
     name: str
     bits: int
@@ -46,7 +48,7 @@ class Unrounded:
 
 
 def quantizers(ops: list[Op]) -> list[Quantizer]:
-    """Among a side's own operators: scaled values that are rounded, and held to a range."""
+    """Finds the quantizers among a side's own operators: scaled values that are rounded and limited to a range."""
     roundings = [op for op in ops if op.name == "round" and not op.arguments.get("decimals") and op.reads]
     readers: dict[Op, list[Op]] = {op: [] for op in ops}
     for op in ops if roundings else ():
@@ -56,7 +58,7 @@ def quantizers(ops: list[Op]) -> list[Quantizer]:
 
 
 def is_scaled_to_fit(cast: Op) -> bool:
-    """Whether a cast to float8 is given values that were scaled to use its range."""
+    """Returns whether a cast to float8 is given values that were scaled to use its range."""
     codes = cast.outputs[0]
     *_, first = cast, *_before(cast)
     return (
@@ -64,21 +66,24 @@ def is_scaled_to_fit(cast: Op) -> bool:
     )
 
 
-def unquantized(side: Side, found: list[Quantizer], vetter: OpChecker) -> Side | None:
-    """None where the codes go on to something other than arithmetic, such as packing or a look-up."""
+def unquantized(side: Side, found: list[Quantizer], checker: OpChecker) -> Side | None:
+    """Returns a copy of the side whose quantizers don't round in float64.
+
+    It is None if the codes go on to something other than arithmetic, such as packing or a look-up.
+    """
     changed = {op: quantizer for quantizer in found for op in (quantizer.rounding, quantizer.clamp) if op}
     copies: dict[Version, Version] = {}
     for op in descendants(in_order(side.ops), changed):
-        vetting = vetter.check(op)
+        op_check = checker.check(op)
         on_codes = any(_is_code(ref, copies) for ref in op.inputs)
-        if op.kind is not Kind.COMPUTED or not vetting.runs or vetting.status is not OpStatus.SOUND:
+        if op.kind is not Kind.COMPUTED or not op_check.runs or op_check.status is not OpStatus.SOUND:
             return None
         if on_codes and not (op.traits.moves or op.name in _ON_CODES):
             return None
         copy = _copy(op, copies, on_codes or _makes_codes(op))
         if op in changed:
-            _loosen(copy, changed[op], op is changed[op].rounding, vetter)
-    ref = _moved(side.ref, copies)
+            _treat_as_rounding(copy, changed[op], op is changed[op].rounding, checker)
+    ref = _redirected(side.ref, copies)
     return replace(Side.of("", ref), text=side.text)
 
 
@@ -113,7 +118,7 @@ def _only_shifts(op: Op) -> bool:
 
 
 def _before(op: Op) -> Iterator[Op]:
-    """Along the largest operand, up to the first operator that does more than shift it."""
+    """Yields the operators behind the largest operand, up to the first that does more than shift it."""
     while op.reads:
         op = max(op.reads, key=lambda version: version.length).op
         yield op
@@ -122,6 +127,7 @@ def _before(op: Op) -> Iterator[Op]:
 
 
 def _after(op: Op, readers: dict[Op, list[Op]]) -> Iterator[Op]:
+    """Yields the chain of later operators that only shift, clamp or move the result."""
     while following := [reader for reader in readers[op] if _only_shifts(reader) and reader.outputs]:
         yield (op := following[0])
 
@@ -131,14 +137,15 @@ def _is_code(ref: Ref, copies: dict[Version, Version]) -> bool:
 
 
 def _makes_codes(op: Op) -> bool:
-    """A cast of whole numbers to an integer dtype."""
+    """Returns whether the operator casts whole numbers to an integer dtype."""
     made = op.traits.casts and not op.outputs[0].inexact and op.outputs[0].dtype != torch.bool
     return made and not bool(op.inputs[-1].real.double().frac().any())
 
 
-def _moved(value: Any, copies: dict[Version, Version]) -> Any:
+def _redirected(value: Any, copies: dict[Version, Version]) -> Any:
+    """Returns an argument with its tensors redirected to the copied versions."""
     if isinstance(value, list):
-        return [_moved(item, copies) for item in value]
+        return [_redirected(item, copies) for item in value]
     if not isinstance(value, Ref) or value.version not in copies:
         return value
     version = copies[value.version]
@@ -146,29 +153,33 @@ def _moved(value: Any, copies: dict[Version, Version]) -> Any:
 
 
 def _copy(op: Op, copies: dict[Version, Version], as_floats: bool) -> Op:
-    """The same operator, on the copies of what it read. Codes become float64."""
+    """Returns the same operator, reading the copies of its inputs. With `as_floats`, codes become float64."""
     copy = replace(op, reads=[copies.get(version, version) for version in op.reads])
     for version in filter(None, (ref.version for ref in op.outputs)):
         real = version.real.double() if as_floats and not version.dtype.is_floating_point else version.real
         copies[version] = Version.of(copy, real, version.before and copies.get(version.before, version.before))
-    copy.arguments = {name: _moved(value, copies) for name, value in op.arguments.items()}
-    copy.written, copy.returned = _moved(op.written, copies), _moved(op.returned, copies)
+    copy.arguments = {name: _redirected(value, copies) for name, value in op.arguments.items()}
+    copy.written, copy.returned = _redirected(op.written, copies), _redirected(op.returned, copies)
     if as_floats and not op.outputs[0].inexact and "dtype" in copy.arguments:
         copy.arguments["dtype"] = torch.float64
     if as_floats and op.name == "_int_mm":
-        copy.kernel = _Product(torch.ops.aten.mm.default, copy.arguments)
+        copy.kernel = _CodeMatmul(torch.ops.aten.mm.default, copy.arguments)
     return copy
 
 
-class _Product(AtenKernel):
-    """Of codes, where one operand may have been quantized beforehand."""
+class _CodeMatmul(AtenKernel):
+    """A matmul of codes in float64, where one operand may have been quantized beforehand."""
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
         return [arguments["self"].double() @ arguments["mat2"].double()]
 
 
-def _loosen(op: Op, quantizer: Quantizer, rounds: bool, vetter: OpChecker) -> None:
-    """A value within half a step of the range is rounded into it, and not cut off."""
+def _treat_as_rounding(op: Op, quantizer: Quantizer, rounds: bool, checker: OpChecker) -> None:
+    """Makes a quantizer's `round` or `clamp` count as rounding error.
+
+    The `round` is skipped. The `clamp` widens by half a step, since a value that near the range is rounded into it, and
+    not clipped.
+    """
     assert op.kernel
     if rounds:
         op.kernel = Unrounded(op.kernel.name, math.ceil(math.log2(quantizer.levels)), quantizer.reach)
@@ -177,6 +188,6 @@ def _loosen(op: Op, quantizer: Quantizer, rounds: bool, vetter: OpChecker) -> No
     ref = op.outputs[0]
     assert ref.version
     residual = ref.real.double() - ref.view(execute(op, real_value)[ref.version])
-    vetter.budget.spend(residual.numel() * 2)
-    slack = {ref: torch.tensor(12**-0.5).expand(ref.size)} if rounds else {}
-    vetter.assume(op, OpCheck(residuals={ref: residual.bfloat16()}, slack=slack, errs=True))
+    checker.budget.spend(residual.numel() * 2)
+    internal_errors = {ref: torch.tensor(12**-0.5).expand(ref.size)} if rounds else {}
+    checker.assume(op, OpCheck(residuals={ref: residual.bfloat16()}, slack=internal_errors, errs=True))

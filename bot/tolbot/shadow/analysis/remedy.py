@@ -1,4 +1,4 @@
-"""Finds the fewest lines that, run wider, bring a check within its present tolerance."""
+"""Finds the fewest source lines that, run in a wider dtype, bring a check within its present tolerance."""
 
 import linecache
 import re
@@ -23,8 +23,10 @@ _ASSIGNED = re.compile(r"\s*([A-Za-z_][\w.]*)\s*[-+*/]?=(?!=)")
 
 
 class RemedySearch:
+    """Searches one side for lines to widen, by re-executing it with each choice of lines."""
+
     def __init__(self, stability: Stability, result: torch.dtype, overshoot: float | None) -> None:
-        """`result` is the dtype that the test is given.
+        """Prepares the search. `result` is the dtype that the test receives.
 
         `overshoot` is how many times its limit the error is, for a check that sets no limit on each element.
         """
@@ -33,63 +35,65 @@ class RemedySearch:
         self._failure = norm_of(self._evidence.minus(*self._evidence.real))
 
     def for_rounding(self, relative: Callable[[str], str]) -> Remedy | None:
-        """A few 16-bit lines that carry most of the error. Autocast and a model's dtype are the test's choice."""
+        """Finds a few 16-bit lines that carry most of the error. Autocast and a model's dtype are the test's choice."""
         narrow = (ref.dtype for op in self._evidence.ops[self._index] for ref in op.outputs)
         traced = any(self._evidence.program.computes(op) and op.trace for op in self._evidence.ops[self._index])
         if not traced and min(map(bits, narrow), default=64) >= bits(torch.float32):
             return None
         if any(op.autocast or op.weight for op in self._evidence.ops[self._index] if op.traits.casts):
             return None
-        # No line can mend the last rounding.
+        # No line can fix the rounding of the final result.
         if not self._passes(self._gap_of(self._evidence.twins[self._index]), 2):
             return None
-        lines = self._search(torch.float32, partial(self._passes, cut=2), SMALL_REMEDY)
-        return _worded(lines, torch.float32, "the check passes as it is", relative) if lines else None
+        lines = self._search(torch.float32, partial(self._passes, reduction=2), SMALL_REMEDY)
+        return _remedy(lines, torch.float32, "the check passes as it is", relative) if lines else None
 
     def for_a_fault(self, relative: Callable[[str], str]) -> Remedy | None:
-        """If no lines pass the check, those that remove most of the error."""
+        """Finds the lines that make the check pass, or else those that remove most of the error."""
         dtypes = [dtype for dtype in (torch.float32, EXACT) if self._lines(dtype)]
         for dtype in dtypes:
             if lines := self._search(dtype, self._passes, LARGEST_REMEDY):
-                return _worded(lines, dtype, "the check passes as it is", relative)
+                return _remedy(lines, dtype, "the check passes as it is", relative)
         for dtype in dtypes:
             best = norm_of(self._gap(self._lines(dtype), dtype)).rms
             enough = max(2 * best, self._failure.rms / 100)
             lines = self._search(dtype, partial(_is_within, enough), 4 * LARGEST_REMEDY)
             if lines and enough < self._failure.rms:
                 left = max(norm_of(self._gap(lines, dtype)).rms, self._failure.rms * 1e-9)
-                return _worded(lines, dtype, f"the error falls {amount(self._failure.rms / left)}×", relative)
+                return _remedy(lines, dtype, f"the error falls {amount(self._failure.rms / left)}×", relative)
         return None
 
     def _search(self, dtype: torch.dtype, enough: Callable[[torch.Tensor], bool], most: int) -> list[Line]:
         return _fewest(self._lines(dtype), lambda lines: enough(self._gap(lines, dtype)), most)
 
     def _lines(self, dtype: torch.dtype) -> list[Line]:
+        """Returns the lines that round to something narrower than `dtype`, other than quantizers."""
         narrower = (role for role in self._stability.roles.own if role.dtype and bits(role.dtype) < bits(dtype))
         return list(dict.fromkeys(role.line for role in narrower if role.line[0] and not _quantizes(role)))
 
     def _gap(self, lines: Collection[Line], dtype: torch.dtype) -> torch.Tensor:
+        """Returns the absolute difference between the sides if these lines run in `dtype`."""
         evidence, roles, lines = self._evidence, self._stability.roles.of, set(lines)
 
         def plan(step: Op | Node, own: torch.dtype) -> torch.dtype:
             return max(own, dtype, key=bits) if roles[step].line in lines and not _quantizes(roles[step]) else own
 
-        # An operator that stays as it is goes on erring inside.
+        # An operator that is not widened keeps its real internal error.
         inexact = (op for op in evidence.ops[self._index] if evidence.vetter.check(op).slack and not op.trace)
-        lane = RoundingConfig(
+        config = RoundingConfig(
             "remedy", plan=plan, rereads=True, real_errors={op for op in inexact if roles[op].line not in lines}
         )
-        return self._gap_of(evidence.run_side(self._index, lane))
+        return self._gap_of(evidence.run_side(self._index, config))
 
     def _gap_of(self, result: torch.Tensor) -> torch.Tensor:
         return self._evidence.minus(held_in(result, self._result), self._evidence.real[1 - self._index]).abs()
 
-    def _passes(self, gap: torch.Tensor, cut: float = 1.0) -> bool:
-        """And whether it cuts the difference by that factor."""
+    def _passes(self, gap: torch.Tensor, reduction: float = 1.0) -> bool:
+        """Returns whether this difference passes the check, and is at most the real one divided by `reduction`."""
         size = norm_of(gap)
         if self._overshoot:
-            return size.within(self._failure.scaled(1 / max(self._overshoot, cut)))
-        return size.rms * cut <= self._failure.rms and not bool((gap > self._evidence.limit).any())
+            return size.within(self._failure.scaled(1 / max(self._overshoot, reduction)))
+        return size.rms * reduction <= self._failure.rms and not bool((gap > self._evidence.limit).any())
 
 
 def _quantizes(role: OpRole) -> bool:
@@ -101,7 +105,10 @@ def _is_within(rms: float, gap: torch.Tensor) -> bool:
 
 
 def _fewest(lines: Sequence[Line], enough: Callable[[Collection[Line]], bool], most: int) -> list[Line]:
-    """Drops ever smaller groups while the rest is enough. Empty if all are not enough, or more than `most` stay."""
+    """Finds a minimal set of lines that is enough, by dropping ever smaller groups while the rest is.
+
+    It is empty if even all the lines are not enough, or if more than `most` remain.
+    """
     kept, size = set(lines), -(-len(lines) // (most + 1))
     if not lines or not enough(kept):
         return []
@@ -117,7 +124,7 @@ def _fewest(lines: Sequence[Line], enough: Callable[[Collection[Line]], bool], m
         size = -(-size // 2)
 
 
-def _worded(lines: Sequence[Line], dtype: torch.dtype, outcome: str, relative: Callable[[str], str]) -> Remedy:
+def _remedy(lines: Sequence[Line], dtype: torch.dtype, outcome: str, relative: Callable[[str], str]) -> Remedy:
     found = (_ASSIGNED.match(linecache.getline(*line)) for line in lines)
     names = [f"`{name[1]}`" if name else "the arithmetic" for name in found]
     places = [f"{relative(file)}:{line}" for file, line in lines]

@@ -1,6 +1,7 @@
-"""TF32 and HF32 in a kernel that has no twin.
+"""Tests whether TF32 or HF32 explains the error of an opaque kernel.
 
-They would excuse a thousand times what float32 does, so the kernel's error must be the very one that they make.
+They would excuse a thousand times the error that float32 does, so the kernel's error must match the very error that
+they make.
 """
 
 import math
@@ -25,36 +26,47 @@ from tolbot.shadow.tape.triton.launches import TritonLaunch
 
 
 def fitting(
-    evidence: Evidence, index: int, theirs: Sequence[Op], error: torch.Tensor
+    evidence: Evidence, index: int, other_ops: Sequence[Op], error: torch.Tensor
 ) -> tuple[dict[Op, Truncation], bool]:
-    """The products of the other side that, cut short, imitate the kernel's error. Then whether none do that should."""
-    allowed = set(map(_reduced, evidence.opaque(index)))
-    products = [op for op in theirs if any(reduced.cuts(op.traits.products) for reduced in allowed)]
-    if not products:
+    """Tests whether TF32 explains an opaque kernel's error.
+
+    Returns the other side's matmuls and convolutions that, truncated, reproduce the error, and whether TF32 was on but
+    did not match.
+    """
+    allowed = set(map(_reduced_precision, evidence.opaque(index)))
+    matmuls = [op for op in other_ops if any(reduced.cuts(op.traits.products) for reduced in allowed)]
+    if not matmuls:
         return {}, False
-    formats = {DEVICES[op.device].reduced_format for op in evidence.opaque(index) if any(_reduced(op))}
-    ways = [Truncation(FORMATS[name].bits, to_nearest) for name in formats for to_nearest in (False, True)]
-    imitated = {
-        cut: evidence.deviation(1 - index, RoundingConfig("cut", truncations=dict.fromkeys(products, cut)))
-        for cut in ways
+    formats = {DEVICES[op.device].reduced_format for op in evidence.opaque(index) if any(_reduced_precision(op))}
+    truncations = [Truncation(FORMATS[name].bits, to_nearest) for name in formats for to_nearest in (False, True)]
+    emulated = {
+        truncation: evidence.deviation(1 - index, RoundingConfig("cut", truncations=dict.fromkeys(matmuls, truncation)))
+        for truncation in truncations
     }
-    left, cut = min((norm_of(error - imitation).rms, cut) for cut, imitation in imitated.items())
-    real, expected = norm_of(error).rms, norm_of(imitated[cut]).rms
-    # A wrong factor shows in what is left, though it be far smaller than the cut.
-    factor = abs(scale_bias(error - imitated[cut], evidence.twins[1 - index]))
-    scaled = (factor - TF32_FACTOR) * evidence.scale(1 - index) > TF32_BY_CHANCE * left / math.sqrt(error.numel())
-    if left <= TF32_LESSENED * real and real <= TF32_AS_LARGE * expected and not scaled:
+    remainder, truncation = min(
+        (norm_of(error - emulation).rms, truncation) for truncation, emulation in emulated.items()
+    )
+    real, expected = norm_of(error).rms, norm_of(emulated[truncation]).rms
+    # A wrong scale factor shows in the remainder, even if it is far smaller than the truncation error.
+    factor = abs(scale_bias(error - emulated[truncation], evidence.twins[1 - index]))
+    scaled = (factor - TF32_FACTOR) * evidence.scale(1 - index) > TF32_BY_CHANCE * remainder / math.sqrt(error.numel())
+    if remainder <= TF32_LESSENED * real and real <= TF32_AS_LARGE * expected and not scaled:
         for op in evidence.opaque(index):
-            op.tf32 |= any(_reduced(op))  # The verdict names it.
-        return dict.fromkeys(products, cut), False
-    return {}, any(op.tf32 for op in products) and real > AGREE * expected
+            op.tf32 |= any(_reduced_precision(op))  # The verdict names it.
+        return dict.fromkeys(matmuls, truncation), False
+    return {}, any(op.tf32 for op in matmuls) and real > AGREE * expected
 
 
-def errors_of(op: Op, cut: Truncation) -> dict[Ref, torch.Tensor]:
-    """One trial leaves some elements nearly right by chance, so two more shake the operands by as much."""
-    dice, exact = StochasticRounder("cut", op.index), execute(op, real_value)
-    shaken = [execute(op, real_value, lambda _, tensor: dice.perturb(tensor, 2.0**-cut.bits)) for _ in range(2)]
-    trials = execute(op, real_value, cut), *shaken
+def errors_of(op: Op, truncation: Truncation) -> dict[Ref, torch.Tensor]:
+    """Estimates the error that truncation adds at each element of each output.
+
+    One trial leaves some elements nearly right by luck, so two more perturb the operands by as much.
+    """
+    rounder, exact = StochasticRounder("cut", op.index), execute(op, real_value)
+    perturbed = [
+        execute(op, real_value, lambda _, tensor: rounder.perturb(tensor, 2.0**-truncation.bits)) for _ in range(2)
+    ]
+    trials = execute(op, real_value, truncation), *perturbed
     return {
         ref: spread([ref.view(trial[ref.version] - exact[ref.version]) for trial in trials])
         for ref in op.outputs
@@ -63,12 +75,14 @@ def errors_of(op: Op, cut: Truncation) -> dict[Ref, torch.Tensor]:
 
 
 def is_possible(op: Op) -> bool:
-    """`tl.dot` takes TF32 by default, whatever the flags say."""
-    return any(_reduced(op)) or (isinstance(op.kernel, TritonLaunch) and op.device != "cpu" and not _is_traced(op))
+    """Returns whether the operator may have used TF32 or HF32. `tl.dot` does by default, whatever the flags say."""
+    return any(_reduced_precision(op)) or (
+        isinstance(op.kernel, TritonLaunch) and op.device != "cpu" and not _is_traced(op)
+    )
 
 
-def _reduced(op: Op) -> ReducedPrecision:
-    """What was followed of a large launch tells more than the flags do."""
+def _reduced_precision(op: Op) -> ReducedPrecision:
+    """Returns where the operator may use reduced precision. Even a partial trace says more than the flags do."""
     if isinstance(op.kernel, TracedKernel) and _is_traced(op):
         return ReducedPrecision(*[any(node.tf32 for node in op.kernel.trace.nodes)] * 3)
     return op.reduced

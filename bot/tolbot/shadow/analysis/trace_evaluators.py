@@ -1,4 +1,4 @@
-"""Ways to run the steps inside a traced kernel."""
+"""Evaluators for the steps inside a traced kernel, each with its own way of rounding."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,35 +10,42 @@ from tolbot.shadow.tape.ops import Op
 from tolbot.shadow.tape.trace import Evaluate, Node, exactly
 from tolbot.tensors.dtypes import bits, held_in, to_nearest
 
-# Given a step and its own dtype, says which it is to work in.
+# Takes a step and its own dtype, and returns the dtype that it is to work in.
 Plan = Callable[[Op | Node, torch.dtype], torch.dtype]
 
 
-def stochastic(dice: StochasticRounder) -> Evaluate:
-    """As some correct device might. Like `Dice.round`, it errs √2 times as much as that would."""
+def stochastic(rounder: StochasticRounder) -> Evaluate:
+    """Returns an evaluator that rounds stochastically, to imitate any correct device.
+
+    As with `StochasticRounder.round`, its error is √2 times what such a device's would be.
+    """
 
     def evaluate(node: Node, operands: Sequence[Any]) -> Any:
         share = node.jitter * STOCHASTIC_ERROR_RATIO
         if share:
-            operands = [dice.perturb(x, share) if _is_float(x) else x for x in operands]
+            operands = [rounder.perturb(x, share) if _is_float(x) else x for x in operands]
         value = exactly(node, operands)
         if node.dtype is None or node.literal is not None:
             return held_in(value, node.dtype) if node.dtype else value
-        flat = (dice.perturb(value, share) if share else value).reshape(-1)
-        rounded = dice.round_to(flat, node.dtype).view(value.shape)
+        flat = (rounder.perturb(value, share) if share else value).reshape(-1)
+        rounded = rounder.round_to(flat, node.dtype).view(value.shape)
         return rounded if value.is_contiguous() else torch.empty_like(value).copy_(rounded)
 
     return evaluate
 
 
-def by_plan(plan: Plan, rereads: bool) -> Evaluate:
-    """With `rereads`, a step that works in its own dtype reads no more digits than that holds."""
+def by_plan(plan: Plan, narrow_inputs: bool) -> Evaluate:
+    """Returns an evaluator that computes each step exactly, then rounds it to the dtype that `plan` gives it.
+
+    With `narrow_inputs`, a step that keeps its own dtype reads no more digits than it really did, even if the step
+    before it was widened.
+    """
 
     def evaluate(node: Node, operands: Sequence[Any]) -> Any:
         if node.dtype is None:
             return exactly(node, operands)
         dtype = plan(node, node.dtype)
-        if rereads and dtype == node.dtype and not node.casts:
+        if narrow_inputs and dtype == node.dtype and not node.casts:
             sources = zip(node.operands, operands, strict=True)
             operands = [reread(x, source.dtype, dtype) if _is_float(x) else x for source, x in sources]
         return planned(exactly(node, operands), node.dtype, dtype)
@@ -47,6 +54,8 @@ def by_plan(plan: Plan, rereads: bool) -> Evaluate:
 
 
 def with_numbers(numbers: Mapping[float, float]) -> Evaluate:
+    """Returns an exact evaluator that replaces the literals in `numbers`."""
+
     def evaluate(node: Node, operands: Sequence[Any]) -> Any:
         value = exactly(node, operands)
         moved = None if operands or node.literal is None else numbers.get(node.literal)
@@ -56,14 +65,15 @@ def with_numbers(numbers: Mapping[float, float]) -> Evaluate:
 
 
 def planned(values: torch.Tensor, own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
-    """A dtype that is only tried on must not overflow."""
+    """Rounds values to a planned dtype. If that is narrower than `own`, it is hypothetical and must not overflow."""
     if bits(dtype) >= bits(torch.float64):
         return values
     return held_in(values, dtype) if bits(dtype) >= bits(own) else to_nearest(values, bits(dtype))
 
 
-def reread(values: torch.Tensor, held: torch.dtype | None, working: torch.dtype) -> torch.Tensor:
-    return held_in(values, held) if held and bits(held) >= bits(working) else values
+def reread(values: torch.Tensor, declared: torch.dtype | None, working: torch.dtype) -> torch.Tensor:
+    """Rounds an operand to its `declared` dtype, unless that is narrower than the step's `working` dtype."""
+    return held_in(values, declared) if declared and bits(declared) >= bits(working) else values
 
 
 def _is_float(value: Any) -> bool:
