@@ -1,4 +1,4 @@
-"""Twins of compiled functions, with the real Inductor."""
+"""Compiled functions run in float64, with the real Inductor."""
 
 import pytest
 import torch
@@ -32,9 +32,9 @@ def verdicts_on(eps):
 
 
 @pytest.mark.parametrize(("eps", "cause"), [(1e-5, "rounding"), (2e-5, "logic")])
-def test_the_graph_is_the_twin_forward_and_backward(eps, cause):
+def test_the_graph_runs_in_float64_forward_and_backward(eps, cause):
     verdicts = verdicts_on(eps)
-    assert [(v.cause, "has no twin" in v.explanation) for v in verdicts] == [(cause, False)] * 2, verdicts
+    assert [(v.cause, "cannot be run in float64" in v.explanation) for v in verdicts] == [(cause, False)] * 2, verdicts
 
 
 def test_wrong_generated_code_is_excess(monkeypatch):

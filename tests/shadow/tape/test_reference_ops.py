@@ -1,4 +1,4 @@
-"""The float64 forms of operators that only accelerators have, against PyTorch's public functions on the CPU."""
+"""Tests the reference ops for accelerator-only operators against PyTorch's public functions on the CPU."""
 
 import copy
 from functools import partial
@@ -18,9 +18,9 @@ from tolbot.shadow.tape.kernels.reference_ops import reference_op
 from tolbot.shadow.tape.trace import Inside, NoFloat64Error
 
 aten = torch.ops.aten
-# A check behind one of these is `unverified`, and names it. Parts of names.
-WITHOUT_A_FORM = (
-    # They give no tensor.
+# A check that depends on one of these is `unverified`, and names it. These are substrings of operator names.
+WITHOUT_A_REFERENCE_OP = (
+    # They return no tensor.
     *("_use_cudnn", "_use_miopen"),
     # Their operands are packed or quantized in a library's own way.
     *("_cslt", "semi_structured", "int4pack", "_mixed_dtypes_linear", "_scaled_grouped_mm", ".quantized"),
@@ -45,8 +45,8 @@ def operator(name):
     return getattr(getattr(aten, base), overload or "default")
 
 
-def twin(name, *args, real=None, **kwargs):
-    """As the shadow runs it. A required argument that is left out is None."""
+def in_float64(name, *args, real=None, **kwargs):
+    """Runs an operator in float64, as shadow execution does. A required argument that is left out is None."""
     func = operator(name)
     names = [argument.name for argument in func._schema.arguments]
     assert kwargs.keys() <= set(names)
@@ -60,7 +60,7 @@ def twin(name, *args, real=None, **kwargs):
 
 
 def grads(results, inputs):
-    """Random gradients of the results, and those of the inputs that follow."""
+    """Returns random gradients for the results, and the gradients of the inputs that follow from them."""
     given = [torch.randn_like(result) for result in results]
     return given, list(torch.autograd.grad(results, inputs, given))
 
@@ -76,7 +76,7 @@ def test_every_operator_that_only_cuda_has_is_accounted_for():
                 without.append(name)
 
     assert "_cudnn_ctc_loss" in without
-    assert [name for name in without if not any(part in name for part in WITHOUT_A_FORM)] == []
+    assert [name for name in without if not any(part in name for part in WITHOUT_A_REFERENCE_OP)] == []
 
 
 def test_only_a_draw_is_input_data():
@@ -95,15 +95,15 @@ def test_only_a_draw_is_input_data():
 @pytest.mark.parametrize(
     ("name", "given", "words"),
     [
-        ("_cslt_compress", {}, "no float64 form"),
+        ("_cslt_compress", {}, "no float64 implementation"),
         ("_scaled_dot_product_flash_attention", {"dropout_p": 0.1}, "dropout_p"),
         ("_flash_attention_forward", {"cum_seq_q": torch.arange(2)}, "cum_seq_q"),
         ("native_dropout", {"p": 0.5}, "random numbers"),
     ],
 )
-def test_what_cannot_be_followed_says_why(name, given, words):
+def test_what_cannot_run_in_float64_says_why(name, given, words):
     with pytest.raises(NoFloat64Error, match=words):
-        twin(name, **given)
+        in_float64(name, **given)
 
 
 @pytest.mark.parametrize("library", ["_cudnn_rnn", "miopen_rnn"])
@@ -129,8 +129,8 @@ def test_recurrent_networks(library, mode, kind, options, lengths):
     arguments |= dict(zip(("hx", "cx"), state, strict=False)) | {"mode": mode, "train": True, "batch_sizes": lengths}
     of_results = dict(zip(("grad_output", "grad_hy", "grad_cy"), given, strict=False))
 
-    assert_close(twin(library, x, weights, len(weights) // layers, **arguments), results)
-    found = twin(f"{library}_backward", x, weights, len(weights) // layers, **arguments, **of_results)
+    assert_close(in_float64(library, x, weights, len(weights) // layers, **arguments), results)
+    found = in_float64(f"{library}_backward", x, weights, len(weights) // layers, **arguments, **of_results)
     assert_close([grad for grad in found if grad is not None], expected)
 
 
@@ -138,7 +138,7 @@ def test_flattened_weights_lie_where_the_real_call_put_them():
     weights, flat = [randn(2, 3), randn(2)], torch.zeros(10)
     real = {"weight_arr": [flat[4:].view(2, 3), flat[:2]]}, flat
 
-    (found,) = twin("_cudnn_rnn_flatten_weight", weights, real=real)
+    (found,) = in_float64("_cudnn_rnn_flatten_weight", weights, real=real)
 
     assert_close([found[4:].view(2, 3), found[:2]], weights)
 
@@ -150,15 +150,17 @@ def test_fused_cells(kind):
     given, (of_x, of_h, of_bias, of_last) = grads(results, [x, h, cell.bias_ih, c if kind == "lstm" else cell.bias_hh])
     gates = x @ cell.weight_ih.T, h @ cell.weight_hh.T
 
-    *found, workspace = twin(f"_thnn_fused_{kind}_cell", *gates, c if kind == "lstm" else h, cell.bias_ih, cell.bias_hh)
+    *found, workspace = in_float64(
+        f"_thnn_fused_{kind}_cell", *gates, c if kind == "lstm" else h, cell.bias_ih, cell.bias_hh
+    )
 
     assert_close(found, results)
     with torch.no_grad():
         if kind == "lstm":
-            of_gates, *rest = twin("_thnn_fused_lstm_cell_backward_impl", *given, c, found[1], workspace, True)
+            of_gates, *rest = in_float64("_thnn_fused_lstm_cell_backward_impl", *given, c, found[1], workspace, True)
             assert_close([of_gates @ cell.weight_ih, *rest], [of_x, of_last, of_bias])
         else:
-            fed, held, direct, *biases = twin("_thnn_fused_gru_cell_backward", *given, workspace, True)
+            fed, held, direct, *biases = in_float64("_thnn_fused_gru_cell_backward", *given, workspace, True)
             assert_close(
                 [fed @ cell.weight_ih, held @ cell.weight_hh + direct, *biases], [of_x, of_h, of_bias, of_last]
             )
@@ -191,8 +193,8 @@ def test_attention(name, options, visible):
         out, given, *rest = (x.transpose(1, 2) for x in (out, given, *inputs, *expected))
         inputs, expected = rest[:3], rest[3:]
 
-    assert_close(twin(name, *inputs, **options), [out])
-    assert_close(twin(f"{name.removesuffix('_forward')}_backward", given, *inputs, **options), expected)
+    assert_close(in_float64(name, *inputs, **options), [out])
+    assert_close(in_float64(f"{name.removesuffix('_forward')}_backward", given, *inputs, **options), expected)
 
 
 def test_dropout_keeps_the_mask_that_was_drawn():
@@ -200,9 +202,9 @@ def test_dropout_keeps_the_mask_that_was_drawn():
     packed = (F.pad(keep.flatten(), (0, 107)).view(16, 8) << torch.arange(8)).sum(1).to(torch.uint8)
 
     for mask in keep, keep.to(torch.uint8), packed:
-        assert_close(twin("native_dropout", x, 0.25, True, real=({}, (x, mask))), [x * keep / 0.75])
-        assert_close(twin("_fused_dropout", x, 0.75, real=({}, (x, mask))), [x * keep / 0.75])
-        assert_close(twin("native_dropout_backward", x, mask, 2.0), twin("_masked_scale", x, keep, 2.0))
+        assert_close(in_float64("native_dropout", x, 0.25, True, real=({}, (x, mask))), [x * keep / 0.75])
+        assert_close(in_float64("_fused_dropout", x, 0.75, real=({}, (x, mask))), [x * keep / 0.75])
+        assert_close(in_float64("native_dropout_backward", x, mask, 2.0), in_float64("_masked_scale", x, keep, 2.0))
 
 
 @pytest.mark.parametrize("library", ["cudnn", "miopen"])
@@ -212,16 +214,16 @@ def test_batch_norm_whole_and_synchronised(library):
     out = F.batch_norm(x, *running, weight, bias, True, 0.1, 1e-3)
     (given,), expected = grads([out], [x, weight, bias])
 
-    found, *saved = twin(f"{library}_batch_norm", x, weight, bias, *theirs, True, 0.1, 1e-3)
+    found, *saved = in_float64(f"{library}_batch_norm", x, weight, bias, *theirs, True, 0.1, 1e-3)
     assert_close([found, *theirs], [out, *running])
-    assert_close(twin(f"{library}_batch_norm_backward", x, given, weight, None, None, *saved, 1e-3), expected)
+    assert_close(in_float64(f"{library}_batch_norm_backward", x, given, weight, None, None, *saved, 1e-3), expected)
 
-    parts = map(torch.stack, zip(*(twin("batch_norm_stats", part, 1e-3) for part in x.split(4)), strict=True))
+    parts = map(torch.stack, zip(*(in_float64("batch_norm_stats", part, 1e-3) for part in x.split(4)), strict=True))
     counts = torch.tensor([16.0, 8.0]).double()
-    assert_close(twin("batch_norm_gather_stats_with_counts", x, *parts, *gathered, 0.1, 1e-3, counts), saved)
-    assert_close([*twin("batch_norm_elemt", x, weight, bias, *saved, 1e-3), *gathered], [out, *running])
-    plain, weighted, *of_parameters = twin("batch_norm_backward_reduce", given, x, *saved, weight)
-    of_x = twin("batch_norm_backward_elemt", given, x, *saved, weight, plain, weighted, counts.int())
+    assert_close(in_float64("batch_norm_gather_stats_with_counts", x, *parts, *gathered, 0.1, 1e-3, counts), saved)
+    assert_close([*in_float64("batch_norm_elemt", x, weight, bias, *saved, 1e-3), *gathered], [out, *running])
+    plain, weighted, *of_parameters = in_float64("batch_norm_backward_reduce", given, x, *saved, weight)
+    of_x = in_float64("batch_norm_backward_elemt", given, x, *saved, weight, plain, weighted, counts.int())
     assert_close([*of_x, *of_parameters], expected)
 
 
@@ -230,9 +232,9 @@ def test_rms_norm_keeps_the_eps_of_the_real_dtype():
     out = F.rms_norm(x, (2, 3), weight, torch.finfo(torch.float32).eps)
     (given,), expected = grads([out], [x, weight])
 
-    found, rstd = twin("_fused_rms_norm", x, [2, 3], weight, real=({"input": x.half()}, None))
+    found, rstd = in_float64("_fused_rms_norm", x, [2, 3], weight, real=({"input": x.half()}, None))
 
-    assert_close([found, *twin("_fused_rms_norm_backward", given, x, [2, 3], rstd, weight)], [out, *expected])
+    assert_close([found, *in_float64("_fused_rms_norm_backward", given, x, [2, 3], rstd, weight)], [out, *expected])
 
 
 def test_convolutions():
@@ -244,14 +246,16 @@ def test_convolutions():
     buffer = torch.empty_like(out)
 
     for library in "cudnn", "miopen":
-        assert_close(twin(f"{library}_convolution", x, weight, **grouped), [F.conv2d(x, weight, **grouped)])
-        assert_close(twin(f"{library}_convolution_add_relu", x, weight, z, 2, bias, **grouped), [(out + 2 * z).relu()])
-        found = twin(f"{library}_convolution_transpose", x, weight, output_padding=[1, 0], **grouped)
+        assert_close(in_float64(f"{library}_convolution", x, weight, **grouped), [F.conv2d(x, weight, **grouped)])
+        assert_close(
+            in_float64(f"{library}_convolution_add_relu", x, weight, z, 2, bias, **grouped), [(out + 2 * z).relu()]
+        )
+        found = in_float64(f"{library}_convolution_transpose", x, weight, output_padding=[1, 0], **grouped)
         assert_close(found, [F.conv_transpose2d(x, weight, output_padding=[1, 0], **grouped)])
-    twin("_conv_depthwise2d.out", x, weight, [3, 3], bias, **steps, out=buffer)
-    assert_close([buffer, *twin("convolution_overrideable", x, weight, bias, **general)], [out, out])
+    in_float64("_conv_depthwise2d.out", x, weight, [3, 3], bias, **steps, out=buffer)
+    assert_close([buffer, *in_float64("convolution_overrideable", x, weight, bias, **general)], [out, out])
     assert_close(
-        twin("convolution_backward_overrideable", given, x, weight, output_mask=[True] * 3, **general), expected
+        in_float64("convolution_backward_overrideable", given, x, weight, output_mask=[True] * 3, **general), expected
     )
 
 
@@ -261,23 +265,23 @@ def test_grid_sampling():
     out = F.grid_sample(x, grid, align_corners=True)
     (given,), (*expected, of_theta) = grads([out], [x, grid, theta])
 
-    assert_close(twin("cudnn_affine_grid_generator", theta, *x.shape), [grid])
-    assert_close(twin("cudnn_affine_grid_generator_backward", expected[1], *x.shape), [of_theta])
-    assert_close(twin("cudnn_grid_sampler", x, grid), [out])
-    assert_close(twin("cudnn_grid_sampler_backward", x, grid, given), expected)
+    assert_close(in_float64("cudnn_affine_grid_generator", theta, *x.shape), [grid])
+    assert_close(in_float64("cudnn_affine_grid_generator_backward", expected[1], *x.shape), [of_theta])
+    assert_close(in_float64("cudnn_grid_sampler", x, grid), [out])
+    assert_close(in_float64("cudnn_grid_sampler_backward", x, grid, given), expected)
 
 
-def test_products():
+def test_matmuls():
     a, b, bias = randn(4, 256), randn(256, 130), randn(130)
     rows, columns, across, blocks = randn(4, 1), randn(1, 130), randn(4, 2), randn(2, 2)
     by_blocks = (a * across.repeat_interleave(128, 1)) @ (b * torch.kron(blocks, torch.ones(128, 128))[:, :130])
     (given,), (of_a, of_b, of_bias) = grads([a @ b + bias], [a, b, bias])
 
-    assert_close(twin("addmm.dtype", bias, a, b, torch.float64, alpha=2), [bias + 2 * a @ b])
-    assert_close(twin("_scaled_mm", a, b, rows, columns, bias), [a @ b * rows * columns + bias])
-    assert_close(twin("_scaled_mm", a, b, across, blocks), [by_blocks])
-    assert_close(twin("matmul_backward", given, a, b), [of_a, of_b])
-    assert_close(twin("linear_backward", a, given, b.T), [of_a, of_b.T, of_bias])
+    assert_close(in_float64("addmm.dtype", bias, a, b, torch.float64, alpha=2), [bias + 2 * a @ b])
+    assert_close(in_float64("_scaled_mm", a, b, rows, columns, bias), [a @ b * rows * columns + bias])
+    assert_close(in_float64("_scaled_mm", a, b, across, blocks), [by_blocks])
+    assert_close(in_float64("matmul_backward", given, a, b), [of_a, of_b])
+    assert_close(in_float64("linear_backward", a, given, b.T), [of_a, of_b.T, of_bias])
 
 
 def lstm(bias, factor):
@@ -312,7 +316,7 @@ def rrelu(factor):
 
 @pytest.mark.parametrize(("factor", "cause"), [(1.0, "rounding"), (1.02, "logic")])
 @pytest.mark.parametrize("case", [partial(lstm, True), partial(lstm, False), fused_adam, scaled_mm, rrelu])
-def test_the_cpus_own_fused_operators_are_followed(case, factor, cause):
+def test_the_cpus_own_fused_operators_run_in_float64(case, factor, cause):
     (verdict,) = diagnose(partial(case, factor))
 
     assert verdict.cause == cause, verdict.explanation

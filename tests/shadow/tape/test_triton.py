@@ -9,7 +9,9 @@ from support.project import REPOSITORY, Project
 from tolbot.shadow.tape.triton.launches import TESTED
 
 
-@pytest.mark.skipif(not version("triton").startswith(TESTED), reason="this torch brings a Triton that has no twins")
+@pytest.mark.skipif(
+    not version("triton").startswith(TESTED), reason="this torch brings a Triton that tolbot cannot trace"
+)
 @pytest.mark.parametrize(("cases", "interpret"), [("interpreted_cases.py", "1"), ("compiled_cases.py", "0")])
 def test_cases(cases, interpret, tmp_path):
     path = Path(__file__).parent / "isolated" / cases

@@ -1,1 +1,1 @@
-"""The record of what a test computed."""
+"""The tape: a recording of every operator that a test runs, with its inputs and outputs."""

@@ -1,20 +1,22 @@
-"""The memory that a diagnosis may take beyond the test's own."""
+"""The limit on the memory that a diagnosis may use on top of the test's own."""
 
 
 class OverBudgetError(Exception):
-    pass
+    """Raised when a diagnosis needs more memory than its budget has left."""
 
 
 class Budget:
+    """The number of bytes that a diagnosis may still allocate."""
+
     def __init__(self, size: float) -> None:
         self._left = size
 
     def spend(self, size: float) -> None:
-        """For what is kept to the end of the test."""
+        """Deducts `size` bytes, for memory that is kept until the test ends."""
         self.afford(size)
         self._left -= size
 
     def afford(self, size: float) -> None:
-        """For what one step needs while it runs."""
+        """Raises unless `size` bytes are left. Deducts nothing, so it suits memory that one step needs briefly."""
         if size > self._left:
             raise OverBudgetError

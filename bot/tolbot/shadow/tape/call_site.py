@@ -1,4 +1,4 @@
-"""Where the running operator was called from, and in what setting."""
+"""Finds where the running operator was called from, and in what context: module, backward pass or autocast."""
 
 import ast
 import os
@@ -14,27 +14,28 @@ from tolbot.capture.sites.syntax import running_node
 from tolbot.shadow.tape.ops import Op
 
 _SPECS = filter(None, map(find_spec, ("torch", "torch_npu", "triton", "tolbot")))
-_NOT_THE_USERS = tuple(os.path.dirname(spec.origin) + os.sep for spec in _SPECS if spec.origin)
+_LIBRARY_FOLDERS = tuple(os.path.dirname(spec.origin) + os.sep for spec in _SPECS if spec.origin)
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def users_frame() -> FrameType | None:
-    frame = _nearest(sys._getframe(1))
+    """Returns the innermost stack frame that runs the user's code, if there is one."""
+    frame = _nearest_user_frame(sys._getframe(1))
     if frame is None and torch._C._current_autograd_node() is not None:
-        # An accelerator's backward pass has a thread of its own, while the test's waits for it.
-        return _nearest(sys._current_frames().get(threading.main_thread().ident or 0))
+        # On an accelerator the backward pass runs in its own thread, while the test's thread waits for it.
+        return _nearest_user_frame(sys._current_frames().get(threading.main_thread().ident or 0))
     return frame
 
 
-def _nearest(frame: FrameType | None) -> FrameType | None:
+def _nearest_user_frame(frame: FrameType | None) -> FrameType | None:
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
 def _function_of(frame: FrameType) -> CodeType:
-    """A comprehension counts as the function that it is written in."""
+    """Returns the code object that a frame runs. A comprehension counts as the function that contains it."""
     while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back and frame.f_code in frame.f_back.f_code.co_consts:
         frame = frame.f_back
     return frame.f_code
@@ -42,10 +43,12 @@ def _function_of(frame: FrameType) -> CodeType:
 
 @cache
 def is_users(filename: str) -> bool:
-    return not filename.startswith(_NOT_THE_USERS)
+    """Returns whether a file lies outside torch, torch_npu, Triton and tolbot."""
+    return not filename.startswith(_LIBRARY_FOLDERS)
 
 
 def locate(op: Op) -> None:
+    """Stores on `op` the user's source line, the running modules, and whether this is a backward pass."""
     frame, modules = users_frame(), []
     if frame:
         op.code, op.line = _function_of(frame), frame.f_lineno
@@ -59,7 +62,7 @@ def locate(op: Op) -> None:
 
 
 def is_given_a_variable() -> bool:
-    """Whether the running `torch.tensor(...)` takes its data from anything but a literal."""
+    """Returns whether the data argument of the running `torch.tensor(...)` call is more than a literal."""
     frame = users_frame()
     call = frame and running_node(frame)
     return isinstance(call, ast.Call) and any(isinstance(n, ast.Name) for a in call.args[:1] for n in ast.walk(a))
@@ -70,7 +73,10 @@ def is_pytorchs(frame: FrameType) -> bool:
 
 
 def under_autocast(device: str) -> bool:
-    """Inside the dispatcher autocast reads as off, so this looks at the state in which it was entered."""
+    """Returns whether autocast is enabled for this device type.
+
+    Inside the dispatcher autocast reads as off, so this looks at the state in which the dispatcher was entered.
+    """
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     if not depth:

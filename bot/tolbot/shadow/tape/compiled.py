@@ -13,21 +13,25 @@ from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 
-def install(programs: FusedOps, stack: ExitStack) -> None:
+def install(fused_ops: FusedOps, stack: ExitStack) -> None:
+    """Patches Inductor, once it is imported, so that each call of a compiled graph is taped as one operator."""
+
     def hook(module: Any) -> None:
         from torch._functorch import config as autograd_config
         from torch._inductor import config
 
-        # A graph from either cache comes without the module that it was made from.
+        # A compiled graph loaded from either cache lacks the `GraphModule` that it was generated from.
         stack.enter_context(config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
         stack.enter_context(autograd_config.patch(enable_autograd_cache=False))
-        replace(stack, module.CompiledFxGraph, "__init__", _keeping)
-        replace(stack, module.CompiledFxGraph, "__call__", partial(_recorded, programs))
+        replace(stack, module.CompiledFxGraph, "__init__", _keeping_graph)
+        replace(stack, module.CompiledFxGraph, "__call__", partial(_recorded, fused_ops))
 
     when_imported(stack, "torch._inductor.output_code", hook)
 
 
-def _keeping(original: Function) -> Function:
+def _keeping_graph(original: Function) -> Function:
+    """Wraps `CompiledFxGraph.__init__` so that the compiled graph keeps its `GraphModule`."""
+
     def init(compiled: Any, *args: Any, **kwargs: Any) -> None:
         original(compiled, *args, **kwargs)
         compiled._tolbot_graph = next(
@@ -37,12 +41,14 @@ def _keeping(original: Function) -> Function:
     return init
 
 
-def _recorded(programs: FusedOps, original: Function) -> Function:
+def _recorded(fused_ops: FusedOps, original: Function) -> Function:
+    """Wraps `CompiledFxGraph.__call__` to tape the call, if its graph is known and its inputs are plain tensors."""
+
     def call(compiled: Any, inputs: Any) -> Any:
         graph, given = getattr(compiled, "_tolbot_graph", None), list(inputs)
         if graph is None or not all(is_plain(x) for x in given if isinstance(x, torch.Tensor)):
             return original(compiled, inputs)
         kernel = partial(CompiledGraph, graph)
-        return programs.record(lambda: original(compiled, inputs), given, kernel, set(compiled.mutated_input_idxs))
+        return fused_ops.record(lambda: original(compiled, inputs), given, kernel, set(compiled.mutated_input_idxs))
 
     return call

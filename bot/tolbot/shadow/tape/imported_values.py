@@ -1,4 +1,4 @@
-"""Puts values that come from outside torch on the tape: at their origin if they have one, and else as a new source."""
+"""Puts imported values (from outside torch) on the tape: linked to their origin if any, or else as a new source."""
 
 from collections.abc import Sequence
 
@@ -13,15 +13,15 @@ from tolbot.tensors.conversion import as_tensor
 from tolbot.tensors.dtypes import typed_precision
 
 OUTSIDE = "code outside torch"
-# A compared value as it was at one moment: on the tape, a copy of an array, or a Python number.
+# A snapshot of a compared value: a tensor on the tape, a copy of an array, or a Python number.
 Value = Ref | torch.Tensor | float | complex
 
 
-def snapshot(storages: Storages, exits: ExportedValues, operand: object) -> Value:
-    """Returns what `to_tape` needs later, when the operand itself may have changed."""
+def snapshot(storages: Storages, exported: ExportedValues, operand: object) -> Value:
+    """Captures an operand's current value for a later `to_tape`, since the operand may have changed by then."""
     if isinstance(operand, torch.Tensor) and is_plain(operand):
         return storages.read(operand)
-    if known := exits.of_number(operand):
+    if known := exported.of_number(operand):
         return known
     if type(operand) in (float, int, complex):
         return operand + 0.0  # type: ignore[operator]
@@ -30,35 +30,39 @@ def snapshot(storages: Storages, exits: ExportedValues, operand: object) -> Valu
     return values.clone()
 
 
-def to_tape(storages: Storages, exits: ExportedValues, value: Value) -> Ref:
+def to_tape(storages: Storages, exported: ExportedValues, value: Value) -> Ref:
+    """Returns a snapshot as a tensor on the tape.
+
+    Values with no origin count as input data if they look like literals, and otherwise as the result of opaque code.
+    """
     if isinstance(value, Ref):
         return value
     values = as_tensor(value).clone()
-    if ref := relink(storages, exits, values):
+    if ref := relink(storages, exported, values):
         return ref
-    typed = typed_precision(values) is not None
-    if not typed and not values.ndim and values.dtype == torch.float64 and values.float() == values:
-        values = values.float()  # A number that fits float32 to the last bit came from there.
-    return storages.source(values, *((Kind.DATA, "data") if typed else (Kind.OPAQUE, OUTSIDE)))
+    is_literal = typed_precision(values) is not None
+    if not is_literal and not values.ndim and values.dtype == torch.float64 and values.float() == values:
+        values = values.float()  # A number that is exact in float32 is taken to come from float32.
+    return storages.source(values, *((Kind.DATA, "data") if is_literal else (Kind.OPAQUE, OUTSIDE)))
 
 
-def stacked(storages: Storages, exits: ExportedValues, numbers: Sequence[Value]) -> Ref:
-    """Returns one vector for the single numbers of a loop."""
+def stacked(storages: Storages, exported: ExportedValues, numbers: Sequence[Value]) -> Ref:
+    """Returns the scalars from the iterations of a loop as one vector on the tape."""
     refs = [number for number in numbers if isinstance(number, Ref) and number.dtype.is_floating_point]
     if len(refs) == len(numbers):
         return _gather(storages, Selection(refs, torch.arange(len(refs))), None)
     values = (number.real if isinstance(number, Ref) else as_tensor(number) for number in numbers)
-    return to_tape(storages, exits, torch.cat([value.reshape(1) for value in values]))
+    return to_tape(storages, exported, torch.cat([value.reshape(1) for value in values]))
 
 
-def relink(storages: Storages, exits: ExportedValues, tensor: torch.Tensor) -> Ref | None:
-    """Records the tensor's storage as a copy of what left torch with the same values, if something did."""
+def relink(storages: Storages, exported: ExportedValues, tensor: torch.Tensor) -> Ref | None:
+    """Tapes the tensor's storage as a copy of exported values that match it. Returns None if none do."""
     flat = flat_view(tensor)
-    origins = exits.origins(tensor if fills_storage(tensor) and tensor.is_contiguous() else flat)
+    origins = exported.origins(tensor if fills_storage(tensor) and tensor.is_contiguous() else flat)
     if not origins:
         return None
-    rival = _gather(storages, origins[1], None) if origins[1:] else None
-    gathered = _gather(storages, origins[0], rival, flat)
+    other_origin = _gather(storages, origins[1], None) if origins[1:] else None
+    gathered = _gather(storages, origins[0], other_origin, flat)
     if gathered.dtype != flat.dtype:
         cast = storages.new_op(Kind.COMPUTED, "_to_copy")
         cast.arguments, cast.reads = {"self": gathered, "dtype": flat.dtype}, list(filter(None, [gathered.version]))
@@ -67,13 +71,15 @@ def relink(storages: Storages, exits: ExportedValues, tensor: torch.Tensor) -> R
     return ref_to(tensor, storages.version(tensor))
 
 
-def _gather(storages: Storages, selection: Selection, rival: Ref | None, flat: torch.Tensor | None = None) -> Ref:
-    """The result is `flat` itself if that has the dtype of the sources."""
+def _gather(
+    storages: Storages, selection: Selection, other_origin: Ref | None, flat: torch.Tensor | None = None
+) -> Ref:
+    """Tapes a `Gather` of the selection. Its output is `flat` itself if that has the dtype of the sources."""
     selection = selection.merged()
     values = selection.take([ref.real for ref in selection.sources])
     storages.budget.spend(selection.places.nbytes)
     op = storages.new_op(Kind.COMPUTED, Gather.name)
-    op.kernel, op.arguments = Gather(selection, rival), {"sources": selection.sources}
+    op.kernel, op.arguments = Gather(selection, other_origin), {"sources": selection.sources}
     op.reads = list(dict.fromkeys(ref.version for ref in selection.sources if ref.version))
     op.returned = [storages.write(flat if flat is not None and flat.dtype == values.dtype else values, op)]
     return op.outputs[0]

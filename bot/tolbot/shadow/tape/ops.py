@@ -1,4 +1,4 @@
-"""The record of a test's operators. Every write makes a new version of a storage, so the record never changes."""
+"""The tape's data structures. Every write makes a new version of a storage, so recorded values never change."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,83 +14,91 @@ from tolbot.shadow.tape.trace import Inside, Trace
 
 
 class Traits(NamedTuple):
-    """Declared by each kernel. Nothing outside it goes by its name."""
+    """The numerical properties that a kernel declares. Other code goes by these, never by the kernel's name."""
 
-    # It moves values and computes nothing. A cast may round them.
+    # It only moves values and computes nothing, though a cast may round them.
     moves: bool = False
     casts: bool = False
-    # Its results may be whole numbers, such as positions, that their dtype rounds.
+    # Its results may be integers, such as positions, that their floating-point dtype rounds.
     counts: bool = False
-    # Every implementation rounds it correctly, once.
+    # Every implementation rounds its result correctly, and only once.
     basic: bool = False
-    # Its results are decisions, like a mask or an index.
+    # Its results are discrete decisions, like a mask or an index, even if their dtype is floating-point.
     steps: bool = False
     # It wraps around. The modulus is the named argument, or 1 if the name is empty.
     modulus: str | None = None
-    # It decides inside, on the named argument.
+    # It applies a threshold internally, to the named argument.
     gate: str | None = None
     # It may return any of several right answers, such as either sign of an eigenvector.
     ambiguous: bool = False
     # Correct implementations keep intermediate values in the operands' own precision.
     rounds_inside: bool = False
-    # It is a sine or the like.
+    # It is a periodic function, such as a sine.
     periodic: bool = False
-    # It may be one turn of a running sum.
+    # It may be one addition of a running sum.
     adds: bool = False
-    # It solves or factorises. Even a stable method answers for an operand that is a few roundings off.
+    # It solves or factorises. Even a stable method is exact only for an operand that is off by a few roundings.
     solves: bool = False
-    # What it multiplies, itself or inside. TF32 and HF32 may be at work there.
+    # The kind of matmul or convolution that it is or contains. TF32 and HF32 may apply to it.
     products: Products | None = None
-    # The arguments that they cut short, if it is a single product.
+    # The arguments that TF32 and HF32 truncate, if it is a single matmul or convolution.
     multiplicands: tuple[str, ...] = ()
 
 
 class Kernel(Protocol):
+    """What a taped operator computes, in a form that can be re-executed in float64."""
+
     name: str
     traits: Traits
 
     @property
     def trace(self) -> Trace | None:
-        """The steps inside it, if it is itself a program. Raises `NoTwinError` where they can't be followed."""
+        """Returns its inner steps if it is a Triton launch or a compiled graph, and otherwise None.
+
+        Raises `NoFloat64Error` if the steps can't be traced.
+        """
 
     @property
     def caveat(self) -> str | None:
-        """Why its real result may be wrong through no fault of its source."""
+        """Returns a reason why its real result may be wrong although its source code is right, if there is one."""
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
-        """Returns what the real call returned, and writes into the arguments that it wrote into."""
+        """Runs the kernel on float64 arguments. It returns and writes the same tensors as the real call did."""
 
     def inner_ulps(self, op: "Op", output: "Ref") -> float:
-        """How many units of its working precision a correct implementation may lose on the way to an element."""
+        """Returns how many ULPs of its working precision a correct implementation may lose per output element."""
 
 
 _NO_TRAITS, _NOT_REDUCED = Traits(), ReducedPrecision()
-# A storage of this many elements is worth handling in parts.
-_WORTH_PARTS = 1 << 14
+# From this many elements up, small views of a storage are saved separately instead of copying all of it.
+_MIN_LENGTH_FOR_SMALL_VIEWS = 1 << 14
 
 
 class Kind(Enum):
-    COMPUTED = auto()  # By an operator that can be run again in float64.
-    EMPTY = auto()
+    """Where an operator's outputs come from."""
+
+    COMPUTED = auto()  # Computed by an operator that can be re-executed in float64.
+    EMPTY = auto()  # Uninitialised memory, as from `torch.empty`.
     DATA = auto()  # A literal, a random draw, a loaded file, or a tensor older than the test.
-    OPAQUE = auto()  # Written where the dispatcher cannot see, or by an operator with no float64 form.
+    OPAQUE = auto()  # Written where the dispatcher cannot see, or by an operator with no float64 implementation.
 
 
 @dataclass(eq=False, slots=True)
 class Version:
-    """What a storage held between two writes. Complex numbers are kept as pairs of reals."""
+    """The contents of a storage between two writes. Complex numbers are kept as pairs of reals."""
 
     op: "Op"
     dtype: torch.dtype
     length: int
-    # All of it, flat. With neither this nor patches it is blank, as `torch.empty` gives it.
+    # The whole storage, flat. With neither this nor patches, it is uninitialised, as from `torch.empty`.
     held: torch.Tensor | None
-    # What the write started from, unless it replaced everything.
+    # The version that the write modified, or None if the write replaced everything.
     before: "Version | None" = None
-    # For a write to a small part: what it changed. Such a version hands `held` on to the next, unless it is `pinned`.
+    # The views that changed, if the write was to a small part of the storage. Such a version passes its `stored` buffer
+    # on to the next version, unless it is `pinned`.
     patches: list["Ref"] = field(default_factory=list)
     pinned: bool = False
-    # The values of its patches, and of the other small parts that were read.
+    # The values of its patches and of other small views that were read, keyed by `Ref.geometry`.
     parts: dict[object, torch.Tensor] = field(default_factory=dict)
     is_read: bool = False
 
@@ -100,7 +108,7 @@ class Version:
 
     @property
     def real(self) -> torch.Tensor:
-        """Flat, on the CPU. Not to be written to."""
+        """Returns the values that the test really had, flat and on the CPU. The caller must not write to them."""
         if self.held is not None:
             return self.held.cpu()
         version, patches = self, list[Ref]()
@@ -120,7 +128,7 @@ class Version:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ref:
-    """A tensor: a view of a version. With no version, only its shape matters."""
+    """A tensor on the tape: a strided view of a version. If `version` is None, only its shape matters."""
 
     version: Version | None
     dtype: torch.dtype
@@ -133,6 +141,7 @@ class Ref:
     number: bool = False
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
+        """Returns this view of `flat`, which holds the values of a whole storage, in any precision."""
         if self.dtype.is_complex:
             flat = torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2))
         tensor = flat.as_strided(self.size, self.stride, self.offset)
@@ -141,18 +150,23 @@ class Ref:
 
     @property
     def real(self) -> torch.Tensor:
+        """Returns the values that the test really had, on the CPU, or zeros if there is no version."""
         if not self.version:
             return torch.zeros(self.size, dtype=self.dtype)
-        part = self.version.parts.get(self.place) if self.version.parts else None
-        return self.view(self.version.real) if part is None else part
+        saved = self.version.parts.get(self.place) if self.version.parts else None
+        return self.view(self.version.real) if saved is None else saved
 
     @property
     def place(self) -> object:
+        """Returns a hashable key for how it views its storage: every field but `version` and `number`."""
         return self.dtype, self.size, self.stride, self.offset, self.conjugate, self.negative
 
     @property
     def is_a_small_part(self) -> bool:
-        return self.version is not None and self.version.length >= max(8 * math.prod(self.size), _WORTH_PARTS)
+        """Returns whether it covers at most an eighth of a large storage."""
+        return self.version is not None and self.version.length >= max(
+            8 * math.prod(self.size), _MIN_LENGTH_FOR_SMALL_VIEWS
+        )
 
     @property
     def inexact(self) -> bool:
@@ -161,29 +175,32 @@ class Ref:
 
 @dataclass(eq=False, slots=True)
 class Op:
+    """One entry on the tape: an operator call, or a source of values that no operator computed."""
+
     index: int
     kind: Kind
     name: str
     # None for data, and for writes that no operator made.
     kernel: Kernel | None = None
-    # By the schema's names, with a `Ref` for each tensor. One that is written refers to its new version.
+    # Keyed by the schema's names, with a `Ref` for each tensor. A written tensor refers to its new version.
     arguments: dict[str, Any] = field(default_factory=dict)
     reads: list[Version] = field(default_factory=list)
     written: list[Ref] = field(default_factory=list)
     # One for each tensor returned; None where that is a view of an argument.
     returned: list[Ref | None] = field(default_factory=list)
-    # The nearest frame outside PyTorch.
+    # The function and line of the nearest stack frame outside PyTorch.
     code: CodeType | None = None
     line: int = 0
     # The modules that were running: the outermost, and the innermost.
     modules: tuple[torch.nn.Module, torch.nn.Module] | None = None
     autocast: bool = False
     backward: bool = False
-    # Where its results lie, and what the flags allowed there. `tf32` if that reaches products of its own.
+    # The device type of its results, and the TF32 or HF32 flags in force there. `tf32` says whether those flags apply
+    # to this operator's own matmuls or convolutions.
     device: str = "cpu"
     reduced: ReducedPrecision = _NOT_REDUCED
     tf32: bool = False
-    # It came from numpy before any tensor had gone there, so nothing on record went into it.
+    # It came from numpy before any tensor had been exported there, so it depends on nothing on the tape.
     imported: bool = False
     # It made, cast or changed a parameter or a buffer of a module.
     weight: bool = False
@@ -194,7 +211,7 @@ class Op:
 
     @property
     def trace(self) -> Trace | None:
-        """Only for an operator that vetting has seen run."""
+        """Returns the kernel's inner steps, if it has any. Use it only once the op check has run the operator."""
         return self.kernel.trace if self.kernel else None
 
     @property
@@ -207,7 +224,7 @@ class Op:
 
     @property
     def made(self) -> list[Version]:
-        """The versions behind its outputs, each once."""
+        """Returns the versions that its outputs are views of, each once."""
         return list(dict.fromkeys(ref.version for ref in self.outputs if ref.version))
 
     @property
@@ -216,18 +233,24 @@ class Op:
 
 
 def each(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Applies a function to each argument's name and value, or to each item of a list.
+    """Returns the arguments with `function(name, value)` applied to each, or to each item of a list.
 
-    A closure that called itself for this would keep its tensors until the next garbage collection.
+    The recursion is a separate function because a closure that called itself would keep its tensors alive until the
+    next garbage collection.
     """
-    return {name: _each(function, name, value) for name, value in arguments.items()}
+    return {name: _map_nested(function, name, value) for name, value in arguments.items()}
 
 
-def _each(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
-    return [_each(function, name, item) for item in value] if isinstance(value, list | tuple) else function(name, value)
+def _map_nested(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
+    return (
+        [_map_nested(function, name, item) for item in value]
+        if isinstance(value, list | tuple)
+        else function(name, value)
+    )
 
 
 def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
+    """Yields every `Ref` among the values, including those in nested lists and tuples."""
     for value in values:
         if isinstance(value, Ref):
             yield value
@@ -236,20 +259,20 @@ def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
 
 
 def ancestors(versions: Iterable[Version | None], stop: Iterable[Op] = ()) -> set[Op]:
-    """The operators that made these versions, and all that they read, without looking behind `stop`."""
+    """Returns the operators that made these versions and all that they depend on, going no further back than `stop`."""
     found: set[Op] = set()
-    last = set(stop)
+    boundary = set(stop)
     pending = [version.op for version in versions if version]
     while pending:
         op = pending.pop()
         if op not in found:
             found.add(op)
-            pending += () if op in last else (version.op for version in op.reads)
+            pending += () if op in boundary else (version.op for version in op.reads)
     return found
 
 
 def descendants(ops: list[Op], sources: Iterable[Op]) -> list[Op]:
-    """Those of `ops`, which are in order, that are among `sources` or depend on them."""
+    """Returns those of `ops`, which must be in tape order, that are among `sources` or depend on them."""
     reached = set(sources)
     for op in ops:
         if any(version.op in reached for version in op.reads):

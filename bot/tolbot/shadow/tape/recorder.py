@@ -1,4 +1,4 @@
-"""A dispatch mode that runs each operator as usual, and records it."""
+"""A dispatch mode that runs each operator as usual, and records it on the tape."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -36,50 +36,56 @@ from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import never_compiled
 
 OUT_OF_MEMORY = because(Reason.OUT_OF_MEMORY, "the test's values need more memory than `diagnose-memory` allows")
-# The test is then recorded again, with copies.
-BORROWED_DATA_CHANGED = because(Reason.REPLAY_FAILED, "a kernel changed data that the record had not copied")
-# The methods by which values leave torch. Saving and pickling take the whole storage.
-_EXITS = ("numpy", "tolist", "item", "__float__", "__complex__", "__dlpack__", "__reduce_ex__")
+# After this failure the test is recorded again, copying all data instead of borrowing it.
+BORROWED_DATA_CHANGED = because(Reason.REPLAY_FAILED, "a kernel changed data that tolbot had not copied")
+# The tensor methods that export values from torch. Saving and pickling export the whole storage.
+_EXPORT_METHODS = ("numpy", "tolist", "item", "__float__", "__complex__", "__dlpack__", "__reduce_ex__")
 
 
 class TapeRecorder(TorchDispatchMode):
+    """Records one test's operators, exported values and subtractions while `running()` is entered."""
+
     supports_higher_order_operators = True
 
     def __init__(self, device: Device, budget: float, *, borrows: bool = True, ranks: Path | None = None) -> None:
-        """`ranks` is the folder that the test's child processes share, if this is one."""
+        """Creates an empty tape that may use `budget` bytes, and that copies even large data unless it `borrows`.
+
+        In a child process of the test, `ranks` is the folder that the children share.
+        """
         TorchDispatchMode.__init__(self)
         self.storages = Storages(device, Budget(budget), borrows=borrows)
-        # Why the record cannot be used.
+        # Why the tape cannot be used, if recording has failed.
         self.trouble: Verdict | None = None
         self.exits, self.subtractions = ExportedValues(), Subtractions()
-        # Single values that were read, also by PyTorch's own code. An operator may be given one back.
+        # Scalars that were read from tensors, also by PyTorch's own code. One may come back as an argument.
         self.numbers: dict[float | complex, Ref] = {}
-        # What the test loads from then on may be a result of theirs.
+        # The test has started child processes, so anything that it loads from now on may be their result.
         self.has_children = False
         self._device = device
         self._exchange = ranks and Exchange(self.storages, ranks)
-        self._calls = self._exchange and calls.Calls(self.storages, self._exchange)
+        self._collectives = self._exchange and calls.Calls(self.storages, self._exchange)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise the mode switches `torch.compile` off, and a miscompile vanishes."""
+        """Returns True, since otherwise the mode would switch `torch.compile` off and hide a miscompile."""
         return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """`never_compiled` does the same without importing the compiler, which takes seconds."""
+        """Returns False, since `never_compiled` does the same without importing the compiler, which takes seconds."""
         return False
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Enters the mode, and hooks exports, subtractions in test code, Triton launches and compiled graphs."""
         with ExitStack() as stack:
             stack.callback(self.storages.close)
-            for name in _EXITS:
-                stack.enter_context(patch.object(torch.Tensor, name, self._noting_exit(name)))
-            ast_rewrite.hear_operands(stack, self._noting_operand())
-            programs = FusedOps(self, self.storages, self._guarded)
-            launches.install(programs, stack)
-            compiled.install(programs, stack)
+            for name in _EXPORT_METHODS:
+                stack.enter_context(patch.object(torch.Tensor, name, self._export_hook(name)))
+            ast_rewrite.hear_operands(stack, self._operand_listener())
+            fused_ops = FusedOps(self, self.storages, self._guarded)
+            launches.install(fused_ops, stack)
+            compiled.install(fused_ops, stack)
             stack.enter_context(self)
             yield
 
@@ -89,20 +95,20 @@ class TapeRecorder(TorchDispatchMode):
         if self.trouble or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
         if any(map(_wraps_tensors, types)):
-            return NotImplemented  # The subclass then works on what it wraps, and that is recorded.
+            return NotImplemented  # The subclass then dispatches on its inner tensors, and that is recorded.
         if not types and schemas.is_composite(func, self._device.spec.dispatch_key):
-            with self:  # Inference mode hands composite operators over whole.
+            with self:  # In inference mode, composite operators arrive without being decomposed.
                 return func._op_dk(schemas.COMPOSITE, *args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         finish: Callable[[Any], None] | None = None
         with self._guarded():
             finish = self._begin(func, given)
         if not types and (key := schemas.python_kernel(func, self._device.spec.dispatch_key, given)):
-            made = len(self.storages.ops)
+            ops_before = len(self.storages.ops)
             with self:  # A custom operator often only wraps a Triton launch.
                 result = func._op_dk(key, *args, **kwargs)
             with self._guarded():
-                finish = None if self._saw_all(made, [result, given]) else finish
+                finish = None if self._saw_all(ops_before, [result, given]) else finish
         else:
             result = func(*args, **kwargs)
         if finish:
@@ -111,7 +117,7 @@ class TapeRecorder(TorchDispatchMode):
         return result
 
     def settle(self) -> None:
-        """Before the record is used."""
+        """Verifies borrowed data and merges the other ranks' tapes. Call it before the tape is analysed."""
         with unobserved(), self._guarded():
             self.storages.loans.verify()
             if self._exchange:
@@ -119,7 +125,7 @@ class TapeRecorder(TorchDispatchMode):
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A fault in recording must not become a failure of the test."""
+        """Stores any exception in `failure`, since a fault in recording must not fail the test."""
         try:
             with torch._C.DisableTorchFunction():
                 yield
@@ -132,17 +138,17 @@ class TapeRecorder(TorchDispatchMode):
             self.trouble = because(Reason.REPLAY_FAILED, why)
 
     def _saw_all(self, since: int, values: Any) -> bool:
-        """Whether the operators recorded since then account for these tensors."""
+        """Returns whether the operators taped from index `since` on, none of them opaque, explain these tensors."""
         tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
         opaque = any(op.kind is Kind.OPAQUE for op in self.storages.ops[since:])
         return not opaque and all(is_plain(tensor) and self.storages.holds(tensor) for tensor in tensors)
 
     def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
-        """Reads the inputs. Returns what to do with the result."""
+        """Tapes the inputs before an operator runs. Returns the function that tapes its result, if one is needed."""
         name = schemas.base_name(func)
-        if self._calls and func.namespace in calls.NAMESPACES:
-            return self._calls.begin(func, given)
-        if self._calls and name == "copy" and self._calls.delivers_again(given["self"], given["src"]):
+        if self._collectives and func.namespace in calls.NAMESPACES:
+            return self._collectives.begin(func, given)
+        if self._collectives and name == "copy" and self._collectives.delivers_again(given["self"], given["src"]):
             return None
         if name in schemas.EMPTY:
             return self._note_empty
@@ -156,11 +162,12 @@ class TapeRecorder(TorchDispatchMode):
             return None
         if name == "copy" and (version := self._copied_storage(given["self"], given["src"])):
             return lambda result: self.storages.alias(result, version)
-        if name == "clone" and (borrowed := self._borrowed_whole(given)):
+        if name == "clone" and (borrowed := self._cloned_borrowed_version(given)):
             return lambda result: self.storages.alias(result, borrowed)
         return self._begin_operator(func, name, given)
 
     def _begin_operator(self, func: Any, name: str, given: dict[str, Any]) -> Callable[[Any], None]:
+        """Does the work of `_begin` for an ordinary operator, which gets an `Op` of its own."""
         written = schemas.written_names(func, given)
         outs = {argument.name for argument in func._schema.arguments if argument.is_out}
         tensors = [leaf for leaf in tree_leaves(list(given.values())) if isinstance(leaf, torch.Tensor)]
@@ -182,7 +189,7 @@ class TapeRecorder(TorchDispatchMode):
         if func.namespace not in ("aten", "prims") or not all(map(is_plain, tensors)):
             kind = Kind.OPAQUE
         kernel = AtenKernel(func, given)
-        known = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
+        input_storages = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
 
         def finish(result: Any) -> None:
             if given.get("non_blocking") and torch.accelerator.is_available():
@@ -195,18 +202,19 @@ class TapeRecorder(TorchDispatchMode):
                 op.reads = []
             for key in written:
                 arguments[key] = self._write(op, given[key], arguments[key])
-            fresh = (t for t in tree_leaves(result) if t is None or isinstance(t, torch.Tensor))
+            results = (t for t in tree_leaves(result) if t is None or isinstance(t, torch.Tensor))
             op.returned = [
                 self.storages.write(t, op)
-                if t is not None and is_plain(t) and t.untyped_storage() not in known
+                if t is not None and is_plain(t) and t.untyped_storage() not in input_storages
                 else None
-                for t in fresh
+                for t in results
             ]
-            self._note_setting(op, tensors)
+            self._note_context(op, tensors)
 
         return finish
 
     def _write(self, op: Op, value: Any, before: Any) -> Any:
+        """Tapes a write to an argument, or to each tensor of a list, and returns the new `Ref`s in its shape."""
         if isinstance(value, list | tuple):
             return [self._write(op, *pair) for pair in zip(value, before, strict=True)]
         if before is None:
@@ -214,7 +222,8 @@ class TapeRecorder(TorchDispatchMode):
         op.written.append(self.storages.write(value, op, before.version))
         return op.written[-1]
 
-    def _note_setting(self, op: Op, tensors: list[torch.Tensor]) -> None:
+    def _note_context(self, op: Op, tensors: list[torch.Tensor]) -> None:
+        """Stores the call site, the autocast state and the TF32 or HF32 flags on `op`."""
         call_site.locate(op)
         op.autocast = op.traits.casts and call_site.under_autocast(tensors[0].device.type)
         if op.traits.products or op.kind is Kind.OPAQUE:
@@ -227,11 +236,16 @@ class TapeRecorder(TorchDispatchMode):
             self._locate(self.storages.source(tensor, Kind.EMPTY, "empty"))
 
     def _note_new_data(self, name: str, tensor: torch.Tensor) -> None:
-        """`torch.tensor` and `from_numpy` announce their result with `lift_fresh`, and `torch.load` with `set_`."""
+        """Tapes a tensor made from outside data, and links it to its origin if it has one.
+
+        `torch.tensor` and `from_numpy` announce their result with `lift_fresh`, and `torch.load` with `set_`.
+        """
         if not is_plain(tensor) or self.storages.version(tensor):
             return
-        borrowed = not tensor.untyped_storage().resizable()
-        from_outside = name == "lift_fresh" and (borrowed or (bool(self.exits) and call_site.is_given_a_variable()))
+        external_memory = not tensor.untyped_storage().resizable()
+        from_outside = name == "lift_fresh" and (
+            external_memory or (bool(self.exits) and call_site.is_given_a_variable())
+        )
         first = len(self.storages.ops)
         if (from_outside or name == "set") and imported_values.relink(self.storages, self.exits, tensor):
             pass
@@ -250,7 +264,7 @@ class TapeRecorder(TorchDispatchMode):
             self.numbers[value] = self.storages.read(tensor)
 
     def _copied_storage(self, target: torch.Tensor, source: object) -> Version | None:
-        """`deepcopy` copies a whole storage as bytes."""
+        """Returns the source's version if this copies a whole storage as bytes, as `deepcopy` does."""
         whole = all(
             isinstance(t, torch.Tensor) and t.dtype == torch.uint8 and is_plain(t) and fills_storage(t)
             for t in (target, source)
@@ -258,8 +272,11 @@ class TapeRecorder(TorchDispatchMode):
         version = self.storages.version(source) if whole and isinstance(source, torch.Tensor) else None
         return version if version and version.dtype != torch.uint8 else None
 
-    def _borrowed_whole(self, given: dict[str, Any]) -> Version | None:
-        """`deepcopy` clones a parameter, and the clone is often cast and dropped at once."""
+    def _cloned_borrowed_version(self, given: dict[str, Any]) -> Version | None:
+        """Returns the source's version if this clones a whole borrowed storage, so that the clone can share it.
+
+        `deepcopy` clones each parameter, and the clone is often cast and dropped at once.
+        """
         source = given["self"]
         alike = is_plain(source) and given.get("memory_format") in (None, torch.preserve_format)
         version = (
@@ -269,7 +286,8 @@ class TapeRecorder(TorchDispatchMode):
         )
         return version if version in self.storages.loans and not source.is_neg() else None
 
-    def _noting_exit(self, name: str) -> Callable[..., Any]:
+    def _export_hook(self, name: str) -> Callable[..., Any]:
+        """Returns a replacement for the named tensor method that also records the exported value."""
         original = getattr(torch.Tensor, name)
 
         @wraps(original)
@@ -285,7 +303,9 @@ class TapeRecorder(TorchDispatchMode):
 
         return method
 
-    def _noting_operand(self) -> Callable[..., Any]:
+    def _operand_listener(self) -> Callable[..., Any]:
+        """Returns the listener that records the operands of subtractions in test code."""
+
         def listener(value: Any, file: str, position: Position, is_right: bool) -> Any:
             if self._is_listening() and is_numeric(value):
                 with unobserved(), self._guarded():
@@ -297,7 +317,7 @@ class TapeRecorder(TorchDispatchMode):
         return listener
 
     def _is_listening(self) -> bool:
-        """False while a compiler traces, and in tolbot's own arithmetic."""
+        """Returns False while a compiler traces, in tolbot's own arithmetic, and after recording has failed."""
         return not (torch.compiler.is_compiling() or self.trouble or torch._C._is_torch_function_all_disabled())
 
     def _locate(self, ref: Ref) -> None:
@@ -306,5 +326,8 @@ class TapeRecorder(TorchDispatchMode):
 
 
 def _wraps_tensors(kind: type) -> bool:
-    """As quantized weights and `DTensor` do. The compiler's own stand-ins are left alone."""
+    """Returns whether this is a wrapper subclass, as `DTensor` and quantized weights are.
+
+    The compiler's own subclasses, such as `FunctionalTensor`, don't count.
+    """
     return is_traceable_wrapper_subclass_type(kind) and not kind.__module__.startswith("torch._subclasses")

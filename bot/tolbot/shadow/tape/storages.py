@@ -1,4 +1,4 @@
-"""Follows the contents of storages, and notices writes that no operator made."""
+"""Tracks the contents of storages, and detects writes that no operator made."""
 
 import gc
 import math
@@ -13,26 +13,28 @@ from tolbot.shadow.tape.copy_on_write import CopyOnWrite
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version
 from tolbot.shadow.tape.tf32 import ReducedPrecision
 
-# The Python objects that stand for one operator, in the record and in its analysis.
+# An estimate for the Python objects that represent one operator, on the tape and in its analysis.
 _BYTES_PER_OPERATOR = 4000
-_WORTH_LEAVING_BLANK = 1 << 20
+# An uninitialised floating-point storage of this many bytes is not copied.
+_MIN_BLANK_BYTES = 1 << 20
 REINTERPRETED = "a reinterpretation of bits"
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Storages made before the test now running: at import, or by an earlier test into a cache.
-_older: WeakSet[torch.UntypedStorage] = WeakSet()
+_preexisting: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def note_existing_tensors() -> None:
+    """Remembers the storages that exist now, so that they count as input data and not as unseen kernels' results."""
     gc.unfreeze()  # Frozen objects are not listed.
     things = gc.get_objects()
     gc.freeze()
     for thing in things:
         if type(thing) in (torch.Tensor, torch.nn.Parameter) and is_plain(thing):
-            _older.add(thing.untyped_storage())
+            _preexisting.add(thing.untyped_storage())
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in its own storage, in the usual way."""
+    """Returns whether this is an ordinary strided tensor whose values lie in its own storage."""
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
         return False
     dispatches = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
@@ -40,6 +42,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Storages:
+    """The tape's list of operators, and the current version of each live storage."""
+
     def __init__(self, device: Device, budget: Budget, *, borrows: bool) -> None:
         self._device = device
         self.ops: list[Op] = []
@@ -47,7 +51,8 @@ class Storages:
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
 
     def close(self) -> None:
-        _older.update(self._current.keys())
+        """Marks this test's surviving storages as input data for later tests."""
+        _preexisting.update(self._current.keys())
 
     def new_op(self, kind: Kind, name: str) -> Op:
         self.budget.spend(_BYTES_PER_OPERATOR)
@@ -55,22 +60,23 @@ class Storages:
         return self.ops[-1]
 
     def reduced(self, tensors: Iterable[torch.Tensor]) -> ReducedPrecision:
-        """What the flags now allow a kernel that works on these."""
+        """Returns what the current flags let a kernel truncate to TF32 or HF32 when it works on these tensors."""
         if not any(t.dtype == torch.float32 and t.device.type == self._device.name for t in tensors):
             return ReducedPrecision()
         matrix, convolution = self._device.reduced_precision()
         return ReducedPrecision(matrix, convolution, matrix and self._device.spec.reduces_vectors)
 
     def version(self, tensor: torch.Tensor) -> Version | None:
+        """Returns the current version of the tensor's storage, or None if it is not on the tape."""
         return self._current.get(tensor.untyped_storage())
 
     def alias(self, tensor: torch.Tensor, version: Version) -> None:
-        """For a second storage with the same contents."""
+        """Makes an existing version the current one of the tensor's storage, which has the same contents."""
         self._note_read(ref_to(flat_view(tensor), version))
         self._current[tensor.untyped_storage()] = version
 
     def source(self, tensor: torch.Tensor, kind: Kind, name: str, before: Version | None = None) -> Ref:
-        """Records contents that come from outside the record."""
+        """Tapes the tensor's contents as the output of a new op that has no kernel, such as input data."""
         op = self.new_op(kind, name)
         op.reads = [before] if before else []
         ref = self.write(tensor, op)
@@ -78,51 +84,55 @@ class Storages:
         return ref
 
     def read(self, tensor: torch.Tensor) -> Ref:
+        """Returns a `Ref` to the tensor's current values, taping them as a source if no operator explains them."""
         version = self.version(tensor)
         if version is None:
-            older = tensor.untyped_storage() in _older or not tensor.numel()
-            ref = self.source(tensor, Kind.DATA, "data") if older else self._unseen(tensor, None)
-        elif _held_as(tensor) != version.dtype:
+            older = tensor.untyped_storage() in _preexisting or not tensor.numel()
+            ref = self.source(tensor, Kind.DATA, "data") if older else self._unseen_write(tensor, None)
+        elif _storage_dtype(tensor) != version.dtype:
             ref = self.source(tensor, Kind.OPAQUE, REINTERPRETED, version)
             self.alias(tensor, version)
         elif not self.holds(tensor):
             self._note_read(ref_to(flat_view(tensor), version))
-            ref = self._unseen(tensor, version)
+            ref = self._unseen_write(tensor, version)
         else:
             ref = ref_to(tensor, version)
         self._note_read(ref)
         return ref
 
-    def _unseen(self, tensor: torch.Tensor, before: Version | None) -> Ref:
+    def _unseen_write(self, tensor: torch.Tensor, before: Version | None) -> Ref:
+        """Tapes the tensor's contents as written by a kernel that bypassed the dispatcher."""
         ref = self.source(tensor, Kind.OPAQUE, "an unseen kernel", before)
         self.ops[-1].reduced = self.reduced([tensor])
         return ref
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        """Whether the record has the tensor's present values. A loan is verified later, and once."""
+        """Returns whether the tape has the tensor's current values. Borrowed data is verified later, and once."""
         version = self.version(tensor)
-        if version is None or not _fits(tensor, version):
+        if version is None or not _matches_version(tensor, version):
             return False
         return self.loans.lends(version, tensor) or torch.equal(
             _bits(tensor.cpu()), _bits(ref_to(tensor, version).real)
         )
 
     def is_unchanged(self, tensor: torch.Tensor, read: Ref) -> bool:
-        """Whether it holds what it did when it was read, also where it views its storage as another dtype."""
+        """Returns whether the tensor still has the values of `read`, even if it views its storage as another dtype."""
         version = self.version(tensor)
-        if version and _held_as(tensor) != version.dtype:
+        if version and _storage_dtype(tensor) != version.dtype:
             return torch.equal(_bits(tensor.cpu()), _bits(read.real))
         return self.holds(tensor)
 
     def will_change(self, tensor: torch.Tensor) -> None:
+        """Stops borrowing the tensor's storage. Call it before a write."""
         if (version := self.version(tensor)) and self.loans.lends(version, tensor):
             self.loans.end(version)
 
     def write(self, tensor: torch.Tensor, op: Op, before: Version | None = None) -> Ref:
+        """Tapes the tensor as an output of `op` and returns its `Ref`. `before` is the version that it modified."""
         version = self.version(tensor)
         if version is None or version.op is not op:
-            small = before is not None and _fits(tensor, before) and ref_to(tensor, before).is_a_small_part
-            version = self._following(before, op) if before and small else self._whole(tensor, op, before)
+            small = before is not None and _matches_version(tensor, before) and ref_to(tensor, before).is_a_small_part
+            version = self._patched_version(before, op) if before and small else self._full_version(tensor, op, before)
             self._current[tensor.untyped_storage()] = version
             if small:
                 self._patch(tensor, version)
@@ -131,25 +141,29 @@ class Storages:
         ref = ref_to(tensor, version)
         op.device = op.device if tensor.is_cpu else tensor.device.type
         if not tensor.is_cpu and op.kind is not Kind.EMPTY and not torch.equal(_bits(ref.real), _bits(tensor.cpu())):
-            # A device's private memory format, which the record puts in the usual order.
+            # The device has a private memory format, so put the tape's copy in the usual element order.
             self.will_change(tensor)
             version.real[ref.view(torch.arange(version.length, device="cpu"))] = tensor.cpu()
         return ref
 
-    def _whole(self, tensor: torch.Tensor, op: Op, before: Version | None) -> Version:
+    def _full_version(self, tensor: torch.Tensor, op: Op, before: Version | None) -> Version:
+        """Returns a version of the whole storage: borrowed, copied, or left blank if large and uninitialised."""
         flat = flat_view(tensor)
         version = Version(op, flat.dtype, len(flat), None, before)
-        given = op.kind is Kind.DATA or (op.kind is Kind.OPAQUE and not op.kernel and not op.reads)
+        is_source = op.kind is Kind.DATA or (op.kind is Kind.OPAQUE and not op.kernel and not op.reads)
         moved = op.traits.moves and bool(op.reads) and all(source in self.loans for source in op.reads)
-        if (given or moved) and self.loans.suits(flat):
+        if (is_source or moved) and self.loans.suits(flat):
             self.loans.take(version, flat)
-        elif not (op.kind is Kind.EMPTY and flat.is_floating_point() and flat.nbytes >= _WORTH_LEAVING_BLANK):
+        elif not (op.kind is Kind.EMPTY and flat.is_floating_point() and flat.nbytes >= _MIN_BLANK_BYTES):
             self.budget.spend(flat.nbytes)
             version.held = flat.to("cpu", copy=True)
         return version
 
-    def _following(self, before: Version, op: Op) -> Version:
-        """A loop that fills a buffer a row at a time shares one copy of it."""
+    def _patched_version(self, before: Version, op: Op) -> Version:
+        """Returns the version for a small write on top of `before`, taking over its buffer if possible.
+
+        A loop that fills a buffer a row at a time thus shares one copy of it.
+        """
         if before.patches and not before.pinned and before.held is not None:
             flat, before.held = before.held, None
         else:
@@ -158,6 +172,7 @@ class Storages:
         return Version.of(op, flat, before)
 
     def _patch(self, tensor: torch.Tensor, version: Version) -> None:
+        """Saves the tensor's values as a patch of the version, and applies it to the version's buffer."""
         ref = ref_to(tensor, version)
         self.budget.spend(tensor.nbytes)
         version.parts[ref.place] = tensor.to("cpu", copy=True)
@@ -165,6 +180,7 @@ class Storages:
         ref.view(version.real).copy_(ref.real)
 
     def _note_read(self, ref: Ref) -> None:
+        """Marks a version as read. If it has patches, saves the small view that was read, or else pins its buffer."""
         assert ref.version
         version = ref.version
         version.is_read = True
@@ -182,33 +198,38 @@ def ref_to(tensor: torch.Tensor, version: Version | None) -> Ref:
 
 
 def fills_storage(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor covers its whole storage, with no broadcast dimension."""
     return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
 
 
 def poison(tensor: torch.Tensor) -> None:
-    """A recycled buffer may already hold the right answer, which would hide a kernel's write."""
+    """Fills an uninitialised floating-point tensor's storage with NaN.
+
+    A recycled buffer may already hold the right answer, which would hide a kernel's write.
+    """
     if tensor.is_floating_point() or tensor.is_complex():
         flat_view(tensor).fill_(math.nan)
 
 
 def flat_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Of its whole storage."""
-    dtype, storage = _held_as(tensor), tensor.untyped_storage()
+    """Returns a 1-D view of the tensor's whole storage, with complex numbers as pairs of reals."""
+    dtype, storage = _storage_dtype(tensor), tensor.untyped_storage()
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(
         storage, 0, (storage.nbytes() // dtype.itemsize,), (1,)
     )
 
 
-def _held_as(tensor: torch.Tensor) -> torch.dtype:
+def _storage_dtype(tensor: torch.Tensor) -> torch.dtype:
     return tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
 
 
-def _fits(tensor: torch.Tensor, version: Version) -> bool:
-    dtype = _held_as(tensor)
+def _matches_version(tensor: torch.Tensor, version: Version) -> bool:
+    """Returns whether the tensor's storage has the version's dtype and length."""
+    dtype = _storage_dtype(tensor)
     return (dtype, tensor.untyped_storage().nbytes() // dtype.itemsize) == (version.dtype, version.length)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(_BITS[tensor.element_size()])
+    return tensor.view(_INTEGER_DTYPES[tensor.element_size()])

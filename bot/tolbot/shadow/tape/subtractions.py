@@ -1,4 +1,4 @@
-"""The operands of test code's own subtractions, which leave no operator on the tape if numpy or Python does them."""
+"""Records the operands of subtractions in test code, which leave nothing on the tape if numpy or Python does them."""
 
 from collections.abc import Hashable
 
@@ -8,19 +8,25 @@ Pair = tuple[Value, Value]
 
 
 class Subtractions:
+    """The operand pairs of each subtraction, keyed by its place in the source."""
+
     def __init__(self) -> None:
-        self._left: dict[Hashable, list[Value]] = {}
-        self._fresh: dict[Hashable, list[Pair]] = {}
+        self._unpaired: dict[Hashable, list[Value]] = {}
+        self._current_batch: dict[Hashable, list[Pair]] = {}
         self._batches: dict[Hashable, list[list[Pair]]] = {}
 
     def note(self, place: Hashable, is_right: bool, value: Value) -> None:
+        """Records one operand. A right operand is paired with the latest unpaired left operand at that place."""
         if not is_right:
-            self._left.setdefault(place, []).append(value)
-        elif self._left.get(place):
-            self._fresh.setdefault(place, []).append((self._left[place].pop(), value))
+            self._unpaired.setdefault(place, []).append(value)
+        elif self._unpaired.get(place):
+            self._current_batch.setdefault(place, []).append((self._unpaired[place].pop(), value))
 
     def batches(self, place: Hashable) -> list[list[Pair]]:
-        """Returns each time that it ran, in one batch for each stretch between two calls of a bound."""
-        if place in self._fresh:
-            self._batches.setdefault(place, []).append(self._fresh.pop(place))
+        """Returns the operands of every run of a subtraction, with one batch per interval between calls of a bound.
+
+        Each call of this method ends the current batch.
+        """
+        if place in self._current_batch:
+            self._batches.setdefault(place, []).append(self._current_batch.pop(place))
         return self._batches.get(place, [])

@@ -1,4 +1,4 @@
-"""Where TF32 and HF32 can be at work, and what they would do there."""
+"""Finds the operators to which TF32 and HF32 can apply, and emulates their truncation in float64."""
 
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -12,61 +12,66 @@ from tolbot.shadow.tape.schemas import COMPOSITE, base_name
 
 
 class Products(Enum):
+    """The kinds of matmul and convolution, which different flags control."""
+
     MATRIX = auto()
     VECTOR = auto()
     CONVOLUTION = auto()
-    # cuDNN's follow the flag for convolutions, and the others' that for matrices.
+    # cuDNN's RNNs follow the flag for convolutions, and other libraries' RNNs the flag for matmuls.
     RECURRENT = auto()
 
 
 class ReducedPrecision(NamedTuple):
-    """Which float32 products a device is cutting short."""
+    """The kinds of float32 matmul and convolution whose operands a device truncates to TF32 or HF32."""
 
     matrix: bool = False
     convolution: bool = False
     vector: bool = False
 
-    def cuts(self, products: Products | None) -> bool:
+    def cuts(self, kind: Products | None) -> bool:
+        """Returns whether operators of this kind are truncated."""
         return {
             None: False,
             Products.MATRIX: self.matrix,
             Products.VECTOR: self.vector,
             Products.CONVOLUTION: self.convolution,
             Products.RECURRENT: self.matrix or self.convolution,
-        }[products]
+        }[kind]
 
 
 class Truncation(NamedTuple):
-    """A way to shorten multiplicands."""
+    """A way to shorten multiplicands to `bits` significand bits: to nearest, or toward zero."""
 
     bits: int
     to_nearest: bool
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a float64 tensor rounded to float32 and then truncated. Other dtypes are returned unchanged."""
         if tensor.dtype != torch.float64:
             return tensor
-        dropped, held = FLOAT64.bits - self.bits, tensor.float().double()
-        cut = (held.view(torch.int64) + (self.to_nearest << dropped - 1)) & (-1 << dropped)
-        return cut.view(torch.float64).where(held.isfinite(), held)
+        dropped, in_float32 = FLOAT64.bits - self.bits, tensor.float().double()
+        truncated = (in_float32.view(torch.int64) + (self.to_nearest << dropped - 1)) & (-1 << dropped)
+        return truncated.view(torch.float64).where(in_float32.isfinite(), in_float32)
 
 
-# It errs more than rounding does, and to one side.
+# Truncating toward zero has a larger error than rounding to nearest, and a biased one.
 WORST_TRUNCATION = Truncation(TF32.bits, to_nearest=False)
 
+# For each matmul and convolution operator, the arguments that TF32 and HF32 truncate.
 MULTIPLICANDS = {
     **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
     **dict.fromkeys(("addmm", "_addmm_activation"), ("mat1", "mat2")),
     **dict.fromkeys(("baddbmm", "addbmm"), ("batch1", "batch2")),
     **dict.fromkeys(("convolution", "_convolution", "convolution_overrideable"), ("input", "weight")),
     **dict.fromkeys(("convolution_backward", "convolution_backward_overrideable"), ("grad_output", "input", "weight")),
-    # torch_npu keeps these whole.
+    # torch_npu does not decompose these.
     "matmul": ("self", "other"),
     "matmul_backward": ("grad", "self", "other"),
     "mv": ("self", "vec"),
     "addmv": ("mat", "vec"),
 }
-# Parts of the names of larger operators that have products inside. The first that fits counts.
-_INSIDE = {
+# Substrings of the names of larger operators that contain matmuls or convolutions. The first match counts.
+_KIND_BY_SUBSTRING = {
     **dict.fromkeys(("flatten_weight", "_thnn_fused", "convert"), None),
     "conv": Products.CONVOLUTION,
     **dict.fromkeys(("rnn", "lstm", "gru"), Products.RECURRENT),
@@ -82,39 +87,40 @@ _KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CompositeExplicitAutogra
 
 
 def products_in(name: str) -> Products | None:
+    """Returns the kind of matmul or convolution that the named operator is or contains, if any."""
     if name in ("mv", "addmv"):
         return Products.VECTOR
     if name in ("linear", "linear_backward", "_trilinear") or (name in MULTIPLICANDS and "conv" not in name):
         return Products.MATRIX
-    return next((products for part, products in _INSIDE.items() if part in name), None)
+    return next((kind for part, kind in _KIND_BY_SUBSTRING.items() if part in name), None)
 
 
 class TruncatingMode(TorchDispatchMode):
-    """Cuts the multiplicands of float64 products short, inside larger operators too."""
+    """A dispatch mode that truncates the operands of float64 matmuls and convolutions, inside larger operators too."""
 
-    def __init__(self, cut: Truncation) -> None:
+    def __init__(self, truncation: Truncation) -> None:
         TorchDispatchMode.__init__(self)
-        self._cut, self._products = cut.of, 0
+        self._truncate, self._truncated_calls = truncation.of, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled under it, and importing the compiler takes seconds."""
+        """Returns False, since nothing is compiled under this mode and importing the compiler takes seconds."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = base_name(func), kwargs or {}
         if name in MULTIPLICANDS:
-            self._products += 1
+            self._truncated_calls += 1
             pairs = zip(func._schema.arguments, args, strict=False)
-            return func(*(self._cut(x) if a.name in MULTIPLICANDS[name] else x for a, x in pairs), **kwargs)
+            return func(*(self._truncate(x) if a.name in MULTIPLICANDS[name] else x for a, x in pairs), **kwargs)
         key = next((key for key in _KEYS if func.has_kernel_for_dispatch_key(key)), None)
         if key is None or not (key is COMPOSITE or products_in(name)):
             return func(*args, **kwargs)
-        before = self._products
+        before = self._truncated_calls
         with self:
             result = func._op_dk(key, *args, **kwargs)
-        if key is COMPOSITE or self._products > before or func._schema.is_mutable:
+        if key is COMPOSITE or self._truncated_calls > before or func._schema.is_mutable:
             return result
-        # It multiplies out of sight.
-        self._products += 1
-        return func(*tree_map_only(torch.Tensor, self._cut, args), **kwargs)
+        # Its matmuls don't go through the dispatcher, so run it again with its own inputs truncated.
+        self._truncated_calls += 1
+        return func(*tree_map_only(torch.Tensor, self._truncate, args), **kwargs)

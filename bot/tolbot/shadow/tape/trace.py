@@ -1,7 +1,7 @@
-"""The floating-point work inside a Triton launch or a compiled graph, as a straight line of steps.
+"""A trace: the floating-point work inside a Triton launch or a compiled graph, as a straight line of steps.
 
-It is traced once, on the real inputs and with the declared rounding, so it takes the branches that were really taken.
-It can then run again far faster than an interpreter would, in any precision.
+A kernel is traced once, on its real inputs and rounding to its declared dtypes, so the trace takes the branches that
+were really taken. It can then be re-executed in any precision, far faster than in an interpreter.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,31 +16,34 @@ from tolbot.tensors.dtypes import bits, held_in
 
 
 class NoFloat64Error(RuntimeError):
-    """The message completes "It has no twin, since"."""
+    """Raised when a kernel cannot run in float64. The message is a clause that gives the reason, after "since"."""
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One step of a trace."""
+
     # None for an input.
     function: Callable[..., Any] | None
     operands: tuple["Node", ...] = ()
     file: str = ""
     line: int = 0
-    # What its result is rounded to. None for one that only moves values, or that gives no floats.
+    # The dtype that its result is rounded to. None if it only moves values, or if its result is not floating-point.
     dtype: torch.dtype | None = None
-    # How far, in proportion, a correct implementation may move its operands and its result on the way.
+    # The relative error by which a correct implementation may perturb its operands and its result.
     jitter: float = 0.0
     adds: bool = False
     periodic: bool = False
-    # How many of its first operands are multiplicands, and whether they are cut to TF32.
+    # How many of its leading operands are multiplicands, and whether they are truncated to TF32.
     multiplicands: int = 0
     tf32: bool = False
     casts: bool = False
-    # It rounded whole numbers, such as positions.
+    # It rounded integers, such as positions.
     lost_integers: bool = False
-    # The number in the source that it stands for.
+    # The literal in the source code whose value it holds.
     literal: float | None = None
-    # For a mask, an index or a floor: as it came out. One that steers a branch or an address cannot be redone.
+    # For a mask, an index or a floor: the value that it had when traced. If it `steers` a branch or an address, the
+    # trace is invalid for any other value.
     decision: torch.Tensor | None = None
     steers: bool = False
 
@@ -49,12 +52,13 @@ Evaluate = Callable[[Node, Sequence[Any]], Any]
 
 
 def exactly(node: Node, operands: Sequence[Any]) -> Any:
+    """Evaluates a node in float64, with no further rounding."""
     assert node.function
     return node.function(*operands)
 
 
 def as_declared(node: Node, operands: Sequence[Any]) -> Any:
-    """With each result correctly rounded."""
+    """Evaluates a node and rounds the result correctly to its declared dtype, truncating TF32 operands first."""
     if node.tf32:
         operands = [truncate(x.float()).double() if i < node.multiplicands else x for i, x in enumerate(operands)]
     value = exactly(node, operands)
@@ -62,40 +66,43 @@ def as_declared(node: Node, operands: Sequence[Any]) -> Any:
 
 
 class Inside(NamedTuple):
-    """How to run the steps inside a kernel."""
+    """The options for running the steps inside a kernel."""
 
     evaluate: Evaluate = exactly
-    # Decisions stay as they came out.
+    # Whether decisions (masks, indices, floors) keep their traced values instead of being recomputed.
     frozen: bool = True
 
 
 @dataclass
 class Trace:
+    """The steps of a kernel, in execution order."""
+
     inputs: list[Node]
     nodes: list[Node] = field(default_factory=list)
     results: list[Node | None] = field(default_factory=list)
-    # Says which, where it holds only some of a launch's programs.
+    # If only some of a Triton launch's programs were traced: how many, as text for a message.
     sample: str | None = None
 
     def run(self, inputs: Sequence[Any], inside: Inside) -> list[Any]:
-        """Steps may write into the inputs."""
+        """Evaluates the steps on these inputs and returns the results. Steps may write into the inputs."""
         values: dict[Node, Any] = dict(zip(self.inputs, inputs, strict=True))
-        for node, spent in zip(self.nodes, self._spent, strict=True):
+        for node, dead in zip(self.nodes, self._dead_after, strict=True):
             if node.decision is None:
                 values[node] = inside.evaluate(node, [values[operand] for operand in node.operands])
             else:
-                values[node] = node.decision if inside.frozen else _redone(node, node.decision, values)
-            for operand in spent:
+                values[node] = node.decision if inside.frozen else _recompute_decision(node, node.decision, values)
+            for operand in dead:
                 del values[operand]
         return [node and values[node] for node in self.results]
 
     @cached_property
     def decides(self) -> bool:
+        """Returns whether any step derives a mask, an index or a floor from floating-point values."""
         return any(node.decision is not None for node in self.nodes)
 
     @cached_property
     def widened(self) -> set[Node]:
-        """The steps that round to under float32, and whose result is then cast up, also from a store and a load."""
+        """Returns the steps that round to less than float32 and are later upcast, even through a store and a load."""
         wide = bits(torch.float32)
         casts = (node for node in self.nodes if node.casts and node.dtype and bits(node.dtype) >= wide)
         seen, pending = set[Node](), [operand for cast in casts for operand in cast.operands]
@@ -106,18 +113,19 @@ class Trace:
         return {node for node in seen if node.dtype and bits(node.dtype) < wide and node.literal is None}
 
     @cached_property
-    def _spent(self) -> list[list[Node]]:
-        """For each node, the values that nothing after it reads."""
+    def _dead_after(self) -> list[list[Node]]:
+        """Returns, for each node, the values that no later node reads and that can be freed."""
         last = {operand: index for index, node in enumerate(self.nodes) for operand in node.operands}
         kept = set(self.results)
-        spent: list[list[Node]] = [[] for _ in self.nodes]
+        dead: list[list[Node]] = [[] for _ in self.nodes]
         for operand, index in last.items():
             if operand not in kept:
-                spent[index].append(operand)
-        return spent
+                dead[index].append(operand)
+        return dead
 
 
-def _redone(node: Node, decision: torch.Tensor, values: dict[Node, Any]) -> torch.Tensor:
+def _recompute_decision(node: Node, decision: torch.Tensor, values: dict[Node, Any]) -> torch.Tensor:
+    """Recomputes a decision. Raises if it steers a branch or an address and differs from the traced value."""
     value: torch.Tensor = exactly(node, [values[operand] for operand in node.operands]).to(decision.dtype)
     if node.steers and not torch.equal(value, decision):
         raise RuntimeError("a branch or an address comes out differently")

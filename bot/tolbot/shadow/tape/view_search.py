@@ -7,21 +7,21 @@ import torch
 
 from tolbot.numerics.thresholds import MOST_PARTIAL_MATCHES, SLICE_STEPS
 
-_MOST_AT_ONCE = 1 << 20
+_MAX_CHUNK_ELEMENTS = 1 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits_of(values: torch.Tensor) -> torch.Tensor:
-    """Returns real values as integers that are equal where they are, for any NaN and either zero too."""
-    same = torch.where(values.isnan(), math.nan, values + 0) if values.itemsize > 1 else values
-    return same.view(_INTEGERS[values.itemsize])
+    """Returns the bits of real floats as integers, normalised so that all NaNs are equal, and so are 0 and -0."""
+    normalised = torch.where(values.isnan(), math.nan, values + 0) if values.itemsize > 1 else values
+    return normalised.view(_INTEGERS[values.itemsize])
 
 
 def views_of(source: torch.Tensor, wanted: torch.Tensor) -> list[torch.Tensor]:
-    """Returns the flat indices of the first and the last view of `source` that reads as the flat `wanted`.
+    """Returns the flat indices of the first and the last view of `source` whose elements equal the flat `wanted`.
 
-    A view is any slice with its dimensions in any order, however it was reshaped afterwards. The list is empty if none
-    fits, and has one item if only one does.
+    A view is any slice with its dimensions in any order, however it was reshaped afterwards. The list is empty if no
+    view matches, and has one item if only one does.
     """
     flat = source.reshape(-1)
     strides = {math.prod(source.shape[dim + 1 :]) for dim, size in enumerate(source.shape) if size > 1}
@@ -32,16 +32,19 @@ def views_of(source: torch.Tensor, wanted: torch.Tensor) -> list[torch.Tensor]:
 
 
 class _Search:
-    """Grows a matching prefix by one prime factor of its length at a time, so it needs no shape."""
+    """A search that grows a matching prefix by one prime factor of the length at a time, so it needs no shape."""
 
     def __init__(self, source: torch.Tensor, wanted: torch.Tensor, steps: list[int]) -> None:
         self._source, self._wanted, self._steps = source, wanted, steps
         self._tried: set[tuple[int, int, int]] = set()
 
     def extend(
-        self, starts: torch.Tensor, offsets: torch.Tensor, onward: int = 0
+        self, starts: torch.Tensor, offsets: torch.Tensor, outer_step: int = 0
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """`onward` is the step that would continue the prefix's outermost dimension."""
+        """Yields the starts and offsets of each full match that extends the prefix at these `offsets`.
+
+        `outer_step` is the step that would continue the prefix's outermost dimension.
+        """
         state = len(offsets), int(offsets[-1]), int(offsets.sum())
         if not len(starts) or state in self._tried or len(self._tried) >= MOST_PARTIAL_MATCHES:
             return
@@ -50,28 +53,29 @@ class _Search:
             yield starts, offsets
             return
         for count in _prime_factors(len(self._wanted) // len(offsets)):
-            for step in dict.fromkeys(filter(None, (onward, *self._steps))):
+            for step in dict.fromkeys(filter(None, (outer_step, *self._steps))):
                 heads = torch.arange(count) * step
-                left = self._matching(starts, heads[1:2], len(offsets))
-                if len(left):
+                remaining = self._matching(starts, heads[1:2], len(offsets))
+                if len(remaining):
                     grown = (heads[:, None] + offsets).reshape(-1)
                     yield from self.extend(
-                        self._matching(left, grown[len(offsets) :], len(offsets)), grown, step * count
+                        self._matching(remaining, grown[len(offsets) :], len(offsets)), grown, step * count
                     )
 
     def _matching(self, starts: torch.Tensor, offsets: torch.Tensor, first: int) -> torch.Tensor:
-        """Keeps the starts from which these offsets hold the wanted values, from index `first` on."""
+        """Returns the starts from which these offsets hold the wanted values, from index `first` on."""
         starts = starts[(starts + offsets.min() >= 0) & (starts + offsets.max() < len(self._source))]
         done = 0
         while done < len(offsets) and len(starts):
-            some = offsets[done : done + max(min(8 * done + 8, _MOST_AT_ONCE // len(starts)), 1)]
-            wanted = self._wanted[first + done :][: len(some)]
-            starts = starts[(self._source[starts[:, None] + some] == wanted).all(1)]
-            done += len(some)
+            chunk = offsets[done : done + max(min(8 * done + 8, _MAX_CHUNK_ELEMENTS // len(starts)), 1)]
+            wanted = self._wanted[first + done :][: len(chunk)]
+            starts = starts[(self._source[starts[:, None] + chunk] == wanted).all(1)]
+            done += len(chunk)
         return starts
 
 
 def _prime_factors(number: int) -> list[int]:
+    """Returns the distinct prime factors, in ascending order."""
     factors = []
     for factor in range(2, math.isqrt(number) + 1):
         while number % factor == 0:

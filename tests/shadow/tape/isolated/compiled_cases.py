@@ -22,16 +22,16 @@ def squashed(x):
 
 @triton.jit
 def product(A, B, C, depth, scale, PRECISION: tl.constexpr):
-    lanes = tl.arange(0, N)
+    offsets = tl.arange(0, N)
     total = tl.zeros([N, N], tl.float32)
     for start in range(0, depth, N):
-        inner = start.to(tl.int64) + lanes
+        inner = start.to(tl.int64) + offsets
         a = tl.load(
-            A + lanes[:, None] * depth + inner[None, :], mask=lanes[:, None] < N and inner[None, :] < depth, other=0
+            A + offsets[:, None] * depth + inner[None, :], mask=offsets[:, None] < N and inner[None, :] < depth, other=0
         )
-        b = tl.load(B + inner[:, None] * N + lanes[None, :], mask=not (inner[:, None] >= depth), other=0)
+        b = tl.load(B + inner[:, None] * N + offsets[None, :], mask=not (inner[:, None] >= depth), other=0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
-    tl.store(C + lanes[:, None] * N + lanes[None, :], squashed(total) * scale.to(tl.float32))
+    tl.store(C + offsets[:, None] * N + offsets[None, :], squashed(total) * scale.to(tl.float32))
 
 
 def formula(a, b, scale):
@@ -44,10 +44,10 @@ def in_two_parts(x):
     return high + (x - high).bfloat16().float()
 
 
-def verdict_on(monkeypatch, dtype, precision, scale=0.3, device_errs=1.0):
+def verdict_on(monkeypatch, dtype, precision, scale=0.3, device_factor=1.0):
     def launch(kernel, a, b, c, depth, scale, precision, **_):
-        cut = {"tf32": truncate, "bf16x3": in_two_parts}.get(precision, torch.Tensor.float)
-        c.copy_(formula(cut(a), cut(b), scale) * device_errs)
+        narrow = {"tf32": truncate, "bf16x3": in_two_parts}.get(precision, torch.Tensor.float)
+        c.copy_(formula(narrow(a), narrow(b), scale) * device_factor)
 
     def case():
         a, b, c = torch.randn(32, 80).to(dtype), torch.randn(80, 32).to(dtype), torch.empty(32, 32, dtype=dtype)
@@ -57,7 +57,7 @@ def verdict_on(monkeypatch, dtype, precision, scale=0.3, device_errs=1.0):
     monkeypatch.setattr(JITFunction, "run", launch)
     torch.manual_seed(0)
     (verdict,) = diagnose(case)
-    assert "has no twin" not in verdict.explanation
+    assert "cannot be run in float64" not in verdict.explanation
     return verdict
 
 
@@ -79,8 +79,8 @@ def test_a_fault_under_bfloat16_rounding_is_logic(monkeypatch):
     assert verdict_on(monkeypatch, torch.bfloat16, "ieee", scale=0.3005).cause == "logic"
 
 
-def test_a_device_that_errs_is_excess(monkeypatch):
-    assert verdict_on(monkeypatch, torch.float32, "ieee", device_errs=1.0001).cause == "excess"
+def test_an_inaccurate_device_is_excess(monkeypatch):
+    assert verdict_on(monkeypatch, torch.float32, "ieee", device_factor=1.0001).cause == "excess"
 
 
 def test_the_process_still_compiles_the_same_code(monkeypatch, tmp_path):

@@ -57,13 +57,13 @@ def joined(gate, total, next_gate, next_total):
 
 @triton.jit
 def row_kernel(X, Y, factor, WORK: tl.constexpr):
-    lanes = tl.arange(0, N)
-    at = tl.program_id(0) * N + lanes
+    offsets = tl.arange(0, N)
+    at = tl.program_id(0) * N + offsets
     x = tl.load(X + at).to(tl.float32) * factor
     if WORK == "scan":
         _, y = tl.associative_scan((tl.sigmoid(x), x), 0, joined)
     elif WORK == "argmax":
-        y = x / tl.sum(tl.where(lanes == tl.argmax(x, 0), x * x, 0.0), 0)
+        y = x / tl.sum(tl.where(offsets == tl.argmax(x, 0), x * x, 0.0), 0)
     elif WORK == "flip":
         y = tl.flip(tl.exp(x), 0) + tl.sort(x)
     elif WORK == "whole":
@@ -115,7 +115,7 @@ def test_a_fault_no_larger_than_the_rounding_shows(work, factor, cause):
         close(by_rows(work, x, factor), FORMULAS[work](x.double()))
 
     verdict = verdict_on(case)
-    assert (verdict.cause, "has no twin" in verdict.explanation) == (cause, False), verdict.explanation
+    assert (verdict.cause, "cannot be run in float64" in verdict.explanation) == (cause, False), verdict.explanation
 
 
 def test_cancellation_inside_a_kernel_names_its_lines():
@@ -128,7 +128,7 @@ def test_cancellation_inside_a_kernel_names_its_lines():
     assert "`y` at interpreted_cases.py:" in verdict.remedy.text
 
 
-def test_a_stray_cast_inside_a_kernel_is_not_vouched_for():
+def test_a_stray_cast_inside_a_kernel_is_not_verified():
     verdict = verdict_on(lambda: close(by_rows("stray", x := randn(4, 64)), x.double().exp() / 3))
     assert (verdict.reason, "passes through float16 at interpreted_cases.py:" in verdict.explanation) == (
         "stray-cast",
@@ -136,10 +136,10 @@ def test_a_stray_cast_inside_a_kernel_is_not_vouched_for():
     )
 
 
-def test_a_kernel_with_no_twin_stays_opaque_and_says_why():
+def test_a_kernel_that_cannot_be_traced_stays_opaque_and_says_why():
     verdict = verdict_on(lambda: close(by_rows("bits", x := randn(4, 64)), x.double().abs() / 3))
     assert verdict.cause == "rounding"
-    assert "is opaque: it has no twin, since it reads the bits of fp32 as int32" in verdict.explanation
+    assert "cannot be run in float64, since it reads the bits of fp32 as int32" in verdict.explanation
     assert "A fault in it may go unseen below" in verdict.explanation
 
 
@@ -160,14 +160,14 @@ def test_a_sample_of_a_large_grid_convicts(monkeypatch, factor, cause):
 
 @triton.jit
 def column_sums(X, Y, rows, ATOMIC: tl.constexpr):
-    lanes = tl.arange(0, N)
+    offsets = tl.arange(0, N)
     if ATOMIC:
-        tl.atomic_add(Y + lanes, tl.load(X + tl.program_id(0) * N + lanes).to(Y.dtype.element_ty))
+        tl.atomic_add(Y + offsets, tl.load(X + tl.program_id(0) * N + offsets).to(Y.dtype.element_ty))
     else:
         total = tl.zeros([N], Y.dtype.element_ty)
         for row in range(rows):
-            total += tl.load(X + row * N + lanes)
-        tl.store(Y + lanes, total)
+            total += tl.load(X + row * N + offsets)
+        tl.store(Y + offsets, total)
 
 
 @pytest.mark.parametrize(("dtype", "cause"), [(torch.float32, "rounding"), (torch.float16, "unstable")])
@@ -184,9 +184,9 @@ def test_a_long_sum_belongs_in_float32(atomic, dtype, cause):
 
 @triton.jit
 def waves(Y, step, ANGLES: tl.constexpr):
-    lanes = tl.arange(0, N)
-    angle = tl.program_id(0).to(ANGLES) * (lanes * step).to(ANGLES)
-    at = Y + tl.program_id(0) * N + lanes
+    offsets = tl.arange(0, N)
+    angle = tl.program_id(0).to(ANGLES) * (offsets * step).to(ANGLES)
+    at = Y + tl.program_id(0) * N + offsets
     tl.store(at, tl.load(at) * tl.cos(angle.to(tl.float32)))
 
 
@@ -215,7 +215,7 @@ def third_of_exp(x: torch.Tensor, factor: float) -> torch.Tensor:
     return by_rows("exp", x, factor)
 
 
-def test_a_launch_inside_a_custom_operator_has_a_twin():
+def test_a_launch_inside_a_custom_operator_is_traced():
     assert (
         verdict_on(lambda: close(third_of_exp(x := randn(4, 64).half(), 1.0003), x.double().exp() / 3)).cause == "logic"
     )

@@ -1,1 +1,1 @@
-"""The kinds of step that can run again in float64."""
+"""The kinds of kernel that can be re-executed in float64."""

@@ -1,4 +1,4 @@
-"""PyTorch's own operators, and the traits of those that have any."""
+"""PyTorch's own operators as kernels, and the tables that give their traits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,14 +25,14 @@ _MOVES = _CASTS | _names(
     "clone cat stack flip roll repeat index index_select gather constant_pad_nd tril triu lift_fresh_copy "
     "select_backward slice_backward record_stream _cudnn_rnn_flatten_weight"
 )
-_BASIC = _names("add sub mul div neg sqrt abs where masked_fill maximum minimum amax amin clamp relu")
-_STEPS = _names("floor ceil round trunc sign floor_divide heaviside")
+_CORRECTLY_ROUNDED = _names("add sub mul div neg sqrt abs where masked_fill maximum minimum amax amin clamp relu")
+_DISCRETE = _names("floor ceil round trunc sign floor_divide heaviside")
 _ADDS = _names("add sub addmm baddbmm addcmul addcdiv lerp index_add index_put scatter_add fma")
 _SOLVERS = _names("solve cholesky linalg_inv linalg_lu linalg_qr linalg_svd linalg_eig linalg_lstsq linalg_pinv det")
-_WRAPS = {"remainder": "other", "fmod": "other", "frac": ""}
-_GATES = dict.fromkeys(("threshold_backward", "hardtanh_backward", "leaky_relu_backward"), "self")
+_MODULUS_ARGUMENTS = {"remainder": "other", "fmod": "other", "frac": ""}
+_GATE_ARGUMENTS = dict.fromkeys(("threshold_backward", "hardtanh_backward", "leaky_relu_backward"), "self")
 _AMBIGUOUS = _names("_linalg_svd _linalg_eigh linalg_eig linalg_qr geqrf linalg_lu linalg_lu_factor_ex")
-# Parts of names, since each family has a form for every backend, direction and number of dimensions.
+# Substrings of names, since each family has an operator for every backend, direction and number of dimensions.
 _ROUND_INSIDE = _names(
     "attention transformer grid_sampler upsample batch_norm avg_pool3d _loss logit index_add index_put scatter_add "
     "scatter_reduce embedding col2im unfold_backward linspace logspace arange addbmm addr prod linalg_cross "
@@ -41,51 +41,58 @@ _ROUND_INSIDE = _names(
 
 
 class AtenKernel:
+    """One call of an operator. It runs in float64 through its reference op, or else through its CPU kernel."""
+
     trace = caveat = None
 
     def __init__(self, func: Any, arguments: Mapping[str, Any]) -> None:
         self.name = str(func.overloadpacket)
         self._func, self._base = func, base_name(func)
         self.traits = _traits(self._base, arguments)
-        self._kept: dict[str, Any] = {}
+        self._saved_arguments: dict[str, Any] = {}
 
     def note(self, arguments: Mapping[str, Any], result: Any) -> None:
-        """Of the real call, once it has returned."""
-        self._kept = kept_from(self._base, arguments, result) if self._func.namespace == "aten" else {}
+        """Saves what the reference op needs from the real call, such as a dropout mask, once that has returned."""
+        self._saved_arguments = kept_from(self._base, arguments, result) if self._func.namespace == "aten" else {}
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
-        form = reference_op(self._base, self._func._overloadname)
-        if form:
-            return self._through(form, arguments)
+        reference = reference_op(self._base, self._func._overloadname)
+        if reference:
+            return self._run_reference(reference, arguments)
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._func.name(), "CPU"):
-            raise NoFloat64Error("the CPU has no such operator, and tolbot has no float64 form of it")
+            raise NoFloat64Error("the CPU has no such operator, and tolbot has no float64 implementation of it")
         return _tensors(self._func(**arguments))
 
-    def _through(self, form: ReferenceOp, arguments: Mapping[str, Any]) -> list[torch.Tensor | None]:
+    def _run_reference(self, reference: ReferenceOp, arguments: Mapping[str, Any]) -> list[torch.Tensor | None]:
+        """Runs a reference op, and copies its results into `self` or the `out=` arguments as the schema requires."""
         schema = self._func._schema
         outs = [argument.name for argument in schema.arguments if argument.is_out]
         try:
-            results = _tensors(form(**{k: v for k, v in arguments.items() if k not in outs}, **self._kept))
+            results = _tensors(
+                reference(**{k: v for k, v in arguments.items() if k not in outs}, **self._saved_arguments)
+            )
         except NoFloat64Error:
             raise
         except (RuntimeError, TypeError, ValueError, LookupError) as error:
-            raise NoFloat64Error(f"its float64 form failed ({type(error).__name__}: {str(error)[:120]})") from error
+            raise NoFloat64Error(
+                f"tolbot's implementation of it failed ({type(error).__name__}: {str(error)[:120]})"
+            ) from error
         in_place = schema.name.endswith("_") and schema.returns
         for name, result in zip(["self"] if in_place else outs, results, strict=False):
             arguments[name].copy_(result)
         return results
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
-        """One, and more for a long sum or several steps."""
+        """Returns one ULP, or more for a long sum or an operator that rounds its intermediate values."""
         steps = COARSE_STEPS if self.traits.rounds_inside else 1.0
         if "upsample" in self._base and "nearest" not in self._base:
             # The weights are the fractions of rounded coordinates, which lose a bit with each doubling of the size.
             steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / PIXELS_AN_ULP)
-        length = self._chain_length(op, output)
+        length = self._terms_per_element(op, output)
         return min(max(length, 1), LONGEST_CHAIN) if self.traits.ambiguous else steps * ulps_of_a_sum(length)
 
-    def _chain_length(self, op: Op, output: Ref) -> float:
-        """About how many terms are added up for one element of the result."""
+    def _terms_per_element(self, op: Op, output: Ref) -> float:
+        """Estimates how many terms are added up for one element of the result."""
         inputs, multiplicands = [ref for ref in op.inputs if ref.inexact], self.traits.multiplicands
         if not inputs or torch.Tag.pointwise in self._func.tags or self.traits.moves:
             return 1
@@ -106,6 +113,7 @@ def _tensors(result: Any) -> list[torch.Tensor | None]:
 
 
 def ulps_of_a_sum(terms: float) -> float:
+    """Returns the error, in ULPs, that a correct sum of this many terms may have."""
     return max(math.sqrt(min(terms, LONGEST_CHAIN)) / SUM_ULPS_DIVISOR, 1.0)
 
 
@@ -117,10 +125,10 @@ def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
         moves=name in _MOVES,
         casts=name in _CASTS,
         counts=name in _CASTS or name == "arange",
-        basic=name in _BASIC,
-        steps=name in _STEPS or real_sign or arguments.get("rounding_mode") is not None,
-        modulus=_WRAPS.get(name),
-        gate=_GATES.get(name),
+        basic=name in _CORRECTLY_ROUNDED,
+        steps=name in _DISCRETE or real_sign or arguments.get("rounding_mode") is not None,
+        modulus=_MODULUS_ARGUMENTS.get(name),
+        gate=_GATE_ARGUMENTS.get(name),
         ambiguous=name in _AMBIGUOUS,
         rounds_inside=any(part in name for part in _ROUND_INSIDE) or overlapping or transposed,
         periodic=name in ("sin", "cos", "tan", "polar"),

@@ -1,4 +1,4 @@
-"""A collective, as one rank sees it: a function of what every rank gave."""
+"""A collective as one rank sees it: a kernel whose result is a function of every rank's inputs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,17 +14,19 @@ from tolbot.tensors.dtypes import widened
 Way = Literal["reduce", "reduce_scatter", "gather", "broadcast", "scatter", "exchange"]
 REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 
-# Older releases of torch don't let a dispatch mode read which it is.
+# Older releases of torch don't let a dispatch mode read which reduction a collective uses.
 UNTOLD = "untold"
 
 
 @dataclass
 class Collective:
+    """One rank's part in one call of a collective, such as an all-reduce."""
+
     name: str
     way: Way
-    # The same on every rank that takes part.
+    # Identifies the call, and is the same on every rank that takes part.
     call: tuple[object, ...]
-    # Its place in the group, the group's size, and the places of those whose values it receives.
+    # Its rank in the group, the group's size, and the group ranks whose values it receives.
     place: int
     size: int
     senders: Sequence[int]
@@ -32,7 +34,7 @@ class Collective:
     trace = caveat = None
 
     def __post_init__(self) -> None:
-        # A sum is rounded at each rank that it passes.
+        # A sum is rounded at each rank that it passes through.
         self.traits = Traits(rounds_inside=True) if self.reduction else Traits(moves=True)
 
     def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
@@ -47,7 +49,7 @@ class Collective:
         return ()
 
     def tell_reduction(self, given: Sequence[Sequence[Ref]], written: Sequence[Ref]) -> None:
-        """Takes the one that comes nearest to the real result."""
+        """Sets an unknown reduction to the one that comes closest to the real result."""
 
         def error(reduction: str) -> float:
             values: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""The step that stands for a trip outside torch which only moved values."""
+"""The kernel for values that were exported from torch and imported again, rearranged but not changed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,20 +11,21 @@ from tolbot.shadow.tape.trace import Inside
 
 
 class Selection(NamedTuple):
-    """Elements of some tensors, by their flat index in the concatenation. A complex number counts as two."""
+    """Elements of some tensors, by their flat index in the concatenation. A complex number counts as two elements."""
 
     sources: list[Ref]
     places: torch.Tensor
 
     def reads_as(self, other: "Selection") -> bool:
-        mine, theirs = ([(ref.version, ref.place) for ref in one.sources] for one in (self, other))
+        """Returns whether both select the same elements of the same sources."""
+        mine, theirs = ([(ref.version, ref.place) for ref in selection.sources] for selection in (self, other))
         return mine == theirs and torch.equal(self.places, other.places)
 
     def merged(self) -> "Selection":
-        """Returns the same with one source, if all are single elements of one storage, as a loop over it gives."""
+        """Returns the same selection from one source if all are scalars in one storage, as a loop over it gives."""
         first = self.sources[0]
-        alike = all(ref.version is first.version and not (ref.size or ref.negative) for ref in self.sources)
-        if len(self.sources) == 1 or not alike or not first.version or first.dtype.is_complex:
+        same_storage = all(ref.version is first.version and not (ref.size or ref.negative) for ref in self.sources)
+        if len(self.sources) == 1 or not same_storage or not first.version or first.dtype.is_complex:
             return self
         whole = replace(first, size=(first.version.length,), stride=(1,), offset=0)
         return Selection([whole], torch.tensor([ref.offset for ref in self.sources], device="cpu")[self.places])
@@ -37,8 +38,10 @@ class Selection(NamedTuple):
 
 @dataclass
 class Gather:
+    """A kernel that copies a selection of elements from their origin on the tape."""
+
     selection: Selection
-    # The same real values from another origin that fits as well.
+    # The same values gathered from a second origin, if one matches equally well.
     rival: Ref | None = None
     name = "a copy outside torch"
     traits = Traits(moves=True)

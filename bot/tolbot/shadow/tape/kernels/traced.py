@@ -16,9 +16,9 @@ class TracedKernel(ABC):
 
     @property
     def trace(self) -> Trace:
-        if isinstance(self._traced, str):
-            raise NoFloat64Error(self._traced)
-        return self._traced
+        if isinstance(self._trace_or_error, str):
+            raise NoFloat64Error(self._trace_or_error)
+        return self._trace_or_error
 
     @property
     def caveat(self) -> str | None:
@@ -28,13 +28,14 @@ class TracedKernel(ABC):
         return ULPS_OF_A_PROGRAM
 
     @cached_property
-    def _traced(self) -> Trace | str:
+    def _trace_or_error(self) -> Trace | str:
+        """Returns the trace, or the reason why tracing failed, so that a failure is cached too."""
         try:
-            return self._follow()
+            return self._build_trace()
         except NoFloat64Error as error:
             return str(error)
         except Exception as error:  # It runs the user's code, and private parts of a compiler.
-            return f"following it failed ({type(error).__name__}: {str(error)[:120]})"
+            return f"tracing it failed ({type(error).__name__}: {str(error)[:120]})"
 
     @abstractmethod
-    def _follow(self) -> Trace: ...
+    def _build_trace(self) -> Trace: ...

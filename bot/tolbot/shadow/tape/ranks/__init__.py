@@ -1,1 +1,1 @@
-"""Follows collectives into the records of the other ranks."""
+"""Joins the tapes of a distributed test's ranks at their collectives."""

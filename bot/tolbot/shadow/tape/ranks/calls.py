@@ -1,4 +1,4 @@
-"""Puts each call of `torch.distributed` on the tape, and publishes what this rank gives to it."""
+"""Puts each `torch.distributed` call on the tape, and publishes this rank's inputs to the other ranks."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from tolbot.shadow.tape.ranks.exchange import Exchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain
 
 NAMESPACES = ("c10d", "_c10d_functional")
-# What a test loads once it has started a child.
+# The op name for data that a test loads after it has started a child process.
 ANOTHER_PROCESS = "another process"
-# These change no values, since each collective has been waited for.
-_IDLE = {"wait_tensor", "_wrap_tensor_autograd", "barrier", "monitored_barrier_", "check_for_nan"}
-# The way, the argument that the rank gives, and the one that is written. With none, the result is returned.
-_FORMS: dict[str, tuple[Way, str, str | None]] = {
+# These change no values, since the recorder has already waited for each collective.
+_NO_OPS = {"wait_tensor", "_wrap_tensor_autograd", "barrier", "monitored_barrier_", "check_for_nan"}
+# For each collective: its kind, its input argument, and its output argument (None if it returns the result).
+_SIGNATURES: dict[str, tuple[Way, str, str | None]] = {
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_", "reduce_"), ("reduce", "tensors", "tensors")),
     **dict.fromkeys(("allgather_", "gather_"), ("gather", "input_tensors", "output_tensors")),
     "_allgather_base_": ("gather", "input_tensor", "output_tensor"),
@@ -31,7 +31,7 @@ _FORMS: dict[str, tuple[Way, str, str | None]] = {
     "alltoall_": ("exchange", "input_tensors", "output_tensors"),
     "alltoall_base_": ("exchange", "input", "output"),
 }
-_FUNCTIONAL_FORMS: dict[str, tuple[Way, str, str | None]] = {
+_FUNCTIONAL_SIGNATURES: dict[str, tuple[Way, str, str | None]] = {
     "all_reduce": ("reduce", "input", None),
     "all_reduce_": ("reduce", "input", "input"),
     "all_gather_into_tensor": ("gather", "input", None),
@@ -43,23 +43,28 @@ _FUNCTIONAL_FORMS: dict[str, tuple[Way, str, str | None]] = {
 
 
 class Calls:
+    """Records the collectives that one rank calls."""
+
     def __init__(self, storages: Storages, exchange: Exchange) -> None:
         self._storages, self._exchange = storages, exchange
-        self._made: Counter[tuple[object, ...]] = Counter()
+        self._call_counts: Counter[tuple[object, ...]] = Counter()
 
     def begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
-        """Returns what to do with the result. What a call that isn't followed writes counts as an unseen kernel's."""
+        """Publishes a collective's inputs, and returns the function that tapes its result, if one is needed.
+
+        Whatever an unsupported call writes counts as the work of an unseen kernel.
+        """
         name, storages = func.overloadpacket.__name__, self._storages
-        if name in _IDLE:
+        if name in _NO_OPS:
             return None
         for tensor in filter(is_plain, _tensors(given)):
             storages.read(tensor)
             storages.will_change(tensor)
-        if not (form := (_FORMS if func.namespace == "c10d" else _FUNCTIONAL_FORMS).get(name)):
+        if not (signature := (_SIGNATURES if func.namespace == "c10d" else _FUNCTIONAL_SIGNATURES).get(name)):
             return None
-        kernel, root = self._kernel(func, form[0], given), given.get("root_rank", given.get("src"))
-        inputs, written = _tensors(given[form[1]]), _tensors(given[form[2]]) if form[2] else []
-        if not _is_followed(kernel, inputs, written, given):
+        kernel, root = self._kernel(func, signature[0], given), given.get("root_rank", given.get("src"))
+        inputs, written = _tensors(given[signature[1]]), _tensors(given[signature[2]]) if signature[2] else []
+        if not _is_supported(kernel, inputs, written, given):
             return None
         if kernel.place in kernel.senders:
             self._exchange.publish(kernel, [storages.read(tensor) for tensor in inputs])
@@ -78,38 +83,40 @@ class Calls:
         return finish
 
     def delivers_again(self, target: torch.Tensor, source: object) -> bool:
-        """gloo copies some results into place each time that they are waited for."""
+        """Returns whether this `copy_` only repeats a collective's result, as gloo does on each wait for some."""
         if not isinstance(source, torch.Tensor) or not is_plain(source) or not is_plain(target):
             return False
         version = self._storages.version(target)
         received = version is not None and isinstance(version.op.kernel, Collective)
         return received and not self._storages.version(source) and torch.equal(target.flatten(), source.flatten())
 
-    def _kernel(self, func: Any, way: Way, given: dict[str, Any]) -> Collective:
+    def _kernel(self, func: Any, kind: Way, given: dict[str, Any]) -> Collective:
+        """Describes a call, numbering it within its process group so that every rank gives it the same ID."""
         group = dist.ProcessGroup.unbox(given["process_group"]) if func.namespace == "c10d" else given["group_name"]
         group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[attr-defined, arg-type]
-        known_as = group.group_name, *dist.get_process_group_ranks(group)
-        self._made[known_as] += 1
+        group_key = group.group_name, *dist.get_process_group_ranks(group)
+        self._call_counts[group_key] += 1
         senders = (
             [given["root_rank" if "root_rank" in given else "src"]]
-            if way in ("broadcast", "scatter")
+            if kind in ("broadcast", "scatter")
             else range(group.size())
         )
         reduction = given.get("reduce_op")
         if not isinstance(reduction, str | None):
             reduction = dist.ReduceOp.RedOpType(reduction.op()).name if hasattr(reduction, "op") else UNTOLD
-        call = (*known_as, self._made[known_as])
+        call = (*group_key, self._call_counts[group_key])
         return Collective(
-            str(func.overloadpacket), way, call, group.rank(), group.size(), senders, reduction and reduction.lower()
+            str(func.overloadpacket), kind, call, group.rank(), group.size(), senders, reduction and reduction.lower()
         )
 
 
-def _is_followed(
+def _is_supported(
     kernel: Collective, inputs: list[torch.Tensor], written: list[torch.Tensor], given: dict[str, Any]
 ) -> bool:
-    shares = [given.get("input_split_sizes", ()), given.get("output_split_sizes", ())]
-    shares += [[t.numel() for t in inputs]] if kernel.way in ("reduce_scatter", "scatter", "exchange") else []
-    even = all(len(set(sizes)) <= 1 for sizes in shares)
+    """Returns whether the call can be re-executed: even splits, a supported reduction and plain tensors."""
+    splits = [given.get("input_split_sizes", ()), given.get("output_split_sizes", ())]
+    splits += [[t.numel() for t in inputs]] if kernel.way in ("reduce_scatter", "scatter", "exchange") else []
+    even = all(len(set(sizes)) <= 1 for sizes in splits)
     return even and kernel.reduction in (None, UNTOLD, *REDUCTIONS) and all(map(is_plain, (*inputs, *written)))
 
 
@@ -127,5 +134,5 @@ def _wait(func: Any, result: Any) -> None:
 
 
 def is_from_another_rank(op: Op) -> bool:
-    """For an opaque step: whether it is a collective, a message or a file that another process may have written."""
+    """Returns whether an opaque op is a collective, a message, or a file that another process may have written."""
     return isinstance(op.kernel, Collective) or op.name == ANOTHER_PROCESS or op.name.partition(".")[0] in NAMESPACES

@@ -1,6 +1,6 @@
-"""Ranks pass their records to each other through files, so that none waits for another and any may end first.
+"""Passes tapes between ranks through files, so that no rank waits for another and any may exit first.
 
-A rank writes before it enters a collective. So whoever has the result can read all that went into it.
+A rank writes its file before it enters a collective, so any rank that has the result can read all that went into it.
 """
 
 import copyreg
@@ -22,60 +22,64 @@ from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, in_order, refs_
 from tolbot.shadow.tape.storages import Storages
 
 
-class _Step(NamedTuple):
-    """An operator with numbers in place of versions. Then the number, the values and the start of each that it made."""
+class _SerializedOp(NamedTuple):
+    """An op as it is pickled, with integer IDs in place of versions."""
 
     op: Op
+    # For each version that it made: its ID, its values, and the ID of the version that it modified.
     made: list[tuple[int, torch.Tensor, int | None]]
 
 
-class _Part(NamedTuple):
-    """What one rank gave to one call, and the steps behind it that it had not yet published."""
+class _Message(NamedTuple):
+    """One rank's inputs to one collective, and those of the ops behind them that it had not yet published."""
 
     key: tuple[object, ...]
     given: list[Ref]
-    steps: list[_Step]
+    steps: list[_SerializedOp]
 
 
 class Exchange:
+    """Writes this rank's tape to a shared folder, and merges the other ranks' tapes into it."""
+
     def __init__(self, storages: Storages, folder: Path) -> None:
-        self._storages, self._folder, self._own = storages, folder, folder / f"{os.getpid()}.tape"
+        self._storages, self._folder, self._own_file = storages, folder, folder / f"{os.getpid()}.tape"
         self._published: set[Op] = set()
-        self._numbers: dict[Version, int] = {}
-        self._given: dict[tuple[object, ...], list[Ref]] = {}
-        # For each other rank's file: how much of it has been read, and its versions by number.
+        self._version_ids: dict[Version, int] = {}
+        self._inputs: dict[tuple[object, ...], list[Ref]] = {}
+        # For each other rank's file: how many bytes have been read, and its versions by ID.
         self._read: dict[Path, tuple[int, dict[Any, Version]]] = {}
         self._foreign: list[Op] = []
-        self._alike: dict[object, list[Op]] = {}
+        self._ops_by_key: dict[object, list[Op]] = {}
         self._indexed = 0
 
     def publish(self, call: Collective, given: list[Ref]) -> None:
+        """Appends this rank's inputs to a collective, and the ops that made them, to its file."""
         key = (*call.call, call.place)
-        self._given[key] = given
-        steps = [self._step(op) for op in in_order(self._unpublished(given))]
+        self._inputs[key] = given
+        steps = [self._serialize(op) for op in in_order(self._unpublished(given))]
         data = io.BytesIO()
         pickler = pickle.Pickler(data)
         pickler.dispatch_table = copyreg.dispatch_table | _REDUCERS
-        pickler.dump(_Part(key, [_renamed(ref, self._numbers) for ref in given], steps))
-        with self._own.open("ab") as file:
+        pickler.dump(_Message(key, [_map_version(ref, self._version_ids) for ref in given], steps))
+        with self._own_file.open("ab") as file:
             file.write(len(data.getbuffer()).to_bytes(8) + data.getbuffer())
 
     def join(self) -> None:
-        """Gives each collective the operators of the other ranks to read."""
+        """Reads the other ranks' ops, and marks each collective as computed once all its inputs are known."""
         ops = self._storages.ops
         if not any(isinstance(op.kernel, Collective) and op.kind is Kind.OPAQUE for op in ops):
             return
         for op in ops[self._indexed :]:
-            self._alike.setdefault(_outline(op), []).append(op)
+            self._ops_by_key.setdefault(_op_key(op), []).append(op)
         self._indexed = len(ops)
-        for path in sorted(set(self._folder.glob("*.tape")) - {self._own}):
-            for part, versions in self._parts(path):
-                for step in part.steps:
-                    self._take(step, versions)
-                self._given[part.key] = [_renamed(ref, versions) for ref in part.given]
+        for path in sorted(set(self._folder.glob("*.tape")) - {self._own_file}):
+            for message, versions in self._read_messages(path):
+                for step in message.steps:
+                    self._import_op(step, versions)
+                self._inputs[message.key] = [_map_version(ref, versions) for ref in message.given]
         for op in (*ops, *self._foreign):
             if isinstance(call := op.kernel, Collective) and op.kind is Kind.OPAQUE:
-                given = [self._given.get((*call.call, sender)) for sender in call.senders]
+                given = [self._inputs.get((*call.call, sender)) for sender in call.senders]
                 if all(given):
                     call.tell_reduction(list(filter(None, given)), op.written)
                     op.kind, op.arguments = Kind.COMPUTED, {**op.arguments, "given": given}
@@ -83,7 +87,10 @@ class Exchange:
         _renumber(ops)
 
     def _unpublished(self, given: list[Ref]) -> set[Op]:
-        """Other ranks publish what they gave to a collective themselves."""
+        """Returns the unpublished ops behind these tensors, and marks them as published.
+
+        It stops at earlier collectives, since each rank publishes its own inputs to those.
+        """
         found, pending = set(), [ref.version.op for ref in given if ref.version]
         while pending:
             if (op := pending.pop()) not in self._published:
@@ -92,81 +99,90 @@ class Exchange:
                 pending += (version.op for version in _own_reads(op))
         return found
 
-    def _step(self, op: Op) -> _Step:
+    def _serialize(self, op: Op) -> _SerializedOp:
+        """Prepares an op for pickling. Traced kernels can't be sent, so they become opaque."""
         versions = op.made
         for version in versions:
-            self._numbers[version] = len(self._numbers)
+            self._version_ids[version] = len(self._version_ids)
         if isinstance(op.kernel, Collective):
             op = replace(op, kind=Kind.OPAQUE, arguments={"results": op.written}, reads=_own_reads(op))
         elif op.kind is not Kind.COMPUTED or isinstance(op.kernel, TracedKernel):
             op = replace(
                 op, kind=Kind.OPAQUE if op.kernel and op.kind is not Kind.DATA else op.kind, kernel=None, arguments={}
             )
-        made = [(self._numbers[v], v.real.clone(), self._numbers.get(v.before) if v.before else None) for v in versions]
-        return _Step(replace(_with_versions(op, self._numbers), modules=None), made)
+        made = [
+            (self._version_ids[v], v.real.clone(), self._version_ids.get(v.before) if v.before else None)
+            for v in versions
+        ]
+        return _SerializedOp(replace(_with_versions(op, self._version_ids), modules=None), made)
 
-    def _parts(self, path: Path) -> Iterator[tuple[_Part, dict[Any, Version]]]:
+    def _read_messages(self, path: Path) -> Iterator[tuple[_Message, dict[Any, Version]]]:
+        """Yields each complete, unread message in another rank's file, with that rank's versions by ID."""
         start, versions = self._read.get(path, (0, {}))
         with path.open("rb") as file:
             file.seek(start)
-            # A rank that has run ahead may be in the middle of a later part.
+            # A rank that has run ahead may be in the middle of writing a later message.
             while len(head := file.read(8)) == 8 and len(data := file.read(int.from_bytes(head))) == int.from_bytes(
                 head
             ):
                 self._read[path] = file.tell(), versions
                 yield pickle.loads(data), versions
 
-    def _take(self, step: _Step, versions: dict[Any, Version]) -> None:
-        """What this rank made in the same way, such as inputs from the same seed, is not taken a second time."""
-        for number, flat, before in step.made:
-            versions[number] = Version.of(step.op, flat, versions.get(before))
-        op, own = _with_versions(step.op, versions), [versions[number] for number, *_ in step.made]
+    def _import_op(self, step: _SerializedOp, versions: dict[Any, Version]) -> None:
+        """Imports another rank's op, unless an identical one is known already, as with inputs from the same seed."""
+        for version_id, flat, before in step.made:
+            versions[version_id] = Version.of(step.op, flat, versions.get(before))
+        op, own = _with_versions(step.op, versions), [versions[version_id] for version_id, *_ in step.made]
         for version in own:
             version.op = op
-        alike = self._alike.setdefault(_outline(op), [])
-        for other in () if isinstance(op.kernel, Collective) else alike:
+        same_key = self._ops_by_key.setdefault(_op_key(op), [])
+        for other in () if isinstance(op.kernel, Collective) else same_key:
             theirs = other.made
             if all(
                 torch.equal(a.real.view(torch.uint8), b.real.view(torch.uint8))
                 for a, b in zip(own, theirs, strict=True)
             ):
-                versions.update(zip((number for number, *_ in step.made), theirs, strict=True))
+                versions.update(zip((version_id for version_id, *_ in step.made), theirs, strict=True))
                 return
         self._storages.budget.spend(sum(version.real.nbytes for version in own))
-        alike.append(op)
+        same_key.append(op)
         self._foreign.append(op)
 
 
 def _own_reads(op: Op) -> list[Version]:
+    """Returns the versions that an op reads. For a collective, these are only the versions that it modifies."""
     starts = (ref.version.before for ref in op.written if ref.version and ref.version.before)
     return list(starts) if isinstance(op.kernel, Collective) else op.reads
 
 
-def _renamed(value: Any, names: dict[Any, Any]) -> Any:
+def _map_version(value: Any, mapping: dict[Any, Any]) -> Any:
+    """Maps a `Ref`'s version to its ID, or back. Any other value is returned unchanged."""
     return (
-        replace(value, version=names[value.version]) if isinstance(value, Ref) and value.version is not None else value
+        replace(value, version=mapping[value.version])
+        if isinstance(value, Ref) and value.version is not None
+        else value
     )
 
 
-def _with_versions(op: Op, names: dict[Any, Any]) -> Op:
+def _with_versions(op: Op, mapping: dict[Any, Any]) -> Op:
     return replace(
         op,
-        arguments=each(lambda _, value: _renamed(value, names), op.arguments),
-        reads=[names[version] for version in op.reads],
-        written=[_renamed(ref, names) for ref in op.written],
-        returned=[_renamed(ref, names) for ref in op.returned],
+        arguments=each(lambda _, value: _map_version(value, mapping), op.arguments),
+        reads=[mapping[version] for version in op.reads],
+        written=[_map_version(ref, mapping) for ref in op.written],
+        returned=[_map_version(ref, mapping) for ref in op.returned],
     )
 
 
-def _outline(op: Op) -> object:
-    """Equal for operators that do the same to the same values."""
+def _op_key(op: Op) -> object:
+    """Returns a key that is equal for operators that do the same thing to the same values."""
     arguments = op.arguments if op.kind is Kind.COMPUTED else {}
     places = repr(each(lambda _, value: value.place if isinstance(value, Ref) else value, arguments))
     return op.kind, op.name, tuple(op.reads), places, tuple((version.dtype, version.length) for version in op.made)
 
 
 def _renumber(ops: list[Op]) -> None:
-    """Each operator comes after all that it reads."""
+    """Renumbers the ops, and those of other ranks that they depend on, so that each comes after all that it reads."""
     done: set[Op] = set()
     pending = ops[::-1]
     while pending:

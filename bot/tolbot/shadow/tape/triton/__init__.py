@@ -1,1 +1,1 @@
-"""Triton launches as kernels. Only `launches` may be imported where Triton is absent."""
+"""Triton launches as kernels. Of these modules, only `launches` and `arguments` import without Triton."""

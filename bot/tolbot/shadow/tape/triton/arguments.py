@@ -8,7 +8,7 @@ from tolbot.tensors.internals.monkeypatch import Function
 
 
 class Pointer(NamedTuple):
-    """Into one of the launch's storages, in bytes. `type` is Triton's, such as "*fp16"."""
+    """A pointer into one of the launch's storages. `offset` is in bytes, and `type` is Triton's, such as "*fp16"."""
 
     storage: int
     offset: int
@@ -16,6 +16,8 @@ class Pointer(NamedTuple):
 
 
 class Descriptor(NamedTuple):
+    """A Triton `TensorDescriptor`, with a `Pointer` in place of its tensor."""
+
     base: Pointer
     shape: Sequence[int]
     strides: Sequence[int]
@@ -25,7 +27,7 @@ class Descriptor(NamedTuple):
 
 @dataclass
 class Launch:
-    """A launch as it was about to run, with no hold on its tensors."""
+    """A launch as it was about to run. It holds no reference to its tensors."""
 
     function: Function
     arguments: dict[str, Any]

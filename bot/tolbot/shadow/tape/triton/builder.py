@@ -1,7 +1,7 @@
-"""The back end of Triton's interpreter, made to trace. Types stay as declared; behind them each float is a float64.
+"""A builder for Triton's interpreter that records a trace. Types stay as declared, but each float is held in float64.
 
-Integer work runs as usual and leaves no step, unless it derives from floats. A float that the interpreter makes in a
-way that is unknown here has no step either, and ends the trace when it is used.
+Integer arithmetic runs as usual and leaves no step, unless it derives from floats. A float that the interpreter makes
+in a way that is unknown here has no step either, and makes tracing fail when it is used.
 """
 
 import dataclasses
@@ -30,24 +30,25 @@ FLOATS = {
     "fp8e4b8": torch.float8_e4m3fnuz,
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
-# By the name of numpy's function. Each of these is correctly rounded; a GPU's division is not.
-_BASIC = {"add", "subtract", "multiply", "fmod"}
+# Keyed by the name of numpy's function. These are correctly rounded; a GPU's division is not.
+_CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "fmod"}
 _EXACT = {"negative", "minimum", "maximum", "fmin", "fmax", "absolute"}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "not_equal", "equal"}
-_STEPS = {"floor", "ceil", "round", "trunc"}
+_DISCRETE = {"floor", "ceil", "round", "trunc"}
 _IN_TORCH = {
     "equal": torch.eq,
     "bitwise_and": torch.logical_and,
     "bitwise_or": torch.logical_or,
     "bitwise_xor": torch.logical_xor,
 }
-# The shadow replaces `Tensor.numpy` to see what a test hands to numpy.
+# The unpatched method: the recorder replaces `Tensor.numpy` to see what a test exports to numpy.
 to_numpy = torch._C.TensorBase.numpy
-# Elements that cost as much as one step does.
-_ELEMENTS_A_STEP = 4000
+# Processing this many elements costs as much as the overhead of one step.
+_ELEMENTS_PER_STEP = 4000
 
 
 def dtype_of(declared: Any) -> torch.dtype | None:
+    """Returns the torch dtype for a Triton floating-point type, or None for any other type."""
     if not declared.scalar.is_floating():
         return None
     if declared.scalar.name not in FLOATS:
@@ -56,33 +57,40 @@ def dtype_of(declared: Any) -> torch.dtype | None:
 
 
 def is_traced(*handles: Any) -> bool:
+    """Returns whether any of these interpreter values is a float or derives from one."""
     return any("node" in handle.attr or handle.data.dtype.kind == "f" for handle in handles)
 
 
 def one_ulp(dtype: torch.dtype | None) -> float:
-    """Of the precision in which elementary functions work."""
+    """Returns the epsilon of the precision in which elementary functions work: float32, unless `dtype` is float64."""
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
 
 
-# What a product still loses where its operands are split into narrower parts.
-_IN_SEVERAL_PASSES = {"TF32x3": 2.0**-21, "BF16x3": 2.0**-16, "BF16x6": 2.0**-22}
+# The relative error that remains when a matmul splits its operands into several narrower terms.
+_MULTI_PASS_ERRORS = {"TF32x3": 2.0**-21, "BF16x3": 2.0**-16, "BF16x6": 2.0**-22}
 
 
 class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
+    """The half of the tracing builder that handles arithmetic, casts and reshaping."""
+
     def __init__(self, trace: Trace, *, has_tf32: bool, most_work: float) -> None:
         super().__init__()
-        precisions = ("ieee", "tf32", *map(str.lower, _IN_SEVERAL_PASSES))
+        precisions = ("ieee", "tf32", *map(str.lower, _MULTI_PASS_ERRORS))
         self.options: Any = dataclasses.replace(self.options, allowed_dot_input_precisions=precisions)
         self.trace, self.work = trace, 0.0
         self._has_tf32, self._most_work = has_tf32, most_work
 
     def spend(self, elements: int) -> None:
-        """It counts work and not time, so that a verdict doesn't depend on the machine."""
-        self.work += 1 + elements / _ELEMENTS_A_STEP
+        """Counts the work of one step, and raises `NoFloat64Error` beyond the limit.
+
+        It counts work and not time, so that a verdict doesn't depend on the machine.
+        """
+        self.work += 1 + elements / _ELEMENTS_PER_STEP
         if self.work > self._most_work:
-            raise NoFloat64Error("one of its programs runs too long to follow")
+            raise NoFloat64Error("one of its programs runs too long to trace")
 
     def step(self, function: Function, operands: Sequence[Node], **traits: Any) -> Node:
+        """Appends a node to the trace, at the kernel's current source line, without evaluating it."""
         frame = users_frame()
         place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         self.trace.nodes.append(Node(function, tuple(operands), *place, **traits))
@@ -91,7 +99,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
     def emit(
         self, function: Function, handles: Sequence[Any], declared: Any, rounds: bool = True, **traits: Any
     ) -> Any:
-        """One step, and the handle of its result. An integer or boolean result is a decision."""
+        """Appends and evaluates one step, and returns its result's handle. A computed integer or mask is a decision."""
         nodes, values = zip(*map(self.traced, handles), strict=True) if handles else ((), ())
         dtype, decides = dtype_of(declared), traits.pop("decides", False)
         node = self.step(function, nodes, dtype=dtype if rounds else None, **traits)
@@ -101,6 +109,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         return self.handle(node, value, declared)
 
     def handle(self, node: Node, value: torch.Tensor, declared: Any) -> Any:
+        """Wraps a node and its value in a `TensorHandle` for the interpreter."""
         self.spend(value.numel())
         data = to_numpy(value)
         if not declared.scalar.is_floating():
@@ -108,15 +117,16 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         return TensorHandle(data, declared.scalar, {"node": node, "value": value})
 
     def traced(self, handle: Any) -> tuple[Node, torch.Tensor]:
+        """Returns a handle's node and value. An untraced integer or mask becomes a constant step."""
         if "node" in handle.attr:
             return handle.attr["node"], handle.attr["value"]
         if handle.data.dtype.kind == "f":
-            raise NoFloat64Error("it uses an operation of Triton's that tolbot doesn't know")
+            raise NoFloat64Error("it uses a Triton operation that tolbot doesn't support")
         value = torch.from_numpy(np.array(handle.data, bool if handle.data.dtype == bool else np.float64))
         return self.step(lambda: value, ()), value
 
     def steer(self, *handles: Any) -> None:
-        """These go into a branch, an address or integer work that is not followed."""
+        """Marks values that feed a branch, an address or untraced integer arithmetic, and so must not change."""
         for handle in handles:
             if node := handle.attr.get("node"):
                 self.step(lambda x: x, [node], decision=handle.attr["value"], steers=True)
@@ -132,26 +142,26 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         return self.constant(declared, 0.0) if declared.scalar.is_floating() else super().get_null_value(declared)
 
     def elementwise(self, name: str, *handles: Any) -> Any:
-        """`name` is that of a function in torch or in numpy."""
+        """Traces an elementwise function, given its name in torch or in numpy."""
         declared = tl.int1 if name in _COMPARISONS else handles[0].dtype
         if name in ("fmin", "fmax") and not any(np.isnan(handle.data).any() for handle in handles):
-            name = {"fmin": "minimum", "fmax": "maximum"}[name]  # A value that a sample leaves unknown must show.
+            name = {"fmin": "minimum", "fmax": "maximum"}[name]  # Propagate the NaN that marks an unknown value.
         function = _IN_TORCH.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
-        if name == "add" and any(_rounds_to_whole(handle) for handle in handles):
+        if name == "add" and any(_is_rounding_constant(handle) for handle in handles):
             return self.emit(lambda a, b: (a + b).round(), handles, declared, decides=True)
         if name in _EXACT and declared.is_floating():
             return self.emit(function, handles, declared, rounds=False)
-        jitter = 0.0 if name in _BASIC else one_ulp(dtype_of(declared))
-        traits: dict[str, Any] = {"jitter": jitter, "adds": name in ("add", "subtract"), "decides": name in _STEPS}
+        jitter = 0.0 if name in _CORRECTLY_ROUNDED else one_ulp(dtype_of(declared))
+        traits: dict[str, Any] = {"jitter": jitter, "adds": name in ("add", "subtract"), "decides": name in _DISCRETE}
         traits["periodic"] = name in ("sin", "cos", "tan")
         return self.emit(function, handles, declared, **traits)
 
     def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
-        name, of_masks = op.__name__, lhs.data.dtype == rhs.data.dtype == bool
+        name, both_masks = op.__name__, lhs.data.dtype == rhs.data.dtype == bool
         if is_traced(lhs, rhs):
-            if of_masks and name.startswith("bitwise"):
+            if both_masks and name.startswith("bitwise"):
                 return self.emit(_IN_TORCH[name], (lhs, rhs), tl.int1)
-            if lhs.data.dtype.kind == "f" or (not of_masks and name in _BASIC | _EXACT | _COMPARISONS):
+            if lhs.data.dtype.kind == "f" or (not both_masks and name in _CORRECTLY_ROUNDED | _EXACT | _COMPARISONS):
                 return self.elementwise(name, lhs, rhs)
             self.steer(lhs, rhs)
         return super().binary_op(lhs, rhs, op)
@@ -177,11 +187,12 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         tf32 = self._has_tf32 and a.dtype.is_fp32() and precision.name == "TF32"
         jitter = self.summing_jitter(total.dtype, a.data.shape[-1])
         if self._has_tf32 and a.dtype.is_fp32():
-            jitter = max(jitter, _IN_SEVERAL_PASSES.get(precision.name, 0.0))
+            jitter = max(jitter, _MULTI_PASS_ERRORS.get(precision.name, 0.0))
         traits: dict[str, Any] = {"multiplicands": 2, "tf32": tf32, "jitter": jitter, "adds": True}
         return self.emit(lambda x, y, z: x @ y + z, (a, b, total), total.dtype, **traits)
 
     def summing_jitter(self, declared: Any, terms: int) -> float:
+        """Returns the relative error that a correct sum of this many terms may have in the declared type."""
         dtype = dtype_of(declared)
         return torch.finfo(dtype).eps * ulps_of_a_sum(terms) if dtype else 0.0
 
@@ -190,12 +201,12 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
             return super().cast_impl(source, to)
         if not to.scalar.is_floating():
             return self.emit(lambda x: x.double().trunc(), [source], to)
-        made = self.emit(torch.Tensor.double, [source], to, casts=True)
-        node, exact = made.attr["node"], source.data
+        result = self.emit(torch.Tensor.double, [source], to, casts=True)
+        node, exact = result.attr["node"], source.data
         node.literal = node.operands[0].literal
-        if exact.size > 1 and node.dtype.itemsize < 4 and not np.array_equal(made.data, exact):
+        if exact.size > 1 and node.dtype.itemsize < 4 and not np.array_equal(result.data, exact):
             node.lost_integers = bool((exact == np.rint(exact)).all())
-        return made
+        return result
 
     create_fp_to_fp = cast_impl
 
@@ -212,9 +223,10 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         return self.constant(to, to_numpy(bits.view(dtype).double()))
 
     def move(self, function: Function, *handles: Any) -> Any:
-        made = self.emit(function, handles, handles[0].dtype, rounds=False)
-        made.attr["node"].literal = made.attr["node"].operands[0].literal if len(handles) == 1 else None
-        return made
+        """Traces a step that only rearranges values, and so doesn't round."""
+        result = self.emit(function, handles, handles[0].dtype, rounds=False)
+        result.attr["node"].literal = result.attr["node"].operands[0].literal if len(handles) == 1 else None
+        return result
 
     def create_split(self, value: Any) -> Any:
         if not is_traced(value):
@@ -224,7 +236,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
     def create_splat(self, declared: Any, value: Any) -> Any:
         if not is_traced(value):
             return super().create_splat(declared, value)
-        shape = _whole(declared.shape)
+        shape = _ints(declared.shape)
         return self.move(lambda x: x.reshape(-1)[0].expand(shape), value)
 
 
@@ -232,18 +244,22 @@ def numpy_dtype(declared: Any) -> Any:
     return bool if declared.scalar.is_int1() else declared.scalar.name
 
 
-def _whole(sizes: Any) -> tuple[int, ...]:
+def _ints(sizes: Any) -> tuple[int, ...]:
+    """Converts sizes, which may be `constexpr`s, to ints."""
     return tuple(int(getattr(size, "value", size)) for size in sizes)
 
 
-def _rounds_to_whole(handle: Any) -> bool:
-    """Adding 2²³, or 1.5 times that, and taking it off again is how a kernel rounds on purpose."""
+def _is_rounding_constant(handle: Any) -> bool:
+    """Returns whether this is the literal 2²³ or 1.5 × 2²³, which kernels add and subtract to round to an integer."""
     literal = handle.attr["node"].literal if "node" in handle.attr else None
     return literal is not None and handle.dtype.is_fp32() and math.ldexp(abs(literal), -23) in (1, 1.5)
 
 
-def _moving(name: str, operands: int, function: Function) -> None:
-    """`function` takes that many tensors, then the method's other arguments."""
+def _override_move(name: str, operands: int, function: Function) -> None:
+    """Overrides a builder method that only rearranges values.
+
+    `function` takes `operands` tensors, and then the method's other arguments.
+    """
 
     def method(builder: ArithmeticBuilder, *args: Any) -> Any:
         handles, options = args[:operands], args[operands:]
@@ -254,7 +270,9 @@ def _moving(name: str, operands: int, function: Function) -> None:
     setattr(ArithmeticBuilder, name, method)
 
 
-def _steering(name: str) -> None:
+def _override_steering(name: str) -> None:
+    """Overrides an integer builder method to run untraced, and to mark its operands with `steer`."""
+
     def method(builder: ArithmeticBuilder, *args: Any) -> Any:
         builder.steer(*(arg for arg in args if isinstance(arg, TensorHandle)))
         return getattr(InterpreterBuilder, name)(builder, *args)
@@ -262,13 +280,13 @@ def _steering(name: str) -> None:
     setattr(ArithmeticBuilder, name, method)
 
 
-_moving("create_reshape", 1, lambda x, shape, _: x.reshape(_whole(shape)))
-_moving("create_trans", 1, lambda x, order: x.permute(_whole(order)))
-_moving("create_expand_dims", 1, torch.unsqueeze)
-_moving("create_broadcast", 1, lambda x, shape: x.expand(_whole(shape)))
-_moving("create_unsplat", 1, lambda x: x.reshape(-1)[:1])
-_moving("create_cat", 2, lambda x, y: torch.cat([x, y]))
-_moving("create_join", 2, lambda x, y: torch.stack([x, y], -1))
-_moving("create_gather", 2, lambda x, indices, axis: x.take_along_dim(indices.long(), axis))
+_override_move("create_reshape", 1, lambda x, shape, _: x.reshape(_ints(shape)))
+_override_move("create_trans", 1, lambda x, order: x.permute(_ints(order)))
+_override_move("create_expand_dims", 1, torch.unsqueeze)
+_override_move("create_broadcast", 1, lambda x, shape: x.expand(_ints(shape)))
+_override_move("create_unsplat", 1, lambda x: x.reshape(-1)[:1])
+_override_move("create_cat", 2, lambda x, y: torch.cat([x, y]))
+_override_move("create_join", 2, lambda x, y: torch.stack([x, y], -1))
+_override_move("create_gather", 2, lambda x, indices, axis: x.take_along_dim(indices.long(), axis))
 for _name in ("create_addptr", "create_idiv", "create_ashr", "create_umulhi", "create_histogram"):
-    _steering(_name)
+    _override_steering(_name)

@@ -1,4 +1,4 @@
-"""Makes `triton.language` run on a tracing back end, and leaves the process able to compile again afterwards."""
+"""Patches `triton.language` to run on the tracing builder, and restores it so that the process can still compile."""
 
 import ast
 import inspect
@@ -42,29 +42,32 @@ _MATH_METHODS = [
 
 @contextmanager
 def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., Any]]:
-    """Yields what calls a kernel's function. `interpreted` keeps loop counters Python's, as they really were."""
+    """Patches Triton to trace into `builder`, and yields a function that calls a kernel's Python function.
+
+    If the real launch was `interpreted`, loop counters stay Python ints, as they were then.
+    """
     scans, externs = Scans(builder, interpreted=interpreted), list(_externs(builder))
-    own = {tl.flip.fn: scans.flip, tl.sort.fn: scans.sort}
-    stand_ins = {id(getattr(module, name)): stand_in for module, name, stand_in in externs}
-    counting = {} if interpreted else {"range": _range}
+    overrides = {tl.flip.fn: scans.flip, tl.sort.fn: scans.sort}
+    replacements = {id(getattr(module, name)): replacement for module, name, replacement in externs}
+    range_override = {} if interpreted else {"range": _range}
 
     @cache
     def body(function: Any) -> Any:
         names = (
             vars(interpreter)
             | {"_joined": _joined, "_negated": _negated}
-            | counting
+            | range_override
             | function.__globals__
             | inspect.getclosurevars(function).nonlocals
         )
-        names = {name: stand_ins.get(id(value)) or _with_semantic(value) for name, value in names.items()}
+        names = {name: replacements.get(id(value)) or _with_semantic(value) for name, value in names.items()}
         rewritten = _rewritten(function)
         fresh = types.FunctionType(rewritten.__code__, names, function.__name__, rewritten.__defaults__)
         fresh.__kwdefaults__ = rewritten.__kwdefaults__
         return fresh
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (own.get(function) or body(function))(*args, **kwargs)
+        return (overrides.get(function) or body(function))(*args, **kwargs)
 
     def call_kernel(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(kernel.fn, *args, **kwargs)
@@ -90,7 +93,7 @@ def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., An
             *((module, "reduce", scans.reduce) for module in (tl, tl.core)),
             *((module, "associative_scan", scans.scan) for module in (tl, tl.core)),
             *((type(SEMANTIC), f"atomic_{name}", partial(_atomic, builder, name)) for name in ATOMICS),
-            *((tl, "range", stand_in) for stand_in in counting.values()),
+            *((tl, "range", replacement) for replacement in range_override.values()),
             (tl, "static_print", lambda *_, **__: None),
             (builder, "create_print", lambda *_: None),
             *externs,
@@ -101,7 +104,10 @@ def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., An
 
 @cache
 def _rewritten(function: Any) -> Any:
-    """Triton's rewriter drops closures and writes into the globals, so it is given a copy."""
+    """Returns a kernel function as Triton's interpreter rewrites it.
+
+    The rewriter drops closures and writes into the globals, so it is given a copy.
+    """
     names = function.__globals__ | inspect.getclosurevars(function).nonlocals
     copy = types.FunctionType(function.__code__, names, closure=function.__closure__)
     rewriter = interpreter.FunctionRewriter(copy)
@@ -110,7 +116,7 @@ def _rewritten(function: Any) -> Any:
 
 
 class _Elementwise(interpreter.ASTTransformer):  # type: ignore[misc]
-    """Compiled, `and`, `or` and `not` work on each element of a block."""
+    """An AST rewriter that makes `and`, `or` and `not` work on each element of a block, as they do when compiled."""
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         node.value = self.visit(node.value)  # Triton does so itself only from 3.9.
@@ -119,23 +125,24 @@ class _Elementwise(interpreter.ASTTransformer):  # type: ignore[misc]
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         nothing = ast.arguments([], [], None, [], [], None, [])
         operands = [ast.Lambda(nothing, self.visit(value)) for value in node.values]
-        return _calling(_joined, node, ast.Constant(isinstance(node.op, ast.And)), *operands)
+        return _call_node(_joined, node, ast.Constant(isinstance(node.op, ast.And)), *operands)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         node.operand = self.visit(node.operand)
-        return _calling(_negated, node, node.operand) if isinstance(node.op, ast.Not) else node
+        return _call_node(_negated, node, node.operand) if isinstance(node.op, ast.Not) else node
 
 
-def _calling(function: Callable[..., Any], place: ast.AST, *args: ast.expr) -> ast.AST:
+def _call_node(function: Callable[..., Any], place: ast.AST, *args: ast.expr) -> ast.AST:
     return ast.copy_location(ast.Call(ast.Name(function.__name__, ast.Load()), list(args), []), place)
 
 
-def _joined(both: bool, *operands: Callable[[], Any]) -> Any:
+def _joined(is_and: bool, *operands: Callable[[], Any]) -> Any:
+    """Evaluates `and` (or else `or`) elementwise on blocks, and with short-circuiting on Python values."""
     joined = value = None
     for operand in operands:
         if isinstance(value := operand(), tl.tensor):
-            joined = value if joined is None else (joined.logical_and if both else joined.logical_or)(value)
-        elif bool(value) != both:
+            joined = value if joined is None else (joined.logical_and if is_and else joined.logical_or)(value)
+        elif bool(value) != is_and:
             return value
     return value if joined is None else joined
 
@@ -149,17 +156,18 @@ def _as_method(kernel: Any) -> Callable[..., Any]:
 
 
 def _with_semantic(value: Any) -> Any:
-    """For a builtin that was imported by name, which Triton's own patching misses."""
+    """Binds `_semantic` for a Triton builtin that was imported by name, which Triton's own patching misses."""
     return partial(value, _semantic=SEMANTIC) if inspect.isfunction(value) and tl.core.is_builtin(value) else value
 
 
 def _truth(builder: Builder, block: Any) -> bool:
-    """Triton's own code asks only whether an optional argument is there."""
+    """Implements `bool(block)`. It is True for Triton's own code, which only asks if an optional argument is there."""
     asked_by = sys._getframe(2).f_globals["__name__"]
     return asked_by in (tl.core.__name__, type(SEMANTIC).__module__) or bool(_scalar(builder, block))
 
 
 def _scalar(builder: Builder, block: Any) -> Any:
+    """Returns a one-element block as a Python number, and marks it as steering control flow."""
     builder.steer(block.handle)
     if block.handle.data.size != 1:
         raise NoFloat64Error("it branches on a block, or inside a reduction")
@@ -172,6 +180,8 @@ def _atomic(builder: Builder, name: str, pointers: Any, value: Any, mask: Any, *
 
 
 def _externs(builder: Builder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Yields `(module, name, replacement)` for each libdevice function. An unsupported one raises when called."""
+
     def extern(name: str, *args: Any) -> Any:
         if name not in _LIBDEVICE:
             raise NoFloat64Error(f"it calls libdevice's `{name}`")
@@ -186,6 +196,6 @@ def _externs(builder: Builder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
 
 
 def _range(*bounds: Any, step: Any = None, **_: Any) -> Iterator[Any]:
-    """A compiled loop counts in tensors."""
+    """Implements `range` with Triton scalars as counters, as a compiled loop has."""
     dtype = tl.int64 if any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds) else tl.int32
     return (SEMANTIC.scalar_constant(i, dtype) for i in range(*bounds, *([] if step is None else [step])))

@@ -20,21 +20,25 @@ from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
-# A hook that misses in another release could give wrong numbers and no error.
+# Other Triton releases are refused: a hook that misses there could give wrong numbers without any error.
 TESTED = ("3.7", "3.8", "3.9")
 
 
-def install(programs: FusedOps, stack: ExitStack) -> None:
+def install(fused_ops: FusedOps, stack: ExitStack) -> None:
+    """Patches Triton, once it is imported, so that each launch is taped as one operator."""
+
     def hook(owner: str, name: str, wrap: Any, module: Any) -> None:
         if hasattr(getattr(module, owner, None), name):
-            replace(stack, getattr(module, owner), name, partial(wrap, programs))
+            replace(stack, getattr(module, owner), name, partial(wrap, fused_ops))
 
     when_imported(stack, "triton.runtime.jit", partial(hook, "JITFunction", "run", _recorded))
     when_imported(stack, "triton.runtime.interpreter", partial(hook, "InterpretedFunction", "run", _recorded))
-    when_imported(stack, "triton.runtime.autotuner", partial(hook, "Autotuner", "_bench", _undone))
+    when_imported(stack, "triton.runtime.autotuner", partial(hook, "Autotuner", "_bench", _restoring_arguments))
 
 
 class TritonLaunch(TracedKernel):
+    """One launch of a Triton kernel. Its inputs are the whole storages that its arguments point into."""
+
     def __init__(self, call: Launch, op: Op, before: Sequence[Ref]) -> None:
         self.name = call.function.__name__
         self._call, self._before = call, before
@@ -49,29 +53,29 @@ class TritonLaunch(TracedKernel):
         trace, storages = self.trace, arguments["inputs"]
         for flat, before, after in zip(storages, self._before, self._after, strict=True):
             if not before.inexact and not inside.frozen and not torch.equal(flat, before.real):
-                raise RuntimeError("an integer that steers it comes out differently")
+                raise RuntimeError("an integer input comes out differently")
             if not before.inexact and after is not before:
                 flat.copy_(after.real)
-        # A storage that the launch left as it was belongs to the caller, and the twin may still write to it.
+        # A storage that the real launch left unchanged belongs to the caller, but the trace may still write to it.
         written = [after is not before for before, after in zip(self._before, self._after, strict=True)]
-        own = [
-            flat if was or node not in trace.results else flat.clone()
-            for flat, was, node in zip(storages, written, trace.inputs, strict=True)
+        buffers = [
+            flat if is_written or node not in trace.results else flat.clone()
+            for flat, is_written, node in zip(storages, written, trace.inputs, strict=True)
         ]
-        trace.run(own, inside)
+        trace.run(buffers, inside)
         for flat, unknown in zip(storages, self._unknown, strict=True):
             if unknown is not None:
                 flat.masked_fill_(unknown, math.nan)
         return ()
 
-    def _follow(self) -> Trace:
+    def _build_trace(self) -> Trace:
         version = sys.modules["triton"].__version__
         if ".".join(version.split(".")[:2]) not in TESTED:
             raise NoFloat64Error(f"tolbot is not tested with Triton {version}, only with {TESTED[0]} to {TESTED[-1]}")
         from tolbot.shadow.tape.triton.tracer import trace_launch
 
         trace, stored = trace_launch(self._call, [ref.real for ref in self._before])
-        # What the programs outside a sample wrote.
+        # The elements that programs outside the sample wrote. Their float64 values are unknown.
         self._unknown = [
             (before.real.double() != after.real.double()) & ~mask
             if trace.sample and before.inexact and after is not before
@@ -81,25 +85,27 @@ class TritonLaunch(TracedKernel):
         return trace
 
 
-def _recorded(programs: FusedOps, original: Function) -> Function:
+def _recorded(fused_ops: FusedOps, original: Function) -> Function:
+    """Wraps a Triton kernel's `run` method to tape each launch, other than a warm-up."""
+
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        described = None if warmup else programs.attempt(lambda: _describe(kernel, grid, args, kwargs))
+        described = None if warmup else fused_ops.attempt(lambda: _describe(kernel, grid, args, kwargs))
         if described is None:
             return launch()
         call, storages = described
-        return programs.record(launch, storages, partial(TritonLaunch, call))
+        return fused_ops.record(launch, storages, partial(TritonLaunch, call))
 
     return run
 
 
-def _undone(programs: FusedOps, original: Function) -> Function:
-    """Timing runs stay off the record, so what they wrote is put back."""
+def _restoring_arguments(fused_ops: FusedOps, original: Function) -> Function:
+    """Wraps the autotuner's benchmark to restore what its timing runs write, since those are not taped."""
 
     def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         with unobserved():
             saved = [(flat, flat.clone()) for flat in map(flat_view, _tensors((*args, *kwargs.values())))]
-        with programs.paused():
+        with fused_ops.paused():
             try:
                 return original(tuner, *args, **kwargs)
             finally:
@@ -110,37 +116,40 @@ def _undone(programs: FusedOps, original: Function) -> Function:
 
 
 def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Launch, list[torch.Tensor]] | None:
+    """Returns a launch's description and a flat view of each of its storages, or None if the arguments don't bind."""
     from triton.runtime.jit import mangle_type
 
     signature = inspect.signature(kernel.fn)
     try:
         bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters.keys()})
-    except TypeError:  # Triton will say so itself.
+    except TypeError:  # Triton will report this itself.
         return None
     bound.apply_defaults()
     storages: dict[torch.UntypedStorage, torch.Tensor] = {}
 
-    def plain(value: Any) -> Any:
+    def detach(value: Any) -> Any:
         if isinstance(value, tuple):
-            items = [plain(item) for item in value]
+            items = [detach(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         if hasattr(value, "block_shape") and hasattr(value, "base"):
-            return Descriptor(plain(value.base), value.shape, value.strides, value.block_shape, value.padding)
+            return Descriptor(detach(value.base), value.shape, value.strides, value.block_shape, value.padding)
         if (tensor := next(_tensors([value]), None)) is None:
             return value
         storages.setdefault(tensor.untyped_storage(), flat_view(tensor))
         index = list(storages).index(tensor.untyped_storage())
         return Pointer(index, int(tensor.storage_offset()) * tensor.itemsize, mangle_type(value))
 
-    arguments = {name: plain(value) for name, value in bound.arguments.items()}
+    arguments = {name: detach(value) for name, value in bound.arguments.items()}
     size = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
     interpreted = type(kernel).__name__ == "InterpretedFunction"
-    flats = [storages.pop(key) for key in list(storages)]  # `plain` calls itself, so it outlives this call.
+    flats = [
+        storages.pop(key) for key in list(storages)
+    ]  # Empty the dict: `detach` is recursive, so its closure outlives this call.
     return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), flats
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """A descriptor, and what `triton.reinterpret` gives, hold their tensor as `base`."""
+    """Yields the plain tensors among the arguments. Descriptors and `triton.reinterpret` hold theirs as `base`."""
     for value in values:
         if isinstance(value, tuple):
             yield from _tensors(value)

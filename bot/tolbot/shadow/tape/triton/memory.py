@@ -1,4 +1,4 @@
-"""Loads, stores and atomics while a launch is traced. No address is followed: each is looked up among its storages."""
+"""Traces loads, stores and atomics. No address is dereferenced: each is looked up in the launch's storages."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace
 from tolbot.shadow.tape.triton.builder import ArithmeticBuilder, dtype_of, is_traced, numpy_dtype, to_numpy
 from tolbot.tensors.dtypes import name_of, widened
 
-# Each storage has this many bits of addresses to itself.
+# Each storage gets an address range of its own, with this many bits.
 ADDRESS_BITS = 44
 ATOMICS = {
     "add": np.add,
@@ -26,91 +26,97 @@ ATOMICS = {
 
 
 class Builder(ArithmeticBuilder):
+    """The complete tracing builder, which adds memory operations on copies of the launch's storages."""
+
     def __init__(self, storages: Sequence[torch.Tensor], *, has_tf32: bool, most_work: float) -> None:
         super().__init__(Trace([Node(None) for _ in storages]), has_tf32=has_tf32, most_work=most_work)
         self._dtypes = [storage.dtype for storage in storages]
         self._contents = [widened(storage) for storage in storages]
+        # For each storage, a mask of the elements that were stored to.
         self.stored = [torch.zeros(len(storage), dtype=torch.bool) for storage in storages]
-        # The last store at each storage's elements that one began at. It lets a running sum be followed through memory.
+        # The latest store, keyed by storage and first element. It lets a running sum be traced through memory.
         self._stores: dict[tuple[int, int], Node] = {}
-        # Programs share an output, so no sample of them says anything.
+        # Whether programs share an output through atomics, which makes any sample of them meaningless.
         self.shares = False
 
     def _locate(self, pointers: Any, mask: Any) -> tuple[int, Any]:
-        """The storage, and the index of each element that the mask lets through."""
+        """Returns the index of the storage, and the index in it of each unmasked element."""
         self.steer(mask)
         self.spend(mask.data.size)
         addresses, declared = pointers.data[mask.data].astype(np.int64), pointers.get_element_ty()
         if not addresses.size:
             return -1, addresses
         low, high = int(addresses.min()), int(addresses.max())
-        which = (low >> ADDRESS_BITS) - 1
-        start = (which + 1) << ADDRESS_BITS
+        storage_index = (low >> ADDRESS_BITS) - 1
+        start = (storage_index + 1) << ADDRESS_BITS
         if (
-            not 0 <= which < len(self._dtypes)
-            or high - start >= len(self._contents[which]) * self._dtypes[which].itemsize
+            not 0 <= storage_index < len(self._dtypes)
+            or high - start >= len(self._contents[storage_index]) * self._dtypes[storage_index].itemsize
         ):
-            raise NoFloat64Error("it reaches memory outside its arguments")
-        held, wanted = self._dtypes[which], dtype_of(declared)
+            raise NoFloat64Error("it accesses memory outside its arguments")
+        held, wanted = self._dtypes[storage_index], dtype_of(declared)
         if (
             held != wanted
             if held.is_floating_point or wanted
             else held.itemsize != np.dtype(numpy_dtype(declared)).itemsize
         ):
             raise NoFloat64Error(f"it reads {name_of(held)} memory as {declared}")
-        return which, (addresses - start) // held.itemsize
+        return storage_index, (addresses - start) // held.itemsize
 
-    def _integers(self, which: int, declared: Any) -> Any:
-        return to_numpy(self._contents[which]).view(numpy_dtype(declared))
+    def _integers(self, storage_index: int, declared: Any) -> Any:
+        """Returns an integer storage as a writable numpy array of the declared type."""
+        return to_numpy(self._contents[storage_index]).view(numpy_dtype(declared))
 
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
-        declared, (which, indices) = pointers.get_element_ty(), self._locate(pointers, _as_mask(mask))
-        lanes, shape = _as_mask(mask).data, pointers.data.shape
+        declared, (storage_index, indices) = pointers.get_element_ty(), self._locate(pointers, _as_mask(mask))
+        active, shape = _as_mask(mask).data, pointers.data.shape
         if not declared.is_floating():
             values = np.full(shape, 0 if other is None else other.data, numpy_dtype(declared))
-            values[lanes] = self._integers(which, declared)[indices] if indices.size else 0
+            values[active] = self._integers(storage_index, declared)[indices] if indices.size else 0
             return TensorHandle(values, declared)
         if other is None or "node" not in other.attr:  # A descriptor pads with zeros or NaN.
             other = self.constant(declared, 0.0 if other is None else other.data.flat[0])
         if not indices.size:
             return self.move(lambda x: x.expand(shape), other)
-        places = np.full(shape, indices[0])
-        places[lanes] = indices
-        at, earlier = torch.from_numpy(places), self._stores.get((which, int(indices[0])))
-        node = self.step(lambda flat, *_: flat.take(at).double(), [self.trace.inputs[which], *filter(None, [earlier])])
-        loaded = self.handle(node, self._contents[which].take(at), declared)
-        return loaded if lanes.all() else self.create_select(TensorHandle(lanes, tl.int1), loaded, other)
+        element_indices = np.full(shape, indices[0])
+        element_indices[active] = indices
+        at, earlier = torch.from_numpy(element_indices), self._stores.get((storage_index, int(indices[0])))
+        node = self.step(
+            lambda flat, *_: flat.take(at).double(), [self.trace.inputs[storage_index], *filter(None, [earlier])]
+        )
+        loaded = self.handle(node, self._contents[storage_index].take(at), declared)
+        return loaded if active.all() else self.create_select(TensorHandle(active, tl.int1), loaded, other)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *_: Any) -> None:
-        declared, (which, indices) = pointers.get_element_ty(), self._locate(pointers, _as_mask(mask))
+        declared, (storage_index, indices) = pointers.get_element_ty(), self._locate(pointers, _as_mask(mask))
         if not indices.size:
             return
-        lanes = _as_mask(mask).data
-        to_numpy(self.stored[which])[indices] = True
+        active = _as_mask(mask).data
+        to_numpy(self.stored[storage_index])[indices] = True
         if not declared.is_floating():
-            self._integers(which, declared)[indices] = np.broadcast_to(value.data, lanes.shape)[lanes]
+            self._integers(storage_index, declared)[indices] = np.broadcast_to(value.data, active.shape)[active]
         if not is_traced(value):
             return
-        at, chosen = torch.from_numpy(indices), None if lanes.all() else torch.from_numpy(np.array(lanes))
+        at, chosen = torch.from_numpy(indices), None if active.all() else torch.from_numpy(np.array(active))
 
         def store(flat: torch.Tensor, values: torch.Tensor) -> None:
             flat[at] = (values.reshape(-1) if chosen is None else values.expand(chosen.shape)[chosen]).to(flat.dtype)
 
-        (source, values), target = self.traced(value), self.trace.inputs[which]
+        (source, values), target = self.traced(value), self.trace.inputs[storage_index]
         if declared.is_floating():
-            store(self._contents[which], values)
-        self._stores[which, int(indices[0])] = self.step(store, [target, source])
+            store(self._contents[storage_index], values)
+        self._stores[storage_index, int(indices[0])] = self.step(store, [target, source])
         if target not in self.trace.results:
             self.trace.results.append(target)
 
     def atomic(self, name: str, pointers: Any, value: Any, mask: Any) -> Any:
-        """Lanes that share an address take turns."""
+        """Traces an atomic update and returns the old values. Elements that share an address take turns."""
         self.shares, waiting, olds = True, np.array(_as_mask(mask).data), None
         self.steer(mask)
         while True:
-            lanes = np.flatnonzero(waiting)
+            active = np.flatnonzero(waiting)
             turn = TensorHandle(np.zeros(waiting.shape, bool), tl.int1)
-            turn.data.flat[lanes[np.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
+            turn.data.flat[active[np.unique(pointers.data.flat[active], return_index=True)[1]]] = True
             old = self.create_masked_load(pointers, turn, None)
             self.create_masked_store(pointers, self.binary_op(old, value, op) if (op := ATOMICS[name]) else value, turn)
             olds = old if olds is None else self.create_select(turn, old, olds)
@@ -129,7 +135,10 @@ class Builder(ArithmeticBuilder):
 
 
 def _as_mask(mask: Any) -> Any:
-    """The interpreter gives a comparison of integers their type, and a splat of it then holds integers."""
-    if isinstance(mask, np.ndarray):  # A descriptor's, before 3.9.
+    """Returns a mask as a handle of booleans.
+
+    The interpreter gives a comparison of integers their type, so a splat of it holds integers.
+    """
+    if isinstance(mask, np.ndarray):  # A descriptor's mask, before Triton 3.9.
         return TensorHandle(mask, tl.int1)
     return mask if mask.data.dtype == bool else TensorHandle(mask.data.astype(bool), tl.int1, mask.attr)

@@ -1,4 +1,4 @@
-"""Reductions and scans while a launch is traced. The interpreter's own bypass its back end, an element at a time."""
+"""Traces reductions and scans. The interpreter's own versions bypass its builder, and go one element at a time."""
 
 import functools
 import math
@@ -19,83 +19,93 @@ _SCANS = {"_sum_combine": torch.cumsum, "_prod_combine": torch.cumprod}
 
 
 class Scans:
+    """Traced replacements for `tl.reduce`, `tl.associative_scan`, `tl.flip` and `tl.sort`."""
+
     def __init__(self, builder: Builder, *, interpreted: bool) -> None:
         self._builder, self._interpreted = builder, interpreted
 
     def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
-        blocks, axis = list(input) if isinstance(input, tuple) else [input], _plain(axis)
+        blocks, axis = list(input) if isinstance(input, tuple) else [input], _unwrap(axis)
         shape = blocks[0].handle.data.shape
-        gone = range(len(shape)) if axis is None else [axis % len(shape)]
-        final = [1 if i in gone else size for i, size in enumerate(shape) if _plain(keep_dims) or i not in gone]
+        reduced_axes = range(len(shape)) if axis is None else [axis % len(shape)]
+        final = [
+            1 if i in reduced_axes else size
+            for i, size in enumerate(shape)
+            if _unwrap(keep_dims) or i not in reduced_axes
+        ]
         if axis is None:
-            blocks = [self._moved(block, lambda x: x.reshape(-1)) for block in blocks]
-        along, before = gone[0], (slice(None),) * gone[0]
-        if len(blocks) == 1 and (function := self._built_in(combine_fn, _REDUCTIONS, blocks[0])):
+            blocks = [self._rearrange(block, lambda x: x.reshape(-1)) for block in blocks]
+        along, before = reduced_axes[0], (slice(None),) * reduced_axes[0]
+        if len(blocks) == 1 and (function := self._torch_equivalent(combine_fn, _REDUCTIONS, blocks[0])):
             if function is not torch.sum or blocks[0].dtype.primitive_bitwidth > 16:
-                reduced = self._whole(
+                reduced = self._single_step(
                     blocks[0], lambda x: function(x, along, keepdim=True), along, function is torch.sum
                 )
                 blocks = [reduced]
             elif self._interpreted and math.prod(shape[along + 1 :]) > 1 and axis is not None:
-                # A GPU adds in a tree, as below. numpy adds row after row, and in 16 bits that shows.
-                rows = (self._taken(blocks[0], along, np.array([row])) for row in range(shape[along]))
+                # A GPU adds in a tree, as below. numpy adds row after row, and in 16 bits the difference shows.
+                rows = (self._select(blocks[0], along, np.array([row])) for row in range(shape[along]))
                 blocks = [functools.reduce(combine_fn, rows)]
         while blocks[0].handle.data.shape[along] > 1:
-            left = [self._moved(block, lambda x: x[(*before, slice(0, None, 2))]) for block in blocks]
-            right = [self._moved(block, lambda x: x[(*before, slice(1, None, 2))]) for block in blocks]
+            left = [self._rearrange(block, lambda x: x[(*before, slice(0, None, 2))]) for block in blocks]
+            right = [self._rearrange(block, lambda x: x[(*before, slice(1, None, 2))]) for block in blocks]
             blocks = _combined(combine_fn, left, right)
-        results = [self._moved(block, lambda x: x.reshape(final or [1]), scalar=not final) for block in blocks]
+        results = [self._rearrange(block, lambda x: x.reshape(final or [1]), scalar=not final) for block in blocks]
         return tuple(results) if isinstance(input, tuple) else results[0]
 
     def scan(self, input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
         blocks = list(input) if isinstance(input, tuple) else [input]
         shape = blocks[0].handle.data.shape
-        along = _plain(axis) % len(shape)
-        blocks = [self.flip(block, along) if _plain(reverse) else block for block in blocks]
-        if len(blocks) == 1 and (function := self._built_in(combine_fn, _SCANS, blocks[0])):
-            blocks = [self._whole(blocks[0], lambda x: function(x, along), along, rounds=True)]
+        along = _unwrap(axis) % len(shape)
+        blocks = [self.flip(block, along) if _unwrap(reverse) else block for block in blocks]
+        if len(blocks) == 1 and (function := self._torch_equivalent(combine_fn, _SCANS, blocks[0])):
+            blocks = [self._single_step(blocks[0], lambda x: function(x, along), along, rounds=True)]
         else:
             for step in range(shape[along].bit_length() - 1):
-                blocks = self._doubled(blocks, combine_fn, along, 1 << step)
-        results = [self.flip(block, along) if _plain(reverse) else block for block in blocks]
+                blocks = self._scan_round(blocks, combine_fn, along, 1 << step)
+        results = [self.flip(block, along) if _unwrap(reverse) else block for block in blocks]
         return tuple(results) if isinstance(input, tuple) else results[0]
 
     def flip(self, x: Any, dim: Any = None) -> Any:
-        """Triton's own works on the bits, as its sort does."""
+        """Implements `tl.flip`. Triton's own version works on the bits, as its sort does, and so can't be traced."""
         shape = x.handle.data.shape
-        along = (-1 if _plain(dim) is None else _plain(dim)) % len(shape)
-        return self._taken(x, along, np.arange(shape[along])[::-1])
+        along = (-1 if _unwrap(dim) is None else _unwrap(dim)) % len(shape)
+        return self._select(x, along, np.arange(shape[along])[::-1])
 
     def sort(self, x: Any, dim: Any = None, descending: Any = False) -> Any:
         if not is_traced(x.handle):
-            ordered = self._moved(x, np.sort)
-            return self.flip(ordered) if _plain(descending) else ordered
-        return self._moved(x, lambda values: values.sort(descending=bool(_plain(descending))).values)
+            ordered = self._rearrange(x, np.sort)
+            return self.flip(ordered) if _unwrap(descending) else ordered
+        return self._rearrange(x, lambda values: values.sort(descending=bool(_unwrap(descending))).values)
 
-    def _doubled(self, blocks: Sequence[Any], combine_fn: Any, along: int, distance: int) -> list[Any]:
+    def _scan_round(self, blocks: Sequence[Any], combine_fn: Any, along: int, distance: int) -> list[Any]:
+        """Runs one round of a parallel prefix scan, combining each element with the one `distance` before it."""
         shape = blocks[0].handle.data.shape
-        places = np.arange(shape[along]) - distance
-        joined = _combined(combine_fn, [self._taken(block, along, places.clip(0)) for block in blocks], blocks)
-        far = np.broadcast_to((places >= 0).reshape(-1, *[1] * (len(shape) - along - 1)), shape)
+        indices = np.arange(shape[along]) - distance
+        joined = _combined(combine_fn, [self._select(block, along, indices.clip(0)) for block in blocks], blocks)
+        far = np.broadcast_to((indices >= 0).reshape(-1, *[1] * (len(shape) - along - 1)), shape)
         mask, select = TensorHandle(far, tl.int1), self._builder.create_select
         return [
             _block(select(mask, new.handle, old.handle), old.dtype) for new, old in zip(joined, blocks, strict=True)
         ]
 
-    def _built_in(self, combine_fn: Any, known: dict[str, Any], block: Any) -> Any:
+    def _torch_equivalent(self, combine_fn: Any, known: dict[str, Any], block: Any) -> Any:
+        """Returns the torch function for one of Triton's standard combine functions on floats, or else None."""
         name = combine_fn.fn.__name__
         return known.get(name) if getattr(tl.standard, name, None) is combine_fn and block.dtype.is_floating() else None
 
-    def _whole(self, block: Any, function: Function, along: int, rounds: bool) -> Any:
+    def _single_step(self, block: Any, function: Function, along: int, rounds: bool) -> Any:
+        """Traces a whole reduction or scan as one step."""
         jitter = self._builder.summing_jitter(block.dtype, block.handle.data.shape[along]) if rounds else 0.0
         return _block(self._builder.emit(function, [block.handle], block.dtype, rounds, jitter=jitter), block.dtype)
 
-    def _taken(self, block: Any, along: int, places: Any) -> Any:
-        index = (*[slice(None)] * along, places.tolist())
-        return self._moved(block, lambda x: x[index])
+    def _select(self, block: Any, along: int, indices: Any) -> Any:
+        """Selects the given indices along one axis of a block."""
+        index = (*[slice(None)] * along, indices.tolist())
+        return self._rearrange(block, lambda x: x[index])
 
-    def _moved(self, block: Any, function: Function, scalar: bool = False) -> Any:
-        """`function` takes an array or a tensor."""
+    def _rearrange(self, block: Any, function: Function, scalar: bool = False) -> Any:
+        """Rearranges a block with `function`, which must accept both a numpy array and a tensor."""
         handle = block.handle
         moved = (
             self._builder.move(function, handle)
@@ -114,5 +124,5 @@ def _block(handle: Any, dtype: Any) -> Any:
     return tl.tensor(handle, tl.block_type(dtype, list(handle.data.shape)))
 
 
-def _plain(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     return value.value if isinstance(value, tl.constexpr) else value

@@ -1,4 +1,4 @@
-"""Traces a launch: all its programs, or a sample where that would cost too much."""
+"""Traces a Triton launch: all its programs, or a sample of them if that would cost too much."""
 
 import inspect
 import math
@@ -17,12 +17,12 @@ from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.shadow.tape.triton.language import SEMANTIC, tracing
 from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, Builder
 
-# In steps, of about 0.1 ms each to trace: for a whole launch, and for the sample that stands in for a larger one.
+# Limits in steps, which take about 0.1 ms each to trace: for a whole launch, and for a sample of a larger one.
 WHOLE, SAMPLE = 40_000, 6_000
 
 
 def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace, list[torch.Tensor]]:
-    """Also gives the elements of each storage that it stored to."""
+    """Returns the trace of a launch and, for each storage, a mask of the elements that the traced programs stored."""
     builder, total, done = (
         Builder(storages, has_tf32=not call.interpreted, most_work=3 * WHOLE),
         math.prod(call.grid),
@@ -41,13 +41,16 @@ def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace,
             done += 1
     if done < total:
         if builder.shares:
-            raise NoFloat64Error("it is too large to follow whole, and its programs share an output")
+            raise NoFloat64Error("it is too large to trace in full, and its programs share an output")
         builder.trace.sample = f"{done:,} of its {total:,} programs"
     return builder.trace, builder.stored
 
 
 def _programs(total: int, builder: Builder) -> Iterator[int]:
-    """All in order, if the first shows that they are cheap enough. Otherwise it, the last, and others at random."""
+    """Yields the programs to trace: all in order, if the first shows that they are cheap enough.
+
+    Otherwise it yields the first, the last, and others at random until the sample's limit is reached.
+    """
     if not total:
         return
     yield 0
@@ -60,6 +63,7 @@ def _programs(total: int, builder: Builder) -> Iterator[int]:
 
 
 def _argument(value: Any, interpreted: bool) -> Any:
+    """Converts a launch argument to the interpreter's value for it. A pointer gets a synthetic address."""
     if isinstance(value, Pointer):
         declared, address = tl.str_to_ty(value.type, None), ((value.storage + 1) << ADDRESS_BITS) + value.offset
         return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), declared), declared)

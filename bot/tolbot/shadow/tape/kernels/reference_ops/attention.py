@@ -1,4 +1,7 @@
-"""Fused attention. Only its result and its gradients are worked out: what it keeps for backward stays as it was."""
+"""Reference ops for fused attention.
+
+They compute only the output and the gradients. What the real call saved for backward keeps its recorded values.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,38 +12,41 @@ import torch
 
 from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, refuse
 
-_BOTTOM_RIGHT = 2  # As `custom_mask_type`. 1 is the top left.
-_UNFOLLOWED = ("dropout_p", "seqused_k", "seqlen_k", "alibi_slopes", "block_table", "window_size")
+_BOTTOM_RIGHT = 2  # The `custom_mask_type` of a causal mask aligned to the bottom right. 1 is the top left.
+_UNSUPPORTED = ("dropout_p", "seqused_k", "seqlen_k", "alibi_slopes", "block_table", "window_size")
 
 
 def _forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> list[torch.Tensor]:
-    return [_weights(query, key, options) @ _for_each_head(value, query)]
+    return [_weights(query, key, options) @ _repeat_heads(value, query)]
 
 
 def _backward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> list[torch.Tensor]:
     grad, bias = options["grad_out"] if "grad_out" in options else options["grad_out_"], _bias(options)
     weights = _weights(query, key, options)
-    by_weight = grad @ _for_each_head(value, query).mT
-    by_sum = weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True))
-    by_score = by_sum * _scale(query, options)
-    by_key, by_value = (g.unflatten(-3, (key.shape[-3], -1)).sum(-3) for g in (by_score.mT @ query, weights.mT @ grad))
-    by_bias = [] if bias is None else [by_sum.sum_to_size(bias.shape)]
-    return [by_score @ _for_each_head(key, query), by_key, by_value, *by_bias]
+    grad_weights = grad @ _repeat_heads(value, query).mT
+    grad_logits = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True))
+    grad_scores = grad_logits * _scale(query, options)
+    grad_key, grad_value = (
+        g.unflatten(-3, (key.shape[-3], -1)).sum(-3) for g in (grad_scores.mT @ query, weights.mT @ grad)
+    )
+    grad_bias = [] if bias is None else [grad_logits.sum_to_size(bias.shape)]
+    return [grad_scores @ _repeat_heads(key, query), grad_key, grad_value, *grad_bias]
 
 
 def _weights(query: torch.Tensor, key: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
-    refuse(options, *_UNFOLLOWED)
-    scores, bias = query @ _for_each_head(key, query).mT * _scale(query, options), _bias(options)
+    """Returns the attention weights, after scale, bias, and causal or window mask. A fully masked row is zero."""
+    refuse(options, *_UNSUPPORTED)
+    scores, bias = query @ _repeat_heads(key, query).mT * _scale(query, options), _bias(options)
     scores = scores if bias is None else scores + bias
     rows, columns = scores.shape[-2:]
     from_the_end = options.get("from_the_end") or options.get("custom_mask_type") == _BOTTOM_RIGHT
     ahead = torch.arange(columns) - torch.arange(rows)[:, None] - (columns - rows if from_the_end else 0)
     causal = options.get("is_causal") or options.get("custom_mask_type")
-    for most, distance in (
+    for window, distance in (
         (options.get("window_size_left"), -ahead),
         (0 if causal else options.get("window_size_right"), ahead),
     ):
-        scores = scores if most is None or most < 0 else scores.masked_fill(distance > most, -math.inf)
+        scores = scores if window is None or window < 0 else scores.masked_fill(distance > window, -math.inf)
     return scores.softmax(-1).nan_to_num(0.0)
 
 
@@ -52,21 +58,23 @@ def _scale(query: torch.Tensor, options: Mapping[str, Any]) -> float:
     return query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]  # type: ignore[no-any-return]
 
 
-def _for_each_head(tensor: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+def _repeat_heads(tensor: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    """Repeats the key or value heads to match the query's, for grouped-query attention."""
     return tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3)
 
 
-def _unpacked(form: Callable[..., list[torch.Tensor]], **options: Any) -> list[torch.Tensor]:
-    """The lower operators also take sequences of several lengths, end to end."""
+def _unpacked(reference: Callable[..., list[torch.Tensor]], **options: Any) -> list[torch.Tensor]:
+    """Runs `reference`, but rejects the packed variable-length sequences that the lower-level operators accept."""
     refuse(options, "cum_seq_q", "cu_seqlens_q")
-    return form(**options)
+    return reference(**options)
 
 
-def _heads_after_positions(form: Callable[..., list[torch.Tensor]], **options: Any) -> list[torch.Tensor]:
+def _sequence_major(reference: Callable[..., list[torch.Tensor]], **options: Any) -> list[torch.Tensor]:
+    """Runs `reference` on unpacked tensors whose layout is (batch, sequence, heads, features)."""
     refuse(options, "cum_seq_q", "cu_seqlens_q")
     for name in options.keys() & {"query", "key", "value", "grad_out", "grad_out_"}:
         options[name] = options[name].transpose(1, 2)
-    results = form(**options)
+    results = reference(**options)
     return [*(result.transpose(1, 2) for result in results[:3]), *results[3:]]
 
 
@@ -74,15 +82,15 @@ FORMS: dict[str, ReferenceOp] = {
     # FlashAttention aligns its masks with the last key.
     "_scaled_dot_product_flash_attention": partial(_forward, from_the_end=True),
     "_scaled_dot_product_flash_attention_backward": partial(_backward, from_the_end=True),
-    "_flash_attention_forward": partial(_heads_after_positions, _forward, from_the_end=True),
-    "_flash_attention_backward": partial(_heads_after_positions, _backward, from_the_end=True),
-    "_efficient_attention_forward": partial(_heads_after_positions, _forward),
-    "_efficient_attention_backward": partial(_heads_after_positions, _backward),
+    "_flash_attention_forward": partial(_sequence_major, _forward, from_the_end=True),
+    "_flash_attention_backward": partial(_sequence_major, _backward, from_the_end=True),
+    "_efficient_attention_forward": partial(_sequence_major, _forward),
+    "_efficient_attention_backward": partial(_sequence_major, _backward),
     "_cudnn_attention_forward": partial(_unpacked, _forward),
     "_cudnn_attention_backward": partial(_unpacked, _backward),
     **{
-        f"_scaled_dot_product_{backend}{direction}": form
+        f"_scaled_dot_product_{backend}{direction}": reference
         for backend in ("efficient_attention", "cudnn_attention", "fused_attention_overrideable")
-        for direction, form in (("", _forward), ("_backward", _backward))
+        for direction, reference in (("", _forward), ("_backward", _backward))
     },
 }

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and grid sampling, under the names that the vendors' libraries have."""
+"""Reference ops for the vendor-specific matmul, convolution and grid sampling operators."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,22 +15,23 @@ _aten = torch.ops.aten
 _BLOCK = 128
 
 
-def _any_dtype(name: str, out_dtype: torch.dtype, **arguments: Any) -> Any:
+def _without_out_dtype(name: str, out_dtype: torch.dtype, **arguments: Any) -> Any:
+    """Runs a matmul's `out_dtype` overload as its default overload, since everything is float64 here."""
     return getattr(_aten, name).default(**arguments)
 
 
 def _scaled_mm(self: Tensor, mat2: Tensor, scale_a: Any, scale_b: Any, **options: Any) -> Tensor:
-    """The second version of the operator takes lists of scales."""
+    """Implements `_scaled_mm`, and `_scaled_mm_v2`, which takes lists of scales."""
     refuse(options, "scale_result", "contraction_dim")
     left, right = ([scale] if isinstance(scale, Tensor) else scale for scale in (scale_a, scale_b))
     if len(left) != 1 or len(right) != 1 or any([*options.get("swizzle_a", ()), *options.get("swizzle_b", ())]):
-        raise NoFloat64Error("its scales are swizzled, or of two levels")
-    product = _scaled(self, left[0]) @ _scaled(mat2, right[0])
+        raise NoFloat64Error("its scales are swizzled, or have two levels")
+    product = _apply_scales(self, left[0]) @ _apply_scales(mat2, right[0])
     return product if options.get("bias") is None else product + options["bias"]
 
 
-def _scaled(matrix: Tensor, scale: Tensor) -> Tensor:
-    """By one scale, one for each row or column, or one for each block."""
+def _apply_scales(matrix: Tensor, scale: Tensor) -> Tensor:
+    """Multiplies a matrix by its scales: a single one, one for each row or column, or one for each block."""
     if scale.numel() == 1:
         return matrix * scale.reshape(())
     if scale.dim() != 2:
@@ -54,11 +55,11 @@ def _linear_backward(self: Tensor, grad_output: Tensor, weight: Tensor, output_m
 
 def _convolution(weight: Tensor, transposed: bool = False, relu: bool = False, **given: Any) -> Tensor:
     image = given["self"] if "self" in given else given["input"]
-    steps = given["stride"], given["padding"], given["dilation"]
-    extra = given.get("output_padding", [0] * (image.dim() - 2))
-    # The depthwise operators name no groups.
+    geometry = given["stride"], given["padding"], given["dilation"]
+    output_padding = given.get("output_padding", [0] * (image.dim() - 2))
+    # The depthwise operators have no `groups` argument.
     result = torch.convolution(
-        image, weight, given.get("bias"), *steps, transposed, extra, given.get("groups", image.shape[1])
+        image, weight, given.get("bias"), *geometry, transposed, output_padding, given.get("groups", image.shape[1])
     )
     if "z" in given:
         result = result + given["z"] * (1 if given["alpha"] is None else given["alpha"])
@@ -81,7 +82,7 @@ def _grid_backward(grad: Tensor, **size: int) -> Any:
 _SAMPLING = 0, 0, True
 
 FORMS: dict[str, ReferenceOp] = {
-    **{f"{name}.dtype": partial(_any_dtype, name) for name in ("mm", "bmm", "addmm", "baddbmm")},
+    **{f"{name}.dtype": partial(_without_out_dtype, name) for name in ("mm", "bmm", "addmm", "baddbmm")},
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled_mm),
     "matmul_backward": _matmul_backward,
     "linear_backward": _linear_backward,

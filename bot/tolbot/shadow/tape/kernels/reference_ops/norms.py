@@ -1,4 +1,4 @@
-"""cuDNN's batch norm, the steps of a synchronised one, and the fused RMS norm."""
+"""Reference ops for cuDNN's and MIOpen's batch norm, the steps of `SyncBatchNorm`, and the fused RMS norm."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,26 +16,28 @@ def _batch_norm(exponential_average_factor: float, epsilon: float, **tensors: An
 
 
 def _batch_norm_backward(input: Tensor, grad_output: Tensor, weight: Tensor, epsilon: float, **saved: Any) -> Any:
-    """It serves training only, and its `save_var` is the reciprocal of the standard deviation."""
+    """Implements the backward pass, which is for training only. Its `save_var` is the inverse standard deviation."""
     statistics = None, None, saved["save_mean"], saved["save_var"]
     return _aten.native_batch_norm_backward(grad_output, input, weight, *statistics, True, epsilon, [True] * 3)
 
 
-def _channels(tensor: Tensor) -> Tensor:
+def _rows_by_channel(tensor: Tensor) -> Tensor:
+    """Reshapes a tensor to one row for each channel."""
     return tensor.transpose(0, 1).reshape(tensor.shape[1], -1)
 
 
-def _spread(like: Tensor, per_channel: Tensor | None, default: float = 0.0) -> Tensor | float:
+def _broadcast_channels(like: Tensor, per_channel: Tensor | None, default: float = 0.0) -> Tensor | float:
+    """Reshapes per-channel values to broadcast against `like`. Returns `default` if there are none."""
     return default if per_channel is None else per_channel.view(-1, *[1] * (like.dim() - 2))
 
 
 def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_channels(input), 1, correction=0)
+    variance, mean = torch.var_mean(_rows_by_channel(input), 1, correction=0)
     return mean, (variance + eps).rsqrt()
 
 
 def _gather_stats(mean: Tensor, invstd: Tensor, momentum: float, eps: float, **given: Any) -> tuple[Tensor, Tensor]:
-    """Each row holds the statistics of one process."""
+    """Combines the statistics of all processes, one in each row, and updates the running statistics."""
     counts = (given["counts"] if "counts" in given else mean.new_full((len(mean),), given["count"]))[:, None]
     total = counts.sum()
     centre = (mean * counts).sum(0) / total
@@ -49,30 +51,39 @@ def _gather_stats(mean: Tensor, invstd: Tensor, momentum: float, eps: float, **g
 def _normalise(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, **_: Any
 ) -> Any:
-    return (input - _spread(input, mean)) * _spread(input, invstd) * _spread(input, weight, 1) + _spread(input, bias)
+    return (input - _broadcast_channels(input, mean)) * _broadcast_channels(input, invstd) * _broadcast_channels(
+        input, weight, 1
+    ) + _broadcast_channels(input, bias)
 
 
 def _backward_reduce(grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, **_: Any) -> list[Tensor]:
-    plain, weighted = _channels(grad_out).sum(1), _channels(grad_out * (input - _spread(input, mean))).sum(1)
-    return [plain, weighted, weighted * invstd, plain.clone()]
+    sum_dy, sum_dy_xmu = (
+        _rows_by_channel(grad_out).sum(1),
+        _rows_by_channel(grad_out * (input - _broadcast_channels(input, mean))).sum(1),
+    )
+    return [sum_dy, sum_dy_xmu, sum_dy_xmu * invstd, sum_dy.clone()]
 
 
 def _backward_elements(grad_out: Tensor, input: Tensor, invstd: Tensor, count: Tensor, **given: Any) -> Any:
-    slope = _spread(input, given["sum_dy_xmu"] * invstd**2 / count.sum())
-    centred = grad_out - _spread(input, given["sum_dy"] / count.sum()) - (input - _spread(input, given["mean"])) * slope
-    return centred * _spread(input, invstd) * _spread(input, given["weight"], 1)
+    slope = _broadcast_channels(input, given["sum_dy_xmu"] * invstd**2 / count.sum())
+    centred = (
+        grad_out
+        - _broadcast_channels(input, given["sum_dy"] / count.sum())
+        - (input - _broadcast_channels(input, given["mean"])) * slope
+    )
+    return centred * _broadcast_channels(input, invstd) * _broadcast_channels(input, given["weight"], 1)
 
 
-def _last(shape: Sequence[int]) -> list[int]:
+def _last_dims(shape: Sequence[int]) -> list[int]:
     return list(range(-len(shape), 0))
 
 
 def _rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float | None, in_float64: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The default `eps` is that of the precision in which the real call worked."""
+    """Implements `_fused_rms_norm`. The default `eps` is that of the precision in which the real call worked."""
     eps = torch.finfo(torch.float64 if in_float64 else torch.float32).eps if eps is None else eps
-    rstd = (input.square().mean(_last(normalized_shape), keepdim=True) + eps).rsqrt()
+    rstd = (input.square().mean(_last_dims(normalized_shape), keepdim=True) + eps).rsqrt()
     return input * rstd * (1 if weight is None else weight), rstd
 
 
@@ -80,11 +91,11 @@ def _rms_norm_backward(
     grad_out: Tensor, input: Tensor, normalized_shape: Sequence[int], rstd: Tensor, weight: Tensor | None, **_: Any
 ) -> tuple[Tensor, Tensor]:
     normed, scaled = input * rstd, grad_out * (1 if weight is None else weight)
-    along = (scaled * normed).mean(_last(normalized_shape), keepdim=True)
+    along = (scaled * normed).mean(_last_dims(normalized_shape), keepdim=True)
     return (scaled - normed * along) * rstd, (grad_out * normed).sum_to_size(normalized_shape)
 
 
-def _precision(given: Mapping[str, Any], _: Any) -> dict[str, Any]:
+def _save_precision(given: Mapping[str, Any], _: Any) -> dict[str, Any]:
     return {"in_float64": given["input"].dtype == torch.float64}
 
 
@@ -99,4 +110,4 @@ FORMS: dict[str, ReferenceOp] = {
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
 }
-KEPT: dict[str, Keep] = {"_fused_rms_norm": _precision}
+KEPT: dict[str, Keep] = {"_fused_rms_norm": _save_precision}
