@@ -67,9 +67,7 @@ def joined(calls: Sequence[CheckCall]) -> CheckCall:
         Adjustment(steps[0].divides, [step.by for step in steps])
         for steps in zip(*(difference.adjustments for difference in compared if alike), strict=True)
     ]
-    whole = Difference(
-        [difference.left for difference in compared], [difference.right for difference in compared], tuple(adjustments)
-    )  # type: ignore[misc]
+    whole = Difference([d.left for d in compared], [d.right for d in compared], tuple(adjustments))  # type: ignore[misc]
     upper_bounds = [call.unfolded.ceiling for call in calls if call.unfolded.ceiling]
     if not failing.differences or len(upper_bounds) < len(calls):
         return replace(failing, plain=whole, unfolded=Unfolded())
