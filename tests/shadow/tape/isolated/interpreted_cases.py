@@ -140,7 +140,7 @@ def test_a_kernel_that_cannot_be_traced_stays_opaque_and_says_why():
     verdict = verdict_on(lambda: close(by_rows("bits", x := randn(4, 64)), x.double().abs() / 3))
     assert verdict.cause == "rounding"
     assert "cannot be run in float64, since it reads the bits of fp32 as int32" in verdict.explanation
-    assert "A fault in it may go unseen below" in verdict.explanation
+    assert "A bug in it may go undetected below" in verdict.explanation
 
 
 def test_an_untested_release_is_refused(monkeypatch):
