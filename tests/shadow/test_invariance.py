@@ -152,6 +152,6 @@ RIGHT_AND_WRONG = "x = torch.randn(6, 8).half()\nreturn [(x * k).exp() for k in 
         ("assert (bad - ref).abs()[:, :6].max() < ATOL", "twins-differ"),
     ],
 )
-def test_a_bound_is_judged_by_the_difference_that_its_figure_holds(tmp_path, spelling, reason):
+def test_a_bound_is_judged_by_the_difference_that_its_metric_measures(tmp_path, spelling, reason):
     found, explanation = reason_for(tmp_path, RIGHT_AND_WRONG, spelling, ("(good, bad)", "ref", False))
     assert found == reason, explanation

@@ -232,7 +232,7 @@ def packed(w):
         (packed, "unverified"),
     ],
 )
-def test_a_quantizer_in_doubt_is_not_vouched_for(quantize, cause):
+def test_a_suspect_quantizer_is_not_verified(quantize, cause):
     assert verdict_on(lambda: close(quantize(w := randn(48, 64)), w)).cause == cause
 
 

@@ -1,1 +1,1 @@
-"""Inside a replay process: records a test's operators, then works out in float64 what rounding explains."""
+"""Shadow execution: records a test's operators in a replay, then runs them in float64 to explain its failures."""

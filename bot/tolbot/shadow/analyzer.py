@@ -1,4 +1,4 @@
-"""Gives the verdict on one pair of compared values, within the budgets."""
+"""Gives the verdict on one pair of compared values, within the time and memory budgets."""
 
 import math
 import time
@@ -35,28 +35,32 @@ T = TypeVar("T")
 
 
 class Analyzer:
-    def __init__(self, recording: TapeRecorder, naming: OpNames, seconds: float) -> None:
-        # Whether one side alone used values from before the record, other than weights.
+    """The analysis of the comparisons on one tape. They share one deadline and one cache of op checks."""
+
+    def __init__(self, recording: TapeRecorder, op_names: OpNames, seconds: float) -> None:
+        # Whether just one side used tensors, other than weights, that were made before the tape began.
         self.met_older_data = False
-        self._recording, self._naming, self._deadline = recording, naming, time.monotonic() + seconds
-        self._vetter = OpChecker(recording.storages.budget)
-        self._sampler = OpChecker(recording.storages.budget, samples=True)
+        self._recording, self._op_names, self._deadline = recording, op_names, time.monotonic() + seconds
+        self._checker = OpChecker(recording.storages.budget)
+        self._sampling_checker = OpChecker(recording.storages.budget, samples=True)
 
     def attempt(self, work: Callable[[], T]) -> T | Verdict:
+        """Returns the result of `work`, or an unverified verdict if recording failed or `work` raises."""
         if self._recording.trouble:
             return self._recording.trouble
         try:
             return work()
         except OutOfTimeError:
-            return because(Reason.OUT_OF_TIME, "the float64 replay ran out of time (`diagnose-test-seconds`)")
+            return because(Reason.OUT_OF_TIME, "the float64 analysis ran out of time (`diagnose-test-seconds`)")
         except (OverBudgetError, MemoryError):
             return OUT_OF_MEMORY
         except Exception as error:
             return because(
-                Reason.REPLAY_FAILED, f"the float64 replay failed ({type(error).__name__}: {str(error)[:160]})"
+                Reason.REPLAY_FAILED, f"the float64 analysis failed ({type(error).__name__}: {str(error)[:160]})"
             )
 
     def verdict(self, call: CheckCall, difference: Difference) -> Verdict:
+        """Returns the verdict on one of the differences that a call of a check compares."""
         with unobserved(), _in_float64():
             return self.attempt(lambda: self._analyse(call, difference))
 
@@ -68,28 +72,32 @@ class Analyzer:
         own = sides[0].ops ^ sides[1].ops
         self.met_older_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
         question = Question(sides, call.site.functions, *_limit_of(call, difference, refs))
-        return self._on_a_sample(question) or verdict_of(self._case(self._vetter, question))
+        return self._verdict_on_a_sample(question) or verdict_of(self._case(self._checker, question))
 
-    def _on_a_sample(self, question: Question) -> Verdict | None:
-        """A launch that is too large to follow whole stays opaque, but some of its programs can still convict it."""
+    def _verdict_on_a_sample(self, question: Question) -> Verdict | None:
+        """Judges a Triton launch that is too large to trace whole by those of its programs that were traced.
+
+        A sample can show a fault but can't verify the launch, so this returns None for plain rounding.
+        """
         own = in_order(question.sides[0].ops ^ question.sides[1].ops)
         sample = next(
-            filter(None, (self._vetter.check(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
+            filter(None, (self._checker.check(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
         )
-        case = self._case(self._sampler, question) if sample else None
+        case = self._case(self._sampling_checker, question) if sample else None
         if not case or case.evidence.is_empty or (verdict := verdict_of(case)).reason is None:
             return None
-        return replace(verdict, explanation=f"{verdict.explanation} The launch was followed in {sample}.")
+        return replace(verdict, explanation=f"{verdict.explanation} The launch was analysed on {sample}.")
 
-    def _case(self, vetter: OpChecker, question: Question) -> Case:
-        return InputBoundary(self._recording, vetter, question, self._naming, self._deadline).case()
+    def _case(self, checker: OpChecker, question: Question) -> Case:
+        return InputBoundary(self._recording, checker, question, self._op_names, self._deadline).case()
 
     def refs(self, difference: Difference) -> list[Ref]:
-        storages, exits = self._recording.storages, self._recording.exits
+        """Returns both operands as tensors on the tape, broadcast to one shape."""
+        storages, exported = self._recording.storages, self._recording.exits
         refs = [
-            imported_values.stacked(storages, exits, value)
+            imported_values.stacked(storages, exported, value)
             if isinstance(value, list)
-            else imported_values.to_tape(storages, exits, value)
+            else imported_values.to_tape(storages, exported, value)
             for value in (difference.left, difference.right)
         ]
         shape = tuple(torch.broadcast_tensors(*(torch.empty(ref.size, device="meta") for ref in refs))[0].shape)
@@ -101,14 +109,14 @@ def _limit_of(call: CheckCall, difference: Difference, refs: list[Ref]) -> tuple
     if difference is call.plain:
         return call.tolerance, call.overshoot
     values = [widened(ref.real) for ref in refs]
-    figure, limit = call.unfolded.ceiling or (math.nan, torch.ones(()))
-    overshoot = None if is_the_worst(figure, values, difference.adjustments) else call.overshoot
+    metric, limit = call.unfolded.ceiling or (math.nan, torch.ones(()))
+    overshoot = None if is_the_worst(metric, values, difference.adjustments) else call.overshoot
     return elementwise(limit, values, difference.adjustments, overshoot), overshoot
 
 
 @contextmanager
 def _in_float64() -> Iterator[None]:
-    """Factories and type promotion follow the default dtype. No replay may raise a warning in the test."""
+    """Makes float64 the default dtype, which factories and type promotion follow, and hides warnings from the test."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:

@@ -1,4 +1,4 @@
-"""The shadow's verdicts on one function, in this process. For tables of cases and for trying a rule out."""
+"""Diagnoses one function in this process, without pytest. For tables of cases and for trying a rule out."""
 
 import inspect
 import math
@@ -28,18 +28,19 @@ def diagnose(
     borrows: bool = True,
     device: Device | None = None,
 ) -> list[Verdict]:
-    """Runs it once, as a test, and gives a verdict for each check that fails. Nothing is repeated, sized or timed.
+    """Runs `function` once as a test, and returns a verdict for each check that fails.
 
-    Bounds written by hand are seen in the function's own module, unless it is nested in another.
-    Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen them.
+    Nothing is repeated, sized or timed. Bounds written by hand are seen in the function's own module, unless it is
+    nested in another. Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen
+    them. `borrows` lets the tape hold large tensors copy-on-write.
     """
     inner = inspect.unwrap(getattr(function, "func", function))
     code = inner.__code__
-    device, origins = device or select_device("cpu"), CodeKinds(Path(code.co_filename).parent, settings.helpers)
-    origins.add_test_file(code.co_filename)
-    watcher = Watcher(Tolerances(), Locator(origins), device)
+    device, code_kinds = device or select_device("cpu"), CodeKinds(Path(code.co_filename).parent, settings.helpers)
+    code_kinds.add_test_file(code.co_filename)
+    watcher = Watcher(Tolerances(), Locator(code_kinds), device)
     recording = TapeRecorder(device, settings.diagnose_memory * 2**20, borrows=borrows)
-    inspector = Inspector(recording, origins, None, math.inf, {})
+    inspector = Inspector(recording, code_kinds, None, math.inf, {})
     with hooks.install(watcher, settings.comparators) as stack:
         bounds.install(watcher, stack, replaying=True)
         ast_rewrite.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)

@@ -27,28 +27,33 @@ Operands = tuple[torch.Tensor, torch.Tensor]
 
 
 class Inspector:
+    """The listener that gives each failing check a verdict during a shadow replay."""
+
     def __init__(
         self,
         recording: TapeRecorder,
-        origins: CodeKinds,
+        code_kinds: CodeKinds,
         wanted: Collection[CheckKey] | None,
         seconds: float,
         unshadowed: Mapping[CheckKey, list[tuple[bool, Operands]]],
     ) -> None:
-        """With no `wanted`, every check is.
+        """Prepares to judge the `wanted` checks, or every check if that is None.
 
-        `unshadowed` holds the outcome and operands of each call, for checks that the shadow itself disturbs.
+        `unshadowed` is for checks whose values recording disturbs. It holds each call's outcome and operands from a
+        plain replay.
         """
         self.verdicts: dict[CheckKey, Verdict] = {}
         self._recording, self._wanted = recording, wanted
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
-        self._naming = OpNames(origins.relative)
-        self.analysis = Analyzer(recording, self._naming, seconds)
+        self._op_names = OpNames(code_kinds.relative)
+        self.analysis = Analyzer(recording, self._op_names, seconds)
+        # Verdicts on the other differences that a bound may cover.
         self._rivals: dict[object, Verdict] = {}
-        # The calls of checks that compare two numbers. A loop's are judged together, when the test has ended.
-        self._waiting: dict[CheckKey, list[CheckCall]] = {}
+        # Calls that compare two numbers. Those of one loop are judged together, when the test has ended.
+        self._deferred: dict[CheckKey, list[CheckCall]] = {}
 
     def __call__(self, outcome: Outcome) -> None:
+        """Judges one call of a check if it failed. A call that compares two numbers is deferred to `finish`."""
         passed, true_operands = next(self._unshadowed.get(outcome.key, iter(())), (outcome.passed, None))
         comparison = outcome.comparison
         of_numbers = not any(getattr(value, "ndim", 0) for value in (comparison.actual, comparison.expected))
@@ -56,42 +61,45 @@ class Inspector:
             return
         if not passed:
             self._recording.settle()
-        # A bound that is not wanted still ends a batch of its subtractions.
+        # A bound that is not wanted is still read, so that its subtractions aren't attributed to the next one.
         passed = passed or not self._wants(outcome.key)
         call = self.analysis.attempt(lambda: CallReader(self._recording, outcome, passed).read(true_operands))
         if isinstance(call, CheckCall) and call.is_of_two_numbers:
-            self._waiting.setdefault(outcome.key, []).append(call)
+            self._deferred.setdefault(outcome.key, []).append(call)
         elif not passed:
             self.take(outcome.key, self._judge(call) if isinstance(call, CheckCall) else call)
 
     def finish(self) -> None:
-        """Judges the calls that wait. It is called while the record still runs."""
-        for key, calls in self._waiting.items():
+        """Judges the deferred calls. It must be called while the tape is still recording."""
+        for key, calls in self._deferred.items():
             if failing := [call for call in calls if not call.passed]:
                 self._recording.settle()
-                whole = self.analysis.attempt(partial(self._over_elements, calls)) if calls[1:] else None
+                whole = self.analysis.attempt(partial(self._as_one_call, calls)) if calls[1:] else None
                 for call in [whole] if isinstance(whole, CheckCall) else failing:
                     self.take(key, self._judge(call))
 
     def take(self, key: CheckKey, verdict: Verdict) -> None:
-        """Of one more call of a check, in this process or another. Among like verdicts, the worst call's counts."""
+        """Merges in the verdict on one more call of a check, from this process or another.
+
+        The more severe verdict stays. For the same cause and reason, it is that of the call with the larger difference.
+        """
         earlier = self.verdicts.get(key, verdict)
-        sizes = [v.reference_rms for v in (earlier, verdict) if v.reference_rms and not v.truth_is_zero]
+        scales = [v.reference_rms for v in (earlier, verdict) if v.reference_rms and not v.truth_is_zero]
         combined = graver(earlier, verdict)
         if (verdict.cause, verdict.reason) == (earlier.cause, earlier.reason) and verdict.max_abs > earlier.max_abs:
             # A later step of a loop may only inherit the difference, so the first place stays.
             combined = replace(verdict, parts_at=earlier.parts_at or verdict.parts_at)
-        self.verdicts[key] = replace(combined, reference_rms=min(sizes), truth_is_zero=False) if sizes else combined
+        self.verdicts[key] = replace(combined, reference_rms=min(scales), truth_is_zero=False) if scales else combined
 
     def _wants(self, key: CheckKey) -> bool:
         return self._wanted is None or key in self._wanted
 
-    def _over_elements(self, calls: list[CheckCall]) -> CheckCall | None:
-        """Returns the calls as one if they walk over tensors. Results of separate computations are judged apart."""
+    def _as_one_call(self, calls: list[CheckCall]) -> CheckCall | None:
+        """Joins calls that walk over the elements of tensors. Returns None for results of separate computations."""
         call = joined(calls)
         with unobserved():
             refs = self.analysis.refs(call.compared)
-        sources = (op.reads for ref in refs for op in _behind_copies(ref))
+        sources = (op.reads for ref in refs for op in _gathers(ref))
         if any(NUMBERS_FROM_EACH * len(reads) > len(calls) for reads in sources):
             return None
         whole = replace_fields(call.compared, left=refs[0], right=refs[1])
@@ -100,11 +108,16 @@ class Inspector:
         return replace_fields(call, plain=whole)
 
     def _judge(self, call: CheckCall) -> Verdict:
+        """Returns the verdict on one call, which is inconclusive if a bound may measure something else as well."""
         verdict = self.analysis.verdict(call, call.compared)
         if verdict.cause is Cause.LOGIC and call.compared.summed:
             verdict = self.analysis.verdict(call, call.plain)
-        elif call.compared.selected and _accuses(verdict) and not _accuses(self.analysis.verdict(call, call.plain)):
-            return _in_part(verdict)
+        elif (
+            call.compared.selected
+            and _finds_a_fault(verdict)
+            and not _finds_a_fault(self.analysis.verdict(call, call.plain))
+        ):
+            return _for_a_partial_check(verdict)
         if not verdict.cause.is_rounding:
             return (
                 verdict if call.unfolded.is_certain or not call.differences else self._unless_unanimous(call, verdict)
@@ -113,24 +126,27 @@ class Inspector:
             return because(
                 Reason.OTHER_DIFFERENCE, f"the bound may cover more than rounding, since {call.unfolded.doubt}"
             )
-        for rival in (one for one in call.differences[1:] if not one.is_zero):
-            if not (other := self._of_rival(call, rival)).cause.is_rounding or other.reason:
-                what = f"{self._place(rival)}, which is {other.cause}"
+        for rival in (difference for difference in call.differences[1:] if not difference.is_zero):
+            if not (other := self._rival_verdict(call, rival)).cause.is_rounding or other.reason:
+                what = f"{self._place(rival)}, whose cause is `{other.cause}`"
                 return because(
                     Reason.OTHER_DIFFERENCE, f"this difference is rounding, but the bound may also cover {what}"
                 )
         return verdict
 
     def _unless_unanimous(self, call: CheckCall, verdict: Verdict) -> Verdict:
-        """One of several differences is at fault, but the figure may be another's."""
+        """Keeps a verdict other than rounding only if none of the bound's other differences is rounding.
+
+        It isn't certain which difference the bound measures, so the one at fault may not be the one that fails it.
+        """
         if len(call.differences) == 1:
-            return _in_part(verdict)
-        if not any(self._of_rival(call, rival).cause.is_rounding for rival in call.differences[1:]):
+            return _for_a_partial_check(verdict)
+        if not any(self._rival_verdict(call, rival).cause.is_rounding for rival in call.differences[1:]):
             return verdict
-        what = f"{self._place(call.compared)}, which is {verdict.cause}"
+        what = f"{self._place(call.compared)}, whose cause is `{verdict.cause}`"
         return because(Reason.OTHER_DIFFERENCE, f"the bound may cover several differences, among them {what}")
 
-    def _of_rival(self, call: CheckCall, rival: Difference) -> Verdict:
+    def _rival_verdict(self, call: CheckCall, rival: Difference) -> Verdict:
         key = rival.op or rival
         if key not in self._rivals:
             self._rivals[key] = self.analysis.verdict(call, rival)
@@ -138,24 +154,28 @@ class Inspector:
 
     def _place(self, difference: Difference) -> str:
         if difference.op:
-            return self._naming.place(difference.op)
+            return self._op_names.place(difference.op)
         file, line = difference.place or ("", 0)
-        return f"the difference at {self._naming.relative(file)}:{line}"
+        return f"the difference at {self._op_names.relative(file)}:{line}"
 
 
-def _accuses(verdict: Verdict) -> bool:
+def _finds_a_fault(verdict: Verdict) -> bool:
+    """Returns whether the cause is more severe than `unverified`."""
     return verdict.cause.rank < Cause.UNVERIFIED.rank
 
 
-def _in_part(verdict: Verdict) -> Verdict:
-    """The fault may lie where the test doesn't look, as in padding."""
-    if not _accuses(verdict):
+def _for_a_partial_check(verdict: Verdict) -> Verdict:
+    """Turns a fault into `unverified`, since it may lie in elements that the test ignores, such as padding."""
+    if not _finds_a_fault(verdict):
         return verdict
-    found = f"the bound looks at a part of a difference. As a whole that is {verdict.cause}, and the part may not be"
-    return because(Reason.OTHER_DIFFERENCE, f"{found}. Select the elements before subtracting them")
+    message = (
+        f"the bound checks only part of a difference. The cause for the whole difference is `{verdict.cause}`, "
+        "but that may not hold for this part"
+    )
+    return because(Reason.OTHER_DIFFERENCE, f"{message}. Select the elements before subtracting them")
 
 
-def _behind_copies(ref: Ref) -> Iterator[Op]:
+def _gathers(ref: Ref) -> Iterator[Op]:
     """Yields the step that gathered its values outside torch, if one did."""
     op = ref.version and ref.version.op
     op = op.reads[0].op if op and op.traits.casts and op.reads else op

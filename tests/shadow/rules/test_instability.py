@@ -1,4 +1,4 @@
-"""Unstable formulas, their remedies, and where two sides part. `benchmarks/field` has many more."""
+"""Unstable formulas, their remedies, and where two sides diverge. `benchmarks/field` has many more."""
 
 import copy
 import inspect
@@ -39,7 +39,9 @@ def test_a_remedy_names_the_variable_and_its_line():
     verdict = verdict_on(lambda: close(mean_loss(x := torch.rand(256, 32).half()), x.double().mean(0), atol=6e-4))
     line = line_of(mean_loss, "total + loss")
     assert (verdict.cause, verdict.reason, verdict.remedy.line) == ("unstable", "narrow-sum", line)
-    assert verdict.remedy.text == f"Keep `total` in float32 at test_instability.py:{line}, and the check passes as it is."
+    assert (
+        verdict.remedy.text == f"Keep `total` in float32 at test_instability.py:{line}, and the check passes as it is."
+    )
 
 
 def test_a_remedy_that_cannot_pass_the_check_says_what_it_does():
@@ -88,7 +90,7 @@ def test_an_unstable_reference_gets_a_remedy_and_no_suggestion():
 
     verdict = verdict_on(case)
     assert (verdict.cause, verdict.remedy.line) == ("unstable", line_of(case, "x.square()"))
-    assert "the fix is to the reference" in verdict.explanation
+    assert "The fix belongs in the reference" in verdict.explanation
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ class Net(nn.Module):
         ("layers.2", "scale", 0.51, "self.scale"),
     ],
 )
-def test_the_sides_part_at_the_module_that_was_changed(module, setting, value, text):
+def test_the_sides_diverge_at_the_module_that_was_changed(module, setting, value, text):
     def case():
         reference, x = Net(), randn(8, 16)
         net = copy.deepcopy(reference).half()
@@ -151,7 +153,11 @@ def test_the_sides_part_at_the_module_that_was_changed(module, setting, value, t
         close(net(x.half()), reference(x))
 
     parts_at = verdict_on(case).parts_at
-    assert (parts_at.module, parts_at.file, parts_at.line) == (module, "test_instability.py", line_of(Block.forward, text))
+    assert (parts_at.module, parts_at.file, parts_at.line) == (
+        module,
+        "test_instability.py",
+        line_of(Block.forward, text),
+    )
 
 
 def test_sides_that_share_no_structure_name_no_place():

@@ -1,1 +1,1 @@
-"""Evidence in, a verdict out."""
+"""The rules that turn the measurements of a failing comparison into a verdict."""

@@ -1,4 +1,4 @@
-"""One failing comparison, as the rules see it."""
+"""The input of every rule: one failing comparison, with its measurements."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from tolbot.shadow.tape.recorder import TapeRecorder
 
 
 class OpaqueSide(NamedTuple):
-    """The side that an opaque kernel of the precision in use made."""
+    """A side that came from an opaque kernel, and that kernel's dtype. Not for a much wider reference."""
 
     side: int
     dtype: torch.dtype
@@ -30,26 +30,29 @@ class OpaqueSide(NamedTuple):
 
 @dataclass
 class Case:
+    """One failing comparison. A side is named by its index, 0 or 1."""
+
     evidence: Evidence
     naming: OpNames
     recording: TapeRecorder
     # The test function, and the helpers between it and the comparator.
     test_code: Collection[CodeType]
-    # The side that messages call so.
+    # The index of the side that messages call the reference.
     reference: int
-    # For a check that sets no limit on each element: how many times its limit the error is.
+    # The error as a multiple of the check's limit. Only for a check that sets no limit on each element.
     overshoot: float | None = None
     opaque: OpaqueSide | None = None
-    # Both sides have a twin, and the twins don't agree.
+    # Both sides have a float64 result, and those results disagree.
     apart: bool = False
 
     @property
     def followed(self) -> list[int]:
-        """The sides that have a twin."""
+        """Returns the indices of the sides that have a float64 result."""
         return [index for index in (0, 1) if not self.opaque or index != self.opaque.side]
 
     @cached_property
     def failure(self) -> ErrorNorm:
+        """Returns the norm of the difference between the two operands, as the test saw them."""
         return norm_of(self.evidence.minus(*self.evidence.real))
 
     @cached_property
@@ -58,30 +61,39 @@ class Case:
 
     @cached_property
     def at_issue(self) -> list[int]:
-        """The sides that have a twin and make a real part of the failure, the one that errs most first."""
+        """Returns the sides whose error against float64 is a notable share of the failure, largest error first."""
         evidence = self.evidence
-        followed = (index for index in (0, 1) if not evidence.opaque(index) and evidence.sides[index].ref.inexact)
-        errors = {index: norm_of(evidence.errors[index]) for index in followed}
+        in_float64 = (index for index in (0, 1) if not evidence.opaque(index) and evidence.sides[index].ref.inexact)
+        errors = {index: norm_of(evidence.errors[index]) for index in in_float64}
         large = (index for index, error in errors.items() if not error.within(self.failure.scaled(MATTERS)))
         return sorted(large, key=errors.__getitem__, reverse=True)
 
     @cached_property
     def opaque_error(self) -> OpaqueError:
+        """Measures the opaque side against the other side's float64 result."""
         assert self.opaque
         return measure_opaque(self.evidence, *self.opaque, self.evidence.sides[1 - self.opaque.side].working_dtype)
 
     def text(self, index: int) -> str:
+        """Returns an operand's source text, in backticks."""
         return self.evidence.sides[index].text
 
     def source(self, index: int) -> str:
-        unseen = self.evidence.opaque(index)
-        return f"comes from {self.naming.place(unseen[0])}" if unseen else "is plain data"
+        """Says where a side with no float64 result comes from, in words that follow the operand's name."""
+        opaque_ops = self.evidence.opaque(index)
+        return (
+            f"comes from {self.naming.place(opaque_ops[0])}"
+            if opaque_ops
+            else "has no recorded PyTorch operator behind it"
+        )
 
-    def blame(self, op: Op | None, reason: Reason, found: str) -> Verdict:
-        return self.naming.blame(because(reason, found), op)
+    def blame(self, op: Op | None, reason: Reason, message: str) -> Verdict:
+        """Returns a verdict for `reason` that points at `op` and its source line."""
+        return self.naming.blame(because(reason, message), op)
 
 
 def follows_a_side(evidence: Evidence) -> bool:
+    """Returns whether at least one side is computed by operators that can all run in float64."""
     computed = (
         any(evidence.kind(op) is Kind.COMPUTED and not isinstance(op.kernel, Gather) for op in side.ops)
         for side in evidence.sides

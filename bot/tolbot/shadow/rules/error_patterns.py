@@ -1,4 +1,7 @@
-"""Shapes that rounding doesn't have. They cast doubt on an opaque kernel whose error is within its yardstick."""
+"""Error patterns that rounding doesn't produce.
+
+Finding one makes an opaque kernel's verdict inconclusive, even if its error is no larger than expected.
+"""
 
 import math
 from contextlib import suppress
@@ -27,62 +30,78 @@ from tolbot.tensors.dtypes import bits, widened
 
 
 class ErrorPatterns:
+    """The tests for such patterns in one opaque side. Each returns a description of what it found, or None."""
+
     def __init__(self, evidence: Evidence, index: int, dtype: torch.dtype, measured: OpaqueError) -> None:
         self._evidence, self._kernel, self._other = evidence, index, 1 - index
         self._dtype, self._measured, self._error = dtype, measured, measured.error
-        # What rounding explains at each element.
-        self._local = spread(measured.draws).hypot(evidence.spacing(index) / math.sqrt(12))
+        # The expected rounding error at each element.
+        self._local_error = spread(measured.draws).hypot(evidence.spacing(index) / math.sqrt(12))
         # Kernels work in float32 at least, where a fast form of `exp` may be off by an ulp.
         self._inner_ulp = 2.0 ** (1 - max(bits(dtype), FLOAT32.bits))
 
     def first(self) -> str | None:
-        """In words."""
-        return self._outlier() or self._bias() or self._wrong_where_small() or self._unusual() or self._masked_later()
+        """Describes the first pattern found, in words that follow "That is N× the expected rounding error, but"."""
+        return (
+            self._outlier()
+            or self._bias()
+            or self._wrong_where_small()
+            or self._worse_than_pytorch()
+            or self._masked_by_later_ops()
+        )
 
     def _outlier(self) -> str | None:
-        times = float((self._error.abs() / (self._local + self._measured.yardstick.rms)).amax())
-        return f"one element errs {times:.0f}× as much as rounding explains there" if times > OUTLIER else None
+        """Looks for an element whose error is far above both its own and the typical expected rounding error."""
+        times = float((self._error.abs() / (self._local_error + self._measured.yardstick.rms)).amax())
+        return f"one element has {times:.0f}× the rounding error expected there" if times > OUTLIER else None
 
     def _bias(self) -> str | None:
-        """One rounded constant may scale the result by half an ulp. numpy and Python hold theirs in float32 or more."""
+        """Looks for a wrong scale factor.
+
+        One rounded constant may scale the result by half an ulp. numpy and Python hold theirs in float32 or wider.
+        """
         outside = all(op.name == OUTSIDE for op in self._evidence.opaque(self._kernel))
         constant = 2.0 ** -max(bits(self._dtype), FLOAT32.bits * outside)
         truth, allowed = self._evidence.twins[self._other], ROUNDED_CONSTANT * constant + self._inner_ulp
-        found = scale_bias(self._error, truth)
-        if abs(found) <= allowed + SCALED_BY_CHANCE * max(
-            abs(scale_bias(draw, truth)) for draw in self._measured.draws
-        ):
+        bias = scale_bias(self._error, truth)
+        if abs(bias) <= allowed + SCALED_BY_CHANCE * max(abs(scale_bias(draw, truth)) for draw in self._measured.draws):
             return None
-        return f"its result is {abs(found):.2g} too {'large' if found > 0 else 'small'} in proportion"
+        return f"the result is systematically too {'large' if bias > 0 else 'small'}, by a relative {abs(bias):.2g}"
 
     def _wrong_where_small(self) -> str | None:
-        """An element that is small because its terms are, and not because they cancel, has a small rounding error."""
+        """Looks for a small element that is wrong, which the rounding error of large elements would hide.
+
+        An element that is small because its terms are, and not because they cancel, has a small rounding error.
+        """
         evidence, other = self._evidence, self._other
         data = (op for op in evidence.sides[other].ops & set(evidence.program.ops) if not evidence.program.computes(op))
         given = max((norm_of(widened(ref.real)).rms for op in data for ref in op.outputs if ref.inexact), default=1.0)
         # A correct kernel may cancel where the reference doesn't, as `1 + tanh(x)` and an FFT do.
-        middling = float(evidence.twins[other].abs().nan_to_num(0.0, 0.0, 0.0).median())
-        cancelled = MAY_CANCEL * self._inner_ulp * min(evidence.scale(other), max(given, middling, 1.0))
+        median = float(evidence.twins[other].abs().nan_to_num(0.0, 0.0, 0.0).median())
+        cancelled = MAY_CANCEL * self._inner_ulp * min(evidence.scale(other), max(given, median, 1.0))
         beyond = (self._error.abs() - cancelled).masked_fill(~evidence.failing, 0)
-        if not (beyond > BEYOND_CHANCE * self._local).any():
+        if not (beyond > BEYOND_CHANCE * self._local_error).any():
             return None
         try:
             terms = spread(evidence.draws(RoundingConfig("terms", perturbation=2.0 ** (1 - bits(self._dtype))))[other])
-        except RuntimeError:  # Moved out of an operator's domain.
+        except RuntimeError:  # The perturbation moved a value out of an operator's domain.
             return None
-        times = (beyond / self._local.hypot(terms)).flatten()
+        times = (beyond / self._local_error.hypot(terms)).flatten()
         at = int(times.argmax())
         if times[at] <= BEYOND_CHANCE:
             return None
         place = element(at, beyond.shape)
-        return f"element {place} errs {amount(float(times[at]))}× as much as rounding explains there"
+        return f"element {place} has {amount(float(times[at]))}× the rounding error expected there"
 
-    def _unusual(self) -> str | None:
-        """In float32 the yardstick allows the worst order of summation, and a faint fault could hide in that room."""
-        evidence, error, usual = self._evidence, _robust(self._error), self._measured.least
+    def _worse_than_pytorch(self) -> str | None:
+        """Looks for a float32 error far above that of PyTorch's own kernels.
+
+        The expected rounding error allows for the worst order of summation, and a subtle bug could hide in that margin.
+        """
+        evidence, error, usual = self._evidence, _robust_norm(self._error), self._measured.least
         if bits(self._dtype) != bits(torch.float32) or error.within(usual.scaled(*UNUSUAL)):
             return None
-        with suppress(RuntimeError):  # An operator refuses float32 beside the float64 that it writes to.
+        with suppress(RuntimeError):  # An operator may refuse float32 inputs with a float64 output.
             usual = usual.at_least(
                 typical([evidence.deviation(self._other, RoundingConfig("float32", in_float32=True))])
             )
@@ -91,37 +110,40 @@ class ErrorPatterns:
         )
         if error.within(usual.scaled(*UNUSUAL)):
             return None
-        return f"it errs {amount(error.times(usual))}× as much as PyTorch's own float32 kernels do there"
+        return f"{amount(error.times(usual))}× the error of PyTorch's own float32 kernels"
 
-    def _masked_later(self) -> str | None:
-        """Where both sides end in the same visible operators, such as a sum, their rounding excuses nothing."""
-        evidence, lane = self._evidence, self._measured.lane
-        unseen = evidence.opaque(self._kernel)
-        later = [op for op in descendants(evidence.ops[self._kernel], unseen) if op.is_arithmetic]
+    def _masked_by_later_ops(self) -> str | None:
+        """Looks for an error that is hidden by the rounding of the operators after the kernel.
+
+        Where both sides end in the same visible operators, such as a sum, their rounding excuses nothing.
+        """
+        evidence, config = self._evidence, self._measured.lane
+        opaque_ops = evidence.opaque(self._kernel)
+        later = [op for op in descendants(evidence.ops[self._kernel], opaque_ops) if op.is_arithmetic]
         theirs = [op for op in evidence.ops[self._other] if op.is_arithmetic][-len(later) :]
-        if not later or list(map(_outline, later)) != list(map(_outline, theirs)):
+        if not later or list(map(_name_and_shapes, later)) != list(map(_name_and_shapes, theirs)):
             return None
         ends = descendants(evidence.ops[self._kernel], later) + descendants(evidence.ops[self._other], theirs)
         exact = dict.fromkeys(ends, torch.float64)
-        slack = {ref: most for ref, most in lane.slack.items() if ref.version and ref.version.op not in exact}
-        lane = replace(lane, recast={**lane.recast, **exact}, slack=slack)
-        draws = evidence.draws(replace(lane, loose_constants={*lane.loose_constants, *unseen}))
+        slack = {ref: most for ref, most in config.slack.items() if ref.version and ref.version.op not in exact}
+        config = replace(config, recast={**config.recast, **exact}, slack=slack)
+        draws = evidence.draws(replace(config, loose_constants={*config.loose_constants, *opaque_ops}))
         usual = typical(between(draws))
         usual = usual.at_least(
-            typical([evidence.deviation(self._other, RoundingConfig("ideal", "nearest", recast=lane.recast))])
+            typical([evidence.deviation(self._other, RoundingConfig("ideal", "nearest", recast=config.recast))])
         )
         usual = usual.at_least(typical([evidence.twins[self._other]]).scaled(self._inner_ulp / 2))
-        error = _robust(evidence.minus(*evidence.twins))
+        error = _robust_norm(evidence.minus(*evidence.twins))
         if error.within(usual.scaled(*UNUSUAL)):
             return None
-        return f"without the rounding of the operators after it, that is {amount(error.times(usual))}×"
+        return f"{amount(error.times(usual))}× without the rounding of the operators after the kernel"
 
 
-def _robust(error: torch.Tensor) -> ErrorNorm:
-    """The RMS of a few elements is as much a matter of chance as their worst."""
+def _robust_norm(error: torch.Tensor) -> ErrorNorm:
+    """Returns the error's norm, with the RMS left at zero for few elements, where it is as random as the maximum."""
     size = norm_of(error)
     return size if error.numel() >= ENOUGH_FOR_AN_RMS else ErrorNorm(0.0, size.worst)
 
 
-def _outline(op: Op) -> object:
+def _name_and_shapes(op: Op) -> object:
     return op.name, [ref.size for ref in op.outputs]

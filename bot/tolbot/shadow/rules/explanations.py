@@ -1,4 +1,4 @@
-"""Puts the figures that a reviewer can check into a verdict."""
+"""Writes the verdict for plain rounding, and adds error statistics that a reviewer can check to any verdict."""
 
 import math
 
@@ -18,42 +18,50 @@ from tolbot.shadow.analysis.quantizers import Unrounded
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.tensors.dtypes import bits, name_of, ulp
 
-# A fault in the small elements is next to nothing in the typical element's ulps.
-_WORTH_SAYING = 0.1
+# A bug in the small elements is next to nothing in ulps of the typical element, so a number below this would mislead.
+_MIN_ULPS_TO_MENTION = 0.1
 
 
-def rounding(evidence: Evidence, naming: OpNames, reference: int, kernel: int | None = None) -> Verdict:
-    """`kernel` is the side that an opaque kernel of the precision in use made, if one did."""
+def rounding(evidence: Evidence, op_names: OpNames, reference: int, opaque_side: int | None = None) -> Verdict:
+    """Returns the verdict `rounding`, or `reference` if the reference has over twice the other side's error.
+
+    `opaque_side` is the index of `Case.opaque`, if there is one.
+    """
     errors, actual = side_errors(evidence), 1 - reference
     at_fault = reference if errors[reference] > 2 * errors[actual] else actual
-    op = evidence.opaque(at_fault)[0] if at_fault == kernel else evidence.noisiest(at_fault)
+    op = evidence.opaque(at_fault)[0] if at_fault == opaque_side else evidence.noisiest(at_fault)
     texts = [side.text for side in evidence.sides]
     details = (
-        f"Against float64, {texts[actual]} errs by {errors[actual]:.2g} and {texts[reference]} by "
-        f"{errors[reference]:.2g} (RMS).{f' The most comes from {naming.place(op)}.' if op else ''}"
+        f"Against float64, {texts[actual]} has an RMS error of {errors[actual]:.2g} and {texts[reference]} of "
+        f"{errors[reference]:.2g}.{f' The largest source of error is {op_names.place(op)}.' if op else ''}"
     )
-    if not any(errors):  # Sides that work in float64 are their own twins.
+    if not any(errors):  # Both sides already work in float64, so neither has an error against it.
         gap = norm_of(evidence.minus(*evidence.real)).rms
-        details = f"The sides differ by {gap:.2g} (RMS), where it explains about {evidence.twin_noise.rms:.2g}."
+        details = f"The operands differ by {gap:.2g} (RMS), and about {evidence.twin_noise.rms:.2g} is expected."
     precision = _precision(evidence, op)[0]
     verdict = Verdict(cause=Cause.ROUNDING, explanation=f"{precision} rounding explains it. {details}")
     # A reference that is computed in float64 can be made no wider.
     if at_fault == reference and not (op and precision == "float64"):
         verdict = Verdict(
             cause=Cause.REFERENCE,
-            explanation=f"The reference should be computed wider: most of the error is its own. {details}",
-            advice=f"Compute {texts[reference]} in float64{_how(op)}.",
+            explanation=f"Most of the error is in the reference, which needs a higher precision. {details}",
+            advice=f"Compute {texts[reference]} in float64{_advice_ending(op)}.",
         )
-    return naming.blame(with_figures(replace(verdict, precision=precision), evidence, reference, op), op)
+    return op_names.blame(with_figures(replace(verdict, precision=precision), evidence, reference, op), op)
 
 
-def _how(op: Op | None) -> str:
+def _advice_ending(op: Op | None) -> str:
+    """Returns the words that complete "Compute the reference in float64". `op` adds the most error, if any does."""
     if op is None:
         return ", and keep more of its digits"
     return "" if has_float64(op.device) else f" on the CPU, with `.cpu().double()`: on {op.device} a cast gives float32"
 
 
 def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: Op | None = None) -> Verdict:
+    """Adds each side's error, the true result's RMS and the greatest difference in ulps to a verdict.
+
+    `source` is the operator that adds the most error. The ulps are of its precision.
+    """
     gap = evidence.minus(*evidence.real).abs()
     scale = evidence.scale(1 - reference if evidence.opaque(reference) else reference)
     errors = [error if math.isfinite(error) else None for error in side_errors(evidence)]
@@ -61,44 +69,47 @@ def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: O
     verdict.reference_rms, verdict.truth_is_zero = scale, scale <= TRUTH_IS_ZERO * norm_of(gap).rms
     if not verdict.truth_is_zero:
         name, significand = _precision(evidence, source)
-        # Small elements count in the typical element's unit: their own says little where terms cancel.
+        # Small elements are measured in ulps of the typical element: their own ulp says little where terms cancel.
         unit = ulp(evidence.real[reference].abs().double().clamp(min=scale), torch.float64) * 2.0 ** (53 - significand)
         if math.isfinite(ulps := float((gap / unit).amax())):
             verdict.ulps = ulps
-            if ulps >= _WORTH_SAYING or verdict.cause.is_rounding:
+            if ulps >= _MIN_ULPS_TO_MENTION or verdict.cause.is_rounding:
                 verdict.explanation += f" The greatest difference is {amount(ulps)} ulp of {name}."
     return verdict
 
 
 def side_errors(evidence: Evidence) -> list[float]:
-    """In RMS. A side with no twin of its own, such as a literal or an opaque kernel, is held against the other's."""
-    twins = list(evidence.twins)
+    """Returns each side's RMS error against float64.
+
+    A side with no float64 result, such as a literal or an opaque kernel, is measured against the other side's.
+    """
+    truths = list(evidence.twins)
     for index, ops in enumerate(evidence.ops):
         if evidence.opaque(index) or not any(op.is_arithmetic and op.reads for op in ops):
             exact = not any(evidence.kind(op) in (Kind.DATA, Kind.OPAQUE) for op in ops) and not evidence.opaque(
                 1 - index
             )
-            exact = exact or _is_truer(evidence, index)
-            twins = [twins[index if exact else 1 - index]] * 2
+            exact = exact or _is_more_exact(evidence, index)
+            truths = [truths[index if exact else 1 - index]] * 2
             if not exact:
                 break
-    return [norm_of(evidence.minus(real, twin)).rms for real, twin in zip(evidence.real, twins, strict=True)]
+    return [norm_of(evidence.minus(real, truth)).rms for real, truth in zip(evidence.real, truths, strict=True)]
 
 
-def _is_truer(evidence: Evidence, index: int) -> bool:
-    """Whether a side is nearer the truth than the other's twin, which starts from constants that were rounded."""
+def _is_more_exact(evidence: Evidence, index: int) -> bool:
+    """Returns whether a side is more exact than the other's float64 result, which starts from rounded constants."""
     other = 1 - index
     constants = (ref.dtype for op in evidence.ops[other] if evidence.kind(op) is Kind.DATA for ref in op.outputs)
     if evidence.opaque(other) or min(map(bits, constants), default=64) >= bits(evidence.sides[index].ref.dtype):
         return False
-    if unseen := evidence.opaque(index):
-        return is_own_twin(kernel_dtype(unseen, evidence.sides[index].ref.dtype), evidence.sides[other])
+    if opaque_ops := evidence.opaque(index):
+        return is_own_twin(kernel_dtype(opaque_ops, evidence.sides[index].ref.dtype), evidence.sides[other])
     literal = evidence.literal(index)
     return literal is not None and literal[0] < norm_of(evidence.minus(*evidence.twins)).rms
 
 
 def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
-    """That of the operator that adds the most error, or else the coarsest in use."""
+    """Returns the name and significand bits of `source`'s precision, or without one, of the lowest in use."""
     if source and isinstance(source.kernel, Unrounded):
         return f"{source.kernel.bits}-bit", source.kernel.bits
     ops = [source] if source else [op for ops in evidence.ops for op in ops]

@@ -1,4 +1,4 @@
-"""Whether the two sides compute the same thing in float64, as a whole and at each element that fails."""
+"""Decides whether the two sides compute the same thing in float64, as a whole and at each mismatched element."""
 
 import math
 from typing import NamedTuple
@@ -28,102 +28,121 @@ from tolbot.shadow.analysis.same_model import run_one_model
 from tolbot.tensors.dtypes import bits
 
 
-class _Apart(NamedTuple):
-    """How far the twins differ, and what rounding explains, over all elements or at one."""
+class _Mismatch(NamedTuple):
+    """The gap between the float64 results, and the expected rounding error, over all elements or at one."""
 
     gap: float
-    noise: float
-    clearly: bool
+    expected_error: float
+    # The gap is large enough to call a bug, and not just inconclusive.
+    is_clear: bool
+    # The element's index, or empty for the tensors as a whole.
     place: str = ""
 
 
 def agree(evidence: Evidence) -> bool:
+    """Returns whether the float64 results agree, as a whole and at each mismatched element.
+
+    They must be equal up to float64's own rounding if both sides run one model, or a quantizer counts as rounding.
+    """
     must_be_equal = evidence.is_unquantized or run_one_model(evidence)
-    return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _apart_locally(evidence)
+    return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _local_mismatch(evidence)
 
 
-def disagreement(evidence: Evidence, followed: bool) -> Verdict:
-    """For twins that don't agree. Both sides are `followed` if no rounded value can have entered them unseen."""
+def disagreement(evidence: Evidence, fully_traced: bool) -> Verdict:
+    """Returns the verdict on float64 results that disagree: `logic` if the gap is clear, else `unverified`.
+
+    `fully_traced` says that no rounded value can have entered either side unseen, so a smaller gap is clear.
+    """
     gap = norm_of(_gap(evidence))
-    whole = _Apart(
+    whole = _Mismatch(
         norm_of(_gap(evidence, digits=math.inf)).worst,
         evidence.joint_noise.plus(evidence.twin_noise).worst,
-        not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if followed else DIFFER))
-        or (run_one_model(evidence) and not gap.within(_last_of_float64(evidence).scaled(DIFFER))),
+        not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if fully_traced else DIFFER))
+        or (run_one_model(evidence) and not gap.within(_float64_rounding(evidence).scaled(DIFFER))),
     )
-    local = None if whole.clearly else _apart_locally(evidence)
-    apart = local if local and (local.clearly or _agree_as_a_whole(evidence)) else whole
+    local = None if whole.is_clear else _local_mismatch(evidence)
+    mismatch = local if local and (local.is_clear or _agree_as_a_whole(evidence)) else whole
     first, second = (side.text for side in evidence.sides)
-    by = f"{apart.gap:.2g} at {apart.place}" if apart.place else f"up to {apart.gap:.2g}"
+    by = f"{mismatch.gap:.2g} at {mismatch.place}" if mismatch.place else f"up to {mismatch.gap:.2g}"
     differ = f"{first} and {second} differ by {by} in float64 too"
     allowed = _allowance(evidence, AGREE)
     if not gap.within(allowed) and norm_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
-    closer = (
+    closer_in_test = (
         gap.rms > ROUNDS_ON_PURPOSE * norm_of(evidence.minus(*evidence.real)).rms
         and evidence.real[0].numel() > ENOUGH_TO_TELL
     )
-    if closer and not run_one_model(evidence) and gap.within(_allowance(evidence, DIFFER)):
-        return because(Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than they really do. One may round on purpose")
-    found = f"{differ}, where rounding explains about {apart.noise:.2g}"
-    if not apart.clearly:
-        return because(Reason.FAINT_DIFFERENCE, f"{found}. That may be an intended approximation or a faint bug")
-    if apart.gap < DIFFER * apart.noise:
-        found = f"{differ}. That is small beside their rounding, but the same mathematics would leave no gap"
+    if closer_in_test and not run_one_model(evidence) and gap.within(_allowance(evidence, DIFFER)):
+        return because(
+            Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than in the test itself. One may round on purpose"
+        )
+    message = f"{differ}, where rounding explains about {mismatch.expected_error:.2g}"
+    if not mismatch.is_clear:
+        return because(Reason.FAINT_DIFFERENCE, f"{message}. That may be an intended approximation or a subtle bug")
+    if mismatch.gap < DIFFER * mismatch.expected_error:
+        message = f"{differ}. That is small next to their rounding error, but equivalent formulas would agree"
     why = "They compute different things, through a bug or an intended approximation"
-    return because(Reason.TWINS_DIFFER, f"{found}. {why}")
+    return because(Reason.TWINS_DIFFER, f"{message}. {why}")
 
 
 def _agree_as_a_whole(evidence: Evidence) -> bool:
-    """Through an iterative solver the yardstick can far exceed the real error, so the failure sets a limit too."""
+    """Returns whether the gap is small next to both the expected rounding error and the failure itself.
+
+    The second limit is for iterative solvers, whose expected rounding error can far exceed the real one.
+    """
     gap, failure = norm_of(_gap(evidence)), norm_of(evidence.minus(*evidence.real))
     return gap.within(_allowance(evidence, AGREE)) and gap.within(_allowance(evidence, 0).plus(failure.scaled(MATTERS)))
 
 
 def _are_equal(evidence: Evidence) -> bool:
+    """Returns whether the float64 results are equal up to float64's own rounding."""
     gap = norm_of(_gap(evidence))
-    return gap.within(_last_bits(evidence)) or gap.within(_last_of_float64(evidence))
+    return gap.within(_last_bits(evidence)) or gap.within(_float64_rounding(evidence))
 
 
-def _last_of_float64(evidence: Evidence) -> ErrorNorm:
-    """The twins' own rounding, from that of the sides."""
+def _float64_rounding(evidence: Evidence) -> ErrorNorm:
+    """Estimates the rounding error of the float64 results, by scaling down that of the sides."""
     precision = min(bits(torch.float32), *(bits(side.working_dtype) for side in evidence.sides))
     return _allowance(evidence, BEYOND_CHANCE * 2.0 ** (precision - 53)).plus(
         _last_bits(evidence).scaled(BEYOND_CHANCE)
     )
 
 
-def _apart_locally(evidence: Evidence) -> _Apart | None:
-    """The rounding of large elements must not excuse small ones that would fail the check in float64 too."""
+def _local_mismatch(evidence: Evidence) -> _Mismatch | None:
+    """Finds the mismatched element that would fail in float64 too by most, relative to its own rounding error.
+
+    The rounding error of large elements must not excuse small ones.
+    """
     gap = _gap(evidence)
     unexplained = (gap > evidence.limit) & (gap > _last_bits(evidence).worst) & evidence.failing
     if not unexplained.any():
         return None
-    loose = sum((spread(draws) for draws in evidence.twin_draws), torch.zeros_like(gap))
-    loose = (loose * BEYOND_CHANCE).clamp(max=evidence.twin_noise.scaled(*EXPLAINED).worst)
-    noise = evidence.local_noise()
-    times = ((gap - loose) / noise).masked_fill(~unexplained, 0).flatten()
+    by_constants = sum((spread(draws) for draws in evidence.twin_draws), torch.zeros_like(gap))
+    by_constants = (by_constants * BEYOND_CHANCE).clamp(max=evidence.twin_noise.scaled(*EXPLAINED).worst)
+    expected_error = evidence.local_noise()
+    times = ((gap - by_constants) / expected_error).masked_fill(~unexplained, 0).flatten()
     at = int(times.argmax())
     if times[at] <= AGREE_LOCALLY:
         return None
-    return _Apart(
-        float(gap.flatten()[at]), float(noise.flatten()[at]), bool(times[at] > DIFFER), element(at, gap.shape)
+    return _Mismatch(
+        float(gap.flatten()[at]), float(expected_error.flatten()[at]), bool(times[at] > DIFFER), element(at, gap.shape)
     )
 
 
 def _gap(evidence: Evidence, digits: float = ENOUGH_DIGITS) -> torch.Tensor:
-    """How far the twins lie apart, beyond the last digit of a literal that has at least this many."""
+    """Returns the float64 results' absolute difference, less the rounding of a literal of `digits` digits or more."""
     gap = evidence.minus(*(evidence.free_twins or evidence.twins)).abs()
-    typed = sum(half for half, count in filter(None, map(evidence.literal, (0, 1))) if count >= digits)
-    return (gap - typed).clamp_(min=0)
+    literal_error = sum(half for half, count in filter(None, map(evidence.literal, (0, 1))) if count >= digits)
+    return (gap - literal_error).clamp_(min=0)
 
 
 def _allowance(evidence: Evidence, share_of_rounding: float) -> ErrorNorm:
-    twin_noise = evidence.twin_noise.scaled(*EXPLAINED)
-    return evidence.joint_noise.scaled(share_of_rounding).plus(twin_noise).plus(_last_bits(evidence))
+    """Returns a share of the expected rounding error, plus the gap that equivalent formulas may have in float64."""
+    float64_error = evidence.twin_noise.scaled(*EXPLAINED)
+    return evidence.joint_noise.scaled(share_of_rounding).plus(float64_error).plus(_last_bits(evidence))
 
 
 def _last_bits(evidence: Evidence) -> ErrorNorm:
-    """Of float64, or of an opaque side that serves as its own twin."""
+    """Returns the size of a result's last bits: in float64, or in the dtype of a much wider opaque side."""
     precision = min(bits(kernel_dtype(evidence.opaque(index), torch.float64)) for index in (0, 1))
     return norm_of(evidence.minus(evidence.twins[0], torch.zeros(()))).scaled(LAST_BITS * 2.0**-precision)

@@ -1,4 +1,4 @@
-"""Rules for sides that are not shown to do the same mathematics."""
+"""Rules for sides whose float64 results disagree, so that they may not do the same mathematics."""
 
 import torch
 
@@ -18,6 +18,7 @@ from tolbot.tensors.dtypes import bits, name_of
 
 
 def twins_differ(case: Case) -> Verdict | None:
+    """Flags float64 results that disagree. For `logic`, it also finds the operator at which the sides diverge."""
     evidence = case.evidence
     if not case.apart:
         return None
@@ -27,31 +28,34 @@ def twins_differ(case: Case) -> Verdict | None:
         return inconclusive.NO_FINITE_TWIN
     verdict = (
         carried_rounding(case)
-        or _unfollowed_codes(case)
-        or float64_agreement.disagreement(evidence, _are_followed(case))
+        or _irreversible_quantization(case)
+        or float64_agreement.disagreement(evidence, _are_fully_traced(case))
     )
     if verdict.cause is Cause.LOGIC and not evidence.vetter.samples:
         verdict.parts_at = case.naming.parting(first_divergent_op(evidence, 1 - case.reference))
     return verdict
 
 
-def _unfollowed_codes(case: Case) -> Verdict | None:
-    """One side is quantized in a way that its twin can't undo, and is no further off than coarse codes would be."""
+def _irreversible_quantization(case: Case) -> Verdict | None:
+    """Flags a side whose quantization the float64 run can't undo, if the failure is small enough to come from that."""
     evidence = case.evidence
 
-    def has_codes(ops: list[Op]) -> bool:
+    def is_quantized(ops: list[Op]) -> bool:
         stored = (ref for op in ops if op.weight and evidence.kind(op) is Kind.DATA for ref in op.outputs)
         return bool(quantizers(ops)) or any(ref.dtype in (torch.int8, torch.uint8) for ref in stored)
 
-    coded = [index for index in (0, 1) if not evidence.is_unquantized and has_codes(evidence.ops[index])]
-    if len(coded) != 1 or case.failure.rms > MATTERS * evidence.scale(1 - coded[0]):
+    quantized = [index for index in (0, 1) if not evidence.is_unquantized and is_quantized(evidence.ops[index])]
+    if len(quantized) != 1 or case.failure.rms > MATTERS * evidence.scale(1 - quantized[0]):
         return None
-    found = f"{case.text(coded[0])} uses quantized values that were packed, or were made before the test"
-    return because(Reason.ROUNDS_ON_PURPOSE, f"{found}, so its twin can't undo their rounding")
+    message = f"{case.text(quantized[0])} uses quantized values that were packed, or were made before the test"
+    return because(Reason.ROUNDS_ON_PURPOSE, f"{message}, so a float64 run can't undo their rounding")
 
 
-def _are_followed(case: Case) -> bool:
-    """A number that went through Python, and a stored or opaque result, may carry rounding that no twin undoes."""
+def _are_fully_traced(case: Case) -> bool:
+    """Returns whether both sides are computed by operators that tolbot follows from their inputs.
+
+    A number that went through Python, and a stored or opaque result, may carry rounding that float64 doesn't undo.
+    """
     computed = all(any(op.is_arithmetic and op.reads for op in ops) for ops in case.evidence.ops)
     given = (op for ops in case.evidence.ops for op in ops)
     numbers = not all(map(is_meant, numbers_in(filter(case.evidence.program.computes, given))))
@@ -59,18 +63,21 @@ def _are_followed(case: Case) -> bool:
 
 
 def carried_rounding(case: Case) -> Verdict | None:
-    """A side is no twin if numpy or Python worked some of it out from rounded results, as from `.item()` values."""
+    """Flags a side that numpy or Python may have computed from rounded results, such as `.item()` values.
+
+    The float64 run can't undo that rounding. The rule applies only if it could explain the failure.
+    """
     evidence = case.evidence
     numbers = [numbers_in(filter(evidence.program.computes, ops)) for ops in evidence.ops]
     for index, side in enumerate(evidence.sides):
-        # A number that Python worked out can pass for a literal, or go into an operator.
-        plain = not side.ref.size and all(evidence.kind(op) is Kind.DATA for op in side.ops)
+        # A number that Python computed can look like a literal, or be passed to an operator.
+        is_bare_scalar = not side.ref.size and all(evidence.kind(op) is Kind.DATA for op in side.ops)
         fed_back = not all(map(is_meant, numbers[index] - numbers[1 - index]))
-        outside = plain or fed_back or any(op.name == OUTSIDE for op in evidence.opaque(index))
+        outside = is_bare_scalar or fed_back or any(op.name == OUTSIDE for op in evidence.opaque(index))
         sources = operands.handed_out(case.recording, evidence.sides) if outside else []
         dtype = min((operands.Side.of("", ref).working_dtype for ref in sources), key=bits, default=torch.float64)
         if sources and case.failure.worst <= BEYOND_CHANCE * 2.0 ** -bits(dtype) * evidence.scale(1 - index):
             source = "uses a number from Python" if fed_back else case.source(index)
-            found = f"{side.text} {source}, and may carry the rounding of {name_of(dtype)} results"
-            return because(Reason.CARRIED_ROUNDING, found)
+            message = f"{side.text} {source}, and may carry the rounding error of earlier {name_of(dtype)} results"
+            return because(Reason.CARRIED_ROUNDING, message)
     return None

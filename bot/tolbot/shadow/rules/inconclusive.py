@@ -1,4 +1,4 @@
-"""Rules for sides that do the same mathematics, but whose error is not just that of rounding each result."""
+"""Rules that leave the cause unverified, because a side's error is more than that of rounding each result."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -12,15 +12,17 @@ from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Op
 from tolbot.tensors.dtypes import name_of
 
-NO_FINITE_TWIN = because(Reason.NO_FINITE_TWIN, "the float64 result is not finite where the real one is")
+NO_FINITE_TWIN = because(Reason.NO_FINITE_TWIN, "the float64 result is NaN or infinite where the test's own is finite")
 
 
 def no_finite_twin(case: Case) -> Verdict | None:
+    """Flags a side whose float64 result is NaN or infinite where its real result is finite."""
     finite = all(math.isfinite(norm_of(case.evidence.errors[index]).worst) for index in case.followed)
     return None if finite else NO_FINITE_TWIN
 
 
 def flipped_mask(case: Case) -> Verdict | None:
+    """Flags a side whose result changes notably when its masks, indices and floors are computed in float64 too."""
     evidence, free = case.evidence, case.evidence.free_twins
     for index in case.followed:
         jump = norm_of(evidence.minus(free[index], evidence.twins[index])) if free else ErrorNorm(math.inf, math.inf)
@@ -30,13 +32,15 @@ def flipped_mask(case: Case) -> Verdict | None:
 
 
 def flipped(case: Case, among: Collection[Op] | None = None) -> Verdict:
+    """Returns a `flipped-mask` verdict naming the first operator (of `among`) that decides otherwise in float64."""
     op = next((op for op in case.evidence.flipped if among is None or op in among), None)
     where = f" at {case.naming.place(op)}" if op else ""
-    found = f"a mask, index or floor{where} comes out differently in float64, which moves the result"
-    return case.blame(op, Reason.FLIPPED_MASK, found)
+    message = f"a mask, index or `floor`{where} comes out differently in float64, which changes the result"
+    return case.blame(op, Reason.FLIPPED_MASK, message)
 
 
 def overflow(case: Case) -> Verdict | None:
+    """Flags an operator that overflows on the way to a finite result with a large error."""
     for index, _ in _large_errors(case):
         if op := next((op for op in case.evidence.ops[index] if case.evidence.vetter.check(op).overflowed), None):
             return case.blame(op, Reason.OVERFLOW, f"{case.naming.place(op)} overflows {name_of(op.outputs[0].dtype)}")
@@ -44,18 +48,20 @@ def overflow(case: Case) -> Verdict | None:
 
 
 def unexplained_error(case: Case) -> Verdict | None:
+    """Flags a side whose error is well above both the expected one and that of correctly rounded operators."""
     for index, error in _large_errors(case):
-        yardstick = case.evidence.noise[index].at_least(case.evidence.ideal_errors[index])
-        if not error.within(yardstick.scaled(*EXPLAINED)):
+        expected = case.evidence.noise[index].at_least(case.evidence.ideal_errors[index])
+        if not error.within(expected.scaled(*EXPLAINED)):
             return because(
                 Reason.UNEXPLAINED_ERROR,
-                f"{case.text(index)} errs {amount(error.times(yardstick))}× as much against float64 as "
-                "rounding explains, though no single operator is at fault",
+                f"against float64, {case.text(index)} has {amount(error.times(expected))}× the expected "
+                "rounding error, though no single operator is at fault",
             )
     return None
 
 
 def _large_errors(case: Case) -> Iterator[tuple[int, ErrorNorm]]:
+    """Yields the index and error of each side whose error exceeds the expected one and matters to the failure."""
     for index in case.followed:
         error = norm_of(case.evidence.errors[index])
         if not error.within(case.evidence.noise[index].scaled(*EXPLAINED).at_least(case.failure.scaled(AGREE))):

@@ -1,4 +1,4 @@
-"""Decides which of the operators behind a comparison only made its inputs, and so what the rules are asked."""
+"""Decides where a comparison's input data ends and its two sides begin, and builds the `Case` for the rules."""
 
 from collections.abc import Collection, Iterator
 from itertools import permutations
@@ -21,69 +21,79 @@ from tolbot.tensors.dtypes import bits
 
 
 class Question(NamedTuple):
-    """Two sides, and what the check allows between them."""
+    """What is to be diagnosed: two sides, and the difference that the check allows between them."""
 
     sides: list[Side]
     # The test function, and the helpers between it and the comparator.
     test_code: Collection[CodeType]
     tolerance: Tolerance
-    # For a check that sets no limit on each element: how many times its limit the error is.
+    # The error as a multiple of the check's limit. Only for a check that sets no limit on each element.
     overshoot: float | None
 
 
 class InputBoundary:
+    """The search for the operators that only made a comparison's inputs. The float64 runs start after them."""
+
     def __init__(
-        self, recording: TapeRecorder, vetter: OpChecker, question: Question, naming: OpNames, deadline: float
+        self, recording: TapeRecorder, checker: OpChecker, question: Question, op_names: OpNames, deadline: float
     ) -> None:
-        self._recording, self._vetter, self._question, self._sides = recording, vetter, question, question.sides
-        self._naming, self._deadline = naming, deadline
+        self._recording, self._checker, self._question, self._sides = recording, checker, question, question.sides
+        self._op_names, self._deadline = op_names, deadline
+        # Arrays from numpy that count as input data, and not as opaque results.
         self._adopted: list[Op] = []
 
     def case(self) -> Case:
+        """Returns the case for the first choice of inputs under which the sides agree, or else for the likeliest."""
         evidence = self._evidence(operands.shared_inputs(*self._sides))
         if not follows_a_side(evidence):
             evidence = self._with_numpy_inputs(evidence)
         if not follows_a_side(evidence):
             return self._case(evidence)
         for index in (0, 1):
-            if unseen := evidence.opaque(index):
-                other, dtype = self._sides[1 - index], kernel_dtype(unseen, self._sides[index].working_dtype)
+            if opaque_ops := evidence.opaque(index):
+                other, dtype = self._sides[1 - index], kernel_dtype(opaque_ops, self._sides[index].working_dtype)
                 given = operands.likely_inputs(self._recording, other, min(dtype, other.working_dtype, key=bits))
                 evidence = self._evidence({*evidence.inputs, *given})
                 if not is_own_twin(dtype, other):
                     return self._case(evidence, OpaqueSide(index, dtype))
-        agreeing = next(filter(float64_agreement.agree, self._readings(evidence)), None)
-        found = [quantizers(ops) for ops in evidence.ops]
-        # Where both sides quantize, they must do so alike. Rounding may still tip a value over to the next code.
-        if (agreeing if all(found) else any(found) and not agreeing) and (
-            loose := self._unquantized(agreeing or evidence, found)
+        agreeing = next(filter(float64_agreement.agree, self._alternatives(evidence)), None)
+        side_quantizers = [quantizers(ops) for ops in evidence.ops]
+        # Where both sides quantize, they must do so alike. Rounding may still tip a value to the next level.
+        if (agreeing if all(side_quantizers) else any(side_quantizers) and not agreeing) and (
+            without_quantizers := self._unquantized(agreeing or evidence, side_quantizers)
         ):
-            return self._case(loose, apart=not agreeing and not float64_agreement.agree(loose))
-        return self._case(agreeing or evidence, apart=agreeing is None)
+            return self._case(
+                without_quantizers, differs=not agreeing and not float64_agreement.agree(without_quantizers)
+            )
+        return self._case(agreeing or evidence, differs=agreeing is None)
 
-    def _unquantized(self, evidence: Evidence, found: list[list[Quantizer]]) -> Evidence | None:
-        pairs = zip(self._sides, found, strict=True)
-        sides = list(filter(None, (unquantized(side, own, self._vetter) if own else side for side, own in pairs)))
+    def _unquantized(self, evidence: Evidence, side_quantizers: list[list[Quantizer]]) -> Evidence | None:
+        """Returns evidence in which each quantizer counts as rounding, or None if one can't be treated so."""
+        pairs = zip(self._sides, side_quantizers, strict=True)
+        sides = list(filter(None, (unquantized(side, own, self._checker) if own else side for side, own in pairs)))
         return self._evidence(set(evidence.inputs), sides) if len(sides) == 2 else None
 
     def _with_numpy_inputs(self, evidence: Evidence) -> Evidence:
-        """Where both sides compute on arrays, the one that does more is the likelier to start from the inputs."""
+        """Returns evidence in which one side's numpy arrays count as input data, if they can.
+
+        Where both sides compute on arrays, the one with more arithmetic is the likelier to start from the inputs.
+        """
         for index in sorted((0, 1), key=lambda index: -sum(op.is_arithmetic for op in evidence.ops[index])):
             if operands.are_numpy_inputs(self._sides[index], evidence.opaque(index)):
                 self._adopted = evidence.opaque(index)
                 return self._evidence(set(evidence.inputs))
         return evidence
 
-    def _readings(self, evidence: Evidence) -> Iterator[Evidence]:
-        """The same check with other choices of what is input data, the likeliest first."""
+    def _alternatives(self, evidence: Evidence) -> Iterator[Evidence]:
+        """Yields evidence for each plausible choice of input data, the likeliest first."""
         yield evidence
         # A property such as `q @ r == a` holds for the exact values of what the sides share, not the rounded ones.
-        again = self._evidence({op for op in evidence.inputs if not self._is_computed(op)})
-        if len(again.inputs) < len(evidence.inputs):
-            yield again
-        # What one side took out as Python numbers is input data for the other as well.
-        taken = ancestors(ref.version for ref in (*self._recording.exits.refs, *self._recording.numbers.values()))
-        casts = {op for ops in evidence.ops for op in ops if op in taken and op.traits.casts}
+        recomputed = self._evidence({op for op in evidence.inputs if not self._is_computed(op)})
+        if len(recomputed.inputs) < len(evidence.inputs):
+            yield recomputed
+        # What one side exported to numpy or Python is input data for the other as well.
+        exported = ancestors(ref.version for ref in (*self._recording.exits.refs, *self._recording.numbers.values()))
+        casts = {op for ops in evidence.ops for op in ops if op in exported and op.traits.casts}
         if given := {op for op in casts if not any(o.is_arithmetic for o in ancestors(op.reads, evidence.inputs))}:
             yield self._evidence({*evidence.inputs, *given})
         # A golden value may have been made from inputs that were already cast down.
@@ -94,13 +104,13 @@ class InputBoundary:
                     yield self._evidence({*evidence.inputs, *own})
 
     def _is_computed(self, op: Op) -> bool:
-        return op.kind is Kind.COMPUTED and self._vetter.check(op).runs
+        return op.kind is Kind.COMPUTED and self._checker.check(op).runs
 
     def _evidence(self, inputs: set[Op], sides: list[Side] | None = None) -> Evidence:
         tolerance = self._question.tolerance
-        return Evidence(sides or self._sides, tolerance, inputs, self._vetter, self._deadline, self._adopted)
+        return Evidence(sides or self._sides, tolerance, inputs, self._checker, self._deadline, self._adopted)
 
-    def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, apart: bool = False) -> Case:
+    def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, differs: bool = False) -> Case:
         sides, test_code, _, overshoot = self._question
         reference = sides.index(operands.reference_of(sides))
-        return Case(evidence, self._naming, self._recording, test_code, reference, overshoot, opaque, apart)
+        return Case(evidence, self._op_names, self._recording, test_code, reference, overshoot, opaque, differs)

@@ -1,6 +1,7 @@
-"""The rule for a formula that does the right mathematics, but loses far more than the problem demands.
+"""The rule for a formula that is mathematically right, but has far more error than its inputs make unavoidable.
 
-One ratio decides, on either side: the formula's error over the unavoidable error. Patterns only choose the words.
+One ratio decides, on either side: the formula's error over the unavoidable error. Patterns only choose the reason code
+and the wording.
 """
 
 from collections.abc import Callable
@@ -20,61 +21,71 @@ from tolbot.tensors.dtypes import bits, name_of
 
 
 def unstable_formula(case: Case) -> Verdict | None:
+    """Flags a side whose error is far above the unavoidable error, and looks for a remedy."""
     for index in case.at_issue:
         stability = case.stability[index]
         if loss := stability.excessive_loss():
-            reason, why = _explained(case, stability, loss)
-            if reason is Reason.UNSTABLE_FORMULA and (slip := stray_cast(case) or narrow_constant(case)):
-                return slip
+            reason, why = _classify(case, stability, loss)
+            if reason is Reason.UNSTABLE_FORMULA and (downcast := stray_cast(case) or narrow_constant(case)):
+                return downcast
             where = "" if loss.weights is None else " in its small elements"
-            found = f"{case.text(index)} errs {amount(loss.times)}× as much{where} as the problem demands{why}"
+            message = (
+                f"the error of {case.text(index)}{where} is {amount(loss.times)}× the unavoidable rounding error "
+                f"for these inputs{why}"
+            )
             if index == case.reference:
-                found += ". It is the reference, so the fix is to the reference"
-            return replace(because(reason, found), remedy=_search(case, index).for_a_fault(case.naming.relative))
+                message += ". The fix belongs in the reference"
+            return replace(
+                because(reason, message), remedy=_remedy_search(case, index).for_a_fault(case.naming.relative)
+            )
     return None
 
 
-def _explained(case: Case, stability: Stability, loss: Loss) -> tuple[Reason, str]:
-    """Returns the reason code, and the words that go on from the ratio."""
+def _classify(case: Case, stability: Stability, loss: Loss) -> tuple[Reason, str]:
+    """Returns the reason code for an excessive error, and the words that follow the ratio in the message."""
     dtype = name_of(stability.dtype)
 
-    def is_owed_to(narrow: Callable[[OpRole], bool]) -> bool:
+    def is_caused_by(narrow: Callable[[OpRole], bool]) -> bool:
         return stability.is_mended_by(narrow, loss.weights)
 
     if loss.may_be_inherent:
         return (
             Reason.LOSSY_FORMULA,
-            ", unless what it builds on the way is itself the problem",
+            ", though that may be inherent in an intermediate result that the code must compute",
         )
-    if is_owed_to(_is_long_sum):
+    if is_caused_by(_is_long_sum):
         sums = (
             (role.dtype, role.sum) for role in stability.roles.own if role.dtype and role.sum and _is_long_sum(role)
         )
         held, total = min(sums, key=lambda pair: bits(pair[0]))
-        return Reason.NARROW_SUM, f", since it keeps a sum in {name_of(held)} over {total.turns:,} additions"
-    if is_owed_to(lambda role: role.table) or is_owed_to(lambda role: role.position):
-        return Reason.NARROW_POSITIONS, f", since it holds positions, angles or constants in {dtype}"
+        return Reason.NARROW_SUM, f", since a sum is kept in {name_of(held)} over {total.turns:,} additions"
+    if is_caused_by(lambda role: role.table) or is_caused_by(lambda role: role.position):
+        return Reason.NARROW_POSITIONS, f", since positions, angles or constants are kept in {dtype}"
     if (less := stability.witness(loss)) > WITNESS:
-        return Reason.CANCELLATION, f". In {dtype}, {case.text(1 - stability.index)} would err {amount(less)}× less"
-    return Reason.UNSTABLE_FORMULA, ", as when terms cancel or a step is too narrow"
+        return (
+            Reason.CANCELLATION,
+            f". In {dtype}, {case.text(1 - stability.index)} would have {amount(less)}× less error",
+        )
+    return Reason.UNSTABLE_FORMULA, ", as when terms cancel or a step's dtype is too narrow"
 
 
 def _is_long_sum(role: OpRole) -> bool:
+    """Returns whether a step belongs to a running sum of many terms. A residual stream doesn't count."""
     return role.running is not None and not role.running.carried and role.running.turns >= LONG_SUM
 
 
 def with_remedy(verdict: Verdict, case: Case) -> Verdict:
-    """Adds the lines that, run wider, would mend a slip or plain rounding."""
-    if case.evidence.is_unquantized:  # No dtype mends a quantizer's steps.
+    """Adds the lines that, run in a wider dtype, would fix plain rounding or a mistaken dtype, if there are any."""
+    if case.evidence.is_unquantized:  # No wider dtype removes a quantizer's error.
         return verdict
-    # For plain rounding, `advice` already speaks of the reference.
+    # For plain rounding, `advice` already covers the reference.
     for index in (index for index in case.at_issue if verdict.reason or index != case.reference):
-        search = _search(case, index)
+        search = _remedy_search(case, index)
         if remedy := (search.for_a_fault if verdict.reason else search.for_rounding)(case.naming.relative):
             return replace(verdict, remedy=remedy)
     return verdict
 
 
-def _search(case: Case, index: int) -> RemedySearch:
+def _remedy_search(case: Case, index: int) -> RemedySearch:
     result = dtype_before_final_casts(case.evidence.sides[index], case.test_code)
     return RemedySearch(case.stability[index], result, case.overshoot)

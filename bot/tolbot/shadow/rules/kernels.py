@@ -1,4 +1,4 @@
-"""Rules for kernels that err more than their arithmetic allows."""
+"""Rules for kernels that have more error than their precision explains."""
 
 import math
 
@@ -21,71 +21,81 @@ from tolbot.tensors.dtypes import bits, name_of
 
 
 def broken_operator(case: Case) -> Verdict | None:
-    op, found = _unsound(case, OpStatus.BROKEN)
-    return case.blame(op, Reason.BROKEN_OPERATOR, found) if op else None
+    """Flags an operator whose result, on the inputs that it received, is further from float64 than rounding allows."""
+    op, message = _worst_operator(case, OpStatus.BROKEN)
+    return case.blame(op, Reason.BROKEN_OPERATOR, message) if op else None
 
 
 def coarse_kernel(case: Case) -> Verdict | None:
-    op, found = _unsound(case, OpStatus.DOUBTFUL)
-    found = f"{found}. A kernel that rounds coarsely inside could do that"
-    return case.blame(op, Reason.COARSE_KERNEL, found) if op else None
+    """Flags an operator whose error is explained only if it keeps intermediate values in low precision."""
+    op, message = _worst_operator(case, OpStatus.DOUBTFUL)
+    message = f"{message}. A kernel that keeps intermediate values in low precision could do that"
+    return case.blame(op, Reason.COARSE_KERNEL, message) if op else None
 
 
-def _unsound(case: Case, standing: OpStatus) -> tuple[Op | None, str]:
-    """The worst operator of this standing, if such operators make a real part of the failure."""
+def _worst_operator(case: Case, status: OpStatus) -> tuple[Op | None, str]:
+    """Returns the worst operator with this status and a message about it, if such operators matter to the failure."""
     for index in (0, 1):
-        op, added = case.evidence.suspects(index, standing) or (None, ErrorNorm())
+        op, added = case.evidence.suspects(index, status) or (None, ErrorNorm())
         if op and not added.within(case.failure.scaled(MATTERS)):
-            vetting = case.evidence.vetter.check(op)
-            times, dtype = vetting.times, name_of(vetting.dtype)
-            how = f"errs {amount(times)}× as much as {dtype} explains" if times < math.inf else "is not finite"
+            op_check = case.evidence.vetter.check(op)
+            times, dtype = op_check.times, name_of(op_check.dtype)
+            how = f"has {amount(times)}× the expected {dtype} rounding error" if times < math.inf else "is not finite"
             caveat = f". {op.kernel.caveat}" if op.kernel and op.kernel.caveat else ""
-            return op, f"in {case.text(index)}, {case.naming.place(op)} {how}, on its own real inputs{caveat}"
+            return op, f"in {case.text(index)}, {case.naming.place(op)} {how} on the inputs that it received{caveat}"
     return None, ""
 
 
 def kernel_at_fault(case: Case) -> Verdict | None:
+    """Flags an opaque kernel whose error, against the other side in float64, is too large or unlike rounding.
+
+    The verdict is inconclusive if the error is near the limit, or if a legitimate choice of precision may explain it.
+    """
     if case.opaque is None:
         return None
     evidence, (index, dtype) = case.evidence, case.opaque
     other, op = evidence.sides[1 - index], evidence.opaque(index)[0]
     measured = case.opaque_error
-    error, yardstick = norm_of(measured.error), measured.yardstick
+    error, expected = norm_of(measured.error), measured.yardstick
     if not math.isfinite(error.worst):
         return NO_FINITE_TWIN
-    oddity = ErrorPatterns(evidence, index, dtype, measured).first()
-    oddity = oddity or ("its error is not the one that TF32 or HF32 would make" if measured.unlike_a_cut else None)
-    if not oddity and error.within(yardstick.scaled(*EXPLAINED)):
+    pattern = ErrorPatterns(evidence, index, dtype, measured).first()
+    pattern = pattern or ("the error doesn't match that of TF32 or HF32" if measured.unlike_a_cut else None)
+    if not pattern and error.within(expected.scaled(*EXPLAINED)):
         return None
-    found = (
-        f"{case.text(index)} comes from an opaque kernel, and lies up to {error.worst:.2g} from {other.text} in "
-        f"float64. That is {amount(error.times(yardstick))}× what {name_of(dtype)} explains"
+    message = (
+        f"{case.text(index)} comes from a kernel that tolbot cannot see into, and differs by up to {error.worst:.2g} "
+        f"from {other.text} run in float64. That is {amount(error.times(expected))}× the expected {name_of(dtype)} "
+        "rounding error"
     )
-    if error.within(yardstick.scaled(*CLEARLY_EXCESS)):
-        doubt = f"but {oddity}" if oddity else "which is too near the limit to call"
+    if error.within(expected.scaled(*CLEARLY_EXCESS)):
+        qualifier = f"but {pattern}" if pattern else "which is too close to the limit to tell rounding from a bug"
     elif error.within(measure_opaque(evidence, index, dtype, torch.float64).yardstick.scaled(*EXPLAINED)):
-        doubt = f"unless the kernel keeps values in {name_of(dtype)} that {other.text} widens"
+        qualifier = f"unless the kernel keeps values in {name_of(dtype)} where {other.text} upcasts them"
     elif may_be_reduced(evidence, index, dtype, error):
-        doubt = "unless it multiplies in TF32 or HF32, which it may"
+        qualifier = "unless the kernel multiplies in TF32 or HF32, which is possible here"
     elif carried := carried_rounding(case):
         return carried
     elif op.name == OUTSIDE and bits(dtype) >= bits(other.working_dtype):
-        return because(Reason.FAR_FROM_REFERENCE, found)
+        return because(Reason.FAR_FROM_REFERENCE, message)
     else:
-        return case.blame(op, Reason.KERNEL_AT_FAULT, found)
-    return case.blame(op, Reason.KERNEL_IN_DOUBT, f"{found}, {doubt}")
+        return case.blame(op, Reason.KERNEL_AT_FAULT, message)
+    return case.blame(op, Reason.KERNEL_IN_DOUBT, f"{message}, {qualifier}")
 
 
 def what_is_opaque(case: Case, verdict: Verdict) -> str:
-    """Returns sentences on the steps that could not be followed, and on what that leaves unseen."""
-    evidence, words = case.evidence, ""
+    """Returns sentences on the steps that can't run in float64, and on how large a bug they could hide."""
+    evidence, sentences = case.evidence, ""
     for index in (0, 1):
-        unseen = [(op, evidence.vetter.check(op).why_not) for op in evidence.opaque(index)]
-        if explained := next(((op, why) for op, why in unseen if why), None):
-            words += f" {case.naming.place(explained[0])} is opaque: it has no twin, since {explained[1]}."
-        elif unseen and verdict.cause.is_rounding:
-            words += f" {case.text(index)} {case.source(index)}, which is opaque."
+        opaque_ops = [(op, evidence.vetter.check(op).why_not) for op in evidence.opaque(index)]
+        if explained := next(((op, why) for op, why in opaque_ops if why), None):
+            sentences += f" {case.naming.place(explained[0])} cannot be run in float64, since {explained[1]}."
+        elif opaque_ops and verdict.cause.is_rounding:
+            sentences += f" {case.text(index)} {case.source(index)}, which tolbot cannot see into."
     if case.opaque and verdict.cause.is_rounding:
-        least = case.opaque_error.yardstick.scaled(*CLEARLY_EXCESS)
-        words += f" A fault in it may go unseen below {least.worst:.2g} at one element, or {least.rms:.2g} in RMS."
-    return words
+        detectable = case.opaque_error.yardstick.scaled(*CLEARLY_EXCESS)
+        sentences += (
+            f" A bug in it may go undetected below an error of {detectable.worst:.2g} at one element, "
+            f"or {detectable.rms:.2g} in RMS."
+        )
+    return sentences

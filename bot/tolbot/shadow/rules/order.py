@@ -1,4 +1,4 @@
-"""A verdict is an account of the failure, clause by clause. Only a complete one is rounding."""
+"""The rules in the order in which they apply. A failure is plain rounding only if none of them objects."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from tolbot.shadow.rules.case import Case, follows_a_side
 
 Rule = Callable[[Case], Verdict | None]
 
-# The first rule that answers says where the account breaks off.
+# The first rule to return a verdict decides. Each comment states the condition that the rules below it test.
 RULES: tuple[Rule, ...] = (
-    # Each operand is traced back to its inputs. Nothing is accused before that.
+    # Each operand is traced back to its inputs. Until then, no rule may report a bug.
     untraced.no_twin,
     untraced.no_form,
     untraced.two_origins,
@@ -27,33 +27,34 @@ RULES: tuple[Rule, ...] = (
     kernels.coarse_kernel,
     downcasts.narrow_buffer,
     inconclusive.no_finite_twin,
-    # Neither side loses far more than its problem demands, and no narrow step sets its own allowance.
+    # Neither side's error is far above the unavoidable error, and no stray downcast inflates the expected error.
     instability.unstable_formula,
     downcasts.spare_codes,
     downcasts.stray_cast,
     downcasts.narrow_constant,
     downcasts.lost_integers,
-    # The float64 result, with the expected rounding, explains each real operand.
+    # The float64 result, with the expected rounding error, explains each real operand.
     inconclusive.flipped_mask,
     inconclusive.overflow,
     inconclusive.unexplained_error,
 )
 
-# Failures other than unstable formulas that a wider dtype on some line would mend.
-_OF_PRECISION = {None, Reason.STRAY_CAST, Reason.NARROW_CONSTANT, Reason.LOST_INTEGERS, Reason.OVERFLOW}
+# Failures that a wider dtype on some line may fix. None is plain rounding. Unstable formulas bring their own remedy.
+_FIXABLE_BY_WIDER_DTYPE = {None, Reason.STRAY_CAST, Reason.NARROW_CONSTANT, Reason.LOST_INTEGERS, Reason.OVERFLOW}
 
 
 def verdict_of(case: Case) -> Verdict:
+    """Applies the rules, then adds the error statistics, a note on opaque steps and any remedy to their verdict."""
     evidence = case.evidence
     verdict = next(filter(None, (rule(case) for rule in RULES)), None)
     if verdict is None or verdict.cause.is_rounding:
-        plain = explanations.rounding(evidence, case.naming, case.reference, case.opaque and case.opaque.side)
+        as_rounding = explanations.rounding(evidence, case.naming, case.reference, case.opaque and case.opaque.side)
         if verdict:
-            explanation = f"{verdict.explanation} {plain.explanation}"
-            plain = replace(plain, reason=verdict.reason, explanation=explanation, remedy=verdict.remedy)
-        verdict = plain
+            explanation = f"{verdict.explanation} {as_rounding.explanation}"
+            as_rounding = replace(as_rounding, reason=verdict.reason, explanation=explanation, remedy=verdict.remedy)
+        verdict = as_rounding
     elif follows_a_side(evidence):
         verdict = explanations.with_figures(verdict, evidence, case.reference)
     verdict = replace(verdict, explanation=verdict.explanation + kernels.what_is_opaque(case, verdict))
     verdict.max_abs = case.failure.worst if math.isfinite(case.failure.worst) else 0.0
-    return instability.with_remedy(verdict, case) if verdict.reason in _OF_PRECISION else verdict
+    return instability.with_remedy(verdict, case) if verdict.reason in _FIXABLE_BY_WIDER_DTYPE else verdict

@@ -15,14 +15,18 @@ from tolbot.tensors.dtypes import widened
 
 
 def no_twin(case: Case) -> Verdict | None:
+    """Flags a comparison in which neither side can run in float64."""
     if follows_a_side(case.evidence):
         return None
     sources = (f"{case.text(index)} {case.source(index)}" for index in (0, 1))
-    return because(Reason.NO_TWIN, f"{' and '.join(sources)}, so neither has a float64 twin")
+    return because(Reason.NO_TWIN, f"{' and '.join(sources)}, so neither can be run in float64")
 
 
 def no_form(case: Case) -> Verdict | None:
-    """Nothing is known of how such an operator of PyTorch's rounds, so it is neither accused nor vouched for."""
+    """Flags a PyTorch operator that has no float64 implementation.
+
+    Nothing is known of how such an operator rounds, so it is neither blamed nor verified.
+    """
     for index in (0, 1):
         for op in case.evidence.opaque(index):
             if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.check(op).why_not:
@@ -31,6 +35,7 @@ def no_form(case: Case) -> Verdict | None:
 
 
 def two_origins(case: Case) -> Verdict | None:
+    """Flags an imported value that matches two taped tensors bit for bit, if those differ in float64."""
     for index in (0, 1):
         for op in case.evidence.ops[index]:
             if isinstance(op.kernel, Gather) and op.kernel.rival:
@@ -40,28 +45,31 @@ def two_origins(case: Case) -> Verdict | None:
                 )
                 allowed = norm_of(difference(widened(op.outputs[0].real), first)).scaled(AGREE).at_least(last_bits)
                 if not norm_of(difference(first, second)).within(allowed):
-                    found = f"{case.text(index)} has the very values of two results that left torch"
-                    return because(Reason.TWO_ORIGINS, f"{found}, and those differ in float64")
+                    message = f"{case.text(index)} has the exact values of two tensors that were exported from torch"
+                    return because(Reason.TWO_ORIGINS, f"{message}, and those differ in float64")
     return None
 
 
 def unseen_rank(case: Case) -> Verdict | None:
-    """Its error may be within what rounding explains, but nothing shows what the other ranks did."""
+    """Flags a side that depends on another rank's unrecorded work.
+
+    Its error may be within the expected rounding error, but nothing shows what the other ranks did.
+    """
     for index in (0, 1):
         if op := next(filter(is_from_another_rank, case.evidence.opaque(index)), None):
-            found = f"{case.text(index)} holds the work of another process, which was not recorded"
-            return case.blame(op, Reason.UNSEEN_RANK, found)
+            message = f"{case.text(index)} depends on the work of another process, which was not recorded"
+            return case.blame(op, Reason.UNSEEN_RANK, message)
     return None
 
 
 def own_inputs(case: Case) -> Verdict | None:
-    """Sides that start from different random numbers differ in float64 whatever their code does."""
-    draws = [next(filter(_is_a_draw, ops), None) for ops in case.evidence.ops]
+    """Flags sides that start from different random numbers, and so differ in float64 whatever their code does."""
+    draws = [next(filter(_is_random, ops), None) for ops in case.evidence.ops]
     if not case.apart or not all(draws):
         return None
     places = (f"{case.text(index)} from {case.naming.place(op)}" for index, op in enumerate(draws) if op)
-    return because(Reason.OWN_INPUTS, f"the sides start from different random numbers: {', and '.join(places)}")
+    return because(Reason.OWN_INPUTS, f"the operands start from different random numbers: {', and '.join(places)}")
 
 
-def _is_a_draw(op: Op) -> bool:
+def _is_random(op: Op) -> bool:
     return op.kind is Kind.DATA and op.kernel is not None
