@@ -25,13 +25,13 @@ def investigate(
     key, requests = test.checks[0].key, []
 
     def replay(request):
-        size, trail = error(request.input_index), (bits(request.input_index),) * 2
-        measured = check(size, atol=request.overrides.get(key, CODE).atol, digests=trail)
+        size, hashes = error(request.input_index), (bits(request.input_index),) * 2
+        measured = check(size, atol=request.overrides.get(key, CODE).atol, digests=hashes)
         measured.stats.total = total
         return Replay(
             result=case(measured),
             error=None,
-            operand_hashes={key: trail},
+            operand_hashes={key: hashes},
             required={key: RequiredTolerance(1.5 * size, min_peak=40.0)},
             verdicts={key: replace(verdict(request.input_index))} if request.shadow else {},
         )
@@ -106,7 +106,7 @@ def test_other_last_bits_on_an_accelerator_are_diagnosed():
         (lambda request: request.shadow and ReplayError("it crashed"), "replay-failed"),
     ],
 )
-def test_an_interrupted_diagnosis_vouches_for_nothing(stop, reason):
+def test_an_interrupted_diagnosis_verifies_nothing(stop, reason):
     found, _ = investigate(stop=stop)
     assert (found.cause, found.reasons) == ("unverified", [reason])
 
@@ -142,7 +142,7 @@ def test_a_veto_on_another_input_stands():
     ],
     ids=["steady", "few elements", "a new digit", "one outlier", "unsteady"],
 )
-def test_sizing_stops_once_the_digit_stands(errors, total, inputs, confirmations, shadowed):
+def test_sizing_stops_once_the_tolerance_settles(errors, total, inputs, confirmations, shadowed):
     found, requests = investigate(error=lambda index: errors.get(index, 0.015), total=total)
     assert (found.inputs, found.confirmations, found.confirmed) == (inputs, confirmations, True)
     assert [request.input_index for request in requests if request.shadow] == shadowed

@@ -15,8 +15,8 @@ def sampled(errors, elements=512 * 512, stored_expected=False):
     for index, error in enumerate(errors):
         stats = builders.stats(error, total=elements, shape=(elements,))
         hashes = (f"actual {index}", "expected" if stored_expected else f"expected {index}")
-        demand = RequiredTolerance(1.5 * error, 100.0, min_peak=1.0)
-        samples.append(Sample(index, hashes, builders.check(error, atol=0.001, stats=stats), stats, demand))
+        required = RequiredTolerance(1.5 * error, 100.0, min_peak=1.0)
+        samples.append(Sample(index, hashes, builders.check(error, atol=0.001, stats=stats), stats, required))
     return Sampling(Tolerance(0.001, 0.0), samples)
 
 

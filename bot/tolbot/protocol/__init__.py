@@ -1,1 +1,1 @@
-"""All that crosses between the parent and its pytest processes. Needs no torch."""
+"""The messages between the parent process and its pytest processes. Needs no torch."""

@@ -1,4 +1,4 @@
-"""An accelerator's libraries may choose a kernel by timing, so that each process has last bits of its own."""
+"""Allows for autotuning: an accelerator's libraries may choose kernels by timing, so last bits vary by process."""
 
 import math
 
@@ -7,13 +7,17 @@ from tolbot.model.device_specs import CPU
 from tolbot.numerics.thresholds import RETUNED_ERROR, RETUNED_VALUES
 
 
-def may_be_retuned(one: Check | None, other: Check | None) -> bool:
-    """Whether two processes' measurements of a check differ no more than that would explain."""
-    if not (one and other and one.stats and other.stats) or one.device == CPU.name or one.calls > other.calls:
+def may_be_retuned(earlier: Check | None, later: Check | None) -> bool:
+    """Returns whether two processes' measurements of a check differ no more than autotuning would explain."""
+    if (
+        not (earlier and later and earlier.stats and later.stats)
+        or earlier.device == CPU.name
+        or earlier.calls > later.calls
+    ):
         return False
-    first, second = one.stats, other.stats
+    first, second = earlier.stats, later.stats
     return (
-        (one.passed, first.shape, first.nonfinite) == (other.passed, second.shape, second.nonfinite)
+        (earlier.passed, first.shape, first.nonfinite) == (later.passed, second.shape, second.nonfinite)
         and max(first.rmse, second.rmse) <= RETUNED_ERROR * min(first.rmse, second.rmse)
         and math.isclose(first.expected_rms, second.expected_rms, rel_tol=RETUNED_VALUES, abs_tol=first.rmse)
     )

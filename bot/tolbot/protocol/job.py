@@ -16,15 +16,15 @@ class Job(Struct, kw_only=True):
     shard: tuple[int, int] = (1, 1)
     # Hash every operand, to compare two runs.
     hash_all: bool = False
-    # For each test, the base's tolerances, which its figures should be able to judge.
+    # For each test, the base's tolerances. Its checks are measured so that they can be judged against these too.
     also: dict[str, list[Tolerance]] = {}
-    # After a restart: the tests that are still to run, each with its place among its function's parameters.
+    # After a restart: the tests that are still to run, each with its position among its function's parameters.
     remaining: dict[str, int] | None = None
-    # For a replay process: which inputs it draws at import, its tests, and the socket that requests come through.
+    # For a replay process: which inputs it draws at import, the tests to collect, and the socket for requests.
     input_index: int = 0
     only: list[str] = []
     channel: int | None = None
-    # Set by `launch`.
+    # The folder for the journals, set by `launch`.
     folder: str = ""
 
     @property

@@ -1,4 +1,4 @@
-"""Events from pytest's processes to the supervisor. Each appends to a file of its own, so a crash loses none."""
+"""Events from pytest's processes to the supervisor. Each process appends to its own file, so a crash loses none."""
 
 import os
 from collections.abc import Iterator
@@ -12,42 +12,56 @@ from tolbot.model.results import Machine, TestResult
 
 
 class Started(Struct, tag=True):
+    """The session has started, in this root folder and on this machine."""
+
     root: str
     machine: Machine
 
 
 class Collected(Struct, tag=True):
-    # This shard's, each with its place among its function's parameters.
+    """Collection has ended."""
+
+    # This shard's tests, each with its position among its function's parameters.
     tests: dict[str, int]
     collection: SuiteCollection
 
 
 class Renamed(Struct, tag=True):
-    """After a restart: for each test whose id has changed, the id that it had."""
+    """Some test ids changed in a restart. `tests` maps each new id to the original one."""
 
     tests: dict[str, str]
 
 
 class Began(Struct, tag=True):
+    """A test has begun, in this process."""
+
     test: str
     pid: int
 
 
 class Ended(Struct, tag=True):
+    """A test has ended, or a file failed or was skipped in collection."""
+
     result: TestResult
     used_device: bool = False
 
 
 class WorkerDied(Struct, tag=True):
+    """A pytest-xdist worker died while it ran this test."""
+
     test: str
 
 
 class Refused(Struct, tag=True):
+    """The plugin refused to run, with this message for the user."""
+
     message: str
     exit_code: int
 
 
 class Finished(Struct, tag=True):
+    """The session has ended, with this pytest exit status."""
+
     status: int
 
 
@@ -80,6 +94,7 @@ class JournalReader:
         self._positions: dict[Path, int] = {}
 
     def news(self) -> Iterator[Event]:
+        """Yields the events written since the last call. A half-written line waits for the next call."""
         for path in self._folder.glob("*.journal"):
             with path.open("rb") as file:
                 start = file.seek(self._positions.get(path, 0))

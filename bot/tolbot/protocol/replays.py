@@ -1,4 +1,4 @@
-"""What passes between `tolbot run` and a replay process."""
+"""The requests and answers that pass between `tolbot run` and a replay process."""
 
 from typing import NamedTuple
 
@@ -11,40 +11,45 @@ from tolbot.model.results import TestResult
 from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.protocol.verdict import Verdict, because
 
+# For each check, a hash of each operand over all its calls. They show whether two replays saw the same bits.
 OperandHashes = dict[CheckKey, tuple[str, str]]
 
 
 class ReplayRequest(Struct, kw_only=True):
+    """A request to run one test once more."""
+
     test: str
     # Which inputs to draw. The run's own are 0.
     input_index: int = 0
-    # The variant applies from the first import on, which takes a process of its own.
+    # The input index also applies to inputs made at import, which takes a fresh process.
     from_import: bool = False
-    # The fixtures that tests share are built for this replay alone, not kept from one to the next.
+    # Shared fixtures are built for this replay alone, and not cached between replays.
     alone: bool = False
-    # It can wait for other tests' requests for the same variant, so that they build their fixtures once.
+    # It can wait for other tests' requests for the same input index, so that they build their fixtures once.
     batched: bool = False
     overrides: dict[CheckKey, Tolerance] = {}
+    # Also summarise how large the differences are, and where the mismatched elements lie.
     pictures: bool = False
-    # The checks' names that differ from those which a process would give them by itself.
+    # Check names that were changed to avoid a clash, and that a process would not arrive at by itself.
     names: list[str] = []
     # The checks to shadow, each with the hashes that its operands must have.
     shadow: OperandHashes = {}
-    # Their figures, for a process whose autotuning gives other bits.
+    # Those checks' statistics, to compare by if autotuning gives this process other bits.
     measured: dict[CheckKey, Check] = {}
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
-    # Made only so that the files which the test writes hold its own input's data again. No budget stops it.
+    # The replay only restores the files that the test writes to what its own input gives. No budget stops it.
     restores: bool = False
+    # The time that the replay may take.
     seconds: float = 0.0
 
 
 class Release(Struct):
-    """Asks to tear the kept fixtures down. The answer lists the tests that used one whose teardown ever failed."""
+    """A request to tear the cached fixtures down. The answer lists the tests that used one whose teardown failed."""
 
 
 class Entered(Struct):
-    """Comes ahead of a replay's answer, once the test is set up."""
+    """A notice, sent ahead of a replay's answer, that the test's set-up is done."""
 
 
 class Fallback(NamedTuple):
@@ -52,12 +57,14 @@ class Fallback(NamedTuple):
 
     mends: list[CheckKey]
     names: list[str]
-    # In words: what is at fault, and what to run before compiling.
+    # For the message: what is at fault, and what to run before compiling.
     fault: str
     setting: str
 
 
 class Replay(Struct, kw_only=True):
+    """The result of one replay."""
+
     result: TestResult
     # The exception that ended the test, if it got past its checks to one.
     error: str | None
@@ -67,8 +74,9 @@ class Replay(Struct, kw_only=True):
     # Whether the test ran code that Inductor made.
     compiled: bool = False
     fallback: Fallback | None = None
-    # Whether fixtures of an earlier replay stood, and whether this test shares one that each input builds anew.
+    # Whether fixtures cached by an earlier replay were reused.
     reused: bool = False
+    # Whether the test uses a shared fixture that draws random numbers, and so is rebuilt for each input.
     redraws: bool = False
     # The hashes of each child process's checks. In the run, the first rank to fail may have ended the others.
     of_children: set[tuple[str, str]] = set()
@@ -87,6 +95,8 @@ class ReplayError(Exception):
 
 
 class OutOfBudgetError(ReplayError):
+    """A replay gave no result because a time budget ran out."""
+
     reason = Reason.OUT_OF_TIME
 
 

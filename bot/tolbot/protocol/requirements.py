@@ -1,4 +1,4 @@
-"""What a pytest process needs, which its parent checks too."""
+"""The check that torch is installed, which both pytest and its parent process make."""
 
 from importlib.util import find_spec
 

@@ -7,10 +7,10 @@ from tolbot.model.reasons import Reason
 
 class Verdict(ErrorAttribution, kw_only=True):
     cause: Cause
-    # None for rounding that nothing speaks against.
+    # Why no tolerance is suggested. None for verified rounding.
     reason: Reason | None = None
     explanation: str
-    # The greatest difference of the call that the explanation is about.
+    # The greatest absolute difference of the call that the explanation is about.
     max_abs: float = 0.0
 
 
@@ -23,13 +23,13 @@ _OPENINGS = {
 }
 
 
-def because(reason: Reason, found: str) -> Verdict:
-    """`found` completes the opening words of the reason's cause, if it has some."""
-    return Verdict(cause=reason.cause, reason=reason, explanation=f"{_OPENINGS.get(reason.cause, '')}{found}.")
+def because(reason: Reason, message: str) -> Verdict:
+    """Returns a verdict for `reason`. `message` follows its cause's opening words, if any, and gets a full stop."""
+    return Verdict(cause=reason.cause, reason=reason, explanation=f"{_OPENINGS.get(reason.cause, '')}{message}.")
 
 
-def graver(one: Verdict, other: Verdict) -> Verdict:
-    """The one that supports less; `one` if they are alike."""
-    if one.cause.is_rounding and other.cause.is_rounding:
-        return other if other.reason and not one.reason else one
-    return one if one.cause.rank <= other.cause.rank else other
+def graver(first: Verdict, second: Verdict) -> Verdict:
+    """Returns the more severe verdict, or `first` on a tie. Rounding with a reason outranks rounding without one."""
+    if first.cause.is_rounding and second.cause.is_rounding:
+        return second if second.reason and not first.reason else first
+    return first if first.cause.rank <= second.cause.rank else second

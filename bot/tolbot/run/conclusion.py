@@ -1,4 +1,4 @@
-"""Joins a verdict and the inputs tried into a diagnosis."""
+"""Combines a check's verdict and its sizing into the diagnosis that the results file stores."""
 
 import math
 
@@ -19,13 +19,17 @@ from tolbot.run.sampling import LARGEST_RATIO, Sampling
 def conclude(
     check: Check, against: Tolerance, verdict: Verdict, sampling: Sampling | None, seconds: float
 ) -> Diagnosis:
+    """Returns the diagnosis of a check that fails the tolerance `against`.
+
+    Without `sampling`, a tolerance is sized on the statistics of the run alone.
+    """
     stats = sampling.samples[0].stats if sampling else check.stats
     attribution = {name: getattr(verdict, name) for name in ErrorAttribution.__struct_fields__}
     diagnosis = Diagnosis(
         cause=verdict.cause.traits.stored_as or verdict.cause,
         withheld=verdict.cause.is_rounding and verdict.reason is not None,
         reasons=[verdict.reason.value] if verdict.reason else [],
-        explanation=verdict.explanation + _by_ratio(check.stats) + _where(stats),
+        explanation=verdict.explanation + _ratio_sentence(check.stats) + _mismatch_sentence(stats),
         against=against,
         seconds=round(seconds, 3),
         **attribution,
@@ -35,37 +39,43 @@ def conclude(
         return diagnosis
     if sampling is None:
         return replace(diagnosis, proposed=size_on_the_run(check, against), inputs=1)
-    _add_inputs(diagnosis, check, sampling)
+    _add_sizing(diagnosis, check, sampling)
     if verdict.cause.is_rounding:
         _add_veto(diagnosis, check, sampling)
     return diagnosis
 
 
-def _add_inputs(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
+def _add_sizing(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
+    """Fills in the proposed tolerance, and the inputs on which it was sized and confirmed."""
     samples, criterion = sampling.samples, criterion_of(check)
     diagnosis.proposed, diagnosis.confirmed = sampling.proposal(), sampling.confirmed
     diagnosis.inputs, diagnosis.confirmations = len(samples), len(sampling.held_out)
     diagnosis.failing_inputs = sum(not sample.check.passed for sample in samples)
     diagnosis.faintest = _finite(samples[0].measured_requirement.min_peak)
-    most = LARGEST_RATIO if criterion is RATIO_RULE else math.inf
-    diagnosis.spread = [min(criterion.error(sample.stats) or 0.0, most) for sample in samples]
+    cap = LARGEST_RATIO if criterion is RATIO_RULE else math.inf
+    diagnosis.spread = [min(criterion.error(sample.stats) or 0.0, cap) for sample in samples]
     if len(samples) == 1 and sampling.confirmed:
-        diagnosis.explanation += " Sized on the test's own input alone, since an operand doesn't follow the seed."
+        diagnosis.explanation += (
+            " The tolerance was sized on the test's own input alone, since an operand doesn't change with the seed."
+        )
     if check.mode == "emulated-tf32" and diagnosis.precision in ("TF32", None):
         diagnosis.explanation += " This TF32 is emulated on a CPU."
 
 
 def _add_veto(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
-    """The judge decides again. The runner's veto is for a reporter of an earlier release, which takes it as given."""
+    """Records why the proposed tolerance must not be suggested: it is unconfirmed, or would check too little.
+
+    The judge decides again. The runner's veto is for a reporter of an earlier release, which takes it as given.
+    """
     proposed = sampling.proposal()
     if Reason.UNSIZED in diagnosis.reasons:
         if veto := lost_power(sampling.samples[0].check, diagnosis, proposed):
             diagnosis.reasons.append(veto.reason.value)
             diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
     elif (check.governed or check.bound) and not sampling.confirmed:
-        doubt = because(Reason.UNCONFIRMED, f"{proposed} failed when tried")
-        diagnosis.cause, diagnosis.reasons, diagnosis.withheld = doubt.cause, [Reason.UNCONFIRMED.value], False
-        diagnosis.explanation = f"{doubt.explanation} {diagnosis.explanation}"
+        unconfirmed = because(Reason.UNCONFIRMED, f"{proposed} failed when tried")
+        diagnosis.cause, diagnosis.reasons, diagnosis.withheld = unconfirmed.cause, [Reason.UNCONFIRMED.value], False
+        diagnosis.explanation = f"{unconfirmed.explanation} {diagnosis.explanation}"
     elif not diagnosis.withheld and (veto := lost_power(sampling.samples[0].check, diagnosis, proposed)):
         diagnosis.withheld, diagnosis.reasons = True, [veto.reason.value]
         diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
@@ -75,14 +85,16 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _by_ratio(stats: Stats | None) -> str:
+def _ratio_sentence(stats: Stats | None) -> str:
+    """Says which multiplier would pass a check under the ratio rule. Empty for any other check."""
     if stats is None or (needed := RATIO_RULE.error(stats)) is None:
         return ""
-    cosine = "" if stats.cosine is None else f", at a cosine similarity to float64 of {stats.cosine:.6f}"
-    return f" It needs multiplier {needed:.3g}{cosine}."
+    cosine = "" if stats.cosine is None else f", and the cosine similarity to float64 is {stats.cosine:.6f}"
+    return f" The check needs multiplier {needed:.3g}{cosine}."
 
 
-def _where(stats: Stats | None) -> str:
+def _mismatch_sentence(stats: Stats | None) -> str:
+    """Says where in the tensor the mismatched elements lie, if that is known."""
     if stats and stats.picture and stats.mismatched and stats.total > 1:
-        return f" The {'mismatch is' if stats.mismatched == 1 else 'mismatches are'} {stats.picture.where}."
+        return f" The {'mismatch is' if stats.mismatched == 1 else 'mismatched elements are'} {stats.picture.where}."
     return ""

@@ -11,8 +11,10 @@ _TRIES_ALONE = 3
 
 
 class Concurrency:
+    """The replay processes of one diagnosis, and whether they must take turns."""
+
     def __init__(self, deadline: float) -> None:
-        # Whether a replay failed beside other processes and then worked alone.
+        # Whether the processes must take turns: a replay failed beside others and then worked alone.
         self.needed = False
         self._deadline, self._tries = deadline, _TRIES_ALONE
         self._replayers: list[Replayer] = []
@@ -26,15 +28,16 @@ class Concurrency:
             replayer.close()
 
     def must_wait(self, replayer: Replayer) -> bool:
+        """Returns whether using `replayer` now would mean stopping another process first."""
         return self.needed and bool(self._others(replayer))
 
     def answer(self, replayer: Replayer, ask: Callable[[], Replay | ReplayError]) -> Replay | ReplayError:
-        """Calls `ask`, and once more with no other process alive if the test did not get going."""
+        """Returns the result of `ask`. If the test failed to start, tries once more with no other process alive."""
         if self.needed:
             self._end_others(replayer)
         answer = ask()
         in_time = time.monotonic() < self._deadline
-        if not (_never_got_going(replayer, answer) and self._others(replayer) and self._tries and in_time):
+        if not (_failed_to_start(replayer, answer) and self._others(replayer) and self._tries and in_time):
             return answer
         self._tries -= 1
         self._end_others(replayer)
@@ -42,7 +45,7 @@ class Concurrency:
             replayer.close()
         replayer.release()  # pytest keeps the error of a shared fixture until it is torn down.
         answer = ask()
-        self.needed = not _never_got_going(replayer, answer)
+        self.needed = not _failed_to_start(replayer, answer)
         return answer
 
     def _others(self, replayer: Replayer) -> list[Replayer]:
@@ -54,7 +57,8 @@ class Concurrency:
             other.close()
 
 
-def _never_got_going(replayer: Replayer, answer: Replay | ReplayError) -> bool:
+def _failed_to_start(replayer: Replayer, answer: Replay | ReplayError) -> bool:
+    """Returns whether the process failed before the test began, or the test raised before its first check."""
     if isinstance(answer, ReplayError):
         return not replayer.entered_the_test
     return bool(answer.error) and not answer.result.checks

@@ -19,23 +19,23 @@ from tolbot.run.priority import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
 
-Waiting = tuple[Investigation, Steps, ReplayRequest]
-# Past the budget, for a process that only puts the suite's files back.
+Pending = tuple[Investigation, Steps, ReplayRequest]
+# Allowed beyond the budget, to start a process that only restores the files that the suite writes.
 _SECONDS_TO_RESTART = 60
 # Several processes start at once, so each may take longer than the run's own did.
-_SLOWER_TO_START = 3
+_START_TIME_FACTOR = 3
 
 
 def diagnose(
     results: Results, base: Sequence[Results], job: Job, settings: Settings, scratch: Path, seconds_to_start: float
 ) -> None:
-    """Puts a diagnosis on each check that fails, or that passes only because its tolerance was widened."""
+    """Adds a diagnosis to each check that fails, or that passes only because its tolerance was widened."""
     before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
-        bumped = widened(test, before.get(test.id), has_base=bool(before))
-        if not test.unrepeatable and (bumped or (test.failure and test.failure.kind == "check")):
-            cases.append(Investigation(test, bumped))
+        base_tolerances = widened(test, before.get(test.id), has_base=bool(before))
+        if not test.unrepeatable and (base_tolerances or (test.failure and test.failure.kind == "check")):
+            cases.append(Investigation(test, base_tolerances))
     if cases:
         with progress("Diagnosing") as update:
             job = replace(job, shard=(1, 1), only=[case.test.id for case in cases])
@@ -43,23 +43,26 @@ def diagnose(
 
 
 class _Driver:
+    """The scheduler that serves each investigation's replay requests from a few pytest processes."""
+
     def __init__(
         self, job: Job, settings: Settings, scratch: Path, seconds_to_start: float, on_done: Callable[[int], None]
     ) -> None:
         self._job, self._settings, self._scratch, self._on_done = job, settings, scratch, on_done
         self._deadline = time.monotonic() + settings.diagnose_seconds
-        self._seconds_to_start = _SLOWER_TO_START * seconds_to_start + settings.diagnose_test_seconds
+        self._seconds_to_start = _START_TIME_FACTOR * seconds_to_start + settings.diagnose_test_seconds
         self._done: set[Investigation] = set()
-        self._turns = Concurrency(self._deadline)
-        # The shadow disturbs torch.compile for good, so nothing is sized in its process.
+        self._concurrency = Concurrency(self._deadline)
+        # Shadow execution disturbs torch.compile for the rest of its process, so sizing uses another.
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
-        # Those that need their inputs drawn from the first import on, by variant and kind of process.
-        self._waiting: dict[tuple[int, bool], list[Waiting]] = defaultdict(list)
-        # Those whose shared fixtures make inputs, or whose process must wait its turn, by stage and variant.
-        self._batches: dict[tuple[int, int], list[Waiting]] = defaultdict(list)
+        # Requests whose inputs are made at import, which takes a fresh process. Keyed by (input index, is a shadow).
+        self._from_import: dict[tuple[int, bool], list[Pending]] = defaultdict(list)
+        # Requests whose shared fixtures make inputs, or whose process must wait its turn. By (stage, input index).
+        self._batches: dict[tuple[int, int], list[Pending]] = defaultdict(list)
 
     def run(self, cases: Sequence[Investigation]) -> None:
-        with closing(self._turns):
+        """Runs every investigation to its end, the worst failures first, and then stops the processes."""
+        with closing(self._concurrency):
             for replayer in (self._plain, self._shadow):
                 replayer.start()
             for replayer in (self._plain, self._shadow):
@@ -68,34 +71,38 @@ class _Driver:
             for case in worst_first(cases, self._plain.sharing or self._shadow.sharing):
                 self._advance(case, case.steps(), None)
             self._serve_batches()
-            imported_others = [case.test.id for batch in self._waiting.values() for case, _, _ in batch]
-            self._serve_waiting(imported_others)
+            reimported = [case.test.id for batch in self._from_import.values() for case, _, _ in batch]
+            self._serve_from_import(reimported)
             for replayer in (self._shadow, self._plain):
                 replayer.release()
             for case in [case for case in cases if case.test.id in self._plain.suspects]:
                 self._advance(case, case.teardown_steps(), None)
             self._serve_batches()
-        if imported_others:
-            # A module may save its inputs as it is imported.
-            with closing(self._replayer(replace(self._job, only=imported_others))) as last, suppress(ReplayError):
+        if reimported:
+            # A module may save its inputs to a file as it is imported, so import it once more with the run's own.
+            with closing(self._replayer(replace(self._job, only=reimported))) as last, suppress(ReplayError):
                 last.wait_until_ready(_SECONDS_TO_RESTART)
 
     def _serve_batches(self) -> None:
+        """Serves the batched requests, stage by stage, so that those for one input share their fixtures."""
         while self._batches:
             for case, steps, request in self._batches.pop(min(self._batches)):
                 self._advance(case, steps, self._answer(case, request, self._shadow if request.shadow else self._plain))
 
-    def _serve_waiting(self, tests: list[str]) -> None:
-        """Starting a process is most of the cost, so the next variant's starts while this one's does."""
+    def _serve_from_import(self, tests: list[str]) -> None:
+        """Serves the requests that need a fresh process for each input.
+
+        Starting a process is most of the cost, so the next input's process starts alongside this one's.
+        """
         started: dict[int, Replayer] = {}
-        while self._waiting:
-            variant, shadow = min(self._waiting)
-            batch = self._waiting.pop((variant, shadow))
-            for wanted in {variant, variant if shadow else variant + 1} - started.keys():
+        while self._from_import:
+            input_index, shadow = min(self._from_import)
+            batch = self._from_import.pop((input_index, shadow))
+            for wanted in {input_index, input_index if shadow else input_index + 1} - started.keys():
                 started[wanted] = self._replayer(replace(self._job, input_index=wanted, only=tests))
-                if not self._turns.needed:
+                if not self._concurrency.needed:
                     started[wanted].start()
-            with closing(started.pop(variant)) as fresh:
+            with closing(started.pop(input_index)) as fresh:
                 answers = [self._answer(case, request, fresh) for case, _, request in batch]
                 fresh.release()
             for (case, steps, _), answer in zip(batch, answers, strict=True):
@@ -103,10 +110,10 @@ class _Driver:
             self._serve_batches()
 
     def _replayer(self, job: Job) -> Replayer:
-        return self._turns.add(Replayer(job, self._scratch, self._deadline, self._seconds_to_start))
+        return self._concurrency.add(Replayer(job, self._scratch, self._deadline, self._seconds_to_start))
 
     def _advance(self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None) -> None:
-        """Goes on until the investigation ends, or has to wait for others."""
+        """Sends `answer` to an investigation, and serves its requests until it ends or one has to be queued."""
         try:
             while True:
                 if answer is None:
@@ -114,10 +121,10 @@ class _Driver:
                 else:
                     request = steps.throw(answer) if isinstance(answer, ReplayError) else steps.send(answer)
                 if request.from_import:
-                    self._waiting[request.input_index, bool(request.shadow)].append((case, steps, request))
+                    self._from_import[request.input_index, bool(request.shadow)].append((case, steps, request))
                     return
                 replayer = self._shadow if request.shadow else self._plain
-                if request.batched or (self._turns.must_wait(replayer) and not request.bisect):
+                if request.batched or (self._concurrency.must_wait(replayer) and not request.bisect):
                     stage = 3 if request.restores else 2 if request.shadow else int(request.input_index == 0)
                     self._batches[stage, request.input_index].append((case, steps, request))
                     return
@@ -131,10 +138,11 @@ class _Driver:
             self._on_done(len(self._done))
 
     def _answer(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay | ReplayError:
+        """Serves one request within the budgets. An error is returned, not raised."""
         spent = case.seconds
 
         def ask() -> Replay | ReplayError:
-            case.seconds = spent  # A try that another process got in the way of is not the test's to pay for.
+            case.seconds = spent  # A try that another process disturbed doesn't count against the test's budget.
             try:
                 return self._replay(case, request, replayer)
             except ReplayError as error:
@@ -145,7 +153,7 @@ class _Driver:
                 self._time_left(case)
         except OutOfBudgetError as error:
             return error
-        return self._turns.answer(replayer, ask)
+        return self._concurrency.answer(replayer, ask)
 
     def _replay(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay:
         if request.restores:
@@ -160,6 +168,7 @@ class _Driver:
             case.seconds += time.monotonic() - began
 
     def _time_left(self, case: Investigation) -> tuple[float, str]:
+        """Returns the seconds left in the tighter budget, and that setting's name. Raises if none are left."""
         seconds, setting = min(
             (self._deadline - time.monotonic(), "diagnose-seconds"),
             (self._settings.diagnose_test_seconds - case.seconds, "diagnose-test-seconds"),

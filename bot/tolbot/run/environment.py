@@ -1,4 +1,4 @@
-"""The variables that must be set before torch starts."""
+"""The environment variables that must be set before torch starts."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,8 @@ from tolbot.model.entries import Mode
 
 
 def environment(device: str, mode: Mode, seed: int, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What to set on top of `inherited`. An inherited value that already gives repeatable runs is kept."""
-    # Triton then keeps its choices on disk, where a replay finds those of the run.
+    """Returns the variables to set on top of `inherited`. A value that already gives repeatable runs is kept."""
+    # Triton then caches its autotuning on disk, so that a replay picks the same kernels as the run.
     variables = {"TORCHINDUCTOR_DETERMINISTIC": "1", "TRITON_CACHE_AUTOTUNING": "1"}
     if not inherited.get("PYTHONHASHSEED", "").isdigit():
         variables["PYTHONHASHSEED"] = str(seed % 2**32)

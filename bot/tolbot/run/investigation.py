@@ -1,4 +1,4 @@
-"""The steps of diagnosing one test. It yields the replays that it needs, and does no I/O itself."""
+"""The steps of diagnosing one test, as a generator that yields the replays it needs and does no I/O itself."""
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
@@ -22,23 +22,32 @@ Steps = Generator[ReplayRequest, Replay, None]
 
 
 class Investigation:
-    def __init__(self, test: TestResult, bumped: dict[CheckKey, Tolerance]) -> None:
-        """`bumped` has the base's tolerance for checks that pass only because theirs was widened."""
+    """The diagnosis of one test: repeat it, shadow it, then size and confirm a tolerance for each failing check."""
+
+    def __init__(self, test: TestResult, base_tolerances: dict[CheckKey, Tolerance]) -> None:
+        """Prepares to diagnose the failing checks, and those in `base_tolerances`, which pass only by a loosening."""
         self.test = test
+        # The time that its replays have taken so far.
         self.seconds = 0.0
-        self._bumped = bumped
+        self._base_tolerances = base_tolerances
         self._verdicts: dict[CheckKey, Verdict] = {}
         self._samplings: dict[CheckKey, Sampling] = {}
-        self._failing = [check.key for check in test.checks if _fails(check) or check.key in bumped]
+        self._failing = [check.key for check in test.checks if _fails(check) or check.key in base_tolerances]
+        # Each check and input index, other than the run's own, that has been examined.
         self._shadowed: set[tuple[CheckKey, int]] = set()
         self._names = [check.name for check in test.checks if check.former]
-        self._variants = count(1)
+        self._input_indices = count(1)
+        # Whether other inputs need a fresh process each, because the test makes them at import.
         self._from_import = False
         self._compiled = False
-        self._alone, self._redraws = False, False
-        self._last_variant, self._drew_others = 0, False
+        self._fresh_fixtures, self._redraws_fixtures = False, False
+        self._last_input_index, self._drew_other_inputs = 0, False
 
     def steps(self) -> Steps:
+        """Yields each replay request, and leaves a diagnosis on the test's checks.
+
+        The caller sends each `Replay` back, or throws its `ReplayError` in.
+        """
         interruption = None
         try:
             yield from self._repeat()
@@ -46,71 +55,74 @@ class Investigation:
                 {key: self._samplings[key].samples[0] for key in self._failing if key in self._samplings}
             )
             yield from self._seek_fallback()
-            if any(key in self._failing for key in self._open()):
+            if any(key in self._failing for key in self._open_checks()):
                 yield from self._size()
                 yield from self._confirm()
-                yield from self._shadow_other(_sets_the_size)
+                yield from self._shadow_other(_sizing_sample)
                 yield from self._shadow_other(lambda sampling: sampling.odd)
         except ReplayError as error:
             interruption = error
         self._conclude(interruption)
-        if self._last_variant or (interruption and self._drew_others):
+        if self._last_input_index or (interruption and self._drew_other_inputs):
             with suppress(ReplayError):
-                yield replace(self._ask(0), restores=True)
+                yield replace(self._request(0), restores=True)
 
     def teardown_steps(self) -> Steps:
-        """For when a kept fixture's teardown failed: this test may cause that, past its failing checks."""
+        """Replays the test with its own fixtures, after a cached fixture's teardown failed.
+
+        This test may be what breaks the teardown, in the code past its failing checks.
+        """
         failure = self.test.failure
         if failure and failure.finished and not failure.then:
             failure.finished = False
             with suppress(ReplayError):
-                replay = yield replace(self._ask(0), alone=True, batched=False, restores=True)
+                replay = yield replace(self._request(0), alone=True, batched=False, restores=True)
                 failure.finished, failure.then = replay.error is None, replay.error
 
-    def _ask(self, variant: int, overrides: dict[CheckKey, Tolerance] | None = None) -> ReplayRequest:
-        self._last_variant, self._drew_others = variant, self._drew_others or variant > 0
-        tolerances = self._bumped | (overrides or {})
-        from_import = self._from_import and variant > 0
+    def _request(self, input_index: int, overrides: dict[CheckKey, Tolerance] | None = None) -> ReplayRequest:
+        self._last_input_index, self._drew_other_inputs = input_index, self._drew_other_inputs or input_index > 0
+        tolerances = self._base_tolerances | (overrides or {})
+        from_import = self._from_import and input_index > 0
         return ReplayRequest(
             test=self.test.id,
-            input_index=variant,
+            input_index=input_index,
             from_import=from_import,
-            alone=self._alone,
-            batched=self._redraws and self._drew_others and not self._alone,
+            alone=self._fresh_fixtures,
+            batched=self._redraws_fixtures and self._drew_other_inputs and not self._fresh_fixtures,
             overrides=tolerances,
             names=self._names,
         )
 
-    def _open(self) -> dict[CheckKey, Sampling]:
-        """The checks for which a tolerance may still be the answer."""
+    def _open_checks(self) -> dict[CheckKey, Sampling]:
+        """Returns the checks for which a tolerance may still be the answer."""
         closed = {key for key, v in self._verdicts.items() if not v.cause.traits.offer}
         return {key: sampling for key, sampling in self._samplings.items() if key not in closed}
 
     def _repeat(self) -> Steps:
-        """Two replays must agree with each other and with the run. They go on past failures, to find them all."""
-        first = yield replace(self._ask(0), pictures=True)
+        """Checks that two replays match each other and the run. They go on past failing checks, to find them all."""
+        first = yield replace(self._request(0), pictures=True)
         if self._learn_names(first):
-            first = yield replace(self._ask(0), pictures=True)
-        second = yield self._ask(0)
+            first = yield replace(self._request(0), pictures=True)
+        second = yield self._request(0)
         if second.reused and not self._agree(first, second):
-            self._alone = True  # A kept fixture may carry state from one replay to the next.
+            self._fresh_fixtures = True  # A cached fixture may carry state from one replay to the next.
             yield from self._repeat()
             return
-        self._compiled, self._redraws = first.compiled, second.redraws
+        self._compiled, self._redraws_fixtures = first.compiled, second.redraws
         self.test.nondeterministic_ops = sorted({*self.test.nondeterministic_ops, *first.result.nondeterministic_ops})
         replayed = {check.key: check for check in first.result.checks}
         for check in self.test.checks:
             retuned = may_be_retuned(check, replayed.get(check.key))
             if check.key in self._failing and not (_is_reproduced(check, first) or retuned):
-                cut_short = _calls(first, check.key) < check.calls
-                self._verdicts[check.key] = (cut_short and _stopped(first)) or _ORDER
+                ended_early = _call_count(first, check.key) < check.calls
+                self._verdicts[check.key] = (ended_early and _why_stopped(first)) or _TEST_ORDER
         if not self._verdicts:
             self._adopt(first)
         for key in self._failing:
             if first.operand_hashes.get(key) != second.operand_hashes.get(key):
-                shorter = min(second, first, key=lambda replay: _calls(replay, key))
-                cut_short = _calls(first, key) != _calls(second, key)
-                self._verdicts[key] = (cut_short and _stopped(shorter)) or _UNREPEATABLE
+                shorter = min(second, first, key=lambda replay: _call_count(replay, key))
+                ended_early = _call_count(first, key) != _call_count(second, key)
+                self._verdicts[key] = (ended_early and _why_stopped(shorter)) or _UNREPEATABLE
         for key, check in replayed.items():
             sample = Sample.of(first, key, 0)
             steady = first.operand_hashes.get(key) == second.operand_hashes.get(key) and key not in self._verdicts
@@ -118,7 +130,10 @@ class Investigation:
                 self._samplings[key] = Sampling(check.tolerance, [sample])
 
     def _learn_names(self, replay: Replay) -> bool:
-        """A replay goes further than the run, so it may be the first to see two processes give two lines one name."""
+        """Renames checks whose names a replay found to clash. Returns whether that replay must be repeated.
+
+        A replay goes further than the run, so it may be the first to see two processes give two lines one name.
+        """
         new = [check for check in replay.result.checks if check.former and check.name not in self._names]
         self._names = [*self._names, *(check.name for check in new)]
         by_line = {(check.former, check.file, check.line): check for check in reversed(new)}
@@ -127,21 +142,24 @@ class Investigation:
             if same := by_line.get((check.former or check.name, check.file, check.line)):
                 old, check.name, check.former = check.key, same.name, same.former
                 self._failing = [check.key if key == old else key for key in self._failing]
-                self._bumped = {check.key if key == old else key: value for key, value in self._bumped.items()}
+                self._base_tolerances = {
+                    check.key if key == old else key: value for key, value in self._base_tolerances.items()
+                }
                 renamed = True
         return renamed or any(check.key not in replay.operand_hashes for check in new if check.stats)
 
     def _agree(self, first: Replay, second: Replay) -> bool:
+        """Returns whether two replays reproduce the run's failures and match bit for bit, with no error."""
         own = (check for check in self.test.checks if check.key in self._failing)
         reproduced = all(_is_reproduced(check, first) for check in own)
         return reproduced and first.operand_hashes == second.operand_hashes and not (first.error or second.error)
 
     def _adopt(self, replay: Replay) -> None:
-        """Takes over the checks that the first failure hid, and the later iterations of loops."""
+        """Copies into the test's result the checks that the first failure hid, and the later iterations of loops."""
         failure, known = self.test.failure, {check.key: check for check in self.test.checks}
         self._failing = [check.key for check in replay.result.checks if _fails(check)]
         if failure and failure.kind == "check":
-            replayed = {check.key: check for check in replay.result.checks if check.key not in self._bumped}
+            replayed = {check.key: check for check in replay.result.checks if check.key not in self._base_tolerances}
             self.test.checks = list((known | replayed).values())
             self.test.metrics = replay.result.metrics or self.test.metrics
             stopped = any(_fails(check) and check.stats is None and check.exact for check in replay.result.checks)
@@ -151,24 +169,28 @@ class Investigation:
                 failure.add_error(failure.around)
 
     def _shadow(self, samples: dict[CheckKey, Sample]) -> Steps:
-        for variant in sorted({sample.input_index for sample in samples.values()}):
-            trails = {key: sample.operand_hashes for key, sample in samples.items() if sample.input_index == variant}
-            figures = {key: samples[key].check for key in trails}
+        """Gets a verdict for each check on its sample's input, with one shadow replay for each input."""
+        for input_index in sorted({sample.input_index for sample in samples.values()}):
+            hashes = {
+                key: sample.operand_hashes for key, sample in samples.items() if sample.input_index == input_index
+            }
+            measured = {key: samples[key].check for key in hashes}
             try:
-                verdicts = (yield replace(self._ask(variant), shadow=trails, measured=figures)).verdicts
+                verdicts = (yield replace(self._request(input_index), shadow=hashes, measured=measured)).verdicts
             except OutOfBudgetError:
                 raise
             except ReplayError as error:
-                verdicts = dict.fromkeys(trails, error.verdict)
-            late = {key for key, verdict in verdicts.items() if variant and verdict.reason is Reason.OUT_OF_TIME}
-            for key in trails.keys() - late:
-                self._take(key, variant, verdicts.get(key) or _NOT_REACHED)
+                verdicts = dict.fromkeys(hashes, error.verdict)
+            late = {key for key, verdict in verdicts.items() if input_index and verdict.reason is Reason.OUT_OF_TIME}
+            for key in hashes.keys() - late:
+                self._add_verdict(key, input_index, verdicts.get(key) or _NOT_REACHED)
             if late:
                 raise OutOfBudgetError("diagnosis ran out of time (`diagnose-test-seconds` or `diagnose-seconds`)")
 
-    def _take(self, key: CheckKey, variant: int, verdict: Verdict) -> None:
+    def _add_verdict(self, key: CheckKey, input_index: int, verdict: Verdict) -> None:
+        """Records a verdict. One for another input can only make the check's existing verdict more severe."""
         earlier, sampling = self._verdicts.get(key), self._samplings[key]
-        if variant == 0 or (earlier is None and verdict.cause.is_rounding):
+        if input_index == 0 or (earlier is None and verdict.cause.is_rounding):
             self._verdicts[key] = verdict
         elif earlier and (verdict.reason or not verdict.cause.is_rounding):
             if sampling.one_sided and not verdict.cause.is_rounding:
@@ -178,7 +200,7 @@ class Investigation:
                 self._verdicts[key] = graver(earlier, other)
 
     def _seek_fallback(self) -> Steps:
-        """Where compiled code errs by more than rounding, the remedy is to run the faulty part eagerly."""
+        """Where compiled code has more error than rounding explains, looks for the faulty part to run eagerly."""
         suspects = {
             check.key: check
             for check in self.test.checks
@@ -187,7 +209,7 @@ class Investigation:
         if not suspects:
             return
         try:
-            outcome: Replay | ReplayError = yield replace(self._ask(0), bisect=list(suspects))
+            outcome: Replay | ReplayError = yield replace(self._request(0), bisect=list(suspects))
         except ReplayError as error:
             outcome = error
         for key, check in suspects.items():
@@ -195,34 +217,40 @@ class Investigation:
                 self._verdicts[key] = verdict
 
     def _size(self) -> Steps:
+        """Replays the test on other inputs, until the tolerances settle or there are `SIZING_INPUTS` of them."""
         yield from self._draw(2)
-        if self._fixed():
+        if self._with_fixed_inputs():
             # The inputs may be made at import. Only a fresh process can tell.
             self._from_import = True
-            fixed = self._fixed()
+            fixed = self._with_fixed_inputs()
             yield from self._draw(1)
-            self._from_import = self._fixed() != fixed
-        if len(self._fixed()) < sum(key in self._failing for key in self._open()):
-            for _ in range(SIZING_INPUTS - max(len(sampling.samples) for sampling in self._open().values())):
-                if _settled(self._open().values()):
+            self._from_import = self._with_fixed_inputs() != fixed
+        if len(self._with_fixed_inputs()) < sum(key in self._failing for key in self._open_checks()):
+            for _ in range(SIZING_INPUTS - max(len(sampling.samples) for sampling in self._open_checks().values())):
+                if _settled(self._open_checks().values()):
                     break
                 yield from self._draw(1)
         yield from self._shadow_other(lambda sampling: sampling.worst, only_one_sided=True)
 
-    def _fixed(self) -> list[CheckKey]:
-        return [key for key, sampling in self._open().items() if key in self._failing and len(sampling.samples) == 1]
+    def _with_fixed_inputs(self) -> list[CheckKey]:
+        """Returns the failing checks for which no replay has yet drawn another input."""
+        return [
+            key for key, sampling in self._open_checks().items() if key in self._failing and len(sampling.samples) == 1
+        ]
 
     def _draw(self, inputs: int) -> Steps:
+        """Replays the test on that many new inputs, and adds each to the samples of the open checks."""
         for _ in range(inputs):
-            variant = next(self._variants)
-            replay = yield self._ask(variant)
-            for key, sampling in self._open().items():
-                sampling.add(Sample.of(replay, key, variant))
+            input_index = next(self._input_indices)
+            replay = yield self._request(input_index)
+            for key, sampling in self._open_checks().items():
+                sampling.add(Sample.of(replay, key, input_index))
 
     def _offers(self) -> dict[CheckKey, Sampling]:
+        """Returns the open checks that fail on some input, and whose limit an entry or an edit could change."""
         return {
             key: sampling
-            for key, sampling in self._open().items()
+            for key, sampling in self._open_checks().items()
             if (sampling.samples[0].check.governed or sampling.samples[0].check.bound)
             and any(not sample.check.passed for sample in sampling.samples)
         }
@@ -234,32 +262,37 @@ class Investigation:
             proposals = {key: sampling.propose() for key, sampling in offers.items()}
             varying = any(len(sampling.samples) > 1 for sampling in offers.values())
             inputs = FEW_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
-            for variant in [*islice(self._variants, inputs if varying else 0), 0] if offers else ():
-                replay = yield self._ask(variant, proposals)
+            for input_index in [*islice(self._input_indices, inputs if varying else 0), 0] if offers else ():
+                replay = yield self._request(input_index, proposals)
                 own = {key: sampling.samples[0].operand_hashes for key, sampling in offers.items()}
-                if variant == 0 and replay.reused and not own.items() <= replay.operand_hashes.items():
-                    self._alone = True  # Another test may have changed a kept fixture since.
-                    replay = yield self._ask(variant, proposals)
+                if input_index == 0 and replay.reused and not own.items() <= replay.operand_hashes.items():
+                    self._fresh_fixtures = True  # Another test may have changed a cached fixture since.
+                    replay = yield self._request(input_index, proposals)
                 for key, sampling in offers.items():
-                    sample = Sample.of(replay, key, variant)
-                    if variant == 0 and (sample is None or sample.operand_hashes != sampling.samples[0].operand_hashes):
-                        cut_short = _calls(replay, key) < sampling.samples[0].check.calls
-                        self._verdicts[key] = (cut_short and _stopped(replay)) or _UNREPEATABLE
+                    sample = Sample.of(replay, key, input_index)
+                    if input_index == 0 and (
+                        sample is None or sample.operand_hashes != sampling.samples[0].operand_hashes
+                    ):
+                        ended_early = _call_count(replay, key) < sampling.samples[0].check.calls
+                        self._verdicts[key] = (ended_early and _why_stopped(replay)) or _UNREPEATABLE
                     sampling.try_on(sample)
-            missed = {variant for sampling in offers.values() for variant in sampling.missed} - {0}
-            for variant in sorted(missed):
-                replay = yield self._ask(variant)
+            missed = {input_index for sampling in offers.values() for input_index in sampling.missed} - {0}
+            for input_index in sorted(missed):
+                replay = yield self._request(input_index)
                 for key, sampling in offers.items():
-                    sampling.add(Sample.of(replay, key, variant) if variant in sampling.missed else None)
+                    sampling.add(Sample.of(replay, key, input_index) if input_index in sampling.missed else None)
             if not missed:
                 return
 
     def _shadow_other(self, pick: Callable[[Sampling], Sample], only_one_sided: bool = False) -> Steps:
-        """An input that sets the size or the kind of tolerance must itself be rounding."""
+        """Shadows the input that `pick` chooses for each check, unless that has been done.
+
+        The failure on an input that sets the size or the kind of tolerance must itself be rounding.
+        """
         worst = {}
         for key, sampling in self._offers().items():
             sample, verdict = pick(sampling), self._verdicts.get(key)
-            vouched = verdict is None or verdict.cause.is_rounding or sampling.one_sided
+            needs_shadow = verdict is None or verdict.cause.is_rounding or sampling.one_sided
             if (
                 (key, sample.input_index) in self._shadowed
                 or sample.input_index == 0
@@ -268,20 +301,23 @@ class Investigation:
                 continue
             self._shadowed.add((key, sample.input_index))
             if sample.stats.nonfinite:
-                self._take(key, sample.input_index, because(Reason.UNEXPLAINED_ERROR, "the result is NaN or infinite"))
-            elif vouched:
+                self._add_verdict(
+                    key, sample.input_index, because(Reason.UNEXPLAINED_ERROR, "the result is NaN or infinite")
+                )
+            elif needs_shadow:
                 worst[key] = sample
         yield from self._shadow(worst)
 
     def _conclude(self, interruption: ReplayError | None) -> None:
+        """Stores each check's diagnosis. After an `interruption`, no check gets a suggestion."""
         for check in self.test.checks:
             verdict, sampling = self._verdicts.get(check.key), self._samplings.get(check.key)
-            own = check.key in self._failing
-            if not own and (interruption or not verdict or not (sampling and sampling.confirmed)):
+            failed_in_run = check.key in self._failing
+            if not failed_in_run and (interruption or not verdict or not (sampling and sampling.confirmed)):
                 continue
-            if own and interruption and (verdict is None or verdict.cause.is_rounding):
+            if failed_in_run and interruption and (verdict is None or verdict.cause.is_rounding):
                 timed_out = isinstance(interruption, OutOfBudgetError)
-                if verdict and sampling and timed_out and not any(one.stats.nonfinite for one in sampling.samples):
+                if verdict and sampling and timed_out and not any(s.stats.nonfinite for s in sampling.samples):
                     # Only the test's own input is known to be rounding, so no other may set the size.
                     verdict, sampling = (
                         _unsized(verdict, str(interruption)),
@@ -289,12 +325,13 @@ class Investigation:
                     )
                 else:
                     verdict = interruption.verdict
-            if verdict and (own or self.test.outcome == "failed"):
-                against = self._bumped.get(check.key, check.tolerance)
+            if verdict and (failed_in_run or self.test.outcome == "failed"):
+                against = self._base_tolerances.get(check.key, check.tolerance)
                 check.diagnosis = conclude(check, against, verdict, sampling, self.seconds)
 
 
-def _sets_the_size(sampling: Sampling) -> Sample:
+def _sizing_sample(sampling: Sampling) -> Sample:
+    """Returns the sample that sets the tolerance, or the test's own where that covers it."""
     return sampling.samples[0] if sampling.own_stands_for_the_worst else sampling.worst
 
 
@@ -303,6 +340,7 @@ def _settled(samplings: Iterable[Sampling]) -> bool:
 
 
 def _unsized(verdict: Verdict, why: str) -> Verdict:
+    """Marks a verdict of rounding as one for which time ran out before sizing had finished."""
     opening = because(Reason.UNSIZED, f"{why} before one was sized and confirmed on other inputs")
     return replace(verdict, reason=Reason.UNSIZED, explanation=f"{opening.explanation} {verdict.explanation}")
 
@@ -312,7 +350,10 @@ def _fails(check: Check) -> bool:
 
 
 def _is_reproduced(original: Check, replay: Replay) -> bool:
-    """Only a failing check was hashed in the run."""
+    """Returns whether a replay gave a check the same values as the run.
+
+    The run hashes only failing checks, so a passing one is compared by its greatest absolute difference.
+    """
     replayed = next((check for check in replay.result.checks if check.key == original.key), None)
     if replayed is None:
         return False
@@ -321,12 +362,12 @@ def _is_reproduced(original: Check, replay: Replay) -> bool:
     return not replayed.passed and original.digests in (replayed.digests, *replay.of_children)
 
 
-def _calls(replay: Replay, key: CheckKey) -> int:
+def _call_count(replay: Replay, key: CheckKey) -> int:
     return sum(check.calls for check in replay.result.checks if check.key == key)
 
 
-def _stopped(replay: Replay) -> Verdict | None:
-    """For a replay that did not get as far as a check: what ended it, if anything did."""
+def _why_stopped(replay: Replay) -> Verdict | None:
+    """Returns a verdict that says what ended a replay before it reached a check, if an error or a skip did."""
     if replay.error:
         error = replay.error.partition("\n")[0][:300].rstrip(".")
         return because(Reason.REPLAY_FAILED, f"the test could not run again, since a replay stopped with {error}")
@@ -341,7 +382,7 @@ _UNREPEATABLE = because(
     "Two replays with the same seeds gave different bits. Look for a race, an unseeded generator, "
     "uninitialised memory, or state that the test both reads and changes",
 )
-_ORDER = because(
+_TEST_ORDER = because(
     Reason.TEST_ORDER,
     "The failure depends on test order, or on the process: replayed alone with the same seeds, the test "
     "gives other values. Look for state that an earlier test leaves behind",

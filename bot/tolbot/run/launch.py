@@ -14,10 +14,10 @@ from tolbot.protocol.job import Job
 from tolbot.run.environment import environment
 from tolbot.run.processes import GuardedProcess
 
-_FOR_REPLAYS = {
+_REPLAY_ENVIRONMENT = {
     # The idle threads of one process must not spin while another works.
     "OMP_WAIT_POLICY": "PASSIVE",
-    # The most that glibc raises these to by itself. Below that, each temporary tensor is paged in anew.
+    # The highest that glibc would raise these thresholds by itself. With less, each temporary tensor is paged in anew.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
     # Larger tensors are paged in 2 MiB at a time, where the kernel offers transparent huge pages.
@@ -30,11 +30,11 @@ def launch(job: Job, scratch: Path, log: Path, extra: Sequence[str] = ()) -> tup
     folder = Path(tempfile.mkdtemp(dir=scratch))
     job = msgspec.structs.replace(job, folder=str(folder))
     files.write_atomically(folder / "job", msgspec.json.encode(job))
-    own = ["-p", "tolbot", f"--tolbot-job={folder / 'job'}", "--continue-on-collection-errors"]
-    defaults = _FOR_REPLAYS if job.replays else {}
+    tolbot_args = ["-p", "tolbot", f"--tolbot-job={folder / 'job'}", "--continue-on-collection-errors"]
+    defaults = _REPLAY_ENVIRONMENT if job.replays else {}
     with log.open("ab") as output:
         process = GuardedProcess(
-            [sys.executable, "-m", "pytest", *own, *job.args, *extra],
+            [sys.executable, "-m", "pytest", *tolbot_args, *job.args, *extra],
             env={**defaults, **os.environ, **environment(job.device, job.mode, job.seed, os.environ)},
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -12,22 +12,23 @@ from tolbot.protocol.verdict import Verdict
 
 
 def may_be_miscompiled(verdict: Verdict | None) -> bool:
-    """A failing check has no verdict if it is exact, or not finite."""
+    """Returns whether a compiler bug could explain the failure. An exact or non-finite check has no verdict."""
     return verdict is None or (verdict.cause.traits.diagnosed and not verdict.cause.is_rounding)
 
 
 def with_fallback(check: Check, verdict: Verdict | None, search: Replay | ReplayError) -> Verdict | None:
+    """Returns the verdict with the fallback that fixes this check, or with a note that the search didn't finish."""
     if isinstance(search, ReplayError):
         stopped = f"The search for a compiler fallback did not finish: {search}."
         return verdict and replace(verdict, advice=" ".join(filter(None, (verdict.advice, stopped))))
     fallback = search.fallback
     if fallback is None or check.key not in fallback.mends:
         return verdict
-    found = f"The fault is in {fallback.fault}: with a fallback to eager kernels there, a rerun passes."
+    message = f"The fault is in {fallback.fault}: with a fallback to eager kernels there, a rerun passes."
     if verdict is None:
         reason = Reason.EXACT if check.exact else Reason.NONFINITE
         verdict = Verdict(cause=reason.cause, reason=reason, explanation="")
-    elif verdict.cause is Cause.UNVERIFIED and _dropped(check, search):
+    elif verdict.cause is Cause.UNVERIFIED and _error_dropped(check, search):
         verdict = replace(
             verdict, cause=Cause.EXCESS, reason=Reason.MISCOMPILED, explanation="More error than rounding explains."
         )
@@ -35,13 +36,16 @@ def with_fallback(check: Check, verdict: Verdict | None, search: Replay | Replay
         verdict,
         operator=fallback.names[0],
         location=None,
-        advice=f"{found} Keep the tolerance, and before compiling run {fallback.setting}.",
+        advice=f"{message} Keep the tolerance, and before compiling run {fallback.setting}.",
         fallbacks=fallback.names,
     )
 
 
-def _dropped(check: Check, search: Replay) -> bool:
-    """Only the ratio rule measures against float64. Elsewhere a fallback also removes harmless differences."""
-    mended = next((other.stats for other in search.result.checks if other.key == check.key), None)
-    before, after = (RATIO_RULE.error(stats) if stats else None for stats in (check.stats, mended))
+def _error_dropped(check: Check, search: Replay) -> bool:
+    """Returns whether the fallback reduced the error against float64 by a large factor.
+
+    Only the ratio rule measures against float64. Elsewhere a fallback also removes harmless differences.
+    """
+    with_eager = next((other.stats for other in search.result.checks if other.key == check.key), None)
+    before, after = (RATIO_RULE.error(stats) if stats else None for stats in (check.stats, with_eager))
     return before is not None and after is not None and before > TELLING_DROP * max(after, 1.0)

@@ -20,7 +20,10 @@ from tolbot.run.suite import default_target, measure_suite
 def measure(
     job: Job, results: Results, bases: list[Results], out: Path, root: Path, settings: Settings, *, diagnose: bool
 ) -> None:
-    """Whatever happens, `out` ends up saying what was measured, and never holds an earlier run's pass."""
+    """Runs the suite, diagnoses its failures if asked to, and writes the results to `out`.
+
+    However the run ends, `out` says what was measured, and never holds an earlier run's pass.
+    """
     save_results(out, results)
     log = out.with_name(f"{out.stem}.pytest.log")
     write_atomically(log, b"")
@@ -28,9 +31,9 @@ def measure(
     try:
         require_torch()
         with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as scratch:
-            start = measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
+            seconds_to_start = measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
             if diagnose:
-                driver.diagnose(results, bases, job, settings, Path(scratch), start)
+                driver.diagnose(results, bases, job, settings, Path(scratch), seconds_to_start)
         results.complete = True
     except TolbotError as error:
         results.problem = str(error)
@@ -40,8 +43,8 @@ def measure(
         raise InputError(results.problem) from None
     except (KeyboardInterrupt, SystemExit):
         results.problem = "The run was interrupted."
-        said = f"tolbot: interrupted. {out} holds the tests that ended, and is marked incomplete."
-        print(terminal(said), file=sys.stderr)
+        message = f"tolbot: interrupted. {out} holds the tests that ended, and is marked incomplete."
+        print(terminal(message), file=sys.stderr)
         raise
     finally:
         results.run.target = results.run.target or default_target(results)

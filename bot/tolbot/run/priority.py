@@ -7,15 +7,19 @@ from tolbot.model.checks import Check
 from tolbot.run.investigation import Investigation
 
 
-def worst_first(cases: Sequence[Investigation], sharing: Mapping[str, str]) -> list[Investigation]:
-    """Tests with the same key in `sharing` follow the worst of them, while their fixtures stand."""
+def worst_first(cases: Sequence[Investigation], fixture_keys: Mapping[str, str]) -> list[Investigation]:
+    """Sorts investigations by their relative error, largest first.
+
+    Tests with the same key in `fixture_keys` follow the worst of them, so that their fixtures are built only once.
+    """
     groups: dict[object, list[Investigation]] = {}
     for case in sorted(cases, key=lambda case: -max(map(_relative_error, case.test.checks), default=0.0)):
-        groups.setdefault(sharing.get(case.test.id) or case, []).append(case)
+        groups.setdefault(fixture_keys.get(case.test.id) or case, []).append(case)
     return [case for group in groups.values() for case in group]
 
 
 def _relative_error(check: Check) -> float:
+    """Returns a failing check's greatest absolute difference over the expected values' RMS. Zero if it passed."""
     if check.passed or check.discarded:
         return 0.0
     stats = check.stats

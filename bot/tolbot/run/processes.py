@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-# Its input closes when tolbot closes it, or dies. It then kills the process group that it leads.
+# The guard's stdin closes when tolbot closes it or dies. The guard then kills the process group that it leads.
 _GUARD = "import os; os.read(0, 1); os.killpg(os.getpid(), 9)"
 
 
 class GuardedProcess(subprocess.Popen[bytes]):
-    """Runs in a process group of its own, beside a guard that outlives a SIGKILL of tolbot."""
+    """A child in a process group of its own, with a guard that kills the group even if tolbot gets SIGKILL."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         self._guard = None
@@ -25,7 +25,7 @@ class GuardedProcess(subprocess.Popen[bytes]):
         super().__init__(command, **options)
 
     def interrupt(self, seconds: float) -> None:
-        """As Ctrl-C does, so that pytest tears its fixtures down. Waits that long for it."""
+        """Sends SIGINT, as Ctrl-C does, and waits up to `seconds` for pytest to tear its fixtures down."""
         if self._guard and self.poll() is None:
             self.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):

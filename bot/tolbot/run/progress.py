@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Called with what is done, the total, and a remark.
+# Called with the number done, the total, and a remark.
 Update = Callable[[int, int, str], None]
 _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
 def progress(title: str) -> Iterator[Update]:
+    """Yields a function with which to report progress."""
     if not sys.stderr.isatty():
         yield _lines(title)
         return
@@ -25,6 +26,7 @@ def progress(title: str) -> Iterator[Update]:
 
 
 def _lines(title: str) -> Update:
+    """Returns an `Update` that prints a line at intervals, and one at the end."""
     printed, when = "", -float(_SECONDS_BETWEEN_LINES)
 
     def update(done: int, total: int, remark: str) -> None:

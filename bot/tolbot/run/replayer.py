@@ -18,33 +18,34 @@ from tolbot.run.launch import launch
 from tolbot.run.processes import GuardedProcess
 from tolbot.run.supervisor import describe_exit
 
-# The shadow stops by itself at the deadline. This is for it to say so.
+# A shadow replay stops by itself at the deadline. This gives it time to report that.
 _GRACE_SECONDS = 5
 _SECONDS_TO_TEAR_DOWN = 60
 _POLL_SECONDS = 0.5
 
 
 class Replayer:
-    """Starts its process on first use, and again after a replay has crashed it, hung or spoilt the device."""
+    """One replay process. It starts on first use, and again after a replay crashes, hangs or loses the device."""
 
     def __init__(self, job: Job, scratch: Path, deadline: float, seconds_to_start: float) -> None:
         self._job, self._scratch, self._deadline, self._seconds_to_start = job, scratch, deadline, seconds_to_start
         self._live: tuple[GuardedProcess, Path, Connection] | None = None
         # For each test, a key that it shares with those that use the same fixtures.
         self.sharing: dict[str, str] = {}
-        # The tests that used a kept fixture whose teardown failed.
+        # The tests that used a cached fixture whose teardown failed.
         self.suspects: set[str] = set()
         # Whether the last replay got past the test's set-up.
         self.entered_the_test = False
         self._ready, self._ready_by = False, 0.0
-        self._broken: ReplayError | None = None
+        self._start_error: ReplayError | None = None
 
     @property
     def was_started(self) -> bool:
-        return bool(self._live or self._broken)
+        """Returns whether the process is running, or failed to start and has not been closed since."""
+        return bool(self._live or self._start_error)
 
     def start(self) -> None:
-        """Returns at once, so that two processes can start side by side."""
+        """Starts the process without waiting for it, so that two can start side by side."""
         if not self.was_started:
             ours, theirs = Pipe()
             job = replace(self._job, channel=theirs.fileno())
@@ -54,40 +55,43 @@ class Replayer:
             theirs.close()
 
     def wait_until_ready(self, least_seconds: float = 0) -> None:
-        """A process that did not start is not tried again until it is closed."""
+        """Waits until the process has collected its tests, allowing `least_seconds` even past the deadline.
+
+        A process that did not start raises the same `ReplayError` each time, and is not tried again until it is closed.
+        """
         self.start()
         self.entered_the_test = False
-        if not self._ready and self._broken is None:
-            late = out_of_time("diagnose-seconds")
+        if not self._ready and self._start_error is None:
+            timeout_error = out_of_time("diagnose-seconds")
             if self._ready_by < self._deadline:
-                late = OutOfBudgetError("a replay's process did not start in time (`diagnose-test-seconds`)")
+                timeout_error = OutOfBudgetError("a replay's process did not start in time (`diagnose-test-seconds`)")
             seconds = min(self._ready_by, self._deadline) - time.monotonic()
             try:
-                self.sharing = self._receive(max(seconds, least_seconds), late)
+                self.sharing = self._receive(max(seconds, least_seconds), timeout_error)
                 self._ready = True
             except ReplayError as error:
-                self._broken = error
-        if self._broken:
-            raise self._broken
+                self._start_error = error
+        if self._start_error:
+            raise self._start_error
 
     def replay(self, request: ReplayRequest, setting: str) -> Replay:
-        """`setting` names the budget that `request.seconds` is the rest of."""
+        """Runs one replay. `setting` names the budget that `request.seconds` comes from, for the error on a timeout."""
         self.wait_until_ready()
         answer: Replay | None = self._receive(request.seconds + _GRACE_SECONDS, out_of_time(setting), request)
         if answer is None:
-            raise self._last_words() or ReplayError("a replay did not collect the test again under the same id")
+            raise self._last_error() or ReplayError("a replay did not collect the test again under the same id")
         if answer.device_lost:
             self.close()
         return answer
 
     def release(self) -> None:
-        """Tears the kept fixtures down."""
+        """Tears the cached fixtures down."""
         with suppress(ReplayError):
             if self._live and self._ready:
                 self.suspects |= self._receive(_SECONDS_TO_TEAR_DOWN, out_of_time("diagnose-seconds"), Release())
 
     def close(self) -> None:
-        self._broken = None
+        self._start_error = None
         if self._live:
             process, _, channel = self._live
             self._live = None
@@ -95,10 +99,13 @@ class Replayer:
             process.kill()
             process.wait()
 
-    def _receive(self, seconds: float, late: ReplayError, request: ReplayRequest | Release | None = None) -> Any:
+    def _receive(
+        self, seconds: float, timeout_error: ReplayError, request: ReplayRequest | Release | None = None
+    ) -> Any:
+        """Sends `request`, if given, and returns the next answer. A timeout or a crash ends the process and raises."""
         assert self._live
         process, _, channel = self._live
-        end, error = time.monotonic() + seconds, late
+        end, error = time.monotonic() + seconds, timeout_error
         try:
             if request:
                 channel.send(request)
@@ -116,12 +123,12 @@ class Replayer:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
             how = "it closed tolbot's socket" if process.returncode is None else describe_exit(process.returncode)
-            error = self._last_words(ended=True) or ReplayError(f"a replay ended its process ({how})")
+            error = self._last_error(ended=True) or ReplayError(f"a replay ended its process ({how})")
         self.close()
         raise error
 
-    def _last_words(self, *, ended: bool = False) -> ReplayError | None:
-        """Returns the error that the process reported last: one that ended it, or one in collection."""
+    def _last_error(self, *, ended: bool = False) -> ReplayError | None:
+        """Returns the last error that the process reported: with `ended`, one that ended it; else one in collection."""
         assert self._live
         for event in reversed(list(JournalReader(self._live[1]).news())):
             match event:

@@ -1,4 +1,4 @@
-"""The inputs that one check was tried on, and the tolerance that they ask for."""
+"""The inputs that one check was tried on, and the tolerance that they require."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,13 +12,13 @@ from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, rou
 from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, SETTLED_DEVIATIONS, STEADY
 from tolbot.protocol.replays import Replay
 
-# Against an exact reference the ratio is infinite, which JSON lacks.
+# Against an exact reference the ratio is infinite, which JSON can't hold.
 LARGEST_RATIO = 1e9
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One check on one input."""
+    """The measurements of one check on one input."""
 
     input_index: int
     operand_hashes: tuple[str, str]
@@ -27,15 +27,20 @@ class Sample:
     measured_requirement: RequiredTolerance
 
     @classmethod
-    def of(cls, replay: Replay, key: CheckKey, variant: int) -> "Sample | None":
+    def of(cls, replay: Replay, key: CheckKey, input_index: int) -> "Sample | None":
+        """Returns what a replay measured for a check, or None if it didn't measure that check."""
         check = next((check for check in replay.result.checks if check.key == key), None)
         if check is None or check.stats is None or key not in replay.required or key not in replay.operand_hashes:
             return None
-        return cls(variant, replay.operand_hashes[key], check, check.stats, replay.required[key])
+        return cls(input_index, replay.operand_hashes[key], check, check.stats, replay.required[key])
 
     @property
     def need(self) -> RequiredTolerance:
-        """With the margin. The elements give it more closely than the figures do, but only the figures hold a ratio."""
+        """Returns the tolerance that this input requires, margin included.
+
+        The one measured on the elements is tighter than the statistics would give, but only the statistics hold the
+        ratio rule's multiplier.
+        """
         if self.stats.nonfinite:
             return RequiredTolerance(math.inf)
         ratio = RATIO_RULE.error(self.stats)
@@ -44,15 +49,15 @@ class Sample:
 
 @dataclass
 class Sampling:
-    """The distinct inputs of one check, the run's own first."""
+    """The samples of one check on distinct inputs, the run's own first, and the trial of a tolerance for them."""
 
     against: Tolerance
     samples: list[Sample]
     # Inputs that took no part in sizing, on which the real comparator passed the proposal.
     held_out: set[tuple[str, str]] = field(default_factory=set)
-    # The variants on which it did not.
+    # The indices of the inputs on which it did not.
     missed: list[int] = field(default_factory=list)
-    _on_trial: Tolerance | None = None
+    _trial_tolerance: Tolerance | None = None
     _passed_original: bool = False
 
     def is_new(self, sample: Sample) -> bool:
@@ -63,12 +68,12 @@ class Sampling:
             self.samples.append(sample)
 
     def propose(self) -> Tolerance:
-        """Starts a trial of the tolerance that the inputs so far ask for."""
-        self._on_trial, self._passed_original, self.held_out, self.missed = self.proposal(), False, set(), []
-        return self._on_trial
+        """Starts a trial of the tolerance that the inputs so far require, and returns that tolerance."""
+        self._trial_tolerance, self._passed_original, self.held_out, self.missed = self.proposal(), False, set(), []
+        return self._trial_tolerance
 
     def try_on(self, sample: Sample | None) -> None:
-        """Takes the outcome of a replay under that tolerance."""
+        """Records the outcome of one replay under the tolerance on trial."""
         if sample is None or (sample.input_index and len(self.samples) == 1):
             return
         if not sample.check.passed:
@@ -80,16 +85,17 @@ class Sampling:
 
     @property
     def confirmed(self) -> bool:
-        return self._passed_original and not self.missed and self._on_trial == self.proposal()
+        """Returns whether the current proposal passed its trial, on the run's own input and on every other."""
+        return self._passed_original and not self.missed and self._trial_tolerance == self.proposal()
 
     @property
     def one_sided(self) -> bool:
-        """Only one operand follows the seed, as against a golden value."""
+        """Returns whether an operand is the same in every sample, as a golden value is."""
         return any(len({sample.operand_hashes[side] for sample in self.samples}) == 1 for side in (0, 1))
 
     @property
     def worst(self) -> Sample:
-        """The input that sets the size."""
+        """Returns the sample that requires the largest tolerance, and so sets the size."""
         finite = all(not sample.stats.nonfinite for sample in self.samples)
         by_rtol = finite and self._is_by_rtol(self.proposal())
         failing = [sample for sample in self.samples if not sample.check.passed] or self.samples
@@ -97,47 +103,55 @@ class Sampling:
 
     @property
     def odd(self) -> Sample:
-        """An input that errs far more in proportion than the others, as under a rare bug. Else the run's own."""
+        """Returns a sample whose relative error far exceeds the others', as under a rare bug, or else the run's own."""
         by_rtol = sorted(self.samples, key=lambda sample: sample.measured_requirement.relative)
-        usual, most = by_rtol[len(by_rtol) // 2].measured_requirement.relative, by_rtol[-1]
+        median, worst = by_rtol[len(by_rtol) // 2].measured_requirement.relative, by_rtol[-1]
         stands_out = (
-            usual <= LARGEST_RTOL and most.measured_requirement.relative > STEADY * usual and not most.check.passed
+            median <= LARGEST_RTOL and worst.measured_requirement.relative > STEADY * median and not worst.check.passed
         )
         if self.settled and errs_by_cancellation(by_rtol[len(by_rtol) // 2].stats):
-            stands_out &= most.measured_requirement.relative >= 1  # Less than a wholly wrong element is chance there.
-        return most if stands_out else self.samples[0]
+            stands_out &= worst.measured_requirement.relative >= 1  # Where terms cancel, anything less may be rounding.
+        return worst if stands_out else self.samples[0]
 
     @property
     def settled(self) -> bool:
-        """Whether the proposal stands well clear of the errors' scatter, and the last two inputs left it as it was."""
+        """Returns whether sizing may stop early.
+
+        It may if the proposal is well above the scatter of the errors, and the last two inputs didn't change it.
+        """
         samples, proposal = self.samples, self.proposal()
         if len(samples) < LEAST_INPUTS or any(sample.stats.nonfinite for sample in samples):
             return False
         if not proposal.looser_than(self.against):
             return True
-        needs, elements = self._needs(), sum(sample.stats.total for sample in samples)
-        if elements < LEAST_ELEMENTS or not 0 < min(needs) <= max(needs) < math.inf:
+        requirements, elements = self._requirements(), sum(sample.stats.total for sample in samples)
+        if elements < LEAST_ELEMENTS or not 0 < min(requirements) <= max(requirements) < math.inf:
             return False
-        logarithms = [math.log(need / MARGIN) for need in needs]
-        clear = math.log(round_up(max(needs))) >= fmean(logarithms) + SETTLED_DEVIATIONS * stdev(logarithms)
+        logarithms = [math.log(requirement / MARGIN) for requirement in requirements]
+        clear = math.log(round_up(max(requirements))) >= fmean(logarithms) + SETTLED_DEVIATIONS * stdev(logarithms)
         return clear and self.proposal(len(samples) - 2) == proposal
 
     @property
     def own_stands_for_the_worst(self) -> bool:
-        """Whether sizing has settled, and the margin over the test's own input covers every other."""
-        needs = self._needs()
-        covered = max(needs) <= MARGIN * needs[0] and not self.samples[0].check.passed
+        """Returns whether sizing has settled, and the margin over the test's own input covers every other input."""
+        requirements = self._requirements()
+        covered = max(requirements) <= MARGIN * requirements[0] and not self.samples[0].check.passed
         return covered and self.settled and not self.one_sided
 
-    def _needs(self) -> list[float]:
+    def _requirements(self) -> list[float]:
+        """Returns what each sample requires of the component that the proposal raises."""
         by_rtol = not any(sample.stats.nonfinite for sample in self.samples) and self._is_by_rtol(self.proposal())
         return [sample.need.relative if by_rtol else sample.need.plain for sample in self.samples]
 
     def _is_by_rtol(self, proposal: Tolerance) -> bool:
+        """Returns whether the proposal raises `rtol` alone."""
         return proposal.rtol > self.against.rtol and proposal.atol == self.against.atol
 
     def proposal(self, inputs: int | None = None) -> Tolerance:
-        """On that many of the first inputs, or on all."""
-        first, needs = self.samples[0], [sample.need for sample in self.samples[:inputs] if not sample.stats.nonfinite]
+        """Returns the tolerance sized on all samples, or on the first `inputs` of them."""
+        first, requirements = (
+            self.samples[0],
+            [sample.need for sample in self.samples[:inputs] if not sample.stats.nonfinite],
+        )
         relative = all(is_purely_relative(sample.check, self.against) for sample in self.samples[:inputs])
-        return size(needs, self.against, first.stats, stay_relative=relative) or self.against
+        return size(requirements, self.against, first.stats, stay_relative=relative) or self.against

@@ -1,4 +1,4 @@
-"""Measures a suite into a results file, once or twice."""
+"""Runs a suite, once or twice, and writes its measurements to a results file."""
 
 import hashlib
 import os
@@ -26,11 +26,11 @@ def measure_suite(
     first = Supervisor(job, scratch, log, timeout)
     failed, edits = 0, _uncommitted_edits()
 
-    def on_news(tests: list[TestResult]) -> None:
+    def on_results(tests: list[TestResult]) -> None:
         nonlocal failed
         if first.machine and first.root and results.run.machine is None:
-            way = Path(os.path.relpath(first.root.resolve(), project.resolve()))
-            results.run.root = "/".join(way.parts)
+            relative_root = Path(os.path.relpath(first.root.resolve(), project.resolve()))
+            results.run.root = "/".join(relative_root.parts)
             results.run.machine = first.machine
             results.run.target = results.run.target or default_target(results)
             save_results(out, results)
@@ -40,7 +40,7 @@ def measure_suite(
         _show(update, first, f"({failed} failed)" if failed else "")
 
     with progress("Testing") as update:
-        first.run(on_news)
+        first.run(on_results)
     order = {test: index for index, test in enumerate(first.planned)}
     results.tests = sorted(first.tests.values(), key=lambda test: order.get(test.id, -1))
     if collection := first.collection:
@@ -53,25 +53,28 @@ def measure_suite(
         with progress("Testing again") as update:
             second.run(lambda _: _show(update, second, ""))
         for test in results.tests:
-            test.unrepeatable = test.unrepeatable or difference(test, second.tests.get(test.id))
+            test.unrepeatable = test.unrepeatable or _describe_difference(test, second.tests.get(test.id))
     return first.seconds_to_start
 
 
-def difference(one: TestResult, other: TestResult | None) -> str | None:
-    """How two runs of a test differ, if they do in any bit."""
-    if other is None or one.outcome != other.outcome:
+def _describe_difference(test: TestResult, again: TestResult | None) -> str | None:
+    """Says how two runs of a test differ. Returns None if they match bit for bit."""
+    if again is None or test.outcome != again.outcome:
         return (
-            f"The test {one.outcome} in one run, and {other.outcome if other else 'was missing'} in an identical one."
+            f"The test {test.outcome} in one run, and {again.outcome if again else 'was missing'} in an identical one."
         )
-    theirs = {check.key: check.digests for check in other.checks}
-    for check in one.checks:
+    theirs = {check.key: check.digests for check in again.checks}
+    for check in test.checks:
         if theirs.pop(check.key, ()) != check.digests:
             return f"The operands of {check.name} differ between two identical runs."
     return "Two identical runs made different comparisons." if theirs else None
 
 
 def tolerances_by_test(runs: Iterable[Results]) -> dict[str, list[Tolerance]]:
-    """Those with an `rtol`, for which a check's figures must be worked out while its operands exist."""
+    """Returns each test's tolerances that have an `rtol`.
+
+    Judging a check against one of those takes statistics that must be computed while its operands exist.
+    """
     found: dict[str, dict[Tolerance, None]] = defaultdict(dict)
     for test in (test for run in runs for test in run.tests):
         found[test.id].update((check.tolerance, None) for check in test.checks if check.tolerance.rtol)
@@ -79,6 +82,7 @@ def tolerances_by_test(runs: Iterable[Results]) -> dict[str, list[Tolerance]]:
 
 
 def default_target(results: Results) -> str:
+    """Returns a target's name for a run that was given none: the chip or `cpu`, then any mode other than strict."""
     machine, mode = results.run.machine, results.run.mode
     name = "unknown" if machine is None else "cpu" if machine.device == "cpu" else machine.chip
     return name if mode == "strict" else f"{name}-{mode}"
@@ -89,11 +93,12 @@ def current_commit() -> str | None:
 
 
 def _uncommitted_edits() -> bytes:
-    """Only to source files, since a run may itself rewrite a tracked report or data file."""
+    """Returns the diff against HEAD, of source files only: a run may itself rewrite a tracked report or data file."""
     return _git("diff-index", "--patch", "--full-index", "HEAD", "--", *_SOURCES)
 
 
 def _git(*args: str) -> bytes:
+    """Returns a git command's output, or nothing if it fails."""
     try:
         return subprocess.run(["git", *args], capture_output=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError):
@@ -106,6 +111,7 @@ def _show(update: Update, supervisor: Supervisor, remark: str) -> None:
 
 
 def _unused_device(job: Job, supervisor: Supervisor) -> str | None:
+    """Returns a message if an unsharded run asked for an accelerator and no test used it."""
     ran = any(test.outcome in ("passed", "failed") for test in supervisor.tests.values())
     if job.device in ("auto", "cpu") or supervisor.used_device or not ran or job.shard != (1, 1):
         return None
