@@ -14,7 +14,7 @@ pytestmark = pytest.mark.quick
 
 def first_cells(page, section):
     text = (REPOSITORY / "docs" / page).read_text().partition(section)[2]
-    table = text.partition("\n## ")[0] if section.startswith("## ") else text
+    table = text.partition("\n## ")[0]
     return [code for cell in re.findall(r"^\| (`[^|]*)\|", table, re.MULTILINE) for code in re.findall("`(.*?)`", cell)]
 
 
@@ -25,8 +25,8 @@ def test_the_table_the_schema_and_the_manual_name_every_cause():
 
 
 def test_the_manual_explains_every_reason_under_its_cause():
-    assert first_cells("reasons.md", "# Reasons") == list(Reason)
-    text = (REPOSITORY / "docs" / "reasons.md").read_text()
+    assert first_cells("findings.md", "## Reasons") == list(Reason)
+    text = (REPOSITORY / "docs" / "findings.md").read_text()
     assert all(f"| `{reason}` | `{reason.cause}` |" in text for reason in Reason if not reason.cause.is_rounding)
 
 
