@@ -6,8 +6,8 @@ import sys
 def main() -> None:
     try:
         if sys.argv[1:2] == ["run"]:
+            from tolbot.cli.earlier_results import void_earlier_results
             from tolbot.cli.exits import ending_cleanly
-            from tolbot.cli.stale import void_earlier_results
 
             with ending_cleanly():
                 void_earlier_results(sys.argv[2:])

@@ -46,13 +46,15 @@ def recorded(form, fault, *, one_at_a_time):
 def watched(loop, *, one_at_a_time=False, module=None):
     """Returns the checks, and how many comparisons the listeners were notified of."""
     notified = []
-    recorder = Recorder(hash_all=one_at_a_time, also=[Tolerance(0, 0.002)])
+    recorder = Recorder(hash_all=one_at_a_time, extra_tolerances=[Tolerance(0, 0.002)])
     watcher = Watcher(Tolerances(), Locator(CodeKinds(Path(__file__).parent, ())), select_device("cpu"))
     with hooks.install(watcher) as stack:
         if module:
             bounds.install(watcher, stack, replaying=False)
             ast_rewrite.recompile(stack, modules.functions_of(vars(module)), vars(module))
-        watcher.begin(WatchedTest("loop", loop.__code__, listeners=[recorder, notified.append], go_on=True))
+        watcher.begin(
+            WatchedTest("loop", loop.__code__, listeners=[recorder, notified.append], continue_on_failure=True)
+        )
         loop()
     return list(recorder.checks.values()), len(notified)
 

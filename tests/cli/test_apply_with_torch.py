@@ -65,7 +65,7 @@ def test_in_code(tmp_path):
     project.run()
     done = project.tolbot("apply", "results.json", "--in-code")
     assert (done.returncode, "Changed 3 numbers in 1 file." in done.stdout) == (0, True), done.stdout
-    assert "nothing vouches: assert_close(out, ref) in test_it.py::test_bug" in done.stdout
+    assert "the new value is unverified: assert_close(out, ref) in test_it.py::test_bug" in done.stdout
     assert "has no number to change" in done.stdout
     after = path.read_bytes()
     changed = [old for old, new in zip(before.split(b"\r\n"), after.split(b"\r\n"), strict=True) if old != new]
@@ -79,7 +79,7 @@ def test_in_code(tmp_path):
     path.unlink()
     (elsewhere := tmp_path / "elsewhere.txt").write_bytes(before)
     path.symlink_to(elsewhere)
-    assert "no Python file of the project" in project.tolbot("apply", "results.json", "--in-code").stdout
+    assert "not a Python file of the project" in project.tolbot("apply", "results.json", "--in-code").stdout
     assert elsewhere.read_bytes() == before
 
 

@@ -49,7 +49,7 @@ def test_a_pipe_is_read_under_a_memory_cap(tmp_path):
 
 
 def test_quoted_output_issues_no_workflow_command():
-    assert InputError("said", ["##[error]y\x1b[2A"]).shown() == "tolbot: said\n  | ##\\[error]y\\x1b[2A"
+    assert InputError("said", ["##[error]y\x1b[2A"]).for_terminal() == "tolbot: said\n  | ##\\[error]y\\x1b[2A"
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_the_faulty_kernels_are_found_and_the_printed_setting_fixes_them(
     with ExitStack() as stack:
         kernels = AscendKernels(stack)
         assert not passes()
-        kernels.keep_names()
+        kernels.save_names()
 
         assert kernels.search(passes) == found
 

@@ -1,4 +1,4 @@
-"""Prints the requests that docs/github.md counts. Run by `pytest -qs tests/github/request_counts.py`."""
+"""Prints the requests that docs/benchmarks.md counts. Run by `pytest -qs tests/github/request_counts.py`."""
 
 import pytest
 

@@ -79,7 +79,7 @@ def test_a_malformed_file_is_refused_by_place_and_never_overwritten(tmp_path, na
     path = tmp_path / "tolerances.json"
     path.write_bytes(data)
     with pytest.raises(InputError) as caught:
-        update_tolerances(path, lambda old: old.changed(put=[entry()]))
+        update_tolerances(path, lambda old: old.with_changes(put=[entry()]))
     assert str(caught.value).startswith(f"{path}{place}")
     assert words in str(caught.value)
     assert (caught.value.exit_code, path.read_bytes()) == (2, data)
@@ -114,7 +114,7 @@ def test_an_update_keeps_the_link_the_permissions_the_schema_key_and_the_line_en
     real.write_bytes(codecs.BOM_UTF8 + b'{"$schema": "s.json",\r\n"tolbot": 1, "entries": []}')
     real.chmod(0o640)
     link.symlink_to(real)
-    update_tolerances(link, lambda old: old.changed(put=[entry()]))
+    update_tolerances(link, lambda old: old.with_changes(put=[entry()]))
     data = real.read_bytes()
     assert (link.is_symlink(), stat.S_IMODE(real.stat().st_mode)) == (True, 0o640)
     assert (json.loads(data)["$schema"], data.count(b"\n")) == ("s.json", data.count(b"\r\n"))
@@ -124,9 +124,9 @@ def test_an_update_keeps_the_link_the_permissions_the_schema_key_and_the_line_en
 def test_no_change_means_no_write_and_an_invalid_change_is_not_written(tmp_path):
     path = tmp_path / "tolerances.json"
     path.write_text(document(GOOD))
-    update_tolerances(path, lambda old: old.changed())
+    update_tolerances(path, lambda old: old.with_changes())
     with pytest.raises(InputError, match="not written"):
-        update_tolerances(path, lambda old: old.changed(put=[entry(-1)]))
+        update_tolerances(path, lambda old: old.with_changes(put=[entry(-1)]))
     assert path.read_text() == document(GOOD)
 
 

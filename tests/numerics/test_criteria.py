@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from support.builders import check, stats
 from tolbot.model.entries import Tolerance
-from tolbot.model.stats import Point, Stats, figure
+from tolbot.model.stats import Point, Stats, json_float
 from tolbot.numerics.criteria import ELEMENTWISE, passes
 from tolbot.numerics.sizing import round_up
 
@@ -31,7 +31,7 @@ def measure(pairs, rtols=()):
         total=len(pairs),
         mismatched=0,
         max_abs=required_atol(pairs, 0),
-        max_rel=figure(max(relative(*pair) for pair in pairs)),
+        max_rel=json_float(max(relative(*pair) for pair in pairs)),
         rmse=0,
         expected_rms=math.hypot(*(expected for _, expected in pairs)) / math.sqrt(len(pairs)),
         expected_max=max(abs(expected) for _, expected in pairs),

@@ -7,7 +7,7 @@ from support.builders import check, stats
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Point
 from tolbot.numerics.criteria import RequiredTolerance
-from tolbot.numerics.sizing import size, size_on_the_run
+from tolbot.numerics.sizing import size_tolerance, size_without_replays
 
 pytestmark = pytest.mark.quick
 CODE = Tolerance(1e-5, 1e-4)
@@ -36,14 +36,14 @@ STATS = stats()
     ],
 )
 def test_size(requirements, current, statistics, sized):
-    assert size(requirements, current, statistics) == sized
+    assert size_tolerance(requirements, current, statistics) == sized
 
 
 def test_the_margin_is_on_the_error_and_not_on_what_rtol_leaves_of_it():
     point, current = Point((), 10.0102, 10.0), Tolerance(0, 0.001)
     statistics = stats(0.0102, max_rel=0.00102, abs_at=point, rel_at=point, expected_max=10.0, total=1)
     current = Tolerance(1e-8, 0.001)
-    assert size_on_the_run(check(1, tolerance=current, stats=statistics), current) == Tolerance(0.006, 0.001)
+    assert size_without_replays(check(1, tolerance=current, stats=statistics), current) == Tolerance(0.006, 0.001)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_margin_is_on_the_error_and_not_on_what_rtol_leaves_of_it():
 def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
     current = Tolerance(0, 1e-7)
     failing = check(1, comparator=comparator, tolerance=current, stats=stats(2e-5, max_rel=max_rel))
-    assert size_on_the_run(failing, current) == sized
+    assert size_without_replays(failing, current) == sized
 
 
 @pytest.mark.parametrize(
@@ -73,4 +73,4 @@ def test_a_purely_relative_check_stays_relative(comparator, max_rel, sized):
 )
 def test_both_components_rise_only_where_that_saves_a_check_from_catching_little(atol, mixed, wanted):
     stats = replace(STATS, expected_rms=1.0)
-    assert size([RequiredTolerance(atol, mixed=mixed)], Tolerance(0.01), stats) == wanted
+    assert size_tolerance([RequiredTolerance(atol, mixed_atols=mixed)], Tolerance(0.01), stats) == wanted

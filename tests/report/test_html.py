@@ -95,7 +95,7 @@ def test_a_card_shows_the_targets_where_the_check_passes():
     ]
     page = render_html(judge(runs, builders.tolerances()))
     _, passing = re.findall(r"<article>.*?</article>", page, re.DOTALL)
-    assert all(words in passing for words in (">passes</span> h100", "0.00123 (expected 33.4)", "<svg"))
+    assert all(words in passing for words in (">passes</span> h100", "0.00123 (expected value 33.4)", "<svg"))
     assert page.count("<tr><td") == 1
 
 

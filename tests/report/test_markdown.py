@@ -53,7 +53,7 @@ def test_the_verdict_comes_first_then_the_worst_finding_and_targets_share_a_row(
     ids = [finding.id for finding in report.findings]
     assert first[0] == f"test_layer_norm[fp16]both targets{ids[0]} {ids[1]}"
     assert second[0] == f"test_conv3d[same]a100-tf32{ids[2]}"
-    numbers = ["Mismatched elements 161 / 288", "Greatest absolute difference 0.0324 (expected 33.4)"]
+    numbers = ["Mismatched elements 161 / 288", "Greatest absolute difference 0.0324 (expected value 33.4)"]
     assert lines(body) == [
         ["not rounding: differs in float64 too", *numbers],
         ["TF32 rounding", "atol 0.005 → 0.05 (10×) ⚠️", *numbers],

@@ -21,7 +21,7 @@ def test_a_suggestion_reads_in_80_columns_and_ends_with_the_command():
         "  assert_close(actual, expected)",
         "  tests/test_conv.py:12, a100-tf32, float32, id ID",
         "  Mismatched elements 161 / 288",
-        "  Greatest absolute difference 0.0324 (expected 33.4); atol 0.005, rtol 0",
+        "  Greatest absolute difference 0.0324 (expected value 33.4); atol 0.005, rtol 0",
         "  TF32 keeps 10 mantissa bits, and the two sides agree in float64 to within what",
         "  that explains.",
         "  Suggestion: atol 0.005 -> 0.05 (10×, a large increase)",

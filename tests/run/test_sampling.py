@@ -22,7 +22,7 @@ def sampled(errors, elements=512 * 512, stored_expected=False):
 
 def test_steady_errors_on_large_results_end_sizing():
     sampling = sampled(STEADY)
-    assert sampling.settled and sampling.own_stands_for_the_worst
+    assert sampling.settled and sampling.own_input_covers_worst
     assert sampling.proposal().atol == 0.02
 
 
@@ -37,15 +37,15 @@ def test_steady_errors_on_large_results_end_sizing():
 )
 def test_sizing_goes_on(sampling):
     assert not sampling.settled
-    assert not sampling.own_stands_for_the_worst
+    assert not sampling.own_input_covers_worst
 
 
 def test_an_input_beyond_the_margin_of_the_tests_own_is_diagnosed_itself():
     sampling = sampled([0.0088, 0.0134, *[0.011] * 10])
-    assert sampling.settled and not sampling.own_stands_for_the_worst
+    assert sampling.settled and not sampling.own_input_covers_worst
     assert sampling.worst.input_index == 1
 
 
 def test_against_a_stored_value_the_worst_input_is_diagnosed_itself():
     sampling = sampled(STEADY, stored_expected=True)
-    assert sampling.settled and not sampling.own_stands_for_the_worst
+    assert sampling.settled and not sampling.own_input_covers_worst

@@ -6,7 +6,7 @@ import torch
 from tolbot.model.entries import Tolerance
 from tolbot.tensors import statistics
 from tolbot.tensors.chunks import digest
-from tolbot.tensors.error_summary import draw
+from tolbot.tensors.error_summary import make_picture
 
 SHAPES = [(), (7,), (90, 100), (5, 300), (3, 200_000), (300_001,), (40, 50, 90)]
 
@@ -81,6 +81,6 @@ def test_a_digest_sees_every_bit_but_not_the_layout():
 def test_where_the_mismatches_lie(wrong, where):
     actual = torch.zeros(40, 100)
     actual[wrong] = 2
-    picture = draw(actual, torch.zeros(40, 100), Tolerance(0.1), False)
+    picture = make_picture(actual, torch.zeros(40, 100), Tolerance(0.1), False)
     count = int(actual.count_nonzero())
     assert (picture.where, sum(map(sum, picture.grid)), picture.histogram) == (where, count, [(1, count)])

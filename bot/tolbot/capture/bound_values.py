@@ -17,18 +17,18 @@ from tolbot.capture.comparison import Comparison, WrittenBound
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.differences import Context, context_of, scope_of, uses_a_parameter
-from tolbot.capture.sites.error_operands import Measure, measure_in
-from tolbot.capture.sites.expressions import subtracted
+from tolbot.capture.sites.expressions import subtraction_operands
 from tolbot.capture.sites.inequalities import Inequality, bound_at
-from tolbot.capture.sites.literals import span_of, table_behind
+from tolbot.capture.sites.literals import dict_literal_behind, span_of
 from tolbot.capture.sites.locate import Claim
+from tolbot.capture.sites.metric_operands import MetricOperands, find_metric_operands
 from tolbot.capture.sites.syntax import ordered_sides
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
 from tolbot.numerics.scales import ANGLE, COUNT, DECIBELS, MISSES, SHARE, Scale
 from tolbot.tensors.conversion import as_tensor, dtype_name, is_numeric
-from tolbot.tensors.internals.modes import number_of, unobserved
+from tolbot.tensors.internals.modes import read_float, unobserved
 from tolbot.tensors.ratio import Ratio, quotient
 
 # The two values of an inequality, ordered so that it reads `first < second`.
@@ -41,7 +41,7 @@ class _ParsedBound:
 
     bound: Inequality
     claim: Claim
-    metric_operands: Measure | None
+    metric_operands: MetricOperands | None
     text: str
     may_be_negative: bool
 
@@ -60,14 +60,14 @@ def comparison_of(frame: FrameType, node: ast.AST | None, sides: Sides, code_kin
     if not bound.tally and (isinstance(metric, int) or dtype_name(metric) not in FORMATS):
         return None
     try:
-        comparison = (_from_lower_bound if bound.is_floor else _from_upper_bound)(
+        comparison = (_from_lower_bound if bound.is_lower_bound else _from_upper_bound)(
             parsed, metric, limit, frame, code_kinds
         )
     except (RuntimeError, TypeError, ValueError, IndexError, OverflowError):
         return None
     if comparison:
         comparison.claim, comparison.sides = parsed.claim, (parsed.text, "0")
-        comparison.frame, comparison.inequality = frame, (metric, limit)
+        comparison.frame, comparison.metric_and_limit = frame, (metric, limit)
     return comparison
 
 
@@ -77,7 +77,9 @@ def values_in(frame: FrameType, node: ast.Compare) -> Sides:
     return small, large
 
 
-def on_trial(comparison: Comparison, tolerance: Tolerance, sides: Sides, less: Callable[..., Any]) -> Any:
+def evaluate_with_tolerance(
+    comparison: Comparison, tolerance: Tolerance, sides: Sides, less: Callable[..., Any]
+) -> Any:
     """Returns the inequality's result under another tolerance, with the limit written as an edit would write it."""
     assert comparison.claim and comparison.bound
     if comparison.ratio:
@@ -88,7 +90,7 @@ def on_trial(comparison: Comparison, tolerance: Tolerance, sides: Sides, less: C
             error, allowed = comparison.actual - size, tolerance.atol + tolerance.rtol * size
             return less(allowed, error) if comparison.claim.flipped else less(error, allowed)
     scale = comparison.bound.scale
-    limit = float(scale.spell(tolerance.atol)) if scale else tolerance.atol
+    limit = float(scale.format(tolerance.atol)) if scale else tolerance.atol
     return less(limit, sides[1]) if comparison.claim.flipped else less(sides[0], limit)
 
 
@@ -112,14 +114,16 @@ def _parse(node: ast.AST | None, frame: FrameType, context: Context) -> _ParsedB
     bound = bound_at(node, context)
     if bound is None:
         return None
-    metric_operands = None if bound.tally else measure_in(bound, context.scope)
+    metric_operands = None if bound.tally else find_metric_operands(bound, context.scope)
     first = next(filter(None, bound.subtractions), None)
-    operands = first.operands if first else metric_operands.sides if metric_operands else subtracted(bound.figure)
-    claim = Claim(bound.node, bound.figure, bound.flipped, bound.negated, operands, bound.tally)
+    operands = (
+        first.operands if first else metric_operands.sides if metric_operands else subtraction_operands(bound.metric)
+    )
+    claim = Claim(bound.node, bound.metric, bound.flipped, bound.negated, operands, bound.tally)
     may_be_negative = any(
         subtraction and (subtraction.signed or subtraction.allowances) for subtraction in bound.subtractions
     )
-    return _ParsedBound(bound, claim, metric_operands, text_of(bound.figure), may_be_negative)
+    return _ParsedBound(bound, claim, metric_operands, text_of(bound.metric), may_be_negative)
 
 
 def _from_upper_bound(
@@ -138,7 +142,9 @@ def _from_upper_bound(
         metric = error = max(error, 0.0)
     if error < 0 or not limit >= 0:
         return None
-    comparison = Comparison("bound", metric, 0.0, Tolerance(limit), governed=False, stands_for=dtype_and_device)
+    comparison = Comparison(
+        "bound", metric, 0.0, Tolerance(limit), governed=False, metric_dtype_device=dtype_and_device
+    )
     node, value, prefix = bound.limit, limit, ""
     if bound.measured or not uniform:
         # Such a limit changes with the input, so its factor is the tolerance.
@@ -165,10 +171,10 @@ def _with_rtol(
             size: Any = (limit - atol).clamp(min=0) * (1 / rtol if rtol else 0.0)
             actual = size + error
     else:
-        size = max(number_of(large) - atol, 0.0) / rtol if rtol else 0.0
-        actual = size + number_of(metric)
+        size = max(read_float(large) - atol, 0.0) / rtol if rtol else 0.0
+        actual = size + read_float(metric)
     comparison = Comparison(
-        "bound", actual, size, Tolerance(atol, rtol), governed=False, stands_for=_dtype_and_device(metric)
+        "bound", actual, size, Tolerance(atol, rtol), governed=False, metric_dtype_device=_dtype_and_device(metric)
     )
     comparison.bound = _written_bound(parsed, parsed.bound.tolerances[0], atol, "", None, code_kinds, frame)
     return comparison
@@ -182,26 +188,26 @@ def _dtype_and_device(metric: Any) -> tuple[str, str | None]:
 
 
 def _number_or_nan(node: ast.expr, frame: FrameType) -> float:
-    value = looked_up(node, frame)
+    value = static_value(node, frame)
     return float(value) if isinstance(value, int | float) else math.nan
 
 
-def looked_up(node: ast.expr, frame: FrameType) -> Any:
+def static_value(node: ast.expr, frame: FrameType) -> Any:
     """Returns the value of a number, a variable, or an attribute or item of one, without running any test code.
 
     Returns None for any other expression.
     """
     match node:
         case ast.Attribute(owner, name):
-            found = looked_up(owner, frame)
+            found = static_value(owner, frame)
             if name == "dtype" and is_numeric(found):
                 with torch._C.DisableTorchFunction():
                     return getattr(found, name, None)
             return inspect.getattr_static(found, name, None)
         case ast.Subscript(table, key):
-            found = looked_up(table, frame)
+            found = static_value(table, frame)
             with suppress(LookupError, TypeError):
-                return found[looked_up(key, frame)] if type(found) in (dict, list, tuple) else None
+                return found[static_value(key, frame)] if type(found) in (dict, list, tuple) else None
     return _name_or_constant(node, frame) if isinstance(node, ast.Name | ast.Constant) else None
 
 
@@ -238,7 +244,7 @@ def _use_ratio_rule(comparison: Comparison, error: float, measured: float, facto
 def _tightest(small: Any, large: Any, offset: float) -> tuple[float, float, bool]:
     """Returns the error and the limit at the worst element, and whether all elements have that limit."""
     if not getattr(small, "ndim", 0) and not getattr(large, "ndim", 0):
-        return number_of(small), large if type(large) is float else number_of(large), True
+        return read_float(small), large if type(large) is float else read_float(large), True
     with unobserved():
         sides = torch.broadcast_tensors(*(as_tensor(side).cpu().double() for side in (small, large)))
         errors, limits = (side.flatten() for side in sides)
@@ -248,7 +254,7 @@ def _tightest(small: Any, large: Any, offset: float) -> tuple[float, float, bool
 
 def _extreme(value: Any, pick: Callable[[torch.Tensor], torch.Tensor]) -> float:
     if not getattr(value, "ndim", 0):
-        return number_of(value)
+        return read_float(value)
     with unobserved():
         return float(pick(as_tensor(value)))
 
@@ -276,7 +282,7 @@ def _describe_limit(node: ast.expr, prefix: str, code_kinds: CodeKinds, filename
 
 def _item_in_use(lookup: ast.Subscript, frame: FrameType) -> ast.expr:
     """Returns the dict item that `LIMITS[dtype]` picks. It goes by the key, since items may hold the same number."""
-    table, live, key = table_behind(lookup), looked_up(lookup.value, frame), looked_up(lookup.slice, frame)
+    table, live, key = dict_literal_behind(lookup), static_value(lookup.value, frame), static_value(lookup.slice, frame)
     if table is None or type(live) is not dict or len(live) != len(table.values):
         return lookup
     return next(

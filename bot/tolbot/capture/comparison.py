@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tolbot.capture.sites.arguments import Parameters
 from tolbot.capture.sites.differences import Subtraction
-from tolbot.capture.sites.error_operands import Measure
 from tolbot.capture.sites.locate import Claim
+from tolbot.capture.sites.metric_operands import MetricOperands
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
@@ -25,13 +25,13 @@ class WrittenBound(NamedTuple):
     """
 
     # The limit, or the factor in it: its description, its location, its expression, and its value (NaN if unknown).
-    words: str
+    description: str
     limit: SourceSpan
     expression: ast.expr
     value: float
     scale: Scale | None
     subtractions: tuple[Subtraction | None, ...]
-    measure: Measure | None
+    metric_operands: MetricOperands | None
 
 
 @dataclass(slots=True)
@@ -62,21 +62,22 @@ class Comparison:
     swapped: bool = False
     bound: WrittenBound | None = None
     # For a bound: the values of its error metric and its limit, as the test computed them.
-    inequality: tuple[Any, Any] | None = None
+    metric_and_limit: tuple[Any, Any] | None = None
     # If the operands were derived from a bound's metric: that metric's dtype, and its device (None for the CPU).
-    stands_for: tuple[str, str | None] | None = None
+    metric_dtype_device: tuple[str, str | None] | None = None
     claim: Claim | None = None
     frame: FrameType | None = None
     # The parameters through which a project's own comparator takes its tolerance.
     parameters: Parameters | None = None
     # The tolerance to count mismatched elements with, if it failed by a rule that is stricter than `code`.
-    failed_by: Tolerance | None = None
+    mismatch_tolerance: Tolerance | None = None
 
     @property
     def dtype(self) -> str | None:
         """The least precise floating-point dtype of the operands."""
         return _least_precise(
-            self.stands_for[0] if self.stands_for else dtype_name(self.actual), dtype_name(self.expected)
+            self.metric_dtype_device[0] if self.metric_dtype_device else dtype_name(self.actual),
+            dtype_name(self.expected),
         )
 
     @property

@@ -3,9 +3,9 @@
 import ast
 from types import FrameType, TracebackType
 
-from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, is_pythons_or_pytests
-from tolbot.capture.sites.expressions import is_error, parts
-from tolbot.capture.sites.helpers import is_named_like_a_comparator, tolerances_of
+from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, is_stdlib_or_pytest
+from tolbot.capture.sites.custom_comparators import is_named_like_a_comparator, tolerance_parameters
+from tolbot.capture.sites.expressions import expanded_nodes, looks_like_error
 from tolbot.capture.sites.syntax import ancestors, callee, node_at, ordered_sides
 from tolbot.capture.watcher import Watcher
 from tolbot.numerics.formats import FORMATS
@@ -16,15 +16,15 @@ def hint(watcher: Watcher, error: BaseException) -> str:
     """Returns a line to append to the failure's message, or an empty string."""
     code_kinds, asserted = watcher.locator.code_kinds, isinstance(error, AssertionError)
     if asserted and watcher.failed_in_library:
-        if is_pythons_or_pytests(watcher.failed_in_library):
+        if is_stdlib_or_pytest(watcher.failed_in_library):
             return (
                 "\nA comparison failed in code that the standard library or pytest calls, so tolbot cannot treat "
                 "it as a check. Compare the values in the test itself."
             )
         name = code_kinds.relative(watcher.failed_in_library)
         return f"\nA comparison failed under {name}, which counts as library code. {_helper_hint(name)}"
-    if asserted and watcher.awaited:
-        names = ", ".join(watcher.awaited)
+    if asserted and watcher.unimported_comparators:
+        names = ", ".join(watcher.unimported_comparators)
         return f"\n`comparators` in [tool.tolbot] names {names}, whose module was not imported. Check its spelling."
     entries = _traceback_entries(error)
     raised = any(isinstance(node_at(last.tb_frame.f_code, last.tb_lasti), ast.Raise) for last in entries[-1:])
@@ -50,7 +50,7 @@ def _function_hint(frame: FrameType, code_kinds: CodeKinds) -> str:
     file, name = code_kinds.relative(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
     if code_kinds.of(frame) not in (CodeKind.TEST, CodeKind.LIBRARY) or code_kinds.is_declared(code):
         return ""
-    if code_kinds.of(frame) is CodeKind.LIBRARY and not tolerances_of(code):
+    if code_kinds.of(frame) is CodeKind.LIBRARY and not tolerance_parameters(code):
         return f"\n`{code.co_name}` compares numbers, but {file} counts as library code. {_helper_hint(file)}"
     return f'\nNo check was seen in `{code.co_name}`. Add "{name}" to `comparators` in [tool.tolbot].'
 
@@ -58,11 +58,7 @@ def _function_hint(frame: FrameType, code_kinds: CodeKinds) -> str:
 def _is_given_two_results(frame: FrameType) -> bool:
     """Returns whether the function is named like a comparator and got two floating-point values of one shape."""
     code = frame.f_code
-    if (
-        not is_named_like_a_comparator(code)
-        or "<locals>" in code.co_qualname
-        or is_pythons_or_pytests(code.co_filename)
-    ):
+    if not is_named_like_a_comparator(code) or "<locals>" in code.co_qualname or is_stdlib_or_pytest(code.co_filename):
         return False
     values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
     shapes = [tuple(getattr(v, "shape", ())) for v in values if is_numeric(v) and dtype_name(v) in FORMATS]
@@ -85,5 +81,6 @@ def _is_about_an_error(entry: TracebackType) -> bool:
     elif not isinstance(node, ast.Assert) and not callee(node or ast.Pass()).startswith("assert"):
         return False
     return node is not None and any(
-        callee(part) == "isclose" or any(map(is_error, ordered_sides(part) or ())) for part in parts(node)
+        callee(part) == "isclose" or any(map(looks_like_error, ordered_sides(part) or ()))
+        for part in expanded_nodes(node)
     )

@@ -14,17 +14,17 @@ from tolbot.capture.comparison import Comparison
 from tolbot.capture.loops import Loop, copy_of
 from tolbot.capture.sites.arguments import numbers_at
 from tolbot.capture.sites.differences import scope_of
-from tolbot.capture.sites.expressions import source_of
-from tolbot.capture.sites.literals import follow
+from tolbot.capture.sites.expressions import without_conversions
+from tolbot.capture.sites.literals import follow_to_literals
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
-from tolbot.model.stats import Stats, figure
+from tolbot.model.stats import Stats, json_float
 from tolbot.numerics.criteria import criterion_of
 from tolbot.tensors import statistics
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.conversion import as_tensor, dtype_name, is_numeric
-from tolbot.tensors.error_summary import draw
+from tolbot.tensors.error_summary import make_picture
 from tolbot.tensors.internals.modes import unobserved
 
 Digests = tuple[str, str]
@@ -34,14 +34,16 @@ _CALLS_BEFORE_BATCHING, _MAX_LOOPS = 4, 256
 class Recorder:
     """A listener that turns each outcome into a `Check`, merging the calls of a loop into one."""
 
-    def __init__(self, *, hash_all: bool = False, pictures: bool = True, also: Collection[Tolerance] = ()) -> None:
+    def __init__(
+        self, *, hash_all: bool = False, pictures: bool = True, extra_tolerances: Collection[Tolerance] = ()
+    ) -> None:
         """Creates a recorder whose statistics can also judge `extra_tolerances`, such as the base's."""
         self._checks: dict[CheckKey, Check] = {}
         # With `hash_all`: a hash of each side over every call of a check.
         self.operand_hashes: dict[CheckKey, Digests] = {}
         self._hash_all = hash_all
         self._pictures = pictures
-        self._extra_tolerances = also
+        self._extra_tolerances = extra_tolerances
         self._loops: dict[object, Loop] = {}
         # Comparisons that count toward a pass rate, by the inequality that will assert that enough were close.
         self._trials: dict[ast.AST, dict[CheckKey, Check]] = {}
@@ -78,7 +80,7 @@ class Recorder:
     def _loop(self, first: Outcome) -> Loop:
         """Creates the `Loop` that records later passes of this check in bulk."""
         # Neither the operands nor the test's frame may be kept.
-        template = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None, inequality=None)
+        template = dataclasses.replace(first.comparison, actual=None, expected=None, frame=None, metric_and_limit=None)
         outcome, tolerance = dataclasses.replace(first, comparison=template), first.resolution.tolerance
 
         def record(actual: torch.Tensor, expected: torch.Tensor, calls: int) -> None:
@@ -109,8 +111,10 @@ class Recorder:
             discarded=outcome.site.discarded,
         )
         if bound := comparison.bound:
-            check.bound, check.limit = bound.words, bound.limit
-            number, leans_on = follow(bound.expression, bound.value, outcome.site.calls, outcome.site.origins)
+            check.bound, check.limit = bound.description, bound.limit
+            number, leans_on = follow_to_literals(
+                bound.expression, bound.value, outcome.site.calls, outcome.site.code_kinds
+            )
             check.numbers, check.leans_on = {criterion_of(check).component: number} if number else {}, list(leans_on)
         elif outcome.governed:
             check.numbers, check.leans_on = numbers_at(outcome.site, comparison.code, comparison.parameters)
@@ -137,22 +141,22 @@ class Recorder:
 
     def _measure(self, check: Check, comparison: Comparison) -> None:
         """Fills in the check's statistics, and the hashes of its operands if they are needed."""
-        operands = values_of(comparison)
+        operands = operand_tensors(comparison)
         if operands is None:
             return
-        rtols = [t.rtol for t in (check.tolerance, check.code, *self._extra_tolerances)][:16]
-        measured, limit = operands, comparison.failed_by or check.tolerance
+        rtols = [t.rtol for t in (check.tolerance, check.code_tolerance, *self._extra_tolerances)][:16]
+        measured, limit = operands, comparison.mismatch_tolerance or check.tolerance
         if ratio := comparison.ratio:
             measured = statistics.aligned(operands[0], as_tensor(comparison.golden))
             limit = _storable(Tolerance(ratio.element_limit(limit.multiplier or 0.0)))
         stats = check.stats = statistics.measure(*measured, rtols)
         if ratio:
             stats.ref_rmse, stats.ref_max_abs = (_finite(error) for error in (ratio.ref_rmse, ratio.ref_max_abs))
-            stats.needed_multiplier, stats.cosine = figure(ratio.needed), ratio.cosine
+            stats.needed_multiplier, stats.cosine = json_float(ratio.needed), ratio.cosine
         if not check.passed:
             statistics.count_mismatches(stats, *measured, limit, comparison.equal_nan)
             if self._pictures and stats.total:
-                stats.picture = draw(*measured, limit, comparison.equal_nan)
+                stats.picture = make_picture(*measured, limit, comparison.equal_nan)
         if self._hash_all or not check.passed:
             # A bound's second operand is zero, which must not be mistaken for a golden value.
             check.digests = digest(operands[0]), digest(operands[0 if comparison.bound else 1])
@@ -176,9 +180,9 @@ def _subtracted_tensors(comparison: Comparison) -> Iterator[torch.Tensor]:
     """
     bound, frame = comparison.bound, comparison.frame
     for subtraction in filter(None, bound.subtractions) if bound and frame else ():
-        for name in (source_of(operand) for operand in subtraction.operands if not subtraction.selected):
+        for name in (without_conversions(operand) for operand in subtraction.operands if not subtraction.selected):
             value = scope_of(frame)(name.id) if frame and isinstance(name, ast.Name) else None
-            if is_numeric(value) and (values := values_of(Comparison("", value, value, Tolerance()))):
+            if is_numeric(value) and (values := operand_tensors(Comparison("", value, value, Tolerance()))):
                 yield values[0]
 
 
@@ -187,7 +191,7 @@ def _add(checks: dict[CheckKey, Check], check: Check) -> None:
     checks[check.key] = _merged(earlier, check) if earlier else check
 
 
-def values_of(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | None:
+def operand_tensors(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Returns both operands as plain tensors, or None if they hold no values to read, as on the meta device."""
     try:
         operands = [as_tensor(comparison.actual), as_tensor(comparison.expected)]
@@ -258,8 +262,8 @@ def _badness(check: Check) -> tuple[bool, bool, bool, float, float]:
     stats = check.stats
     if stats is None:
         return not check.passed, not check.passed, False, -1.0, -1.0
-    required = criterion_of(check).need(stats, check.tolerance)
-    return not check.passed, False, stats.nonfinite > 0, required.plain if required else 0.0, stats.max_abs
+    required = criterion_of(check).required(stats, check.tolerance)
+    return not check.passed, False, stats.nonfinite > 0, required.primary if required else 0.0, stats.max_abs
 
 
 def _with_maxima(worst: Stats, *both: Stats) -> Stats:

@@ -2,13 +2,13 @@
 
 import math
 
-from tolbot.capture.recorder import values_of
+from tolbot.capture.recorder import operand_tensors
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
 from tolbot.numerics.criteria import RequiredTolerance
-from tolbot.numerics.thresholds import MARGIN, MIXED_RTOLS, WORTH_MIXING
-from tolbot.tensors.chunks import pieces
-from tolbot.tensors.dtypes import wide
+from tolbot.numerics.thresholds import MARGIN, MIXED_RTOL_MIN_ERROR_SHARE, MIXED_RTOLS
+from tolbot.tensors.chunks import iter_chunks
+from tolbot.tensors.dtypes import widest_dtype
 from tolbot.tensors.internals.modes import unobserved
 
 
@@ -16,7 +16,7 @@ class RequiredTolerances:
     """A listener that keeps, for each check, the largest tolerance that any of its calls requires."""
 
     def __init__(self) -> None:
-        self.found: dict[CheckKey, RequiredTolerance] = {}
+        self.by_check: dict[CheckKey, RequiredTolerance] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         if outcome.comparison.mismatch or not outcome.comparison.inexact:
@@ -25,15 +25,15 @@ class RequiredTolerances:
         atol = rtol = largest = 0.0
         mixed = [0.0] * len(MIXED_RTOLS)
         with unobserved():
-            operands = values_of(outcome.comparison)
-            for _, chunks in pieces(*operands) if operands else ():
-                actual, expected = (chunk.cpu().to(wide(chunk.dtype)) for chunk in chunks)
+            operands = operand_tensors(outcome.comparison)
+            for _, chunks in iter_chunks(*operands) if operands else ():
+                actual, expected = (chunk.cpu().to(widest_dtype(chunk.dtype)) for chunk in chunks)
                 error = (actual - expected).abs().nan_to_num_(0.0, 0.0, 0.0).mul_(MARGIN)
                 size = expected.abs().nan_to_num_(0.0, 0.0, 0.0)
                 chunk_atol, peak = float((error - tolerance.rtol * size).amax()), float(size.amax())
                 # An error that is small even relative to the largest values needs no mixed tolerance.
                 chunk_mixed = (
-                    float((error - r * size).amax()) if chunk_atol > WORTH_MIXING * peak else chunk_atol
+                    float((error - r * size).amax()) if chunk_atol > MIXED_RTOL_MIN_ERROR_SHARE * peak else chunk_atol
                     for r in MIXED_RTOLS
                 )
                 atol, mixed = max(atol, chunk_atol), list(map(max, mixed, chunk_mixed))
@@ -50,10 +50,10 @@ class RequiredTolerances:
 
     def add(self, key: CheckKey, required: RequiredTolerance) -> None:
         """Merges one more requirement into those of the check."""
-        before = self.found.get(key, required)
-        self.found[key] = RequiredTolerance(
-            max(required.plain, before.plain),
+        before = self.by_check.get(key, required)
+        self.by_check[key] = RequiredTolerance(
+            max(required.primary, before.primary),
             max(required.relative, before.relative),
-            tuple(map(max, required.mixed, before.mixed)),
+            tuple(map(max, required.mixed_atols, before.mixed_atols)),
             min(required.min_peak, before.min_peak),
         )

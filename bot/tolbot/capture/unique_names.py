@@ -21,7 +21,7 @@ class NameSite(NamedTuple):
 
     text: str
     # The text with an ordinal in order of execution, and the text with its place in the source.
-    by_turn: str
+    by_order: str
     by_source: str
 
 
@@ -64,11 +64,11 @@ class Names:
         return self._uses[use]
 
 
-def told_apart(processes: Iterable[Mapping[str, NameSite]]) -> set[str]:
+def ambiguous_texts(processes: Iterable[Mapping[str, NameSite]]) -> set[str]:
     """Returns the assertion texts for which one name refers to different lines in these processes."""
     lines: dict[tuple[str, str], set[str]] = defaultdict(set)
     for place in (place for places in processes for place in places.values()):
-        lines[place.text, place.by_turn].add(place.by_source)
+        lines[place.text, place.by_order].add(place.by_source)
     return {text for (text, _), found in lines.items() if len(found) > 1}
 
 

@@ -13,7 +13,7 @@ from tolbot.capture.loops import Copy, Loop, copy_of
 from tolbot.capture.sites.locate import Locator, Site, call_path
 from tolbot.capture.unique_names import Names
 from tolbot.devices.base import Device
-from tolbot.devices.convolutions import Convolutions
+from tolbot.devices.convolutions import ConvolutionDetector
 from tolbot.devices.select import mode_in_force
 from tolbot.model import patterns
 from tolbot.model.checks import CheckKey
@@ -51,7 +51,7 @@ class Outcome:
     # A listener may set this to record later passes of this check in bulk. Listeners are not notified of those.
     loop: Loop | None = None
     # The check has an entry for mode strict, which doesn't apply because a reduced-precision flag is on.
-    kept_out: bool = False
+    strict_entry_skipped: bool = False
     former: str | None = None
 
     @property
@@ -70,7 +70,7 @@ class WatchedTest:
     listeners: list[Callable[[Outcome], None]] = field(default_factory=list)
     # Replays only: tolerances to use in place of those in force, and whether a failing check lets the test go on.
     overrides: Mapping[CheckKey, Tolerance] = field(default_factory=dict)
-    go_on: bool = False
+    continue_on_failure: bool = False
     parameters: str | None = None
     allocations: int = 0
     # What the test helpers report.
@@ -99,10 +99,10 @@ class Watcher:
         # The library file in which a comparison last failed, to explain a failure that was not a check.
         self.failed_in_library: str | None = None
         # The project's own comparators whose module has not been imported.
-        self.awaited: list[str] = []
+        self.unimported_comparators: list[str] = []
         self.checks_seen = 0
         # Set only under plain pytest on an accelerator.
-        self.convolutions: Convolutions | None = None
+        self.convolutions: ConvolutionDetector | None = None
         self._chip: str | None = None
         self._thread = _Thread()
 
@@ -134,7 +134,7 @@ class Watcher:
         key = call_path(caller, test.code), settings, copy[0], self.device.reduced_precision()
         return Iteration(key, copy, test.shortcuts.get(key))
 
-    def passed_again(self, loop: Loop, copy: Copy) -> None:
+    def record_loop_pass(self, loop: Loop, copy: Copy) -> None:
         """Records a passing iteration on the fast path, without notifying the listeners."""
         self.checks_seen += 1
         loop.add(copy)
@@ -169,7 +169,9 @@ class Watcher:
             # The device may be inferred from allocations, so a later iteration of a CPU check may be another check.
             if outcome.loop and outcome.device == self.device.name and (copy := copy_of(*operands)):
                 test.loops.setdefault(site, {})[self._loop_key(comparison, copy)] = outcome.loop
-            return outcome.passed or (test.go_on and not (site.discarded or site.tally or comparison.mismatch))
+            return outcome.passed or (
+                test.continue_on_failure and not (site.discarded or site.tally or comparison.mismatch)
+            )
         finally:
             self._thread.busy = False
 
@@ -179,7 +181,7 @@ class Watcher:
             comparison.code,
             comparison.item,
             comparison.governed,
-            comparison.stands_for,
+            comparison.metric_dtype_device,
             self.device.reduced_precision(),
         )
 
@@ -211,14 +213,14 @@ class Watcher:
             strict = self.tolerances.resolve(scope._replace(mode="strict"), code, test.parameters)
             if strict.entry and self.convolutions.is_still_strict():
                 outcome.resolution = strict
-            outcome.kept_out = bool(strict.entry and not outcome.resolution.entry)
+            outcome.strict_entry_skipped = bool(strict.entry and not outcome.resolution.entry)
 
     def _device_of(self, test: WatchedTest, comparison: Comparison) -> str:
         """Returns the device that a check counts for.
 
         Tests often copy a result to the CPU to compare it, so any use of the accelerator counts.
         """
-        if comparison.stands_for and (device := comparison.stands_for[1]):
+        if comparison.metric_dtype_device and (device := comparison.metric_dtype_device[1]):
             return device
         with torch._C.DisableTorchFunction():
             for operand in (comparison.actual, comparison.expected):

@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tolbot.capture.bound_values import looked_up
+from tolbot.capture.bound_values import static_value
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.sites.differences import Subtraction
-from tolbot.capture.sites.error_operands import is_steady
-from tolbot.capture.sites.expressions import source_of
+from tolbot.capture.sites.expressions import without_conversions
+from tolbot.capture.sites.metric_operands import can_reevaluate
 from tolbot.capture.sites.norms import Norm, norm_of
 from tolbot.capture.sites.syntax import enclosing_function
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
 from tolbot.tensors.conversion import as_tensor, is_numeric
-from tolbot.tensors.internals.modes import number_of, unobserved
+from tolbot.tensors.internals.modes import read_float, unobserved
 
 _REFERENCE = re.compile(r"(?<![a-z])(ref(?![a-z])|reference|expect|gold|target|want|zero)", re.IGNORECASE)
 # A loop is kept off the fast path for up to this many calls, while zeros would pass them all.
@@ -81,11 +81,11 @@ def _error_of_zeros(comparison: Comparison, enough: float) -> float:
     with suppress(RuntimeError, TypeError, ValueError, IndexError, ArithmeticError), unobserved():
         first = known[0][(0,) * known[0].ndim] if getattr(known[0], "ndim", 0) else known[0]
         elements = max(math.prod(getattr(side, "shape", ())) for side in known)
-        if norm.figure(abs(number_of(first)), elements) > enough:
+        if norm.metric_value(abs(read_float(first)), elements) > enough:
             return math.inf
         values = as_tensor(known[0])
         size = torch.linalg.vector_norm(values.to(torch.promote_types(values.dtype, torch.float32)), norm.order)
-        error = norm.figure(float(size) * (elements / values.numel()) ** (1 / norm.order), elements)
+        error = norm.metric_value(float(size) * (elements / values.numel()) ** (1 / norm.order), elements)
         # If the reference can't be read, the output replaces it, unless the reference may be zero.
         if error >= 0 and (reference is not None or error > 2 * float(as_tensor(comparison.actual).max())):
             return error
@@ -104,8 +104,8 @@ def _parse_bound(subtractions: tuple[Subtraction | None, ...], bound: ast.AST) -
     def side(operand: ast.expr) -> Any:
         if (literal := _literal(operand)) is not None:
             return literal
-        is_readable = enclosing_function(operand) is enclosing_function(bound) and is_steady(operand, bound)
-        return source_of(operand) if is_readable else None
+        is_readable = enclosing_function(operand) is enclosing_function(bound) and can_reevaluate(operand, bound)
+        return without_conversions(operand) if is_readable else None
 
     # If nothing distinguishes them, the second is the reference, as for a comparator.
     output, reference = sorted(subtractions[0].operands, key=looks_like_reference)
@@ -114,7 +114,7 @@ def _parse_bound(subtractions: tuple[Subtraction | None, ...], bound: ast.AST) -
 
 def _literal(operand: ast.expr) -> Any:
     with suppress(ValueError, TypeError):
-        value = ast.literal_eval(source_of(operand))
+        value = ast.literal_eval(without_conversions(operand))
         with unobserved():
             return torch.tensor(value, dtype=torch.float64, device="cpu") if isinstance(value, list) else value
     return None
@@ -122,7 +122,7 @@ def _literal(operand: ast.expr) -> Any:
 
 def _value(side: Any, frame: FrameType) -> Any:
     """Returns an operand's value, or None unless it is a number, an array or a plain tensor."""
-    value = looked_up(side, frame) if isinstance(side, ast.expr) else side
+    value = static_value(side, frame) if isinstance(side, ast.expr) else side
     # Operations on a subclass can have side effects, as on a tensor that is sharded across ranks.
     is_a_subclass = isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)
     return value if is_numeric(value) and not is_a_subclass else None

@@ -36,7 +36,7 @@ def apply(
     tolerances: options.TolerancesOption = None,
 ) -> None:
     """Write suggestions into tolerances.json, or into test code. A candidate needs --only and --reason."""
-    from tolbot.judge.edits.select_offers import choose, entries_for
+    from tolbot.judge.edits.select_offers import entries_for, select_findings
     from tolbot.judge.pipeline import judge
     from tolbot.model.tolerances_file import update_tolerances
 
@@ -55,14 +55,14 @@ def apply(
         if in_code:
             lines.extend(_edit_test_code(report, only or (), runs, root, moved))
             return moved
-        entries = entries_for(choose(report, only or (), reason), reason)
-        new = moved.changed(put=entries)
+        entries = entries_for(select_findings(report, only or (), reason), reason)
+        new = moved.with_changes(put=entries)
         after = judge(runs, new, settings=project.settings, alone=True) if entries else report
         lines.extend(_summary(entries, after, str(project.tolerances), unchanged=moved is old))
         return new
 
     update_tolerances(project.tolerances, change)
-    options.say(lines)
+    options.print_lines(lines)
 
 
 def _move_entries(
@@ -74,7 +74,7 @@ def _move_entries(
     lines: list[str],
 ) -> "Tolerances":
     """Returns the tolerances with entries moved to their renamed tests, and appends what was done to `lines`."""
-    from tolbot.judge.baseline.moves import after_moves, find_moves
+    from tolbot.judge.baseline.moves import apply_moves, find_moves
     from tolbot.judge.core.outcomes import JudgedTest, judge_tests
     from tolbot.judge.coverage import coverage
     from tolbot.report.phrases import plural
@@ -88,7 +88,7 @@ def _move_entries(
     comparable = {
         target
         for target in head_runs.keys() & base_runs.keys()
-        if coverage.is_whole(head_runs[target])
+        if coverage.is_fully_reported(head_runs[target])
         and _pytest_arguments(head_runs[target]) in ({()}, _pytest_arguments(base_runs[target]))
     }
 
@@ -96,15 +96,15 @@ def _move_entries(
         return judged.key[0] in comparable or not os.path.exists(root / NodeId(judged.test.id).file)
 
     moves = find_moves(old, judge_tests(runs, None), judge_tests(bases, None), is_gone)
-    new, made, refused = after_moves(old, moves, runs, settings)
+    new, made, refused = apply_moves(old, moves, runs, settings)
     done = set(map(id, made))
     for move in moves:
         route = f"{_entry_name(move.old)} to {_entry_name(move.new)}"
         if id(move) in done:
-            lines.append(f"{'Copied' if move.stays else 'Moved'} {route}")
+            lines.append(f"{'Copied' if move.keeps_old else 'Moved'} {route}")
         elif id(move) in refused:
             lines.append(f"Did not move {route}: {refused[id(move)]}.")
-        elif not move.stays:
+        elif not move.keeps_old:
             lines.append(
                 f"Did not move {route}: an entry is there already. `tolbot audit --write` removes the old one."
             )
@@ -146,7 +146,7 @@ def _edit_test_code(
         raise InputError(f"no finding has the ID {unknown[0][:40]!r}. `tolbot check` lists those that are still open.")
     chosen = [f for f in report.findings if (f.id in only if only else f.suggestion or f.edit)]
     edits = edit_code(chosen, runs, read, paths, tolerances.entries)
-    if stale := next((item for item in edits.left if item.obstacle is Obstacle.MOVED_ON), None):
+    if stale := next((item for item in edits.left if item.obstacle is Obstacle.SOURCE_CHANGED), None):
         raise InputError(stale.message)
     for file, data in edits.files.items():
         files.write_atomically(root / file, data)

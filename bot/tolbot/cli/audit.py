@@ -34,12 +34,12 @@ def audit(
     def examine(entries: Tolerances) -> Tolerances:
         # Only in a checkout of the suite does an absent file show that its tests are gone.
         named = {file_of(entry.test) for entry in entries}
-        files = set(filter(project.has, named)) if ran and all(map(project.has, ran)) else None
+        files = set(filter(project.has_file, named)) if ran and all(map(project.has_file, ran)) else None
         report = auditing.audit(runs, entries, code_slack=code_slack, settings=project.settings, files=files)
         reports.append(report)
         if not write or not report.counts.observed:
             return entries
-        new = auditing.tightened(entries, report)
+        new = auditing.apply_audit(entries, report)
         before = {entry.key: entry for entry in entries}
         changed = sum(entry != before[entry.key] for entry in new)
         report.notes.append(f"{project.tolerances}: {changed:,} tightened, {len(entries) - len(new):,} removed.")
@@ -50,4 +50,4 @@ def audit(
     else:
         examine(load_tolerances(project.tolerances))
     arguments = None if write else options.results_arguments(results, tolerances)
-    options.emit(reports[0], format, results=arguments, measured=reports[0].counts.observed > 0)
+    options.show_and_exit(reports[0], format, results=arguments, measured=reports[0].counts.observed > 0)

@@ -31,7 +31,7 @@ def check(
     entries = load_tolerances(project.tolerances)
     base_entries = None
     if base_tolerances:
-        same = options.same_content(options.existing(base_tolerances), project.tolerances)
+        same = options.same_content(options.require_existing(base_tolerances), project.tolerances)
         base_entries = entries if same else load_tolerances(base_tolerances)
     report = judge(
         runs,
@@ -42,4 +42,4 @@ def check(
         settings=project.settings,
     )
     measured = bool(report.counts.observed or report.counts.failed)
-    options.emit(report, format, results=options.results_arguments(results, tolerances), measured=measured)
+    options.show_and_exit(report, format, results=options.results_arguments(results, tolerances), measured=measured)

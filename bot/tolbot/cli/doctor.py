@@ -44,9 +44,9 @@ def doctor(
     # The variables come first: torch reads some of them as it loads.
     os.environ.update(environment(device, mode, 0, os.environ))
     selected = select_device(device)
-    from tolbot.devices.doctor import examine
+    from tolbot.devices.doctor import run_checkup
 
-    checkup = examine(selected, mode, chip)
+    checkup = run_checkup(selected, mode, chip)
     report: dict[str, Any] = msgspec.structs.asdict(checkup)
     width = max(len(probe.name) for probe in checkup.probes)
     lines = [f"{probe.status:<8} {probe.name:<{width}}  {probe.detail}" for probe in checkup.probes]

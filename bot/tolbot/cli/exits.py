@@ -29,7 +29,7 @@ def ending_cleanly() -> Iterator[None]:
 
 
 def _stop(error: TolbotError) -> NoReturn:
-    for stream, text in ((sys.stdout, ""), (sys.stderr, f"{error.shown()}\n")):
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"{error.for_terminal()}\n")):
         try:
             print(text, end="", file=stream, flush=True)
         except OSError:

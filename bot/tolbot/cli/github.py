@@ -44,11 +44,11 @@ def report(
         raise InputError("--base: goes with RESULTS. Give both, or neither.")
     result_files = ResultFiles(load_runs(results), load_runs(base or [])) if results else None
     client = actions.connect()
-    number = pr or events.pull_of(event := actions.event())
+    number = pr or events.pull_number_of(event := actions.event())
     if number is None:
         if result_files:
             raise InputError(events.NO_PULL)
-        return events.report_on(client, event, html_dir)
+        return events.report_on_event(client, event, html_dir)
     if wait_for_attempt:
         await_attempt(client, number, wait_for_attempt)
     assessment = reconcile(client, number, html_dir, result_files)
@@ -61,7 +61,7 @@ def command(html_dir: HtmlOption = None) -> None:
     from tolbot.github import events
     from tolbot.github.api import actions
 
-    events.answer(actions.connect(), actions.event(), html_dir)
+    events.answer_comment(actions.connect(), actions.event(), html_dir)
 
 
 @app.command()

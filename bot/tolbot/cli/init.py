@@ -49,13 +49,15 @@ def init(
     from tolbot.github.api.names import ProjectNames
     from tolbot.github.init import scaffold, workflows
     from tolbot.github.init.source import Source, ask_git, find_source
-    from tolbot.github.init.update import update_workflows, written_with
+    from tolbot.github.init.update import previous_choices, update_workflows
     from tolbot.model.settings import load_settings
 
     if force and not update:
         raise InputError("--force: goes with --update. Give both, or neither.")
     root = Path(ask_git(".", "rev-parse", "--show-toplevel") or ".")
-    project_names = ProjectNames.named("" if project == "." else project.removeprefix("./").rstrip("/"), "--project")
+    project_names = ProjectNames.from_folder(
+        "" if project == "." else project.removeprefix("./").rstrip("/"), "--project"
+    )
     folder = root / project_names.folder
     if not folder.is_dir():
         raise InputError(f"--project: {folder} is not a folder. Give its path from the repository's root.")
@@ -74,7 +76,7 @@ def init(
         project_names,
         scaffold.python_for(folder),
     )
-    before = written_with(root, guess) if update else guess
+    before = previous_choices(root, guess) if update else guess
     arguments = pytest_args or before.pytest_args
     # pytest would otherwise take a folder further up, whose configuration it finds, for its root.
     has_rootdir = not project_names.folder or any(argument.startswith("--rootdir") for argument in arguments)
@@ -86,14 +88,14 @@ def init(
     )
     written = workflows.render(choices)
     if update:
-        options.say(update_workflows(root, before, choices, force=force))
+        options.print_lines(update_workflows(root, before, choices, force=force))
     if target or not update:
         for line in scaffold.set_up(root, project_names, targets, {} if update else written):
             print(line)
     for name, known in load_settings(folder).targets.items():
         if name in targets and known.device == "auto":
             print(f"Set `device` for {name} in pyproject.toml, or a runner with no accelerator will test on its CPU.")
-    if not all(scaffold.holds(root / name, text) for name, text in written.items()):
+    if not all(scaffold.has_content(root / name, text) for name, text in written.items()):
         print("\nThe workflows that were kept still install tolbot as they did.")
     elif source.commit:
         print(f"\nThe workflows install tolbot from {source.repository} at {source.commit}.")

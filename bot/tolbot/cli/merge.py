@@ -54,11 +54,11 @@ def merge(
     files.write_atomically(path, (merged.text.replace("\n", "\r\n") if b"\r\n" in current else merged.text).encode())
     if merged.conflicts or merged.tie:
         next_step = f"Everything else is merged. Resolve this in {name}, then `git add` it."
-        options.say([*map(_describe, merged.conflicts), *filter(None, [merged.tie]), next_step])
+        options.print_lines([*map(_describe, merged.conflicts), *filter(None, [merged.tie]), next_step])
         raise typer.Exit(1)
     if not versions:
         _git(path, "add", "--", path.name)
-        options.say([f"Merged {path} by entry, and staged it."])
+        options.print_lines([f"Merged {path} by entry, and staged it."])
 
 
 def _stages(path: Path) -> list[bytes | None]:

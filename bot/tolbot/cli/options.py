@@ -30,7 +30,7 @@ class Project(NamedTuple):
     tolerances: Path
     settings: "Settings"
 
-    def has(self, file: str) -> bool:
+    def has_file(self, file: str) -> bool:
         return os.path.exists(self.root / file)
 
 
@@ -41,7 +41,7 @@ def find_project(tolerances: Path | None, runs: "Sequence[Results]" = (), *, mus
 
     root = find_root(Path.cwd())
     if tolerances and must_exist:
-        existing(tolerances)
+        require_existing(tolerances)
     settings = load_settings(root)
     if tolerances:
         return Project(root, tolerances, settings)
@@ -67,7 +67,7 @@ def _pytest_root(root: Path, runs: "Sequence[Results]") -> Path:
     return root
 
 
-def existing(path: Path) -> Path:
+def require_existing(path: Path) -> Path:
     if not path.exists():
         raise InputError(f"{path}: does not exist. Check the path.")
     return path
@@ -107,7 +107,7 @@ def show(report: "Report", format: Format, *, results: Sequence[str] | None = ()
         sys.stdout.flush()
 
 
-def say(lines: Iterable[str]) -> None:
+def print_lines(lines: Iterable[str]) -> None:
     """Prints lines that may hold untrusted text, escaped for the terminal and its encoding."""
     from tolbot.report.escape import terminal
 
@@ -116,7 +116,9 @@ def say(lines: Iterable[str]) -> None:
         print(terminal(line).encode(encoding, "replace").decode(encoding))
 
 
-def emit(report: "Report", format: Format, *, results: Sequence[str] | None = (), measured: bool = True) -> NoReturn:
+def show_and_exit(
+    report: "Report", format: Format, *, results: Sequence[str] | None = (), measured: bool = True
+) -> NoReturn:
     """Prints the report, then exits with 1 if a finding blocks and 0 if none does, or 3 unless `measured`."""
     show(report, format, results=results)
     if not measured:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tolbot.cli import options
-from tolbot.cli.stale import DEFAULT_OUT
+from tolbot.cli.earlier_results import DEFAULT_OUT
 from tolbot.model.device_specs import DeviceName
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError, NothingMeasuredError
@@ -56,7 +56,13 @@ def run(
     device = device or ("cpu" if mode == "emulated-tf32" else target_settings.device)
     args, shard_pair = pytest_args or [], _parse_shard(shard)
     job = Job(
-        args=args, device=device, mode=mode, seed=seed, shard=shard_pair, hash_all=twice, also=tolerances_by_test(bases)
+        args=args,
+        device=device,
+        mode=mode,
+        seed=seed,
+        shard=shard_pair,
+        hash_all=twice,
+        base_tolerances=tolerances_by_test(bases),
     )
     run_info = Run(
         target=target or "", mode=mode, seed=seed, shard=shard_pair, twice=twice, commit=current_commit(), args=args
@@ -78,7 +84,7 @@ def run(
     if not (report.counts.observed or report.counts.failed) and shard_pair == (1, 1):
         options.show(report, format, results=None)
         raise NothingMeasuredError(f"no check was seen. {_NO_CHECK_HINT if report.counts.passed else 'No test ran.'}")
-    options.emit(
+    options.show_and_exit(
         report,
         format,
         results=options.results_arguments([out], pytest_tolerances if run_info.root.startswith("..") else None),

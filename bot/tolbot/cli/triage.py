@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tolbot.cli.options import FormatOption, emit, show
+from tolbot.cli.options import FormatOption, show, show_and_exit
 from tolbot.model.errors import InputError, NothingMeasuredError
 
 
@@ -33,7 +33,7 @@ def triage(
         [read_log(sys.stdin.buffer, "stdin") if p == Path("-") else load_log(p) for p in paths], overrides
     )
     if report.findings or report.verdict == "pass":
-        emit(report, format)
+        show_and_exit(report, format)
     if format != "text":
         show(report, format)
     raise NothingMeasuredError(" ".join(report.notes))

@@ -73,7 +73,7 @@ class AscendKernels:
             self._seen.append(kernel)
         return self._seen.index(kernel) in self._positions
 
-    def keep_names(self) -> None:
+    def save_names(self) -> None:
         """Saves the kernels' names. Call it after the process's first compile.
 
         Names end in a counter, so only these are the ones that the test gets when it runs alone.

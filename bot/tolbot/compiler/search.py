@@ -18,7 +18,7 @@ from tolbot.protocol.replays import Fallback, Replay
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
-MOST_FALLBACKS = 4
+MAX_FALLBACKS = 4
 # The stages that have a fallback, by the backend under which CompilerBisector searches each.
 _STAGES = {"aot_eager_decomp_partition": "decomposition", "inductor": "lowerings"}
 
@@ -61,7 +61,7 @@ class FallbackSearch:
             stack.enter_context(patch.object(OutputGraph, "call_user_compiler", self._wrap(OutputGraph)))
             kernels = AscendKernels(stack)
             self._keys -= self._passing()
-            kernels.keep_names()
+            kernels.save_names()
             if self._keys and self._graphs:
                 self._eagerly = True
                 # The compiler can be at fault only for checks that pass without it.
@@ -110,7 +110,7 @@ class FallbackSearch:
 
     def _in_inductor(self) -> Fallback | None:
         """Bisects for one faulty operator after another, until their fallbacks make the checks pass."""
-        for _ in range(MOST_FALLBACKS):
+        for _ in range(MAX_FALLBACKS):
             culprit = self._bisect(list(_STAGES)) or self._bisect(["inductor"])
             if culprit is None or culprit[0] in self._culprits:
                 return None

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tolbot.devices.base import Device
-from tolbot.devices.subprocess_probe import first_line, probe_in_subprocess, will_not_start
-from tolbot.tensors.internals.import_hooks import reroute, when_imported
+from tolbot.devices.subprocess_probe import first_line, probe_in_subprocess, startup_error
+from tolbot.tensors.internals.import_hooks import patch_in_place, when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function
 
@@ -18,7 +18,7 @@ from tolbot.tensors.internals.monkeypatch import Function
 class Chip(NamedTuple):
     name: str
     # Whether it has TF32 or HF32.
-    reduces: bool
+    has_reduced_precision: bool
 
 
 class Accelerator(Device):
@@ -41,7 +41,7 @@ class Accelerator(Device):
         try:
             return self._read_chip() if self._module.is_initialized() else probe_in_subprocess(self._read_chip, Chip)
         except (RuntimeError, AssertionError) as error:
-            raise will_not_start(self.name, error, self._tool) from None
+            raise startup_error(self.name, error, self._tool) from None
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -74,7 +74,7 @@ class _AllocationCounter:
         self._total = self._last = 0
         for owner in (module, torch.accelerator):
             if reset := getattr(owner, "reset_accumulated_memory_stats", None):
-                reroute(ExitStack(), reset, self._wrap_reset)
+                patch_in_place(ExitStack(), reset, self._wrap_reset)
 
     def read(self) -> int:
         count = self._count()

@@ -16,7 +16,7 @@ class Device(Protocol):
     def name(self) -> str:
         return self.spec.name
 
-    def absence(self) -> str | None:
+    def why_unavailable(self) -> str | None:
         """Returns why the device cannot be used and how to fix that, or None if it can be."""
 
     def configure(self, mode: Mode) -> None:
@@ -40,7 +40,7 @@ class Device(Protocol):
     def release_memory(self) -> None:
         """Frees the allocator's cache, for another process to use."""
 
-    def compiler_absence(self) -> str | None:
+    def why_cannot_compile(self) -> str | None:
         """Returns what `torch.compile` lacks for this device and how to fix that, or None if it lacks nothing."""
 
     def describe(self) -> Machine:

@@ -18,7 +18,7 @@ _OPERATORS = ("convolution", "_convolution", "convolution_backward", "_cudnn_rnn
 _HOOK = torch._C.DispatchKey.BackendSelect
 
 
-class Convolutions:
+class ConvolutionDetector:
     """Notices float32 convolutions on the device. It registers kernels, as a dispatch mode disables `torch.compile`."""
 
     def __init__(self, device: Device, stack: ExitStack) -> None:

@@ -23,7 +23,7 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         self._readings = itertools.count()
 
-    def absence(self) -> str | None:
+    def why_unavailable(self) -> str | None:
         return None
 
     def configure(self, mode: Mode) -> None:
@@ -61,7 +61,7 @@ class CpuDevice(Device):
     def release_memory(self) -> None:
         """Does nothing, since PyTorch caches no CPU memory."""
 
-    def compiler_absence(self) -> str | None:
+    def why_cannot_compile(self) -> str | None:
         return None if shutil.which(os.environ.get("CXX", "g++")) else "there is no C++ compiler. Install g++."
 
     def describe(self) -> Machine:

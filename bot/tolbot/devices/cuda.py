@@ -26,7 +26,7 @@ class CudaDevice(Accelerator):
     spec, _tool = CUDA, "nvidia-smi"
     _readings = itertools.count(1)
 
-    def absence(self) -> str | None:
+    def why_unavailable(self) -> str | None:
         if "torch_npu.contrib.transfer_to_npu" in sys.modules:
             return "`transfer_to_npu` redirects `torch.cuda` to the NPU. Use --device npu."
         if not torch.backends.cuda.is_built():
@@ -41,7 +41,7 @@ class CudaDevice(Accelerator):
         )
 
     def configure(self, mode: Mode) -> None:
-        flags.check_mode(mode, self._chip.name, CUDA.reduced_format, self._chip.reduces)
+        flags.check_mode(mode, self._chip.name, CUDA.reduced_format, self._chip.has_reduced_precision)
         if mode == "tf32" and _tf32_forbidden():
             raise InputError("--mode tf32: NVIDIA_TF32_OVERRIDE=0 keeps TF32 off. Unset it, or use --mode strict.")
         flags.make_deterministic()
@@ -65,14 +65,16 @@ class CudaDevice(Accelerator):
 
     def reduced_precision(self) -> tuple[bool, bool]:
         allowed = flags.tf32_allowed()
-        return allowed if any(allowed) and not _tf32_forbidden() and self._chip.reduces else (False, False)
+        return (
+            allowed if any(allowed) and not _tf32_forbidden() and self._chip.has_reduced_precision else (False, False)
+        )
 
     def allocations(self) -> int:
         """Returns the native allocator's count. Other allocators keep none, so an initialised GPU counts as in use."""
         uncounted = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() != "native"
         return next(self._readings) if uncounted else super().allocations()
 
-    def compiler_absence(self) -> str | None:
+    def why_cannot_compile(self) -> str | None:
         return None if find_spec("triton") else "Triton is not installed. Install the release that torch asks for."
 
     def describe(self) -> Machine:

@@ -21,7 +21,7 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 Outcome = tuple[Status, str]
 
 _RUNS = 3
-_OPERATORS: dict[str, probes.Product] = {"matmul": torch.matmul, "convolution": probes.as_convolution}
+_OPERATORS: dict[str, probes.Multiply] = {"matmul": torch.matmul, "convolution": probes.as_convolution}
 # The values that each flag may have, on the devices that report it.
 _WANTED_FLAGS: dict[str, tuple[object, ...]] = {
     "deterministic_algorithms": (True,),
@@ -48,7 +48,7 @@ class Checkup(Struct, frozen=True):
     probes: list[Probe]
 
 
-def examine(device: Device, mode: Mode = "strict", chip: str | None = None) -> Checkup:
+def run_checkup(device: Device, mode: Mode = "strict", chip: str | None = None) -> Checkup:
     """Runs all probes on a runner meant for `mode`. Both precisions are tried, since a test may ask for either."""
     device.configure(mode)
     machine = device.describe()
@@ -99,7 +99,7 @@ def _driver(machine: Machine) -> Outcome:
 
 
 def _repeatability(device: Device) -> Outcome:
-    if differing := probes.unrepeatable(device, _RUNS):
+    if differing := probes.unrepeatable_results(device, _RUNS):
         return "failed", f"runs from one seed differ in: {', '.join(differing)}. Check the driver and the hardware."
     return "ok", f"{_RUNS} runs from one seed agree in every bit"
 
@@ -124,7 +124,7 @@ def _flags(device: Device, mode: Mode) -> Outcome:
 
 
 def _compiler(device: Device) -> Outcome:
-    if reason := device.compiler_absence():
+    if reason := device.why_cannot_compile():
         return "warning", f"torch.compile will fail: {reason}"
     return "ok", "what torch.compile needs is installed"
 

@@ -23,7 +23,7 @@ _OVERFLOW_SWITCHES = ("INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
 class NpuDevice(Accelerator):
     spec, _tool = NPU, "npu-smi info"
 
-    def absence(self) -> str | None:
+    def why_unavailable(self) -> str | None:
         try:
             if self._module.is_available():
                 return None
@@ -36,7 +36,7 @@ class NpuDevice(Accelerator):
         return "torch_npu finds no NPU. Check that `npu-smi info` lists one, and that a container has /dev/davinci*."
 
     def configure(self, mode: Mode) -> None:
-        flags.check_mode(mode, self._chip.name, NPU.reduced_format, self._chip.reduces)
+        flags.check_mode(mode, self._chip.name, NPU.reduced_format, self._chip.has_reduced_precision)
         flags.make_deterministic()
         allow_timing()
         # The host computes the references.
@@ -44,7 +44,7 @@ class NpuDevice(Accelerator):
         self._module.matmul.allow_hf32 = self._module.conv.allow_hf32 = mode == "tf32"
         if self._cube_math is not None:
             self._module.matmul.cube_math_type = type(self._cube_math)["USE_HF32" if mode == "tf32" else "KEEP_DTYPE"]
-        if not self._chip.reduces:
+        if not self._chip.has_reduced_precision:
             # By default these chips may compute float32 in float16.
             self._module.set_option({"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
 
@@ -62,9 +62,9 @@ class NpuDevice(Accelerator):
         cube_math = self._cube_math
         matmuls = self._module.matmul.allow_hf32 if cube_math is None else cube_math.name in _REDUCING_CUBE_MATH
         allowed = bool(matmuls), bool(self._module.conv.allow_hf32)
-        return allowed if any(allowed) and self._chip.reduces else (False, False)
+        return allowed if any(allowed) and self._chip.has_reduced_precision else (False, False)
 
-    def compiler_absence(self) -> str | None:
+    def why_cannot_compile(self) -> str | None:
         if any(distributions(name="triton-ascend")):
             return None
         return "triton-ascend is not installed. Install the release that torch_npu's guide names."

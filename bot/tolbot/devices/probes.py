@@ -9,7 +9,7 @@ from tolbot.devices.base import Device
 from tolbot.numerics.formats import FLOAT32
 
 FLOAT32_BITS = FLOAT32.bits - 1
-Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def wrong_elements(device: Device, dtype: torch.dtype) -> int:
@@ -29,7 +29,7 @@ def as_convolution(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return functional.conv2d(image, left[:, :, None, None]).reshape(len(left), -1)
 
 
-def mantissa_bits(device: Device, multiply: Product) -> int:
+def mantissa_bits(device: Device, multiply: Multiply) -> int:
     """Returns how many mantissa bits of a float32 operand survive `multiply`.
 
     Each value 1 + 2**-k is multiplied by one, as the left operand and as the right.
@@ -42,7 +42,7 @@ def mantissa_bits(device: Device, multiply: Product) -> int:
     return min(bits[lost.any(dim=0)].tolist(), default=FLOAT32_BITS + 1) - 1
 
 
-def unrepeatable(device: Device, runs: int) -> list[str]:
+def unrepeatable_results(device: Device, runs: int) -> list[str]:
     """Returns the names of the results that differ in any bit between runs from one seed."""
     first, *others = (_workload(device) for _ in range(runs))
     return [name for name, bits in first.items() if any(not torch.equal(bits, other[name]) for other in others)]

@@ -12,10 +12,10 @@ def select_device(name: str) -> Device:
     """Returns the named device, or for `auto` the first available of CUDA, NPU and CPU. Changes no flag."""
     devices = _devices()
     if name == "auto":
-        return next(device for device in devices.values() if device.absence() is None)
+        return next(device for device in devices.values() if device.why_unavailable() is None)
     if name not in devices:
         raise InputError(f"--device {name}: is not a device. {did_you_mean(name, ['auto', *devices])}")
-    if reason := devices[name].absence():
+    if reason := devices[name].why_unavailable():
         raise NothingMeasuredError(f"--device {name}: {reason}")
     return devices[name]
 

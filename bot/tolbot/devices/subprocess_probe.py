@@ -43,7 +43,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(".")
 
 
-def will_not_start(device: str, error: BaseException, tool: str) -> NothingMeasuredError:
+def startup_error(device: str, error: BaseException, tool: str) -> NothingMeasuredError:
     """Returns the error for a device that is listed but fails to initialise. `tool` is the vendor's status command."""
     return NothingMeasuredError(
         f"--device {device}: it is listed, but does not start: {first_line(error)}. Check with `{tool}` that it is "

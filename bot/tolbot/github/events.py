@@ -12,7 +12,7 @@ from tolbot.github.handlers.approve import approve
 from tolbot.github.handlers.request import CommandRequest, Refusal
 from tolbot.github.handlers.retest import retest
 from tolbot.github.pulls import replies
-from tolbot.github.pulls.commands import Approve, Command, Help, Retest, parse_command, set_as_code
+from tolbot.github.pulls.commands import Approve, Command, Help, Retest, command_in_backticks, parse_command
 from tolbot.github.pulls.reconcile import pulls_of, reconcile
 from tolbot.github.pulls.snapshot import fetch_snapshot
 from tolbot.github.pulls.thread import ReplyRecord
@@ -25,22 +25,22 @@ from tolbot.model.errors import InputError
 NO_PULL = "There is no pull request to report on. Give --pr N, or set GITHUB_EVENT_PATH to an event that has one."
 
 
-def pull_of(event: Event) -> int | None:
+def pull_number_of(event: Event) -> int | None:
     """Returns the number of the pull request that the event is about, if any."""
     if event.pull_request:
         return event.pull_request.number
     return event.issue.number if event.issue and event.issue.pull_request is not None else None
 
 
-def report_on(client: Client, event: Event, html_dir: Path | None) -> None:
+def report_on_event(client: Client, event: Event, html_dir: Path | None) -> None:
     """Handles an event of the report or sweep workflow: a schedule, or an accuracy run that starts or ends."""
     if event.schedule:
-        return Sweep(client, html_dir).everything()
+        return Sweep(client, html_dir).run_all()
     if event.workflow_run is None:
         raise InputError(NO_PULL)
     # The trigger selects by the workflow's name, which any workflow of a pull request can take.
     run = client.run(event.workflow_run.id)
-    if not run.is_of(client.project.workflow_path()):
+    if not run.belongs_to(client.project.workflow_path()):
         return print(f"Run {run.id} does not belong to {client.project.workflow()}, so it is not reported.")
     _report_run(client, run, html_dir)
     if event.action == "requested" and run.under_way:
@@ -58,8 +58,8 @@ def _report_run(client: Client, run: WorkflowRun, html_dir: Path | None) -> None
     """Reports on whatever the run measured: a merge group, a branch or pull requests."""
     if run.event == "merge_group":
         return report_group(client, run)
-    if run.is_of_a_branch:
-        return Sweep(client, html_dir).after(run)
+    if run.is_branch_run:
+        return Sweep(client, html_dir).after_branch_run(run)
     numbers = pulls_of(client, run) if run.event == "pull_request" else []
     for number in numbers:
         reconcile(client, number, html_dir)
@@ -68,13 +68,15 @@ def _report_run(client: Client, run: WorkflowRun, html_dir: Path | None) -> None
     return None
 
 
-def answer(client: Client, event: Event, html_dir: Path | None) -> None:
+def answer_comment(client: Client, event: Event, html_dir: Path | None) -> None:
     """Carries out or refuses the command in the event's comment, then brings the report up to date."""
-    event_comment, number = event.comment, pull_of(event)
+    event_comment, number = event.comment, pull_number_of(event)
     if event_comment is None:
         raise InputError("There is no comment to answer. Set GITHUB_EVENT_PATH to an issue_comment event.")
     is_new_from_person = event.action == "created" and event_comment.from_person
-    command = parse_command(event_comment.body) or set_as_code(event_comment.body) if is_new_from_person else None
+    command = (
+        parse_command(event_comment.body) or command_in_backticks(event_comment.body) if is_new_from_person else None
+    )
     if command is None or number is None:
         return print("The comment holds no command.")
     client.react(event_comment.id, "eyes")
@@ -89,7 +91,7 @@ def answer(client: Client, event: Event, html_dir: Path | None) -> None:
     changed = True
     if not answered:
         try:
-            if comment.body != event_comment.body or client.edited([comment]):
+            if comment.body != event_comment.body or client.edited_ids([comment]):
                 raise Refusal(replies.EDITED)
             _execute(CommandRequest(client, snapshot, comment, actions.app_credentials()), command)
             # Just after a re-run, GitHub may still show the attempt before it.

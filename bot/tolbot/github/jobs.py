@@ -119,13 +119,13 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
 
 def audit_run(client: "Client", run_id: int) -> None:
     """Audits the tolerances against a workflow run's results, and writes the audit as the job summary."""
-    from tolbot.github.results.missing_results import collect_for
+    from tolbot.github.results.missing_results import collect_results
     from tolbot.github.results.revisions import settings_at, tolerances_at
     from tolbot.judge.audit.audit import audit
 
     run = client.run(run_id)
     settings, settings_problem = settings_at(client, run.head_sha)
-    collected = collect_for(client, run, settings)
+    collected = collect_results(client, run, settings)
     tolerances, problem = tolerances_at(client, run.head_sha)
     if why := problem or settings_problem:
         raise InputError(why)

@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tolbot.judge.audit.invisible_characters import pasted_entries
-from tolbot.judge.baseline.against_base import compare
+from tolbot.judge.audit.invisible_characters import mistyped_entries
+from tolbot.judge.baseline.against_base import compare_with_base
 from tolbot.judge.baseline.baseline import lost_test
 from tolbot.judge.baseline.file_changes import file_loosenings
-from tolbot.judge.baseline.moves import find_moves, followed
-from tolbot.judge.baseline.renames import loosened_by_renaming, namesakes, only_moved
-from tolbot.judge.core.failures import Found, has_new_error_around
-from tolbot.judge.core.outcomes import JudgedTest, judge_both
-from tolbot.judge.core.summary import about_entry, add_passing_targets, summarise
+from tolbot.judge.baseline.moves import base_after_moves, find_moves
+from tolbot.judge.baseline.renames import loosened_by_renaming, match_by_id, only_moved
+from tolbot.judge.core.failures import JudgedFinding, has_new_setup_error
+from tolbot.judge.core.outcomes import JudgedTest, judge_head_and_base
+from tolbot.judge.core.summary import add_passing_targets, finding_about_entry, summarise
 from tolbot.judge.coverage import coverage
 from tolbot.judge.coverage.selection import may_hide_parameters, selection_notes, unseen_parameters
 from tolbot.judge.coverage.shard_consistency import why_mixed
@@ -20,7 +20,7 @@ from tolbot.model.findings import Finding, Report
 from tolbot.model.patterns import is_pattern
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
-from tolbot.model.setting_values import Settings, implied_by
+from tolbot.model.setting_values import Settings, implied_device_and_mode
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
 _DEFAULTS = Settings()
@@ -43,16 +43,18 @@ def judge(
     own results, so other shards, targets and selections, and a base, are not required. Without `expect_base`, no note
     says that the base is absent.
     """
-    tests, base_tests = judge_both(runs, tolerances, base or (), base_tolerances)
+    tests, base_tests = judge_head_and_base(runs, tolerances, base or (), base_tolerances)
     baseline = {judged.key: judged for judged in base_tests}
     complete_targets = {
-        target for target, target_runs in coverage.by_target(runs).items() if coverage.is_whole(target_runs)
+        target for target, target_runs in coverage.by_target(runs).items() if coverage.is_fully_reported(target_runs)
     }
     if base_tolerances and base_tolerances.entries != tolerances.entries:
         moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in complete_targets)
-        base_tolerances = followed(base_tolerances, tolerances, moves)
-    base_by_key = namesakes(tests, base_tests)
-    found = [item for test in tests for item in compare(test, base_by_key.get(test.key), base_tolerances, settings)]
+        base_tolerances = base_after_moves(base_tolerances, tolerances, moves)
+    base_by_key = match_by_id(tests, base_tests)
+    found = [
+        item for test in tests for item in compare_with_base(test, base_by_key.get(test.key), base_tolerances, settings)
+    ]
     if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
         found += _lost_tests(tests, baseline, complete_targets, found, settings)
     expected = set(targets or (results.run.target for results in base or ()))
@@ -63,7 +65,7 @@ def judge(
     grant(found, [*tests, *unseen_parameters(tests)], settings, saw_all=saw_all)
     for item in found:
         if item.finding.on_base and item.finding.cause is Cause.ERROR:
-            item.finding.on_base = not has_new_error_around(item.test, baseline[item.test.key])
+            item.finding.on_base = not has_new_setup_error(item.test, baseline[item.test.key])
         _decide_blocking(item, base_tolerances if item.finding.cause is Cause.LOOSENED else tolerances)
 
     findings = [item.finding for item in found]
@@ -72,14 +74,16 @@ def judge(
         findings += file_loosenings(tolerances, base_tolerances, tests, loosenings)
     add_passing_targets(findings, tests)
     findings += [*_suspended_entries(tests), *coverage.unfinished(runs), *coverage.mixed(runs)]
-    findings += [finding for _, finding in pasted_entries(tolerances, tests)]
+    findings += [finding for _, finding in mistyped_entries(tolerances, tests)]
     gaps = list(base_gaps(runs, base or ())) if expect_base else []
     if alone:
         findings += coverage.unmeasured([results for results in runs if results.run.shard == (1, 1)])
     else:
         findings += [*coverage.unreported(runs, expected), *coverage.unmeasured(runs)]
         findings += [
-            coverage.missing(Reason.NO_BASE, target, "base", gap) for target, gap in gaps if settings.require_base
+            coverage.missing_finding(Reason.NO_BASE, target, "base", gap)
+            for target, gap in gaps
+            if settings.require_base
         ]
     return summarise(findings, runs, tests, [*(gap for _, gap in gaps), *_run_notes(runs), *_operator_notes(tests)])
 
@@ -90,30 +94,32 @@ def _suspended_entries(tests: Sequence[JudgedTest]) -> Iterator[Finding]:
         judged.suspended.key: judged for judged_test in tests for judged in judged_test.checks if judged.suspended
     }
     for judged in reached.values():
-        if (entry := judged.suspended) and (entry.belongs_to(judged.test.parameters) or not is_pattern(entry.test)):
-            why = entry.why_suspended(judged.check.code, judged.test.parameters)
+        if (entry := judged.suspended) and (
+            entry.matches_parameters(judged.test.parameters) or not is_pattern(entry.test)
+        ):
+            why = entry.why_suspended(judged.check.code_tolerance, judged.test.parameters)
             advice = (
                 "update `replaces`"
-                if entry.belongs_to(judged.test.parameters)
+                if entry.matches_parameters(judged.test.parameters)
                 else "move it with `tolbot apply --base`"
             )
-            yield about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or {advice}.")
+            yield finding_about_entry(Cause.STALE, entry, f"The entry is suspended: {why}. Remove it, or {advice}.")
 
 
 def _lost_tests(
     tests: Sequence[JudgedTest],
     baseline: Mapping[tuple[str, str], JudgedTest],
     complete_targets: set[str],
-    found: Sequence[Found],
+    found: Sequence[JudgedFinding],
     settings: Settings,
-) -> list[Found]:
+) -> list[JudgedFinding]:
     """Finds the base's tests that are gone, and the loosenings that a renamed test would hide.
 
     Only `complete_targets` count: a target with an absent shard gets one finding for that, not one for each test.
     """
     present = {judged.key for judged in tests} if baseline else set()
     absent = (judged for key, judged in baseline.items() if key[0] in complete_targets and key not in present)
-    lost = [Found(finding, judged) for judged in absent if (finding := lost_test(judged))]
+    lost = [JudgedFinding(finding, judged) for judged in absent if (finding := lost_test(judged))]
     new = [judged for judged in tests if judged.key not in baseline] if lost else []
     known_ids = {item.finding.id for item in found}
     renamed = loosened_by_renaming(new, [item.test for item in lost], [t for t in tests if t.key in baseline], settings)
@@ -123,7 +129,7 @@ def _lost_tests(
     ]
 
 
-def _decide_blocking(item: Found, waivers: Tolerances | None) -> None:
+def _decide_blocking(item: JudgedFinding, waivers: Tolerances | None) -> None:
     """Decides whether a finding blocks, given the base and the waivers.
 
     Only the base's file can waive a loosening, or a change could excuse itself.
@@ -157,7 +163,7 @@ def base_gaps(runs: Sequence[Results], base: Sequence[Results]) -> Iterator[tupl
         if target not in base_by_target:
             yield target, f"The base has no results for {target}, so {unchecked} there."
         elif why_mixed(base_by_target[target]) or not (
-            coverage.is_whole(base_by_target[target]) or _same_shards(target_runs, base_by_target[target])
+            coverage.is_fully_reported(base_by_target[target]) or _same_shards(target_runs, base_by_target[target])
         ):
             yield target, f"The base's results for {target} are incomplete, so for some tests {unchecked}."
 
@@ -178,7 +184,7 @@ def _run_notes(runs: Sequence[Results]) -> Iterator[str]:
         yield f"pytest's root folder was {root}, so it read {FILE_NAME} and the settings there."
     # Reports show a target by its name, which must not pass a CPU off as an A100.
     for run in {results.run.target: results.run for results in runs}.values():
-        device, mode = implied_by(run.target)
+        device, mode = implied_device_and_mode(run.target)
         if run.machine and (device not in ("auto", run.machine.device) or mode not in (None, run.mode)):
             yield f"Despite its name, the target {run.target} ran on {run.machine.device}, in mode {run.mode}."
 

@@ -19,17 +19,17 @@ class CauseTraits(NamedTuple):
 
     subject: Subject
     # What a headline calls such findings: singular and plural.
-    counted: tuple[str, str]
+    headline_labels: tuple[str, str]
     # The most that the policy may grant for a failure of this cause.
     offer: Literal["suggestion", "candidate"] | None = None
     # Diagnosis can conclude it from a finite difference, so an undiagnosed failure may have this cause.
     diagnosed: bool = False
     # Its error has a steady size. An approval of it lapses when that size changes.
-    steady: bool = False
+    steady_error: bool = False
     # What a table's cell calls it. The default is the cause's name.
-    words: str | None = None
+    label: str | None = None
     # What follows "loosening hides" in that cell. The default is `label`.
-    hidden: str | None = None
+    hidden_label: str | None = None
     # The cause that results files store in its place, since an earlier reporter refuses a cause that it doesn't know.
     stored_as: "Cause | None" = None
 
@@ -77,31 +77,35 @@ class Cause(StrEnum):
 _NOT_ROUNDING = "failure that isn't rounding", "failures that aren't rounding"
 _TO_REVIEW = "tolerance change to review", "tolerance changes to review"
 _FAILS = CauseTraits(Subject.COMPARISON, _NOT_ROUNDING)
-_DIFFERS = _FAILS._replace(diagnosed=True, steady=True)
+_DIFFERS = _FAILS._replace(diagnosed=True, steady_error=True)
 
 TRAITS = {
     Cause.MISSING: CauseTraits(Subject.ABSENCE, ("missing result", "missing results")),
     Cause.LOGIC: _DIFFERS._replace(
-        words="not rounding: differs in float64 too", hidden="a difference that isn't rounding"
+        label="not rounding: differs in float64 too", hidden_label="a difference that isn't rounding"
     ),
-    Cause.EXCESS: _DIFFERS._replace(words="more error than rounding explains"),
+    Cause.EXCESS: _DIFFERS._replace(label="more error than rounding explains"),
     Cause.UNSTABLE: _DIFFERS._replace(
-        counted=("unstable formula", "unstable formulas"),
+        headline_labels=("unstable formula", "unstable formulas"),
         offer="candidate",
-        words="an unstable formula",
+        label="an unstable formula",
         stored_as=Cause.UNVERIFIED,
     ),
-    Cause.NONFINITE: _FAILS._replace(words="NaN or infinity"),
-    Cause.NONDETERMINISTIC: _FAILS._replace(words="two identical runs differ", hidden="runs that differ"),
-    Cause.EXACT: _FAILS._replace(words="an exact comparison", hidden="a failed exact comparison"),
+    Cause.NONFINITE: _FAILS._replace(label="NaN or infinity"),
+    Cause.NONDETERMINISTIC: _FAILS._replace(label="two identical runs differ", hidden_label="runs that differ"),
+    Cause.EXACT: _FAILS._replace(label="an exact comparison", hidden_label="a failed exact comparison"),
     Cause.ERROR: CauseTraits(Subject.ERROR, ("error", "errors")),
     Cause.UNVERIFIED: _DIFFERS._replace(
-        counted=("unverified failure", "unverified failures"), offer="candidate", hidden="an unverified failure"
+        headline_labels=("unverified failure", "unverified failures"),
+        offer="candidate",
+        hidden_label="an unverified failure",
     ),
-    Cause.DRIFT: CauseTraits(Subject.CHANGE, ("check that lost accuracy", "checks that lost accuracy"), steady=True),
+    Cause.DRIFT: CauseTraits(
+        Subject.CHANGE, ("check that lost accuracy", "checks that lost accuracy"), steady_error=True
+    ),
     Cause.LOOSENED: CauseTraits(Subject.CHANGE, _TO_REVIEW),
-    Cause.REFERENCE: _DIFFERS._replace(counted=_TO_REVIEW, offer="suggestion"),
-    Cause.ROUNDING: _DIFFERS._replace(counted=_TO_REVIEW, offer="suggestion"),
+    Cause.REFERENCE: _DIFFERS._replace(headline_labels=_TO_REVIEW, offer="suggestion"),
+    Cause.ROUNDING: _DIFFERS._replace(headline_labels=_TO_REVIEW, offer="suggestion"),
     Cause.BLIND: CauseTraits(Subject.AUDIT, ("check that can miss a bug", "checks that can miss a bug")),
     Cause.STALE: CauseTraits(Subject.AUDIT, ("stale entry", "stale entries")),
     Cause.SLACK: CauseTraits(Subject.AUDIT, ("needlessly loose tolerance", "needlessly loose tolerances")),

@@ -55,6 +55,6 @@ class Check(Struct, kw_only=True, omit_defaults=True):
         return self.name, self.dtype, self.device, self.mode
 
     @property
-    def code(self) -> Tolerance:
+    def code_tolerance(self) -> Tolerance:
         """Returns the tolerance that the test's code asks for, whether or not an entry replaced it."""
         return self.replaced or self.tolerance

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.entries import Amount, Tolerance
-from tolbot.model.reasons import Reason, usual_reason
+from tolbot.model.reasons import Reason, default_reason
 from tolbot.model.spans import Parting, Remedy
 from tolbot.model.stats import Count
 
@@ -63,22 +63,22 @@ class Diagnosis(ErrorAttribution, kw_only=True, omit_defaults=True):
     seconds: Amount = 0.0
 
     @property
-    def codes(self) -> list[Reason]:
+    def reason_codes(self) -> list[Reason]:
         """Returns `reasons` as `Reason` members without repeats, or the cause's default where none was stored."""
         if self.reasons:
             return list(dict.fromkeys(map(Reason, self.reasons)))
         if self.cause.is_rounding:
             return [Reason.WITHHELD] if self.withheld else []
-        return [usual_reason(self.cause)] if self.cause.traits.subject is not Subject.AUDIT else [Reason.UNVERIFIED]
+        return [default_reason(self.cause)] if self.cause.traits.subject is not Subject.AUDIT else [Reason.UNVERIFIED]
 
     @property
-    def conclusion(self) -> Cause:
+    def effective_cause(self) -> Cause:
         """Returns the cause to judge by: the worst of `cause` and the causes of the reason codes."""
-        causes = (self.cause, *(code.cause for code in self.codes))
+        causes = (self.cause, *(code.cause for code in self.reason_codes))
         return min(causes, key=lambda cause: cause.rank)
 
     @property
-    def is_about_zero(self) -> bool:
+    def true_result_is_zero(self) -> bool:
         """Returns whether the true result is zero. Results without `reference_rms` show that by errors with no ulps."""
         return self.truth_is_zero or (
             self.reference_rms is None and self.ulps is None and self.actual_error is not None

@@ -141,7 +141,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Returns the parameters behind the positional ids that the entry was written for, if it records them."""
         return (self.evidence or {}).get(MEASURED_ON)
 
-    def belongs_to(self, parameters: str | None) -> bool:
+    def matches_parameters(self, parameters: str | None) -> bool:
         """Returns whether the entry was measured on `parameters`, the values behind a test's positional id.
 
         Where the test or the entry names none, the id alone decides, so the answer is True.
@@ -150,7 +150,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def why_suspended(self, code: Tolerance, parameters: str | None) -> str:
         """Returns a clause that says why the entry is not in force: the code's tolerance or the parameters changed."""
-        if self.belongs_to(parameters):
+        if self.matches_parameters(parameters):
             return f"it replaces {self.replaced}, but the code now has {code}"
         recorded = self.measured_on or []
         measured = f"{recorded[0]} and {len(recorded) - 1} more" if len(recorded) > 1 else recorded[0]

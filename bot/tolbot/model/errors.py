@@ -13,7 +13,7 @@ class TolbotError(Exception):
         self._lines = [message, *(f"  | {line}" for line in quoted)]
         super().__init__("\n".join(self._lines))
 
-    def shown(self) -> str:
+    def for_terminal(self) -> str:
         """Returns the error as a terminal or a CI log should show it: one line, then the lines that it quotes."""
         return "tolbot: " + "\n".join(map(terminal, self._lines))
 

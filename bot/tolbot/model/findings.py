@@ -11,7 +11,7 @@ from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.results import Metric, Run
 from tolbot.model.spans import Edit, Parting, Remedy
-from tolbot.model.stats import Figure, Stats
+from tolbot.model.stats import JsonFloat, Stats
 
 
 def finding_id(*parts: object) -> str:
@@ -43,14 +43,14 @@ class Finding(Struct, kw_only=True):
     dtype: str | None = None
     mismatched: int | None = None
     total: int | None = None
-    max_abs: Figure | None = None
-    max_rel: Figure | None = None
+    max_abs: JsonFloat | None = None
+    max_rel: JsonFloat | None = None
     # The tolerance in force.
     atol: float | None = None
     rtol: float | None = None
     multiplier: float | None = None
-    rmse: Figure | None = None
-    ref_rmse: Figure | None = None
+    rmse: JsonFloat | None = None
+    ref_rmse: JsonFloat | None = None
     suggestion: Entry | None = None
     candidate: Entry | None = None
     # The offer for a bound that no entry can apply to. It is verified, as a suggestion is.
@@ -64,9 +64,9 @@ class Finding(Struct, kw_only=True):
     # Why there is no suggestion.
     reasons: list[Reason] = []
     # The factor by which the offer, or a loosening, widens the tolerance.
-    growth: Figure | None = None
+    growth: JsonFloat | None = None
     # The smallest uniform relative error that the check catches, before and after that change.
-    cost: tuple[Figure, Figure] | None = None
+    cost: tuple[JsonFloat, JsonFloat] | None = None
     # For `loosened`: the cause of the failure that the change covers, and the tolerance before it.
     because: Cause | None = None
     previous: Tolerance | None = None
@@ -84,7 +84,7 @@ class Finding(Struct, kw_only=True):
     # For `loosened` over rounding: the tolerance that diagnosis confirmed.
     enough: Tolerance | None = None
     # For `drift`: the factor by which the error grew.
-    error_growth: Figure | None = None
+    error_growth: JsonFloat | None = None
     # For `missing`: the change itself removes or skips it, as opposed to a result that failed to arrive.
     dropped: bool = False
     # The same check on the targets that have nothing to report about it.

@@ -25,6 +25,6 @@ def _place_bound(check: Check, words: str) -> None:
     check.limit = SourceSpan(file, (line, 0), (line, 0), text)
 
 
-def without_edit(advice: str) -> str:
+def strip_edit_advice(advice: str) -> str:
     """Removes an earlier runner's advice to edit a bound, since only the policy may give that advice now."""
     return advice.partition(_OLD_EDIT_ADVICE)[0].strip()

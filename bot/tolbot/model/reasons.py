@@ -1,4 +1,4 @@
-"""Why a finding has no suggestion. The codes are stable, and `docs/reasons.md` explains each."""
+"""Why a finding has no suggestion. The codes are stable, and `docs/findings.md` explains each."""
 
 from enum import StrEnum
 
@@ -110,6 +110,6 @@ class Reason(StrEnum):
 TOO_LARGE = frozenset({Reason.ZEROS_PASS, Reason.TOO_WIDE, Reason.OVERSIZED, Reason.WITHHELD})
 
 
-def usual_reason(cause: Cause) -> Reason:
+def default_reason(cause: Cause) -> Reason:
     """Returns the first reason that is listed for a cause, for results that give the cause without a code."""
     return next(reason for reason in Reason if reason.cause is cause)

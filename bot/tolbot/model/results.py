@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from tolbot.model.checks import Check
 from tolbot.model.collection import SuiteCollection
 from tolbot.model.entries import Amount, Mode, Scope
-from tolbot.model.stats import Count, Figure
+from tolbot.model.stats import Count, JsonFloat
 
 Flags = dict[str, bool | int | str | None]
 ShardNumber = Annotated[int, Meta(ge=1, le=4096)]
@@ -41,8 +41,8 @@ class Metric(Struct, frozen=True):
     """An end-to-end metric, such as top-1 accuracy, with its baseline."""
 
     name: str
-    value: Figure
-    baseline: Figure
+    value: JsonFloat
+    baseline: JsonFloat
     higher_is_better: bool = True
 
     @property

@@ -25,7 +25,7 @@ class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rena
     optional: bool = False
 
 
-def implied_by(name: str) -> tuple[DeviceName, Mode | None]:
+def implied_device_and_mode(name: str) -> tuple[DeviceName, Mode | None]:
     """Returns the device and the mode that a target's name implies by its start and its end, as in `a100-tf32`.
 
     A name that implies no device gives "auto". One that implies no mode, such as `ascend-910b`, gives None.

@@ -9,10 +9,10 @@ from tolbot.model.entries import Amount
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 # JSON has no NaN or infinity. `float()` reads either form.
-Figure = float | Literal["nan", "inf"]
+JsonFloat = float | Literal["nan", "inf"]
 
 
-def figure(value: float) -> Figure:
+def json_float(value: float) -> JsonFloat:
     """Returns the value in a form that JSON can hold: itself, "nan", or "inf" for either infinity."""
     if math.isfinite(value):
         return value
@@ -49,7 +49,7 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     total: Count
     mismatched: Count
     max_abs: Amount
-    max_rel: Figure
+    max_rel: JsonFloat
     rmse: Amount
     expected_rms: Amount
     expected_max: Amount
@@ -64,7 +64,7 @@ class Stats(Struct, kw_only=True, omit_defaults=True, gc=False):
     # Ratio rule only. `rmse` and `max_abs` are then against float64, as are these two errors of the reference.
     ref_rmse: Amount | None = None
     ref_max_abs: Amount | None = None
-    needed_multiplier: Figure | None = None
+    needed_multiplier: JsonFloat | None = None
     cosine: float | None = None
     picture: Picture | None = None
     # For a bound whose error is not in the operands' own unit: a name from `numerics/scales.py`.

@@ -84,7 +84,7 @@ class Tolerances:
             if other.tolerance != best[0].tolerance:
                 raise self._tie(best[0], other, scope.test)
         for entry in best:
-            if entry.belongs_to(parameters) and (entry.replaced is None or entry.replaced.same_as(code)):
+            if entry.matches_parameters(parameters) and (entry.replaced is None or entry.replaced.same_as(code)):
                 return Resolution(entry.tolerance, entry)
         return Resolution(code, suspended=best[0])
 
@@ -92,7 +92,7 @@ class Tolerances:
         """Returns an entry that waives `cause` in this scope, if there is one."""
         return next((e for e in self.for_test(scope.test) if e.waive == cause and e.reaches(scope)), None)
 
-    def changed(self, put: Iterable[Entry] = (), drop: Iterable[Entry] = ()) -> "Tolerances":
+    def with_changes(self, put: Iterable[Entry] = (), drop: Iterable[Entry] = ()) -> "Tolerances":
         """Returns a copy without `drop`, in which `put` is added or replaces the entries of the same scope."""
         entries = {entry.key: entry for entry in self.entries}
         for entry in drop:

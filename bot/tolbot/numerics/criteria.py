@@ -13,11 +13,11 @@ class RequiredTolerance(NamedTuple):
     """The tolerance that one input requires: the value of either component alone, with the other left as it is."""
 
     # The required `atol`, or `multiplier` under the ratio rule.
-    plain: float
+    primary: float
     # The required `rtol`.
     relative: float = math.inf
     # The `atol` required together with each of `thresholds.MIXED_RTOLS`, where that was measured.
-    mixed: tuple[float, ...] = ()
+    mixed_atols: tuple[float, ...] = ()
     # The smallest peak magnitude of the second operand, over the calls that an all-zero output fails.
     min_peak: float = math.inf
 
@@ -36,12 +36,12 @@ class Criterion(Protocol):
 
     # The tolerance component that `RequiredTolerance.primary` is for, and the key of `error` in an entry's evidence.
     component: str
-    figure: str
+    evidence_key: str
 
     def error(self, stats: Stats) -> float | None:
         """Returns the statistic that the primary component must exceed, or None if it was not measured."""
 
-    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+    def required(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         """Returns the tolerance required to pass `margin` times the error, starting from `current`."""
 
     def passes(self, stats: Stats, tolerance: Tolerance) -> bool | None:
@@ -56,12 +56,12 @@ class Criterion(Protocol):
 class Elementwise:
     """The criterion `|actual - expected| <= atol + rtol * |expected|`, at each element."""
 
-    component, figure = "atol", "max_abs"
+    component, evidence_key = "atol", "max_abs"
 
     def error(self, stats: Stats) -> float | None:
         return stats.max_abs
 
-    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+    def required(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         # The margin applies to the whole error. Applied to what `rtol` leaves of it, it could be next to nothing.
         return RequiredTolerance(margin * stats.needed_atol(current.rtol / margin)[1], margin * float(stats.max_rel))
 
@@ -86,7 +86,7 @@ class Elementwise:
 class Bound(Elementwise):
     """A limit that a test puts on an error metric which it computes itself. The limit is stored as `atol`."""
 
-    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+    def required(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         return RequiredTolerance(margin * stats.max_abs)
 
     def cost(self, stats: Stats, tolerance: Tolerance) -> Cost:
@@ -98,12 +98,12 @@ class Bound(Elementwise):
 class RatioRule:
     """The criterion that the error is at most `multiplier` times a reference's error."""
 
-    component, figure = "multiplier", "ratio"
+    component, evidence_key = "multiplier", "ratio"
 
     def error(self, stats: Stats) -> float | None:
         return None if stats.needed_multiplier is None else float(stats.needed_multiplier)
 
-    def need(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
+    def required(self, stats: Stats, current: Tolerance, margin: float = 1.0) -> RequiredTolerance | None:
         error = self.error(stats)
         return None if error is None else RequiredTolerance(margin * error)
 

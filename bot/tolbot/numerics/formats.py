@@ -19,7 +19,7 @@ class NumberFormat(NamedTuple):
         return self.bits < FLOAT32.bits
 
     @property
-    def drift_floor(self) -> float:
+    def noise_threshold(self) -> float:
         """Returns the relative error up to which a change is only noise.
 
         Narrow formats accumulate in float32, so a new order of summation moves a result by one ulp. Wider formats

@@ -17,12 +17,12 @@ class Scale:
     relative: Callable[[float], float] | None = None
     # For a lower bound: these convert from the test's unit to an error, and back without tightening it.
     to_error: Callable[[float], float] | None = None
-    to_floor: Callable[[float], float] | None = None
+    to_lower_bound: Callable[[float], float] | None = None
     unit: str = ""
 
-    def spell(self, error: float) -> str:
+    def format(self, error: float) -> str:
         """Formats an error as the number that the test's source would have."""
-        return f"{self.to_floor(error):.15g}" if self.to_floor else f"{error:g}"
+        return f"{self.to_lower_bound(error):.15g}" if self.to_lower_bound else f"{error:g}"
 
 
 def _complement(value: float) -> float:
@@ -67,24 +67,24 @@ def scale_of(stats: Stats | None) -> Scale | None:
     return _BY_NAME.get(stats.scale or "") if stats else None
 
 
-def floor_of(tolerance: Tolerance, stats: Stats | None) -> str | None:
+def lower_bound_of(tolerance: Tolerance, stats: Stats | None) -> str | None:
     """Formats the tolerance in the test's own unit if the check is a lower bound. Otherwise returns None."""
     scale = scale_of(stats)
-    if scale is None or scale.to_floor is None or tolerance.multiplier is not None:
+    if scale is None or scale.to_lower_bound is None or tolerance.multiplier is not None:
         return None
-    return scale.spell(tolerance.atol) + scale.unit
+    return scale.format(tolerance.atol) + scale.unit
 
 
-def in_words(tolerance: Tolerance, stats: Stats | None) -> str:
+def describe_tolerance(tolerance: Tolerance, stats: Stats | None) -> str:
     """Formats a tolerance for a message, as a lower bound if the test wrote one."""
-    lower_bound = floor_of(tolerance, stats)
+    lower_bound = lower_bound_of(tolerance, stats)
     return f"a lower bound of {lower_bound}" if lower_bound else str(tolerance)
 
 
-def measured(tolerance: Tolerance, stats: Stats | None) -> str:
+def describe_measurement(tolerance: Tolerance, stats: Stats | None) -> str:
     """Returns a sentence to append on what a test with a lower bound measured. It is empty for any other check."""
-    lower_bound = floor_of(tolerance, stats)
+    lower_bound = lower_bound_of(tolerance, stats)
     if not lower_bound or not stats or stats.nonfinite:
         return ""
-    value = floor_of(Tolerance(float(f"{stats.max_abs:.3g}")), stats)
+    value = lower_bound_of(Tolerance(float(f"{stats.max_abs:.3g}")), stats)
     return f" The test measures {value}, against a lower bound of {lower_bound}."

@@ -8,18 +8,18 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RequiredTolerance, criterion_of
 from tolbot.numerics.thresholds import (
-    BY_CANCELLATION,
-    ENOUGH_FOR_AN_RTOL,
-    LARGEST_RTOL,
-    LARGEST_SHARE,
+    CANCELLATION_RATIO,
     MARGIN,
+    MAX_RTOL,
+    MAX_RTOL_SPREAD,
+    MAX_RTOL_TO_ATOL_SHARE,
+    MAX_TOLERANCE_SHARE,
+    MIN_RTOL_ELEMENTS,
     MIXED_RTOLS,
-    STEADY,
-    TIGHTER,
 )
 
 
-def size(
+def size_tolerance(
     requirements: Sequence[RequiredTolerance],
     current: Tolerance,
     stats: Stats | None = None,
@@ -33,7 +33,7 @@ def size(
     """
     criterion, fields = criterion_of(current), current.fields()
     primary, relative = (
-        max(required.plain for required in requirements),
+        max(required.primary for required in requirements),
         [required.relative for required in requirements],
     )
     if not primary < 1e300:
@@ -42,42 +42,46 @@ def size(
     by_primary = Tolerance(
         **fields | {criterion.component: max(round_up(primary, digits), fields[criterion.component])}
     )
-    if stats and not stay_relative and by_primary.atol > LARGEST_SHARE * stats.expected_rms:
+    if stats and not stay_relative and by_primary.atol > MAX_TOLERANCE_SHARE * stats.expected_rms:
         by_primary = _with_both_raised(requirements, current, stats) or by_primary
-    if not max(relative) <= LARGEST_RTOL:
+    if not max(relative) <= MAX_RTOL:
         return by_primary
     by_rtol = Tolerance(current.atol, max(round_up(max(relative)), current.rtol))
     if stay_relative:
         return by_rtol
     if stats is None:
         return min(by_primary, by_rtol, key=lambda new: new.growth_from(current))
-    steady = max(relative) <= STEADY * min(relative) and stats.total >= ENOUGH_FOR_AN_RTOL
+    steady = max(relative) <= MAX_RTOL_SPREAD * min(relative) and stats.total >= MIN_RTOL_ELEMENTS
     allowed = [criterion.allowed(stats, new, stats.expected_rms) for new in (by_rtol, by_primary)]
-    return by_rtol if steady and allowed[0] <= TIGHTER * allowed[1] else by_primary
+    return by_rtol if steady and allowed[0] <= MAX_RTOL_TO_ATOL_SHARE * allowed[1] else by_primary
 
 
 def _with_both_raised(requirements: Sequence[RequiredTolerance], current: Tolerance, stats: Stats) -> Tolerance | None:
     """Returns a tolerance with both `atol` and `rtol` raised, if the check then still catches something."""
     atols = (
         max(round_up(max(column)), current.atol)
-        for column in zip(*(required.mixed for required in requirements), strict=False)
+        for column in zip(*(required.mixed_atols for required in requirements), strict=False)
     )
     options = [Tolerance(atol, rtol) for atol, rtol in zip(atols, MIXED_RTOLS, strict=False) if rtol > current.rtol]
     allowed = {option: option.atol + option.rtol * stats.expected_rms for option in options}
     best = min(allowed, key=allowed.__getitem__, default=None)
-    return best if best and allowed[best] <= LARGEST_SHARE * stats.expected_rms else None
+    return best if best and allowed[best] <= MAX_TOLERANCE_SHARE * stats.expected_rms else None
 
 
-def size_on_the_run(check: Check, current: Tolerance) -> Tolerance | None:
+def size_without_replays(check: Check, current: Tolerance) -> Tolerance | None:
     """Sizes a tolerance from the run's own statistics. One input cannot show that an `rtol` is steady."""
     stats = check.stats
     required = (
-        criterion_of(check).need(stats, current, MARGIN) if stats and not stats.nonfinite and not check.exact else None
+        criterion_of(check).required(stats, current, MARGIN)
+        if stats and not stats.nonfinite and not check.exact
+        else None
     )
     if required is None:
         return None
     relative = is_purely_relative(check, current)
-    return size([required if relative else RequiredTolerance(required.plain)], current, stay_relative=relative)
+    return size_tolerance(
+        [required if relative else RequiredTolerance(required.primary)], current, stay_relative=relative
+    )
 
 
 def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = False) -> bool:
@@ -89,13 +93,13 @@ def is_purely_relative(check: Check, tolerance: Tolerance, *, varied: bool = Fal
     stats = check.stats
     if tolerance.atol or not tolerance.rtol or not stats:
         return False
-    follows = not errs_by_cancellation(stats) and float(stats.max_rel) * MARGIN * STEADY <= LARGEST_RTOL
+    follows = not shows_cancellation(stats) and float(stats.max_rel) * MARGIN * MAX_RTOL_SPREAD <= MAX_RTOL
     return (follows and not varied) or check.comparator != "numpy.assert_allclose"
 
 
-def errs_by_cancellation(stats: Stats) -> bool:
+def shows_cancellation(stats: Stats) -> bool:
     """Returns whether the greatest relative error is so far above the typical one that terms must have cancelled."""
-    return not float(stats.max_rel) * stats.expected_rms <= BY_CANCELLATION * stats.rmse
+    return not float(stats.max_rel) * stats.expected_rms <= CANCELLATION_RATIO * stats.rmse
 
 
 def scaled(tolerance: Tolerance, factor: float) -> Tolerance:

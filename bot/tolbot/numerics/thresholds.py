@@ -1,45 +1,45 @@
 """Every tuned number that can change a cause or an offer, each with the case that needs it.
 
 Time and memory budgets are settings, and numbers that only pick a line or a word stay where they are used. Each
-`*_LIMITS` pair limits an error's RMS, then its worst element. Score any change as `docs/scores.md` describes.
+`*_LIMITS` pair limits an error's RMS, then its worst element. Score any change as `docs/benchmarks.md` describes.
 """
 
 # --- Tracing an operand by its values
 
 # A match with part of a tensor counts if the odds of a coincidence are at most 1 in 2^this. Any one bfloat16 value
 # occurs in any large tensor.
-BITS_BEYOND_CHANCE = 10
+MIN_MATCH_BITS = 10
 # Round values match a result only if this many are distinct. A literal `1.0` must not match a sum that came out as 1.
-DISTINCT_ROUND_VALUES = 4
+MIN_DISTINCT_ROUND_VALUES = 4
 # The search for a view covers this many of the latest exported values, and tries this many partial matches. A ReLU's
 # zeros match anywhere.
-RECENT_EXITS, MOST_PARTIAL_MATCHES = 32, 400
+RECENT_EXPORTS, MAX_PARTIAL_MATCHES = 32, 400
 # How many leading values are sampled to tell how varied an array is, and the steps that a slice may have, as in
 # `x[::8]` and `x[::-1]`.
-FIRST_VALUES, SLICE_STEPS = 256, (1, 2, 3, 4, 5, 6, 7, 8, 10, 16, -1)
+VARIETY_SAMPLE_SIZE, SLICE_STEPS = 256, (1, 2, 3, 4, 5, 6, 7, 8, 10, 16, -1)
 # A bound's error metric is followed through this many calls, as from `assert_ratio` into `get_error_ratio`.
-MOST_CALLS = 4
+MAX_METRIC_CALL_DEPTH = 4
 # A bound's value matches a statistic of a difference, such as its maximum, within this relative tolerance. In bfloat16
 # the test's own arithmetic rounds too.
-SAME_FIGURE = 0.02
+METRIC_MATCH_RTOL = 0.02
 # A library's metric may report this many times the operands' greatest difference. A PSNR with a wrong peak gives more.
-BORNE_OUT = 4
+MAX_METRIC_OVERSTATEMENT = 4
 # A loop iterates over tensors if it compares this many numbers from each. One loss per step is a separate result.
-NUMBERS_FROM_EACH = 2
+MIN_NUMBERS_PER_TENSOR = 2
 # A tensor of up to this many elements, such as a 3×3 matrix, is a constant, whose dtype is a choice. Larger is data.
-MOST_IN_A_CONSTANT = 16
+MAX_CONSTANT_ELEMENTS = 16
 # If a side has no data, a shared table with this share of the result's elements counts as data: a `linspace` input.
-TABLE_AS_DATA = 1 / 4
+TABLE_AS_DATA_SHARE = 1 / 4
 
 # --- Stored values and Python numbers
 
 # A literal with fewer digits could hide a real difference: `[1.1, 2.2]` for 1.11 times `[1, 2]`.
-ENOUGH_DIGITS = 3
+MIN_LITERAL_DIGITS = 3
 # A number with up to the first count of digits is taken as exact, as `0.999` is. With up to the second, it is a
 # typed-in approximation.
-MEANT_DIGITS, TYPED_DIGITS = 6, 12
+EXACT_LITERAL_DIGITS, MAX_LITERAL_DIGITS = 6, 12
 # Multiples of this, such as 3 or 0.25, are exact: their last digit carries no uncertainty.
-ROUND_STEP = 1 / 16
+ROUND_VALUE_STEP = 1 / 16
 # A scalar above this, or below its reciprocal, is a mask value or a guard against zero, so its rounding is ignored.
 EXTREME_SCALAR = 1e30
 
@@ -47,126 +47,128 @@ EXTREME_SCALAR = 1e30
 
 # The float64 results agree if their gap is up to the first multiple of the expected rounding error, and differ above
 # the second. Dividing by `n - 1` instead of `n` lies in between.
-AGREE, DIFFER = 0.05, 2.0
+AGREE_RATIO, DIFFER_RATIO = 0.05, 2.0
 # They differ above this if both sides are traced from their inputs, so a bug below bfloat16's rounding is still found.
-DIFFER_IF_FOLLOWED = 0.2
+DIFFER_RATIO_IF_TRACED = 0.2
 # At one element, the gap is inconclusive above this share of that element's rounding error. This catches a row of
 # small values that is never written.
-AGREE_LOCALLY = 0.5
+ELEMENT_AGREE_RATIO = 0.5
 # One element's rounding error is estimated from few draws, so only this many times the estimate is surely not rounding.
-BEYOND_CHANCE = 64.0
+ESTIMATE_SAFETY_FACTOR = 64.0
 # Equal float64 results may differ by this many units of their last bit, as two orders of summation do.
-LAST_BITS = 8
+LAST_BIT_UNITS = 8
 # A side may be rounding on purpose if the float64 results are this many times further apart than the real ones, and
 # have more than this many elements.
-ROUNDS_ON_PURPOSE, ENOUGH_TO_TELL = 3, 16
+DELIBERATE_ROUNDING_RATIO, DELIBERATE_ROUNDING_ELEMENTS = 3, 16
 # The sides run the same model if this share of their operators match. A 16-bit model has extra casts and branches.
-ONE_MODEL = 0.7
+SAME_MODEL_SHARE = 0.7
 # An operator, a mask or a side matters if it causes this share of the failure. A ReLU's near ties flip harmlessly.
-MATTERS = 0.3
+SIGNIFICANT_SHARE = 0.3
 # The true result counts as zero if it is below this share of the error, as the sum of centred values is.
-TRUTH_IS_ZERO = 1e-3
+ZERO_RESULT_SHARE = 1e-3
+# Rounding is the reference's if its error is this many times the other side's, as for a reference in float16.
+REFERENCE_ERROR_RATIO = 2
 
 # --- Whether rounding explains a result
 
 # A side's error may be this many times the expected rounding error. A matmul sums its tiles in another order.
-EXPLAINED = (3.5, 4.0)
+SIDE_ERROR_LIMITS = (3.5, 4.0)
 # The same limits for one operator on its real inputs. They catch a backend whose matmul is 2% too large.
-EXPLAINED_FOR_ONE_OPERATOR = (2.5, 5.0)
+OP_ERROR_LIMITS = (2.5, 5.0)
 # An operator with an error of more than this many ulps is not correctly rounded. A tie may go either way.
-CORRECTLY_ROUNDED = 0.51
+CORRECTLY_ROUNDED_ULPS = 0.51
 # A coarse kernel is one that rounds its intermediate values to its operands' dtype. Below this many times its expected
 # error it is inconclusive rather than broken, as a 16-bit interpolation is.
-COARSE_IN_DOUBT = 10
+COARSE_INCONCLUSIVE_RATIO = 10
 # A coarse kernel may move values by this many half ulps, as fused attention does its weights, in this many steps.
 COARSE_HALF_ULPS, COARSE_STEPS = 2, 2.0
 # Any other operator is inconclusive rather than broken up to this many times float32's allowance, as a fast `exp` is.
-LENIENT = 4
+OP_INCONCLUSIVE_RATIO = 4
 # An error is a wrong scale factor if one explains this share of it: a coarse kernel whose result is 1% too large.
-SCALED_SHARE = 0.8
+WRONG_SCALE_SHARE = 0.8
 # With fewer elements, an RMS or a fitted scale factor is too noisy to use, as for a batch of eight losses.
-ENOUGH_FOR_AN_RMS = 32
+MIN_RMS_ELEMENTS = 32
 # Errors over this many times the expected, at under this share of elements, may be near ties, as in a kernel's argmax.
-TIE_ERROR, TIE_SHARE = 2, 0.01
+TIE_ERROR_RATIO, TIE_SHARE = 2, 0.01
 # A sum of n terms may lose sqrt(n) / divisor ulps. Kernels add in blocks, so n is capped at the second number.
-SUM_ULPS_DIVISOR, LONGEST_CHAIN = 8, 4096
+SUM_ULPS_DIVISOR, MAX_SUM_TERMS = 8, 4096
 # An interpolation loses one ulp per this many input pixels, since its weights come from rounded coordinates.
-PIXELS_AN_ULP = 4
+PIXELS_PER_ULP = 4
 # A whole Triton or compiled kernel may lose this many ulps when it is the reference for an opaque one.
-ULPS_OF_A_PROGRAM = 4.0
+TRACED_KERNEL_ULPS = 4.0
 
 # --- How many random draws estimate an error. Fewer elements need more draws, as a scalar loss does.
 
 # For a side: pairs of (most elements, draws). A larger result gets the fewest draws. In a model with more than
 # `LARGE_MODEL_WEIGHTS` weights, so does a result that only the last pair covers.
-DRAWS_BY_SIZE, FEWEST_DRAWS = ((32, 16), (1024, 8), (1 << 17, 4)), 2
-COSTLY_WEIGHTS = 1 << 23
+DRAWS_BY_SIZE, MIN_DRAWS = ((32, 16), (1024, 8), (1 << 17, 4)), 2
+LARGE_MODEL_WEIGHTS = 1 << 23
 # For an operator, a traced kernel and a side's inputs: the draws for up to this many elements, and then for more.
-SMALL_RESULT = 256
+SMALL_RESULT_ELEMENTS = 256
 OPERATOR_DRAWS, KERNEL_DRAWS, INPUT_DRAWS = (6, 2), (6, 3), (8, 2)
 
 # --- Opaque kernels
 
 # Above this many times the expected rounding error, the cause is `excess`. Between `SIDE_ERROR_LIMITS` and this it is
 # inconclusive, as a fault of five rounding errors is.
-CLEARLY_EXCESS = (4.5, 7.0)
+EXCESS_ERROR_LIMITS = (4.5, 7.0)
 # An error is inconclusive above this many times a tighter estimate, such as the error of PyTorch's own kernels. This
 # catches a float32 row sum with an error of 1e-3.
-UNUSUAL = (4.5, 7.0)
+UNUSUAL_ERROR_LIMITS = (4.5, 7.0)
 # An element is an outlier above this many times its own plus the typical expected error, as one stale element is.
-OUTLIER = 16.0
+OUTLIER_RATIO = 16.0
 # A typical kernel loses this share of what the worst order of summation would. A split-K matmul must still pass.
-TYPICAL_SHARE = 0.6
+TYPICAL_KERNEL_SHARE = 0.6
 # A result's scale may be off by this many half ulps, for a rounded `1 / sqrt(d)`, plus this many times the largest
 # scale bias that stochastic rounding gives.
-ROUNDED_CONSTANT, SCALED_BY_CHANCE = 1.5, 4
+SCALE_BIAS_HALF_ULPS, SCALE_BIAS_RATIO = 1.5, 4
 # A kernel may lose this many float32 ulps to cancellation that the reference doesn't have, as `1 + tanh(x)` does.
-MAY_CANCEL = 4
+CANCELLATION_ULPS = 4
 # An opaque side with this many times the other's bits serves as its own float64 result: numpy float64 against float32.
-OWN_TWIN = 2
+WIDE_SIDE_BITS_RATIO = 2
 # TF32 explains an error that is at most this many times the emulated TF32 error, and that falls to this share once
 # that is subtracted. A kernel may truncate operands that the reference doesn't have, such as attention's weights.
-TF32_AS_LARGE, TF32_LESSENED = 1.35, 0.95
+TF32_MAX_ERROR_RATIO, TF32_MAX_REMAINING_SHARE = 1.35, 0.95
 # What remains shows a wrong scale factor if its scale bias exceeds this by this many standard errors.
-TF32_FACTOR, TF32_BY_CHANCE = 2.0**-20, 8.0
+TF32_MAX_SCALE_BIAS, TF32_SCALE_BIAS_SIGMAS = 2.0**-20, 8.0
 
 # --- Instability: a formula's error as a multiple of the unavoidable error
 
 # The limits with and without a 16-bit step. With one, a float16 sum of 64 rows has a ratio of 4, and one of 32 terms
 # under 3. Without, a one-pass variance has hundreds, and a float32 noise schedule 20.
-UNSTABLE_IN_16_BITS, UNSTABLE = 3.0, 32.0
+UNSTABLE_RATIO_16_BITS, UNSTABLE_RATIO = 3.0, 32.0
 # The limit where a check with both `atol` and `rtol` gives weight to the small elements: `exp(x) - 1` near zero.
-UNSTABLE_WHERE_SMALL = 100.0
+UNSTABLE_RATIO_SMALL_ELEMENTS = 100.0
 # The limit where the inputs count as exact: sampling coordinates in float16, or a probability in a float16 buffer.
-UNSTABLE_ON_EXACT_INPUTS = 6.0
+UNSTABLE_RATIO_EXACT_INPUTS = 6.0
 # A round trip, which transforms an input and back, is called unstable only above this: an angle through `acos`.
-ROUND_TRIP = 1000.0
+UNSTABLE_RATIO_ROUND_TRIP = 1000.0
 # The other side shows that a better formula exists if its error at the same precision is this many times smaller: an
 # SVD instead of a Gram matrix.
-WITNESS = 6.0
+BETTER_FORMULA_RATIO = 6.0
 # A formula's emulated error is capped at this many times the real one. Fused code rounds less than its source says.
-FUSED = 2
+MAX_EMULATED_ERROR_RATIO = 2
 # Steps are to blame if widening them leaves less than this share of the error, as for a sum's accumulator.
-MENDED = 0.5
+FIXED_ERROR_SHARE = 0.5
 # An addition continues a running sum if it is within this many steps of the previous one, and this many additions make
 # a loop, as in a residual stream.
-LOOP_BODY, LOOP_TURNS = 5, 4
+MAX_LOOP_BODY_STEPS, MIN_LOOP_ADDITIONS = 5, 4
 # The search for the previous addition follows at most this many paths, so that a wide `cat` is cheap.
-MOST_PATHS = 64
+MAX_LOOP_PATHS = 64
 # From this many terms a sum is long, and float32 is the convention for it: 1,024 losses added one at a time.
-LONG_SUM = 16
+LONG_SUM_TERMS = 16
 
 # --- Steps that are too narrow
 
 # 16-bit arithmetic inside a kernel is a likely mistake if the error is this many times the final rounding of a 16-bit
 # result, or of a float32 one: a convolution that multiplies in float16.
-NARROW_INSIDE_16_BITS, NARROW_INSIDE_32_BITS = 6.0, 100
+NARROW_STEP_RATIO_16_BITS, NARROW_STEP_RATIO_32_BITS = 6.0, 100
 # A quantizer wastes its range if its codes use less than this share of it, as with an int8 scale of 63.
-REACH = 0.75
+MIN_QUANTIZER_RANGE_USED = 0.75
 # Rounding to fewer steps than this gives a sign or a mask, and is not quantization.
-FEWEST_STEPS = 3
+MIN_QUANTIZER_STEPS = 3
 # A cast to float8 is quantization if its values reach this share of the range. Unscaled weights underflow.
-FLOAT8_REACH = 1 / 16
+MIN_FLOAT8_RANGE_USED = 1 / 16
 
 # --- The size of an offer
 
@@ -174,39 +176,39 @@ FLOAT8_REACH = 1 / 16
 MARGIN = 1.5
 # `rtol` is raised only where the error follows the magnitude, as for `exp`. It must be at most this, vary between
 # inputs by at most this factor, allow at most this share of what an `atol` would, and rest on this many elements.
-LARGEST_RTOL, STEADY, TIGHTER, ENOUGH_FOR_AN_RTOL = 0.1, 3.0, 0.5, 16
+MAX_RTOL, MAX_RTOL_SPREAD, MAX_RTOL_TO_ATOL_SHARE, MIN_RTOL_ELEMENTS = 0.1, 3.0, 0.5, 16
 # A tolerance above this share of the reference's RMS catches little, as for an ill-conditioned solve in 16 bits.
-LARGEST_SHARE = 0.3
+MAX_TOLERANCE_SHARE = 0.3
 # An error that is not verified as rounding gets no candidate from this share of the values: a score of 0 instead of 1,
 # or a halved result. An all-zero reference has no magnitude, so the second number is used: a residual of 1e-6 keeps
 # its candidate.
-AS_LARGE_AS_THE_VALUES, SIZE_OF_ZEROS = 0.5, 1.0
+NO_CANDIDATE_ERROR_SHARE, ZERO_REFERENCE_MAGNITUDE = 0.5, 1.0
 # Where a language model's outliers would force an `atol` above `MAX_TOLERANCE_SHARE`, one of these rtols covers them.
 # The last is for a step between float8 codes. They are tried once the error exceeds this share of the largest value.
-MIXED_RTOLS, WORTH_MIXING = (0.02, 0.05, 0.1, 0.2), 1e-3
+MIXED_RTOLS, MIXED_RTOL_MIN_ERROR_SHARE = (0.02, 0.05, 0.1, 0.2), 1e-3
 # A greatest relative error above this many times the typical one comes from cancellation, as in a matmul.
-BY_CANCELLATION = 100
+CANCELLATION_RATIO = 100
 # Sizing gives at most 3 times the largest error, so a runner that proposes this many times is wrong.
-OVERSIZED = 10
+OVERSIZED_RATIO = 10
 # How many inputs to size on, how many to confirm on, and how many rounds of that. A bug may show on one input in ten.
 SIZING_INPUTS, CONFIRMING_INPUTS, CONFIRMING_ROUNDS = 16, 8, 3
 # Sizing stops early if the errors are steady over this many inputs and elements. Then this many inputs confirm: a
 # 512×512 matmul.
-LEAST_INPUTS, LEAST_ELEMENTS, FEW_CONFIRMING_INPUTS = 5, 250_000, 3
+EARLY_STOP_INPUTS, EARLY_STOP_ELEMENTS, EARLY_STOP_CONFIRMING_INPUTS = 5, 250_000, 3
 # Errors are steady if the tolerance is this many standard deviations above their mean, on a log scale. GPT-2's worst
 # logit in bfloat16 varies by a fifth, and a tolerance from five inputs then fails about as seldom as one from sixteen.
-SETTLED_DEVIATIONS = 3.5
+EARLY_STOP_SIGMAS = 3.5
 
 # --- Between runs
 
 # When a library autotunes and picks another kernel, the error stays within this factor, and the RMS within this share.
-RETUNED_ERROR, RETUNED_VALUES = 2.0, 1e-3
+AUTOTUNE_ERROR_RATIO, AUTOTUNE_RMS_RTOL = 2.0, 1e-3
 # A compiler fallback is the fix if it reduces the error by this factor. A different fusion changes it by less.
-TELLING_DROP = 10.0
+FALLBACK_ERROR_REDUCTION = 10.0
 # An error has drifted above this many times the base's, as when an accumulator is narrowed.
-DRIFT = 3
+DRIFT_RATIO = 3
 # With fewer elements than this, as for a loss, one error is too noisy. Drift then takes these multiples of the base's
 # error and of the dtype's noise threshold.
-FEW_ELEMENTS, DRIFT_FOR_FEW, NOISE_FOR_FEW = 16, 8, 4
+FEW_ELEMENTS, DRIFT_RATIO_FEW_ELEMENTS, NOISE_RATIO_FEW_ELEMENTS = 16, 8, 4
 # A residual compared with zeros has no magnitude, so it drifts only above this share of its tolerance.
-RESIDUAL_SHARE = 0.1
+RESIDUAL_DRIFT_SHARE = 0.1

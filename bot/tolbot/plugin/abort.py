@@ -10,11 +10,11 @@ from tolbot.tensors.internals.compatibility import using_private_apis
 
 
 @contextmanager
-def stopping_pytest(on_error: Callable[[TolbotError], None] = lambda _: None) -> Iterator[None]:
+def abort_on_error(on_error: Callable[[TolbotError], None] = lambda _: None) -> Iterator[None]:
     """Passes a `TolbotError` to `on_error`, then raises it as a `UsageError`, which pytest prints with no traceback."""
     try:
         with using_private_apis():
             yield
     except TolbotError as error:
         on_error(error)
-        raise pytest.UsageError(error.shown()) from None
+        raise pytest.UsageError(error.for_terminal()) from None

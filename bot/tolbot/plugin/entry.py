@@ -27,9 +27,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         with starting_job(early_config, options.tolbot_job):
             return (yield)
     if options.tolbot_seed is not None:
-        from tolbot.plugin.abort import stopping_pytest
+        from tolbot.plugin.abort import abort_on_error
 
-        with stopping_pytest():
+        with abort_on_error():
             from tolbot.plugin.seeding.seeds import Seeder
 
             early_config.pluginmanager.register(Seeder(options.tolbot_seed))
@@ -38,6 +38,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.tolbot_job is None and (config.rootpath / "tolerances.json").is_file():
-        from tolbot.plugin.plain_pytest import start_applying
+        from tolbot.plugin.plain_pytest import register_apply_plugin
 
-        start_applying(config)
+        register_apply_plugin(config)

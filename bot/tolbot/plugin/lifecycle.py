@@ -16,7 +16,7 @@ from tolbot.devices.convolutions import why_not_strict
 from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
-from tolbot.plugin.children.parent import Children
+from tolbot.plugin.children.parent import ChildProcesses
 from tolbot.plugin.parameters import parameters_of
 
 
@@ -43,7 +43,7 @@ class WatchPlugin:
         self._parameters: dict[str, str] = {}
         installed = hooks.install(self.watcher, settings.comparators, recording=recording, replaying=replaying)
         config.add_cleanup(installed.close)
-        self.children = Children(self.watcher, settings, installed)
+        self.children = ChildProcesses(self.watcher, settings, installed)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -82,7 +82,7 @@ class WatchPlugin:
             if error := self.watcher.error:
                 for listener in self.on_error:
                     listener(error)
-                pytest.exit(error.shown(), pytest.ExitCode.USAGE_ERROR)
+                pytest.exit(error.for_terminal(), pytest.ExitCode.USAGE_ERROR)
 
     def _note_entry(self, outcome: Outcome) -> None:
         """Adds a note to the report of a failing check that has an entry, since the test's source doesn't show it."""
@@ -91,10 +91,10 @@ class WatchPlugin:
             return
         if entry:
             self._notes[f"{outcome.name}: {FILE_NAME} sets {tolerance} in place of {outcome.comparison.code}."] = None
-        elif outcome.kept_out:
+        elif outcome.strict_entry_skipped:
             flags = why_not_strict(self.watcher.device)
             self._notes[f"{outcome.name}: its entry in {FILE_NAME} is for mode strict, but {flags}."] = None
-        elif suspended and (test := self.watcher.test) and not suspended.belongs_to(test.parameters):
+        elif suspended and (test := self.watcher.test) and not suspended.matches_parameters(test.parameters):
             why = suspended.why_suspended(tolerance, test.parameters)
             self._notes[f"{outcome.name}: its entry in {FILE_NAME} is suspended: {why}."] = None
         elif suspended:

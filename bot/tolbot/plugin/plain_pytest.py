@@ -8,10 +8,10 @@ from tolbot.model.errors import TolbotError
 from tolbot.model.settings import load_settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 from tolbot.model.tolerances_file import MAX_BYTES, load_tolerances
-from tolbot.plugin.abort import stopping_pytest
+from tolbot.plugin.abort import abort_on_error
 
 
-def start_applying(config: pytest.Config) -> None:
+def register_apply_plugin(config: pytest.Config) -> None:
     """Registers an `ApplyPlugin` if the project's `tolerances.json` is tolbot's and has entries."""
     path = config.rootpath / FILE_NAME
     with path.open("rb") as file:
@@ -20,7 +20,7 @@ def start_applying(config: pytest.Config) -> None:
     try:
         tolerances = load_tolerances(path)
     except TolbotError as error:
-        raise pytest.UsageError(error.shown()) from None
+        raise pytest.UsageError(error.for_terminal()) from None
     if len(tolerances):
         config.pluginmanager.register(ApplyPlugin(tolerances))
 
@@ -43,7 +43,7 @@ class ApplyPlugin:
         """
         if not any(self._tolerances.for_test(item.nodeid) for item in session.items) or not find_spec("torch"):
             return
-        with stopping_pytest():
+        with abort_on_error():
             from tolbot.devices.select import select_device
 
             device = select_device("auto")

@@ -14,7 +14,7 @@ from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings, load_settings
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.model.tolerances_file import load_tolerances
-from tolbot.plugin.abort import stopping_pytest
+from tolbot.plugin.abort import abort_on_error
 from tolbot.plugin.record.sharding import SelectionPlugin, ignore_last_run
 from tolbot.protocol.job import Job, read_job
 from tolbot.protocol.journal import Broke, Finished, JournalWriter, Refused, Started, WorkerDied
@@ -31,12 +31,12 @@ _REPLAY_OPTIONS = {
 def starting_job(config: pytest.Config, path: Path) -> Iterator[None]:
     """Starts the job that `path` describes. The first conftest files are imported inside this context."""
     job = read_job(path)
-    if job.replays:
+    if job.serves_replays:
         # pytest-cov is about to start, which erases the real run's data.
         config.known_args_namespace.cov_source = []
     session = SessionPlugin(job)
     config.pluginmanager.register(session)
-    if not job.replays:
+    if not job.serves_replays:
         yield
         return
     errors = _ReplayErrors(session.journal)
@@ -68,11 +68,11 @@ class SessionPlugin:
         self.journal = JournalWriter(job.folder)
         self._failed_reports = 0
         self._tests_failed = False
-        with stopping_pytest(self._write_refusal), _gc_frozen():
+        with abort_on_error(self._write_refusal), _gc_frozen():
             from tolbot.plugin.seeding.seeds import Seeder
 
             self._server = None
-            if job.replays:
+            if job.serves_replays:
                 from tolbot.plugin.replay.server import ReplayPlugin
 
                 self._server = ReplayPlugin(job)
@@ -87,11 +87,11 @@ class SessionPlugin:
 
         In any job, it also makes pytest ignore its cache of the last run, and exit with 0 if tests merely failed.
         """
-        if self.job.replays:
+        if self.job.serves_replays:
             for name, value in _REPLAY_OPTIONS.items():
                 if hasattr(config.option, name):
                     setattr(config.option, name, value)
-        ignore_last_run(config, () if self.job.replays else self.job.args)
+        ignore_last_run(config, () if self.job.serves_replays else self.job.args)
         self.seeder.pytest_cmdline_main(config)
         try:
             status = yield
@@ -105,7 +105,7 @@ class SessionPlugin:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool | None:
         """Stops pytest-timeout from timing a replay, which is slower than the test and has a budget of its own."""
-        return True if self.job.replays else None
+        return True if self.job.serves_replays else None
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -113,7 +113,7 @@ class SessionPlugin:
         if config.pluginmanager.has_plugin("dsession"):
             config.pluginmanager.register(_XdistController(self.journal))
             return
-        with stopping_pytest(self._write_refusal):
+        with abort_on_error(self._write_refusal):
             device = self.seeder.device = select_device(self.job.device)
             device.configure(self.job.mode)
             os.environ["TOLBOT_DEVICE"] = device.name
@@ -133,12 +133,14 @@ class SessionPlugin:
         from tolbot.plugin.record.results_writer import JournalPlugin
 
         tolerances = load_tolerances(config.rootpath / FILE_NAME)
-        watch = WatchPlugin(config, tolerances, settings, device, recording=True, replaying=bool(self.job.replays))
+        watch = WatchPlugin(
+            config, tolerances, settings, device, recording=True, replaying=bool(self.job.serves_replays)
+        )
         watch.on_error.append(self._write_refusal)
         watch.children.folder = self.job.folder
         watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
         job_plugin = (
-            self._server.listen(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
+            self._server.attach(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         )
         listener = self._server or JournalPlugin(self.job, self.journal, watch)
         return [self.seeder, watch, listener.observer, listener, job_plugin]

@@ -4,7 +4,7 @@ import math
 
 from tolbot.model.checks import Check
 from tolbot.model.device_specs import CPU
-from tolbot.numerics.thresholds import RETUNED_ERROR, RETUNED_VALUES
+from tolbot.numerics.thresholds import AUTOTUNE_ERROR_RATIO, AUTOTUNE_RMS_RTOL
 
 
 def may_be_retuned(earlier: Check | None, later: Check | None) -> bool:
@@ -18,6 +18,6 @@ def may_be_retuned(earlier: Check | None, later: Check | None) -> bool:
     first, second = earlier.stats, later.stats
     return (
         (earlier.passed, first.shape, first.nonfinite) == (later.passed, second.shape, second.nonfinite)
-        and max(first.rmse, second.rmse) <= RETUNED_ERROR * min(first.rmse, second.rmse)
-        and math.isclose(first.expected_rms, second.expected_rms, rel_tol=RETUNED_VALUES, abs_tol=first.rmse)
+        and max(first.rmse, second.rmse) <= AUTOTUNE_ERROR_RATIO * min(first.rmse, second.rmse)
+        and math.isclose(first.expected_rms, second.expected_rms, rel_tol=AUTOTUNE_RMS_RTOL, abs_tol=first.rmse)
     )

@@ -17,7 +17,7 @@ class Job(Struct, kw_only=True):
     # Hash every operand, to compare two runs.
     hash_all: bool = False
     # For each test, the base's tolerances. Its checks are measured so that they can be judged against these too.
-    also: dict[str, list[Tolerance]] = {}
+    base_tolerances: dict[str, list[Tolerance]] = {}
     # After a restart: the tests that are still to run, each with its position among its function's parameters.
     remaining: dict[str, int] | None = None
     # For a replay process: which inputs it draws at import, the tests to collect, and the socket for requests.
@@ -28,7 +28,7 @@ class Job(Struct, kw_only=True):
     folder: str = ""
 
     @property
-    def replays(self) -> bool:
+    def serves_replays(self) -> bool:
         return self.channel is not None
 
 

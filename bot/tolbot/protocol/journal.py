@@ -93,7 +93,7 @@ class JournalReader:
         self._folder = folder
         self._positions: dict[Path, int] = {}
 
-    def news(self) -> Iterator[Event]:
+    def new_events(self) -> Iterator[Event]:
         """Yields the events written since the last call. A half-written line waits for the next call."""
         for path in self._folder.glob("*.journal"):
             with path.open("rb") as file:

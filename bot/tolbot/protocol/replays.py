@@ -24,7 +24,7 @@ class ReplayRequest(Struct, kw_only=True):
     # The input index also applies to inputs made at import, which takes a fresh process.
     from_import: bool = False
     # Shared fixtures are built for this replay alone, and not cached between replays.
-    alone: bool = False
+    fresh_fixtures: bool = False
     # It can wait for other tests' requests for the same input index, so that they build their fixtures once.
     batched: bool = False
     overrides: dict[CheckKey, Tolerance] = {}
@@ -39,7 +39,7 @@ class ReplayRequest(Struct, kw_only=True):
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
     # The replay only restores the files that the test writes to what its own input gives. No budget stops it.
-    restores: bool = False
+    restores_files: bool = False
     # The time that the replay may take.
     seconds: float = 0.0
 
@@ -55,7 +55,7 @@ class Entered(Struct):
 class Fallback(NamedTuple):
     """Operators or kernels that, run eagerly, made these checks pass in a rerun."""
 
-    mends: list[CheckKey]
+    fixed_checks: list[CheckKey]
     names: list[str]
     # For the message: what is at fault, and what to run before compiling.
     fault: str
@@ -75,11 +75,11 @@ class Replay(Struct, kw_only=True):
     compiled: bool = False
     fallback: Fallback | None = None
     # Whether fixtures cached by an earlier replay were reused.
-    reused: bool = False
+    reused_fixtures: bool = False
     # Whether the test uses a shared fixture that draws random numbers, and so is rebuilt for each input.
-    redraws: bool = False
+    redraws_fixtures: bool = False
     # The hashes of each child process's checks. In the run, the first rank to fail may have ended the others.
-    of_children: set[tuple[str, str]] = set()
+    child_hashes: set[tuple[str, str]] = set()
     # The device no longer works in that process.
     device_lost: bool = False
 

@@ -28,7 +28,7 @@ def because(reason: Reason, message: str) -> Verdict:
     return Verdict(cause=reason.cause, reason=reason, explanation=f"{_OPENINGS.get(reason.cause, '')}{message}.")
 
 
-def graver(first: Verdict, second: Verdict) -> Verdict:
+def more_severe(first: Verdict, second: Verdict) -> Verdict:
     """Returns the more severe verdict, or `first` on a tie. Rounding with a reason outranks rounding without one."""
     if first.cause.is_rounding and second.cause.is_rounding:
         return second if second.reason and not first.reason else first

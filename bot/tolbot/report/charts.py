@@ -103,7 +103,7 @@ def _error_limits(finding: Finding) -> list[Limit]:
     return limits(finding)
 
 
-def decades(findings: Sequence[Finding]) -> tuple[int, int]:
+def shared_axis_range(findings: Sequence[Finding]) -> tuple[int, int]:
     """Returns the lowest and highest power of ten for an axis that charts side by side can share."""
     powers: list[float] = []
     for finding in findings:

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding, Passing, Report
-from tolbot.model.stats import Figure
+from tolbot.model.stats import JsonFloat
 from tolbot.report import charts, escape, phrases
 
 # Findings come worst first. This many get charts, and this many a row.
@@ -101,7 +101,7 @@ def _printable(value: object) -> object:
     return "" if value is None else value
 
 
-def _order(value: Figure | None) -> str:
+def _order(value: JsonFloat | None) -> str:
     """Returns the number that a cell sorts by, as JavaScript reads it. NaN sorts as infinity."""
     if value is None:
         return ""

@@ -44,7 +44,7 @@ def render_markdown(
     """
     grouped: dict[object, list[Finding]] = defaultdict(list)
     for finding in report.findings:
-        grouped[phrases.sameness(finding)].append(finding)
+        grouped[phrases.group_key(finding)].append(finding)
     groups = list(grouped.values())
     targets = sorted({run.target for run in report.runs} | {f.target for f in report.findings if f.target})
     commit = commit or next((run.commit for run in report.runs if run.commit), None)
@@ -61,7 +61,7 @@ def render_markdown(
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
         opened = 0
     shown, detailed, notes = len(rows), len(rows), report.notes[:20]
-    functions, rest = phrases.unobserved(report, min(OPEN_ROWS, limit // 5000))
+    functions, rest = phrases.unobserved_functions(report, min(OPEN_ROWS, limit // 5000))
     unobserved = [*(escape.code(escape.shorten(name, 120)) for name in functions), escape.markdown(rest)]
     fixes = _fixes([group for group in groups if group[0].blocking])
     while True:
@@ -120,7 +120,7 @@ def _action(finding: Finding) -> str:
     """Returns what to do about a finding that has no fix in the code, or an empty string."""
     if finding.suggestion:
         return f"Set {', '.join(f'{name} to {after}' for name, _, after in phrases.changes(finding))}."
-    if enough := phrases.enough(finding):
+    if enough := phrases.sufficient_tolerance(finding):
         return f"Tighten the tolerance: {enough}."
     cause = finding.because or finding.cause
     if cause.traits.subject is Subject.COMPARISON and cause.traits.offer is None and finding.file and finding.line:
@@ -158,7 +158,7 @@ def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[
         _sufficient_for_all(group),
         # A line for each keeps the table narrow.
         f"Mismatched elements {phrases.mismatched(worst)}" if worst.mismatched and worst.total else "",
-        phrases.greatest(worst) and f"Greatest absolute difference {phrases.greatest(worst)}",
+        phrases.greatest_difference(worst) and f"Greatest absolute difference {phrases.greatest_difference(worst)}",
     ]
     cells = ["<br>".join(filter(None, lines)) for lines in (subject, found)]
     commands = {f.target: f.reproduce for f in listed if f.target and f.reproduce and not f.dropped}
@@ -197,7 +197,7 @@ def _sufficient_for_all(group: Sequence[Finding]) -> str:
     """Returns a phrase with the confirmed tolerance that is enough on every target of a row, if there is one."""
     required = [finding.enough for finding in group if finding.enough]
     covering = (f for f in group if f.enough and not any(other.looser_than(f.enough) for other in required))
-    return next(map(phrases.enough, covering), "") if len(required) == len(group) else ""
+    return next(map(phrases.sufficient_tolerance, covering), "") if len(required) == len(group) else ""
 
 
 def _detail(finding: Finding) -> str:

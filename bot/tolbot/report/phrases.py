@@ -5,13 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tolbot.judge.baseline.loosening import would_do
+from tolbot.judge.baseline.loosening import changed_components
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding, Report
 from tolbot.model.node_id import NodeId
-from tolbot.model.stats import Figure
+from tolbot.model.stats import JsonFloat
 
 LARGE_GROWTH = 10
 
@@ -46,7 +46,7 @@ def headline(report: Report) -> str:
 
 def _headline_key(finding: Finding) -> tuple[tuple[str, str], object]:
     """Returns the singular and plural label that the headline counts a finding under, and its `group_key`."""
-    kind = finding.cause.traits.counted
+    kind = finding.cause.traits.headline_labels
     if finding.cause.is_rounding and not finding.suggestion:
         kind = "rounding failure to fix by hand", "rounding failures to fix by hand"
     elif hides_a_failure(finding):
@@ -56,7 +56,7 @@ def _headline_key(finding: Finding) -> tuple[tuple[str, str], object]:
         kind = "accepted finding", "accepted findings"
     elif finding.on_base:
         kind = "finding that the base branch has too", "findings that the base branch has too"
-    return kind, sameness(finding)
+    return kind, group_key(finding)
 
 
 def hides_a_failure(finding: Finding) -> bool:
@@ -64,7 +64,7 @@ def hides_a_failure(finding: Finding) -> bool:
     return finding.because is not None and not finding.because.is_rounding
 
 
-def sameness(finding: Finding) -> object:
+def group_key(finding: Finding) -> object:
     """Returns a key that is equal for findings that differ only in their target and statistics."""
     if not finding.test or not finding.target:
         return finding.id
@@ -81,7 +81,7 @@ def tally(report: Report) -> str:
     return f"{plural(counts.tests, 'test')}{parts and ': ' + parts}. {seen}."
 
 
-def unobserved(report: Report, most: int) -> tuple[list[str], str]:
+def unobserved_functions(report: Report, most: int) -> tuple[list[str], str]:
     """Returns the first `most` test functions in which no check was seen, and a remark that counts the rest."""
     functions = list(dict.fromkeys(NodeId(test).function for test in report.unobserved))
     rest = len(functions) - most
@@ -93,7 +93,7 @@ def cause(finding: Finding) -> str:
     if because := finding.because:
         if because.is_rounding or finding.is_too_large:
             return f"loosened for {_cause_label(because if because.is_rounding else Cause.ROUNDING, finding)}"
-        return f"loosening hides {because.traits.hidden or _cause_label(because, finding)}"
+        return f"loosening hides {because.traits.hidden_label or _cause_label(because, finding)}"
     if finding.cause is Cause.DRIFT:
         return f"drift: the error grew {_times(finding.error_growth or math.inf)}"
     if finding.cause is Cause.MISSING and finding.test:
@@ -108,7 +108,7 @@ def cause(finding: Finding) -> str:
 def _cause_label(which: Cause, finding: Finding) -> str:
     """Returns the label of one cause. For rounding, it names the precision."""
     if not which.is_rounding:
-        return which.traits.words or which.value
+        return which.traits.label or which.value
     precision = (finding.diagnosis and finding.diagnosis.precision) or finding.dtype
     if finding.is_too_large:
         return f"{precision or ''} rounding, too large to verify".strip()
@@ -121,7 +121,7 @@ def _first_line(message: str) -> str:
     return line if len(line) <= 60 else f"{line[:59]}…"
 
 
-def number(value: Figure | None) -> str:
+def number(value: JsonFloat | None) -> str:
     """Formats a value to three significant digits, and None as an empty string."""
     return "" if value is None else f"{float(value):.3g}"
 
@@ -131,12 +131,12 @@ def mismatched(finding: Finding) -> str:
     return "" if finding.mismatched is None or finding.total is None else f"{finding.mismatched:,} / {finding.total:,}"
 
 
-def greatest(finding: Finding) -> str:
-    """Returns the greatest absolute difference and the expected value at that element: "0.0324 (expected 33.4)"."""
+def greatest_difference(finding: Finding) -> str:
+    """Returns the greatest absolute difference and the expected value at that element: "0.0324 (expected value 33.4)"."""
     point = finding.stats.abs_at if finding.stats and isinstance(finding.max_abs, float) else None
     against_zeros = finding.stats and not finding.stats.expected_max  # True of every hand-written bound.
     return number(finding.max_abs) + (
-        f" (expected {number(point.expected)})" if point and finding.max_abs and not against_zeros else ""
+        f" (expected value {number(point.expected)})" if point and finding.max_abs and not against_zeros else ""
     )
 
 
@@ -163,16 +163,16 @@ def growth(finding: Finding) -> str:
     return _times(finding.growth) if finding.growth and float(finding.growth) > 1 else ""
 
 
-def _times(factor: Figure) -> str:
+def _times(factor: JsonFloat) -> str:
     return "from zero" if float(factor) == math.inf else f"{float(f'{float(factor):.2g}'):,g}×"
 
 
-def enough(finding: Finding) -> str:
+def sufficient_tolerance(finding: Finding) -> str:
     """Returns a phrase with the tolerance that diagnosis confirmed, if a loosening went further than that."""
     now = in_force(finding)
     if not finding.enough or not finding.previous or not now or not now.looser_than(finding.enough):
         return ""
-    return f"{would_do(finding.previous, finding.enough)} would do"
+    return f"{changed_components(finding.previous, finding.enough)} would do"
 
 
 def is_large(finding: Finding) -> bool:

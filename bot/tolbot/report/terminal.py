@@ -63,7 +63,7 @@ def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterato
     notes = list(report.notes)
     if hidden := [f"{n - MOST_OF_A_CAUSE:,} {cause}" for cause, n in seen.items() if n > MOST_OF_A_CAUSE]:
         notes.insert(0, f"Not shown: {', '.join(hidden)}. --format json lists every finding.")
-    functions, rest = phrases.unobserved(report, _MOST_UNOBSERVED)
+    functions, rest = phrases.unobserved_functions(report, _MOST_UNOBSERVED)
     if functions:
         notes.append(f"No check was seen in: {', '.join(filter(None, [*functions, rest]))}.")
     for note in notes:
@@ -87,7 +87,7 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
     # These are `assert_close`'s words without its colons. With them, triage would read this report as another failure.
     yield from _wrapped(phrases.mismatched(finding) and f"Mismatched elements {phrases.mismatched(finding)}", width)
     difference = (
-        phrases.greatest(finding) and f"Greatest absolute difference {phrases.greatest(finding)}",
+        phrases.greatest_difference(finding) and f"Greatest absolute difference {phrases.greatest_difference(finding)}",
         str(phrases.in_force(finding) or ""),
     )
     yield from _wrapped("; ".join(filter(None, difference)), width)

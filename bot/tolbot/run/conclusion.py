@@ -4,14 +4,14 @@ import math
 
 from msgspec.structs import replace
 
-from tolbot.judge.policy.sensitivity import lost_power
+from tolbot.judge.policy.sensitivity import sensitivity_veto
 from tolbot.model.checks import Check
 from tolbot.model.diagnosis import Diagnosis, ErrorAttribution
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
-from tolbot.numerics.sizing import size_on_the_run
+from tolbot.numerics.sizing import size_without_replays
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.run.sampling import LARGEST_RATIO, Sampling
 
@@ -38,7 +38,7 @@ def conclude(
     if not verdict.cause.traits.offer:
         return diagnosis
     if sampling is None:
-        return replace(diagnosis, proposed=size_on_the_run(check, against), inputs=1)
+        return replace(diagnosis, proposed=size_without_replays(check, against), inputs=1)
     _add_sizing(diagnosis, check, sampling)
     if verdict.cause.is_rounding:
         _add_veto(diagnosis, check, sampling)
@@ -69,14 +69,14 @@ def _add_veto(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     """
     proposed = sampling.proposal()
     if Reason.UNSIZED in diagnosis.reasons:
-        if veto := lost_power(sampling.samples[0].check, diagnosis, proposed):
+        if veto := sensitivity_veto(sampling.samples[0].check, diagnosis, proposed):
             diagnosis.reasons.append(veto.reason.value)
             diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
     elif (check.governed or check.bound) and not sampling.confirmed:
         unconfirmed = because(Reason.UNCONFIRMED, f"{proposed} failed when tried")
         diagnosis.cause, diagnosis.reasons, diagnosis.withheld = unconfirmed.cause, [Reason.UNCONFIRMED.value], False
         diagnosis.explanation = f"{unconfirmed.explanation} {diagnosis.explanation}"
-    elif not diagnosis.withheld and (veto := lost_power(sampling.samples[0].check, diagnosis, proposed)):
+    elif not diagnosis.withheld and (veto := sensitivity_veto(sampling.samples[0].check, diagnosis, proposed)):
         diagnosis.withheld, diagnosis.reasons = True, [veto.reason.value]
         diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
 

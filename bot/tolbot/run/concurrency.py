@@ -15,7 +15,7 @@ class Concurrency:
 
     def __init__(self, deadline: float) -> None:
         # Whether the processes must take turns: a replay failed beside others and then worked alone.
-        self.needed = False
+        self.takes_turns = False
         self._deadline, self._tries = deadline, _TRIES_ALONE
         self._replayers: list[Replayer] = []
 
@@ -29,11 +29,11 @@ class Concurrency:
 
     def must_wait(self, replayer: Replayer) -> bool:
         """Returns whether using `replayer` now would mean stopping another process first."""
-        return self.needed and bool(self._others(replayer))
+        return self.takes_turns and bool(self._others(replayer))
 
     def answer(self, replayer: Replayer, ask: Callable[[], Replay | ReplayError]) -> Replay | ReplayError:
         """Returns the result of `ask`. If the test failed to start, tries once more with no other process alive."""
-        if self.needed:
+        if self.takes_turns:
             self._end_others(replayer)
         answer = ask()
         in_time = time.monotonic() < self._deadline
@@ -45,7 +45,7 @@ class Concurrency:
             replayer.close()
         replayer.release()  # pytest keeps the error of a shared fixture until it is torn down.
         answer = ask()
-        self.needed = not _failed_to_start(replayer, answer)
+        self.takes_turns = not _failed_to_start(replayer, answer)
         return answer
 
     def _others(self, replayer: Replayer) -> list[Replayer]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tolbot.judge.baseline.loosening import widened
+from tolbot.judge.baseline.loosening import widened_checks
 from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
@@ -33,7 +33,7 @@ def diagnose(
     before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
-        base_tolerances = widened(test, before.get(test.id), has_base=bool(before))
+        base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
         if not test.unrepeatable and (base_tolerances or (test.failure and test.failure.kind == "check")):
             cases.append(Investigation(test, base_tolerances))
     if cases:
@@ -68,14 +68,14 @@ class _Driver:
             for replayer in (self._plain, self._shadow):
                 with suppress(ReplayError):
                     replayer.wait_until_ready()
-            for case in worst_first(cases, self._plain.sharing or self._shadow.sharing):
+            for case in worst_first(cases, self._plain.fixture_keys or self._shadow.fixture_keys):
                 self._advance(case, case.steps(), None)
             self._serve_batches()
             reimported = [case.test.id for batch in self._from_import.values() for case, _, _ in batch]
             self._serve_from_import(reimported)
             for replayer in (self._shadow, self._plain):
                 replayer.release()
-            for case in [case for case in cases if case.test.id in self._plain.suspects]:
+            for case in [case for case in cases if case.test.id in self._plain.teardown_suspects]:
                 self._advance(case, case.teardown_steps(), None)
             self._serve_batches()
         if reimported:
@@ -100,7 +100,7 @@ class _Driver:
             batch = self._from_import.pop((input_index, shadow))
             for wanted in {input_index, input_index if shadow else input_index + 1} - started.keys():
                 started[wanted] = self._replayer(replace(self._job, input_index=wanted, only=tests))
-                if not self._concurrency.needed:
+                if not self._concurrency.takes_turns:
                     started[wanted].start()
             with closing(started.pop(input_index)) as fresh:
                 answers = [self._answer(case, request, fresh) for case, _, request in batch]
@@ -125,7 +125,7 @@ class _Driver:
                     return
                 replayer = self._shadow if request.shadow else self._plain
                 if request.batched or (self._concurrency.must_wait(replayer) and not request.bisect):
-                    stage = 3 if request.restores else 2 if request.shadow else int(request.input_index == 0)
+                    stage = 3 if request.restores_files else 2 if request.shadow else int(request.input_index == 0)
                     self._batches[stage, request.input_index].append((case, steps, request))
                     return
                 if request.bisect:
@@ -149,14 +149,14 @@ class _Driver:
                 return error
 
         try:
-            if not request.restores:
+            if not request.restores_files:
                 self._time_left(case)
         except OutOfBudgetError as error:
             return error
         return self._concurrency.answer(replayer, ask)
 
     def _replay(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay:
-        if request.restores:
+        if request.restores_files:
             replayer.wait_until_ready(_SECONDS_TO_RESTART)
             return replayer.replay(replace(request, seconds=3 * case.test.seconds), "diagnose-test-seconds")
         replayer.wait_until_ready()

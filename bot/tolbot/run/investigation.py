@@ -10,10 +10,10 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
-from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, FEW_CONFIRMING_INPUTS, SIZING_INPUTS
+from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, EARLY_STOP_CONFIRMING_INPUTS, SIZING_INPUTS
 from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest
-from tolbot.protocol.verdict import Verdict, because, graver
+from tolbot.protocol.verdict import Verdict, because, more_severe
 from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
 from tolbot.run.sampling import Sample, Sampling
@@ -59,13 +59,13 @@ class Investigation:
                 yield from self._size()
                 yield from self._confirm()
                 yield from self._shadow_other(_sizing_sample)
-                yield from self._shadow_other(lambda sampling: sampling.odd)
+                yield from self._shadow_other(lambda sampling: sampling.outlier)
         except ReplayError as error:
             interruption = error
         self._conclude(interruption)
         if self._last_input_index or (interruption and self._drew_other_inputs):
             with suppress(ReplayError):
-                yield replace(self._request(0), restores=True)
+                yield replace(self._request(0), restores_files=True)
 
     def teardown_steps(self) -> Steps:
         """Replays the test with its own fixtures, after a cached fixture's teardown failed.
@@ -76,7 +76,7 @@ class Investigation:
         if failure and failure.finished and not failure.then:
             failure.finished = False
             with suppress(ReplayError):
-                replay = yield replace(self._request(0), alone=True, batched=False, restores=True)
+                replay = yield replace(self._request(0), fresh_fixtures=True, batched=False, restores_files=True)
                 failure.finished, failure.then = replay.error is None, replay.error
 
     def _request(self, input_index: int, overrides: dict[CheckKey, Tolerance] | None = None) -> ReplayRequest:
@@ -87,7 +87,7 @@ class Investigation:
             test=self.test.id,
             input_index=input_index,
             from_import=from_import,
-            alone=self._fresh_fixtures,
+            fresh_fixtures=self._fresh_fixtures,
             batched=self._redraws_fixtures and self._drew_other_inputs and not self._fresh_fixtures,
             overrides=tolerances,
             names=self._names,
@@ -104,11 +104,11 @@ class Investigation:
         if self._learn_names(first):
             first = yield replace(self._request(0), pictures=True)
         second = yield self._request(0)
-        if second.reused and not self._agree(first, second):
+        if second.reused_fixtures and not self._agree(first, second):
             self._fresh_fixtures = True  # A cached fixture may carry state from one replay to the next.
             yield from self._repeat()
             return
-        self._compiled, self._redraws_fixtures = first.compiled, second.redraws
+        self._compiled, self._redraws_fixtures = first.compiled, second.redraws_fixtures
         self.test.nondeterministic_ops = sorted({*self.test.nondeterministic_ops, *first.result.nondeterministic_ops})
         replayed = {check.key: check for check in first.result.checks}
         for check in self.test.checks:
@@ -197,7 +197,7 @@ class Investigation:
                 del sampling.samples[1:]  # A golden value fits no other input.
             else:
                 other = replace(verdict, explanation=f"On another input: {verdict.explanation}")
-                self._verdicts[key] = graver(earlier, other)
+                self._verdicts[key] = more_severe(earlier, other)
 
     def _seek_fallback(self) -> Steps:
         """Where compiled code has more error than rounding explains, looks for the faulty part to run eagerly."""
@@ -259,13 +259,13 @@ class Investigation:
         """Runs the real comparator under each proposal, on inputs that it was not sized on and on the run's own."""
         for _ in range(CONFIRMING_ROUNDS):
             offers = {key: sampling for key, sampling in self._offers().items() if not sampling.worst.stats.nonfinite}
-            proposals = {key: sampling.propose() for key, sampling in offers.items()}
+            proposals = {key: sampling.start_trial() for key, sampling in offers.items()}
             varying = any(len(sampling.samples) > 1 for sampling in offers.values())
-            inputs = FEW_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
+            inputs = EARLY_STOP_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
             for input_index in [*islice(self._input_indices, inputs if varying else 0), 0] if offers else ():
                 replay = yield self._request(input_index, proposals)
                 own = {key: sampling.samples[0].operand_hashes for key, sampling in offers.items()}
-                if input_index == 0 and replay.reused and not own.items() <= replay.operand_hashes.items():
+                if input_index == 0 and replay.reused_fixtures and not own.items() <= replay.operand_hashes.items():
                     self._fresh_fixtures = True  # Another test may have changed a cached fixture since.
                     replay = yield self._request(input_index, proposals)
                 for key, sampling in offers.items():
@@ -275,7 +275,7 @@ class Investigation:
                     ):
                         ended_early = _call_count(replay, key) < sampling.samples[0].check.calls
                         self._verdicts[key] = (ended_early and _why_stopped(replay)) or _UNREPEATABLE
-                    sampling.try_on(sample)
+                    sampling.record_trial(sample)
             missed = {input_index for sampling in offers.values() for input_index in sampling.missed} - {0}
             for input_index in sorted(missed):
                 replay = yield self._request(input_index)
@@ -332,7 +332,7 @@ class Investigation:
 
 def _sizing_sample(sampling: Sampling) -> Sample:
     """Returns the sample that sets the tolerance, or the test's own where that covers it."""
-    return sampling.samples[0] if sampling.own_stands_for_the_worst else sampling.worst
+    return sampling.samples[0] if sampling.own_input_covers_worst else sampling.worst
 
 
 def _settled(samplings: Iterable[Sampling]) -> bool:
@@ -359,7 +359,7 @@ def _is_reproduced(original: Check, replay: Replay) -> bool:
         return False
     if original.passed:
         return bool(original.stats and replayed.stats and original.stats.max_abs == replayed.stats.max_abs)
-    return not replayed.passed and original.digests in (replayed.digests, *replay.of_children)
+    return not replayed.passed and original.digests in (replayed.digests, *replay.child_hashes)
 
 
 def _call_count(replay: Replay, key: CheckKey) -> int:

@@ -31,7 +31,7 @@ def launch(job: Job, scratch: Path, log: Path, extra: Sequence[str] = ()) -> tup
     job = msgspec.structs.replace(job, folder=str(folder))
     files.write_atomically(folder / "job", msgspec.json.encode(job))
     tolbot_args = ["-p", "tolbot", f"--tolbot-job={folder / 'job'}", "--continue-on-collection-errors"]
-    defaults = _REPLAY_ENVIRONMENT if job.replays else {}
+    defaults = _REPLAY_ENVIRONMENT if job.serves_replays else {}
     with log.open("ab") as output:
         process = GuardedProcess(
             [sys.executable, "-m", "pytest", *tolbot_args, *job.args, *extra],

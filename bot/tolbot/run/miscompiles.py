@@ -6,7 +6,7 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.reasons import Reason
 from tolbot.numerics.criteria import RATIO_RULE
-from tolbot.numerics.thresholds import TELLING_DROP
+from tolbot.numerics.thresholds import FALLBACK_ERROR_REDUCTION
 from tolbot.protocol.replays import Replay, ReplayError
 from tolbot.protocol.verdict import Verdict
 
@@ -22,7 +22,7 @@ def with_fallback(check: Check, verdict: Verdict | None, search: Replay | Replay
         stopped = f"The search for a compiler fallback did not finish: {search}."
         return verdict and replace(verdict, advice=" ".join(filter(None, (verdict.advice, stopped))))
     fallback = search.fallback
-    if fallback is None or check.key not in fallback.mends:
+    if fallback is None or check.key not in fallback.fixed_checks:
         return verdict
     message = f"The fault is in {fallback.fault}: with a fallback to eager kernels there, a rerun passes."
     if verdict is None:
@@ -48,4 +48,4 @@ def _error_dropped(check: Check, search: Replay) -> bool:
     """
     with_eager = next((other.stats for other in search.result.checks if other.key == check.key), None)
     before, after = (RATIO_RULE.error(stats) if stats else None for stats in (check.stats, with_eager))
-    return before is not None and after is not None and before > TELLING_DROP * max(after, 1.0)
+    return before is not None and after is not None and before > FALLBACK_ERROR_REDUCTION * max(after, 1.0)

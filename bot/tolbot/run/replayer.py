@@ -31,9 +31,9 @@ class Replayer:
         self._job, self._scratch, self._deadline, self._seconds_to_start = job, scratch, deadline, seconds_to_start
         self._live: tuple[GuardedProcess, Path, Connection] | None = None
         # For each test, a key that it shares with those that use the same fixtures.
-        self.sharing: dict[str, str] = {}
+        self.fixture_keys: dict[str, str] = {}
         # The tests that used a cached fixture whose teardown failed.
-        self.suspects: set[str] = set()
+        self.teardown_suspects: set[str] = set()
         # Whether the last replay got past the test's set-up.
         self.entered_the_test = False
         self._ready, self._ready_by = False, 0.0
@@ -67,7 +67,7 @@ class Replayer:
                 timeout_error = OutOfBudgetError("a replay's process did not start in time (`diagnose-test-seconds`)")
             seconds = min(self._ready_by, self._deadline) - time.monotonic()
             try:
-                self.sharing = self._receive(max(seconds, least_seconds), timeout_error)
+                self.fixture_keys = self._receive(max(seconds, least_seconds), timeout_error)
                 self._ready = True
             except ReplayError as error:
                 self._start_error = error
@@ -88,7 +88,9 @@ class Replayer:
         """Tears the cached fixtures down."""
         with suppress(ReplayError):
             if self._live and self._ready:
-                self.suspects |= self._receive(_SECONDS_TO_TEAR_DOWN, out_of_time("diagnose-seconds"), Release())
+                self.teardown_suspects |= self._receive(
+                    _SECONDS_TO_TEAR_DOWN, out_of_time("diagnose-seconds"), Release()
+                )
 
     def close(self) -> None:
         self._start_error = None
@@ -130,7 +132,7 @@ class Replayer:
     def _last_error(self, *, ended: bool = False) -> ReplayError | None:
         """Returns the last error that the process reported: with `ended`, one that ended it; else one in collection."""
         assert self._live
-        for event in reversed(list(JournalReader(self._live[1]).news())):
+        for event in reversed(list(JournalReader(self._live[1]).new_events())):
             match event:
                 case Refused(message):
                     return ReplayError(f"a replay did not start: {message.rstrip('.')}")

@@ -8,8 +8,15 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, RequiredTolerance
-from tolbot.numerics.sizing import errs_by_cancellation, is_purely_relative, round_up, size
-from tolbot.numerics.thresholds import LARGEST_RTOL, LEAST_ELEMENTS, LEAST_INPUTS, MARGIN, SETTLED_DEVIATIONS, STEADY
+from tolbot.numerics.sizing import is_purely_relative, round_up, shows_cancellation, size_tolerance
+from tolbot.numerics.thresholds import (
+    EARLY_STOP_ELEMENTS,
+    EARLY_STOP_INPUTS,
+    EARLY_STOP_SIGMAS,
+    MARGIN,
+    MAX_RTOL,
+    MAX_RTOL_SPREAD,
+)
 from tolbot.protocol.replays import Replay
 
 # Against an exact reference the ratio is infinite, which JSON can't hold.
@@ -35,7 +42,7 @@ class Sample:
         return cls(input_index, replay.operand_hashes[key], check, check.stats, replay.required[key])
 
     @property
-    def need(self) -> RequiredTolerance:
+    def required(self) -> RequiredTolerance:
         """Returns the tolerance that this input requires, margin included.
 
         The one measured on the elements is tighter than the statistics would give, but only the statistics hold the
@@ -67,12 +74,12 @@ class Sampling:
         if sample and self.is_new(sample):
             self.samples.append(sample)
 
-    def propose(self) -> Tolerance:
+    def start_trial(self) -> Tolerance:
         """Starts a trial of the tolerance that the inputs so far require, and returns that tolerance."""
         self._trial_tolerance, self._passed_original, self.held_out, self.missed = self.proposal(), False, set(), []
         return self._trial_tolerance
 
-    def try_on(self, sample: Sample | None) -> None:
+    def record_trial(self, sample: Sample | None) -> None:
         """Records the outcome of one replay under the tolerance on trial."""
         if sample is None or (sample.input_index and len(self.samples) == 1):
             return
@@ -99,17 +106,21 @@ class Sampling:
         finite = all(not sample.stats.nonfinite for sample in self.samples)
         by_rtol = finite and self._is_by_rtol(self.proposal())
         failing = [sample for sample in self.samples if not sample.check.passed] or self.samples
-        return max(failing, key=lambda sample: sample.measured_requirement.relative if by_rtol else sample.need.plain)
+        return max(
+            failing, key=lambda sample: sample.measured_requirement.relative if by_rtol else sample.required.primary
+        )
 
     @property
-    def odd(self) -> Sample:
+    def outlier(self) -> Sample:
         """Returns a sample whose relative error far exceeds the others', as under a rare bug, or else the run's own."""
         by_rtol = sorted(self.samples, key=lambda sample: sample.measured_requirement.relative)
         median, worst = by_rtol[len(by_rtol) // 2].measured_requirement.relative, by_rtol[-1]
         stands_out = (
-            median <= LARGEST_RTOL and worst.measured_requirement.relative > STEADY * median and not worst.check.passed
+            median <= MAX_RTOL
+            and worst.measured_requirement.relative > MAX_RTOL_SPREAD * median
+            and not worst.check.passed
         )
-        if self.settled and errs_by_cancellation(by_rtol[len(by_rtol) // 2].stats):
+        if self.settled and shows_cancellation(by_rtol[len(by_rtol) // 2].stats):
             stands_out &= worst.measured_requirement.relative >= 1  # Where terms cancel, anything less may be rounding.
         return worst if stands_out else self.samples[0]
 
@@ -120,19 +131,19 @@ class Sampling:
         It may if the proposal is well above the scatter of the errors, and the last two inputs didn't change it.
         """
         samples, proposal = self.samples, self.proposal()
-        if len(samples) < LEAST_INPUTS or any(sample.stats.nonfinite for sample in samples):
+        if len(samples) < EARLY_STOP_INPUTS or any(sample.stats.nonfinite for sample in samples):
             return False
         if not proposal.looser_than(self.against):
             return True
         requirements, elements = self._requirements(), sum(sample.stats.total for sample in samples)
-        if elements < LEAST_ELEMENTS or not 0 < min(requirements) <= max(requirements) < math.inf:
+        if elements < EARLY_STOP_ELEMENTS or not 0 < min(requirements) <= max(requirements) < math.inf:
             return False
         logarithms = [math.log(requirement / MARGIN) for requirement in requirements]
-        clear = math.log(round_up(max(requirements))) >= fmean(logarithms) + SETTLED_DEVIATIONS * stdev(logarithms)
+        clear = math.log(round_up(max(requirements))) >= fmean(logarithms) + EARLY_STOP_SIGMAS * stdev(logarithms)
         return clear and self.proposal(len(samples) - 2) == proposal
 
     @property
-    def own_stands_for_the_worst(self) -> bool:
+    def own_input_covers_worst(self) -> bool:
         """Returns whether sizing has settled, and the margin over the test's own input covers every other input."""
         requirements = self._requirements()
         covered = max(requirements) <= MARGIN * requirements[0] and not self.samples[0].check.passed
@@ -141,7 +152,7 @@ class Sampling:
     def _requirements(self) -> list[float]:
         """Returns what each sample requires of the component that the proposal raises."""
         by_rtol = not any(sample.stats.nonfinite for sample in self.samples) and self._is_by_rtol(self.proposal())
-        return [sample.need.relative if by_rtol else sample.need.plain for sample in self.samples]
+        return [sample.required.relative if by_rtol else sample.required.primary for sample in self.samples]
 
     def _is_by_rtol(self, proposal: Tolerance) -> bool:
         """Returns whether the proposal raises `rtol` alone."""
@@ -151,7 +162,7 @@ class Sampling:
         """Returns the tolerance sized on all samples, or on the first `inputs` of them."""
         first, requirements = (
             self.samples[0],
-            [sample.need for sample in self.samples[:inputs] if not sample.stats.nonfinite],
+            [sample.required for sample in self.samples[:inputs] if not sample.stats.nonfinite],
         )
         relative = all(is_purely_relative(sample.check, self.against) for sample in self.samples[:inputs])
-        return size(requirements, self.against, first.stats, stay_relative=relative) or self.against
+        return size_tolerance(requirements, self.against, first.stats, stay_relative=relative) or self.against

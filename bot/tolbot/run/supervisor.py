@@ -84,7 +84,7 @@ class Supervisor:
             while code is None:
                 waiter.join(_POLL_SECONDS)
                 code = process.returncode
-                for event in reader.news():
+                for event in reader.new_events():
                     self._handle(event)
                     last_event = time.monotonic()
                 self._enforce_timeouts(process, time.monotonic() - last_event)

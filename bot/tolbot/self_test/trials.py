@@ -43,7 +43,7 @@ class Trial(Struct, kw_only=True):
 def run_trials(device: Device) -> Iterator[Trial]:
     """Yields a trial for each kernel, dtype and mode. It stops early if the device stops working."""
     families = eager_families(device.name)
-    if cannot_compile := device.compiler_absence():
+    if cannot_compile := device.why_cannot_compile():
         yield Trial(name="torch.compile", status="skipped", detail=cannot_compile)
     else:
         families.append(compiled_family())

@@ -16,7 +16,7 @@ from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis import operands
 from tolbot.shadow.analysis.bound_differences import Difference
 from tolbot.shadow.analysis.bound_operands import CheckCall
-from tolbot.shadow.analysis.bound_tolerance import elementwise, is_the_worst
+from tolbot.shadow.analysis.bound_tolerance import elementwise_tolerance, is_greatest_difference
 from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
@@ -39,15 +39,15 @@ class Analyzer:
 
     def __init__(self, recording: TapeRecorder, op_names: OpNames, seconds: float) -> None:
         # Whether just one side used tensors, other than weights, that were made before the tape began.
-        self.met_older_data = False
+        self.used_earlier_data = False
         self._recording, self._op_names, self._deadline = recording, op_names, time.monotonic() + seconds
         self._checker = OpChecker(recording.storages.budget)
-        self._sampling_checker = OpChecker(recording.storages.budget, samples=True)
+        self._sampling_checker = OpChecker(recording.storages.budget, allow_sampled=True)
 
     def attempt(self, work: Callable[[], T]) -> T | Verdict:
         """Returns the result of `work`, or an unverified verdict if recording failed or `work` raises."""
-        if self._recording.trouble:
-            return self._recording.trouble
+        if self._recording.failure:
+            return self._recording.failure
         try:
             return work()
         except OutOfTimeError:
@@ -66,11 +66,11 @@ class Analyzer:
 
     def _analyse(self, call: CheckCall, difference: Difference) -> Verdict:
         refs = self.refs(difference)
-        weights.adopt(self._recording.storages, refs)
-        texts = call.site.sides if difference is call.plain else call.site.operands
+        weights.link_weights(self._recording.storages, refs)
+        texts = call.site.sides if difference is call.direct_operands else call.site.operands
         sides = [operands.Side.of(*pair) for pair in zip(texts, refs, strict=True)]
         own = sides[0].ops ^ sides[1].ops
-        self.met_older_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
+        self.used_earlier_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
         question = Question(sides, call.site.functions, *_limit_of(call, difference, refs))
         return self._verdict_on_a_sample(question) or verdict_of(self._case(self._checker, question))
 
@@ -93,9 +93,9 @@ class Analyzer:
 
     def refs(self, difference: Difference) -> list[Ref]:
         """Returns both operands as tensors on the tape, broadcast to one shape."""
-        storages, exported = self._recording.storages, self._recording.exits
+        storages, exported = self._recording.storages, self._recording.exported
         refs = [
-            imported_values.stacked(storages, exported, value)
+            imported_values.stack_scalars(storages, exported, value)
             if isinstance(value, list)
             else imported_values.to_tape(storages, exported, value)
             for value in (difference.left, difference.right)
@@ -106,12 +106,12 @@ class Analyzer:
 
 def _limit_of(call: CheckCall, difference: Difference, refs: list[Ref]) -> tuple[Tolerance, float | None]:
     """Returns the tolerance in the operands' own unit, and the overshoot unless the limit holds for each element."""
-    if difference is call.plain:
+    if difference is call.direct_operands:
         return call.tolerance, call.overshoot
     values = [widened(ref.real) for ref in refs]
-    metric, limit = call.unfolded.ceiling or (math.nan, torch.ones(()))
-    overshoot = None if is_the_worst(metric, values, difference.adjustments) else call.overshoot
-    return elementwise(limit, values, difference.adjustments, overshoot), overshoot
+    metric, limit = call.terms.upper_bound or (math.nan, torch.ones(()))
+    overshoot = None if is_greatest_difference(metric, values, difference.adjustments) else call.overshoot
+    return elementwise_tolerance(limit, values, difference.adjustments, overshoot), overshoot
 
 
 @contextmanager

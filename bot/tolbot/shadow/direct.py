@@ -45,9 +45,9 @@ def diagnose(
         bounds.install(watcher, stack, replaying=True)
         ast_rewrite.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)
         with recording.running():
-            watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], go_on=True))
+            watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], continue_on_failure=True))
             function()
             inspector.finish()
-    if recording.trouble is BORROWED_DATA_CHANGED:
+    if recording.failure is BORROWED_DATA_CHANGED:
         return diagnose(function, settings, borrows=False, device=device)
     return list(inspector.verdicts.values())

@@ -12,10 +12,10 @@ from tolbot.capture.watcher import Outcome
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.reasons import Reason
-from tolbot.numerics.thresholds import NUMBERS_FROM_EACH
-from tolbot.protocol.verdict import Verdict, because, graver
+from tolbot.numerics.thresholds import MIN_NUMBERS_PER_TENSOR
+from tolbot.protocol.verdict import Verdict, because, more_severe
 from tolbot.shadow.analysis.bound_differences import Difference
-from tolbot.shadow.analysis.bound_operands import CallReader, CheckCall, joined
+from tolbot.shadow.analysis.bound_operands import CallReader, CheckCall, merge_calls
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analyzer import Analyzer
 from tolbot.shadow.tape.kernels.gather import Gather
@@ -46,7 +46,7 @@ class Inspector:
         self._recording, self._wanted = recording, wanted
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
         self._op_names = OpNames(code_kinds.relative)
-        self.analysis = Analyzer(recording, self._op_names, seconds)
+        self.analyzer = Analyzer(recording, self._op_names, seconds)
         # Verdicts on the other differences that a bound may cover.
         self._rivals: dict[object, Verdict] = {}
         # Calls that compare two numbers. Those of one loop are judged together, when the test has ended.
@@ -60,32 +60,32 @@ class Inspector:
         if (passed and not (of_numbers or comparison.bound)) or not (comparison.bound or self._wants(outcome.key)):
             return
         if not passed:
-            self._recording.settle()
+            self._recording.prepare_for_analysis()
         # A bound that is not wanted is still read, so that its subtractions aren't attributed to the next one.
         passed = passed or not self._wants(outcome.key)
-        call = self.analysis.attempt(lambda: CallReader(self._recording, outcome, passed).read(true_operands))
+        call = self.analyzer.attempt(lambda: CallReader(self._recording, outcome, passed).read(true_operands))
         if isinstance(call, CheckCall) and call.is_of_two_numbers:
             self._deferred.setdefault(outcome.key, []).append(call)
         elif not passed:
-            self.take(outcome.key, self._judge(call) if isinstance(call, CheckCall) else call)
+            self.add_verdict(outcome.key, self._judge(call) if isinstance(call, CheckCall) else call)
 
     def finish(self) -> None:
         """Judges the deferred calls. It must be called while the tape is still recording."""
         for key, calls in self._deferred.items():
             if failing := [call for call in calls if not call.passed]:
-                self._recording.settle()
-                whole = self.analysis.attempt(partial(self._as_one_call, calls)) if calls[1:] else None
+                self._recording.prepare_for_analysis()
+                whole = self.analyzer.attempt(partial(self._as_one_call, calls)) if calls[1:] else None
                 for call in [whole] if isinstance(whole, CheckCall) else failing:
-                    self.take(key, self._judge(call))
+                    self.add_verdict(key, self._judge(call))
 
-    def take(self, key: CheckKey, verdict: Verdict) -> None:
+    def add_verdict(self, key: CheckKey, verdict: Verdict) -> None:
         """Merges in the verdict on one more call of a check, from this process or another.
 
         The more severe verdict stays. For the same cause and reason, it is that of the call with the larger difference.
         """
         earlier = self.verdicts.get(key, verdict)
         scales = [v.reference_rms for v in (earlier, verdict) if v.reference_rms and not v.truth_is_zero]
-        combined = graver(earlier, verdict)
+        combined = more_severe(earlier, verdict)
         if (verdict.cause, verdict.reason) == (earlier.cause, earlier.reason) and verdict.max_abs > earlier.max_abs:
             # A later step of a loop may only inherit the difference, so the first place stays.
             combined = replace(verdict, parts_at=earlier.parts_at or verdict.parts_at)
@@ -96,35 +96,33 @@ class Inspector:
 
     def _as_one_call(self, calls: list[CheckCall]) -> CheckCall | None:
         """Joins calls that walk over the elements of tensors. Returns None for results of separate computations."""
-        call = joined(calls)
+        call = merge_calls(calls)
         with unobserved():
-            refs = self.analysis.refs(call.compared)
+            refs = self.analyzer.refs(call.compared)
         sources = (op.reads for ref in refs for op in _gathers(ref))
-        if any(NUMBERS_FROM_EACH * len(reads) > len(calls) for reads in sources):
+        if any(MIN_NUMBERS_PER_TENSOR * len(reads) > len(calls) for reads in sources):
             return None
         whole = replace_fields(call.compared, left=refs[0], right=refs[1])
         if call.differences:
-            return replace_fields(call, unfolded=replace_fields(call.unfolded, differences=[whole]))
-        return replace_fields(call, plain=whole)
+            return replace_fields(call, terms=replace_fields(call.terms, differences=[whole]))
+        return replace_fields(call, direct_operands=whole)
 
     def _judge(self, call: CheckCall) -> Verdict:
         """Returns the verdict on one call, which is inconclusive if a bound may measure something else as well."""
-        verdict = self.analysis.verdict(call, call.compared)
+        verdict = self.analyzer.verdict(call, call.compared)
         if verdict.cause is Cause.LOGIC and call.compared.summed:
-            verdict = self.analysis.verdict(call, call.plain)
+            verdict = self.analyzer.verdict(call, call.direct_operands)
         elif (
             call.compared.selected
             and _finds_a_fault(verdict)
-            and not _finds_a_fault(self.analysis.verdict(call, call.plain))
+            and not _finds_a_fault(self.analyzer.verdict(call, call.direct_operands))
         ):
             return _for_a_partial_check(verdict)
         if not verdict.cause.is_rounding:
-            return (
-                verdict if call.unfolded.is_certain or not call.differences else self._unless_unanimous(call, verdict)
-            )
-        if call.unfolded.doubt:
+            return verdict if call.terms.is_certain or not call.differences else self._unless_unanimous(call, verdict)
+        if call.terms.caveat:
             return because(
-                Reason.OTHER_DIFFERENCE, f"the bound may cover more than rounding, since {call.unfolded.doubt}"
+                Reason.OTHER_DIFFERENCE, f"the bound may cover more than rounding, since {call.terms.caveat}"
             )
         for rival in (difference for difference in call.differences[1:] if not difference.is_zero):
             if not (other := self._rival_verdict(call, rival)).cause.is_rounding or other.reason:
@@ -149,12 +147,12 @@ class Inspector:
     def _rival_verdict(self, call: CheckCall, rival: Difference) -> Verdict:
         key = rival.op or rival
         if key not in self._rivals:
-            self._rivals[key] = self.analysis.verdict(call, rival)
+            self._rivals[key] = self.analyzer.verdict(call, rival)
         return self._rivals[key]
 
     def _place(self, difference: Difference) -> str:
         if difference.op:
-            return self._op_names.place(difference.op)
+            return self._op_names.describe(difference.op)
         file, line = difference.place or ("", 0)
         return f"the difference at {self._op_names.relative(file)}:{line}"
 

@@ -11,7 +11,7 @@ _CPU_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 22
 
 
-def pieces(*tensors: torch.Tensor, offset: int = 0) -> Iterator[tuple[int, list[torch.Tensor]]]:
+def iter_chunks(*tensors: torch.Tensor, offset: int = 0) -> Iterator[tuple[int, list[torch.Tensor]]]:
     """Yields `(flat index of the first element, flat chunks)` for tensors of one shape, in index order."""
     first = tensors[0]
     size = _CPU_CHUNK if first.is_cpu else _DEVICE_CHUNK
@@ -23,7 +23,7 @@ def pieces(*tensors: torch.Tensor, offset: int = 0) -> Iterator[tuple[int, list[
     step = max(size // row, 1)
     for start in range(0, len(first), step):
         parts = [tensor[start] if row > size else tensor[start : start + step] for tensor in tensors]
-        yield from pieces(*parts, offset=offset + start * row)
+        yield from iter_chunks(*parts, offset=offset + start * row)
 
 
 def unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ def unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 def digest(tensor: torch.Tensor) -> str:
     """Returns a hash of the tensor's dtype, shape and every bit of its values."""
     state = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for _, (chunk,) in pieces(tensor):
+    for _, (chunk,) in iter_chunks(tensor):
         data = chunk.cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
         state.update((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
     return state.hexdigest()[:16]

@@ -49,7 +49,7 @@ def as_tensor(value: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def dense(value: Any) -> torch.Tensor:
+def as_dense(value: Any) -> torch.Tensor:
     """Returns `value` as a tensor with a strided layout."""
     tensor = as_tensor(value)
     return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -7,13 +7,13 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Picture
-from tolbot.tensors.chunks import pieces
+from tolbot.tensors.chunks import iter_chunks
 from tolbot.tensors.statistics import aligned, mismatches
 
 _ROWS, _COLUMNS, _BINS = 16, 32, 96
 
 
-def draw(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool) -> Picture:
+def make_picture(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool) -> Picture:
     """Returns a histogram of the differences, a coarse grid of the mismatches, and their location in words."""
     actual, expected = aligned(actual, expected)
     shape = tuple(actual.shape) or (1,)
@@ -22,7 +22,7 @@ def draw(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equ
     grid = torch.zeros(rows * columns, dtype=torch.int64, device="cpu")
     histogram: Counter[int] = Counter()
     spans, count = [(size, -1) for size in shape], 0
-    for offset, parts in pieces(actual, expected):
+    for offset, parts in iter_chunks(actual, expected):
         first, second = (part.cpu() for part in parts)
         histogram.update(_histogram(first, second))
         flat = mismatches(first, second, tolerance, equal_nan).nonzero()[:, 0] + offset

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tolbot.tensors.chunks import pieces
+from tolbot.tensors.chunks import iter_chunks
 
 # The greatest error is noisier than the RMS error, so it is allowed this many times the multiplier.
-WORST_ALLOWANCE = 2.0
+MAX_ERROR_FACTOR = 2.0
 # A reference's error counts as at least this fraction of an ulp, just under what correct rounding gives.
 _MIN_ULPS = 0.25
 
@@ -32,12 +32,12 @@ class Ratio:
 
         That is the limit on the greatest error if the result exceeds it, and otherwise the limit on the RMS error.
         """
-        max_abs_limit = multiplier * WORST_ALLOWANCE * self.ref_max_abs
+        max_abs_limit = multiplier * MAX_ERROR_FACTOR * self.ref_max_abs
         return max_abs_limit if self.max_abs > max_abs_limit else multiplier * self.ref_rmse
 
     def against(self, ref_rmse: float, ref_max_abs: float) -> "Ratio":
         """Returns the ratio of the same result to a reference that has these errors."""
-        needed = max(quotient(self.rmse, ref_rmse), quotient(self.max_abs, ref_max_abs) / WORST_ALLOWANCE)
+        needed = max(quotient(self.rmse, ref_rmse), quotient(self.max_abs, ref_max_abs) / MAX_ERROR_FACTOR)
         return replace(self, ref_rmse=ref_rmse, ref_max_abs=ref_max_abs, needed=math.inf if self.nonfinite else needed)
 
 
@@ -56,7 +56,7 @@ def measure_ratio(actual: torch.Tensor, reference: torch.Tensor, golden: torch.T
     names = ("error", "reference", "ulp", "actual", "golden")
     norms, peaks = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
     nonfinite, limits = 0, torch.finfo(reference.dtype if is_inexact(reference) else torch.float64)
-    for _, parts in pieces(actual, reference, golden):
+    for _, parts in iter_chunks(actual, reference, golden):
         result, expected, exact = (_cpu_float64(part) for part in parts)
         if not (result.sum() + expected.sum() + exact.sum()).isfinite():
             finite = result.isfinite() & exact.isfinite()

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tolbot.model.stats import Point, Stats, figure
+from tolbot.model.stats import Point, Stats, json_float
 from tolbot.tensors.chunks import unravel
 
-SMALL = 1 << 16
+SMALL_NUMEL = 1 << 16
 # The shadow replaces `Tensor.numpy` to see what a test hands to numpy.
 _TO_NUMPY = torch._C.TensorBase.numpy
 _IN_NUMPY = (torch.float32, torch.float64)
@@ -23,11 +23,11 @@ def measure_small(actual: torch.Tensor, expected: torch.Tensor, rtols: list[floa
     Returns None if numpy isn't loaded, or the operands are large, empty, complex, non-finite or not on the CPU.
     """
     numpy, shape, total = sys.modules.get("numpy"), tuple(actual.shape), actual.numel()
-    if not (numpy and actual.is_cpu and 0 < total <= SMALL) or actual.is_complex() or expected.is_complex():
+    if not (numpy and actual.is_cpu and 0 < total <= SMALL_NUMEL) or actual.is_complex() or expected.is_complex():
         return None
     # Fresh arrays of this size would cost more in page faults than the arithmetic does.
     if not hasattr(_thread, "scratch"):
-        _thread.scratch = numpy.empty(3 * SMALL)
+        _thread.scratch = numpy.empty(3 * SMALL_NUMEL)
     difference, magnitude, work = _thread.scratch[: 3 * total].reshape(3, total)
     first, second = _flat(actual), _flat(expected)
     with numpy.errstate(all="ignore"):
@@ -55,7 +55,7 @@ def measure_small(actual: torch.Tensor, expected: torch.Tensor, rtols: list[floa
         total=total,
         mismatched=0,
         max_abs=float(difference[at]),
-        max_rel=figure(float(work[relative_at])),
+        max_rel=json_float(float(work[relative_at])),
         rmse=rmse,
         expected_rms=expected_rms,
         expected_max=expected_max,

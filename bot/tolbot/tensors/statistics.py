@@ -8,9 +8,9 @@ import torch
 
 from tolbot.model.device_specs import has_float64
 from tolbot.model.entries import Tolerance
-from tolbot.model.stats import Point, Stats, figure
-from tolbot.tensors.chunks import pieces, unravel
-from tolbot.tensors.small_statistics import SMALL, in_range, measure_small
+from tolbot.model.stats import Point, Stats, json_float
+from tolbot.tensors.chunks import iter_chunks, unravel
+from tolbot.tensors.small_statistics import SMALL_NUMEL, in_range, measure_small
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32)
 
@@ -45,7 +45,7 @@ def count_mismatches(
     stats: Stats, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, equal_nan: bool
 ) -> None:
     """Adds the counts of mismatched elements, and of the non-finite ones among them, to `stats`."""
-    for _, parts in pieces(*aligned(actual, expected)):
+    for _, parts in iter_chunks(*aligned(actual, expected)):
         first, second = (part.cpu() for part in parts)
         mismatched = mismatches(first, second, tolerance, equal_nan)
         stats.mismatched += int(mismatched.count_nonzero())
@@ -65,9 +65,9 @@ def _measure(actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], c
     """
     total = actual.numel()
     # Large operands of 32 bits or fewer are subtracted in float32, which is exact where they are close.
-    dtype = _working_dtype(actual, expected, careful or (actual.is_cpu and total <= SMALL))
+    dtype = _working_dtype(actual, expected, careful or (actual.is_cpu and total <= SMALL_NUMEL))
     rows, offsets, best = [], [], [-1.0, -1.0]
-    for offset, parts in pieces(actual, expected):
+    for offset, parts in iter_chunks(actual, expected):
         first, second = ((part.cpu() if careful else part).to(dtype) for part in parts)
         if careful:
             finite = first.isfinite() & second.isfinite()
@@ -92,7 +92,7 @@ def _measure(actual: torch.Tensor, expected: torch.Tensor, rtols: list[float], c
         total=total,
         mismatched=0,
         max_abs=_cap(max_abs),
-        max_rel=figure(max_rel),
+        max_rel=json_float(max_rel),
         rmse=_cap(rmse),
         expected_rms=_cap(expected_rms),
         expected_max=_cap(expected_max),

@@ -8,10 +8,10 @@ from tolbot.capture import current
 from tolbot.capture.comparison import Comparison
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.formats import FLOAT32, FLOAT64, bits_of
-from tolbot.tensors.conversion import dense, dtype_name
+from tolbot.tensors.conversion import as_dense, dtype_name
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.ratio import WORST_ALLOWANCE, Ratio, measure_ratio
-from tolbot.testing.trees import Path, leaves, spell
+from tolbot.tensors.ratio import MAX_ERROR_FACTOR, Ratio, measure_ratio
+from tolbot.testing.trees import Path, format_path, leaves
 
 MULTIPLIER, MULTIPLIER_FOR_16_BITS = 2.0, 3.0
 _MAX_SHOWN = 8
@@ -37,7 +37,7 @@ def compare(name: str, actual: Leaves, expected: Leaves, golden: Leaves, multipl
     if not expected:
         raise ValueError("The reference holds no tensor or number, so nothing would be checked.")
     if unmatched := [
-        spell(path) or "the whole" for path in {**expected, **golden} if (path in golden) != (path in expected)
+        format_path(path) or "the whole" for path in {**expected, **golden} if (path in golden) != (path in expected)
     ]:
         raise ValueError(f"The reference and the float64 result differ in structure, at {', '.join(unmatched[:4])}.")
     comparisons = []
@@ -57,13 +57,13 @@ def _measure(comparison: Comparison) -> None:
     if comparison.actual is None or comparison.expected is None:
         comparison.mismatch = f"only the {'reference' if comparison.actual is None else 'result'} has this item"
         return
-    actual, expected, golden = map(dense, (comparison.actual, comparison.expected, comparison.golden))
+    actual, expected, golden = map(as_dense, (comparison.actual, comparison.expected, comparison.golden))
     dtypes = [dtype_name(value) for value in (comparison.actual, comparison.expected, comparison.golden)]
     inexact = [dtype.startswith(("float", "bfloat", "complex")) for dtype in dtypes]
     if inexact[1] and bits_of(dtypes[2], 0) < FLOAT64.bits:
         raise TypeError(
-            f"The golden value{spell(comparison.item)} is {dtypes[2]}, not float64. Compute it in float64, on the CPU "
-            "if the device has none: an NPU's `.double()` gives float32."
+            f"The golden value{format_path(comparison.item)} is {dtypes[2]}, not float64. Compute it in float64, "
+            "on the CPU if the device has none: an NPU's `.double()` gives float32."
         )
     if not actual.shape == expected.shape == golden.shape:
         shapes = (tuple(tensor.shape) for tensor in (actual, expected, golden))
@@ -97,7 +97,7 @@ def _check(comparison: Comparison) -> str | None:
 
     watcher = current.watcher
     passed = watcher.observe(comparison, decide) if watcher and watcher.active else decide(comparison.code)
-    return None if passed else f"{spell(comparison.item) or 'The result'}: {problem}."
+    return None if passed else f"{format_path(comparison.item) or 'The result'}: {problem}."
 
 
 def _problem(comparison: Comparison, multiplier: float) -> str | None:
@@ -107,7 +107,7 @@ def _problem(comparison: Comparison, multiplier: float) -> str | None:
     if comparison.ratio:
         return None if comparison.ratio.needed <= multiplier else _describe_ratio(comparison.ratio, multiplier)
     with unobserved():
-        differing = int((dense(comparison.actual).cpu() != dense(comparison.expected).cpu()).count_nonzero())
+        differing = int((as_dense(comparison.actual).cpu() != as_dense(comparison.expected).cpu()).count_nonzero())
     return f"{differing:,} of its {dtype_name(comparison.actual)} values differ" if differing else None
 
 
@@ -118,5 +118,5 @@ def _describe_ratio(ratio: Ratio, multiplier: float) -> str:
     return (
         f"needs multiplier {ratio.needed:.3g}, and {multiplier:g} is allowed. Against float64, the RMS error is "
         f"{ratio.rmse:.3g} (reference {ratio.ref_rmse:.3g}) and the greatest {ratio.max_abs:.3g} (reference "
-        f"{ratio.ref_max_abs:.3g}, up to {multiplier * WORST_ALLOWANCE:g}× allowed){cosine}"
+        f"{ratio.ref_max_abs:.3g}, up to {multiplier * MAX_ERROR_FACTOR:g}× allowed){cosine}"
     )

@@ -11,7 +11,7 @@ _last_call: Hashable = None
 
 
 @contextmanager
-def compiling(replayed_call: Hashable, *, random: bool) -> Iterator[None]:
+def ensure_compiled(replayed_call: Hashable, *, random: bool) -> Iterator[None]:
     """Resets the compiler, and raises `CannotCheckError` if the block compiles nothing.
 
     Dynamo runs eagerly past its recompile limit or a suppressed error, and eager would be compared with itself.

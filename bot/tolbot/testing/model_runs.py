@@ -25,7 +25,7 @@ class ModelRun:
     output: Any
     values: dict[Path, Any]
     # The device types on which it drew random numbers.
-    drew_on: frozenset[str]
+    rng_devices: frozenset[str]
 
 
 @dataclass(frozen=True)

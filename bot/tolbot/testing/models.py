@@ -12,10 +12,10 @@ from tolbot.capture import current
 from tolbot.capture.comparison import Comparison
 from tolbot.tensors.ratio import Ratio
 from tolbot.testing.accurate import MULTIPLIER_FOR_16_BITS, assert_all, compare
-from tolbot.testing.fresh_compile import compiling
+from tolbot.testing.fresh_compile import ensure_compiled
 from tolbot.testing.model_runs import MakeOptimizer, Model, Task
 from tolbot.testing.references import References
-from tolbot.testing.trees import leaves, spell
+from tolbot.testing.trees import format_path, leaves
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def check_model(
     )
 
     transform = torch.compile if compile is True else compile or None
-    with _compile_guard(transform, bool(references.eager.drew_on)):
+    with _compile_guard(transform, bool(references.eager.rng_devices)):
         result = task.run(
             model if candidate is None else candidate,
             lambda tensor: tensor.to(device) if device else tensor,
@@ -82,10 +82,12 @@ def check_model(
     references.require_same_draws(result)
 
     multiplier = MULTIPLIER_FOR_16_BITS if autocast and multiplier is None else multiplier
-    comparisons = compare("check_model", result.values, references.like(result), references.golden.values, multiplier)
-    references.look_closer(comparisons)
+    comparisons = compare(
+        "check_model", result.values, references.eager_values_for(result), references.golden.values, multiplier
+    )
+    references.remeasure_near_misses(comparisons)
     assert_all(map(_with_sides, comparisons))
-    ratios = {spell(comparison.item): comparison.ratio for comparison in comparisons if comparison.ratio}
+    ratios = {format_path(comparison.item): comparison.ratio for comparison in comparisons if comparison.ratio}
     return ModelResult(result.output, references.plain_output(), references.golden.output, ratios)
 
 
@@ -94,7 +96,9 @@ def _compile_guard(transform: Callable[..., Any] | None, random: bool) -> Abstra
     if getattr(transform, "func", transform) is not torch.compile:
         return nullcontext()
     test, caller = current.running_test(), sys._getframe(2)
-    return compiling((test.id, caller.f_code, caller.f_lasti) if test and test.go_on else None, random=random)
+    return ensure_compiled(
+        (test.id, caller.f_code, caller.f_lasti) if test and test.continue_on_failure else None, random=random
+    )
 
 
 def _with_sides(comparison: Comparison) -> Comparison:

@@ -53,7 +53,7 @@ class InFloat64(TorchFunctionMode):
         return widen(result) if type(result) is torch.Tensor else result
 
 
-class RoundedProducts(TorchFunctionMode):
+class EmulatedAutocast(TorchFunctionMode):
     """A mode that emulates autocast with only its unavoidable error.
 
     Matmuls and convolutions round their operands and results to `dtype`, and all arithmetic stays in float32.

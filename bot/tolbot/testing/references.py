@@ -12,13 +12,13 @@ from tolbot.capture.comparison import Comparison
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.formats import FLOAT64, bits_of
 from tolbot.tensors.chunks import digest
-from tolbot.tensors.conversion import dense, dtype_name
+from tolbot.tensors.conversion import as_dense, dtype_name
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.ratio import measure_ratio
 from tolbot.testing.cannot_check import CannotCheckError
 from tolbot.testing.model_runs import Convert, Model, ModelRun, Task
-from tolbot.testing.precisions import InFloat64, RoundedProducts, round_through, widen
-from tolbot.testing.trees import Path, spell
+from tolbot.testing.precisions import EmulatedAutocast, InFloat64, round_through, widen
+from tolbot.testing.trees import Path, format_path
 
 # One run estimates the reference's error poorly if a value has few elements, or their errors are correlated.
 # A miss up to this many times the multiplier may be due to that, and is judged on more runs.
@@ -48,7 +48,7 @@ class References:
         self._require_repeatable(task.run(model, forward=self._precision()))
         self._require_same_float64_draws()
 
-    def like(self, candidate: ModelRun) -> dict[Path, Any]:
+    def eager_values_for(self, candidate: ModelRun) -> dict[Path, Any]:
         """Returns the eager values. With emulated autocast, they are rounded where the candidate's are 16-bit."""
         values = dict(self.eager.values)
         for path, value in values.items() if self._emulated and self._autocast else ():
@@ -59,8 +59,8 @@ class References:
     def require_same_draws(self, candidate: ModelRun) -> None:
         """Raises if the candidate draws random numbers on another device type, where one seed gives other numbers."""
         __tracebackhide__ = True
-        if self.eager.drew_on and candidate.drew_on and self.eager.drew_on != candidate.drew_on:
-            eager, other = (" and ".join(sorted(run.drew_on)) for run in (self.eager, candidate))
+        if self.eager.rng_devices and candidate.rng_devices and self.eager.rng_devices != candidate.rng_devices:
+            eager, other = (" and ".join(sorted(run.rng_devices)) for run in (self.eager, candidate))
             raise CannotCheckError(
                 f"The model draws random numbers on {eager} and the candidate on {other}, so they get different ones. "
                 "Turn its dropout or sampling off for this test."
@@ -70,7 +70,7 @@ class References:
         """Returns the output of the unmodified model, with no autocast."""
         return (self._task.run(self._model) if self._autocast else self.eager).output
 
-    def look_closer(self, comparisons: Sequence[Comparison]) -> None:
+    def remeasure_near_misses(self, comparisons: Sequence[Comparison]) -> None:
         """Re-measures near misses against the reference's largest error over more runs.
 
         Each of those runs perturbs every input and parameter by about an ulp.
@@ -82,9 +82,14 @@ class References:
                 golden = self._in_float64(self._perturbation(seed)).values
             for comparison in near_misses:
                 expected, exact, ratio = eager.get(comparison.item), golden.get(comparison.item), comparison.ratio
-                if ratio and expected is not None and exact is not None and dense(expected).shape == dense(exact).shape:
+                if (
+                    ratio
+                    and expected is not None
+                    and exact is not None
+                    and as_dense(expected).shape == as_dense(exact).shape
+                ):
                     with unobserved():
-                        other = measure_ratio(dense(expected), dense(expected), dense(exact))
+                        other = measure_ratio(as_dense(expected), as_dense(expected), as_dense(exact))
                     errors = max(ratio.ref_rmse, other.rmse), max(ratio.ref_max_abs, other.max_abs)
                     comparison.ratio = ratio.against(*errors)
 
@@ -92,7 +97,7 @@ class References:
         """Returns the autocast context, real or emulated, for an eager run. None if there is no autocast."""
         if self._autocast is None:
             return None
-        return RoundedProducts(self._autocast) if self._emulated else torch.autocast(self._device.type, self._autocast)
+        return EmulatedAutocast(self._autocast) if self._emulated else torch.autocast(self._device.type, self._autocast)
 
     def _in_float64(self, perturb: Convert) -> ModelRun:
         """Runs the model in float64, after applying `perturb` to its parameters and inputs."""
@@ -100,7 +105,7 @@ class References:
             run = self._task.run(self._model, lambda tensor: widen(perturb(tensor)), InFloat64())
         for path, value in run.values.items():
             if bits_of(dtype_name(value), 64) < FLOAT64.bits:
-                raise TypeError(f"{spell(path)} comes out as {dtype_name(value)}")
+                raise TypeError(f"{format_path(path)} comes out as {dtype_name(value)}")
         return run
 
     def _perturbation(self, seed: int) -> Convert:
@@ -121,9 +126,9 @@ class References:
         """Raises unless a second eager run gives the same bits as the first."""
         __tracebackhide__ = True
         with unobserved():
-            first, second = ({p: digest(dense(v)) for p, v in run.values.items()} for run in (self.eager, again))
+            first, second = ({p: digest(as_dense(v)) for p, v in run.values.items()} for run in (self.eager, again))
         if differing := [path for path in first | second if first.get(path) != second.get(path)]:
-            problem = f"two eager runs of the model give different bits in {spell(differing[0])}"
+            problem = f"two eager runs of the model give different bits in {format_path(differing[0])}"
             self._report_unrepeatable(problem, differing[0], again)
             raise CannotCheckError(
                 f"The model is not repeatable: {problem}, so no candidate can be judged. Look for a nondeterministic "
@@ -147,13 +152,13 @@ class References:
         Dropout draws other masks on another device. The reference's error would then be so large that anything passed.
         """
         __tracebackhide__ = True
-        for path, value in self.eager.values.items() if self.eager.drew_on else ():
-            expected, exact = dense(value), dense(self.golden.values.get(path, value))
+        for path, value in self.eager.values.items() if self.eager.rng_devices else ():
+            expected, exact = as_dense(value), as_dense(self.golden.values.get(path, value))
             if path[0] == "output" and expected.is_floating_point() and expected.shape == exact.shape and exact.numel():
                 with unobserved():
                     error, size = measure_ratio(expected, expected, exact).rmse, float(exact.square().mean().sqrt())
                 if error > size * min(_MAX_RELATIVE_ERROR, torch.finfo(self._autocast or expected.dtype).eps ** 0.5):
                     raise CannotCheckError(
-                        f"The model draws other random numbers in float64: {spell(path)} differs by {error:.2g} (RMS). "
-                        "Turn its dropout or sampling off for this test."
+                        f"The model draws other random numbers in float64: {format_path(path)} differs by "
+                        f"{error:.2g} (RMS). Turn its dropout or sampling off for this test."
                     )

@@ -20,7 +20,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(item, (*path, step))
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     """Formats a path as subscripts, such as `['grad'][0]`."""
     return "".join(f"[{step!r}]" for step in path)
 

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tolbot.judge.policy.offers import from_a_log
+from tolbot.judge.policy.offers import offer_from_log
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry, Scope, Tolerance
 from tolbot.model.findings import Counts, Finding, Report, finding_id
 from tolbot.model.reasons import Reason
-from tolbot.model.stats import Figure, figure
+from tolbot.model.stats import JsonFloat, json_float
 from tolbot.triage.logs.dedup import UNCOUNTED
 from tolbot.triage.logs.records import Log, LoggedFailure, Message
-from tolbot.triage.plausibility import Ruling, rule
+from tolbot.triage.plausibility import Ruling, assess_message
 from tolbot.triage.scopes import ScopeOverrides, dtype_of, how_to_verify, scope_of
 
 _CANDIDATES_NOTE = (
@@ -73,8 +73,8 @@ def _rulings(failure: LoggedFailure) -> Iterator[tuple[Message, Ruling]]:
         if failure.unrepeatable:
             yield message, Ruling(Reason.UNREPEATABLE, failure.unrepeatable)
         elif failure.messages:
-            ruling = rule(message, message.dtype or dtype_of(failure))
-            yield message, Ruling(ruling.reason, f"{ruling.why} {failure.doubt}") if failure.doubt else ruling
+            ruling = assess_message(message, message.dtype or dtype_of(failure))
+            yield message, Ruling(ruling.reason, f"{ruling.why} {failure.caveat}") if failure.caveat else ruling
         elif failure.error:
             yield message, Ruling(Reason.TEST_ERROR, f"No comparison that tolbot can read: {failure.error.strip()}")
         else:
@@ -103,7 +103,7 @@ def _findings(scope: Scope, cases: dict[str, _Case]) -> Iterator[Finding]:
             finding.message += " No candidate: it would also apply to this test's other failure."
         elif widest:
             old = _in_force(message)
-            from_a_log(finding, _candidate(scope, widest, old, finding), old)
+            offer_from_log(finding, _candidate(scope, widest, old, finding), old)
         if finding.cause.traits.diagnosed:
             finding.message += f"\n{how_to_verify(failure, scope)}"
         yield finding
@@ -153,8 +153,8 @@ def _finding(key: str, failure: LoggedFailure, message: Message, ruling: Ruling,
     )
 
 
-def _storable(value: float | None) -> Figure | None:
-    return None if value is None else figure(value)
+def _storable(value: float | None) -> JsonFloat | None:
+    return None if value is None else json_float(value)
 
 
 def _finite(value: float | None) -> float | None:
@@ -176,7 +176,7 @@ def _what_was_missed(log: Log) -> Iterator[str]:
 
 def _counts(logs: Sequence[Log]) -> Counts:
     """Sums the test runners' own counts. Where a log has none, its failures are counted."""
-    failed = sum(max(log.counts.failed, len({f.test for f in log.failures if f.doubt != UNCOUNTED})) for log in logs)
+    failed = sum(max(log.counts.failed, len({f.test for f in log.failures if f.caveat != UNCOUNTED})) for log in logs)
     passed, skipped = sum(log.counts.passed for log in logs), sum(log.counts.skipped for log in logs)
     observed = sum(len({failure.test for failure in log.failures if failure.messages}) for log in logs)
     return Counts(tests=failed + passed + skipped, passed=passed, failed=failed, skipped=skipped, observed=observed)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Tolerance
-from tolbot.model.reasons import Reason, usual_reason
+from tolbot.model.reasons import Reason, default_reason
 from tolbot.numerics.criteria import RequiredTolerance
-from tolbot.numerics.sizing import size
+from tolbot.numerics.sizing import size_tolerance
 from tolbot.numerics.thresholds import MARGIN
 from tolbot.triage.logs.records import Message
 
@@ -45,13 +45,13 @@ class Ruling(NamedTuple):
         return self.reason.cause
 
 
-def rule(message: Message, dtype: str | None) -> Ruling:
+def assess_message(message: Message, dtype: str | None) -> Ruling:
     """Returns the ruling on one message. It proposes a tolerance only if the error may be rounding."""
     errors = (message.max_abs, message.rmse, message.ref_rmse)
     if message.cause is not Cause.EXACT and not all(error is None or math.isfinite(error) for error in errors):
         return Ruling(Reason.NONFINITE, "Actual or expected is NaN or infinite.")
     if message.cause:
-        return Ruling(_REASON_FOR_CAUSE.get(message.cause) or usual_reason(message.cause), message.why or "")
+        return Ruling(_REASON_FOR_CAUSE.get(message.cause) or default_reason(message.cause), message.why or "")
     if message.rmse is not None:
         return _ratio_rule(message.rmse, message)
     if message.atol == 0 and message.rtol == 0:
@@ -73,7 +73,7 @@ def _ratio_rule(rmse: float, message: Message) -> Ruling:
         return Ruling(Reason.LARGE_IN_LOG, f"The error against float64 is {times} times the reference's.")
     if not message.ref_rmse or ratio <= (message.multiplier or 1):
         return Ruling(Reason.FROM_A_LOG, "The errors are too small for the five decimals that the log prints.")
-    proposed = size([RequiredTolerance(min(MARGIN * ratio, LARGEST_MULTIPLIER))], Tolerance(multiplier=0))
+    proposed = size_tolerance([RequiredTolerance(min(MARGIN * ratio, LARGEST_MULTIPLIER))], Tolerance(multiplier=0))
     return Ruling(Reason.FROM_A_LOG, f"The error against float64 is {ratio:.3g} times the reference's.", proposed)
 
 
@@ -169,7 +169,7 @@ def _propose(error: float, message: Message, limits: RoundingLimits) -> Ruling:
     """Sizes a tolerance for an error that may be rounding, if the message gives the tolerance that it failed."""
     atol, rtol, relative = message.atol, message.rtol, message.max_rel
     why = "The error may be rounding."
-    if rtol is None and (atol is not None or (message.cut and message.inexact)):
+    if rtol is None and (atol is not None or (message.truncated and message.inexact)):
         atol, rtol, why = atol or 0, 0, f"{why} The message ends before its rtol: add the test's own to the candidate."
     if atol is None or rtol is None or not math.isfinite(atol + rtol):
         return Ruling(Reason.FROM_A_LOG, "The error may be rounding, but the log doesn't give the tolerance.")
@@ -178,4 +178,4 @@ def _propose(error: float, message: Message, limits: RoundingLimits) -> Ruling:
         return Ruling(Reason.FROM_A_LOG, "The numbers in the log don't explain the failure.")
     relative = relative if rtol and relative and rtol < relative <= limits.share else math.inf
     required = RequiredTolerance(MARGIN * max(error, atol), MARGIN * relative)
-    return Ruling(Reason.FROM_A_LOG, why, size([required], Tolerance(atol, rtol)))
+    return Ruling(Reason.FROM_A_LOG, why, size_tolerance([required], Tolerance(atol, rtol)))

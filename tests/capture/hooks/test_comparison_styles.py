@@ -80,12 +80,12 @@ def test_a_lower_bound_is_worded_in_its_own_unit(findings):
     (finding,) = findings["test_right.py::test_sqnr"]
     assert finding["edit"]["old"] == "90"
     assert 50 < float(finding["edit"]["new"]) < 66
-    assert re.search(r"The test measures 6\d(\.\d)? dB, against a floor of 90 dB", finding["message"])
+    assert re.search(r"The test measures 6\d(\.\d)? dB, against a lower bound of 90 dB", finding["message"])
 
 
 def test_the_operands_are_named_through_a_helper_with_a_label(findings):
     for name in ("test_label_first_with_a_bare_assert", "test_entry_labelled"):
-        assert "`out` errs by" in findings[f"test_right.py::{name}"][0]["message"]
+        assert "`out` has an RMS error of" in findings[f"test_right.py::{name}"][0]["message"]
 
 
 def test_a_helper_that_returns_early_is_still_a_check(tests):

@@ -11,7 +11,7 @@ import pytest
 
 from tolbot.capture.sites.arguments import numbers_at
 from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds
-from tolbot.capture.sites.literals import calls_of, follow
+from tolbot.capture.sites.literals import calls_of, follow_to_literals
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.sites.syntax import running_node
 from tolbot.model.entries import Tolerance
@@ -99,7 +99,7 @@ def test_number(tmp_path, source, place):
         frames = takewhile(
             lambda f: f.f_code.co_filename == frame.f_code.co_filename, (f for f, _ in walk_stack(frame))
         )
-        spans.append(follow(call.args[0], value, calls_of(frames), code_kinds).number)
+        spans.append(follow_to_literals(call.args[0], value, calls_of(frames), code_kinds).number)
 
     run(tmp_path, source + "\n", limit=limit)
     assert [span and (span.line, span.text) for span in spans] == [place]

@@ -155,7 +155,7 @@ def test_a_gpu_whose_allocator_keeps_no_count_is_in_use_once_it_has_started(gpu)
 def test_a_cuda_build_under_transfer_to_npu_is_no_gpu(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu.contrib.transfer_to_npu", gpu)
 
-    assert "--device npu" in CudaDevice().absence()
+    assert "--device npu" in CudaDevice().why_unavailable()
 
 
 @pytest.mark.parametrize(

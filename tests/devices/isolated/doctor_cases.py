@@ -9,7 +9,7 @@ import torch
 
 from tolbot.devices import flags, tf32
 from tolbot.devices.cpu import CpuDevice
-from tolbot.devices.doctor import examine
+from tolbot.devices.doctor import run_checkup
 from tolbot.model.errors import InputError
 
 
@@ -37,7 +37,7 @@ class StuckAt(CpuDevice):
 
 
 def test_tf32_that_stays_on_fails():
-    checkup = examine(StuckAt("emulated-tf32"))
+    checkup = run_checkup(StuckAt("emulated-tf32"))
 
     assert checkup.verdict == "fail"
     assert troubles(checkup) == {"emulated TF32 off: matmul": "failed", "emulated TF32 off: convolution": "failed"}
@@ -47,7 +47,7 @@ def test_tf32_that_stays_on_fails():
     ("mode", "verdict", "status"), [("strict", "pass", "warning"), ("emulated-tf32", "fail", "failed")]
 )
 def test_tf32_that_stays_off_fails_only_a_runner_that_needs_it(mode, verdict, status):
-    checkup = examine(StuckAt("strict"), mode)
+    checkup = run_checkup(StuckAt("strict"), mode)
 
     assert checkup.verdict == verdict
     assert troubles(checkup) == {"emulated TF32 on: matmul": status, "emulated TF32 on: convolution": "warning"}
@@ -56,7 +56,7 @@ def test_tf32_that_stays_off_fails_only_a_runner_that_needs_it(mode, verdict, st
 def test_bfloat16_in_place_of_tf32_fails(monkeypatch):
     monkeypatch.setattr(tf32, "truncate", lambda tensor: tensor.bfloat16().float())
 
-    checkup = examine(CpuDevice(), "emulated-tf32")
+    checkup = run_checkup(CpuDevice(), "emulated-tf32")
 
     assert checkup.verdict == "fail"
     assert checkup.probes[-1].detail.startswith("keeps 7 mantissa bits")
@@ -69,7 +69,7 @@ def test_a_chip_without_tf32_skips_those_probes():
                 raise InputError("has no TF32")
             super().configure(mode)
 
-    checkup = examine(Old())
+    checkup = run_checkup(Old())
 
     assert (checkup.verdict, [probe.status for probe in checkup.probes[-2:]]) == ("pass", ["skipped", "skipped"])
 
@@ -80,13 +80,13 @@ def test_a_flag_that_is_reset_later_fails():
             super().seed(seed)
             torch._C._set_deterministic_algorithms(False)
 
-    assert troubles(examine(Resetting())) == {"flags": "failed"}
+    assert troubles(run_checkup(Resetting())) == {"flags": "failed"}
 
 
 def test_a_precision_flag_that_does_not_hold_fails(monkeypatch):
     monkeypatch.setattr(flags, "tf32_allowed", lambda: (True, False))
 
-    assert troubles(examine(CpuDevice(), "emulated-tf32"))["flags"] == "failed"
+    assert troubles(run_checkup(CpuDevice(), "emulated-tf32"))["flags"] == "failed"
 
 
 def test_one_bit_of_difference_between_runs_fails(monkeypatch):
@@ -99,7 +99,7 @@ def test_one_bit_of_difference_between_runs_fails(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "index_add", racy)
 
-    checkup = examine(CpuDevice())
+    checkup = run_checkup(CpuDevice())
 
     assert troubles(checkup) == {"repeatability": "failed"}
     assert "differ in: index_add." in checkup.probes[2].detail
@@ -108,7 +108,7 @@ def test_one_bit_of_difference_between_runs_fails(monkeypatch):
 def test_a_missing_compiler_is_a_warning(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
 
-    assert troubles(examine(CpuDevice())) == {"compiler": "warning"}
+    assert troubles(run_checkup(CpuDevice())) == {"compiler": "warning"}
 
 
 def drop_last_term(left, right):
@@ -127,7 +127,7 @@ def test_a_broken_bfloat16_matmul_fails_and_the_other_probes_still_run(monkeypat
         torch.Tensor, "__matmul__", lambda a, b: (kernel if a.dtype == torch.bfloat16 else torch.mm)(a, b)
     )
 
-    checkup = examine(CpuDevice())
+    checkup = run_checkup(CpuDevice())
 
     assert troubles(checkup) == {"known answer": "failed"}
     assert detail in checkup.probes[3].detail
@@ -142,4 +142,4 @@ def test_the_chip_and_the_driver(chip, driver, expected):
         def describe(self):
             return msgspec.structs.replace(super().describe(), device="cuda", chip="a100", driver=driver)
 
-    assert troubles(examine(Labelled(), chip=chip)) == expected
+    assert troubles(run_checkup(Labelled(), chip=chip)) == expected

@@ -34,7 +34,7 @@ def judge(request):
     return judge
 
 
-def is_vouched_for(verdicts):
+def is_verified(verdicts):
     return all(verdict.cause.is_rounding and not verdict.reason for verdict in verdicts)
 
 
@@ -51,7 +51,7 @@ def test_the_field_cases(judge):
     found = {key: verdicts for key, case in cases.items() if (verdicts := judge(case))}
 
     assert len(found) > 0.75 * len(cases)
-    assert [key for key in found if "test_bug" in key[1] and is_vouched_for(found[key])] == []
+    assert [key for key in found if "test_bug" in key[1] and is_verified(found[key])] == []
     accused = {
         name for file, name in found if "test_rounding" in name and FAULTS & {v.cause for v in found[file, name]}
     }
@@ -71,8 +71,8 @@ def test_the_labelled_cases(judge, monkeypatch):
     found = {case: verdicts for case in cases if (verdicts := judge(partial(harness.Case.check, case)))}
 
     assert len(found) > 0.75 * len(cases)
-    assert [case for case in found if case.fault and is_vouched_for(found[case])] == []
+    assert [case for case in found if case.fault and is_verified(found[case])] == []
     # A reference that keeps a running sum in 16 bits gets a remedy instead.
-    refused = [case for case in found if not case.fault and not is_vouched_for(found[case])]
+    refused = [case for case in found if not case.fault and not is_verified(found[case])]
     assert not any(case.wide_reference for case in refused)
     assert {verdict.reason for case in refused for verdict in found[case]} <= {"narrow-sum"}

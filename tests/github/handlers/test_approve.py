@@ -429,7 +429,7 @@ def too_large(proposed=0.02):
 
 def test_rounding_too_large_to_verify_takes_one_approval_with_a_reason(bot):
     pull = bot.open(on_a100(b.check(0.008, diagnosis=too_large())))
-    assert "rounding, too large to vouch for<br>candidate: atol" in bot.comment(pull)
+    assert "rounding, too large to verify<br>candidate: atol" in bot.comment(pull)
     assert "Nothing was approved" in bot.approve(pull)
     bot.waive_all(pull)
     assert bot.status(pull) == "success"

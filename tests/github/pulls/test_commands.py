@@ -79,7 +79,7 @@ def test_other_bots_commands_are_left_alone(body):
 def test_mistakes(body, meant):
     found = parse_command(body)
     assert isinstance(found, Mistake)
-    assert found.meant == meant
+    assert found.intended == meant
 
 
 def test_no_mix_of_markup_lets_a_fenced_command_out():

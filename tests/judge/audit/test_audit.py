@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.builders import CODE, TEST, case, check, entry, failing, machine, results, stats, tolerances
-from tolbot.judge.audit.audit import audit, tightened
+from tolbot.judge.audit.audit import apply_audit, audit
 from tolbot.judge.core.outcomes import judge_tests
 from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
@@ -25,7 +25,7 @@ def test_slack_is_tightened_to_what_the_worst_target_needs():
     runs = [results(case(under(5, 0.01))), results(case(under(5, 0.0324)), target="other")]
     file = tolerances(entry(5, evidence={"max_abs": 3, "torch": "2.9.1"}))
     report = audit(runs, file)
-    (new,) = tightened(file, report)
+    (new,) = apply_audit(file, report)
     assert (report.findings[0].cause, new.atol, new.evidence["max_abs"]) == ("slack", 0.07, 0.0324)
     assert "torch 2.9.1, now 2.13.0" in report.findings[0].message
     assert judge(runs, tolerances(new), base=runs, base_tolerances=file).findings == []
@@ -35,14 +35,14 @@ def test_slack_is_tightened_to_what_the_worst_target_needs():
 def test_the_noise_threshold_of_slack_is_not_multiplied_by_a_worse_input():
     runs = [results(case(check(1e-6, atol=0.01, replaced=Tolerance(1e-7))))]
     file = tolerances(entry(0.01, evidence={"max_abs": 4e-6}))
-    (new,) = tightened(file, audit(runs, file))
+    (new,) = apply_audit(file, audit(runs, file))
     assert new.atol == 8e-5  # 16 ulp of float32 at the largest value, 40.
 
 
 def test_slack_in_rtol():
     loose = entry(0, rtol=0.9)
     runs = [results(case(check(0.01, tolerance=loose.tolerance, passed=True, replaced=CODE)))]
-    (new,) = tightened(tolerances(loose), audit(runs, tolerances(loose)))
+    (new,) = apply_audit(tolerances(loose), audit(runs, tolerances(loose)))
     assert new.tolerance == Tolerance(0, 0.05)
 
 
@@ -67,7 +67,7 @@ def test_a_suspended_entry_is_stale_unless_a_wider_one_would_take_over():
     runs, asleep = [results(case(check()))], entry(replaces={"atol": 1, "rtol": 0})
     assert causes(runs, asleep) == ["stale"]
     wide = entry(9, test="*", device="cuda")
-    assert asleep in tightened(tolerances(asleep, wide), audit(runs, tolerances(asleep, wide)))
+    assert asleep in apply_audit(tolerances(asleep, wide), audit(runs, tolerances(asleep, wide)))
 
 
 GONE = entry(test="tests/test_conv.py::test_gone")
@@ -139,7 +139,7 @@ def test_slack_in_code_is_listed_on_request_and_never_written():
     assert causes(runs) == []
     report = audit(runs, tolerances(), code_slack=True)
     assert [(finding.cause, finding.suggestion.atol) for finding in report.findings] == [("slack", 0.0002)]
-    assert len(tightened(tolerances(), report)) == 0
+    assert len(apply_audit(tolerances(), report)) == 0
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ SCOPES = [
 def test_writing_never_loosens_and_never_breaks_a_check(errors, sizes):
     runs = [results(*(case(check(error), id=f"t.py::{i}") for i, error in enumerate(errors)))]
     old = tolerances(*(entry(size, **SCOPES[i]) for i, size in sizes.items()))
-    new = tightened(old, audit(runs, old))
+    new = apply_audit(old, audit(runs, old))
     for before, after in zip(judge_tests(runs, old), judge_tests(runs, new), strict=True):
         assert not after.checks[0].tolerance.looser_than(before.checks[0].tolerance)
         assert after.checks[0].passes == before.checks[0].passes
@@ -174,7 +174,7 @@ def test_writing_never_loosens_and_never_breaks_a_check(errors, sizes):
 @pytest.mark.parametrize("scope", [GONE.test, "tests/test_conv.py::test_g*"])
 def test_a_waiver_keeps_an_entry_that_matches_nothing_and_stays_itself(scope):
     file = tolerances(GONE, entry(test=scope, waive="stale"))
-    assert set(map(repr, tightened(file, audit([results(PASSING)], file)))) == set(map(repr, file))
+    assert set(map(repr, apply_audit(file, audit([results(PASSING)], file)))) == set(map(repr, file))
 
 
 def test_a_waiver_of_stale_that_keeps_nothing_is_stale():
@@ -196,7 +196,7 @@ def test_an_entry_with_an_invisible_character_is_named_and_not_removed(pasted):
         (finding,) = report.findings
         assert (finding.cause, finding.message.isprintable()) == ("stale", True)
         assert f"its `{next(iter(pasted))}`" in finding.message
-    assert len(tightened(file, report)) == 1
+    assert len(apply_audit(file, report)) == 1
 
 
 def test_a_name_that_really_has_an_invisible_character_is_matched_in_silence():

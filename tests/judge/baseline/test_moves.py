@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from support import builders as b
-from tolbot.judge.audit.audit import audit, tightened
-from tolbot.judge.baseline.loosening import widened
-from tolbot.judge.baseline.moves import after_moves, find_moves
+from tolbot.judge.audit.audit import apply_audit, audit
+from tolbot.judge.baseline.loosening import widened_checks
+from tolbot.judge.baseline.moves import apply_moves, find_moves
 from tolbot.judge.core.outcomes import judge_tests
 from tolbot.judge.pipeline import judge
 from tolbot.model.setting_values import Settings
@@ -27,7 +27,7 @@ def covered(**fields):
 def moved(entries, base, head):
     sides = (judge_tests([b.results(*tests)], None) for tests in (head, base))
     old = b.tolerances(*entries)
-    return list(after_moves(old, find_moves(old, *sides, lambda _: True), [b.results(*head)], Settings())[0])
+    return list(apply_moves(old, find_moves(old, *sides, lambda _: True), [b.results(*head)], Settings())[0])
 
 
 def loosenings(base_entries, base, entries, head):
@@ -144,7 +144,7 @@ def test_an_entry_does_not_serve_the_parameter_that_takes_its_id():
     bug, stale = judge(runs, entries).findings
     assert (bug.cause, bug.blocking, stale.cause) == ("logic", True, "stale")
     assert all(HALF in finding.message and BRAIN in finding.message for finding in (bug, stale))
-    assert list(tightened(entries, audit(runs, entries))) == []
+    assert list(apply_audit(entries, audit(runs, entries))) == []
 
 
 @pytest.mark.parametrize(("parameters", "measured_on"), [(HALF, [BRAIN, HALF]), (HALF, []), (None, [HALF])])
@@ -185,7 +185,7 @@ def test_results_without_parameters_still_pair_by_id():
 
 def test_what_the_runner_diagnoses():
     test, key = at(0, HALF, covered()), covered().key
-    assert widened(test, None, has_base=True) == {key: b.CODE}
-    assert widened(test, at(0, BRAIN, covered()), has_base=True) == {key: b.CODE}
-    assert widened(test, b.case(), has_base=True) == {key: b.CODE}
-    assert widened(test, test, has_base=True) == widened(test, None, has_base=False) == {}
+    assert widened_checks(test, None, has_base=True) == {key: b.CODE}
+    assert widened_checks(test, at(0, BRAIN, covered()), has_base=True) == {key: b.CODE}
+    assert widened_checks(test, b.case(), has_base=True) == {key: b.CODE}
+    assert widened_checks(test, test, has_base=True) == widened_checks(test, None, has_base=False) == {}

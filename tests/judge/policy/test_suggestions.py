@@ -1,7 +1,7 @@
 import pytest
 
 from support.builders import case, check, diagnosis, entry, failing, machine, results, stats, tolerances
-from tolbot.judge.edits.select_offers import choose, entries_for
+from tolbot.judge.edits.select_offers import entries_for, select_findings
 from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
@@ -15,7 +15,7 @@ def parameters(*sizes):
 
 
 def written(*runs, entries=(), **options):
-    return entries_for(choose(judge(runs, tolerances(*entries), **options)))
+    return entries_for(select_findings(judge(runs, tolerances(*entries), **options)))
 
 
 def test_parameters_that_fail_alike_share_one_pattern():
@@ -98,15 +98,15 @@ def too_large(error=0.0324):
 def test_rounding_too_large_to_verify_is_written_only_by_name_and_with_a_reason():
     report = judge([results(case(too_large()))], tolerances())
     (finding,) = report.findings
-    assert (finding.suggestion, finding.candidate.atol, choose(report)) == (None, 0.05, [])
+    assert (finding.suggestion, finding.candidate.atol, select_findings(report)) == (None, 0.05, [])
     with pytest.raises(InputError, match="too large to verify"):
-        choose(report, [finding.id])
-    assert choose(report, [finding.id], "checked") == [finding]
+        select_findings(report, [finding.id])
+    assert select_findings(report, [finding.id], "checked") == [finding]
 
 
 def test_no_suggestion_or_pattern_covers_rounding_too_large_to_verify():
     shared = judge([results(case(failing())), results(case(too_large()), target="other")], tolerances())
     assert [finding.suggestion for finding in shared.findings] == [None, None]
     tests = [case(one, id=f"t.py::a[{n}]") for n, one in enumerate([failing(), failing(), failing(), too_large()])]
-    written = entries_for(choose(judge([results(*tests)], tolerances())))
+    written = entries_for(select_findings(judge([results(*tests)], tolerances())))
     assert [entry.test for entry in written] == ["t.py::a[0]", "t.py::a[1]", "t.py::a[2]"]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from support.builders import CODE, TEST, case, diagnosis, failing, results, stats, tolerances
 from support.project import REPOSITORY
-from tolbot.github.results.approvals import in_bulk
+from tolbot.github.results.approvals import approvable_in_bulk
 from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Metric
@@ -62,7 +62,7 @@ def test_a_vetoed_entry_is_only_a_candidate(check, cause, reasons):
     (finding,) = findings = findings_of(case(check))
     assert (finding.cause, finding.reasons, finding.suggestion) == (cause, reasons, None)
     assert finding.candidate
-    assert in_bulk(findings) == []
+    assert approvable_in_bulk(findings) == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tolbot.shadow.analysis.stochastic_rounding import StochasticRounder
-from tolbot.tensors.dtypes import bits, to_nearest, typed_precision, ulp
+from tolbot.tensors.dtypes import bits, literal_precision, round_to_bits, ulp
 
 pytestmark = pytest.mark.quick
 
@@ -22,7 +22,7 @@ def seeded():
 def test_rounding_to_nearest_and_the_ulp_are_the_dtypes_own(dtype):
     x = torch.rand(2000, dtype=torch.float64) * 100 + 1
     held = x.to(dtype)
-    assert torch.equal(to_nearest(x, bits(dtype)), held.double())
+    assert torch.equal(round_to_bits(x, bits(dtype)), held.double())
     assert torch.equal(ulp(held.double(), dtype), held.nextafter(held * 2).double() - held.double())
 
 
@@ -49,8 +49,8 @@ def test_stochastic_rounding_respects_subnormals_and_infinities():
     [([0.4794, -0.0012], (5e-5, 4)), ([123.4, 7.0], (0.05, 4)), ([1.0, 0.25, -3.5], (0.0, 12))],
 )
 def test_typed_digits(values, expected):
-    assert typed_precision(torch.tensor(values)) == pytest.approx(expected)
+    assert literal_precision(torch.tensor(values)) == pytest.approx(expected)
 
 
 def test_computed_values_do_not_look_typed():
-    assert typed_precision(torch.randn(100)) is None
+    assert literal_precision(torch.randn(100)) is None

@@ -88,7 +88,7 @@ def test_a_new_rule_does_not_change_the_noise_that_the_others_see(monkeypatch):
     from tolbot.shadow.analysis.interpreter import RoundingConfig
 
     def curious(case):
-        case.evidence.draws(RoundingConfig("curious", "chance"))
+        case.evidence.draws(RoundingConfig("curious", "stochastic"))
 
     before = verdict_on("test_excess__custom_operator")
     monkeypatch.setattr(order, "RULES", (curious, *order.RULES))

@@ -15,7 +15,7 @@ from tolbot.shadow.direct import diagnose
 from tolbot.shadow.tape import schemas
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.kernels.reference_ops import reference_op
-from tolbot.shadow.tape.trace import Inside, NoFloat64Error
+from tolbot.shadow.tape.trace import NoFloat64Error, TraceOptions
 
 aten = torch.ops.aten
 # A check that depends on one of these is `unverified`, and names it. These are substrings of operator names.
@@ -54,9 +54,9 @@ def in_float64(name, *args, real=None, **kwargs):
     given |= dict(zip(names, args, strict=False)) | kwargs
     kernel = AtenKernel(func, given)
     if real:
-        kernel.note(*real)
+        kernel.save_from_real_call(*real)
     with torch.inference_mode():
-        return kernel.in_float64(given, Inside())
+        return kernel.in_float64(given, TraceOptions())
 
 
 def grads(results, inputs):

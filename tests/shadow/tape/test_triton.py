@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from support.project import REPOSITORY, Project
-from tolbot.shadow.tape.triton.launches import TESTED
+from tolbot.shadow.tape.triton.launches import TESTED_VERSIONS
 
 
 @pytest.mark.skipif(
-    not version("triton").startswith(TESTED), reason="this torch brings a Triton that tolbot cannot trace"
+    not version("triton").startswith(TESTED_VERSIONS), reason="this torch brings a Triton that tolbot cannot trace"
 )
 @pytest.mark.parametrize(("cases", "interpret"), [("interpreted_cases.py", "1"), ("compiled_cases.py", "0")])
 def test_cases(cases, interpret, tmp_path):

@@ -20,7 +20,7 @@ from tolbot.capture.hooks import (
     scalars,
 )
 from tolbot.capture.watcher import Watcher
-from tolbot.devices.convolutions import Convolutions
+from tolbot.devices.convolutions import ConvolutionDetector
 from tolbot.model.device_specs import CPU
 from tolbot.tensors.internals.modes import unobserved
 
@@ -49,7 +49,7 @@ def install(
 
         modules.visit_test_code(stack, watcher.locator.code_kinds, hook_module)
         if not recording and watcher.device.spec is not CPU:
-            watcher.convolutions = Convolutions(watcher.device, stack)
+            watcher.convolutions = ConvolutionDetector(watcher.device, stack)
         custom.install(watcher, stack, comparators)
         stack.callback(setattr, current, "watcher", current.watcher)
         current.watcher = watcher

@@ -34,7 +34,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
             # get here are already below autograd, autocast and dispatch modes.
             with torch._C.DisableTorchFunction():
                 if all_true(torch.isclose(actual, expected, rtol, atol, equal_nan)):
-                    watcher.passed_again(iteration.loop, iteration.copy)
+                    watcher.record_loop_pass(iteration.loop, iteration.copy)
                     return True
 
         def decide(tolerance: Tolerance) -> bool:

@@ -12,7 +12,7 @@ from tolbot.capture.hooks.common import is_watching
 from tolbot.capture.hooks.isclose import is_check
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.import_hooks import reroute
+from tolbot.tensors.internals.import_hooks import patch_in_place
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 
@@ -24,7 +24,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
     # `allclose` looks `isclose` up in this module on each call.
     replace(stack, importlib.import_module(f"{core}.numeric"), "isclose", lambda f: _wrap_isclose(watcher, f))
-    reroute(stack, inspect.unwrap(numpy.isclose), lambda f: _wrap_mask(watcher, f))
+    patch_in_place(stack, inspect.unwrap(numpy.isclose), lambda f: _wrap_mask(watcher, f))
     testing = importlib.import_module("numpy.testing._private.utils")
     replace(stack, testing, "assert_array_compare", lambda f: _wrap_assertion(watcher, f))
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import observe_assertion, shapes_differ, within
+from tolbot.capture.hooks.common import observe_assertion, shapes_differ, within_tolerance
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.conversion import dense, dtype_name, is_numeric
-from tolbot.tensors.internals.import_hooks import reroute, when_imported
+from tolbot.tensors.conversion import as_dense, dtype_name, is_numeric
+from tolbot.tensors.internals.import_hooks import patch_in_place, when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, require
 from tolbot.tensors.statistics import aligned, mismatches
@@ -24,9 +24,9 @@ Compare = Callable[[Watcher, Function, dict[str, Any], tuple[object, ...]], None
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
     def hook(module: ModuleType) -> None:
-        reroute(stack, require(module.TestCase, "assertRtolEqual"), partial(_wrap, watcher, _rtol_equal))
+        patch_in_place(stack, require(module.TestCase, "assertRtolEqual"), partial(_wrap, watcher, _rtol_equal))
         if "assertEqual" in vars(module.TestCase):
-            reroute(stack, module.TestCase.assertEqual, partial(_wrap, watcher, _equal))
+            patch_in_place(stack, module.TestCase.assertEqual, partial(_wrap, watcher, _equal))
 
     when_imported(stack, "torch_npu.testing.testcase", hook)
 
@@ -74,9 +74,9 @@ def _rtol_equal(watcher: Watcher, original: Function, given: dict[str, Any], pat
             try:
                 original(**given)
             except AssertionError:
-                comparison.failed_by = _looser_rule(comparison)
+                comparison.mismatch_tolerance = _looser_rule(comparison)
                 raise
-        elif not within(comparison, tolerance):
+        elif not within_tolerance(comparison, tolerance):
             given["self"].fail(f"result error: not within {tolerance}")
 
     observe_assertion(watcher, comparison, call)
@@ -91,7 +91,7 @@ def _looser_rule(comparison: Comparison) -> Tolerance | None:
     if comparison.mismatch or not comparison.inexact or comparison.dtype == "bfloat16":
         return None
     with unobserved():
-        operands = aligned(dense(comparison.actual).cpu(), dense(comparison.expected).cpu())
+        operands = aligned(as_dense(comparison.actual).cpu(), as_dense(comparison.expected).cpu())
         rules = Tolerance(comparison.code.atol, 0.0), Tolerance(0.0, comparison.code.rtol)
         return min(rules, key=lambda rule: int(mismatches(*operands, rule, True).count_nonzero()))
 
@@ -120,7 +120,7 @@ def _equal(watcher: Watcher, original: Function, given: dict[str, Any], path: tu
         __tracebackhide__ = True
         if tolerance is comparison.code or comparison.mismatch:
             original(**given)
-        elif not within(comparison, tolerance):
+        elif not within_tolerance(comparison, tolerance):
             given["self"].fail(f"not within {tolerance}")
 
     observe_assertion(watcher, comparison, call)

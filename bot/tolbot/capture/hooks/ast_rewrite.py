@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from _pytest.assertion import rewrite
 
 from tolbot.capture.sites.differences import subtractions_in
-from tolbot.capture.sites.inequalities import UNKNOWN, is_worth_watching
+from tolbot.capture.sites.inequalities import STATIC_CONTEXT, is_worth_watching
 from tolbot.capture.sites.syntax import (
     OPERATOR_OF,
     Position,
@@ -82,7 +82,7 @@ def install(stack: ExitStack, listener: Function, call_listener: Function, *, re
     vars(rewrite)["PYC_TAIL"] = f".tolbot4{'r' * replaying}{rewrite.PYC_TAIL}"
 
 
-def hear_operands(stack: ExitStack, listener: Function) -> None:
+def listen_to_operands(stack: ExitStack, listener: Function) -> None:
     """Installs a listener for the operands of subtractions, in a replay.
 
     It gets an operand, its file and position, and whether it is the right-hand one.
@@ -154,7 +154,9 @@ def _wanted(nodes: list[ast.AST], file: str) -> _Wanted:
 def _measured_subtractions(file: str) -> set[Position]:
     """Finds the subtractions that some expression measures, and the steps that then subtract from or divide them."""
     metrics = (node for node in nodes_of(file) if isinstance(node, ast.Call | ast.BinOp))
-    found = (subtraction for metric in metrics for subtraction in subtractions_in(metric, UNKNOWN) if subtraction)
+    found = (
+        subtraction for metric in metrics for subtraction in subtractions_in(metric, STATIC_CONTEXT) if subtraction
+    )
     steps = {
         step
         for subtraction in found

@@ -18,11 +18,11 @@ import torch
 from tolbot.capture import bound_values
 from tolbot.capture.hooks import ast_rewrite
 from tolbot.capture.hooks.common import is_watching, observe_assertion
-from tolbot.capture.sites.inequalities import skipped_by
+from tolbot.capture.sites.inequalities import bound_skipped_by
 from tolbot.capture.sites.syntax import Position, inequality_at, node_at
 from tolbot.capture.watcher import Iteration, Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.modes import number_of, unobserved
+from tolbot.tensors.internals.modes import read_float, unobserved
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 _OPERATORS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge, "Eq": operator.eq}
@@ -46,7 +46,7 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
         __tracebackhide__ = True
         iteration = _iteration(watcher, frame, left, right, result)
         if iteration and iteration.loop:
-            watcher.passed_again(iteration.loop, iteration.copy)
+            watcher.record_loop_pass(iteration.loop, iteration.copy)
             return result
         node = inequality_at(frame.f_code.co_filename, position)
         sides = (left, right) if name[0] == "L" else (right, left)
@@ -96,7 +96,7 @@ def _observe(
     """
     __tracebackhide__ = True
     code_kinds = watcher.locator.code_kinds
-    if (skipped := skipped_by(node)) and _every(result, True):
+    if (skipped := bound_skipped_by(node)) and _every(result, True):
         comparison = bound_values.comparison_of(frame, skipped, bound_values.values_in(frame, skipped), code_kinds)
         if comparison:
             comparison.returns = "<"
@@ -111,7 +111,7 @@ def _observe(
     def decide(tolerance: Tolerance) -> bool:
         nonlocal result, holds
         if tolerance is not comparison.code:
-            result = bound_values.on_trial(comparison, tolerance, sides, less)
+            result = bound_values.evaluate_with_tolerance(comparison, tolerance, sides, less)
             holds = _every(result, wanted)
         return holds
 
@@ -127,7 +127,7 @@ def _every(result: Any, wanted: bool) -> bool:
     if type(result) is bool:
         return result is wanted
     if not getattr(result, "ndim", 0):
-        return bool(number_of(result)) is wanted
+        return bool(read_float(result)) is wanted
     with unobserved():
         return bool(result.all()) if wanted else not result.any()
 
@@ -151,7 +151,7 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
             __tracebackhide__ = True
             if tolerance is comparison.code:
                 original(*args, **kwargs)
-            elif not _every(bound_values.on_trial(comparison, tolerance, sides, less), True):
+            elif not _every(bound_values.evaluate_with_tolerance(comparison, tolerance, sides, less), True):
                 raise AssertionError(f"{comparison.actual} is not within {tolerance}")
 
         return observe_assertion(watcher, comparison, call)

@@ -7,7 +7,7 @@ import torch
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.conversion import dense
+from tolbot.tensors.conversion import as_dense
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.statistics import aligned, mismatches
 
@@ -17,10 +17,10 @@ def is_watching(watcher: Watcher) -> bool:
     return not torch.compiler.is_dynamo_compiling() and watcher.active
 
 
-def within(comparison: Comparison, tolerance: Tolerance) -> bool:
+def within_tolerance(comparison: Comparison, tolerance: Tolerance) -> bool:
     """Returns whether the operands are within an entry's tolerance, for comparators that cannot express it."""
     with unobserved():
-        operands = aligned(dense(comparison.actual), dense(comparison.expected))
+        operands = aligned(as_dense(comparison.actual), as_dense(comparison.expected))
         return not mismatches(*operands, tolerance, comparison.equal_nan).any()
 
 

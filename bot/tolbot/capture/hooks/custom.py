@@ -14,16 +14,16 @@ from unittest import SkipTest
 import pytest
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_watching, shapes_differ, within
+from tolbot.capture.hooks.common import is_watching, shapes_differ, within_tolerance
 from tolbot.capture.sites.check_names import is_method
 from tolbot.capture.sites.code_kinds import CodeKind
-from tolbot.capture.sites.helpers import operands_of, tolerances_of
+from tolbot.capture.sites.custom_comparators import compared_parameters, tolerance_parameters
 from tolbot.capture.sites.syntax import node_at
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.model.errors import InputError
 from tolbot.tensors.conversion import dtype_name, is_numeric
-from tolbot.tensors.internals.import_hooks import reroute, when_imported
+from tolbot.tensors.internals.import_hooks import patch_in_place, when_imported
 from tolbot.tensors.internals.monkeypatch import Function
 
 _KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
@@ -33,7 +33,7 @@ def install(watcher: Watcher, stack: ExitStack, names: tuple[str, ...]) -> None:
     """Hooks each comparator in `names` as soon as its module is imported."""
     for name in dict.fromkeys(names):
         module, _, path = name.partition(":") if ":" in name else name.rpartition(".")
-        watcher.awaited.append(name)
+        watcher.unimported_comparators.append(name)
         when_imported(stack, module, partial(_hook, watcher, stack, name, path))
 
 
@@ -41,19 +41,19 @@ def discover(watcher: Watcher, stack: ExitStack, functions: list[FunctionType]) 
     """Hooks those of a test module's functions whose source shows that they are comparators."""
     for function in functions:
         if not watcher.locator.code_kinds.is_declared(function.__code__) and (
-            operands := operands_of(function.__code__)
+            operands := compared_parameters(function.__code__)
         ):
             _reroute(watcher, stack, function, operands)
 
 
 def _reroute(watcher: Watcher, stack: ExitStack, function: FunctionType, operands: tuple[str, str] | None) -> None:
     watcher.locator.code_kinds.declare(function.__code__, CodeKind.TEST)
-    reroute(stack, function, lambda original: _CustomComparator(watcher, original, operands).hook())
+    patch_in_place(stack, function, lambda original: _CustomComparator(watcher, original, operands).hook())
 
 
 def _hook(watcher: Watcher, stack: ExitStack, name: str, path: str, module: ModuleType) -> None:
-    if name in watcher.awaited:
-        watcher.awaited.remove(name)
+    if name in watcher.unimported_comparators:
+        watcher.unimported_comparators.remove(name)
     function: Any = module
     for step in path.split("."):
         function = getattr(function, step, None)
@@ -115,7 +115,7 @@ class _CustomComparator:
         names = _operand_names(original)
         self._operands = operands or names
         self._returns = original.__name__ if _returns_verdict(original) else None
-        self._limits = tolerances_of(original.__code__)
+        self._limits = tolerance_parameters(original.__code__)
         positions = [name for name in names if self._signature.parameters[name].kind is not _KEYWORD_ONLY]
         self._parameters = tuple(
             (component, name, positions.index(name) if name in positions else None)
@@ -155,7 +155,7 @@ class _CustomComparator:
             __tracebackhide__ = True
             if tolerance is not comparison.code:
                 call.arguments.update({name: getattr(tolerance, component) for component, name in self._limits.items()})
-                if tolerance.rtol and "rtol" not in self._limits and within(comparison, tolerance):
+                if tolerance.rtol and "rtol" not in self._limits and within_tolerance(comparison, tolerance):
                     # It has no `rtol`. Its other checks still run, under an `atol` that covers the entry.
                     size = abs(comparison.expected)
                     size = float(size.max()) if hasattr(size, "max") else size

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import shapes_differ, within
+from tolbot.capture.hooks.common import shapes_differ, within_tolerance
 from tolbot.capture.sites.code_kinds import CodeKind
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
-from tolbot.tensors.internals.import_hooks import reroute, when_imported
+from tolbot.tensors.internals.import_hooks import patch_in_place, when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function
 from tolbot.tensors.ratio import measure_ratio, quotient
@@ -32,7 +32,7 @@ class _Recursion(threading.local):
 def install(watcher: Watcher, stack: ExitStack) -> None:
     def hook(module: ModuleType) -> None:
         watcher.locator.code_kinds.declare(module.same.__code__, CodeKind.COMPARATOR)
-        reroute(stack, module.same, lambda original: _wrap(watcher, original))
+        patch_in_place(stack, module.same, lambda original: _wrap(watcher, original))
 
     when_imported(stack, "torch._dynamo.utils", hook)
 
@@ -97,7 +97,7 @@ def _by_ratio(comparison: Comparison, given: dict[str, Any]) -> Comparison:
     with unobserved():
         ratio, ref_ratio = measure_ratio(res, ref, golden), measure_ratio(ref, ref, golden)
     needed = math.inf if ratio.nonfinite else quotient(ratio.rmse - given["tol"] / 10, ref_ratio.rmse)
-    needed = 0.0 if within(comparison, comparison.code) else needed
+    needed = 0.0 if within_tolerance(comparison, comparison.code) else needed
     return replace(
         comparison,
         actual=given["res"],
@@ -126,4 +126,4 @@ def _decide(comparison: Comparison, tolerance: Tolerance, original: Function, gi
         return bool(original(**given))
     if comparison.ratio:
         return comparison.ratio.needed <= (tolerance.multiplier or 0.0)
-    return within(comparison, tolerance)
+    return within_tolerance(comparison, tolerance)

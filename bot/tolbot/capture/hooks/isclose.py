@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.sites.result_use import is_only_read
+from tolbot.capture.sites.result_use import is_asserted_first
 from tolbot.capture.sites.syntax import parent
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
@@ -71,4 +71,4 @@ def is_check(watcher: Watcher) -> bool:
     site = watcher.locator.find(watcher.test.code, "isclose") if watcher.test else None
     if site is None or site.node is None:
         return False
-    return site.tally is not None or not isinstance(parent(site.node), _KEPT) or is_only_read(site.node)
+    return site.tally is not None or not isinstance(parent(site.node), _KEPT) or is_asserted_first(site.node)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_watching, observe_assertion, shapes_differ, within
+from tolbot.capture.hooks.common import is_watching, observe_assertion, shapes_differ, within_tolerance
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.conversion import is_numeric
@@ -53,7 +53,9 @@ def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
             return close
         code = Tolerance(float(abs_tol), float(rel_tol))
         comparison = Comparison("math.isclose", a, b, code, "isclose", parameters=_ISCLOSE_PARAMETERS)
-        return watcher.observe(comparison, lambda limit: close if limit is code else within(comparison, limit))
+        return watcher.observe(
+            comparison, lambda limit: close if limit is code else within_tolerance(comparison, limit)
+        )
 
     return isclose
 
@@ -70,7 +72,7 @@ def _wrap_approx(watcher: Watcher, original: Function) -> Function:
         def decide(tolerance: Tolerance) -> bool:
             __tracebackhide__ = True
             use_original = tolerance is comparison.code or comparison.mismatch
-            return bool(original(self, actual)) if use_original else within(comparison, tolerance)
+            return bool(original(self, actual)) if use_original else within_tolerance(comparison, tolerance)
 
         return watcher.observe(comparison, decide)
 

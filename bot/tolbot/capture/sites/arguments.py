@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tolbot.capture.sites.check_names import receiver
-from tolbot.capture.sites.literals import follow
+from tolbot.capture.sites.literals import follow_to_literals
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.syntax import callee
 from tolbot.model.entries import Tolerance
@@ -58,7 +58,7 @@ def numbers_at(site: Site, code: Tolerance, parameters: Parameters | None) -> Nu
         by_position = position is not None and position < len(positional) and not starred
         given = positional[position or 0] if by_position else named.get(keyword)
         if source := given or named.get(None):
-            number, leans_on = follow(source, values[component], site.calls, site.origins)
+            number, leans_on = follow_to_literals(source, values[component], site.calls, site.code_kinds)
             found.numbers.update({component: number} if number else {})
             found.leans_on.extend(span for span in leans_on if span not in found.leans_on)
     return found

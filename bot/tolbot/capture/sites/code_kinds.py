@@ -115,7 +115,7 @@ class CodeKinds:
         return "." not in module and _HELPER_MODULE.fullmatch(path.stem) is not None
 
 
-def is_pythons_or_pytests(filename: str) -> bool:
+def is_stdlib_or_pytest(filename: str) -> bool:
     """Returns whether the file belongs to the standard library or pytest, which cannot be a project's helpers."""
     *installed, path = _INSTALLED.split(filename)
     if installed:
@@ -123,7 +123,7 @@ def is_pythons_or_pytests(filename: str) -> bool:
     return filename.startswith("<frozen ") or Path(filename).is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def starts_a_body(frame: FrameType) -> bool:
+def starts_test_body(frame: FrameType) -> bool:
     """Returns whether the frame is hypothesis or the start of a child process, where a stack walk must stop.
 
     Some of hypothesis's wrappers pose as the test's own file.

@@ -9,10 +9,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from tolbot.capture.sites.check_names import parameters_filled
-from tolbot.capture.sites.expressions import is_magnitude, parts, source_of, values_of
+from tolbot.capture.sites.expressions import expanded_nodes, is_magnitude, possible_values, without_conversions
+from tolbot.capture.sites.metric_scales import Scope, function_named
 from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_in, running_node
-from tolbot.capture.sites.units import Scope, function_named
-from tolbot.numerics.thresholds import MOST_CALLS
+from tolbot.numerics.thresholds import MAX_METRIC_CALL_DEPTH
 
 _SUBTRACTS = re.compile(r"sub_?|subtract")
 _DISTANCES = re.compile(r"(pairwise_)?dist(ance)?|(mse|(smooth_)?l1|huber)_loss|mean_(squared|absolute)_error")
@@ -118,7 +118,7 @@ def uses_a_parameter(metric: ast.expr) -> bool:
     """Returns whether the metric is passed to its function, so that what it measures depends on the caller."""
     function = enclosing_function(metric)
     parameters = {node.arg for node in ast.walk(getattr(function, "args", metric)) if isinstance(node, ast.arg)}
-    return any(isinstance(part, ast.Name) and part.id in parameters for part in parts(metric))
+    return any(isinstance(part, ast.Name) and part.id in parameters for part in expanded_nodes(metric))
 
 
 def subtractions_in(metric: ast.AST, context: Context) -> list[Subtraction | None]:
@@ -149,7 +149,7 @@ def _step(node: ast.AST, context: Context, path: _Path) -> Iterator[Subtraction 
             yield from _follow_terms([(item, context) for item in items], path)
         case ast.IfExp(_, first, second):
             yield from _follow_terms([(first, context), (second, context)], path)
-        case ast.Subscript(ast.Name() as name, ast.Constant(key)) if item := _item(values_of(name), key):
+        case ast.Subscript(ast.Name() as name, ast.Constant(key)) if item := _item(possible_values(name), key):
             yield from _follow(item, context, path)
         case ast.Subscript(inner):
             yield from _follow(inner, context, path._replace(selected=True))
@@ -178,7 +178,7 @@ def _item(values: list[ast.expr], key: object) -> ast.expr | None:
 
 def _held_by(name: ast.Name, context: Context) -> list[tuple[ast.expr, Context]]:
     """Returns the expressions that a variable may hold: those assigned to it, or else the caller's argument."""
-    assigned = [(value, context) for value in values_of(name)]
+    assigned = [(value, context) for value in possible_values(name)]
     return assigned or list(filter(None, [context.arguments.get(name.id)]))
 
 
@@ -225,14 +225,14 @@ def _follow_arithmetic(node: ast.BinOp, context: Context, path: _Path) -> Iterat
 
 def _is_an_allowance(term: ast.expr) -> bool:
     """Returns whether the term is a number, or a scaled magnitude such as `rtol * b.abs()`."""
-    values = values_of(term) if isinstance(term, ast.Name) else [term]
+    values = possible_values(term) if isinstance(term, ast.Name) else [term]
     scaled = (value for value in values if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult | ast.Add))
     is_literal = bool(values) and all(isinstance(value, ast.Constant) for value in values)
-    return is_literal or any(is_magnitude(part) for value in scaled for part in parts(value, 1))
+    return is_literal or any(is_magnitude(part) for value in scaled for part in expanded_nodes(value, 1))
 
 
 def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subtraction | None]:
-    name, operands = callee(call), operands_of(call)
+    name, operands = callee(call), call_operands(call)
     # A difference that a function returns is its result and not an error, unless the function takes its magnitude.
     if found := list(_follow_terms(_results(call, context), path._replace(magnitude=False, reduced=False))):
         yield from found
@@ -256,7 +256,7 @@ def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subt
 
 def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]:
     """Returns the expressions that the called function may return, unless it belongs to torch or numpy."""
-    function = function_named(call, context.scope) if context.depth < MOST_CALLS else None
+    function = function_named(call, context.scope) if context.depth < MAX_METRIC_CALL_DEPTH else None
     if function is None or str(function.__module__).startswith(("torch.", "numpy")):
         return []
     definition, inside = definition_of(function.__code__), context.entering(call, function)
@@ -264,7 +264,7 @@ def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]
     return [(node.value, inside) for node in returns if node.value]
 
 
-def operands_of(call: ast.Call) -> list[ast.expr]:
+def call_operands(call: ast.Call) -> list[ast.expr]:
     """Returns the call's positional arguments, preceded by the tensor if it calls a method."""
     if not isinstance(call.func, ast.Attribute):
         return call.args
@@ -273,7 +273,7 @@ def operands_of(call: ast.Call) -> list[ast.expr]:
 
 
 def _make_subtraction(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
-    left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else operands_of(node)[:2]
+    left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else call_operands(node)[:2]
     operands = _outermost(left, context), _outermost(right, context)
     is_a_resource = any(_reads_a_clock(operand, context, set()) for operand in (left, right))
     adjustments = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
@@ -283,7 +283,7 @@ def _make_subtraction(node: ast.BinOp | ast.Call, context: Context, path: _Path)
 
 def _outermost(operand: ast.expr, context: Context) -> ast.expr:
     """Returns the operand as the outermost caller wrote it, following parameters back to their arguments."""
-    given = context.arguments.get(getattr(source_of(operand), "id", ""))
+    given = context.arguments.get(getattr(without_conversions(operand), "id", ""))
     return _outermost(*given) if given else operand
 
 

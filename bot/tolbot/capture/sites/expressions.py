@@ -21,10 +21,10 @@ MODULES = ("torch", "np", "numpy")
 _DEPTH = 3
 
 
-def is_error(node: ast.expr) -> bool:
+def looks_like_error(node: ast.expr) -> bool:
     """Returns whether the expression's calls and names suggest an error, for metrics that show no subtraction."""
-    found = list(parts(node))
-    words = words_of(node)
+    found = list(expanded_nodes(node))
+    words = identifiers_of(node)
     text = ast.unparse(node).lower()
     is_a_loss = re.search(r"loss(?!\()", text) and " - " not in text and not _NAMED_LIKE_AN_ERROR.search(text)
     if is_a_loss or _NOT_NUMERICAL.search(words):
@@ -48,7 +48,7 @@ def is_difference(node: ast.AST) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
 
 
-def source_of(node: ast.expr) -> ast.expr:
+def without_conversions(node: ast.expr) -> ast.expr:
     """Returns the expression without the calls around it that only convert, such as `.float().flatten()`."""
     if (
         not isinstance(node, ast.Call)
@@ -57,18 +57,18 @@ def source_of(node: ast.expr) -> ast.expr:
     ):
         return node
     is_module_function = getattr(node.func.value, "id", "") in MODULES and node.args
-    return source_of(node.args[0] if is_module_function else node.func.value)
+    return without_conversions(node.args[0] if is_module_function else node.func.value)
 
 
-def subtracted(error: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+def subtraction_operands(error: ast.expr) -> tuple[ast.expr, ast.expr] | None:
     """Returns the two operands of the difference that the error measures, if the source shows it."""
-    found = next(filter(is_difference, parts(error)), None)
+    found = next(filter(is_difference, expanded_nodes(error)), None)
     return (found.left, found.right) if isinstance(found, ast.BinOp) else None
 
 
-def is_plain(node: ast.expr) -> bool:
+def is_setting(node: ast.expr) -> bool:
     """Returns whether the expression is a setting, and not a value that the test measures."""
-    calls = (part for part in parts(node) if isinstance(part, ast.Call))
+    calls = (part for part in expanded_nodes(node) if isinstance(part, ast.Call))
     return not any(
         is_magnitude(call)
         or callee(call) in ("item", "std", "mean")
@@ -77,9 +77,9 @@ def is_plain(node: ast.expr) -> bool:
     )
 
 
-def may_join_several(error: ast.expr) -> bool:
+def may_combine_errors(error: ast.expr) -> bool:
     """Returns whether the metric may combine several errors, as `max(first, second)` or the mean of a list does."""
-    for part in parts(error):
+    for part in expanded_nodes(error):
         if isinstance(part, ast.Call) and re.fullmatch(r"max|min|sum|maximum|minimum|stack|cat", callee(part)):
             varying = [argument for argument in part.args if not isinstance(argument, ast.Constant)]
             if len(varying) > 1 or (isinstance(part.func, ast.Name) and len(part.args) == 1):
@@ -89,24 +89,24 @@ def may_join_several(error: ast.expr) -> bool:
     return False
 
 
-def words_of(node: ast.expr) -> str:
+def identifiers_of(node: ast.expr) -> str:
     """Returns the variable and attribute names in the expression and its `expanded_nodes`, as one lowercase string."""
-    return " ".join(getattr(part, "id", None) or getattr(part, "attr", "") for part in parts(node)).lower()
+    return " ".join(getattr(part, "id", None) or getattr(part, "attr", "") for part in expanded_nodes(node)).lower()
 
 
-def parts(node: ast.AST, depth: int = _DEPTH) -> Iterator[ast.AST]:
+def expanded_nodes(node: ast.AST, depth: int = _DEPTH) -> Iterator[ast.AST]:
     """Yields every node of an expression, and of what was last assigned to its variables.
 
     Below a subtraction it follows only one assignment, to stay out of how the compared values were computed.
     """
     yield node
     if isinstance(node, ast.Name) and depth and (value := last_assigned(node)):
-        yield from parts(value, depth - 1)
+        yield from expanded_nodes(value, depth - 1)
     for child in ast.iter_child_nodes(node):
-        yield from parts(child, min(depth, 1) if is_difference(node) else depth)
+        yield from expanded_nodes(child, min(depth, 1) if is_difference(node) else depth)
 
 
-def values_of(name: ast.Name) -> list[ast.expr]:
+def possible_values(name: ast.Name) -> list[ast.expr]:
     """Returns everything that the variable may hold here: what was assigned, added or appended, or is looped over."""
     around = {outer for outer, _ in ancestors(name)}
     for outer, _ in ancestors(name):

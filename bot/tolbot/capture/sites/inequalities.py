@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from tolbot.capture.sites.differences import Context, Subtraction, subtractions_in
 from tolbot.capture.sites.expressions import (
-    is_error,
-    is_plain,
-    parts,
-    source_of,
-    values_of,
-    words_of,
+    expanded_nodes,
+    identifiers_of,
+    is_setting,
+    looks_like_error,
+    possible_values,
+    without_conversions,
 )
+from tolbot.capture.sites.metric_scales import Scope, may_have_lower_bound, scale_at
 from tolbot.capture.sites.pass_rates import tally_of
 from tolbot.capture.sites.result_use import ResultUse, result_use
 from tolbot.capture.sites.syntax import (
@@ -24,11 +25,10 @@ from tolbot.capture.sites.syntax import (
     ordered_sides,
     parent,
 )
-from tolbot.capture.sites.units import Scope, may_be_a_floor, scale_at
 from tolbot.numerics.scales import BEYOND_RTOL, Scale
 
 # The context for reading a function that is not running: no variable has a value.
-UNKNOWN = Context(lambda _: None, "")
+STATIC_CONTEXT = Context(lambda _: None, "")
 _COMPARATORS = ("allclose", "isclose", "equal")
 
 
@@ -39,7 +39,7 @@ class Inequality(NamedTuple):
     """
 
     node: ast.AST
-    figure: ast.expr
+    metric: ast.expr
     limit: ast.expr
     # The metric is on the larger side of the inequality as written.
     flipped: bool
@@ -57,11 +57,11 @@ class Inequality(NamedTuple):
     tolerances: tuple[ast.expr, ast.expr] | None = None
 
     @property
-    def is_floor(self) -> bool:
+    def is_lower_bound(self) -> bool:
         return self.flipped != self.negated
 
 
-def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | None:
+def bound_at(node: ast.AST | None, context: Context = STATIC_CONTEXT) -> Inequality | None:
     """Parses an inequality as a bound on a numerical error.
 
     Returns None for other inequalities: a count, a duration, a falling loss, or a difference that must be large.
@@ -74,7 +74,7 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
     for flipped in (False, True):
         metric, limit = sides[::-1] if flipped else sides
         scale = scale_at(metric, context.scope)
-        negated = flipped != bool(scale and scale.to_floor)
+        negated = flipped != bool(scale and scale.to_lower_bound)
         if not _is_required(node, negated):
             continue
         found = tuple(subtractions_in(metric, context))
@@ -82,7 +82,7 @@ def bound_at(node: ast.AST | None, context: Context = UNKNOWN) -> Inequality | N
             subtraction and (subtraction.is_a_resource or _is_a_training_loss(subtraction)) for subtraction in found
         ):
             return None
-        if scale or is_error(metric) or _measures_a_difference(metric, limit, found):
+        if scale or looks_like_error(metric) or _measures_a_difference(metric, limit, found):
             has_rtol_term = bool(found) and all(
                 subtraction and subtraction.allowances == list(subtraction.adjustments) != [] for subtraction in found
             )
@@ -114,7 +114,7 @@ def _is_a_training_loss(subtraction: Subtraction) -> bool:
     steps = any(callee(node) == "step" for node in nodes)
     calls = (n for n in nodes if callee(n) == "backward" and (steps or any(map(_is_a_loop, ancestors(n)))))
     losses = (part for call in calls for part in ast.walk(call) if isinstance(part, ast.Name | ast.Call))
-    trained = [other for loss in losses for other in subtractions_in(loss, UNKNOWN) if other]
+    trained = [other for loss in losses for other in subtractions_in(loss, STATIC_CONTEXT) if other]
     target = ast.dump(subtraction.operands[1])
     return any(other.node is subtraction.node or ast.dump(other.operands[1]) == target for other in trained)
 
@@ -124,7 +124,7 @@ def _is_a_loop(step: tuple[ast.AST, ast.AST]) -> bool:
 
 
 def _is_an_error(metric: ast.expr) -> bool:
-    return is_error(metric) or bool(subtractions_in(metric, UNKNOWN))
+    return looks_like_error(metric) or bool(subtractions_in(metric, STATIC_CONTEXT))
 
 
 def is_worth_watching(node: ast.AST) -> bool:
@@ -134,17 +134,17 @@ def is_worth_watching(node: ast.AST) -> bool:
         return False
     # What a function measures shows only when it can be looked up.
     calls_with_two_values = any(
-        len(part.args) > 1 for side in sides for part in parts(side, 1) if isinstance(part, ast.Call)
+        len(part.args) > 1 for side in sides for part in expanded_nodes(side, 1) if isinstance(part, ast.Call)
     )
     return (
         calls_with_two_values
-        or any(_is_an_error(s) or may_be_a_floor(words_of(s)) for s in sides)
+        or any(_is_an_error(s) or may_have_lower_bound(identifiers_of(s)) for s in sides)
         or _tally_at(node) is not None
     )
 
 
 @cache
-def skipped_by(node: ast.AST | None) -> ast.Compare | None:
+def bound_skipped_by(node: ast.AST | None) -> ast.Compare | None:
     """Returns the later bound that `if err < tiny: return` skips.
 
     Returns None unless there is exactly one, and it compares variables or numbers.
@@ -197,11 +197,11 @@ def _tally_at(node: ast.AST) -> Inequality | None:
 def _with_limit(bound: Inequality, scope: Scope) -> Inequality:
     """Returns the bound with its limit parsed: whether it is measured, its factor and offset, its `atol` and `rtol`."""
     limit, offset = bound.limit, None
-    if bound.is_floor:
-        calls = (part for part in parts(limit) if isinstance(part, ast.Call))
+    if bound.is_lower_bound:
+        calls = (part for part in expanded_nodes(limit) if isinstance(part, ast.Call))
         subtrahend = limit.right if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Sub) else None
         return bound._replace(measured=any(scale_at(call, scope) is bound.scale for call in calls), offset=subtrahend)
-    if is_plain(limit) and not _scales_an_error(limit):
+    if is_setting(limit) and not _scales_an_error(limit):
         return bound
     bound = bound._replace(tolerances=_tolerances_in(limit) if bound.subtractions else None)
     if isinstance(limit, ast.BinOp) and isinstance(limit.op, ast.Add):
@@ -215,8 +215,8 @@ def _tolerances_in(limit: ast.expr) -> tuple[ast.expr, ast.expr] | None:
     for atol, term in _either_order(limit, ast.Add):
         for rtol, size in _either_order(term, ast.Mult):
             settings = not any(isinstance(node, ast.Call) for component in (atol, rtol) for node in ast.walk(component))
-            size = source_of(_single_value(size))
-            if settings and callee(size) in ("abs", "absolute", "fabs") and not subtractions_in(size, UNKNOWN):
+            size = without_conversions(_single_value(size))
+            if settings and callee(size) in ("abs", "absolute", "fabs") and not subtractions_in(size, STATIC_CONTEXT):
                 return atol, rtol
     return None
 
@@ -230,19 +230,19 @@ def _either_order(node: ast.expr, operator: type[ast.operator]) -> list[tuple[as
 
 def _single_value(node: ast.expr) -> ast.expr:
     """Returns the one expression that a variable holds, or else the node itself."""
-    values = values_of(node) if isinstance(node, ast.Name) else []
+    values = possible_values(node) if isinstance(node, ast.Name) else []
     return values[0] if len(values) == 1 else node
 
 
 def _scales_an_error(limit: ast.expr) -> bool:
     """Returns whether the limit is a multiple of an error, as in `2 * ref_err` where `ref_err`'s source is unknown."""
     products = (node for node in ast.walk(limit) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult))
-    return any(is_error(side) for product in products for side in (product.left, product.right))
+    return any(looks_like_error(side) for product in products for side in (product.left, product.right))
 
 
 def _split(node: ast.BinOp) -> tuple[ast.expr | None, ast.expr]:
     """Returns the term that is a number or a variable set by hand, then the other. `(None, node)` if there is none."""
     for term, other in ((node.left, node.right), (node.right, node.left)):
-        if isinstance(term, ast.Constant | ast.Name) and is_plain(term) and not is_error(term):
+        if isinstance(term, ast.Constant | ast.Name) and is_setting(term) and not looks_like_error(term):
             return term, other
     return None, node

@@ -18,7 +18,7 @@ Calls = tuple[tuple[CodeType, int, str], ...]
 _ASSIGNMENTS = ast.Assign, ast.AnnAssign, ast.For
 
 
-class Followed(NamedTuple):
+class LiteralSources(NamedTuple):
     """The literals in test code that a tolerance comes from."""
 
     # The literal that the expression's value comes from, if exactly one has that value.
@@ -32,19 +32,19 @@ def calls_of(frames: Iterable[FrameType]) -> Calls:
 
 
 @lru_cache(maxsize=4096)
-def follow(expression: ast.expr, value: float, calls: Calls, code_kinds: CodeKinds) -> Followed:
+def follow_to_literals(expression: ast.expr, value: float, calls: Calls, code_kinds: CodeKinds) -> LiteralSources:
     """Finds the literals behind an expression that runs in the first frame of `calls` and has `value` there."""
     sources = dict.fromkeys(_sources(expression, calls, _MAX_STEPS, unchanged=True))
     found = [(node, file) for node, file, unchanged in sources if unchanged and node.value == value]
     if len(found) == 1:
-        return Followed(span_of(*found[0], code_kinds))
+        return LiteralSources(span_of(*found[0], code_kinds))
     # A number in the expression itself cannot be shared with another check.
     computed = [(n, file) for n, file, unchanged in sources if not unchanged and n not in ast.walk(expression)]
-    return Followed(None, tuple(span_of(*literal, code_kinds) for literal in dict.fromkeys((*found, *computed))))
+    return LiteralSources(None, tuple(span_of(*literal, code_kinds) for literal in dict.fromkeys((*found, *computed))))
 
 
 @lru_cache(maxsize=4096)
-def table_behind(lookup: ast.Subscript) -> ast.Dict | None:
+def dict_literal_behind(lookup: ast.Subscript) -> ast.Dict | None:
     """Returns the dict literal that `NAME[key]` reads, if the function or its module assigns only that to the name."""
     if not isinstance(name := lookup.value, ast.Name):
         return None

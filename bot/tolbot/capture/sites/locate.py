@@ -10,8 +10,8 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from tolbot.capture.sites import check_names
-from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, starts_a_body
-from tolbot.capture.sites.expressions import source_of
+from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, starts_test_body
+from tolbot.capture.sites.expressions import without_conversions
 from tolbot.capture.sites.literals import Calls, calls_of
 from tolbot.capture.sites.pass_rates import tally_of
 from tolbot.capture.sites.result_use import EXPECTS_FAILURE, ResultUse, context_managers, failure_is_caught, result_use
@@ -42,7 +42,7 @@ class Site:
     # The comparator's call or the inequality, and the path to it.
     node: ast.AST | None
     calls: Calls
-    origins: CodeKinds
+    code_kinds: CodeKinds
     # The inequality that asserts how many such comparisons are close, if no single one is asserted.
     tally: ast.AST | None
     # Each function on the path, innermost first, with the node that it was running.
@@ -59,7 +59,7 @@ class Claim(NamedTuple):
     """A bound's inequality, which a hook has already parsed."""
 
     node: ast.AST
-    figure: ast.expr
+    metric: ast.expr
     # As in `Inequality`.
     flipped: bool
     negated: bool
@@ -112,7 +112,7 @@ class Locator:
         """
         stack: list[tuple[FrameType, CodeKind]] = []
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and not starts_a_body(frame):
+        while frame is not None and not starts_test_body(frame):
             stack.append((frame, CodeKind.TEST if frame.f_code is test else self.code_kinds.of(frame)))
             if frame.f_code is test:
                 break
@@ -145,13 +145,15 @@ class Locator:
         if use is ResultUse.OTHER and not tally:
             return None
         written = tuple((frame.f_code, node) for frame, node in steps)
-        steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.figure if claim else None)
+        steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.metric if claim else None)
         unwrapped = self._without_wrappers(steps)
         outer, statement = unwrapped[-1]
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
         helpers = [frame for frame, node in steps if isinstance(node, ast.Call)]
         sides = _sides(check_names.operand_texts(calls[0], labelled=True) if calls else None, calls, helpers)
-        compared = claim and claim.operands and tuple(check_names.text_of(source_of(o)) for o in claim.operands)
+        compared = (
+            claim and claim.operands and tuple(check_names.text_of(without_conversions(o)) for o in claim.operands)
+        )
         return Site(
             name=_name(unwrapped),
             former=_name(steps) if len(unwrapped) < len(steps) else None,
@@ -169,7 +171,7 @@ class Locator:
             ),
             node=nodes[0],
             calls=calls_of(frames),
-            origins=self.code_kinds,
+            code_kinds=self.code_kinds,
             tally=tally,
             steps=written[: len(unwrapped)],
         )

@@ -5,8 +5,8 @@ import math
 import re
 from typing import NamedTuple
 
-from tolbot.capture.sites.differences import Subtraction, operands_of
-from tolbot.capture.sites.expressions import source_of, values_of
+from tolbot.capture.sites.differences import Subtraction, call_operands
+from tolbot.capture.sites.expressions import possible_values, without_conversions
 from tolbot.capture.sites.syntax import callee, enclosing_function, nodes_in
 
 _KEEPS = re.compile(r"item|float")
@@ -32,7 +32,7 @@ class Norm(NamedTuple):
     power: float
     is_mean: bool
 
-    def figure(self, norm: float, elements: int) -> float:
+    def metric_value(self, norm: float, elements: int) -> float:
         """Returns the metric's value for a difference that has this vector norm and number of elements."""
         return float((norm / (elements if self.is_mean else 1) ** (1 / self.order)) ** self.power)
 
@@ -69,14 +69,14 @@ def _steps(node: ast.AST, inner: ast.AST | None) -> tuple[float | str, ...] | No
             return ()
         case ast.BinOp(_, ast.Pow(), ast.Constant(2 | 0.5 as power)):
             return (float(power),)  # type: ignore[arg-type]
-        case ast.Name(name) if len(values_of(node)) <= 1:
+        case ast.Name(name) if len(possible_values(node)) <= 1:
             changed = (assignment.target for assignment in nodes_in(enclosing_function(node), ast.AugAssign))
             return None if any(getattr(target, "id", None) == name for target in changed) else ()
         case ast.Call():
             enters = inner is not None and enclosing_function(inner) is not enclosing_function(node)
-            if enters or source_of(node) is not node or _KEEPS.fullmatch(callee(node)):
+            if enters or without_conversions(node) is not node or _KEEPS.fullmatch(callee(node)):
                 return ()
-            rest = operands_of(node)[1 if inner else 2 :]
+            rest = call_operands(node)[1 if inner else 2 :]
             if callee(node) == "pow" and [getattr(argument, "value", None) for argument in rest] == [2]:
                 return (2,)
             return None if rest or node.keywords else _STEPS.get(callee(node))

@@ -110,7 +110,7 @@ def _ends_in_failure(block: list[ast.stmt]) -> bool:
     return False
 
 
-def is_only_read(mask: ast.AST) -> bool:
+def is_asserted_first(mask: ast.AST) -> bool:
     """Returns whether the mask goes into a variable that is asserted before anything else is done with it."""
     match parent(mask):
         case ast.Assign([ast.Name(name)]) as assignment:

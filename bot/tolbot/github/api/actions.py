@@ -68,7 +68,7 @@ def connect() -> "Client":
 
 
 def project() -> ProjectNames:
-    return ProjectNames.named(os.environ.get("TOLBOT_PROJECT", ""), "TOLBOT_PROJECT")
+    return ProjectNames.from_folder(os.environ.get("TOLBOT_PROJECT", ""), "TOLBOT_PROJECT")
 
 
 def app_credentials() -> tuple[str, str] | None:

@@ -13,7 +13,7 @@ import msgspec
 from github import Auth
 
 from tolbot.github.api.connection import PAGE, TRIES, ApiError, Connection
-from tolbot.github.api.names import Kind, ProjectNames
+from tolbot.github.api.names import ProjectNames, WorkflowKind
 from tolbot.github.api.objects import (
     Artifact,
     Blob,
@@ -21,7 +21,7 @@ from tolbot.github.api.objects import (
     Commit,
     CommitComparison,
     Issue,
-    Listed,
+    ListedCommit,
     Pull,
     Repo,
     Status,
@@ -54,9 +54,9 @@ class Client:
         return cls(Connection(api_url, Auth.Token(token)), name, project)
 
     @property
-    def spent(self) -> int:
+    def requests_sent(self) -> int:
         """Returns the number of requests so far."""
-        return self._connection.spent
+        return self._connection.requests_sent
 
     def as_app(self, app_id: str, private_key: str) -> "Client":
         """Returns a client for the same repository that acts as a GitHub App's installation."""
@@ -71,7 +71,7 @@ class Client:
         token = app.send("POST", f"/app/installations/{installation}/access_tokens", wanted)["token"]
         return Client.with_token(self._connection.api_url, self.name, token, self.project)
 
-    def sibling(self, name: str) -> "Client":
+    def for_repository(self, name: str) -> "Client":
         """Returns a client for another repository, such as a fork, on the same connection."""
         return Client(self._connection, name, self.project)
 
@@ -115,7 +115,7 @@ class Client:
         since = moment.strftime("%Y-%m-%dT%H:%M:%SZ")
         return self._list("/issues/comments", Comment, sort="created", direction="desc", since=since)
 
-    def edited(self, comments: Sequence[Comment]) -> set[int]:
+    def edited_ids(self, comments: Sequence[Comment]) -> set[int]:
         """Returns the IDs of those comments that were edited, or are gone.
 
         `updated_at` alone can't tell: it can be a second after `created_at` from the start, and hiding a comment moves
@@ -189,7 +189,7 @@ class Client:
         """Returns a run as it was at attempt `number`."""
         return self._find(f"/actions/runs/{run}/attempts/{number}", WorkflowRun)
 
-    def runs(self, kind: Kind = "", **query: str) -> list[WorkflowRun]:
+    def runs(self, kind: WorkflowKind = "", **query: str) -> list[WorkflowRun]:
         """Returns the workflow's newest hundred runs that match the query, newest first.
 
         The list comes from an index that lags, so runs that were already fetched by ID are added.
@@ -198,7 +198,7 @@ class Client:
         runs = {run.id: run for run in _convert(answer["workflow_runs"] if answer else [], list[WorkflowRun])}
         for run in self._fetched_runs.values():
             fields = {"event": run.event, "head_sha": run.head_sha, "branch": run.head_branch}
-            if run.is_of(self.project.workflow_path(kind)) and query.items() <= fields.items():
+            if run.belongs_to(self.project.workflow_path(kind)) and query.items() <= fields.items():
                 runs[run.id] = max(runs.get(run.id, run), run, key=lambda seen: (seen.run_attempt, seen.finished))
         return sorted(runs.values(), key=lambda run: -run.id)
 
@@ -227,7 +227,7 @@ class Client:
     def cancel(self, run: int) -> None:
         self._send("POST", f"/actions/runs/{run}/cancel")
 
-    def dispatch(self, kind: Kind, **inputs: str) -> None:
+    def dispatch(self, kind: WorkflowKind, **inputs: str) -> None:
         """Starts one of the project's workflows on the default branch."""
         body = {"ref": self.repo.default_branch, "inputs": inputs}
         self._send("POST", f"/actions/workflows/{self.project.workflow(kind)}/dispatches", body)
@@ -257,9 +257,9 @@ class Client:
     def _commit(self, sha: str) -> Commit | None:
         return self._find(f"/git/commits/{sha}", Commit)
 
-    def history(self, ref: str) -> list[Listed]:
+    def history(self, ref: str) -> list[ListedCommit]:
         """Returns the newest hundred commits that `ref` contains, by date."""
-        return self._find("/commits", list[Listed], sha=ref, per_page=PAGE) or []
+        return self._find("/commits", list[ListedCommit], sha=ref, per_page=PAGE) or []
 
     def compare(self, base: str, head: str) -> CommitComparison | None:
         return self._find(f"/compare/{quote(base)}...{quote(head)}", CommitComparison, per_page=1)

@@ -41,7 +41,7 @@ class ApiError(InputError):
 class Connection:
     def __init__(self, api_url: str, auth: Auth.Auth) -> None:
         self.api_url, self._auth = api_url.rstrip("/"), auth
-        self.spent = 0
+        self.requests_sent = 0
         # PyGithub's own retry repeats a POST after a 502, which posts a comment twice.
         self._requester = Github(
             base_url=self.api_url,
@@ -58,7 +58,7 @@ class Connection:
         With `once`, a request that may have taken effect is not retried: the error is raised for the caller to look
         into.
         """
-        self.spent += 1
+        self.requests_sent += 1
         return _with_retries(
             f"{verb} {path}",
             lambda: self._requester.requestJsonAndCheck(verb, path, parameters=query or None, input=body)[1],
@@ -97,7 +97,7 @@ class Connection:
                     raise GithubException(answer.status_code, answer.reason, dict(answer.headers))
                 return _read(answer, limit)
 
-        self.spent += 1
+        self.requests_sent += 1
         return _with_retries(f"GET {path}", fetch, once=False)
 
 

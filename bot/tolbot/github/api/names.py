@@ -10,7 +10,7 @@ HOSTED = "ubuntu-latest"
 SELF_HOSTED = "self-hosted"
 REPORT_MARKER = "<!-- tolbot:report"
 # Which of a project's four workflows. The empty string is the one that measures.
-Kind = Literal["", "report", "command", "sweep"]
+WorkflowKind = Literal["", "report", "command", "sweep"]
 _FOLDER = re.compile(r"\w+([.-]\w+)*(/\w+([.-]\w+)*)*", re.ASCII)
 
 
@@ -25,7 +25,7 @@ class ProjectNames:
     folder: str = ""
 
     @classmethod
-    def named(cls, folder: str, source: str) -> "ProjectNames":
+    def from_folder(cls, folder: str, source: str) -> "ProjectNames":
         """Returns the names for `folder`, after validating it. `source` is the option or variable that gave it."""
         if folder and (len(folder) > 100 or not _FOLDER.fullmatch(folder)):
             remedy = "Give its path from the repository's root, in up to 100 letters, digits, `_`, `-`, `.` and `/`."
@@ -58,10 +58,10 @@ class ProjectNames:
         """
         return f"{self.status} ({branch})"
 
-    def workflow(self, kind: Kind = "") -> str:
+    def workflow(self, kind: WorkflowKind = "") -> str:
         return f"{self.name}-{kind}.yml" if kind else f"{self.name}.yml"
 
-    def workflow_path(self, kind: Kind = "") -> str:
+    def workflow_path(self, kind: WorkflowKind = "") -> str:
         return f".github/workflows/{self.workflow(kind)}"
 
     def path(self, file: str) -> str:

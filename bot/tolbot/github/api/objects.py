@@ -96,11 +96,11 @@ class WorkflowRun(Struct, frozen=True):
         return not self.finished and not self.awaits_approval
 
     @property
-    def is_of_a_branch(self) -> bool:
+    def is_branch_run(self) -> bool:
         """Returns whether the run measures a commit of the repository itself, unmerged, and so can serve as a base."""
         return self.event in ("push", "workflow_dispatch", "schedule")
 
-    def is_of(self, workflow_path: str) -> bool:
+    def belongs_to(self, workflow_path: str) -> bool:
         """Returns whether the run is one of this workflow's. A run that has no path is taken to be."""
         return self.path.partition("@")[0] in ("", workflow_path)
 
@@ -147,26 +147,26 @@ class Blob(Struct, frozen=True):
     size: int = 0
 
     @property
-    def is_plain(self) -> bool:
+    def is_regular_file(self) -> bool:
         """Returns whether it is a regular file, and not a link, a folder or a submodule."""
         return self.mode in ("100644", "100755")
 
 
-class Listed(Struct, frozen=True):
+class ListedCommit(Struct, frozen=True):
     """A commit in a history."""
 
     sha: str
     parents: tuple[Sha, ...] = ()
 
 
-class Changed(Struct, frozen=True):
+class ChangedFile(Struct, frozen=True):
     filename: str
     previous_filename: str | None = None
 
 
 class CommitComparison(Struct, frozen=True):
     merge_base_commit: Sha
-    files: tuple[Changed, ...] = ()
+    files: tuple[ChangedFile, ...] = ()
 
 
 class Commit(Struct, frozen=True):

@@ -5,11 +5,11 @@ from msgspec.structs import replace
 from tolbot.github.api.client import Client
 from tolbot.github.branch import failure_issue
 from tolbot.github.branch.failure_issue import CommitVerdict
-from tolbot.github.pulls.assess import judge_by, malformed, unknown_targets
+from tolbot.github.pulls.assess import bad_settings_finding, judge_targets, malformed_file_report
 from tolbot.github.pulls.publish import set_status
 from tolbot.github.results import revisions
 from tolbot.github.results.base import base_branch
-from tolbot.github.results.missing_results import account, collect_for
+from tolbot.github.results.missing_results import collect_results, explain_missing_results
 from tolbot.github.results.progress import Progress, progress_of
 from tolbot.github.results.status_inputs import StatusInputs, inputs_of
 from tolbot.model.causes import Cause
@@ -21,24 +21,24 @@ from tolbot.report.phrases import headline
 RECENT_COMMITS = 5
 
 
-def watch(client: Client, name: str) -> None:
+def report_branch(client: Client, name: str) -> None:
     """Updates the statuses of the branch's newest measured commits, and for the default branch, its issue."""
     branch, context = base_branch(client, name), client.project.branch_status(name)
     if not branch.runs:
         return
     settings = revisions.settings_at(client, name)[0]
     newest = {run.head_sha: run for run in reversed(branch.runs)}
-    commits = [sha for sha in branch.line(branch.tip) if sha in newest][:RECENT_COMMITS]
+    commits = [sha for sha in branch.first_parents(branch.tip) if sha in newest][:RECENT_COMMITS]
     # Oldest first, so that the issue finds the earlier verdicts in place.
     for sha in reversed(commits):
         progress = progress_of(client, newest[sha], settings)
         inputs = StatusInputs(run=progress.version, judged=progress.run.id)
         if inputs_of(client.status(sha, context)) == inputs:
             continue
-        verdict = _judge(client, progress) if progress.settled or progress.ended else None
+        verdict = _judge(client, progress) if progress.settled or progress.ended_jobs else None
         state = verdict.state if verdict else "pending"
         description = "Measuring" if not verdict or state == "pending" else headline(verdict.report)
-        set_status(client, sha, state, description, inputs.onto(progress.run.html_url), context)
+        set_status(client, sha, state, description, inputs.add_to_link(progress.run.html_url), context)
         if state not in ("success", "pending"):
             print(escape.terminal(f"{name} at {sha[:7]}: {description}."))
     if name == client.repo.default_branch:
@@ -50,13 +50,15 @@ def _judge(client: Client, progress: Progress) -> CommitVerdict:
     run = progress.run
     settings, settings_problem = revisions.settings_at(client, run.head_sha)
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
-    collected = collect_for(client, run, settings)
+    collected = collect_results(client, run, settings)
     try:
-        report = judge_by(replace(settings, require_base=False), collected.results, tolerances)
+        report = judge_targets(replace(settings, require_base=False), collected.results, tolerances)
     except InputError as error:  # Two entries tie.
-        report, problem = malformed(str(error)), str(error)
-    report = malformed(problem) if problem else report
-    findings = [unknown_targets(settings_problem)] if settings_problem else []
+        report, problem = malformed_file_report(str(error)), str(error)
+    report = malformed_file_report(problem) if problem else report
+    findings = [bad_settings_finding(settings_problem)] if settings_problem else []
     findings += [finding for finding in report.findings if finding.cause is not Cause.DRIFT]
-    report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
+    report = explain_missing_results(
+        client, replace(report, notes=collected.problems, findings=findings), progress, collected
+    )
     return CommitVerdict(progress, report, collected.results, settings.optional_targets)

@@ -147,7 +147,7 @@ def _find_first_failure(
     """
     bad, bad_run_id, certain = verdict.progress.run.head_sha, verdict.progress.run.id, True
     between: list[str] = []
-    for sha in islice(branch.line(bad), _MAX_COMMITS_READ):
+    for sha in islice(branch.first_parents(bad), _MAX_COMMITS_READ):
         statuses = client.statuses(sha, client.project.branch_status(branch.name))
         for status in statuses:
             inputs = inputs_of(status)
@@ -156,7 +156,9 @@ def _find_first_failure(
             elif inputs and status.state == "success":
                 failing = verdict if bad_run_id == verdict.progress.run.id else judge(client.run(bad_run_id))
                 changes = machine_changes(failing.results, judge(client.run(inputs.judged)).results)
-                return _describe_first_failure(bad, sha, len(between), advice.upgrades(changes)), certain
+                return _describe_first_failure(
+                    bad, sha, len(between), advice.describe_machine_changes(changes)
+                ), certain
         if sha != bad:
             between.append(sha)
             certain = certain and not (statuses and statuses[0].state == "pending")

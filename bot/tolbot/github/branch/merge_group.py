@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from tolbot.github.api import actions
 from tolbot.github.api.client import Client
 from tolbot.github.api.objects import WorkflowRun
-from tolbot.github.pulls.assess import judge_by, malformed, unknown_targets
-from tolbot.github.pulls.publish import other_machine, set_status, state_of
+from tolbot.github.pulls.assess import bad_settings_finding, judge_targets, malformed_file_report
+from tolbot.github.pulls.publish import machine_change_note, set_status, state_of
 from tolbot.github.pulls.snapshot import fetch_snapshot
 from tolbot.github.results import approvals, revisions
 from tolbot.github.results.artifacts import RunArtifacts
 from tolbot.github.results.base import BaseResults, base_branch
-from tolbot.github.results.missing_results import account, collect_for, is_absence
+from tolbot.github.results.missing_results import collect_results, explain_missing_results, is_missing_result
 from tolbot.github.results.progress import Progress, is_overdue, progress_of
 from tolbot.judge.baseline.machines import machine_changes
 from tolbot.model.causes import Cause
@@ -36,15 +36,15 @@ def report_group(client: Client, run: WorkflowRun) -> None:
     progress = progress_of(client, run, settings)
     if not progress.settled:
         return set_status(client, run.head_sha, "pending", "Waiting for the accuracy workflow to finish", run.html_url)
-    collected = collect_for(client, run, settings)
+    collected = collect_results(client, run, settings)
     report, base = _judge_group(client, progress, collected, branch, replace(settings, require_base=False), problem)
     blocking = [finding for finding in report.findings if finding.blocking]
     # A failure ejects the group for good, and the base's own results may yet excuse it.
-    excusable = blocking and all(f.target in base.inexact and not is_absence(f) for f in blocking)
-    if excusable and base.late and not is_overdue(base.late, settings):
-        return set_status(client, run.head_sha, "pending", "Waiting for the base's results", base.late.html_url)
+    excusable = blocking and all(f.target in base.inexact and not is_missing_result(f) for f in blocking)
+    if excusable and base.pending_run and not is_overdue(base.pending_run, settings):
+        return set_status(client, run.head_sha, "pending", "Waiting for the base's results", base.pending_run.html_url)
     changes = machine_changes(collected.results, base.results) if blocking else {}
-    description = headline(report) + (f" ({other_machine(changes)})" if changes else "")
+    description = headline(report) + (f" ({machine_change_note(changes)})" if changes else "")
     set_status(client, run.head_sha, state_of(report), description, actions.this_run_url() or run.html_url)
     summary = render_markdown(
         report, commit=run.head_sha, optional=settings.optional_targets, limit=actions.SUMMARY_BYTES
@@ -53,7 +53,7 @@ def report_group(client: Client, run: WorkflowRun) -> None:
     return print(f"Merge group {run.head_sha[:7]}: {headline(report)}.")
 
 
-def unsettled_groups(client: Client) -> Iterator[WorkflowRun]:
+def groups_without_verdict(client: Client) -> Iterator[WorkflowRun]:
     """Yields the runs of the newest merge groups whose status is absent or pending."""
     for run in client.runs(event="merge_group")[:_LONGEST_QUEUE]:
         status = client.status(run.head_sha, client.project.status)
@@ -73,27 +73,29 @@ def _judge_group(
     run = progress.run
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
     if problem:
-        return malformed(problem), BaseResults()
+        return malformed_file_report(problem), BaseResults()
     try:
         # The base only excuses failures here. Findings that only a comparison with it reveals were for the review.
         own_ids = {
-            f.id for f in judge_by(settings, collected.results, tolerances).findings if f.cause is not Cause.DRIFT
+            f.id for f in judge_targets(settings, collected.results, tolerances).findings if f.cause is not Cause.DRIFT
         }
         fork_point = client.merge_base(branch, run.head_sha) or run.head_sha
         base = BaseResults()
         if own_ids:
             base = base_branch(client, branch).results(fork_point, settings.targets, collected.results)
-        report = judge_by(settings, collected.results, tolerances, base.results)
+        report = judge_targets(settings, collected.results, tolerances, base.results)
     except InputError as error:
-        return malformed(str(error)), BaseResults()
-    findings = [unknown_targets(settings_problem)] if settings_problem else []
+        return malformed_file_report(str(error)), BaseResults()
+    findings = [bad_settings_finding(settings_problem)] if settings_problem else []
     findings += [finding for finding in report.findings if finding.id in own_ids]
-    report = account(client, replace(report, notes=collected.problems, findings=findings), progress, collected)
+    report = explain_missing_results(
+        client, replace(report, notes=collected.problems, findings=findings), progress, collected
+    )
     for number in _members(client, run, fork_point):
         if report.verdict == "pass":
             break
         snapshot = fetch_snapshot(client, number, runs=False)
-        report = approvals.honour(report, snapshot.thread.granted, snapshot.code, {})
+        report = approvals.apply_grants(report, snapshot.thread.granted, snapshot.code_commit, {})
     return report, base
 
 

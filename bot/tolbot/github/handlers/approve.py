@@ -36,17 +36,17 @@ def approve(request: CommandRequest, command: Approve) -> None:
     assessment = _validated_assessment(request, command)
     chosen = _choose(assessment, command)
     head, approver = snapshot.pull.head.sha, snapshot.thread.approver(comment.author)
-    edited = in_code.NOTHING
+    edited = in_code.NO_EDITS
     if snapshot.settings.approve_in_code:
         done = {f.id for f in assessment.report.findings if f.waived and (f.suggestion or f.edit)}
         chosen = [finding for finding in chosen if finding.id not in done]
-        edited = in_code.edit(client, head, chosen, assessment.collected.results)
-    edited_ids = edited.settled
+        edited = in_code.edit_numbers(client, head, chosen, assessment.collected.results)
+    edited_ids = edited.fixed_ids
     # A bound whose number can't be changed can only be waived, which takes a reason.
     unedited_ids = {left.finding.id for left in edited.edits.left if left.finding.edit and not command.reason}
     rest = [finding for finding in chosen if finding.id not in edited_ids and finding.id not in unedited_ids]
     entries = [replace(entry, approved_by=approver) for entry in entries_for(rest, command.reason)]
-    granted = {grant for finding in rest for grant in approvals.grants_for(finding, snapshot.code)}
+    granted = {grant for finding in rest for grant in approvals.grants_for(finding, snapshot.code_commit)}
     granted.update(map(approvals.grant_as_written, entries), edited.grants)
 
     changes = {client.project.path(name): (edited.before[name], data) for name, data in edited.edits.files.items()}
@@ -66,8 +66,8 @@ def approve(request: CommandRequest, command: Approve) -> None:
         except CannotCommit as why:
             shell_command = _apply_command(client, assessment, rest, edited_ids)
             text += f"\n\n{replies.apply_by_hand(str(why), changes, shell_command)}"
-    measured = snapshot.measured.head_sha if commit and snapshot.measured else head
-    granted.update(approvals.for_edit(f, measured, committed=bool(commit)) for f in chosen if f.id in edited_ids)
+    measured = snapshot.judged_run.head_sha if commit and snapshot.judged_run else head
+    granted.update(approvals.grant_for_edit(f, measured, committed=bool(commit)) for f in chosen if f.id in edited_ids)
     record = ReplyRecord(
         to=comment.id, said=hash_of(comment), grants=tuple(sorted(granted)), commit=commit, parent=commit and head
     )
@@ -96,12 +96,12 @@ def _validated_assessment(request: CommandRequest, command: Approve) -> Assessme
 
 def _choose(assessment: Assessment, command: Approve) -> list[Finding]:
     """Returns the findings that the command names, or else those of a bulk approval. Refuses if a reason is lacking."""
-    findings = assessment.judged.findings
-    named = {finding.id: [finding] for finding in findings} | selection.in_groups(findings, assessment.upgrades)
+    findings = assessment.before_approvals.findings
+    named = {finding.id: [finding] for finding in findings} | selection.named_groups(findings, assessment.upgrades)
     if unknown := [name for name in command.ids if not named.get(name)]:
         raise Refusal(replies.unknown_ids(unknown))
-    bulk = assessment.bulk
-    filtered = selection.matching(findings, command.filters) if command.filters else []
+    bulk = assessment.bulk_findings
+    filtered = selection.matching_filters(findings, command.filters) if command.filters else []
     if command.filters and not filtered:
         raise Refusal(replies.NOTHING_MATCHES)
     asked = [*(finding for name in command.ids for finding in named[name]), *filtered]
@@ -118,7 +118,9 @@ def _choose(assessment: Assessment, command: Approve) -> list[Finding]:
 def _with_entries(before: bytes | None, entries: Sequence[Entry]) -> bytes:
     """Returns the content of tolerances.json with the entries added. Refuses if it would be invalid."""
     try:
-        after = dump_tolerances((Tolerances() if before is None else parse_tolerances(before)).changed(entries), before)
+        after = dump_tolerances(
+            (Tolerances() if before is None else parse_tolerances(before)).with_changes(entries), before
+        )
         parse_tolerances(after)
     except InputError as error:
         raise Refusal(f"Nothing was approved, since the file would be invalid: {escape.markdown(str(error))}") from None
@@ -133,7 +135,7 @@ def _commit(request: CommandRequest, files: Mapping[str, tuple[str, str]], messa
     if pull.from_fork and not pull.maintainer_can_modify:
         raise CannotCommit("the fork doesn't allow edits by maintainers")
     try:
-        head_client = request.actor.sibling(pull.head.repo.full_name)
+        head_client = request.actor.for_repository(pull.head.repo.full_name)
         if pull.head.ref == head_client.repo.default_branch or head_client.is_protected(pull.head.ref):
             raise CannotCommit("the bot doesn't write to a default or protected branch")
         return head_client.push(pull.head.ref, pull.head.sha, files, message)
@@ -157,9 +159,9 @@ def _apply_command(client: Client, assessment: Assessment, chosen: Sequence[Find
 
     It is safe to paste: every word of it is the bot's own, or was matched against a strict pattern.
     """
-    run = assessment.snapshot.measured
+    run = assessment.snapshot.judged_run
     names = "".join(f" --name {name}" for name in assessment.collected.names[:_MAX_COMMAND_OPTIONS])
-    offered = [finding for finding in chosen if approvals.offer(finding)]
+    offered = [finding for finding in chosen if approvals.offered_entry(finding)]
     reason = ' --reason "Approved in review"' if any(finding.candidate for finding in offered) else ""
     steps = [f'results=$(mktemp -d) && gh run download {run and run.id} --repo {client.name}{names} --dir "$results"']
     steps += [f"cd {client.project.folder}"] if client.project.folder else []

@@ -28,22 +28,22 @@ class Edited(NamedTuple):
     grants: set[str]
 
     @property
-    def settled(self) -> set[str]:
+    def fixed_ids(self) -> set[str]:
         """Returns the IDs of the findings that the edits fix."""
         return {finding.id for made in self.edits.made for finding in made.findings}
 
 
-NOTHING = Edited(CodeEdits({}, [], []), {}, set())
+NO_EDITS = Edited(CodeEdits({}, [], []), {}, set())
 
 
-def edit(client: Client, head: str, findings: Sequence[Finding], runs: Sequence[Results]) -> Edited:
+def edit_numbers(client: Client, head: str, findings: Sequence[Finding], runs: Sequence[Results]) -> Edited:
     """Works out the edits that fix the findings in the test files at commit `head`. It commits nothing."""
     before: dict[str, bytes] = {}
 
     @cache
     def read(name: str) -> bytes | None:
         blob = client.tree(head).get(client.project.path(name))
-        if blob and blob.is_plain and blob.size <= MAX_BYTES and len(before) < MAX_FILES:
+        if blob and blob.is_regular_file and blob.size <= MAX_BYTES and len(before) < MAX_FILES:
             with suppress(UnicodeDecodeError):  # GitHub takes a tree's contents as text.
                 before[name] = client.blob(blob.sha).decode().encode()
         return before.get(name)
@@ -74,4 +74,4 @@ def _grants(edits: CodeEdits, before: dict[str, bytes], runs: Sequence[Results])
         for check in test.checks:
             nodes = {part: old[n.file].number_at(n) for part, n in check.numbers.items() if n.file in old}
             if new := {part: float(values[node]) for part, node in nodes.items() if node in values}:
-                yield approvals.for_numbers(test.id, check, new)
+                yield approvals.grant_for_numbers(test.id, check, new)

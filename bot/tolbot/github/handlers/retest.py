@@ -11,7 +11,7 @@ from tolbot.github.pulls.commands import Retest
 from tolbot.github.pulls.publish import set_pull_status
 from tolbot.github.pulls.thread import ReplyRecord
 from tolbot.github.results.artifacts import slot_of
-from tolbot.github.results.progress import reruns, wait_for
+from tolbot.github.results.progress import count_reruns, wait_for
 from tolbot.report.phrases import headline
 
 
@@ -23,7 +23,7 @@ def retest(request: CommandRequest, command: Retest) -> None:
     # A re-run can drop the artifacts, so the outcome is noted first.
     record = ReplyRecord(to=request.comment.id, run=run.id, attempt=run.run_attempt)
     if before := assess(client, snapshot):
-        record = replace(record, outcome=before.outcome, headline=headline(before.judged))
+        record = replace(record, outcome=before.outcome_hash, headline=headline(before.before_approvals))
     try:
         if not run.finished:  # GitHub can't re-run an unfinished run, and all that is left of this one is queued.
             request.actor.cancel(run.id)
@@ -56,7 +56,7 @@ def _run_to_repeat(request: CommandRequest) -> tuple[WorkflowRun, list[WorkflowJ
     # A re-run skips GitHub's approval of fork code. A run whose approval lapsed or was denied has had no runner.
     if not any(job.runner_name or job.conclusion == "success" for job in jobs):
         raise Refusal(replies.AWAITS_APPROVAL)
-    if not maintainer and reruns(request.client, run) >= limit:
+    if not maintainer and count_reruns(request.client, run) >= limit:
         raise Refusal(replies.too_many_retests(limit))
     return run, jobs
 

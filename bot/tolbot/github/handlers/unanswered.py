@@ -15,7 +15,7 @@ _MAX_AGE = timedelta(hours=6)
 _MAX_READ, _MAX_ANSWERED = 500, 10
 
 
-def answer_late(client: Client, pulls: Mapping[int, Pull], settings: Settings) -> None:
+def answer_lost_commands(client: Client, pulls: Mapping[int, Pull], settings: Settings) -> None:
     """Asks for each recent unanswered command to be posted again, since the sweep may neither commit nor re-run."""
     since = datetime.now(UTC) - _MAX_AGE
     comments = list(islice(client.comments_since(since), _MAX_READ))
@@ -30,7 +30,7 @@ def answer_late(client: Client, pulls: Mapping[int, Pull], settings: Settings) -
     }
     if not lost or any(run.under_way for run in client.runs("command")):
         return
-    edited = client.edited(list(lost))
+    edited = client.edited_ids(list(lost))
     for comment in [comment for comment in lost if comment.id not in edited][:_MAX_ANSWERED]:
         thread = Thread(client, lost[comment], settings.bot_login)
         if not thread.is_answered(comment):

@@ -13,7 +13,7 @@ from tolbot.github.init.source import ask_git
 from tolbot.github.init.workflows import OLDEST_PYTHON
 from tolbot.model import files, settings
 from tolbot.model.errors import InputError
-from tolbot.model.setting_values import MODE_SUFFIXES, implied_by
+from tolbot.model.setting_values import MODE_SUFFIXES, implied_device_and_mode
 from tolbot.model.settings import Target, TargetName
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 from tolbot.model.tolerances_file import dump_tolerances
@@ -35,7 +35,7 @@ def target_from(name: str, shards: int) -> Target:
     except msgspec.ValidationError:
         raise InputError(f"--target: {name!r} is not a name. Use up to 64 letters, digits, `-`, `_` and `.`.") from None
     suffix = next((suffix for suffix in MODE_SUFFIXES if name.endswith(suffix)), "")
-    device, mode = implied_by(name)
+    device, mode = implied_device_and_mode(name)
     if mode and device != "auto" and (device == "cpu") != (mode == "emulated-tf32"):
         corrected = name.removesuffix(suffix) + ("-emulated-tf32" if device == "cpu" else "-tf32")
         raise InputError(f"--target {name}: TF32 is emulated on a CPU, and nowhere else. Use {corrected}.")
@@ -107,15 +107,15 @@ def set_up(
         if not present:
             files.write_atomically(root / name, text.encode())
             yield f"Wrote {name}."
-        elif name in generated and not holds(root / name, text):
+        elif name in generated and not has_content(root / name, text):
             yield f"Kept {name}, which differs from what tolbot would write. `tolbot init --update` shows how."
-        elif name in other_locations and not holds(root / name, text):
+        elif name in other_locations and not has_content(root / name, text):
             yield f"Kept {present[0]}. Consider adding:\n{text.rstrip()}"
         else:
             yield f"Kept {name}."
 
 
-def holds(path: Path, text: str) -> bool:
+def has_content(path: Path, text: str) -> bool:
     return path.is_file() and read(path) == text
 
 

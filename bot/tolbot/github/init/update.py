@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from tolbot.github.api.names import Kind
+from tolbot.github.api.names import WorkflowKind
 from tolbot.github.init import workflows
 from tolbot.github.init.scaffold import read
 from tolbot.github.init.workflows import Choices
 from tolbot.model import files
 
 
-def written_with(root: Path, guess: Choices) -> Choices:
+def previous_choices(root: Path, guess: Choices) -> Choices:
     """Returns the choices that the existing accuracy workflow was written with, or `guess` if there is none."""
     path = root / guess.project.workflow_path()
     return workflows.choices_in(_text(path), guess.project, guess) if path.is_file() else guess
@@ -21,7 +21,7 @@ def written_with(root: Path, guess: Choices) -> Choices:
 def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool) -> Iterator[str]:
     """Rewrites the workflows, and yields the diff and the outcome of each. An edited one is kept unless `force`."""
     wanted = workflows.render(after)
-    for kind in get_args(Kind):
+    for kind in get_args(WorkflowKind):
         name = after.project.workflow_path(kind)
         path, new = root / name, wanted[name]
         old = _text(path) if path.exists() else None

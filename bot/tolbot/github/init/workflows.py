@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tolbot.github.api.names import Kind, ProjectNames
+from tolbot.github.api.names import ProjectNames, WorkflowKind
 from tolbot.github.init.source import HERE, Source
 from tolbot.model.errors import InputError
 
@@ -35,7 +35,7 @@ class Choices(NamedTuple):
 
 def render(choices: Choices) -> dict[str, str]:
     """Returns each workflow's text by path. Each starts with a hash of the rest, which later shows if it was edited."""
-    return {choices.project.workflow_path(kind): _stamped(_render(choices, kind)) for kind in get_args(Kind)}
+    return {choices.project.workflow_path(kind): _stamped(_render(choices, kind)) for kind in get_args(WorkflowKind)}
 
 
 def choices_in(text: str, project: ProjectNames, guess: Choices) -> Choices:
@@ -57,7 +57,7 @@ def source_in(text: str) -> Source:
     return Source() if found is None else Source(HERE) if found[1] else Source(found[2], found[3])
 
 
-def is_unedited(text: str, kind: Kind, choices: Choices) -> bool:
+def is_unedited(text: str, kind: WorkflowKind, choices: Choices) -> bool:
     """Returns whether a workflow is as tolbot wrote it.
 
     The first release wrote no hash, so its files are compared with its templates.
@@ -71,7 +71,7 @@ def _stamped(text: str) -> str:
     return _STAMP.format(hashlib.sha256(text.encode()).hexdigest()[:12]) + text
 
 
-def _render(choices: Choices, kind: Kind, folder: str = "templates") -> str:
+def _render(choices: Choices, kind: WorkflowKind, folder: str = "templates") -> str:
     for text in (choices.branch, choices.install, *choices.pytest_args):
         if "${{" in text or not text.isprintable():
             raise InputError(f"{text!r}: can't be written into a workflow. Leave out `${{{{` and line breaks.")

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from tolbot.github.api.names import ProjectNames
 from tolbot.github.pulls.assess import Assessment
 from tolbot.github.pulls.commands import APPROVE, HELP, RETEST
-from tolbot.github.pulls.selection import in_groups
-from tolbot.github.results.missing_results import is_absence
-from tolbot.judge.baseline.machines import Change
+from tolbot.github.pulls.selection import named_groups
+from tolbot.github.results.missing_results import is_missing_result
+from tolbot.judge.baseline.machines import MachineChange
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
 from tolbot.report.phrases import headline, plural
@@ -25,20 +25,20 @@ def lead(assessment: Assessment, project: ProjectNames) -> list[str]:
 
 def retest_outcome(assessment: Assessment) -> str | None:
     """Returns the sentence on whether a retest changed the outcome, or None if no retest has ended."""
-    run, records = assessment.snapshot.measured, assessment.snapshot.thread.records
+    run, records = assessment.snapshot.judged_run, assessment.snapshot.thread.records
     before = next((r for r in reversed(records) if run and r.run == run.id and r.attempt < run.run_attempt), None)
     if before is None or assessment.is_partial:
         return None
-    if before.outcome == assessment.outcome:
+    if before.outcome == assessment.outcome_hash:
         return "**Retested: the outcome is the same.**"
-    was, now = escape.markdown(before.headline), headline(assessment.judged)
+    was, now = escape.markdown(before.headline), headline(assessment.before_approvals)
     return f"**Retested: the outcome changed**, though the code did not. Before: {was}. Now: {now}."
 
 
-def upgrades(changes: Mapping[str, Sequence[Change]]) -> str:
+def describe_machine_changes(changes: Mapping[str, Sequence[MachineChange]]) -> str:
     """Returns the machine changes as text, such as "torch 2.13 → 2.14 on a100"."""
 
-    def describe(change: Change) -> str:
+    def describe(change: MachineChange) -> str:
         return "{} {} → {}".format(*(escape.shorten(part, 40) for part in change))
 
     listed = (f"{', '.join(map(describe, of_target))} on {target}" for target, of_target in changes.items())
@@ -52,15 +52,15 @@ def steps(assessment: Assessment) -> list[str]:
     if assessment.digest is None:
         suggested = not assessment.is_partial and any(finding.suggestion for finding in blocking)
         return [f"`tolbot apply RESULTS` writes the suggestions into `{FILE_NAME}`."] if suggested else []
-    ids, run = {finding.id for finding in blocking}, assessment.snapshot.measured
-    bulk = [finding for finding in assessment.bulk if finding.id in ids]
+    ids, run = {finding.id for finding in blocking}, assessment.snapshot.judged_run
+    bulk = [finding for finding in assessment.bulk_findings if finding.id in ids]
     command, steps = f"{APPROVE} {assessment.digest}", []
-    if run and run.html_url and any(map(is_absence, blocking)):
+    if run and run.html_url and any(map(is_missing_result, blocking)):
         steps.append(f"Results are missing: see the jobs of [the run]({run.html_url})")
     if bulk:
         steps.append(f"A maintainer accepts the changes that are due to rounding with `{command}`")
     if len(bulk) < len(blocking):
-        groups = in_groups(blocking, assessment.upgrades)
+        groups = named_groups(blocking, assessment.upgrades)
         if groups["machine"]:
             count = plural(len(groups["machine"]), "finding")
             steps.append(
@@ -96,8 +96,8 @@ def _caveats(assessment: Assessment, project: ProjectNames) -> Iterator[str]:
     )
     if fails and assessment.upgrades:
         yield (
-            f"**The machine differs from the base's: {upgrades(assessment.upgrades)}.** "
+            f"**The machine differs from the base's: {describe_machine_changes(assessment.upgrades)}.** "
             f"Unless this pull request changed the machine, it may not be the cause of these findings. {renew}"
         )
-    elif fails and assessment.base == "expired":
+    elif fails and assessment.base_coverage == "expired":
         yield f"**The base's results have expired**, so these findings may be the base's own. {renew}"

@@ -13,9 +13,14 @@ from tolbot.github.pulls.snapshot import Snapshot
 from tolbot.github.results import approvals, revisions
 from tolbot.github.results.artifacts import RunArtifacts
 from tolbot.github.results.base import BaseResults, base_branch
-from tolbot.github.results.missing_results import account, collect_for, is_absence, spare_optional
+from tolbot.github.results.missing_results import (
+    collect_results,
+    explain_missing_results,
+    is_missing_result,
+    unblock_optional_targets,
+)
 from tolbot.github.results.status_inputs import StatusInputs, fingerprint
-from tolbot.judge.baseline.machines import Change, machine_changes
+from tolbot.judge.baseline.machines import MachineChange, machine_changes
 from tolbot.judge.pipeline import base_gaps, judge
 from tolbot.model.causes import Cause
 from tolbot.model.errors import InputError
@@ -38,38 +43,44 @@ class Assessment:
     """The verdict on a pull request, with all that its comment and status are written from."""
 
     snapshot: Snapshot
-    judged: Report
-    basis: StatusInputs
+    before_approvals: Report
+    status_inputs: StatusInputs
     # None where nothing can be approved.
     digest: str | None = None
     collected: RunArtifacts = field(default_factory=RunArtifacts)
     # How many of the results had the base's to be compared with.
-    base: Literal["all", "some", "none", "expired"] = "none"
+    base_coverage: Literal["all", "some", "none", "expired"] = "none"
     # For each target, how its machine differs from the base's.
-    upgrades: dict[str, list[Change]] = field(default_factory=dict)
+    upgrades: dict[str, list[MachineChange]] = field(default_factory=dict)
     # The base has changed tolerances.json too, and GitHub doesn't say that the branch merges.
     conflicts: bool = False
 
     @cached_property
     def report(self) -> Report:
         """Returns the report after approvals."""
-        snapshot, findings = self.snapshot, self.judged.findings
-        other_grants = approvals.in_code(findings, self.collected.results) if snapshot.thread.granted else {}
-        if (run := snapshot.measured) and run.head_sha != snapshot.pull.head.sha:
+        snapshot, findings = self.snapshot, self.before_approvals.findings
+        other_grants = approvals.in_code_grants(findings, self.collected.results) if snapshot.thread.granted else {}
+        if (run := snapshot.judged_run) and run.head_sha != snapshot.pull.head.sha:
             other_grants |= {
-                f.id: approvals.for_edit(f, run.head_sha, committed=True) for f in findings if f.suggestion or f.edit
+                f.id: approvals.grant_for_edit(f, run.head_sha, committed=True)
+                for f in findings
+                if f.suggestion or f.edit
             }
-        return approvals.honour(self.judged, snapshot.thread.granted, snapshot.code, other_grants)
+        return approvals.apply_grants(
+            self.before_approvals, snapshot.thread.granted, snapshot.code_commit, other_grants
+        )
 
     @property
-    def bulk(self) -> list[Finding]:
+    def bulk_findings(self) -> list[Finding]:
         """Returns the findings that the digest alone approves."""
-        return approvals.in_bulk(self.judged.findings, edits=self.snapshot.settings.approve_in_code)
+        return approvals.approvable_in_bulk(
+            self.before_approvals.findings, edits=self.snapshot.settings.approve_in_code
+        )
 
     @property
     def is_partial(self) -> bool:
         """Returns whether some required results are still on their way."""
-        return self.snapshot.judged is not None and not self.snapshot.judged.settled
+        return self.snapshot.judged_progress is not None and not self.snapshot.judged_progress.settled
 
     @property
     def unpushed(self) -> list[Finding]:
@@ -79,13 +90,13 @@ class Assessment:
         return [
             f
             for f in blocking
-            if approvals.awaits_push(f, granted) or approvals.for_edit(f, head, committed=False) in granted
+            if approvals.awaits_push(f, granted) or approvals.grant_for_edit(f, head, committed=False) in granted
         ]
 
     @property
-    def outcome(self) -> str:
+    def outcome_hash(self) -> str:
         """Returns a hash that is the same for two runs with the same findings."""
-        return hashlib.sha256(" ".join(sorted(f.id for f in self.judged.findings)).encode()).hexdigest()[:12]
+        return hashlib.sha256(" ".join(sorted(f.id for f in self.before_approvals.findings)).encode()).hexdigest()[:12]
 
 
 def assess(client: Client, snapshot: Snapshot, result_files: ResultFiles | None = None) -> Assessment | None:
@@ -93,14 +104,14 @@ def assess(client: Client, snapshot: Snapshot, result_files: ResultFiles | None 
 
     Returns None while no results are in.
     """
-    pull, settings, run = snapshot.pull, snapshot.settings, snapshot.measured
+    pull, settings, run = snapshot.pull, snapshot.settings, snapshot.judged_run
     if result_files:
         collected = RunArtifacts(list(result_files.results))
     elif run:
-        collected = collect_for(client, run, settings)
+        collected = collect_results(client, run, settings)
     else:
         return None
-    commits = revisions.span(client, pull, run.head_sha if run else pull.head.sha, collected.results)
+    commits = revisions.find_base_commits(client, pull, run.head_sha if run else pull.head.sha, collected.results)
     if result_files:
         base = BaseResults(list(result_files.base))
     else:
@@ -115,41 +126,41 @@ def assess(client: Client, snapshot: Snapshot, result_files: ResultFiles | None 
     )
     head, problem = revisions.tolerances_at(client, pull.head.sha)
     if problem:
-        return Assessment(snapshot, malformed(problem), snapshot.basis)
+        return Assessment(snapshot, malformed_file_report(problem), snapshot.status_inputs)
     try:
-        tolerances = revisions.merged(base_tolerances, at_fork, head)
-        report = judge_by(settings, collected.results, tolerances, base.results, base_tolerances)
+        tolerances = revisions.with_branch_changes(base_tolerances, at_fork, head)
+        report = judge_targets(settings, collected.results, tolerances, base.results, base_tolerances)
     except InputError as error:  # Two entries tie.
-        return Assessment(snapshot, malformed(str(error)), snapshot.basis)
+        return Assessment(snapshot, malformed_file_report(str(error)), snapshot.status_inputs)
     report.notes[:0] = notes
-    if snapshot.judged and any(map(is_absence, report.findings)):
+    if snapshot.judged_progress and any(map(is_missing_result, report.findings)):
         new_targets = settings.targets.keys() - revisions.settings_at(client, commits.base)[0].targets.keys()
-        report = account(client, report, snapshot.judged, collected, new_targets)
+        report = explain_missing_results(client, report, snapshot.judged_progress, collected, new_targets)
     if snapshot.settings_problem:
-        report = approvals.with_findings(report, [unknown_targets(snapshot.settings_problem), *report.findings])
+        report = approvals.with_findings(report, [bad_settings_finding(snapshot.settings_problem), *report.findings])
 
-    assessment = Assessment(snapshot, report, snapshot.basis, collected=collected)
+    assessment = Assessment(snapshot, report, snapshot.status_inputs, collected=collected)
     assessment.upgrades = machine_changes(collected.results, base.results)
     if base.results:
-        assessment.base = "some" if any(base_gaps(collected.results, base.results)) else "all"
+        assessment.base_coverage = "some" if any(base_gaps(collected.results, base.results)) else "all"
     elif base.expired:
-        assessment.base = "expired"
+        assessment.base_coverage = "expired"
     if result_files:
         return assessment
     if not assessment.is_partial:
         place = f"{client.name}/{client.project.folder}".rstrip("/")
         assessment.digest = approvals.digest(
-            place, pull.number, pull.head.sha, report.findings, snapshot.code, edits=settings.approve_in_code
+            place, pull.number, pull.head.sha, report.findings, snapshot.code_commit, edits=settings.approve_in_code
         )
     _complete_status_inputs(client, assessment, base, commits.base)
     if head.entries != at_fork.entries:
         latest = revisions.tolerances_at(client, pull.base.ref)[0].entries
         assessment.conflicts = pull.mergeable is not True and latest not in (at_fork.entries, head.entries)
-        assessment.basis = replace(assessment.basis, entries=fingerprint(latest))
+        assessment.status_inputs = replace(assessment.status_inputs, entries=fingerprint(latest))
     return assessment
 
 
-def judge_by(
+def judge_targets(
     settings: Settings,
     runs: Sequence[Results],
     tolerances: Tolerances,
@@ -160,15 +171,15 @@ def judge_by(
     report = judge(
         runs, tolerances, base=base, base_tolerances=base_tolerances, targets=settings.targets, settings=settings
     )
-    return spare_optional(report, settings)
+    return unblock_optional_targets(report, settings)
 
 
-def malformed(problem: str) -> Report:
+def malformed_file_report(problem: str) -> Report:
     """Returns the failing report for a tolerances.json that can't be used."""
     return Report(verdict="fail", counts=Counts(), findings=[_error(FILE_NAME, problem)])
 
 
-def unknown_targets(problem: str) -> Finding:
+def bad_settings_finding(problem: str) -> Finding:
     """Returns the blocking finding for a pyproject.toml that can't be read."""
     return _error("pyproject.toml", f"The base's settings can't be read, so its targets are unknown: {problem}")
 
@@ -192,18 +203,18 @@ def _complete_status_inputs(client: Client, assessment: Assessment, base: BaseRe
     """
     snapshot, passes = assessment.snapshot, assessment.report.verdict == "pass"
     if not passes or base.inexact or not base.results or assessment.upgrades:
-        arrived = base_branch(client, snapshot.pull.base.ref).version(commit)
-        assessment.basis = replace(assessment.basis, base=commit, arrived=arrived)
+        arrived = base_branch(client, snapshot.pull.base.ref).results_version(commit)
+        assessment.status_inputs = replace(assessment.status_inputs, base=commit, arrived=arrived)
     if passes:
-        granted = fingerprint(sorted(snapshot.thread.granted)) if assessment.judged.verdict == "fail" else ""
-        assessment.basis = replace(assessment.basis, terms="", approvals=granted)
+        granted = fingerprint(sorted(snapshot.thread.granted)) if assessment.before_approvals.verdict == "fail" else ""
+        assessment.status_inputs = replace(assessment.status_inputs, terms="", approvals=granted)
 
 
-def _notes(client: Client, snapshot: Snapshot, commits: revisions.Span) -> Iterator[str]:
-    run = snapshot.measured
+def _notes(client: Client, snapshot: Snapshot, commits: revisions.BaseCommits) -> Iterator[str]:
+    run = snapshot.judged_run
     if run and run.head_sha != snapshot.pull.head.sha:
         yield f"Measured at {run.head_sha[:7]}. Since then, only the bot has changed tolerances."
-    if snapshot.judged and snapshot.judged.stuck:
+    if snapshot.judged_progress and snapshot.judged_progress.stuck:
         minutes = snapshot.settings.runner_wait_minutes
         yield f"No runner has taken some jobs in {minutes:g} minutes. If one does, this report is updated."
     if snapshot.thread.has_lapsed_approvals:
@@ -219,5 +230,5 @@ def _base_notes(base: BaseResults, commit: str) -> Iterator[str]:
     if base.expired:
         targets = ", ".join(sorted(base.expired))
         yield f"The base's results for {targets} have expired, so its own failures count against this change."
-    if base.late:
+    if base.pending_run:
         yield "The base's own run has not ended. This is judged again when its results arrive."

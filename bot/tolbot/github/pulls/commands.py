@@ -48,7 +48,7 @@ class Mistake:
     `problem` is the bot's own text. `word` is the commenter's, and has to be escaped.
     """
 
-    meant: str
+    intended: str
     problem: str
     word: str | None = None
 
@@ -64,7 +64,7 @@ def parse_command(body: str) -> Command | None:
     return found[0] if found else None
 
 
-def set_as_code(body: str) -> Mistake | None:
+def command_in_backticks(body: str) -> Mistake | None:
     """Returns a `Mistake` for a comment that is nothing but a command in backticks, as copied from the bot's own."""
     found = re.fullmatch(r"`+\s*(/[a-z-]+)\b[^`\n]*\s*`+", body.strip()) if len(body) < 2000 else None
     if found and found[1] in USAGE:

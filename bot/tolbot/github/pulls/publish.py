@@ -13,8 +13,8 @@ from tolbot.github.pulls.assess import Assessment
 from tolbot.github.pulls.filters import Skip
 from tolbot.github.pulls.snapshot import Snapshot
 from tolbot.github.pulls.thread import Thread
-from tolbot.github.results.missing_results import is_absence
-from tolbot.judge.baseline.machines import Change
+from tolbot.github.results.missing_results import is_missing_result
+from tolbot.judge.baseline.machines import MachineChange
 from tolbot.model.files import write_atomically
 from tolbot.model.findings import Report
 from tolbot.report import escape, phrases
@@ -38,22 +38,22 @@ def publish(client: Client, assessment: Assessment, html_dir: Path | None) -> No
     The status is written even if the comment can't be, as on a locked conversation. Partial results can fail a pull
     request, but never pass it.
     """
-    snapshot, run = assessment.snapshot, assessment.snapshot.measured
+    snapshot, run = assessment.snapshot, assessment.snapshot.judged_run
     state = state_of(assessment.report)
     if assessment.is_partial and state == "success":
-        return publish_wait(client, snapshot)
+        return publish_waiting(client, snapshot)
     link = run.html_url if run else actions.this_run_url()
     try:
         comment = _write_comment(client, assessment, html_dir)
         link = (comment and comment.html_url) or link
     finally:
-        set_pull_status(client, snapshot.pull, state, _describe(assessment), assessment.basis.onto(link))
+        set_pull_status(client, snapshot.pull, state, _describe(assessment), assessment.status_inputs.add_to_link(link))
     return None
 
 
-def publish_wait(client: Client, snapshot: Snapshot) -> None:
+def publish_waiting(client: Client, snapshot: Snapshot) -> None:
     """Sets the status of a pull request that has nothing to judge, yet or at all, and marks its comment as outdated."""
-    link = snapshot.basis.onto(snapshot.run.html_url if snapshot.run else None)
+    link = snapshot.status_inputs.add_to_link(snapshot.run.html_url if snapshot.run else None)
     state = snapshot.skipped.value[0] if snapshot.skipped else "pending"
     set_pull_status(client, snapshot.pull, state, snapshot.waiting_for, link)
     if reports := snapshot.thread.reports:
@@ -80,7 +80,7 @@ def state_of(report: Report) -> str:
     return "success" if report.verdict == "pass" else "failure"
 
 
-def other_machine(changes: Mapping[str, Sequence[Change]]) -> str:
+def machine_change_note(changes: Mapping[str, Sequence[MachineChange]]) -> str:
     """Returns the status's note on which parts of the machine differ from the base's."""
     parts = sorted({part for of_target in changes.values() for part, _, _ in of_target})
     return f"the base had a different {', '.join(parts)}"
@@ -114,9 +114,9 @@ def _describe(assessment: Assessment) -> str:
     caveats = (
         assessment.is_partial and "so far",
         report.verdict == "pass" and _has_optional_findings(assessment, count_missing=True) and "on optional targets",
-        report.verdict == "fail" and assessment.upgrades and other_machine(assessment.upgrades),
-        _BASE_COVERAGE_NOTES[assessment.base],
-        report.verdict == "pass" != assessment.judged.verdict and "with approvals",
+        report.verdict == "fail" and assessment.upgrades and machine_change_note(assessment.upgrades),
+        _BASE_COVERAGE_NOTES[assessment.base_coverage],
+        report.verdict == "pass" != assessment.before_approvals.verdict and "with approvals",
         default and pull.base.ref not in ("", default) and f"into {escape.shorten(pull.base.ref, 20)}",
     )
     blocking = sum(finding.blocking for finding in report.findings)
@@ -129,7 +129,7 @@ def _has_optional_findings(assessment: Assessment, *, count_missing: bool) -> bo
     """Returns whether an optional target has a new, unwaived finding. A missing result counts only if asked for."""
     optional = assessment.snapshot.settings.optional_targets
     new = (f for f in assessment.report.findings if f.target in optional and not f.on_base and not f.waived)
-    return any(count_missing or not is_absence(finding) for finding in new)
+    return any(count_missing or not is_missing_result(finding) for finding in new)
 
 
 def _write_comment(client: Client, assessment: Assessment, html_dir: Path | None) -> Comment | None:
@@ -147,7 +147,7 @@ def _write_comment(client: Client, assessment: Assessment, html_dir: Path | None
         or advice.retest_outcome(assessment)
         or _has_optional_findings(assessment, count_missing=False)
     )
-    return _post_comment(client, pull, thread, body) if news or assessment.judged.verdict == "fail" else None
+    return _post_comment(client, pull, thread, body) if news or assessment.before_approvals.verdict == "fail" else None
 
 
 def _update_comment(client: Client, thread: Thread, body: str) -> Comment:

@@ -9,14 +9,14 @@ from tolbot.github.api import actions
 from tolbot.github.api.client import Client
 from tolbot.github.api.objects import Pull, WorkflowRun, is_sha, same_repo
 from tolbot.github.pulls.assess import Assessment, ResultFiles, assess
-from tolbot.github.pulls.publish import as_markdown, publish, publish_wait, set_pull_status
+from tolbot.github.pulls.publish import as_markdown, publish, publish_waiting, set_pull_status
 from tolbot.github.pulls.snapshot import Snapshot, fetch_snapshot
 from tolbot.github.results.progress import progress_of, wait_for
 from tolbot.github.results.status_inputs import fingerprint, inputs_of
 from tolbot.report import escape, phrases
 
 MAX_ROUNDS = 4
-OPEN_PULLS = 100
+MAX_OPEN_PULLS = 100
 
 
 def reconcile(
@@ -42,7 +42,7 @@ def reconcile(
         if assessment:
             publish(client, assessment, html_dir)
         else:
-            publish_wait(client, snapshot)
+            publish_waiting(client, snapshot)
         before, snapshot = snapshot, fetch_snapshot(client, number, runs=not result_files)
         if snapshot.version == before.version and len(snapshot.thread.reports) < 2:
             break
@@ -61,7 +61,7 @@ def pulls_of(client: Client, run: WorkflowRun) -> list[int]:
     """
     repo = run.head_repository
     if repo is None or not run.head_branch:
-        return [pull.number for pull in islice(client.open_pulls(), OPEN_PULLS) if pull.head.sha == run.head_sha]
+        return [pull.number for pull in islice(client.open_pulls(), MAX_OPEN_PULLS) if pull.head.sha == run.head_sha]
     pulls = client.open_pulls(head=f"{repo.full_name.partition('/')[0]}:{run.head_branch}")
     return [pull.number for pull in pulls if same_repo(pull.head.repo, repo)]
 
@@ -86,7 +86,7 @@ def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
     Without its results a pass can't be computed again, so it stands while its run, base branch and approvals are
     unchanged.
     """
-    status, now = client.status(snapshot.pull.head.sha, client.project.status), snapshot.basis
+    status, now = client.status(snapshot.pull.head.sha, client.project.status), snapshot.status_inputs
     if status is None or status.state != "success":
         return False
     approvals = fingerprint(sorted(snapshot.thread.granted))
@@ -95,7 +95,9 @@ def _keep_pass(client: Client, snapshot: Snapshot) -> bool:
     else:
         stands = not snapshot.thread.has_lapsed_approvals
     if stands:
-        link = replace(now, terms="", approvals=approvals if snapshot.thread.granted else "").onto(status.target_url)
+        link = replace(now, terms="", approvals=approvals if snapshot.thread.granted else "").add_to_link(
+            status.target_url
+        )
         set_pull_status(client, snapshot.pull, status.state, status.description or "", link)
     return stands
 

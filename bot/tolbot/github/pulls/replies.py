@@ -49,7 +49,7 @@ AWAITS_APPROVAL = (
 
 def mistake(found: Mistake) -> str:
     word = f" {_quoted(found.word)}" if found.word else ""
-    return f"{found.problem}{word}. Nothing was done. The form is `{USAGE[found.meant]}`."
+    return f"{found.problem}{word}. Nothing was done. The form is `{USAGE[found.intended]}`."
 
 
 def failed(run_url: str | None) -> str:

@@ -12,7 +12,7 @@ from tolbot.report.phrases import hides_a_failure
 _MILD_CAUSES = (Cause.MISSING, Cause.DRIFT, Cause.LOOSENED)
 
 
-def in_groups(findings: Sequence[Finding], upgraded: Collection[str]) -> dict[str, list[Finding]]:
+def named_groups(findings: Sequence[Finding], upgraded: Collection[str]) -> dict[str, list[Finding]]:
     """Returns the blocking findings of each group that an approval can name in place of an ID.
 
     One edit, or one new runner image on the `upgraded` targets, can bring these by the hundred.
@@ -26,7 +26,7 @@ def in_groups(findings: Sequence[Finding], upgraded: Collection[str]) -> dict[st
     }
 
 
-def matching(findings: Sequence[Finding], filters: Sequence[tuple[str, str]]) -> list[Finding]:
+def matching_filters(findings: Sequence[Finding], filters: Sequence[tuple[str, str]]) -> list[Finding]:
     """Returns the blocking findings that meet one filter of each kind that is given."""
     causes, targets, tests = ([v for k, v in filters if k == kind] for kind in ("cause", "target", "test"))
     return [

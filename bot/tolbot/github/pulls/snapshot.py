@@ -8,7 +8,7 @@ from tolbot.github.api.objects import Pull, WorkflowRun, same_repo
 from tolbot.github.pulls.filters import Skip, why_skipped
 from tolbot.github.pulls.thread import Thread
 from tolbot.github.results.artifacts import slot_of
-from tolbot.github.results.progress import Progress, progress_of, reruns
+from tolbot.github.results.progress import Progress, count_reruns, progress_of
 from tolbot.github.results.revisions import settings_at
 from tolbot.github.results.status_inputs import StatusInputs, fingerprint
 from tolbot.model.settings import Settings
@@ -26,7 +26,7 @@ class Snapshot:
     # The progress of the head commit's run.
     progress: Progress | None = None
     # The run to judge: the head commit's, or while that is outstanding, the one from before the bot's own commit.
-    judged: Progress | None = None
+    judged_progress: Progress | None = None
     skipped: Skip | None = None
 
     @property
@@ -35,29 +35,35 @@ class Snapshot:
         return self.progress.run if self.progress else None
 
     @property
-    def measured(self) -> WorkflowRun | None:
+    def judged_run(self) -> WorkflowRun | None:
         """Returns the run whose results are judged."""
-        return self.judged.run if self.judged else None
+        return self.judged_progress.run if self.judged_progress else None
 
     @property
     def version(self) -> object:
         """Returns a value that differs between two snapshots whenever their verdicts could."""
-        return self.pull.head.sha, self.basis, self.judged and self.judged.version, self.skipped, self.thread.records
+        return (
+            self.pull.head.sha,
+            self.status_inputs,
+            self.judged_progress and self.judged_progress.version,
+            self.skipped,
+            self.thread.records,
+        )
 
     @property
-    def basis(self) -> StatusInputs:
+    def status_inputs(self) -> StatusInputs:
         """Returns the status inputs that are known before any result is read."""
         return StatusInputs(
             run=self.progress.version if self.progress else "none",
             open=not (self.run and self.run.finished),
             into=fingerprint(self.pull.base.ref),
-            terms=terms(self.pull, self.settings),
+            terms=settings_fingerprint(self.pull, self.settings),
         )
 
     @property
-    def code(self) -> str:
+    def code_commit(self) -> str:
         """Returns the last commit that the bot did not make."""
-        return self.thread.lineage()[-1]
+        return self.thread.same_code_commits()[-1]
 
     @property
     def waiting_for(self) -> str:
@@ -70,12 +76,12 @@ class Snapshot:
             return "Waiting for the accuracy workflow to start"
         if self.progress.run.awaits_approval:
             return "Waiting for a maintainer to approve the accuracy workflow's run"
-        if self.progress.ended and self.progress.awaited:
+        if self.progress.ended_jobs and self.progress.awaited:
             return f"Waiting for {', '.join(self.progress.awaited)}"
         return "Waiting for the accuracy workflow to finish"
 
 
-def terms(pull: Pull, settings: Settings) -> str:
+def settings_fingerprint(pull: Pull, settings: Settings) -> str:
     """Returns a fingerprint of the settings, and of whether they skip the pull request as a draft."""
     return fingerprint(settings, pull.draft and settings.skip_drafts)
 
@@ -85,23 +91,25 @@ def fetch_snapshot(client: Client, number: int, *, runs: bool = True) -> Snapsho
     pull = client.pull(number)
     settings, problem = settings_at(client, pull.base.ref or pull.base.sha)
     snapshot = Snapshot(pull, settings, problem, Thread(client, pull, settings.bot_login))
-    for commit in snapshot.thread.lineage() if runs else ():
-        if (run := run_of(client, pull, commit)) is None:
+    for commit in snapshot.thread.same_code_commits() if runs else ():
+        if (run := fetch_run(client, pull, commit)) is None:
             continue
         progress = progress_of(client, run, settings)
         if commit == pull.head.sha:
             snapshot.progress = progress
         if progress.settled:
-            snapshot.judged = progress
+            snapshot.judged_progress = progress
         # During a re-run, the earlier commit's verdict must not replace a failure of this one.
-        if progress.settled or reruns(client, run):
+        if progress.settled or count_reruns(client, run):
             break
-    if snapshot.judged is None and snapshot.progress and snapshot.progress.ended:
-        snapshot.judged = snapshot.progress
+    if snapshot.judged_progress is None and snapshot.progress and snapshot.progress.ended_jobs:
+        snapshot.judged_progress = snapshot.progress
     elif (
-        (run := snapshot.measured) and (skip := why_skipped(client, pull, settings)) and not _has_measured(client, run)
+        (run := snapshot.judged_run)
+        and (skip := why_skipped(client, pull, settings))
+        and not _has_measured(client, run)
     ):
-        snapshot.judged, snapshot.skipped = None, skip
+        snapshot.judged_progress, snapshot.skipped = None, skip
     return snapshot
 
 
@@ -113,12 +121,12 @@ def _has_measured(client: Client, run: WorkflowRun) -> bool:
     return any(slot_of(job) and job.conclusion != "skipped" for job in client.jobs(run.id))
 
 
-def run_of(client: Client, pull: Pull, commit: str) -> WorkflowRun | None:
+def fetch_run(client: Client, pull: Pull, commit: str) -> WorkflowRun | None:
     """Fetches the pull request's newest run at `commit` that was not skipped."""
-    return run_among(client.runs(event="pull_request", head_sha=commit), pull, commit)
+    return find_run(client.runs(event="pull_request", head_sha=commit), pull, commit)
 
 
-def run_among(runs: Iterable[WorkflowRun], pull: Pull, commit: str) -> WorkflowRun | None:
+def find_run(runs: Iterable[WorkflowRun], pull: Pull, commit: str) -> WorkflowRun | None:
     """Returns the first of `runs` that measured `commit` on the pull request's own branch and was not skipped."""
     for run in runs:
         same_source = (

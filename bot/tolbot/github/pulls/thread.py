@@ -57,7 +57,7 @@ class Thread:
         self._other_reports = [c for c in by_bot if c.body.startswith(REPORT_MARKER) and c not in self.reports]
         replies = {comment: record for comment in by_bot if (record := record_in(comment))}
         approvals = {record.to for record in replies.values() if record.grants} & self.comments.keys()
-        self._edited = client.edited([*replies, *(self.comments[number] for number in approvals)])
+        self._edited = client.edited_ids([*replies, *(self.comments[number] for number in approvals)])
         # People with write access can edit the bot's comments, so an edited record is void.
         self._all_records = [record for comment, record in replies.items() if comment.id not in self._edited]
         self.records = [record for record in self._all_records if record.project == client.project.folder]
@@ -108,7 +108,7 @@ class Thread:
         """Returns whether any project has replied to the comment."""
         return any(record.to == comment.id for record in self._all_records)
 
-    def lineage(self) -> list[str]:
+    def same_code_commits(self) -> list[str]:
         """Returns the head and, for as long as the bot made the commit, its parent. They differ only in tolerances."""
         parents = {record.commit: record.parent for record in self.records if record.commit}
         commits = [self._pull.head.sha]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from tolbot.judge.edits.python_source import is_number
-from tolbot.judge.policy.sensitivity import too_wide
+from tolbot.judge.policy.sensitivity import why_too_wide
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Tolerance
@@ -19,14 +19,14 @@ from tolbot.model.results import Results
 from tolbot.numerics.sizing import round_up
 
 
-def offer(finding: Finding) -> Entry | None:
+def offered_entry(finding: Finding) -> Entry | None:
     """Returns the entry that the finding offers, whether as a suggestion or as a candidate."""
     return finding.suggestion or finding.candidate
 
 
 def grants_for(finding: Finding, code_commit: str) -> list[str]:
     """Returns the grants that approving the finding gives. `code_commit` is the last commit not made by the bot."""
-    if entry := offer(finding):
+    if entry := offered_entry(finding):
         return sorted({_grant_for_entry(entry, None), _grant_for_entry(entry, _covered_by_offer(finding))})
     return sorted(
         {
@@ -44,17 +44,17 @@ def grant_as_written(entry: Entry) -> str:
     return _grant_for_entry(entry, None)
 
 
-def for_numbers(test: str, check: Check, new: Mapping[str, float]) -> str:
+def grant_for_numbers(test: str, check: Check, new: Mapping[str, float]) -> str:
     """Returns the grant for a check's tolerance in test code, with the values in `new` replacing some of its numbers.
 
     The parts of the tolerance that have no number in the code go into the fingerprint too.
     """
     written = {part: float(n.text) if is_number(n.text) else n.text for part, n in check.numbers.items()} | dict(new)
-    unwritten = {part: value for part, value in check.code.fields().items() if part not in written}
+    unwritten = {part: value for part, value in check.code_tolerance.fields().items() if part not in written}
     return _fingerprint("numbers", test, check.name, check.dtype, written, unwritten)
 
 
-def for_edit(finding: Finding, measured: str, *, committed: bool) -> str:
+def grant_for_edit(finding: Finding, measured: str, *, committed: bool) -> str:
     """Returns the grant for a failure at the commit `measured` that a changed number in test code fixes.
 
     `committed` says whether the bot changed the number, or the author still has to.
@@ -62,7 +62,7 @@ def for_edit(finding: Finding, measured: str, *, committed: bool) -> str:
     return _fingerprint("edit", finding.id, measured, committed)
 
 
-def in_code(findings: Sequence[Finding], runs: Sequence[Results]) -> dict[str, str]:
+def in_code_grants(findings: Sequence[Finding], runs: Sequence[Results]) -> dict[str, str]:
     """Maps the ID of each loosening in test code to the grant of the edit that makes it.
 
     A loosening that hides anything but rounding is left out.
@@ -73,7 +73,7 @@ def in_code(findings: Sequence[Finding], runs: Sequence[Results]) -> dict[str, s
         if f.cause is Cause.LOOSENED and not f.entry and not _unless_rounding(f.because)
     }
     return {
-        wanted[key]: for_numbers(test.id, check, {})
+        wanted[key]: grant_for_numbers(test.id, check, {})
         for results in (runs if wanted else ())
         for test in results.tests
         for check in test.checks
@@ -90,10 +90,12 @@ def digest(
     """
     offered = sorted((finding.id, grants_for(finding, code_commit)) for finding in findings)
     offered += [(finding.id, [_fingerprint(finding.edit)]) for finding in findings if edits and finding.edit]
-    return _hash(repository, pull, head, offered, sorted(f.id for f in in_bulk(findings, edits=edits))).hex()[:12]
+    return _hash(
+        repository, pull, head, offered, sorted(f.id for f in approvable_in_bulk(findings, edits=edits))
+    ).hex()[:12]
 
 
-def in_bulk(findings: Sequence[Finding], *, edits: bool = False) -> list[Finding]:
+def approvable_in_bulk(findings: Sequence[Finding], *, edits: bool = False) -> list[Finding]:
     """Returns the blocking findings that the digest alone approves, with no ID or reason.
 
     Those are changes that were diagnosed as rounding, on checks that did not drift and would still catch errors. With
@@ -114,11 +116,13 @@ def in_bulk(findings: Sequence[Finding], *, edits: bool = False) -> list[Finding
 
 def awaits_push(finding: Finding, granted: Mapping[str, str]) -> bool:
     """Returns whether the entry that the finding offers is approved, and only has to be pushed."""
-    entry = offer(finding)
+    entry = offered_entry(finding)
     return entry is not None and _grant_for_entry(entry, _covered_by_offer(finding)) in granted
 
 
-def honour(report: Report, granted: Mapping[str, str], code_commit: str, other_grants: Mapping[str, str]) -> Report:
+def apply_grants(
+    report: Report, granted: Mapping[str, str], code_commit: str, other_grants: Mapping[str, str]
+) -> Report:
     """Returns a copy of the report in which the findings that `granted` covers no longer block.
 
     `granted` maps each grant to who approved it, and why. `other_grants` maps some findings' IDs to one more grant that
@@ -147,7 +151,7 @@ def _apply_to_finding(
         return finding
     if approval := granted.get(other_grants.get(finding.id, "")):
         return msgspec.structs.replace(finding, blocking=False, waived=approval)
-    if offer(finding):
+    if offered_entry(finding):
         if not awaits_push(finding, granted):
             return finding
         waiting = f"{finding.message} Its entry is approved, and has yet to be pushed to the branch."
@@ -172,7 +176,7 @@ def _needs_no_reason(finding: Finding, edits: bool) -> bool:
 def is_too_wide(finding: Finding) -> bool:
     """Returns whether a loosening widens the tolerance so far that the check catches little."""
     new = Tolerance(finding.atol or 0.0, finding.rtol or 0.0, finding.multiplier)
-    return finding.previous is not None and too_wide(finding.stats, finding.previous, new) is not None
+    return finding.previous is not None and why_too_wide(finding.stats, finding.previous, new) is not None
 
 
 def _covered_by_offer(finding: Finding) -> Cause | None:
@@ -201,7 +205,9 @@ def _grant_for_finding(finding: Finding, code_commit: str, covers: Cause | None)
     if finding.cause is Cause.LOOSENED:
         tolerances = finding.atol, finding.rtol, finding.multiplier, finding.previous
         return _fingerprint(finding.id, tolerances, _approved_values(finding.entry), covers)
-    size = round_up(finding.max_abs) if finding.cause.traits.steady and isinstance(finding.max_abs, float) else None
+    size = (
+        round_up(finding.max_abs) if finding.cause.traits.steady_error and isinstance(finding.max_abs, float) else None
+    )
     # A result that was excused for one commit has to arrive for the next.
     absent = finding.test is None or (finding.cause is Cause.MISSING and not finding.dropped)
     return _fingerprint(finding.id, size, code_commit if absent else None)

@@ -51,7 +51,7 @@ def slot_of(job: WorkflowJob) -> Slot | None:
     return (found[1], int(found[2])) if found else None
 
 
-def first_name(target: str) -> str:
+def first_artifact_name(target: str) -> str:
     """Returns the name of the artifact that a target's first shard uploads at the first attempt."""
     return f"tolbot-{target}-1-1"
 
@@ -72,7 +72,7 @@ def collect(client: Client, artifacts: Mapping[Slot, Artifact]) -> RunArtifacts:
     return collected
 
 
-def current(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
+def latest_artifacts(client: Client, run: WorkflowRun) -> dict[Slot, Artifact]:
     """Returns the artifact of the latest attempt of each slot's job. An older pass never hides a newer crash."""
     named = [(found, a) for a in client.artifacts(run.id, MAX_ARTIFACTS) if (found := _NAME.fullmatch(a.name))]
     named.sort(key=lambda pair: (int(pair[0][3]), pair[1].id))

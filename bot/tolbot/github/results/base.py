@@ -12,7 +12,7 @@ from tolbot.github.results import artifacts
 from tolbot.github.results.artifacts import RunArtifacts, Slot
 from tolbot.github.results.status_inputs import fingerprint
 from tolbot.judge.baseline.machines import machine_changes
-from tolbot.judge.coverage.coverage import is_whole
+from tolbot.judge.coverage.coverage import is_fully_reported
 from tolbot.model.results import Results
 
 MAX_ANCESTORS = 100
@@ -30,7 +30,7 @@ class BaseResults:
     inexact: set[str] = field(default_factory=set)
     expired: set[str] = field(default_factory=set)
     # An unfinished run of that commit, which may still deliver them.
-    late: WorkflowRun | None = None
+    pending_run: WorkflowRun | None = None
 
 
 class BaseBranch:
@@ -51,7 +51,7 @@ class BaseBranch:
     def tip(self) -> str:
         return next(iter(self._read_history(self.name)), self.name)
 
-    def line(self, commit: str) -> Iterator[str]:
+    def first_parents(self, commit: str) -> Iterator[str]:
         """Yields the commit and its first parents. The commits of a merged branch were never measured by themselves."""
         sha: str | None = commit
         for _ in range(MAX_ANCESTORS):
@@ -62,7 +62,7 @@ class BaseBranch:
                 self._read_history(sha)
             sha = self._parents.get(sha)
 
-    def version(self, commit: str) -> str:
+    def results_version(self, commit: str) -> str:
         """Returns a fingerprint that changes when results arrive for the commit or just before it.
 
         It downloads nothing.
@@ -87,16 +87,16 @@ class BaseBranch:
             usable = [(run, collected.results) for run, collected in tried if collected.results]
             if usable:
                 run, chosen = max(
-                    usable, key=lambda pair: (is_whole(pair[1]), not machine_changes(head_results, pair[1]))
+                    usable, key=lambda pair: (is_fully_reported(pair[1]), not machine_changes(head_results, pair[1]))
                 )
                 base.results += chosen
                 base.commits[target] = run.head_sha
-            if not usable or run.head_sha != commit or not is_whole(chosen):
+            if not usable or run.head_sha != commit or not is_fully_reported(chosen):
                 base.inexact.add(target)
             if not usable and any(collected.expired for _, collected in tried):
                 base.expired.add(target)
         if base.inexact:
-            base.late = next((run for run in self._runs_of(commit) if run.under_way), None)
+            base.pending_run = next((run for run in self._runs_of(commit) if run.under_way), None)
         return base
 
     def _download_candidates(
@@ -115,7 +115,7 @@ class BaseBranch:
                 continue
             if any(name == target for name, _ in self._artifacts(run)):
                 tried.append((run, collected := self._collected(run, target)))
-                if collected.results and is_whole(collected.results):
+                if collected.results and is_fully_reported(collected.results):
                     complete_at = run.head_sha
                     if not machine_changes(head_results, collected.results):
                         break
@@ -132,7 +132,7 @@ class BaseBranch:
     def _nearest_runs(self, commit: str) -> Iterator[WorkflowRun]:
         """Yields the runs of `commit`, then those of its first parents, nearest first."""
         yield from self._runs_of(commit)
-        for sha in islice(self.line(commit), 1, None) if self.runs else ():
+        for sha in islice(self.first_parents(commit), 1, None) if self.runs else ():
             yield from (run for run in self.runs if run.head_sha == sha)
 
     @cached_property
@@ -150,11 +150,11 @@ class BaseBranch:
         return [
             run
             for run in runs
-            if run.is_of_a_branch and (run.head_repository is None or same_repo(run.head_repository, self._client.repo))
+            if run.is_branch_run and (run.head_repository is None or same_repo(run.head_repository, self._client.repo))
         ]
 
     def _list_artifacts(self, run: WorkflowRun) -> dict[Slot, Artifact]:
-        return artifacts.current(self._client, run)
+        return artifacts.latest_artifacts(self._client, run)
 
     def _collect(self, run: WorkflowRun, target: str) -> RunArtifacts:
         return artifacts.collect(self._client, {s: a for s, a in self._artifacts(run).items() if s[0] == target})
@@ -164,7 +164,7 @@ class BaseBranch:
 
         One listing saves a request for each run of a long outage.
         """
-        named = islice(self._client.artifacts_named(artifacts.first_name(target)), _MAX_SAME_NAME_ARTIFACTS)
+        named = islice(self._client.artifacts_named(artifacts.first_artifact_name(target)), _MAX_SAME_NAME_ARTIFACTS)
         return {artifact.workflow_run.id for artifact in named if artifact.workflow_run}
 
 

@@ -26,12 +26,12 @@ _JOB_CONCLUSIONS = {
 }
 
 
-def collect_for(client: Client, run: WorkflowRun, settings: Settings) -> RunArtifacts:
+def collect_results(client: Client, run: WorkflowRun, settings: Settings) -> RunArtifacts:
     """Downloads a run's results, and leaves out those that were not measured as `settings` ask.
 
     A pull request can edit a target's device and mode, so results that differ from the base's settings don't count.
     """
-    found = artifacts.collect(client, artifacts.current(client, run))
+    found = artifacts.collect(client, artifacts.latest_artifacts(client, run))
     kept = RunArtifacts(problems=found.problems, expired=found.expired)
     for name, results in zip(found.names, found.results, strict=True):
         if mismatch := _settings_mismatch(results, settings.targets.get(results.run.target)):
@@ -42,26 +42,26 @@ def collect_for(client: Client, run: WorkflowRun, settings: Settings) -> RunArti
     return kept
 
 
-def is_absence(finding: Finding) -> bool:
+def is_missing_result(finding: Finding) -> bool:
     return Reason.NO_RESULTS in finding.reasons
 
 
-def account(
+def explain_missing_results(
     client: Client, report: Report, progress: Progress, collected: RunArtifacts, new_targets: Collection[str] = ()
 ) -> Report:
     """Returns the report with an explanation for each missing result, leaving out those that are still on their way.
 
     `new_targets` were added to the base after the run began.
     """
-    findings = [f for f in report.findings if progress.settled or not is_absence(f)]
-    jobs = client.jobs(progress.run.id) if any(map(is_absence, findings)) else []
+    findings = [f for f in report.findings if progress.settled or not is_missing_result(f)]
+    jobs = client.jobs(progress.run.id) if any(map(is_missing_result, findings)) else []
     shards = {
-        coverage.missing(Reason.NO_RESULTS, target, ("shard", *shard), "").id: shard
+        coverage.missing_finding(Reason.NO_RESULTS, target, ("shard", *shard), "").id: shard
         for target, runs in coverage.by_target(collected.results).items()
         for shard in coverage.absent_shards(runs)
     }
     for index, finding in enumerate(findings):
-        if is_absence(finding) and finding.target:
+        if is_missing_result(finding) and finding.target:
             shard = shards.get(finding.id)
             own_jobs = [
                 j for j in jobs if (s := slot_of(j)) and s[0] == finding.target and (not shard or s[1] == shard[0])
@@ -77,7 +77,7 @@ def account(
     return approvals.with_findings(report, findings)
 
 
-def spare_optional(report: Report, settings: Settings) -> Report:
+def unblock_optional_targets(report: Report, settings: Settings) -> Report:
     """Returns the report with the findings of optional targets no longer blocking.
 
     A loosened entry still blocks: it is a change to tolerances.json, and needs review on whichever target it shows.

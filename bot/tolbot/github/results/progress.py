@@ -21,13 +21,13 @@ class Progress:
     stuck: bool = False
     # While the run is under way: the targets that must still report, and how many measuring jobs have ended.
     awaited: tuple[str, ...] = ()
-    ended: int = 0
+    ended_jobs: int = 0
 
     @property
     def version(self) -> str:
         """Returns a fingerprint that changes whenever the run gets further."""
         run = self.run
-        return fingerprint(run.id, run.run_attempt, run.finished, run.awaits_approval, self.settled, self.ended)
+        return fingerprint(run.id, run.run_attempt, run.finished, run.awaits_approval, self.settled, self.ended_jobs)
 
 
 def progress_of(client: Client, run: WorkflowRun, settings: Settings) -> Progress:
@@ -43,8 +43,8 @@ def progress_of(client: Client, run: WorkflowRun, settings: Settings) -> Progres
     stuck = left == {"queued"} and is_overdue(run, settings)
     ended = sum(bool(target) and status == "completed" for target, status in jobs)
     if stuck or (busy and busy <= optional and (not awaited or is_overdue(run, settings))):
-        return Progress(run, settled=True, stuck=stuck, ended=ended)
-    return Progress(run, settled=False, awaited=tuple(sorted(awaited)), ended=ended)
+        return Progress(run, settled=True, stuck=stuck, ended_jobs=ended)
+    return Progress(run, settled=False, awaited=tuple(sorted(awaited)), ended_jobs=ended)
 
 
 def is_overdue(run: WorkflowRun, settings: Settings) -> bool:
@@ -53,7 +53,7 @@ def is_overdue(run: WorkflowRun, settings: Settings) -> bool:
     return run.run_started_at is not None and datetime.now(UTC) - run.run_started_at >= limit
 
 
-def reruns(client: Client, run: WorkflowRun) -> int:
+def count_reruns(client: Client, run: WorkflowRun) -> int:
     """Returns how often the run was repeated.
 
     GitHub counts the wait for a maintainer's approval as an attempt, and this does not.

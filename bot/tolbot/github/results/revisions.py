@@ -13,7 +13,7 @@ from tolbot.model.settings import Settings
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
 
-class Span(NamedTuple):
+class BaseCommits(NamedTuple):
     """The commit at which a branch left its base, and the base's commit that its run was merged with."""
 
     fork_point: str
@@ -41,17 +41,17 @@ def tolerances_at(client: Client, commit: str) -> tuple[Tolerances, str | None]:
         return Tolerances(), str(error)
 
 
-def merged(base: Tolerances, fork_point: Tolerances, head: Tolerances) -> Tolerances:
+def with_branch_changes(base: Tolerances, fork_point: Tolerances, head: Tolerances) -> Tolerances:
     """Returns `base` with the changes that the branch made between `fork_point` and `head`.
 
     An entry that the base gained meanwhile is kept, since the branch did not remove it.
     """
     before, kept = {entry.key: entry for entry in fork_point}, {entry.key for entry in head}
     changed = [entry for entry in head if before.get(entry.key) != entry]
-    return base.changed(put=changed, drop=[entry for entry in fork_point if entry.key not in kept])
+    return base.with_changes(put=changed, drop=[entry for entry in fork_point if entry.key not in kept])
 
 
-def span(client: Client, pull: Pull, measured: str, runs: Sequence[Results]) -> Span:
+def find_base_commits(client: Client, pull: Pull, measured: str, runs: Sequence[Results]) -> BaseCommits:
     """Finds the pull request's fork point, and the base commit that the run of commit `measured` was merged with.
 
     Results name the merge commit that they ran on. They could be forged, so its first parent counts only if the base
@@ -64,5 +64,5 @@ def span(client: Client, pull: Pull, measured: str, runs: Sequence[Results]) -> 
     match [parent.sha for parent in commit.parents] if commit else []:
         case [base, head] if head == measured and base != fork_point:
             if client.merge_base(branch, base) == base and client.merge_base(fork_point, base) == fork_point:
-                return Span(fork_point, base)
-    return Span(fork_point, fork_point)
+                return BaseCommits(fork_point, base)
+    return BaseCommits(fork_point, fork_point)

@@ -32,7 +32,7 @@ class StatusInputs(Struct, frozen=True, omit_defaults=True):
     # On a branch's commit: the run that was judged.
     judged: int = 0
 
-    def onto(self, link: str | None) -> str | None:
+    def add_to_link(self, link: str | None) -> str | None:
         """Returns `link` with these inputs as its query."""
         return link and urlsplit(link)._replace(query=urlencode(msgspec.to_builtins(self))).geturl()
 

@@ -8,13 +8,13 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from tolbot.judge.audit import slack
-from tolbot.judge.audit.invisible_characters import pasted_entries
+from tolbot.judge.audit.invisible_characters import mistyped_entries
 from tolbot.judge.audit.reach import Reach
 from tolbot.judge.baseline.file_changes import as_scope
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest, judge_tests
-from tolbot.judge.core.summary import about_entry, summarise
-from tolbot.judge.policy.entries import ERROR_FIGURES, entry_for, evidence
-from tolbot.judge.policy.offers import tighten
+from tolbot.judge.core.summary import finding_about_entry, summarise
+from tolbot.judge.policy.entries import ERROR_STATISTICS, entry_for, evidence
+from tolbot.judge.policy.offers import offer_tightening
 from tolbot.model.causes import Cause
 from tolbot.model.device_specs import TOOLKITS
 from tolbot.model.entries import Entry
@@ -54,10 +54,10 @@ def audit(
     return replace(summarise(findings, runs, tests, entries.notes()), audit=True)
 
 
-def tightened(tolerances: Tolerances, report: Report) -> Tolerances:
+def apply_audit(tolerances: Tolerances, report: Report) -> Tolerances:
     """Returns the entries with the audit's findings applied. Slack in test code is left for a person to edit."""
     found = [finding for finding in report.findings if not finding.waived]
-    return tolerances.changed(
+    return tolerances.with_changes(
         put=(f.suggestion for f in found if f.cause is Cause.SLACK and f.entry and f.suggestion),
         drop=(f.entry for f in found if f.cause is Cause.STALE and f.entry),
     )
@@ -73,7 +73,7 @@ class _EntryAudit:
         self._tolerances, self._reach = tolerances, reach
         self._removed: set[object] = set()
         self._unaudited = 0
-        self._mistyped = {entry.key: finding for entry, finding in pasted_entries(tolerances, tests)}
+        self._mistyped = {entry.key: finding for entry, finding in mistyped_entries(tolerances, tests)}
         self._old_evidence: list[str] = []
         self._checks: dict[object, list[JudgedCheck]] = defaultdict(list)
         for judged_test in tests:
@@ -108,7 +108,9 @@ class _EntryAudit:
             return None
         if entry.key in self._stale_waiver_keys:
             return None
-        finding = about_entry(Cause.STALE, entry, f"The entry matches no {'check' if tests else 'test'}. Remove it.")
+        finding = finding_about_entry(
+            Cause.STALE, entry, f"The entry matches no {'check' if tests else 'test'}. Remove it."
+        )
         if waiver := self._stale_waiver(entry):
             finding.waived = f"{FILE_NAME}: {waiver.reason}"
         else:
@@ -126,10 +128,12 @@ class _EntryAudit:
 
     def _judge(self, entry: Entry, checks: list[JudgedCheck]) -> Finding | None:
         """Returns a `stale` finding if the checks don't need the entry, or a `slack` one if they need far less."""
-        margin = slack.margin(entry, checks)
+        margin = slack.evidence_margin(entry, checks)
         successors = self._successors(entry, checks, margin)
         if successors is not None:
-            finding = _waive(about_entry(Cause.STALE, entry, _why_stale(checks, successors)), checks, self._tolerances)
+            finding = _waive(
+                finding_about_entry(Cause.STALE, entry, _why_stale(checks, successors)), checks, self._tolerances
+            )
             if not finding.waived:
                 self._remove(entry, checks, successors)
             return finding
@@ -138,9 +142,9 @@ class _EntryAudit:
             return None
         worst = max(live, key=lambda judged: judged.check.stats.max_abs if judged.check.stats else 0)
         message = f"The entry is far looser than its checks need: {tolerance} would do."
-        finding = about_entry(Cause.SLACK, entry, message, like=worst.finding(Cause.SLACK, message))
+        finding = finding_about_entry(Cause.SLACK, entry, message, like=worst.finding(Cause.SLACK, message))
         tighter = replace(entry, **tolerance.fields(), evidence=_lowered_evidence(entry, worst, margin))
-        tighten(finding, tighter, entry.tolerance)
+        offer_tightening(finding, tighter, entry.tolerance)
         return _waive(finding, checks, self._tolerances)
 
     def _successors(self, entry: Entry, checks: list[JudgedCheck], margin: float) -> list[Resolution] | None:
@@ -151,7 +155,7 @@ class _EntryAudit:
                 e for e in self._tolerances.for_test(judged.test.id) if e is not entry and e.key not in self._removed
             ]
             try:
-                successor = Tolerances(rest).resolve(judged.scope, judged.check.code, judged.test.parameters)
+                successor = Tolerances(rest).resolve(judged.scope, judged.check.code_tolerance, judged.test.parameters)
             except InputError:  # The entry settles a tie between two others.
                 return None
             if not slack.no_wider(successor.tolerance, judged.tolerance, judged.check.stats):
@@ -171,10 +175,10 @@ class _EntryAudit:
 
 
 def _why_stale(checks: Sequence[JudgedCheck], successors: Sequence[Resolution]) -> str:
-    if all(judged.suspended and not judged.suspended.belongs_to(judged.test.parameters) for judged in checks):
+    if all(judged.suspended and not judged.suspended.matches_parameters(judged.test.parameters) for judged in checks):
         return f"The entry is suspended, since its id now names {checks[0].test.parameters}. Remove it."
     if all(judged.suspended for judged in checks):
-        return f"The entry is suspended, since the code now has {checks[0].check.code}. Remove it."
+        return f"The entry is suspended, since the code now has {checks[0].check.code_tolerance}. Remove it."
     instead = "another entry" if any(successor.entry for successor in successors) else "the code's own tolerance"
     return f"The entry is no longer needed: its checks pass with {instead}. Remove it."
 
@@ -187,8 +191,8 @@ def _lowered_evidence(entry: Entry, worst: JudgedCheck, margin: float) -> dict[s
     if not entry.evidence or margin > 1:
         return entry.evidence
     old, new = entry.evidence, evidence(worst)
-    errors = {name: min(old[name], new.get(name, old[name])) for name in ERROR_FIGURES if name in old}
-    return old | {name: value for name, value in new.items() if name not in ERROR_FIGURES} | errors
+    errors = {name: min(old[name], new.get(name, old[name])) for name in ERROR_STATISTICS if name in old}
+    return old | {name: value for name, value in new.items() if name not in ERROR_STATISTICS} | errors
 
 
 def _blind(judged: JudgedCheck) -> Finding | None:
@@ -229,7 +233,7 @@ def _code_slack(judged: JudgedCheck) -> Finding | None:
         return None
     message = f"The tolerance in the code is far looser than this input needs: {tolerance} would do."
     finding = judged.finding(Cause.SLACK, message, blocking=False)
-    tighten(finding, entry_for(judged, tolerance, "Tighter than the code's own"), judged.tolerance)
+    offer_tightening(finding, entry_for(judged, tolerance, "Tighter than the code's own"), judged.tolerance)
     return finding
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from tolbot.judge.core.outcomes import JudgedTest
-from tolbot.judge.core.summary import about_entry
+from tolbot.judge.core.summary import finding_about_entry
 from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding
@@ -13,7 +13,7 @@ from tolbot.model.text import without_colour
 from tolbot.model.tolerances import Tolerances
 
 
-def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Iterator[tuple[Entry, Finding]]:
+def mistyped_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Iterator[tuple[Entry, Finding]]:
     """Yields each entry that would match a check without its invisible characters, with a `stale` finding.
 
     The finding's `entry` is None, since `audit --write` would otherwise remove an entry that should be retyped.
@@ -25,7 +25,7 @@ def pasted_entries(tolerances: Tolerances, tests: Sequence[JudgedTest]) -> Itera
         if not _reaches(entry, tests) and _reaches(replace(entry, test=test, check=check), tests):
             field, text, meant = ("test", entry.test, test) if test != entry.test else ("check", entry.check, check)
             message = f"The entry matches nothing: its `{field}`, `{text!a}`, has an invisible character."
-            finding = about_entry(Cause.STALE, entry, f"{message} Retype it as `{meant}`.")
+            finding = finding_about_entry(Cause.STALE, entry, f"{message} Retype it as `{meant}`.")
             yield entry, replace(finding, entry=None)
 
 

@@ -100,7 +100,9 @@ class Reach:
     def _collected(self, entry: Entry, target: str) -> bool:
         """Returns whether this target would have run every test that the entry names, had there been one."""
         runs, file = self._targets[target], file_of(entry.test)
-        if not coverage.is_whole(runs) or (target, file) in self._ids:  # The file itself was skipped or broken.
+        if (
+            not coverage.is_fully_reported(runs) or (target, file) in self._ids
+        ):  # The file itself was skipped or broken.
             return False
         prefix = patterns.pieces(entry.test)[0]
         names_file = "::" in prefix

@@ -6,7 +6,7 @@ from tolbot.judge.core.outcomes import JudgedCheck
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
-from tolbot.numerics.noise import noise
+from tolbot.numerics.noise_threshold import relative_noise_threshold
 from tolbot.numerics.sizing import rounded, scaled
 from tolbot.numerics.thresholds import FEW_ELEMENTS
 
@@ -17,7 +17,7 @@ HEADROOM = 2
 _STEP = 1.1
 
 
-def margin(entry: Entry, checks: Sequence[JudgedCheck]) -> float:
+def evidence_margin(entry: Entry, checks: Sequence[JudgedCheck]) -> float:
     """Returns the ratio of the worst error in the entry's evidence to the current error, and at least 1.
 
     Evidence far above the current error is out of date, and gives 1.
@@ -25,7 +25,7 @@ def margin(entry: Entry, checks: Sequence[JudgedCheck]) -> float:
     stats = [judged.check.stats for judged in checks if judged.check.stats]
     criterion = criterion_of(entry.tolerance)
     now = max((criterion.error(s) or 0 for s in stats), default=0)
-    ratio: float = (entry.evidence or {}).get(criterion.figure, 0) / now if now else 1
+    ratio: float = (entry.evidence or {}).get(criterion.evidence_key, 0) / now if now else 1
     plausible = 30 if all(s.total < FEW_ELEMENTS for s in stats) else 5
     return ratio if 1 < ratio <= plausible else 1
 
@@ -61,7 +61,7 @@ def _min_shares(tolerance: Tolerance, stats: Stats, dtype: str | None) -> tuple[
     if criterion is RATIO_RULE:
         threshold, allowed = 1.0, tolerance.fields()[criterion.component]
     else:
-        threshold = noise(dtype, stats) * (stats.expected_max or 1) / HEADROOM
+        threshold = relative_noise_threshold(dtype, stats) * (stats.expected_max or 1) / HEADROOM
         allowed = criterion.allowed(stats, tolerance, stats.expected_max)
     return (required / allowed, threshold / allowed) if allowed else (1, 1)
 

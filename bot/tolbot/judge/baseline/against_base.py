@@ -3,27 +3,27 @@
 from tolbot.judge.baseline.baseline import counterparts, lost_checks
 from tolbot.judge.baseline.drift import drift
 from tolbot.judge.baseline.inherited import mark_inherited
-from tolbot.judge.baseline.loosening import loosened
-from tolbot.judge.core.failures import Found, cause_of, failures
+from tolbot.judge.baseline.loosening import find_loosening
+from tolbot.judge.core.failures import JudgedFinding, cause_of, find_failures
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 
 
-def compare(
+def compare_with_base(
     judged_test: JudgedTest, base: JudgedTest | None, base_file: Tolerances | None, settings: Settings
-) -> list[Found]:
+) -> list[JudgedFinding]:
     """Returns all findings of one test: its failures, lost checks, loosenings and drift.
 
     A failure that the base has too is marked `on_base`.
     """
-    found = failures(judged_test)
+    found = find_failures(judged_test)
     pairs = counterparts(judged_test, base)
     if base:
         counterpart = {id(judged): before for judged, before in pairs} if found else {}
         for item in found:
             mark_inherited(item, base, counterpart.get(id(item.check)))
-        found += [Found(finding, judged_test) for finding in lost_checks(judged_test, base, pairs)]
+        found += [JudgedFinding(finding, judged_test) for finding in lost_checks(judged_test, base, pairs)]
     for judged, before in pairs:
         if (
             before
@@ -32,10 +32,10 @@ def compare(
             and judged.check.stats == before.check.stats
         ):
             continue  # Runs are deterministic, so most checks are exactly as on the base.
-        if finding := loosened(judged, before, base_file, settings):
-            found.append(Found(finding, judged_test, judged))
+        if finding := find_loosening(judged, before, base_file, settings):
+            found.append(JudgedFinding(finding, judged_test, judged))
         if judged.asserted and _may_drift(judged, before) and (finding := drift(judged, before)):
-            found.append(Found(finding, judged_test, judged))
+            found.append(JudgedFinding(finding, judged_test, judged))
     return found
 
 

@@ -22,7 +22,7 @@ _MATCH_KEYS: tuple[Callable[[Check], Hashable], ...] = (
 )
 
 
-def pair(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
+def pair_checks(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
     """Maps the index of each check in `head` that has a counterpart to that counterpart's index in `base`."""
     if [(check.key, check.discarded) for check in head] == [(check.key, False) for check in base]:
         return {index: index for index in range(len(head))}
@@ -37,18 +37,18 @@ def pair(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
 
 def base_tolerances(test: TestResult, base: TestResult) -> dict[CheckKey, Tolerance]:
     """Returns the tolerance that was in force on the base for each check of `test` that has a counterpart there."""
-    pairs = ((test.checks[i], base.checks[j]) for i, j in pair(test.checks, base.checks).items())
-    return {check.key: old.tolerance for check, old in pairs if not is_read_anew(check, old)}
+    pairs = ((test.checks[i], base.checks[j]) for i, j in pair_checks(test.checks, base.checks).items())
+    return {check.key: old.tolerance for check, old in pairs if not has_reinterpreted_rtol(check, old)}
 
 
-def is_read_anew(check: Check, old: Check) -> bool:
+def has_reinterpreted_rtol(check: Check, old: Check) -> bool:
     """Returns whether this is an `atol + rtol * size` bound whose `rtol` an earlier release stored as a multiplier."""
     return bool(check.bound and old.bound and check.tolerance.rtol) and old.tolerance.multiplier == check.tolerance.rtol
 
 
 def counterparts(judged_test: JudgedTest, base: JudgedTest | None) -> list[tuple[JudgedCheck, JudgedCheck | None]]:
     """Pairs each check of the test with its counterpart on the base, or with None."""
-    pairs = pair(judged_test.test.checks, base.test.checks) if base else {}
+    pairs = pair_checks(judged_test.test.checks, base.test.checks) if base else {}
     return [
         (judged, base.checks[pairs[i]] if base and i in pairs else None) for i, judged in enumerate(judged_test.checks)
     ]

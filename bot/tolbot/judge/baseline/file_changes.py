@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from tolbot.judge.baseline.loosening import how_much
+from tolbot.judge.baseline.loosening import describe_loosening
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
-from tolbot.judge.policy.entries import ERROR_FIGURES
+from tolbot.judge.policy.entries import ERROR_STATISTICS
 from tolbot.model import patterns
 from tolbot.model.causes import Cause
 from tolbot.model.entries import MEASURED_ON, Entry, Scope, Tolerance
 from tolbot.model.findings import Finding, finding_id
 from tolbot.model.reasons import Reason
-from tolbot.model.stats import figure
+from tolbot.model.stats import json_float
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 
 _UNMEASURED = "It applies to no check that was measured."
@@ -68,9 +68,9 @@ def _removals(
     reported_keys = {finding.previous_entry.key for finding in reported if finding.previous_entry}
     code_tolerances = {entry.key: entry.replaced for entry in removed}
     for judged in checks:
-        _, governing, suspended = base.resolve(judged.scope, judged.check.code, judged.test.parameters)
+        _, governing, suspended = base.resolve(judged.scope, judged.check.code_tolerance, judged.test.parameters)
         if old := governing or suspended:
-            code_tolerances[old.key] = old.replaced or judged.check.code
+            code_tolerances[old.key] = old.replaced or judged.check.code_tolerance
             reported_keys.update(() if judged.entry else [old.key])
     for entry in removed:
         successor = _covering(head, entry)
@@ -92,7 +92,7 @@ def _changed_entry(entry: Entry, old: Entry | None, base: Tolerances, measured: 
     """
     if old and entry.tolerance.looser_than(old.tolerance):
         why = "No measured check shows what it covers." if measured else _UNMEASURED
-        return _finding(entry, old, old.tolerance, f"{how_much(old.tolerance, entry.tolerance)}. {why}")
+        return _finding(entry, old, old.tolerance, f"{describe_loosening(old.tolerance, entry.tolerance)}. {why}")
     if old and (raised := _raised_evidence(entry, old)):
         return _finding(entry, old, old.tolerance, f"Its evidence hides more drift: {raised}.")
     if old and not measured and _measured_on_loosens(entry, old):
@@ -102,7 +102,11 @@ def _changed_entry(entry: Entry, old: Entry | None, base: Tolerances, measured: 
     if old and (old.replaced is None or _is_tight(old)) and entry.replaced:
         return _finding(entry, old, old.tolerance, f"Its new `replaces` may suspend it. {_UNMEASURED}")
     if not _is_tight(entry):
-        size = f"{how_much(entry.replaced, entry.tolerance)} than the code" if entry.replaced else "A new tolerance"
+        size = (
+            f"{describe_loosening(entry.replaced, entry.tolerance)} than the code"
+            if entry.replaced
+            else "A new tolerance"
+        )
         return _finding(entry, old, entry.replaced, f"{size}. {_UNMEASURED}")
     for other in base:
         outranked = not other.waive and entry.precedence > other.precedence and _may_overlap(entry, other)
@@ -131,7 +135,7 @@ def _loosening_finding(
         atol=limits.get("atol"),
         rtol=limits.get("rtol"),
         multiplier=limits.get("multiplier"),
-        growth=figure(new.growth_from(was)) if new and was else None,
+        growth=json_float(new.growth_from(was)) if new and was else None,
         previous=was,
         entry=entry,
         previous_entry=old,
@@ -152,20 +156,20 @@ def _measured_on_loosens(entry: Entry, old: Entry) -> bool:
     A loose entry loosens by applying to more parameters, and a tight one by applying to fewer.
     """
     more, fewer = (old, entry) if _is_tight(entry) else (entry, old)
-    return bool(fewer.measured_on) and not (more.measured_on and all(map(fewer.belongs_to, more.measured_on)))
+    return bool(fewer.measured_on) and not (more.measured_on and all(map(fewer.matches_parameters, more.measured_on)))
 
 
 def _raised_evidence(entry: Entry, old: Entry) -> str | None:
     """Describes a change to the evidence that would let more drift pass, or returns None."""
     now, was = entry.evidence or {}, old.evidence or {}
-    for name in ERROR_FIGURES:
+    for name in ERROR_STATISTICS:
         if name in was and name not in now:
             return f"{name} is removed"
         if name in was and now[name] > was[name]:
             return f"{name} is raised from {was[name]:g} to {now[name]:g}"
     # Drift is measured against these in preference to `rmse`, so adding one can let more drift pass.
     added = [name for name in ("max_abs", "ratio") if name in now and name not in was]
-    return f"{added[0]} is added" if added and "ratio" not in was and was.keys() & set(ERROR_FIGURES) else None
+    return f"{added[0]} is added" if added and "ratio" not in was and was.keys() & set(ERROR_STATISTICS) else None
 
 
 def _same_kind(tolerances: Tolerances, entry: Entry) -> list[Entry]:

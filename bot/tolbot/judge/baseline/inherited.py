@@ -2,8 +2,8 @@
 
 import re
 
-from tolbot.judge.baseline.drift import beyond_base
-from tolbot.judge.core.failures import Found, cause_of, error_of
+from tolbot.judge.baseline.drift import growth_from_base
+from tolbot.judge.core.failures import JudgedFinding, cause_of, error_outside_checks
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
 
@@ -11,7 +11,7 @@ _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception|Warning)\b")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-def mark_inherited(found: Found, base: JudgedTest, before: JudgedCheck | None) -> None:
+def mark_inherited(found: JudgedFinding, base: JudgedTest, before: JudgedCheck | None) -> None:
     """Sets the finding's `on_base` if the base fails in the same way, or adds to its message how the base differs."""
     finding = found.finding
     if finding.cause is Cause.MISSING:
@@ -22,7 +22,7 @@ def mark_inherited(found: Found, base: JudgedTest, before: JudgedCheck | None) -
     elif before and before.fails:
         if not _same_kind(cause_of(found.check).cause, was := cause_of(before).cause):
             finding.message += f" It fails on the base too, but there the cause is {was}."
-        elif worse := beyond_base(found.check, before) or _more_mismatches(found.check, before):
+        elif worse := growth_from_base(found.check, before) or _more_mismatches(found.check, before):
             finding.message += f" It fails on the base too, but {worse}."
         else:
             finding.on_base = True
@@ -49,11 +49,11 @@ def _more_mismatches(judged: JudgedCheck, before: JudgedCheck) -> str | None:
 
 
 def _same_error(judged: JudgedTest, base: JudgedTest) -> bool:
-    return error_of(base) is not None and _signature(judged) == _signature(base)
+    return error_outside_checks(base) is not None and _signature(judged) == _signature(base)
 
 
 def _signature(judged: JudgedTest) -> tuple[str | None, str]:
     """Returns the kind of failure and the exception's type, since messages hold addresses and numbers that vary."""
-    message, failure = (error_of(judged) or "")[:2000], judged.test.failure
+    message, failure = (error_outside_checks(judged) or "")[:2000], judged.test.failure
     exception = _EXCEPTION.search(message)
     return failure.kind if failure else None, exception[0] if exception else _NUMBER.sub("", message.partition("\n")[0])

@@ -8,10 +8,10 @@ from tolbot.model.results import Results
 
 _PARTS = ("torch", "driver", *TOOLKITS, "chip")
 # The part of the machine, such as "driver", with its old and its new value.
-Change = tuple[str, str, str]
+MachineChange = tuple[str, str, str]
 
 
-def machine_changes(runs: Sequence[Results], earlier: Sequence[Results]) -> dict[str, list[Change]]:
+def machine_changes(runs: Sequence[Results], earlier: Sequence[Results]) -> dict[str, list[MachineChange]]:
     """Returns the changes in software or chip for each target that has any.
 
     Shards may run on different machines, so only a value that no earlier shard had counts.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tolbot.judge.baseline.baseline import counterparts
-from tolbot.judge.baseline.renames import Pair, namesakes, parameters, renamed
+from tolbot.judge.baseline.renames import MatchedTests, match_by_id, match_renamed, parameter_key
 from tolbot.judge.core.failures import cause_of
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest, judge_tests
 from tolbot.judge.policy.vetoes import own_vetoes
@@ -22,7 +22,7 @@ from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 
 # RMS errors within this factor count as the same. Seeds depend on a test's id, so a rename changes the error a little.
-SAME_ERROR = 1.5
+SAME_ERROR_FACTOR = 1.5
 
 
 class Move(NamedTuple):
@@ -31,9 +31,9 @@ class Move(NamedTuple):
     old: Entry
     new: Entry
     # Whether the old entry is kept, because it still applies to another test or check.
-    stays: bool
+    keeps_old: bool
     # The test's parameters, if it is their position that changed.
-    shifted: str | None
+    shifted_parameters: str | None
     # A check that the new entry would cover, with a fault that is not rounding and that the base may not have had.
     fault: JudgedCheck | None
 
@@ -66,12 +66,12 @@ def find_moves(
     served: dict[object, list[TestResult]] = defaultdict(list)
     for test in {judged.test.id: judged.test for judged in base}.values():
         for entry in tolerances.for_test(test.id):
-            served[entry.key] += [test] * entry.belongs_to(test.parameters)
+            served[entry.key] += [test] * entry.matches_parameters(test.parameters)
     ids = sorted({judged.test.id for judged in tests})
     return [move for entry in tolerances for move in _moves(entry, served[entry.key], successors, ids)]
 
 
-def after_moves(
+def apply_moves(
     tolerances: Tolerances, moves: Sequence[Move], runs: Sequence[Results], settings: Settings
 ) -> tuple[Tolerances, list[Move], dict[int, str]]:
     """Returns the new entries, the moves that were made, and why each refused move was refused, by its `id()`.
@@ -118,54 +118,56 @@ def _reported_cause(judged: JudgedCheck, settings: Settings) -> Cause:
 
 def _moved(tolerances: Tolerances, moves: Sequence[Move], refused: Container[int]) -> tuple[Tolerances, list[Move]]:
     """Returns the new entries and the moves that were made. No move displaces an entry that is in its right place."""
-    kept = {move.old.key for move in moves if move.stays or id(move) in refused}
-    leaving = {move.old.key for move in moves if not move.stays and id(move) not in refused}
+    kept = {move.old.key for move in moves if move.keeps_old or id(move) in refused}
+    leaving = {move.old.key for move in moves if not move.keeps_old and id(move) not in refused}
     staying = {entry.key: entry for entry in tolerances if entry.key not in leaving}
 
     def is_free(move: Move) -> bool:
         holder = staying.get(move.new.key)
-        return holder is None or (move.shifted is not None and move.shifted not in (holder.measured_on or ()))
+        return holder is None or (
+            move.shifted_parameters is not None and move.shifted_parameters not in (holder.measured_on or ())
+        )
 
     made = [move for move in moves if id(move) not in refused and is_free(move)]
-    return tolerances.changed(
+    return tolerances.with_changes(
         map(_with_measured_on, made), [move.old for move in made if move.old.key not in kept]
     ), made
 
 
-def followed(base: Tolerances, head: Tolerances, moves: Sequence[Move]) -> Tolerances:
+def base_after_moves(base: Tolerances, head: Tolerances, moves: Sequence[Move]) -> Tolerances:
     """Returns the base's entries, with those moves applied that the change has made.
 
     Compared with these, a moved entry is no change.
     """
     now = {entry.key: entry for entry in head}
     made = [move for move in moves if move.new.key in now and not move.fault]
-    gone = [move.old for move in made if not move.stays and now.get(move.old.key) != move.old]
+    gone = [move.old for move in made if not move.keeps_old and now.get(move.old.key) != move.old]
     try:
-        return base.changed((move.new for move in made), gone) if made else base
+        return base.with_changes((move.new for move in made), gone) if made else base
     except InputError:  # A moved entry ties with one that the change removes.
         return base
 
 
 def _same_tests(
     tests: Sequence[JudgedTest], base: Sequence[JudgedTest], is_gone: Callable[[JudgedTest], bool]
-) -> Iterator[Pair]:
+) -> Iterator[MatchedTests]:
     """Pairs each test with the base's test that it came from, by id or by a rename, if their parameters match."""
-    same, ids = namesakes(tests, base), {judged.test.id for judged in tests}
+    same, ids = match_by_id(tests, base), {judged.test.id for judged in tests}
     pairs = [(judged, same[judged.key]) for judged in tests if judged.key in same]
     taken = {id(before) for _, before in pairs}
     gone = [judged for judged in base if id(judged) not in taken and judged.test.id not in ids and is_gone(judged)]
     new = [judged for judged in tests if judged.key not in same]
-    for judged, before in (*pairs, *renamed(new, gone, [judged for judged, _ in pairs])):
+    for judged, before in (*pairs, *match_renamed(new, gone, [judged for judged, _ in pairs])):
         now, then = judged.test, before.test
         if now.parameters and then.parameters:
-            alike = parameters(now) == parameters(then)
+            alike = parameter_key(now) == parameter_key(then)
         else:
             alike = NodeId(now.id).parameters == NodeId(then.id).parameters
         if alike:
             yield judged, before
 
 
-def _successors(pairs: Sequence[Pair]) -> dict[str, _Successor]:
+def _successors(pairs: Sequence[MatchedTests]) -> dict[str, _Successor]:
     """Maps the base's id of each test that has a new id, or a renamed check, to what became of it.
 
     One target speaks for all, so an entry for an absent target moves too.
@@ -184,7 +186,7 @@ def _successors(pairs: Sequence[Pair]) -> dict[str, _Successor]:
 
 def _is_same_check(judged: JudgedCheck, before: JudgedCheck) -> bool:
     """Returns whether two checks have the same dtype, shape and tolerance in the code, whatever their names."""
-    now, then = ((c.dtype, c.code, c.stats and c.stats.shape) for c in (judged.check, before.check))
+    now, then = ((c.dtype, c.code_tolerance, c.stats and c.stats.shape) for c in (judged.check, before.check))
     return now == then
 
 
@@ -198,7 +200,7 @@ def _is_new_fault(judged: JudgedCheck, before: JudgedCheck | None) -> bool:
     if not before or not (now := judged.check.stats) or not (then := before.check.stats):
         return True
     name, old_name = (NodeId(version.test.id).function_name for version in (judged, before))
-    return name != old_name or now.rmse > SAME_ERROR * then.rmse or then.rmse > SAME_ERROR * now.rmse
+    return name != old_name or now.rmse > SAME_ERROR_FACTOR * then.rmse or then.rmse > SAME_ERROR_FACTOR * now.rmse
 
 
 def _moves(
@@ -267,6 +269,6 @@ def _with_measured_on(move: Move) -> Entry:
 
     An entry that doesn't say what it was measured on would move again with each `apply`.
     """
-    if move.shifted is None or move.new.measured_on:
+    if move.shifted_parameters is None or move.new.measured_on:
         return move.new
-    return replace(move.new, evidence={**(move.new.evidence or {}), MEASURED_ON: [move.shifted]})
+    return replace(move.new, evidence={**(move.new.evidence or {}), MEASURED_ON: [move.shifted_parameters]})

@@ -5,18 +5,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tolbot.judge.baseline.baseline import counterparts
 from tolbot.judge.baseline.greedy_match import match_greedily
-from tolbot.judge.baseline.loosening import loosened
-from tolbot.judge.core.failures import Found
+from tolbot.judge.baseline.loosening import find_loosening
+from tolbot.judge.core.failures import JudgedFinding
 from tolbot.judge.core.outcomes import JudgedTest
 from tolbot.model.node_id import NodeId
 from tolbot.model.results import TestResult
 from tolbot.model.setting_values import Settings
 
-Pair = tuple[JudgedTest, JudgedTest]
-Likeness = Callable[[JudgedTest], Hashable]
+MatchedTests = tuple[JudgedTest, JudgedTest]
+MatchKey = Callable[[JudgedTest], Hashable]
 
 
-def parameters(test: TestResult) -> Hashable:
+def parameter_key(test: TestResult) -> Hashable:
     """Returns a key that is equal for the same parameter values, at whatever position they are listed."""
     ids = NodeId(test.id).parameters[1:]
     if test.parameters is None:
@@ -25,7 +25,7 @@ def parameters(test: TestResult) -> Hashable:
     return re.sub(rf"(?<![^-])({names})\d+(?![^-\]])", r"\1", ids), test.parameters
 
 
-def namesakes(tests: Sequence[JudgedTest], base: Sequence[JudgedTest]) -> dict[tuple[str, str], JudgedTest]:
+def match_by_id(tests: Sequence[JudgedTest], base: Sequence[JudgedTest]) -> dict[tuple[str, str], JudgedTest]:
     """Maps each test's key to the base's test of the same id.
 
     If the same parameters had another position on the base, it maps to the test at that position.
@@ -38,11 +38,13 @@ def namesakes(tests: Sequence[JudgedTest], base: Sequence[JudgedTest]) -> dict[t
         t for t in tests if t.key in now and (t.key not in by_key or by_key[t.key].test.parameters != now[t.key])
     ]
     unmatched = [t for t in base if t.test.parameters and now.get(t.key) != t.test.parameters]
-    same = _pairs(shifted, unmatched, [lambda judged: (NodeId(judged.test.id).function, parameters(judged.test))])
+    same = _pairs(shifted, unmatched, [lambda judged: (NodeId(judged.test.id).function, parameter_key(judged.test))])
     return by_key | {judged.key: before for judged, before in same}
 
 
-def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Sequence[JudgedTest]) -> Iterator[Pair]:
+def match_renamed(
+    new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Sequence[JudgedTest]
+) -> Iterator[MatchedTests]:
     """Pairs new tests with tests of the same target that are gone, from the surest match to the weakest.
 
     `stayed` shows which files both the change and the base have.
@@ -50,11 +52,11 @@ def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Seque
     kept = {_file(judged) for judged in stayed} | ({*map(_file, new)} & {*map(_file, gone)})
 
     def name(judged: JudgedTest) -> Hashable:
-        return NodeId(judged.test.id).function_name, parameters(judged.test)
+        return NodeId(judged.test.id).function_name, parameter_key(judged.test)
 
     def place(judged: JudgedTest) -> Hashable:
         """Returns the file and parameters. Files that only the change or only the base has all count as one."""
-        return _file(judged) if _file(judged) in kept else None, parameters(judged.test)
+        return _file(judged) if _file(judged) in kept else None, parameter_key(judged.test)
 
     return _pairs(
         new,
@@ -72,13 +74,13 @@ def renamed(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Seque
 
 def loosened_by_renaming(
     new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Sequence[JudgedTest], settings: Settings
-) -> Iterator[Found]:
+) -> Iterator[JudgedFinding]:
     """Yields the loosenings in each new test, compared with the test that it seems to have been on the base."""
-    for judged_test, base in renamed(new, gone, stayed):
+    for judged_test, base in match_renamed(new, gone, stayed):
         for judged, before in counterparts(judged_test, base):
-            if before and (finding := loosened(judged, before, None, settings)):
+            if before and (finding := find_loosening(judged, before, None, settings)):
                 finding.message += f" On the base the test seems to be `{base.test.id}`."
-                yield Found(finding, judged_test, judged)
+                yield JudgedFinding(finding, judged_test, judged)
 
 
 def only_moved(new: Sequence[JudgedTest], gone: Sequence[JudgedTest]) -> set[tuple[str, str]]:
@@ -100,11 +102,13 @@ def _check_signature(judged: JudgedTest) -> Hashable:
 
 
 def _nameless_signature(judged: JudgedTest) -> Hashable:
-    return tuple((*check.key[1:], check.code, check.stats and check.stats.shape) for check in judged.test.checks)
+    return tuple(
+        (*check.key[1:], check.code_tolerance, check.stats and check.stats.shape) for check in judged.test.checks
+    )
 
 
-def _pairs(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], keys: Sequence[Likeness]) -> Iterator[Pair]:
-    def on_one_target(key: Likeness) -> Likeness:
+def _pairs(new: Sequence[JudgedTest], gone: Sequence[JudgedTest], keys: Sequence[MatchKey]) -> Iterator[MatchedTests]:
+    def on_one_target(key: MatchKey) -> MatchKey:
         return lambda judged: (judged.key[0], key(judged))
 
     pairs = match_greedily(dict(enumerate(new)), dict(enumerate(gone)), map(on_one_target, keys))

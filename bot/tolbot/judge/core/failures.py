@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 _RERUN = "Run it again with `tolbot run`."
 
 
-class Found(NamedTuple):
+class JudgedFinding(NamedTuple):
     """A finding, with the test and the check that it is about."""
 
     finding: Finding
@@ -23,7 +23,7 @@ class Found(NamedTuple):
     fatal: bool = False
 
 
-class Why(NamedTuple):
+class FailureCause(NamedTuple):
     """The cause of a failure, with its reason codes and a message."""
 
     cause: Cause
@@ -31,15 +31,15 @@ class Why(NamedTuple):
     message: str
 
     @classmethod
-    def of(cls, reason: Reason, message: str) -> "Why":
+    def of(cls, reason: Reason, message: str) -> "FailureCause":
         return cls(reason.cause, [reason], message)
 
 
-def failures(judged_test: JudgedTest) -> list[Found]:
+def find_failures(judged_test: JudgedTest) -> list[JudgedFinding]:
     """Returns the findings for a test's failing or undecided checks, its errors, and runs that don't repeat."""
     test = judged_test.test
     found = [
-        Found(_failure_finding(judged), judged_test, judged, fatal=True)
+        JudgedFinding(_failure_finding(judged), judged_test, judged, fatal=True)
         for judged in judged_test.checks
         if judged.fails
     ]
@@ -49,7 +49,7 @@ def failures(judged_test: JudgedTest) -> list[Found]:
                 f"It ran with {judged.check.tolerance}; its statistics don't show whether {judged.tolerance} passes."
             )
             found.append(
-                Found(
+                JudgedFinding(
                     judged.finding(Cause.MISSING, f"{message} {_RERUN}", reasons=[Reason.NEEDS_RERUN]),
                     judged_test,
                     judged,
@@ -58,28 +58,28 @@ def failures(judged_test: JudgedTest) -> list[Found]:
             )
     if test.outcome == "missing":
         found.append(
-            Found(
+            JudgedFinding(
                 judged_test.finding(Reason.INCOMPLETE_RUN, f"The test was collected but never ran. {_RERUN}"),
                 judged_test,
             )
         )
-    elif error := error_of(judged_test):
+    elif error := error_outside_checks(judged_test):
         error += f"\nRaised at {test.failure.raised_at}." if test.failure and test.failure.raised_at else ""
-        found.append(Found(judged_test.finding(Reason.TEST_ERROR, error), judged_test, fatal=True))
+        found.append(JudgedFinding(judged_test.finding(Reason.TEST_ERROR, error), judged_test, fatal=True))
     elif not found and test.outcome == "failed" and not judged_test.ran_to_end:
         message = f"The check that stopped this test passes now, but the rest of the test has not run. {_RERUN}"
-        found.append(Found(judged_test.finding(Reason.NEEDS_RERUN, message), judged_test, fatal=True))
+        found.append(JudgedFinding(judged_test.finding(Reason.NEEDS_RERUN, message), judged_test, fatal=True))
     if test.unrepeatable and test.outcome != "skipped":
         already_reported = any(item.finding.cause is Cause.NONDETERMINISTIC for item in found)
         found += (
             []
             if already_reported
-            else [Found(judged_test.finding(Reason.UNREPEATABLE, _unrepeatable_message(test)), judged_test)]
+            else [JudgedFinding(judged_test.finding(Reason.UNREPEATABLE, _unrepeatable_message(test)), judged_test)]
         )
     return found
 
 
-def error_of(judged: JudgedTest) -> str | None:
+def error_outside_checks(judged: JudgedTest) -> str | None:
     """Returns the message of a failure that is not a failing check, or None if the test has none."""
     failure = judged.test.failure
     if judged.test.outcome != "failed":
@@ -89,7 +89,7 @@ def error_of(judged: JudgedTest) -> str | None:
     return (failure and failure.message) or "The test failed, and the run did not record how."
 
 
-def has_new_error_around(judged: JudgedTest, base: JudgedTest) -> bool:
+def has_new_setup_error(judged: JudgedTest, base: JudgedTest) -> bool:
     """Returns whether set-up or teardown fails in a way that it doesn't on the base, whatever else fails on both."""
     now, then = (_NUMBER.sub("", _setup_error(judged_test).partition("\n")[0]) for judged_test in (judged, base))
     return bool(now and base.results.collection) and now.split(": ")[:2] != then.split(": ")[:2]
@@ -100,23 +100,29 @@ def _setup_error(judged: JudgedTest) -> str:
     return (judged.test.failure and judged.test.failure.around) or ""
 
 
-def cause_of(judged: JudgedCheck) -> Why:
+def cause_of(judged: JudgedCheck) -> FailureCause:
     """Returns why a check fails, or would fail a tighter tolerance."""
     check, stats = judged.check, judged.check.stats
     if stats and stats.nonfinite:
         kind = "infinity" if stats.nonfinite_kind == "inf" else "NaN"
-        return Why.of(Reason.NONFINITE, f"One operand has {kind} in {stats.nonfinite:,} of {stats.total:,} elements.")
+        return FailureCause.of(
+            Reason.NONFINITE, f"One operand has {kind} in {stats.nonfinite:,} of {stats.total:,} elements."
+        )
     if check.exact:
-        return Why.of(Reason.EXACT, f"This is not a matter of tolerance: {sentence(check.exact)}")
+        return FailureCause.of(Reason.EXACT, f"This is not a matter of tolerance: {sentence(check.exact)}")
     if judged.test.unrepeatable:
-        return Why.of(Reason.UNREPEATABLE, _unrepeatable_message(judged.test))
+        return FailureCause.of(Reason.UNREPEATABLE, _unrepeatable_message(judged.test))
     if diagnosis := check.diagnosis:
-        return Why(diagnosis.conclusion, diagnosis.codes, sentence(diagnosis.explanation))
+        return FailureCause(diagnosis.effective_cause, diagnosis.reason_codes, sentence(diagnosis.explanation))
     if check.passed:
-        return Why.of(Reason.NOT_DIAGNOSED, f"It passed in the run, with {check.tolerance}, so it was not diagnosed.")
+        return FailureCause.of(
+            Reason.NOT_DIAGNOSED, f"It passed in the run, with {check.tolerance}, so it was not diagnosed."
+        )
     if not judged.results.complete:
-        return Why.of(Reason.NOT_DIAGNOSED, "The run ended before it was diagnosed, so this may be rounding or a bug.")
-    return Why.of(Reason.NOT_DIAGNOSED, "Diagnosis was off, so this may be rounding or a bug.")
+        return FailureCause.of(
+            Reason.NOT_DIAGNOSED, "The run ended before it was diagnosed, so this may be rounding or a bug."
+        )
+    return FailureCause.of(Reason.NOT_DIAGNOSED, "Diagnosis was off, so this may be rounding or a bug.")
 
 
 def sentence(text: str) -> str:
@@ -130,7 +136,9 @@ def _failure_finding(judged: JudgedCheck) -> Finding:
     if diagnosis and judged.passes is not False:
         message += f" It passes on this input, but fails on {diagnosis.failing_inputs} of the others tried."
     if entry := judged.suspended:
-        message += f" Its entry is suspended: {entry.why_suspended(judged.check.code, judged.test.parameters)}."
+        message += (
+            f" Its entry is suspended: {entry.why_suspended(judged.check.code_tolerance, judged.test.parameters)}."
+        )
     return judged.finding(cause, message, reasons=reasons)
 
 

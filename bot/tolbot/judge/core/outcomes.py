@@ -15,7 +15,7 @@ from tolbot.model.reasons import Reason
 from tolbot.model.results import Results, TestResult
 from tolbot.model.tolerances import Tolerances
 from tolbot.numerics import criteria
-from tolbot.numerics.scales import measured
+from tolbot.numerics.scales import describe_measurement
 
 
 class JudgedCheck(Struct, gc=False):
@@ -47,7 +47,7 @@ class JudgedCheck(Struct, gc=False):
         """Whether the check is asserted and fails, on this input or on others that diagnosis tried."""
         if not self.asserted:
             return False
-        return self.passes is False or (self.test.outcome == "failed" and self.fails_elsewhere(self.tolerance))
+        return self.passes is False or (self.test.outcome == "failed" and self.fails_on_other_inputs(self.tolerance))
 
     @property
     def _stable_name(self) -> str:
@@ -55,7 +55,7 @@ class JudgedCheck(Struct, gc=False):
         former = self.check.former
         return former if former and sum(check.former == former for check in self.test.checks) == 1 else self.check.name
 
-    def fails_elsewhere(self, tolerance: Tolerance) -> bool:
+    def fails_on_other_inputs(self, tolerance: Tolerance) -> bool:
         """Returns whether diagnosis found inputs on which the check fails under this tolerance."""
         diagnosis = self.check.diagnosis
         return diagnosis is not None and diagnosis.failing_inputs > 0 and diagnosis.against.same_as(tolerance)
@@ -79,7 +79,7 @@ class JudgedCheck(Struct, gc=False):
             check=check.name,
             target=target,
             cause=cause,
-            message=message + measured(self.tolerance, stats),
+            message=message + describe_measurement(self.tolerance, stats),
             file=check.file,
             line=check.line,
             dtype=check.dtype,
@@ -163,7 +163,7 @@ def judge_tests(runs: Iterable[Results], tolerances: Tolerances | None) -> list[
     return _Judge(tolerances).tests(runs)
 
 
-def judge_both(
+def judge_head_and_base(
     runs: Iterable[Results], tolerances: Tolerances, base: Iterable[Results], base_tolerances: Tolerances | None
 ) -> tuple[list[JudgedTest], list[JudgedTest]]:
     """Returns the judged tests of the change and those of the base.
@@ -202,7 +202,7 @@ class _Judge:
         for check in test.checks:
             tolerance, entry, suspended = check.tolerance, None, None
             if tolerances is not None and check.governed:
-                tolerance = check.code
+                tolerance = check.code_tolerance
                 if resolve:
                     tolerance, entry, suspended = resolve(results.scope(test, check), tolerance, test.parameters)
             passes = check.passed if tolerance == check.tolerance else passes_under(check, tolerance)

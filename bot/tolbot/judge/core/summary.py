@@ -31,7 +31,7 @@ def summarise(
         seen[finding.id] += 1
         if seen[finding.id] > 1:  # One test can report twice, as with two seeds.
             finding.id = finding_id(finding.id, seen[finding.id])
-    add_commands(ordered, runs)
+    add_reproduce_commands(ordered, runs)
     outcomes = Counter(judged.outcome for judged in tests)
     ran = (judged.test for judged in tests if judged.test.outcome in ("passed", "failed"))
     return Report(
@@ -50,7 +50,7 @@ def summarise(
     )
 
 
-def about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None = None) -> Finding:
+def finding_about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None = None) -> Finding:
     """Returns a non-blocking finding about an entry itself. It takes its statistics from `like`, if given."""
     fields: dict[str, Any] = {
         "id": finding_id(cause, *entry.identity),
@@ -96,7 +96,7 @@ def add_passing_targets(findings: Sequence[Finding], tests: Sequence[JudgedTest]
             finding.passes_on = passing.get((finding.test, finding.check), [])
 
 
-def add_commands(findings: Iterable[Finding], runs: Sequence[Results]) -> None:
+def add_reproduce_commands(findings: Iterable[Finding], runs: Sequence[Results]) -> None:
     """Sets each finding's `reproduce` to a shell command that runs its test again.
 
     A finding about an entry has no target, so it uses the first run of the test that the entry names.

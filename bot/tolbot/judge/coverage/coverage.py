@@ -24,13 +24,13 @@ def absent_shards(runs: Sequence[Results]) -> list[tuple[int, int]]:
     return [(index, count) for count in counts for index in range(1, count + 1) if (index, count) not in seen]
 
 
-def is_whole(runs: Sequence[Results]) -> bool:
+def is_fully_reported(runs: Sequence[Results]) -> bool:
     """Returns whether every shard of one target reported, finished without a problem, and is part of the same run."""
     finished = all(results.complete and not results.problem for results in runs)
     return finished and not absent_shards(runs) and not why_mixed(runs)
 
 
-def missing(reason: Reason, target: str | None, what: object, message: str) -> Finding:
+def missing_finding(reason: Reason, target: str | None, what: object, message: str) -> Finding:
     """Returns a finding about absent results. `what` makes its ID differ from the target's other such findings."""
     name = finding_id(reason.cause, target, what)
     return Finding(id=name, test=None, target=target, cause=reason.cause, reasons=[reason], message=message)
@@ -43,7 +43,7 @@ def unfinished(runs: Iterable[Results]) -> Iterator[Finding]:
             index, count = shard = results.run.shard
             name = f"Shard {index}/{count}" if count > 1 else "The run"
             why = f": {sentence(results.problem)}" if results.problem else ". It was stopped early; run it again."
-            yield missing(
+            yield missing_finding(
                 Reason.INCOMPLETE_RUN, results.run.target, ("incomplete", shard), f"{name} is incomplete{why}"
             )
 
@@ -52,21 +52,21 @@ def mixed(runs: Iterable[Results]) -> Iterator[Finding]:
     """Yields a finding for each target whose results files don't add up to one run."""
     for target, target_runs in by_target(runs).items():
         if why := why_mixed(target_runs):
-            yield missing(Reason.MIXED_RESULTS, target, "mixed", why)
+            yield missing_finding(Reason.MIXED_RESULTS, target, "mixed", why)
 
 
 def unreported(runs: Sequence[Results], targets: Collection[str]) -> Iterator[Finding]:
     """Yields a finding for each of `targets`, and for each shard, that sent no results."""
     grouped = by_target(runs)
     if not runs and not targets:
-        yield missing(Reason.NO_RESULTS, None, "results", "There are no results to judge.")
+        yield missing_finding(Reason.NO_RESULTS, None, "results", "There are no results to judge.")
     for target in sorted(set(targets) - grouped.keys()):
-        yield missing(
+        yield missing_finding(
             Reason.NO_RESULTS, target, "target", "This target sent no results. Check its runner, then run it again."
         )
     for target, target_runs in grouped.items():
         for index, count in absent_shards(target_runs):
-            yield missing(
+            yield missing_finding(
                 Reason.NO_RESULTS,
                 target,
                 ("shard", index, count),
@@ -78,8 +78,10 @@ def unmeasured(runs: Sequence[Results]) -> Iterator[Finding]:
     """Yields a finding for each target that reported in full, but has no check and no failure."""
     for target, target_runs in by_target(runs).items():
         tests = [test for results in target_runs for test in results.tests]
-        if is_whole(target_runs) and not any(test.checks or test.outcome == "failed" for test in tests):
-            yield missing(Reason.NOTHING_MEASURED, target, "checks", _why_unmeasured({test.outcome for test in tests}))
+        if is_fully_reported(target_runs) and not any(test.checks or test.outcome == "failed" for test in tests):
+            yield missing_finding(
+                Reason.NOTHING_MEASURED, target, "checks", _why_unmeasured({test.outcome for test in tests})
+            )
 
 
 def _why_unmeasured(outcomes: Collection[str]) -> str:

@@ -7,7 +7,7 @@ from tolbot.model.collection import SuiteCollection
 from tolbot.model.results import Results
 
 _ALL_AGAIN = "Run every shard again"
-Stated = tuple[Results, SuiteCollection]
+ResultsWithCollection = tuple[Results, SuiteCollection]
 
 
 def why_mixed(runs: Sequence[Results]) -> str | None:
@@ -32,7 +32,7 @@ def _collection_mismatches(runs: Sequence[Results]) -> Iterator[str]:
     """
     unstated = {results.run.shard for results in runs if results.collection is None}
     stated = [(results, results.collection) for results in runs if results.collection]
-    groups: dict[object, list[Stated]] = defaultdict(list)
+    groups: dict[object, list[ResultsWithCollection]] = defaultdict(list)
     for results, collection in stated:
         groups[results.run.shard[1], results.run.mode, collection.ids, collection.code].append((results, collection))
     for group in groups.values():
@@ -46,7 +46,7 @@ def _collection_mismatches(runs: Sequence[Results]) -> Iterator[str]:
             yield f"The results hold {total:,} of the {suite.selected:,} tests that were selected. {_ALL_AGAIN}."
 
 
-def _describe_difference(shard: Stated, other_shard: Stated) -> str:
+def _describe_difference(shard: ResultsWithCollection, other_shard: ResultsWithCollection) -> str:
     """Returns a message that says how two shards differ, and what to do about it."""
     (first, ours), (second, theirs) = sorted((shard, other_shard), key=lambda stated: stated[0].run.shard)
     shards = "Shards {}/{} and {}/{}".format(*first.run.shard, *second.run.shard)

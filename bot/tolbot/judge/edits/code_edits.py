@@ -17,9 +17,9 @@ from tolbot.judge.core.outcomes import JudgedCheck, judge_tests
 from tolbot.judge.edits.limit_uses import LimitUses
 from tolbot.judge.edits.number_uses import NumberUses, StrayUseError
 from tolbot.judge.edits.python_source import UnreadableError, is_number
-from tolbot.judge.edits.source_index import Function, Place, Read, SourceIndex, UnreadableFileError
+from tolbot.judge.edits.source_index import Function, Place, ReadFile, SourceIndex, UnreadableFileError
 from tolbot.judge.edits.unseen_tests import UnseenTests, has_moved
-from tolbot.judge.policy.sensitivity import lost_power, too_wide
+from tolbot.judge.policy.sensitivity import sensitivity_veto, why_too_wide
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding
@@ -27,7 +27,7 @@ from tolbot.model.node_id import NodeId
 from tolbot.model.results import Results, TestResult
 from tolbot.model.spans import Edit, SourceSpan
 from tolbot.numerics.criteria import criterion_of
-from tolbot.numerics.thresholds import OVERSIZED
+from tolbot.numerics.thresholds import OVERSIZED_RATIO
 
 _OWN_NUMBER = "Give the check a number of its own, then run again."
 _ENTRY = "Plain `tolbot apply` writes an entry instead."
@@ -36,16 +36,16 @@ _ENTRY = "Plain `tolbot apply` writes an entry instead."
 class Obstacle(StrEnum):
     """Why a finding's number was not edited."""
 
-    NOT_VOUCHED = "not-verified"
+    NOT_VERIFIED = "not-verified"
     NO_NUMBER = "no-number"
     HAS_ENTRY = "has-entry"
     UNREADABLE = "unreadable"
-    MOVED_ON = "source-changed"
+    SOURCE_CHANGED = "source-changed"
     SHARED = "shared"
     NOT_RUN = "not-run"
 
 
-class Made(NamedTuple):
+class AppliedEdit(NamedTuple):
     """An edit that was made, with the findings that it fixes."""
 
     edit: Edit
@@ -65,7 +65,7 @@ class CodeEdits(NamedTuple):
     """The new contents of the edited files, and what became of each finding: it is either in `made` or in `left`."""
 
     files: dict[str, bytes]
-    made: list[Made]
+    made: list[AppliedEdit]
     left: list[LeftAlone]
 
 
@@ -90,7 +90,7 @@ class _EditRequest(NamedTuple):
 def edit_code(
     findings: Iterable[Finding],
     runs: Sequence[Results],
-    read: Read,
+    read: ReadFile,
     paths: Callable[[], Iterable[str]],
     entries: Sequence[Entry] = (),
 ) -> CodeEdits:
@@ -106,7 +106,7 @@ def edit_code(
                 requests.append(editor.request(finding))
         except _BlockedError as blocked:
             left.append(_left_alone(finding, blocked))
-    if stale := next((item for item in left if item.obstacle is Obstacle.MOVED_ON), None):
+    if stale := next((item for item in left if item.obstacle is Obstacle.SOURCE_CHANGED), None):
         return CodeEdits({}, [], left + [stale._replace(finding=request.finding) for request in requests])
     # If one number of a finding is rejected, the finding no longer justifies its others. So repeat until none is.
     while True:
@@ -117,7 +117,7 @@ def edit_code(
         texts = {number: max((w.numbers[number] for w in group), key=float) for number, group in groups.items()}
         files, rejected = editor.attempt(groups, texts)
         if not rejected:
-            made = [Made(Edit(n.file, n.line, n.text, texts[n]), [w.finding for w in groups[n]]) for n in groups]
+            made = [AppliedEdit(Edit(n.file, n.line, n.text, texts[n]), [w.finding for w in groups[n]]) for n in groups]
             return CodeEdits(files, sorted(made, key=lambda item: (item.edit.file, item.edit.line)), left)
         for request in requests:
             left += [
@@ -135,7 +135,7 @@ def _blocking_if_unreadable() -> Iterator[None]:
 
 
 def _left_alone(finding: Finding, blocked: _BlockedError) -> LeftAlone:
-    entry_helps = finding.suggestion and blocked.obstacle is not Obstacle.MOVED_ON
+    entry_helps = finding.suggestion and blocked.obstacle is not Obstacle.SOURCE_CHANGED
     return LeftAlone(finding, blocked.obstacle, f"{blocked.message} {_ENTRY}" if entry_helps else blocked.message)
 
 
@@ -143,7 +143,7 @@ class _Editor:
     """An index of the checks and the source, which decides whether a number can safely change."""
 
     def __init__(
-        self, runs: Sequence[Results], read: Read, paths: Callable[[], Iterable[str]], entries: Sequence[Entry]
+        self, runs: Sequence[Results], read: ReadFile, paths: Callable[[], Iterable[str]], entries: Sequence[Entry]
     ) -> None:
         self._entries = entries
         self._results: dict[str, list[TestResult]] = defaultdict(list)
@@ -155,7 +155,7 @@ class _Editor:
             self._results[NodeId(judged_test.test.id).function_name].append(judged_test.test)
             for judged in judged_test.checks:
                 self._checks_by_name[*judged_test.key, judged.check.name, judged.check.dtype].append(judged)
-                for component in judged.check.code.fields():
+                for component in judged.check.code_tolerance.fields():
                     if number := judged.check.numbers.get(component):
                         self._governed[number].append((judged, component))
                 self._indirectly_governed.update(dict.fromkeys(judged.check.leans_on, judged))
@@ -163,7 +163,7 @@ class _Editor:
         files = {NodeId(judged_test.test.id).file for judged_test in tests} | {number.file for number in self._governed}
         self._sources = SourceIndex(read, paths, files)
         self._unseen = UnseenTests(runs, tests, self._sources)
-        self._uses = NumberUses(self._sources, self._unseen.named, {check.comparator for check in checks})
+        self._uses = NumberUses(self._sources, self._unseen.ids_by_function, {check.comparator for check in checks})
         self._limits = LimitUses(checks, self._sources, self._uses)
 
     def request(self, finding: Finding) -> _EditRequest:
@@ -173,7 +173,7 @@ class _Editor:
         judged = next((judged for judged in same if judged.check.stats is finding.stats), same[0] if same else None)
         if judged is None or not (finding.edit or finding.suggestion):
             advice = "Only its candidate entry can be accepted." if finding.candidate else "Fix the test or the code."
-            raise _BlockedError(Obstacle.NOT_VOUCHED, f"Diagnosis verified no new value. {advice}")
+            raise _BlockedError(Obstacle.NOT_VERIFIED, f"Diagnosis verified no new value. {advice}")
         if finding.entry:
             raise _BlockedError(Obstacle.HAS_ENTRY, "An entry, not the code, sets this check's tolerance.")
         request = _EditRequest(finding, judged, _new_literals(finding, judged))
@@ -181,7 +181,7 @@ class _Editor:
             module = self._sources.module(number.file)
             if not module.source.number_at(number) or has_moved(judged.test, module):
                 why = f"{number.file} has changed since the run, so nothing is edited. Run the tests again."
-                raise _BlockedError(Obstacle.MOVED_ON, why)
+                raise _BlockedError(Obstacle.SOURCE_CHANGED, why)
         return request
 
     def attempt(
@@ -215,14 +215,16 @@ class _Editor:
         peers = {_assertion(request.judged): request for request in group}
         for judged, component in self._governed[number]:
             request, check = requests.get(id(judged)), judged.check
-            new = Tolerance(**check.code.fields() | {component: value})
+            new = Tolerance(**check.code_tolerance.fields() | {component: value})
             if request and component not in request.texts:
                 why = f"sets the {component} of"
             elif request and request.finding.edit:
                 why = "" if value == float(request.texts[component]) else "would get another value for"
             elif request:
-                weak = check.diagnosis and lost_power(check, check.diagnosis, new)
-                why = "would be too wide for" if weak or value > OVERSIZED * float(request.texts[component]) else ""
+                weak = check.diagnosis and sensitivity_veto(check, check.diagnosis, new)
+                why = (
+                    "would be too wide for" if weak or value > OVERSIZED_RATIO * float(request.texts[component]) else ""
+                )
             elif (peer := peers.get(_assertion(judged))) and _has_similar_error(judged, component, peer, new):
                 why = ""
             else:
@@ -237,13 +239,13 @@ class _Editor:
         except StrayUseError as error:
             raise _stray_use_error(number, error.place) from None
         for module, node in (use.path[0] for use in uses):
-            function = module.owner(node)
+            function = module.enclosing_function(node)
             assert isinstance(function, Function), "Any other use is stray"
             is_test = self._uses.is_test(function)
             if unseen := self._unseen.of_test(module, function) if is_test else self._unseen.of_fixture(module):
                 advice = "Run that too, or give the check a number of its own."
                 raise _BlockedError(Obstacle.NOT_RUN, f"{_describe(number)} may also govern {unseen}. {advice}")
-        if stray := next((use for use in uses if not self._limits.holds(use)), None):
+        if stray := next((use for use in uses if not self._limits.is_limit(use)), None):
             raise _stray_use_error(number, stray.path[0])
 
     def _guard_ids(self, number: SourceSpan) -> None:
@@ -278,7 +280,7 @@ class _Editor:
 
 def _depends_on_its_id(check: Check) -> bool:
     """Returns whether the check has a fault that another seed could hide, or an entry that a new id would lose."""
-    is_fault = not check.passed and not (check.diagnosis and check.diagnosis.conclusion.is_rounding)
+    is_fault = not check.passed and not (check.diagnosis and check.diagnosis.effective_cause.is_rounding)
     return is_fault or check.origin == "entry"
 
 
@@ -288,12 +290,12 @@ def _new_literals(finding: Finding, judged: JudgedCheck) -> dict[str, str]:
     if finding.edit:
         texts[criterion_of(check).component] = finding.edit.new
     for component, value in finding.suggestion.tolerance.fields().items() if finding.suggestion else ():
-        if value > check.code.fields().get(component, 0):
+        if value > check.code_tolerance.fields().get(component, 0):
             number = check.numbers.get(component)
             scientific = number and "e" in number.text.lower() and value < 1
             texts[component] = format(Decimal(repr(value)).normalize(), "e") if scientific else f"{value:.15g}"
     if not texts or not all(map(is_number, texts.values())):
-        raise _BlockedError(Obstacle.NOT_VOUCHED, "The suggested value is not a plain number. Run the tests again.")
+        raise _BlockedError(Obstacle.NOT_VERIFIED, "The suggested value is not a plain number. Run the tests again.")
     if absent := " or ".join(sorted(texts.keys() - check.numbers.keys())):
         wanted = finding.suggestion.tolerance if finding.suggestion else texts[absent]
         raise _BlockedError(
@@ -320,7 +322,7 @@ def _has_similar_error(judged: JudgedCheck, component: str, peer: _EditRequest, 
     if peer.finding.edit and (diagnosis := peer.judged.check.diagnosis) and diagnosis.proposed:
         new = diagnosis.proposed  # A lower bound is not written in the unit of its error.
     error = float(stats.max_rel) if component == "rtol" else criterion_of(check).error(stats) or 0.0
-    return new.fields()[component] <= OVERSIZED * error and not too_wide(stats, check.code, new)
+    return new.fields()[component] <= OVERSIZED_RATIO * error and not why_too_wide(stats, check.code_tolerance, new)
 
 
 def _stray_use_error(number: SourceSpan, place: Place) -> _BlockedError:

@@ -29,7 +29,7 @@ class LimitUses:
         self.uses_of, self._by_statement = cache(self._uses_of), cache(self._grouped)
         self._checks, self._proved = cache(self._checks_in), cache(self._proved_at)
 
-    def holds(self, use: Use) -> bool:
+    def is_limit(self, use: Use) -> bool:
         """Returns whether the use is proved to be the limit of a recorded check.
 
         It may be another number's limit, as when a test takes another row of the same table.
@@ -41,7 +41,10 @@ class LimitUses:
         checks = self._checks(statement[0])[statement[1]]
         # Any number could be behind a failing check's limit that was not traced.
         untraced = {
-            (_assertion(c), part) for c in checks if not c.passed for part in c.code.fields() - c.numbers.keys()
+            (_assertion(c), part)
+            for c in checks
+            if not c.passed
+            for part in c.code_tolerance.fields() - c.numbers.keys()
         }
         limits: dict[SourceSpan, set[tuple[str, str]]] = defaultdict(set)
         for check in checks:

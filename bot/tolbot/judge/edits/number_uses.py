@@ -147,7 +147,7 @@ class NumberUses:
                     read for item in target.item(part, _index(part, node.elts)) for read in self._assigned(item)
                 )
             return
-        holder = next(n for n in module.around(node) if isinstance(n, Function | ast.ClassDef | ast.Module))
+        holder = next(n for n in module.ancestors(node) if isinstance(n, Function | ast.ClassDef | ast.Module))
         if not isinstance(node, ast.Name) or holder is not (module.scope(node) or module.source.tree):
             raise StrayUseError(target.place)
         if isinstance(holder, Function):
@@ -224,7 +224,7 @@ class NumberUses:
         if isinstance(call.func, ast.Name) and name in module.functions:
             modules = [module]
         elif root in module.bound:
-            modules = self._sources.named_by(module.bound[root])
+            modules = self._sources.modules_named_by(module.bound[root])
         else:
             modules = [module, *self._sources.imported(module)]
         if is_method and any(name in other.functions for other in modules):
@@ -239,15 +239,15 @@ class NumberUses:
 
     def _callers(self, place: Place) -> tuple[bool, list[Place]]:
         """Returns whether anything but test code may call the function around `place`, and its calls in test code."""
-        module, function = place.module, place.module.owner(place.node)
+        module, function = place.module, place.module.enclosing_function(place.node)
         # A context manager held in a variable may expect a failure for some parameters and not for others.
-        managers = (item for n in module.around(place.node) if isinstance(n, ast.With) for item in n.items)
+        managers = (item for n in module.ancestors(place.node) if isinstance(n, ast.With) for item in n.items)
         if not isinstance(function, Function) or any(isinstance(item.context_expr, ast.Name) for item in managers):
             raise StrayUseError(place)
         nodes: list[ast.AST] = [*module.reads(None, function.name)]
         nodes += module.indirect.get(function.name, ()) if module.is_method(function) else ()
         places = [Place(module, node) for node in nodes]
-        if not self.is_test(function) and not module.owner(function):
+        if not self.is_test(function) and not module.enclosing_function(function):
             places += self._sources.elsewhere(module.path, function.name)
         outers = (Place(other, other.parents[node]) for other, node in places)
         calls = [call for call, at in zip(outers, places, strict=True) if getattr(call.node, "func", None) is at.node]
@@ -257,7 +257,7 @@ class NumberUses:
 def _reads(value: _Value, function: Function, name: str) -> Iterator[_Value]:
     """Yields each read of a function's variable. One in a nested function is stray, unless it is in a message."""
     for node in value.module.reads(function, name):
-        if value.module.owner(node) is not function and not _is_in_a_message(Place(value.module, node)):
+        if value.module.enclosing_function(node) is not function and not _is_in_a_message(Place(value.module, node)):
             raise StrayUseError(Place(value.module, node))
         yield value.at(node)
 
@@ -279,7 +279,7 @@ def _is_on_self(call: ast.Call) -> bool:
 def _is_in_a_message(place: Place) -> bool:
     """Returns whether the node only goes into text, such as an assertion's message, an exception or a `print`."""
     node = place.node
-    for outer in place.module.around(node):
+    for outer in place.module.ancestors(node):
         if isinstance(outer, ast.Raise) or getattr(outer, "msg", None) is node:
             return True
         if isinstance(outer, ast.Call) and (isinstance(node, ast.JoinedStr) or callee(outer) == "print"):

@@ -11,7 +11,7 @@ from tolbot.model.errors import InputError
 from tolbot.model.findings import Finding, Report
 
 
-def choose(report: Report, only: Collection[str] = (), reason: str | None = None) -> list[Finding]:
+def select_findings(report: Report, only: Collection[str] = (), reason: str | None = None) -> list[Finding]:
     """Returns every finding with a suggestion, or those whose IDs are in `only`.
 
     A finding that has only a candidate must be named, and needs a `reason`.

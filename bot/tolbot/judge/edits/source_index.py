@@ -11,7 +11,7 @@ from tolbot.judge.edits.python_source import PythonSource, UnreadableError, is_p
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 # Reads a path relative to pytest's root folder. Returns None unless it is a regular file of the project, not a link.
-Read = Callable[[str], bytes | None]
+ReadFile = Callable[[str], bytes | None]
 # What these modules define can be used in a file that doesn't name them.
 _SEEN_BY_ALL = ("conftest", "__init__")
 
@@ -45,7 +45,7 @@ class Module:
             self._owners[node] = inside or self._owners.get(parent)
             self._index(node, parent)
         declared = (node for node in self.parents if isinstance(node, ast.Global | ast.Nonlocal))
-        self._locals -= {(self.owner(node), name) for node in declared for name in node.names}
+        self._locals -= {(self.enclosing_function(node), name) for node in declared for name in node.names}
         for node, parent in self.parents.items():
             if isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign)):
                 self._reads[self.scope(node), node.id].append(node)
@@ -61,8 +61,8 @@ class Module:
                     self.subclasses[word].add(name)
             case ast.arg(name):
                 self._locals.add((self.parents[parent], name))
-            case ast.Name(name, ast.Store()) if not any(type(n) is ast.comprehension for n in self.around(node)):
-                self._locals.add((self.owner(node), name))
+            case ast.Name(name, ast.Store()) if not any(type(n) is ast.comprehension for n in self.ancestors(node)):
+                self._locals.add((self.enclosing_function(node), name))
             case ast.alias(name, other):
                 words = {*name.split("."), *(getattr(parent, "module", None) or "").split(".")}
                 self.imports |= words
@@ -75,22 +75,22 @@ class Module:
             case ast.Constant(str(name)) if callee(parent).endswith("attr") or callee(getattr(parent, "value", node)):
                 self.indirect[name].append(node)
 
-    def owner(self, node: ast.AST) -> Function | ast.Lambda | None:
+    def enclosing_function(self, node: ast.AST) -> Function | ast.Lambda | None:
         """Returns the function whose body contains the node, or None."""
         return self._owners[node]
 
     def scope(self, name: ast.Name) -> Function | ast.Lambda | None:
         """Returns the function to which the variable is local, or None for a global."""
-        function = self.owner(name)
+        function = self.enclosing_function(name)
         while function and (function, name.id) not in self._locals:
-            function = self.owner(function)
+            function = self.enclosing_function(function)
         return function
 
     def reads(self, scope: ast.AST | None, name: str) -> list[ast.Name]:
         """Returns the reads of a variable. A `scope` of None means a global."""
         return self._reads.get((scope, name), [])
 
-    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yields the nodes that contain this one, innermost first."""
         while node in self.parents:
             node = self.parents[node]
@@ -98,10 +98,10 @@ class Module:
 
     def classes(self, function: Function) -> list[str]:
         """Returns the names of the classes that contain the function, outermost first."""
-        return [node.name for node in self.around(function) if isinstance(node, ast.ClassDef)][::-1]
+        return [node.name for node in self.ancestors(function) if isinstance(node, ast.ClassDef)][::-1]
 
     def is_method(self, function: Function) -> bool:
-        scopes = (node for node in self.around(function) if isinstance(node, ast.ClassDef | Function))
+        scopes = (node for node in self.ancestors(function) if isinstance(node, ast.ClassDef | Function))
         return isinstance(next(scopes, None), ast.ClassDef)
 
     @cached_property
@@ -132,7 +132,7 @@ class SourceIndex:
     `files` lists all of the project's files, and `known` are those that the results name.
     """
 
-    def __init__(self, read: Read, files: Callable[[], Iterable[str]], known: Iterable[str]) -> None:
+    def __init__(self, read: ReadFile, files: Callable[[], Iterable[str]], known: Iterable[str]) -> None:
         self._files, self._known = files, set(known)
         self._read = cache(lambda file: read(file) if is_project_python(file) else None)
         self._parsed, self._words, self._importers = (
@@ -174,11 +174,11 @@ class SourceIndex:
         )
         return [other for other in self._with_imports({module.path, *above}) if other is not module]
 
-    def named_by(self, words: set[str]) -> list[Module]:
+    def modules_named_by(self, words: set[str]) -> list[Module]:
         """Returns the test code that an import statement with these words may load."""
         return self._with_imports(self._files_named(words))
 
-    def collecting(self, file: str, name: str) -> Iterator[Module]:
+    def modules_collecting(self, file: str, name: str) -> Iterator[Module]:
         """Yields the other files in which pytest may collect this test or class, or a subclass of it."""
         names, pending = {name}, [name]
         starred = [other for other in self.importers(file, stem(file)) if "*" in other.imports]

@@ -26,11 +26,13 @@ class UnseenTests:
             if not judged.ran_to_end and (judged.test.outcome != "skipped" or judged.test.id not in finished)
         }
         # The ids, by the function's name and then by file.
-        self.named: dict[str, dict[str, list[str]]] = {}
+        self.ids_by_function: dict[str, dict[str, list[str]]] = {}
         for test in dict.fromkeys(judged.test.id for judged in tests):
-            self.named.setdefault(NodeId(test).function_name, defaultdict(list))[NodeId(test).file].append(test)
+            self.ids_by_function.setdefault(NodeId(test).function_name, defaultdict(list))[NodeId(test).file].append(
+                test
+            )
         self._collected = {NodeId(judged.test.id).file for judged in tests if "::" in judged.test.id}
-        fully_reported = all(map(coverage.is_whole, coverage.by_target(runs).values()))
+        fully_reported = all(map(coverage.is_fully_reported, coverage.by_target(runs).values()))
         self._every_parameter = fully_reported and not any(
             may_hide_parameters(r) or (r.collection and r.collection.left_out) for r in runs
         )
@@ -51,7 +53,7 @@ class UnseenTests:
         classes = module.classes(test)
         ids = [
             test_id
-            for file, named in self.named.get(test.name, {}).items()
+            for file, named in self.ids_by_function.get(test.name, {}).items()
             if self.may_collect(file, module)
             for test_id in named
             if not classes or len(NodeId(test_id).names) > 1
@@ -65,7 +67,7 @@ class UnseenTests:
         for name in () if self._every_file else classes:
             if module.reads(None, name) or self._sources.elsewhere(module.path, name):
                 return f"subclasses of {name} that this run left out"
-        for other in self._sources.collecting(module.path, classes[0] if classes else test.name):
+        for other in self._sources.modules_collecting(module.path, classes[0] if classes else test.name):
             if other.path not in self._collected and _is_a_test_file(other.path):
                 return f"{other.path}, which did not run"
         return None
@@ -76,7 +78,7 @@ class UnseenTests:
         The same goes for any other function that no test calls by name. Any test of the file may run it or, if the file
         has no tests, any test at all.
         """
-        has_tests = any(module.path in files for files in self.named.values())
+        has_tests = any(module.path in files for files in self.ids_by_function.values())
         tests = (test for test in self._unfinished if not has_tests or NodeId(test).file == module.path)
         if unfinished := min(tests, default=None):
             return f"{unfinished}, which did not run to its end"

@@ -10,13 +10,15 @@ from tolbot.model.entries import MEASURED_ON, Entry, Tolerance
 from tolbot.numerics.criteria import criterion_of
 
 # The statistics in an entry's evidence that drift is measured against.
-ERROR_FIGURES = ("max_abs", "rmse", "ratio")
+ERROR_STATISTICS = ("max_abs", "rmse", "ratio")
 
 
 def entry_for(judged: JudgedCheck, tolerance: Tolerance, reason: str) -> Entry:
     """Returns the narrowest entry for a check. It names the chip if it must, to override the check's current entry."""
     measured = evidence(judged) | ({MEASURED_ON: [judged.test.parameters]} if judged.test.parameters else {})
-    entry = Entry.of(judged.scope.narrowest(), tolerance, reason=reason, replaces=judged.check.code, evidence=measured)
+    entry = Entry.of(
+        judged.scope.narrowest(), tolerance, reason=reason, replaces=judged.check.code_tolerance, evidence=measured
+    )
     rival = judged.entry or judged.suspended
     if rival and rival.key != entry.key and rival.precedence >= entry.precedence:
         return replace(entry, chip=judged.scope.chip)
@@ -34,7 +36,7 @@ def evidence(judged: JudgedCheck) -> dict[str, Any]:
     if stats:
         found |= {"mismatched": stats.mismatched, "total": stats.total, "max_abs": stats.max_abs, "rmse": stats.rmse}
         criterion = criterion_of(judged.check)
-        found[criterion.figure] = max([criterion.error(stats) or 0.0, *spread])
+        found[criterion.evidence_key] = max([criterion.error(stats) or 0.0, *spread])
     found["inputs"] = max(diagnosis.inputs if diagnosis else 0, 1)
     if machine:
         found |= {"torch": machine.torch, "driver": machine.driver, "cuda": machine.cuda, "cann": machine.cann}
@@ -52,7 +54,9 @@ def widest(entries: Sequence[Entry]) -> Entry:
     limits = {name: max(e.tolerance.fields().get(name, 0) for e in entries) for name in entries[0].tolerance.fields()}
     all_evidence = [entry.evidence or {} for entry in entries]
     worst = dict(max(all_evidence, key=lambda measured: measured.get("max_abs", 0)))
-    worst |= {name: max(measured.get(name, 0) for measured in all_evidence) for name in ERROR_FIGURES if name in worst}
+    worst |= {
+        name: max(measured.get(name, 0) for measured in all_evidence) for name in ERROR_STATISTICS if name in worst
+    }
     if measured_on := sorted({parameters for entry in entries for parameters in entry.measured_on or ()}):
         worst[MEASURED_ON] = measured_on
     return replace(entries[0], **limits, evidence=worst or None)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from tolbot.judge.core.failures import Found, cause_of
+from tolbot.judge.core.failures import JudgedFinding, cause_of
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.judge.policy.entries import entry_for
 from tolbot.judge.policy.merge import Pending, merge_edits, merge_parameters
-from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto, fill
+from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto, fill_offer
 from tolbot.judge.policy.scope_overlap import ScopeOverlap
 from tolbot.judge.policy.sensitivity import is_as_large_as_the_values, newly_blind
 from tolbot.judge.policy.vetoes import own_vetoes
@@ -15,12 +15,12 @@ from tolbot.model.checks import Check
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.setting_values import Settings
 from tolbot.numerics.scales import COUNT, MISSES, SHARE, scale_of
-from tolbot.numerics.sizing import size_on_the_run
+from tolbot.numerics.sizing import size_without_replays
 
 _AS_LARGE = "No tolerance is offered: the error is so large that one for it would pass nearly any result."
 
 
-def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Settings, *, saw_all: bool) -> None:
+def grant(found: Sequence[JudgedFinding], tests: Sequence[JudgedTest], settings: Settings, *, saw_all: bool) -> None:
     """Puts an offer into each finding that may have one.
 
     `saw_all` says that `tests` holds every parameter of each test, on every target.
@@ -30,15 +30,16 @@ def grant(found: Sequence[Found], tests: Sequence[JudgedTest], settings: Setting
         return
     overlap = ScopeOverlap(tests, settings)
     pending = [
-        Pending(finding, judged, overlap.cleared(offer(judged, settings), judged)) for finding, judged in failing
+        Pending(finding, judged, overlap.without_overlap(offer(judged, settings), judged))
+        for finding, judged in failing
     ]
     merge_edits(pending)
     if saw_all:
         merge_parameters(pending, tests)
     for item in pending:
-        fill(item.finding, item.offer, item.one.tolerance)
+        fill_offer(item.finding, item.offer, item.judged.tolerance)
         entry = None if item.finding.is_too_large else item.finding.candidate
-        if entry and newly_blind(item.one.check.stats, item.one.tolerance, entry.tolerance):
+        if entry and newly_blind(item.judged.check.stats, item.judged.tolerance, entry.tolerance):
             item.finding.message += " With the candidate, an all-zero output would pass."
 
 
@@ -52,7 +53,7 @@ def offer(judged: JudgedCheck, settings: Settings) -> Offer:
         return Offer(None, (*vetoes, Veto(Reason.OUT_OF_REACH)))
     if not cause.is_rounding and is_as_large_as_the_values(check):
         return Offer(None, (*vetoes, Veto(Reason.AS_LARGE_AS_VALUES, _AS_LARGE)))
-    proposed = diagnosis.proposed if diagnosis else size_on_the_run(check, judged.tolerance)
+    proposed = diagnosis.proposed if diagnosis else size_without_replays(check, judged.tolerance)
     unconfirmed = cause.is_rounding and diagnosis is not None and not (diagnosis.confirmed or diagnosis.withheld)
     if (
         unconfirmed
@@ -73,7 +74,7 @@ def _is_editable(check: Check) -> bool:
     amount. Nor may a lower bound that the test measures, since it has no factor to edit.
     """
     scale = scale_of(check.stats)
-    if scale in (SHARE, COUNT, MISSES) or (scale and scale.to_floor and check.tolerance.multiplier is not None):
+    if scale in (SHARE, COUNT, MISSES) or (scale and scale.to_lower_bound and check.tolerance.multiplier is not None):
         return False
     return check.bound is not None
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.judge.policy.entries import widest
 from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto
-from tolbot.judge.policy.scope_overlap import limit_of
-from tolbot.judge.policy.sensitivity import lost_power, too_wide
+from tolbot.judge.policy.scope_overlap import limit_key
+from tolbot.judge.policy.sensitivity import sensitivity_veto, why_too_wide
 from tolbot.model import patterns
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding
@@ -18,8 +18,8 @@ from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 
 # The fewest tests that become a pattern, and how many times wider than a test's own entry the pattern may be.
-LEAST_TO_MERGE = 3
-WIDEST_SPAN = 3
+MIN_TESTS_TO_MERGE = 3
+MAX_MERGE_GROWTH = 3
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Pending:
     """An offer that has yet to go into its finding."""
 
     finding: Finding
-    one: JudgedCheck
+    judged: JudgedCheck
     offer: Offer
 
 
@@ -36,11 +36,11 @@ def merge_edits(pending: Sequence[Pending]) -> None:
     groups: dict[object, list[tuple[Pending, EditSource]]] = defaultdict(list)
     for item in pending:
         if isinstance(fix := item.offer.granted, EditSource):
-            groups[limit_of(fix.check)].append((item, fix))
+            groups[limit_key(fix.check)].append((item, fix))
     for group in groups.values():
         largest = max((fix.tolerance for _, fix in group), key=lambda tolerance: max(tolerance.fields().values()))
         checks = [fix.check for _, fix in group]
-        blinded = next((c for c in checks if c.diagnosis and lost_power(c, c.diagnosis, largest)), None)
+        blinded = next((c for c in checks if c.diagnosis and sensitivity_veto(c, c.diagnosis, largest)), None)
         for item, fix in group:
             if blinded:
                 why = f"The same number bounds several checks, and what they need is too much for {blinded.name}."
@@ -56,18 +56,18 @@ def merge_parameters(pending: Sequence[Pending], tests: Sequence[JudgedTest]) ->
     """
     groups: dict[object, list[tuple[Pending, Entry]]] = defaultdict(list)
     for item in pending:
-        if isinstance(fix := item.offer.granted, PutEntry) and (function := _function(item.one.test.id)):
+        if isinstance(fix := item.offer.granted, PutEntry) and (function := _function(item.judged.test.id)):
             groups[function, fix.entry.scope[1:], fix.entry.replaced, item.finding.cause].append((item, fix.entry))
     siblings: dict[str | None, list[JudgedTest]] = defaultdict(list)
     for judged_test in tests if groups else ():
         siblings[_function(judged_test.test.id)].append(judged_test)
     for group in groups.values():
-        members = [item.one for item, _ in group]
+        members = [item.judged for item, _ in group]
         function = _function(members[0].test.id) or ""
-        if len({judged.test.id for judged in members}) < LEAST_TO_MERGE:
+        if len({judged.test.id for judged in members}) < MIN_TESTS_TO_MERGE:
             continue
         merged = replace(widest([entry for _, entry in group]), test=f"{patterns.escape(function)}[*]")
-        suits = all(_suits(merged, own, item.one) for item, own in group)
+        suits = all(_suits(merged, own, item.judged) for item, own in group)
         if suits and _reaches_only(merged, members, siblings[function]):
             for item, _ in group:
                 item.offer = Offer(PutEntry(merged))
@@ -80,9 +80,9 @@ def _function(test: str) -> str | None:
 
 def _suits(merged: Entry, own: Entry, judged: JudgedCheck) -> bool:
     """Returns whether the merged tolerance is close enough to the check's own, and the check has no entry yet."""
-    if judged.entry or judged.suspended or merged.tolerance.growth_from(own.tolerance) > WIDEST_SPAN:
+    if judged.entry or judged.suspended or merged.tolerance.growth_from(own.tolerance) > MAX_MERGE_GROWTH:
         return False
-    return not too_wide(judged.check.stats, own.tolerance, merged.tolerance)
+    return not why_too_wide(judged.check.stats, own.tolerance, merged.tolerance)
 
 
 def _reaches_only(merged: Entry, members: Sequence[JudgedCheck], siblings: Sequence[JudgedTest]) -> bool:

@@ -9,10 +9,10 @@ from tolbot.model.checks import Check
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding
-from tolbot.model.migrations import without_edit
+from tolbot.model.migrations import strip_edit_advice
 from tolbot.model.reasons import Reason
 from tolbot.model.spans import Edit, SourceSpan
-from tolbot.model.stats import figure
+from tolbot.model.stats import json_float
 from tolbot.numerics.criteria import cost_of, criterion_of
 from tolbot.numerics.scales import scale_of
 
@@ -48,7 +48,7 @@ class EditSource(NamedTuple):
     def text(self, tolerance: Tolerance) -> str:
         """Returns the tolerance as the test's source would spell it, in the bound's own unit."""
         value, scale = tolerance.fields()[criterion_of(self.check).component], scale_of(self.check.stats)
-        return scale.spell(value) if scale else f"{value:g}"
+        return scale.format(value) if scale else f"{value:g}"
 
 
 Fix = PutEntry | EditSource
@@ -72,7 +72,7 @@ class Offer(NamedTuple):
         return self._replace(vetoes=(*self.vetoes, veto))
 
 
-def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
+def fill_offer(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
     """Writes an offer into a finding, as a suggestion, a candidate, an edit or advice, with the vetoes' reasons."""
     fix, vetoes = offer
     finding.reasons = list(dict.fromkeys((*finding.reasons, *(veto.reason for veto in vetoes))))
@@ -87,26 +87,26 @@ def fill(finding: Finding, offer: Offer, in_force: Tolerance | None) -> None:
         return
     finding.suggestion, finding.candidate = (None, fix.entry) if vetoes else (fix.entry, None)
     if in_force:
-        price(finding, in_force, fix.tolerance)
+        record_cost(finding, in_force, fix.tolerance)
 
 
-def tighten(finding: Finding, entry: Entry, in_force: Tolerance) -> None:
+def offer_tightening(finding: Finding, entry: Entry, in_force: Tolerance) -> None:
     """Offers an audit's tighter entry. It needs no diagnosis to be a suggestion, as long as it loosens nothing."""
     looser = entry.tolerance.looser_than(in_force)
-    fill(finding, Offer(PutEntry(entry), (Veto(Reason.UNCONFIRMED),) * looser), in_force)
+    fill_offer(finding, Offer(PutEntry(entry), (Veto(Reason.UNCONFIRMED),) * looser), in_force)
 
 
-def from_a_log(finding: Finding, entry: Entry, in_force: Tolerance | None) -> None:
+def offer_from_log(finding: Finding, entry: Entry, in_force: Tolerance | None) -> None:
     """Offers an entry that was sized from a log. Nothing verified it, so it is only a candidate."""
-    fill(finding, Offer(PutEntry(entry), (Veto(Reason.FROM_A_LOG),)), in_force)
+    fill_offer(finding, Offer(PutEntry(entry), (Veto(Reason.FROM_A_LOG),)), in_force)
 
 
-def price(finding: Finding, before: Tolerance, after: Tolerance) -> None:
+def record_cost(finding: Finding, before: Tolerance, after: Tolerance) -> None:
     """Records how much the tolerance grows, and the smallest relative error that the check catches before and after."""
-    finding.growth = figure(after.growth_from(before))
+    finding.growth = json_float(after.growth_from(before))
     if stats := finding.stats:
         old, new = (cost_of(stats, tolerance).smallest_error_caught for tolerance in (before, after))
-        finding.cost = figure(old), figure(new)
+        finding.cost = json_float(old), json_float(new)
 
 
 def _fill_edit(finding: Finding, fix: EditSource, verified: bool) -> None:
@@ -124,7 +124,7 @@ def _fill_edit(finding: Finding, fix: EditSource, verified: bool) -> None:
     diagnosis = finding.diagnosis or Diagnosis(cause=finding.cause, explanation="", against=check.tolerance)
     advice = (
         shared * (Reason.SHARED_BOUND in finding.reasons),
-        without_edit(diagnosis.advice or ""),
+        strip_edit_advice(diagnosis.advice or ""),
         f"No entry reaches a bound written by hand. {when}, change {check.bound}{was} to {new}.",
     )
     finding.diagnosis = replace(diagnosis, advice=" ".join(filter(None, advice)))

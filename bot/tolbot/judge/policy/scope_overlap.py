@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest, passes_under
 from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto
-from tolbot.judge.policy.vetoes import vouched_cause
+from tolbot.judge.policy.vetoes import verified_cause
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry
@@ -24,15 +24,15 @@ class ScopeOverlap:
         for judged_test in tests:
             for judged in judged_test.checks:
                 if (judged.passes is False or judged.check.diagnosis) and judged.asserted:
-                    self._add(judged, vouched_cause(judged, settings))
+                    self._add(judged, verified_cause(judged, settings))
 
     def _add(self, judged: JudgedCheck, cause: Cause) -> None:
         if not cause.is_rounding:
             self._in_test[judged.test.id].append((judged, cause))
-            for limit in (limit_of(judged.check), *judged.check.numbers.values(), *judged.check.leans_on):
+            for limit in (limit_key(judged.check), *judged.check.numbers.values(), *judged.check.leans_on):
                 self._by_limit.setdefault(limit, (judged, cause))
 
-    def cleared(self, offer: Offer, own: JudgedCheck) -> Offer:
+    def without_overlap(self, offer: Offer, own: JudgedCheck) -> Offer:
         """Returns the offer, narrowed or vetoed if it would also cover one of the indexed checks."""
         match offer.granted:
             case PutEntry(entry):
@@ -45,7 +45,7 @@ class ScopeOverlap:
 
     def _sharing(self, check: Check) -> tuple[JudgedCheck, Cause] | None:
         """Returns an indexed check that shares a number with this one, and its cause."""
-        return next(filter(None, map(self._by_limit.get, (limit_of(check), *check.leans_on))), None)
+        return next(filter(None, map(self._by_limit.get, (limit_key(check), *check.leans_on))), None)
 
     def _narrow_or_veto(self, offer: Offer, entry: Entry, own: JudgedCheck) -> Offer:
         """Narrows an entry to its chip if that avoids the other failures in its scope, and otherwise vetoes it.
@@ -63,7 +63,7 @@ class ScopeOverlap:
         return Offer(PutEntry(narrower)) if covered else offer
 
 
-def limit_of(check: Check) -> object:
+def limit_key(check: Check) -> object:
     """Returns a key that is equal for bounds that one edit would widen.
 
     A name whose number is unknown may be used anywhere in its file.
@@ -71,7 +71,7 @@ def limit_of(check: Check) -> object:
     if check.limit is None or check.numbers:
         return next(iter(check.numbers.values()), None)
     is_number = check.limit.text[:1] in "0123456789."
-    return check.limit if is_number else (check.limit.file, check.limit.text), check.code
+    return check.limit if is_number else (check.limit.file, check.limit.text), check.code_tolerance
 
 
 def _covers(entry: Entry, other: JudgedCheck, cause: Cause) -> bool:

@@ -5,26 +5,26 @@ from collections.abc import Callable
 from tolbot.judge.core.failures import cause_of
 from tolbot.judge.core.outcomes import JudgedCheck
 from tolbot.judge.policy.offers import Veto
-from tolbot.judge.policy.sensitivity import lost_power
+from tolbot.judge.policy.sensitivity import sensitivity_veto
 from tolbot.model.causes import Cause
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.reasons import Reason
 from tolbot.model.setting_values import Settings
 from tolbot.numerics.criteria import criterion_of
 from tolbot.numerics.sizing import is_purely_relative
-from tolbot.numerics.thresholds import OVERSIZED
+from tolbot.numerics.thresholds import OVERSIZED_RATIO
 
 
 def _by_the_runner(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
     """Passes on the runner's own veto, which is the diagnosis's first reason code."""
-    return Veto(diagnosis.codes[0]) if diagnosis.codes else None
+    return Veto(diagnosis.reason_codes[0]) if diagnosis.reason_codes else None
 
 
 def _insensitive(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
     """Vetoes a tolerance under which the check would catch too little."""
     if diagnosis.withheld or not diagnosis.proposed:
         return None
-    return lost_power(judged.check, diagnosis, diagnosis.proposed)
+    return sensitivity_veto(judged.check, diagnosis, diagnosis.proposed)
 
 
 def _oversized(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) -> Veto | None:
@@ -42,7 +42,7 @@ def _oversized(judged: JudgedCheck, diagnosis: Diagnosis, settings: Settings) ->
     raised = [new] if new > old else []
     if stats and proposed.rtol > before.rtol and not is_purely_relative(judged.check, before):
         raised.append(proposed.rtol * stats.expected_rms)
-    if proposed.same_rule(judged.tolerance) and max(raised, default=0.0) <= OVERSIZED * worst:
+    if proposed.same_rule(judged.tolerance) and max(raised, default=0.0) <= OVERSIZED_RATIO * worst:
         return None
     return Veto(Reason.OVERSIZED, f"No tolerance is suggested: {proposed} is far more than the measured errors need.")
 
@@ -73,7 +73,7 @@ def own_vetoes(judged: JudgedCheck, settings: Settings) -> tuple[Veto, ...]:
     return tuple(filter(None, (veto(judged, diagnosis, settings) for veto in VETOES)))
 
 
-def vouched_cause(judged: JudgedCheck, settings: Settings) -> Cause:
+def verified_cause(judged: JudgedCheck, settings: Settings) -> Cause:
     """Returns the check's cause, with `unverified` in place of rounding if anything vetoes a tolerance for it."""
     cause = cause_of(judged).cause
     return Cause.UNVERIFIED if cause.is_rounding and own_vetoes(judged, settings) else cause

@@ -23,7 +23,7 @@ from tolbot.model import files
 from tolbot.model.entries import Entry
 from tolbot.model.errors import TolbotError
 from tolbot.model.tolerances import Tolerances
-from tolbot.plugin.children.plans import ChildReport, Plan
+from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
 
@@ -37,13 +37,13 @@ class Child:
     A forked process inherits the hooks. A spawned one installs its own when it unpickles this object.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ChildPlan) -> None:
         self._plan = plan
         self._input_index = plan.request.input_index if plan.request else 0
         self._seeder: Seeder | None = None
         self._seed_offsets: SeedOffsets | None = None
 
-    def __reduce__(self) -> tuple[Callable[[Plan], "Child"], tuple[Plan]]:
+    def __reduce__(self) -> tuple[Callable[[ChildPlan], "Child"], tuple[ChildPlan]]:
         return _unpickle_child, (self._plan,)
 
     def pickled(self, process: BaseProcess, protocol: int) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ class Child:
     def install(self) -> None:
         """Sets up the device, the seeds and the hooks in a spawned process."""
         plan, job = self._plan, self._plan.job
-        self._seed_offsets = SeedOffsets(job.input_index) if job and job.replays else None
+        self._seed_offsets = SeedOffsets(job.input_index) if job and job.serves_replays else None
         device, code_kinds = select_device(plan.device), CodeKinds(plan.root, plan.settings.helpers)
         code_kinds.add_test_file(plan.file)
         if job:
@@ -68,10 +68,12 @@ class Child:
             if not plan.settings.deterministic_algorithms:
                 allow_nondeterministic_algorithms()
             # Seed before the project is imported, so that a seed which it sets at import still holds.
-            self._seeder.variant = self._input_index
+            self._seeder.input_index = self._input_index
             self._seeder.reseed(f"child {plan.number} of {plan.test}")
         watcher = Watcher(Tolerances(), Locator(code_kinds), device)
-        hooks.install(watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.replays))
+        hooks.install(
+            watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.serves_replays)
+        )
 
     def run(self, process: BaseProcess) -> None:
         """Runs the process's own `run` method with its checks watched."""
@@ -80,7 +82,7 @@ class Child:
         assert watcher
         self._seed()
         test = WatchedTest(plan.test, marshal.loads(plan.code), plan.expects_failure, overrides=plan.overrides)
-        test.parameters, test.go_on = plan.parameters, plan.request is not None
+        test.parameters, test.continue_on_failure = plan.parameters, plan.request is not None
         test.names.known += plan.names
         watcher.tolerances = _ExpiringTolerances(plan)
         with ExitStack() as stack:
@@ -96,7 +98,7 @@ class Child:
         """
         plan = self._plan
         if self._seed_offsets:
-            self._seed_offsets.variant = self._input_index
+            self._seed_offsets.input_index = self._input_index
         if plan.job and not self._seeder:
             random.seed(f"{plan.job.seed} {self._input_index} child {plan.number} of {plan.test}")
 
@@ -104,7 +106,7 @@ class Child:
         """Records the checks, and writes the report when `stack` closes or just before a check fails."""
         plan, recorder, required = self._plan, self._plan.recorder, RequiredTolerances()
         assert recorder
-        report = ChildReport([], recorder.operand_hashes, test.metrics, required=required.found)
+        report = ChildReport([], recorder.operand_hashes, test.metrics, required=required.by_check)
 
         def write() -> None:
             report.checks, report.places = list(recorder.checks.values()), test.names.places()
@@ -113,7 +115,7 @@ class Child:
                 plan.running_file.unlink(missing_ok=True)
 
         def before_a_failure(outcome: Outcome) -> None:
-            if not (outcome.passed or test.go_on or outcome.site.discarded or plan.report_file.exists()):
+            if not (outcome.passed or test.continue_on_failure or outcome.site.discarded or plan.report_file.exists()):
                 write()
                 deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
                 while any(plan.folder.glob("*.running")) and time.monotonic() < deadline:
@@ -155,7 +157,7 @@ class Child:
 class _ExpiringTolerances(Tolerances):
     """Entries that expire when their test ends, since a worker process may live on into the next test."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ChildPlan) -> None:
         super().__init__(plan.entries)
         self._folder = plan.folder
 
@@ -168,7 +170,7 @@ def _unpickle_process(child: Child, make: Callable[..., BaseProcess], args: tupl
     return make(*args)
 
 
-def _unpickle_child(plan: Plan) -> Any:
+def _unpickle_child(plan: ChildPlan) -> Any:
     child = Child(plan)
     child.install()
     return child

@@ -21,7 +21,7 @@ from tolbot.capture.sites.syntax import running_node
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.model.setting_values import Settings
 from tolbot.plugin.children.child import Child
-from tolbot.plugin.children.plans import ChildReport, Plan
+from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # Tasks reach the workers of a pool or a data loader in no fixed order.
@@ -30,12 +30,12 @@ _POOLS = ("multiprocessing.", "concurrent.", "torch.utils.")
 _TORCH_TEST_PACKAGE = "torch.testing._internal."
 
 
-class Children:
+class ChildProcesses:
     """Tracks the running test's child processes, by patching `multiprocessing`'s `BaseProcess.start`."""
 
     def __init__(self, watcher: Watcher, settings: Settings, stack: ExitStack) -> None:
         # Listeners, called in order: to complete a child's plan, and with the reports of a test's children.
-        self.on_start: list[Callable[[Plan], None]] = []
+        self.on_start: list[Callable[[ChildPlan], None]] = []
         self.on_report: list[Callable[[list[ChildReport]], None]] = []
         self.test_file = ""
         # Under `tolbot run`, a folder that is removed however the run ends.
@@ -43,7 +43,7 @@ class Children:
         self._watcher, self._settings = watcher, settings
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         # Children whose reports are yet to be read. The references are weak, since a process object keeps files open.
-        self._started: list[tuple[weakref.ref[BaseProcess], Plan]] = []
+        self._started: list[tuple[weakref.ref[BaseProcess], ChildPlan]] = []
         self._reports: list[ChildReport] = []
         self._count, self._gathered, self._pid = 0, 0, os.getpid()
         replace(stack, BaseProcess, "start", self._wrap_start)
@@ -115,9 +115,9 @@ class Children:
         frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_filename == self.test_file)
         return any(map(failure_is_caught, filter(None, map(running_node, frames))))
 
-    def _make_plan(self, process: BaseProcess, test: WatchedTest) -> Plan:
+    def _make_plan(self, process: BaseProcess, test: WatchedTest) -> ChildPlan:
         """Builds the plan for a process that is about to start, and marks it as running."""
-        plan = Plan(
+        plan = ChildPlan(
             folder=self._next_folder(),
             number=self._count,
             root=self._watcher.locator.code_kinds.root,

@@ -16,7 +16,7 @@ from tolbot.protocol.verdict import Verdict
 
 
 @dataclass(kw_only=True)
-class Plan:
+class ChildPlan:
     """Everything that a child process needs to watch its checks as part of the test that started it."""
 
     # Children that run at the same time share a folder. It is removed once they or the test have ended.

@@ -11,7 +11,7 @@ import pytest
 
 from tolbot.capture.hints import hint
 from tolbot.capture.recorder import Recorder, renamed
-from tolbot.capture.unique_names import told_apart
+from tolbot.capture.unique_names import ambiguous_texts
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.capture.zero_outputs import ZeroOutputs
 from tolbot.model.node_id import NodeId
@@ -49,11 +49,11 @@ class Observation:
     def note_outcome(self, outcome: Outcome) -> None:
         self._failed_since_report += not outcome.passed and not outcome.site.discarded
 
-    def take(self, children: list[ChildReport]) -> None:
+    def merge_children(self, children: list[ChildReport]) -> None:
         """Merges the children's checks into the test's, like a loop's iterations, unless their lines differ."""
         assert self.watched
         processes = [self.watched.names.places(), *(child.places for child in children)]
-        texts = told_apart(processes)
+        texts = ambiguous_texts(processes)
         own_names, *child_names = (
             {name: site.by_source for name, site in p.items() if site.text in texts} for p in processes
         )
@@ -63,7 +63,7 @@ class Observation:
             self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
             self.watched.metrics += child.metrics
 
-    def note(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
+    def note_report(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
         """Updates the outcome from one of pytest's reports.
 
         Subtests report too. A failed subtest fails the test, but a skipped one doesn't skip it.
@@ -152,7 +152,7 @@ class ObserverPlugin:
         self._flags = self.watcher.device.flags()
         watch.on_test.append(self._begin)
         watch.children.on_start.append(lambda plan: setattr(plan, "recorder", recorder_for(plan.test)))
-        watch.children.on_report.append(lambda reports: self.current.take(reports))
+        watch.children.on_report.append(lambda reports: self.current.merge_children(reports))
 
     def _begin(self, test: WatchedTest) -> None:
         # tolbot's own flag causes this warning, so a project's `-W error` must not turn it into a failure.
@@ -176,7 +176,7 @@ class ObserverPlugin:
         report = yield
         if report.failed and call.excinfo and not self.current.message:
             self._hint = hint(self.watcher, call.excinfo.value)
-        self.current.note(report, call.excinfo.value if call.excinfo else None)
+        self.current.note_report(report, call.excinfo.value if call.excinfo else None)
         return report
 
     def _note_flags(self, _: Outcome) -> None:

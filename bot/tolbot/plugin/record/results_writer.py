@@ -24,7 +24,9 @@ class JournalPlugin:
         self._check_failed_before = False
         # This must run before the observer's listener, which discards the previous attempt.
         watch.on_test.append(self._note_attempt)
-        self.observer = ObserverPlugin(watch, lambda test: Recorder(hash_all=job.hash_all, also=job.also.get(test, ())))
+        self.observer = ObserverPlugin(
+            watch, lambda test: Recorder(hash_all=job.hash_all, extra_tolerances=job.base_tolerances.get(test, ()))
+        )
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         name = report.nodeid or "."
@@ -68,7 +70,7 @@ class JournalPlugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Notes logged reports too, since a plugin that runs tests in another process only logs them here."""
         if report.nodeid == self.observer.current.id:
-            self.observer.current.note(report)
+            self.observer.current.note_report(report)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         self.observer.current.note_warning(str(warning_message.message))

@@ -44,7 +44,7 @@ class FixtureCache:
         self._cached: dict[pytest.FixtureDef[Any], _CachedFixture] = {}
         self._names: dict[str, set[str]] = defaultdict(set)
         # The tests that used a fixture whose teardown failed between replays.
-        self.suspects: set[str] = set()
+        self.teardown_failures: set[str] = set()
 
     @property
     def holds_any(self) -> bool:
@@ -55,7 +55,7 @@ class FixtureCache:
         """Whether the set-up of any cached fixture ran operators that only an earlier tape holds."""
         return any(cached.computed for cached in self._cached.values())
 
-    def redraws(self, item: pytest.Item) -> bool:
+    def uses_random_fixture(self, item: pytest.Item) -> bool:
         """Returns whether the test uses a cached fixture that drew random numbers, which each input must rebuild."""
         return any(cached.is_random for cached in self._used_by(item).values())
 
@@ -64,7 +64,7 @@ class FixtureCache:
         with self._tearing_down():
             item.session._setupstate.teardown_exact(item)
         for definition, cached in reversed(self._used_by(item).items()):
-            if cached.is_random and cached.input_index != self._seed_offsets.variant:
+            if cached.is_random and cached.input_index != self._seed_offsets.input_index:
                 with self._tearing_down():
                     definition.finish(cached.request)
         return copy.copy(item)
@@ -80,12 +80,12 @@ class FixtureCache:
     ) -> Generator[None, object, object]:
         if request.scope == "function":
             return (yield)
-        cached = self._cached[fixturedef] = _CachedFixture(request, self._seed_offsets.variant)
+        cached = self._cached[fixturedef] = _CachedFixture(request, self._seed_offsets.input_index)
         at_teardown = ExitStack()
         at_teardown.callback(self._cached.pop, fixturedef, None)
         fixturedef.addfinalizer(at_teardown.close)
         state, taped_ops = self._random_state(), self._count_taped_ops()
-        with self._temp_files.noting(request.config, at_teardown):
+        with self._temp_files.tracking(request.config, at_teardown):
             value = yield
         cached.is_random, cached.computed = self._random_state() != state, self._count_taped_ops() > taped_ops
         return value
@@ -108,7 +108,9 @@ class FixtureCache:
         try:
             yield
         except (Exception, BaseExceptionGroup, pytest.fail.Exception, pytest.skip.Exception):
-            self.suspects.update(*(cached.users for gone, cached in before.items() if gone not in self._cached))
+            self.teardown_failures.update(
+                *(cached.users for gone, cached in before.items() if gone not in self._cached)
+            )
 
     def _random_state(self) -> list[object]:
         """Returns the global generators' states and the count of seeds set, which reveals a private generator."""

@@ -12,7 +12,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 from msgspec.structs import replace
 
-from tolbot.capture.recorder import Recorder, values_of
+from tolbot.capture.recorder import Recorder, operand_tensors
 from tolbot.capture.required_tolerances import RequiredTolerances
 from tolbot.capture.watcher import Outcome, WatchedTest
 from tolbot.compiler.ascend_kernels import uses_ascend_backend
@@ -21,7 +21,7 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
-from tolbot.plugin.children.plans import ChildReport, Plan
+from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.plugin.lifecycle import WatchPlugin
 from tolbot.plugin.record.observation import ObserverPlugin
 from tolbot.plugin.replay.fixture_cache import FixtureCache, sharing_key
@@ -56,7 +56,7 @@ class ReplayPlugin:
         self._reports: list[ChildReport] = []
         self._recording: TapeRecorder | None = None
 
-    def listen(self, watch: WatchPlugin, seeder: Seeder) -> FixtureCache:
+    def attach(self, watch: WatchPlugin, seeder: Seeder) -> FixtureCache:
         """Attaches to the watcher and the seeder. Returns the fixture cache, which must be registered as a plugin."""
         self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
         self.observer = ObserverPlugin(watch, self._recorder)
@@ -69,7 +69,7 @@ class ReplayPlugin:
         watch.children.on_report.append(lambda reports: self._reports.extend(reports))
         return self._fixtures
 
-    def _complete_plan(self, plan: Plan) -> None:
+    def _complete_plan(self, plan: ChildPlan) -> None:
         plan.request, plan.shadowed = self._request, self._recording is not None
         if self._recording:
             self._recording.has_children = True
@@ -78,10 +78,12 @@ class ReplayPlugin:
         return len(self._recording.storages.ops) if self._recording else 0
 
     def _recorder(self, test: str) -> Recorder:
-        return Recorder(hash_all=True, pictures=self._request.pictures, also=self.job.also.get(test, ()))
+        return Recorder(
+            hash_all=True, pictures=self._request.pictures, extra_tolerances=self.job.base_tolerances.get(test, ())
+        )
 
     def _begin(self, test: WatchedTest) -> None:
-        test.overrides, test.go_on = self._request.overrides, True
+        test.overrides, test.continue_on_failure = self._request.overrides, True
         test.listeners += self._listeners
         test.names.known += self._request.names
 
@@ -105,7 +107,7 @@ class ReplayPlugin:
                 request: ReplayRequest | Release = channel.recv()
                 if isinstance(request, Release):
                     self._fixtures.release(session)
-                    channel.send(self._fixtures.suspects)
+                    channel.send(self._fixtures.teardown_failures)
                 else:
                     item = items.get(request.test)
                     channel.send(item and self._release_device(self._answer(item, request)))
@@ -130,7 +132,9 @@ class ReplayPlugin:
     def _answer(self, item: pytest.Item, request: ReplayRequest) -> Replay:
         """Serves one request: a search for a compiler fallback, a shadow replay or a plain replay."""
         if request.bisect:
-            return FallbackSearch(lambda: self._replay(item, replace(request, alone=True)), request.bisect).run()
+            return FallbackSearch(
+                lambda: self._replay(item, replace(request, fresh_fixtures=True)), request.bisect
+            ).run()
         before = self._inductor.count
         replay = self._shadow(item, request) if request.shadow else self._replay(item, request)
         replay.compiled = self._inductor.count > before or uses_ascend_backend()
@@ -140,17 +144,17 @@ class ReplayPlugin:
         """Runs the test once, with the request's input index and tolerances."""
         required, self._reports = RequiredTolerances(), []
         self._request, self._listeners = request, [required, *listeners]
-        self.seeder.variant = self._seed_offsets.variant = request.input_index
+        self.seeder.input_index = self._seed_offsets.input_index = request.input_index
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
             item._obj = None
-        if request.alone:
+        if request.fresh_fixtures:
             self._fixtures.release(item.session)
-        nextitem = None if request.alone else self._fixtures.prepare(item)
+        nextitem = None if request.fresh_fixtures else self._fixtures.prepare(item)
         reused = self._fixtures.holds_computed if self._recording else self._fixtures.holds_any
         with (
             ExitStack() as cleanup,
-            self._temp_files.noting(item.config, cleanup),
+            self._temp_files.tracking(item.config, cleanup),
             warnings.catch_warnings(record=True) as caught,
         ):
             runtestprotocol(item, log=False, nextitem=nextitem)
@@ -164,10 +168,10 @@ class ReplayPlugin:
             result=self.observer.result(item),
             error=self.observer.current.message,
             operand_hashes=operand_hashes,
-            required=required.found,
-            reused=reused,
-            of_children={check.digests for report in self._reports for check in report.checks if check.digests},
-            redraws=self._fixtures.redraws(item),
+            required=required.by_check,
+            reused_fixtures=reused,
+            child_hashes={check.digests for report in self._reports for check in report.checks if check.digests},
+            redraws_fixtures=self._fixtures.uses_random_fixture(item),
         )
 
     def _shadow(self, item: pytest.Item, request: ReplayRequest) -> Replay:
@@ -179,14 +183,14 @@ class ReplayPlugin:
         if not self._scanned:
             note_existing_tensors()
             self._scanned = True
-        uses_cache = self._fixtures.holds_any and not request.alone
+        uses_cache = self._fixtures.holds_any and not request.fresh_fixtures
         replay = self._record(item, request, {})
         # This tape sees what a cached fixture computed only as input data. That can make a verdict inconclusive,
         # which a tape that includes the fixture's set-up resolves.
-        inconclusive = replay.reused and any(
+        inconclusive = replay.reused_fixtures and any(
             v.reason and v.reason is not Reason.OUT_OF_TIME for v in replay.verdicts.values()
         )
-        request = replace(request, alone=True)
+        request = replace(request, fresh_fixtures=True)
         if inconclusive or (uses_cache and _changed_checks(request, replay)):
             replay = self._record(item, request, {})
         if changed := _changed_checks(request, replay):
@@ -232,11 +236,11 @@ class ReplayPlugin:
             replay = self._replay(item, request, inspector)
             inspector.finish()
         for key, verdict in (item for report in self._reports for item in report.verdicts.items()):
-            inspector.take(key, verdict)
+            inspector.add_verdict(key, verdict)
         replay.verdicts, self._recording = inspector.verdicts, None
-        replay.reused &= inspector.analysis.met_older_data
+        replay.reused_fixtures &= inspector.analyzer.used_earlier_data
         return (
-            self._record(item, request, calls, borrows=False) if recording.trouble is BORROWED_DATA_CHANGED else replay
+            self._record(item, request, calls, borrows=False) if recording.failure is BORROWED_DATA_CHANGED else replay
         )
 
 
@@ -261,5 +265,5 @@ def _save_operands(
 ) -> None:
     """Appends a wanted check's outcome and copies of its operands to `calls`."""
     with unobserved():
-        if outcome.key in wanted and (operands := values_of(outcome.comparison)):
+        if outcome.key in wanted and (operands := operand_tensors(outcome.comparison)):
             calls[outcome.key].append((outcome.passed, (operands[0].clone(), operands[1].clone())))

@@ -24,7 +24,7 @@ class TempFiles:
         sys.addaudithook(self._audit_hook)
 
     @contextmanager
-    def noting(self, config: pytest.Config, owner: ExitStack) -> Iterator[None]:
+    def tracking(self, config: pytest.Config, owner: ExitStack) -> Iterator[None]:
         """Removes the temporary files created inside this context when `owner` closes.
 
         No path is used twice, since a suite may cache by path.

@@ -57,6 +57,6 @@ class HypothesisSeeds:
         changes: dict[str, object] = {"database": None}
         if self._job:
             changes["phases"] = [phase for phase in settings.phases if phase.name in ("explicit", "generate", "target")]
-        if self._job and self._job.replays:
+        if self._job and self._job.serves_replays:
             changes |= {"deadline": None, "suppress_health_check": list(hypothesis.HealthCheck)}
         return hypothesis.settings(settings, **changes)

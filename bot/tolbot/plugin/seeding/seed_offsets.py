@@ -22,7 +22,7 @@ class SeedOffsets:
     """
 
     def __init__(self, input_index: int) -> None:
-        self.variant = input_index
+        self.input_index = input_index
         self.seeds_set = 0
         torch.manual_seed = torch.random.manual_seed = self._shifting(torch.manual_seed)
         for module in (getattr(torch, name) for name in DEVICES if name != CPU.name and hasattr(torch, name)):
@@ -39,7 +39,11 @@ class SeedOffsets:
         """Wraps `original` to shift its seed, which is the argument at `position` or the keyword `seed`."""
 
         def shift(seed: Any) -> Any:
-            return (int(seed) + self.variant * _STRIDE) % 2**32 if self.variant and isinstance(seed, Integral) else seed
+            return (
+                (int(seed) + self.input_index * _STRIDE) % 2**32
+                if self.input_index and isinstance(seed, Integral)
+                else seed
+            )
 
         @functools.wraps(original)
         def seeded(*args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ class Seeder:
     def __init__(self, seed: int, job: Job | None = None) -> None:
         self.seed = seed
         # Replays draw other inputs by increasing this index.
-        self.variant = job.input_index if job else 0
+        self.input_index = job.input_index if job else 0
         self.device: Device | None = None
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
         self._hypothesis = HypothesisSeeds(job)
@@ -44,7 +44,7 @@ class Seeder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._test = item.nodeid
-        self._hypothesis.seed(item, self.reseed(self._test), self.variant)
+        self._hypothesis.seed(item, self.reseed(self._test), self.input_index)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -60,7 +60,7 @@ class Seeder:
 
     def reseed(self, name: str) -> int:
         """Seeds all generators from the run's seed, the input index and `name`. Returns the derived seed."""
-        text = f"{self.seed} {self.variant} {name}".encode(errors="replace")
+        text = f"{self.seed} {self.input_index} {name}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
         random.seed(seed)
         self._generators.seed(seed)

@@ -60,7 +60,7 @@ class Difference:
     # It is summed with its signs, so the metric may be zero although the operands differ.
     summed: bool = False
     # The metric is a similarity, such as a cosine, which multiplies the two instead of subtracting them.
-    is_a_product: bool = False
+    is_similarity: bool = False
     # It is sliced or masked on its way to the metric.
     selected: bool = False
 
@@ -76,7 +76,7 @@ class Difference:
     @property
     def key(self) -> object:
         """Returns a key that is equal for two differences of the same tensors."""
-        return tuple((v.version, v.place) if isinstance(v, Ref) else id(v) for v in (self.left, self.right))
+        return tuple((v.version, v.geometry) if isinstance(v, Ref) else id(v) for v in (self.left, self.right))
 
 
 class _Path(NamedTuple):
@@ -122,7 +122,7 @@ def differences_behind(metric: Ref, is_test_code: Callable[[Op], bool], *, signe
             inner = list(follow(operands[0], less)) or list(follow(operands[1], rest))
             yield from inner or (_differences_at(op, operands, path) if path.reduced and is_test_code(op) else ())
         elif factors := _dot_product_factors(op, path):
-            yield Difference(*factors, op=op, is_a_product=True)
+            yield Difference(*factors, op=op, is_similarity=True)
         elif op.name == "div":
             yield from follow(
                 operands[0], path._replace(adjustments=(*path.adjustments, Adjustment(True, operands[1])))
@@ -141,11 +141,11 @@ def differences_behind(metric: Ref, is_test_code: Callable[[Op], bool], *, signe
     return [difference for difference in found if difference.op not in behind]
 
 
-def figure_without(metric: Ref, differences: list[Difference]) -> torch.Tensor:
+def metric_without(metric: Ref, differences: list[Difference]) -> torch.Tensor:
     """Returns what the metric would be if the operands of each difference were equal."""
-    zeroed = {difference.op for difference in differences if difference.op and not difference.is_a_product}
+    zeroed = {difference.op for difference in differences if difference.op and not difference.is_similarity}
     values: Buffers = {}
-    for left, right in ((difference.left, difference.right) for difference in differences if difference.is_a_product):
+    for left, right in ((difference.left, difference.right) for difference in differences if difference.is_similarity):
         assert isinstance(left, Ref) and isinstance(right, Ref) and left.version
         left.view(values.setdefault(left.version, real_value(left.version))).copy_(right.real)
     replaced = {version.op for version in values}
@@ -155,7 +155,11 @@ def figure_without(metric: Ref, differences: list[Difference]) -> torch.Tensor:
 
     for op in descendants(in_order(ancestors([metric.version], stop=zeroed | replaced)), zeroed | replaced):
         if op not in replaced:
-            values |= {v: torch.zeros_like(real_value(v)) for v in op.made} if op in zeroed else execute(op, value_of)
+            values |= (
+                {v: torch.zeros_like(real_value(v)) for v in op.output_versions}
+                if op in zeroed
+                else execute(op, value_of)
+            )
     assert metric.version
     return metric.view(value_of(metric.version))
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tolbot.capture.recorder import values_of
+from tolbot.capture.recorder import operand_tensors
 from tolbot.capture.sites.check_names import text_of
-from tolbot.capture.sites.expressions import subtracted
+from tolbot.capture.sites.expressions import subtraction_operands
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.watcher import Outcome
 from tolbot.model.entries import Tolerance
@@ -18,10 +18,10 @@ from tolbot.shadow.analysis.bound_differences import (
     Adjustment,
     Difference,
     differences_behind,
-    figure_without,
     is_a_number,
+    metric_without,
 )
-from tolbot.shadow.analysis.bound_terms import Unfolded, Unfolding
+from tolbot.shadow.analysis.bound_terms import BoundTermFinder, BoundTerms
 from tolbot.shadow.tape import imported_values
 from tolbot.shadow.tape.ops import Kind, Op, Ref
 from tolbot.shadow.tape.recorder import TapeRecorder
@@ -39,26 +39,26 @@ class CheckCall:
     passed: bool
     tolerance: Tolerance
     # The comparator's own operands. For a bound, these are its error metric and zero.
-    plain: Difference
+    direct_operands: Difference
     # For a check that sets no limit on each element: how many times its limit the error is.
     overshoot: float | None = None
-    unfolded: Unfolded = field(default_factory=Unfolded)
+    terms: BoundTerms = field(default_factory=BoundTerms)
 
     @property
     def differences(self) -> list[Difference]:
-        return self.unfolded.differences
+        return self.terms.differences
 
     @property
     def compared(self) -> Difference:
         """Returns the likeliest difference behind a bound, or else the comparator's own operands."""
-        return self.differences[0] if self.differences else self.plain
+        return self.differences[0] if self.differences else self.direct_operands
 
     @property
     def is_of_two_numbers(self) -> bool:
         return not self.differences[1:] and all(map(is_a_number, (self.compared.left, self.compared.right)))
 
 
-def joined(calls: Sequence[CheckCall]) -> CheckCall:
+def merge_calls(calls: Sequence[CheckCall]) -> CheckCall:
     """Merges the calls of a loop that compares two numbers at a time into one call on vectors."""
     failing = next(call for call in calls if not call.passed)
     compared = [call.compared for call in calls]
@@ -68,12 +68,12 @@ def joined(calls: Sequence[CheckCall]) -> CheckCall:
         for steps in zip(*(difference.adjustments for difference in compared if alike), strict=True)
     ]
     whole = Difference([d.left for d in compared], [d.right for d in compared], tuple(adjustments))  # type: ignore[misc]
-    upper_bounds = [call.unfolded.ceiling for call in calls if call.unfolded.ceiling]
+    upper_bounds = [call.terms.upper_bound for call in calls if call.terms.upper_bound]
     if not failing.differences or len(upper_bounds) < len(calls):
-        return replace(failing, plain=whole, unfolded=Unfolded())
+        return replace(failing, direct_operands=whole, terms=BoundTerms())
     upper_bound = max(metric for metric, _ in upper_bounds), torch.cat([limit.reshape(1) for _, limit in upper_bounds])
-    caveat = next(filter(None, (call.unfolded.doubt for call in calls)), None)
-    return replace(failing, unfolded=replace(failing.unfolded, differences=[whole], ceiling=upper_bound, doubt=caveat))
+    caveat = next(filter(None, (call.terms.caveat for call in calls)), None)
+    return replace(failing, terms=replace(failing.terms, differences=[whole], upper_bound=upper_bound, caveat=caveat))
 
 
 class CallReader:
@@ -81,12 +81,12 @@ class CallReader:
 
     def __init__(self, recording: TapeRecorder, outcome: Outcome, passed: bool) -> None:
         self._recording, self._outcome, self._passed = recording, outcome, passed
-        self._bound, self._origins = outcome.comparison.bound, outcome.site.origins
+        self._bound, self._origins = outcome.comparison.bound, outcome.site.code_kinds
 
     def read(self, unshadowed: Sequence[torch.Tensor] | None) -> CheckCall:
         """Returns the call. `unshadowed` holds the operands of a run without the shadow, if their bits differ."""
         with unobserved():
-            values = values_of(self._outcome.comparison)
+            values = operand_tensors(self._outcome.comparison)
             if values is None:
                 raise TypeError("the operands hold no values")
             left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
@@ -96,7 +96,7 @@ class CallReader:
                 self._read_as_bound(call, values)
             error = float(values[0].max()) if self._bound else 0.0
         if not unshadowed and self._bound:
-            call.unfolded = Unfolding(self._recording, self._outcome, self._passed).unfold(error)
+            call.terms = BoundTermFinder(self._recording, self._outcome, self._passed).find(error)
         return call
 
     def _operand(
@@ -104,14 +104,14 @@ class CallReader:
     ) -> imported_values.Value:
         comparison, storages = self._outcome.comparison, self._recording.storages
         if unshadowed and digest(unshadowed[index]) != digest(values):
-            return storages.source(unshadowed[index], Kind.OPAQUE, "a kernel that runs differently when recorded")
+            return storages.add_source(unshadowed[index], Kind.OPAQUE, "a kernel that runs differently when recorded")
         operand = (comparison.actual, comparison.expected)[index]
         return (
             values.clone() if isinstance(operand, torch.Tensor) and not is_plain(operand) else self._snapshot(operand)
         )
 
     def _snapshot(self, operand: object) -> imported_values.Value:
-        return imported_values.snapshot(self._recording.storages, self._recording.exits, operand)
+        return imported_values.snapshot(self._recording.storages, self._recording.exported, operand)
 
     def _overshoot(self, values: Sequence[torch.Tensor]) -> float | None:
         """Returns how many times its limit the error is, for a bound or the ratio rule. None for other checks."""
@@ -131,18 +131,22 @@ class CallReader:
 
     def _read_as_bound(self, call: CheckCall, values: Sequence[torch.Tensor]) -> None:
         """Treats a failing `assert_close(a - b, zeros)` as a bound on the difference of `a` and `b`."""
-        for metric, size, zero in zip((call.plain.left, call.plain.right), values, values[::-1], strict=True):
+        for metric, size, zero in zip(
+            (call.direct_operands.left, call.direct_operands.right), values, values[::-1], strict=True
+        ):
             if not call.passed and isinstance(metric, Ref) and call.tolerance.multiplier is None and not zero.any():
                 found = differences_behind(metric, self._is_test_code, signed=True)
-                if found and not figure_without(metric, found).nan_to_num().any():
+                if found and not metric_without(metric, found).nan_to_num().any():
                     worst, atol = float(size.abs().max()), call.tolerance.atol
-                    call.unfolded = Unfolded(found, len(found) == 1, (worst, torch.tensor(atol)))
+                    call.terms = BoundTerms(found, len(found) == 1, (worst, torch.tensor(atol)))
                     call.overshoot = quotient(worst, atol)
-                    call.site = replace(call.site, operands=_operands_in(call.site.sides[metric is call.plain.right]))
+                    call.site = replace(
+                        call.site, operands=_operands_in(call.site.sides[metric is call.direct_operands.right])
+                    )
 
 
 def _operands_in(text: str) -> tuple[str, str]:
     with suppress(SyntaxError):  # A long text has been shortened, and may not parse.
-        if sides := subtracted(ast.parse(text, mode="eval").body):
+        if sides := subtraction_operands(ast.parse(text, mode="eval").body):
             return text_of(sides[0]), text_of(sides[1])
     return "the first operand", "the second operand"

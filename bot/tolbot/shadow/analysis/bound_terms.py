@@ -14,18 +14,18 @@ from typing import Any
 import torch
 
 from tolbot.capture.sites.differences import Subtraction
-from tolbot.capture.sites.error_operands import Measure
-from tolbot.capture.sites.expressions import may_join_several
+from tolbot.capture.sites.expressions import may_combine_errors
+from tolbot.capture.sites.metric_operands import MetricOperands
 from tolbot.capture.sites.syntax import position_of
 from tolbot.capture.watcher import Outcome
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
-from tolbot.numerics.thresholds import BORNE_OUT
+from tolbot.numerics.thresholds import MAX_METRIC_OVERSTATEMENT
 from tolbot.shadow.analysis.bound_differences import (
     Adjustment,
     Difference,
     differences_behind,
-    figure_without,
     is_a_number,
+    metric_without,
     values_in,
 )
 from tolbot.shadow.analysis.bound_tolerance import reproduces
@@ -41,31 +41,31 @@ _FURTHER_TERM = "it has a further term, which could not be followed"
 
 
 @dataclass
-class Unfolded:
+class BoundTerms:
     """The differences that were found behind one call of a bound."""
 
     # The differences that the metric may measure, the likeliest first, and whether it certainly measures the first.
     differences: list[Difference] = field(default_factory=list)
     is_certain: bool = False
     # For an upper bound: the metric's value and the limit, in the test's own unit.
-    ceiling: tuple[float, torch.Tensor] | None = None
+    upper_bound: tuple[float, torch.Tensor] | None = None
     # Why the metric may include more than those differences.
-    doubt: str | None = None
+    caveat: str | None = None
 
 
-class Unfolding:
+class BoundTermFinder:
     """Finds the `BoundTerms` of one call of a bound."""
 
     def __init__(self, recording: TapeRecorder, outcome: Outcome, passed: bool) -> None:
         comparison = outcome.comparison
-        assert comparison.bound and comparison.claim and comparison.inequality
-        self._recording, self._origins, self._passed = recording, outcome.site.origins, passed
+        assert comparison.bound and comparison.claim and comparison.metric_and_limit
+        self._recording, self._origins, self._passed = recording, outcome.site.code_kinds, passed
         self._bound, self._claim, self._frame = comparison.bound, comparison.claim, comparison.frame
-        self._metric, self._limit = comparison.inequality
-        self._is_lower_bound = bool(self._bound.scale and self._bound.scale.to_floor)
-        self._found = Unfolded()
+        self._metric, self._limit = comparison.metric_and_limit
+        self._is_lower_bound = bool(self._bound.scale and self._bound.scale.to_lower_bound)
+        self._found = BoundTerms()
 
-    def unfold(self, error: float) -> Unfolded:
+    def find(self, error: float) -> BoundTerms:
         """Returns the terms. A call that passes needs only its latest difference.
 
         `error` is the metric's value as the check stores it.
@@ -73,19 +73,19 @@ class Unfolding:
         found = self._found
         with unobserved():
             if not self._is_lower_bound:
-                found.ceiling = float(values_in(self._metric).max()), values_in(self._limit)
+                found.upper_bound = float(values_in(self._metric).max()), values_in(self._limit)
             executions = {sub: self._executions(sub) for sub in self._bound.subtractions if sub}
             if self._claim.is_tally:
-                return Unfolded()
+                return BoundTerms()
             taped = self._on_the_tape()
             if self._passed:
                 found.differences = taped or [latest for each in executions.values() for latest in each[-1:]]
                 return found
             self._choose(taped, executions)
-        if not found.differences and not found.doubt and (sides := self._from_source()):
+        if not found.differences and not found.caveat and (sides := self._from_source()):
             found.differences, found.is_certain = [sides], True
         with unobserved():
-            found.doubt = found.doubt or self._metric_caveat(error)
+            found.caveat = found.caveat or self._metric_caveat(error)
             is_read_whole = self._bound.subtractions and all(self._bound.subtractions) and not self._may_combine()
             if found.differences and not is_read_whole:
                 found.differences += self._others_in_the_test(found.differences)
@@ -93,13 +93,13 @@ class Unfolding:
 
     def _may_combine(self) -> bool:
         """Returns whether the metric may combine several differences."""
-        return may_join_several(self._claim.figure) or len(self._bound.subtractions) > 1
+        return may_combine_errors(self._claim.metric) or len(self._bound.subtractions) > 1
 
     def _is_test_code(self, op: Op) -> bool:
         return op.code is not None and self._origins.is_test_file(op.code.co_filename)
 
     def _snapshot(self, operand: object) -> imported_values.Value:
-        return imported_values.snapshot(self._recording.storages, self._recording.exits, operand)
+        return imported_values.snapshot(self._recording.storages, self._recording.exported, operand)
 
     def _on_the_tape(self) -> list[Difference]:
         """Returns the taped differences behind the metric, unless the bound would fail without them too."""
@@ -108,9 +108,9 @@ class Unfolding:
         metric = self._recording.numbers.get(value) if isinstance(value, float) else value
         taped = differences_behind(metric, self._is_test_code) if isinstance(metric, Ref) else []
         if isinstance(metric, Ref) and taped and not self._passed:
-            rest, limits = figure_without(metric, taped), values_in(self._limit)
+            rest, limits = metric_without(metric, taped), values_in(self._limit)
             if bool((rest < limits if self._is_lower_bound else rest > limits).any()):
-                self._found.doubt = _FURTHER_TERM
+                self._found.caveat = _FURTHER_TERM
                 return []
         return taped
 
@@ -154,10 +154,10 @@ class Unfolding:
         all.
         """
         found = self._found
-        if found.doubt:
+        if found.caveat:
             return
         logged = [difference for each in executions.values() for difference in reversed(each)]
-        metric = found.ceiling[0] if found.ceiling else math.nan
+        metric = found.upper_bound[0] if found.upper_bound else math.nan
         sure = taped or [difference for difference in logged if reproduces(metric, difference)]
         if sure and not self._may_combine():
             found.differences, found.is_certain = taped or sure[:1], True
@@ -169,24 +169,26 @@ class Unfolding:
         unlogged = (sub for sub, each in executions.items() if not each)
         silent = any(isinstance(sub.node, ast.Call) or not self._origins.is_test_file(sub.filename) for sub in unlogged)
         if found.differences and (None in self._bound.subtractions or (silent and len(executions) > 1)):
-            found.doubt = _FURTHER_TERM
+            found.caveat = _FURTHER_TERM
 
     def _from_source(self) -> Difference | None:
         """Returns the operands that the source names, for a metric that numpy or a library computes."""
-        sides = _sides_of(self._bound.measure, self._frame) if self._bound.measure and self._frame else None
+        sides = (
+            _sides_of(self._bound.metric_operands, self._frame) if self._bound.metric_operands and self._frame else None
+        )
         with unobserved():
             return Difference(self._snapshot(sides[0]), self._snapshot(sides[1])) if sides else None
 
     def _metric_caveat(self, error: float) -> str | None:
         """Returns why the differences found may not account for the metric, or None if they do."""
-        scale, measure = self._bound.scale, self._bound.measure
+        scale, measure = self._bound.scale, self._bound.metric_operands
         if not self._found.differences:
             return "the two tensors behind it could not be identified" if scale else None
         left, right = self._found.differences[0].values
         worst = norm_of((left - right).nan_to_num(0.0, 0.0, 0.0)).worst
-        is_foreign = measure and measure.metric is not None and not self._origins.is_test_file(measure.metric)
+        is_foreign = measure and measure.metric_file is not None and not self._origins.is_test_file(measure.metric_file)
         if is_foreign and scale and scale.relative and scale in (DECIBELS, COSINE, ANGLE):
-            is_plausible = scale.relative(error) * norm_of(right).rms <= BORNE_OUT * worst
+            is_plausible = scale.relative(error) * norm_of(right).rms <= MAX_METRIC_OVERSTATEMENT * worst
             return None if is_plausible else "its metric reports far more than the two tensors differ by"
         return None if worst else "the two values that it subtracts are equal"
 
@@ -204,7 +206,7 @@ class Unfolding:
         others = (
             difference for key, difference in found.items() if key not in taken and isinstance(difference.right, Ref)
         )
-        return [difference for difference in others if difference.op not in behind and not difference.is_a_product]
+        return [difference for difference in others if difference.op not in behind and not difference.is_similarity]
 
 
 def _is_an_array(value: object) -> bool:
@@ -215,9 +217,9 @@ def _lines(node: ast.expr) -> int:
     return (node.end_lineno or node.lineno) - node.lineno
 
 
-def _sides_of(measure: Measure, frame: FrameType) -> list[Any] | None:
+def _sides_of(measure: MetricOperands, frame: FrameType) -> list[Any] | None:
     """Evaluates the operands' expressions again while recording, so that the tape shows where they come from."""
-    if not measure.steady:
+    if not measure.can_reevaluate:
         return None
     variables = frame.f_globals | frame.f_locals
     try:

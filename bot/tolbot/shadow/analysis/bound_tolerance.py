@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tolbot.model.entries import Tolerance
-from tolbot.numerics.thresholds import SAME_FIGURE
+from tolbot.numerics.thresholds import METRIC_MATCH_RTOL
 from tolbot.shadow.analysis.bound_differences import Adjustment, Difference, values_in
 from tolbot.shadow.analysis.error_norms import norm_of
 
@@ -14,7 +14,7 @@ from tolbot.shadow.analysis.error_norms import norm_of
 def reproduces(metric: float, difference: Difference) -> bool:
     """Returns whether the metric is the difference's maximum, mean, sum, norm or mean square, after its adjustments."""
     operands = difference.values
-    if is_the_worst(metric, operands, difference.adjustments):
+    if is_greatest_difference(metric, operands, difference.adjustments):
         return True
     error = (operands[0] - operands[1]).abs().nan_to_num(0.0, 0.0, 0.0)
     divisors = [by.abs() for divides, by in _applicable(difference.adjustments, error) if divides]
@@ -29,20 +29,20 @@ def reproduces(metric: float, difference: Difference) -> bool:
         squares.mean().sqrt(),
         error.norm(),
     )
-    return any(math.isclose(float(statistic), metric * scale, rel_tol=SAME_FIGURE) for statistic in statistics)
+    return any(math.isclose(float(statistic), metric * scale, rel_tol=METRIC_MATCH_RTOL) for statistic in statistics)
 
 
-def is_the_worst(metric: float, operands: Sequence[torch.Tensor], adjustments: Sequence[Adjustment]) -> bool:
+def is_greatest_difference(metric: float, operands: Sequence[torch.Tensor], adjustments: Sequence[Adjustment]) -> bool:
     """Returns whether the metric is the difference at its worst element, and not a mean, a norm or a square of it."""
     error = (operands[0] - operands[1]).abs()
-    slack = SAME_FIGURE * abs(metric)
+    slack = METRIC_MATCH_RTOL * abs(metric)
     for divides, by in reversed(_applicable(adjustments, error)):
-        slack += 0.0 if divides else SAME_FIGURE * float(error.nan_to_num(0.0, 0.0, 0.0).max())
+        slack += 0.0 if divides else METRIC_MATCH_RTOL * float(error.nan_to_num(0.0, 0.0, 0.0).max())
         error = error / by.abs() if divides else error - by
     return abs(float(error.nan_to_num(-math.inf).max()) - metric) <= slack
 
 
-def elementwise(
+def elementwise_tolerance(
     limit: torch.Tensor, operands: Sequence[torch.Tensor], adjustments: Sequence[Adjustment], overshoot: float | None
 ) -> Tolerance:
     """Returns the `atol` and `rtol` that best match a bound's limit at each element.
@@ -66,7 +66,7 @@ def _fit_line(limits: torch.Tensor, sizes: torch.Tensor) -> tuple[float, Toleran
     low, high = sizes.argmin(), sizes.argmax()
     rtol = max(float(((limits[high] - limits[low]) / (sizes[high] - sizes[low])).nan_to_num(0.0, 0.0, 0.0)), 0.0)
     atol = float(limits[low] - rtol * sizes[low])
-    atol = atol if atol > SAME_FIGURE * float(limits[low]) else 0.0
+    atol = atol if atol > METRIC_MATCH_RTOL * float(limits[low]) else 0.0
     return norm_of(limits - atol - rtol * sizes).rms, Tolerance(atol, rtol)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tolbot.shadow.tape.kernels.traced import TracedKernel
-from tolbot.shadow.tape.ops import Op, Ref, Version, each, refs_in
+from tolbot.shadow.tape.ops import Op, Ref, Version, map_arguments, refs_in
 
 
 def compact(op: Op) -> Op:
@@ -14,18 +14,18 @@ def compact(op: Op) -> Op:
 
     Its outputs correspond to those of `op`, in order.
     """
-    if isinstance(op.kernel, TracedKernel) or not any(ref.is_a_small_part for ref in refs_in(op.arguments.values())):
+    if isinstance(op.kernel, TracedKernel) or not any(ref.is_small_view for ref in refs_in(op.arguments.values())):
         return op
     known: dict[Ref, Ref] = {}
 
     def detach(_: str, value: Any) -> Any:
-        if isinstance(value, Ref) and value.is_a_small_part and value.version:
+        if isinstance(value, Ref) and value.is_small_view and value.version:
             earlier = value.version.before if value.version.op is op else None
             before = earlier and _in_own_storage(replace(value, version=earlier), None).version
             return known.setdefault(value, _in_own_storage(value, before))
         return value
 
-    arguments = each(detach, op.arguments)
+    arguments = map_arguments(detach, op.arguments)
     return replace(op, arguments=arguments, written=[known.get(ref, ref) for ref in op.written])
 
 

@@ -7,22 +7,28 @@ from types import CodeType
 
 import torch
 
-from tolbot.numerics.thresholds import LOOP_BODY, LOOP_TURNS, MOST_IN_A_CONSTANT, MOST_PATHS, TABLE_AS_DATA
+from tolbot.numerics.thresholds import (
+    MAX_CONSTANT_ELEMENTS,
+    MAX_LOOP_BODY_STEPS,
+    MAX_LOOP_PATHS,
+    MIN_LOOP_ADDITIONS,
+    TABLE_AS_DATA_SHARE,
+)
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
 from tolbot.shadow.tape.trace import Node, Trace
-from tolbot.tensors.dtypes import bits, typed_precision
+from tolbot.tensors.dtypes import bits, literal_precision
 
 Line = tuple[str, int]
 
 
 @dataclass(eq=False)
-class Sum:
+class RunningSum:
     """A chain of additions in which each adds to the total of the one before."""
 
-    turns: int = 1
+    additions: int = 1
     # What is added is a function of the total so far, as in a residual stream. A moving average doesn't count.
-    carried: bool = False
+    has_feedback: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -43,24 +49,24 @@ class OpRole:
     # It goes into a sine or a floor, so its absolute error counts, however large the value is.
     position: bool = False
     # It is a cast to 16 bits inside a kernel, which then upcasts the value again and computes on with it.
-    parked: bool = False
+    temporary_downcast: bool = False
     adds: bool = False
     # It only moves, adds or scales what it is given.
     linear: bool = False
-    sum: Sum | None = None
+    sum: RunningSum | None = None
     # For an addition: its position in its sum, and how many additions up to it added a function of the total.
-    turn: int = 1
+    addition_number: int = 1
     fed_back: int = 0
 
     @property
     def is_exact(self) -> bool:
         """Returns whether the step's value counts as exact, so that the inputs' rounding doesn't excuse its own."""
-        return self.position or (self.parked and not self.operand)
+        return self.position or (self.temporary_downcast and not self.operand)
 
     @property
-    def running(self) -> Sum | None:
+    def running_sum(self) -> RunningSum | None:
         """Returns the sum that the step belongs to, if that has enough additions to be a loop."""
-        return self.sum if self.sum and self.sum.turns >= LOOP_TURNS else None
+        return self.sum if self.sum and self.sum.additions >= MIN_LOOP_ADDITIONS else None
 
 
 class Dataflow:
@@ -68,28 +74,28 @@ class Dataflow:
 
     def __init__(self, evidence: Evidence, index: int, test_code: Collection[CodeType]) -> None:
         self._evidence, self._side, self._test_code = evidence, evidence.sides[index], test_code
-        self.of: dict[Op | Node, OpRole] = {}
+        self.roles: dict[Op | Node, OpRole] = {}
         # The steps in which the side itself rounds.
-        self.own: list[OpRole] = []
-        ops, own = in_order(self._side.ops), set(filter(evidence.program.computes, evidence.ops[index]))
+        self.rounding_steps: list[OpRole] = []
+        ops, own = in_order(self._side.ops), set(filter(evidence.interpreter.computes, evidence.ops[index]))
         self._data = self._find_data(ops)
-        given = (ref for op in evidence.program.ops if op in self._side.ops and op not in own for ref in op.outputs)
+        given = (ref for op in evidence.interpreter.ops if op in self._side.ops and op not in own for ref in op.outputs)
         self._coarsest_input = min((bits(ref.dtype) for ref in given if math.prod(ref.size) > 1), default=64)
         for op in ops:
             self._add_operator(op, op in own)
         for op in own:  # Casting a model also casts its table of frequencies, which nobody means to do.
-            self.of[op].asked_for &= not (op.weight and self.of[op].position)
+            self.roles[op].asked_for &= not (op.weight and self.roles[op].position)
 
     def _find_data(self, ops: list[Op]) -> set[Op]:
         """Returns the operators that supply data. If none does, a shared table of about the result's size counts."""
         sources = (op for op in ops if self._evidence.kind(op) in (Kind.DATA, Kind.OPAQUE))
         data = {op for op in sources if any(map(_is_data, op.outputs))}
-        shared = (op for op in ops if op in self._evidence.inputs and op in self._evidence.program.ops)
-        least = math.prod(self._side.ref.size) * TABLE_AS_DATA
+        shared = (op for op in ops if op in self._evidence.inputs and op in self._evidence.interpreter.ops)
+        least = math.prod(self._side.ref.size) * TABLE_AS_DATA_SHARE
         return data or {op for op in shared if any(ref.inexact and math.prod(ref.size) >= least for ref in op.outputs)}
 
     def _add_operator(self, op: Op, own: bool) -> None:
-        parents = [self.of[version.op] for version in op.reads if version.op in self.of]
+        parents = [self.roles[version.op] for version in op.reads if version.op in self.roles]
         line = (op.code.co_filename, op.line) if op.code else ("", 0)
         if own and op.trace:
             self._add_trace(op, op.trace, line)
@@ -97,8 +103,8 @@ class Dataflow:
         dtype = next((ref.version.dtype for ref in op.outputs if ref.inexact and ref.version), None)
         rounds = own and (op.is_arithmetic or op.traits.casts)
         role = self._add(op, line, dtype if rounds else None, parents, op.traits.adds)
-        role.linear = not op.is_arithmetic or (op.traits.basic and _is_linear(role))
-        if own and (op.traits.steps or op.traits.periodic):
+        role.linear = not op.is_arithmetic or (op.traits.correctly_rounded and _is_linear(role))
+        if own and (op.traits.discrete or op.traits.periodic):
             _mark_positions(parents)
         role.table &= op not in self._data
         if own and op.traits.casts and dtype:
@@ -112,18 +118,18 @@ class Dataflow:
             )
         names = op.traits.multiplicands or (op.arguments if op.traits.solves else ())
         for ref in (op.arguments.get(name) for name in names) if own else ():
-            if isinstance(ref, Ref) and ref.version and ref.version.op in self.of:
-                _mark_operand(self.of[ref.version.op])
+            if isinstance(ref, Ref) and ref.version and ref.version.op in self.roles:
+                _mark_operand(self.roles[ref.version.op])
 
     def _add_trace(self, op: Op, trace: Trace, line: Line) -> None:
         for node, given in zip(trace.inputs, op.arguments["inputs"], strict=True):
             version = given.version if isinstance(given, Ref) else None
             version = version.before if version and version.op is op else version
-            self._add(node, line, None, [self.of[version.op]] if version else [])
+            self._add(node, line, None, [self.roles[version.op]] if version else [])
         read: set[Node] = set()
         for node in trace.nodes:
             read.update(node.operands)
-            parents = [self.of[operand] for operand in node.operands]
+            parents = [self.roles[operand] for operand in node.operands]
             role = self._add(node, (node.file, node.line) if node.file else line, node.dtype, parents, node.adds)
             role.asked_for = node.dtype is not None and node.dtype.itemsize == 1
             role.linear = not node.jitter and _is_linear(role)
@@ -131,16 +137,20 @@ class Dataflow:
                 _mark_positions(parents)
             for parent in parents[: node.multiplicands]:
                 _mark_operand(parent)
-        for node in trace.widened:
-            self.of[node].parked = node.casts
-        self._add(op, line, None, [self.of[node] for node in trace.nodes if node not in read or node in trace.results])
+        for node in trace.upcast_nodes:
+            self.roles[node].temporary_downcast = node.casts
+        self._add(
+            op, line, None, [self.roles[node] for node in trace.nodes if node not in read or node in trace.results]
+        )
 
     def _add(
         self, step: Op | Node, line: Line, dtype: torch.dtype | None, parents: list[OpRole], adds: bool = False
     ) -> OpRole:
-        role = self.of[step] = OpRole(len(self.of), line, dtype, parents, all(p.table for p in parents), adds=adds)
+        role = self.roles[step] = OpRole(
+            len(self.roles), line, dtype, parents, all(p.table for p in parents), adds=adds
+        )
         if dtype:
-            self.own.append(role)
+            self.rounding_steps.append(role)
         if adds and dtype:
             _join_sum(role)
         return role
@@ -151,7 +161,7 @@ def _is_data(ref: Ref) -> bool:
     return (
         ref.inexact
         and math.prod(ref.size) > 1
-        and (math.prod(ref.size) > MOST_IN_A_CONSTANT or typed_precision(ref.real) is None)
+        and (math.prod(ref.size) > MAX_CONSTANT_ELEMENTS or literal_precision(ref.real) is None)
     )
 
 
@@ -185,27 +195,29 @@ def _join_sum(role: OpRole) -> None:
     """Adds an addition to the running sum that it continues, or starts a new sum with it."""
     path = next(_paths_to_previous_addition(role), None)
     if path is None:
-        role.sum = Sum()
+        role.sum = RunningSum()
         return
     previous, total = path[-1], path[-1].sum
     assert total
-    role.turn = previous.turn + 1
-    total.turns = max(total.turns, role.turn)
-    if role.turn <= 2 * LOOP_TURNS:
+    role.addition_number = previous.addition_number + 1
+    total.additions = max(total.additions, role.addition_number)
+    if role.addition_number <= 2 * MIN_LOOP_ADDITIONS:
         role.fed_back = previous.fed_back + _feeds_back(role, previous)
-        total.carried |= role.fed_back >= LOOP_TURNS - 1
+        total.has_feedback |= role.fed_back >= MIN_LOOP_ADDITIONS - 1
     for step in path:
-        step.sum = total if step.sum is None or step.sum.turns < total.turns else step.sum
+        step.sum = total if step.sum is None or step.sum.additions < total.additions else step.sum
 
 
 def _paths_to_previous_addition(role: OpRole) -> Iterator[list[OpRole]]:
     """Yields the paths back to additions that this one may continue: the nearest first, then the longest sum."""
     paths = [[role]]
-    for _ in range(LOOP_BODY):
-        paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[:MOST_PATHS]
+    for _ in range(MAX_LOOP_BODY_STEPS):
+        paths = list({parent: [*path, parent] for path in paths for parent in path[-1].parents}.values())[
+            :MAX_LOOP_PATHS
+        ]
         additions = (path for path in paths if path[-1].adds and path[-1].sum)
         joined = [path for path in additions if path[-1].line == role.line or _only_passes_on(path)]
-        yield from sorted(joined, key=lambda path: -path[-1].turn)
+        yield from sorted(joined, key=lambda path: -path[-1].addition_number)
 
 
 def _only_passes_on(path: list[OpRole]) -> bool:

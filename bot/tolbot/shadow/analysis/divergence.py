@@ -8,7 +8,7 @@ import torch
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.execute import Buffers
 from tolbot.shadow.analysis.interpreter import RoundingConfig
-from tolbot.shadow.analysis.same_model import run_one_model
+from tolbot.shadow.analysis.same_model import run_same_model
 from tolbot.shadow.tape.ops import Op, Version, ancestors
 
 # A tensor's element count, and the sums of its magnitudes and of their squares. Reordering elements changes none.
@@ -22,10 +22,10 @@ _MIN_SHARED_OPS = 0.7
 def first_divergent_op(evidence: Evidence, index: int) -> Op | None:
     """Returns this side's first operator whose float64 result the other side lacks. None if that would be a guess."""
     signatures = _signatures(evidence)
-    mine, theirs = ([op for op in evidence.ops[i] if evidence.program.computes(op)] for i in (index, 1 - index))
+    mine, theirs = ([op for op in evidence.ops[i] if evidence.interpreter.computes(op)] for i in (index, 1 - index))
     others = evidence.sides[1 - index].ops
-    scale, same_model = evidence.scale(index), run_one_model(evidence)
-    rtol = max(4 * evidence.twin_noise.rms / (scale or 1), _FLOAT64_RTOLS[same_model])
+    scale, same_model = evidence.result_rms(index), run_same_model(evidence)
+    rtol = max(4 * evidence.expected_float64_gap.rms / (scale or 1), _FLOAT64_RTOLS[same_model])
     known = _SignatureIndex([found for version, found in signatures.items() if version.op in others], rtol)
     if same_model and (first := _first_to_differ(mine, theirs, signatures, known)):
         return first

@@ -27,7 +27,7 @@ class ErrorNorm(NamedTuple):
     def within(self, limit: "ErrorNorm") -> bool:
         return self.rms <= limit.rms and self.worst <= limit.worst
 
-    def times(self, other: "ErrorNorm") -> float:
+    def ratio_to(self, other: "ErrorNorm") -> float:
         """Returns the ratio of this to `other`, in RMS or at the worst element, whichever is greater."""
         return max(a / b if b else math.inf if a else 0.0 for a, b in zip(self, other, strict=True))
 
@@ -43,7 +43,7 @@ def norm_of(error: torch.Tensor) -> ErrorNorm:
     return ErrorNorm(float(magnitudes.div_(worst).norm()) * worst / math.sqrt(error.numel()), worst)
 
 
-def typical(errors: Iterable[torch.Tensor]) -> ErrorNorm:
+def typical_norm(errors: Iterable[torch.Tensor]) -> ErrorNorm:
     """Returns the RMS of the norms of several draws of one error.
 
     Non-finite elements count as zero: a draw that left an operator's domain says nothing about the size.
@@ -54,12 +54,12 @@ def typical(errors: Iterable[torch.Tensor]) -> ErrorNorm:
     return ErrorNorm(*(math.hypot(*column) / math.sqrt(len(sizes)) for column in zip(*sizes, strict=True)))
 
 
-def between(draws: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+def side_differences(draws: list[list[torch.Tensor]]) -> list[torch.Tensor]:
     """Returns each draw of the first side minus the same draw of the second."""
     return [first - second for first, second in zip(*draws, strict=True)]
 
 
-def spread(errors: Iterable[torch.Tensor]) -> torch.Tensor:
+def elementwise_rms(errors: Iterable[torch.Tensor]) -> torch.Tensor:
     """Returns the RMS over several draws, at each element."""
     sizes = [error.abs().nan_to_num_(0.0, 0.0, 0.0) for error in errors]
     return reduce(torch.hypot, sizes) / math.sqrt(len(sizes))

@@ -8,18 +8,25 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
-from tolbot.numerics.thresholds import COSTLY_WEIGHTS, DRAWS_BY_SIZE, FEWEST_DRAWS
-from tolbot.shadow.analysis.error_norms import ErrorNorm, between, difference, norm_of, spread, typical
+from tolbot.numerics.thresholds import DRAWS_BY_SIZE, LARGE_MODEL_WEIGHTS, MIN_DRAWS
+from tolbot.shadow.analysis.error_norms import (
+    ErrorNorm,
+    difference,
+    elementwise_rms,
+    norm_of,
+    side_differences,
+    typical_norm,
+)
 from tolbot.shadow.analysis.execute import Buffers
 from tolbot.shadow.analysis.interpreter import Interpreter, RoundingConfig, decides_inside
 from tolbot.shadow.analysis.op_check import OpChecker, OpStatus
 from tolbot.shadow.analysis.operands import Side
-from tolbot.shadow.analysis.python_scalars import looseness, numbers_in
-from tolbot.shadow.analysis.quantizers import Unrounded
+from tolbot.shadow.analysis.python_scalars import numbers_in, scalar_uncertainty
+from tolbot.shadow.analysis.quantizers import SkippedRounding
 from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO
 from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
 from tolbot.shadow.tape.storages import REINTERPRETED
-from tolbot.tensors.dtypes import bits, typed_precision, ulp, widened
+from tolbot.tensors.dtypes import bits, literal_precision, ulp, widened
 
 # How many float64 copies of an operand the rules hold at their peak.
 _COPIES_OF_AN_OPERAND = 22
@@ -40,33 +47,34 @@ class Evidence:
         """Sets up the interpreters. `adopted` operators came from outside the tape, but count as data all the same."""
         self._adopted, self._deadline = adopted, deadline
         self.tolerance = tolerance
-        self.sides, self.inputs, self.vetter = sides, inputs, checker
-        self.program = Interpreter([side.ref for side in sides], inputs, checker, deadline)
+        self.sides, self.inputs, self.checker = sides, inputs, checker
+        self.interpreter = Interpreter([side.ref for side in sides], inputs, checker, deadline)
         self._side_interpreters = [Interpreter([side.ref], inputs, checker, deadline) for side in sides]
         elements = math.prod(sides[0].ref.size)
-        checker.budget.afford(
-            8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak for side in self._side_interpreters))
+        checker.budget.ensure_available(
+            8 * (_COPIES_OF_AN_OPERAND * elements + max(side.peak_elements for side in self._side_interpreters))
         )
-        self.ops = [[op for op in self.program.ops if op in side.ops and op not in inputs] for side in sides]
+        self.ops = [[op for op in self.interpreter.ops if op in side.ops and op not in inputs] for side in sides]
         self.real = [widened(side.ref.real) for side in sides]
-        self.is_costly = (
-            sum(ref.version.length for op in self.program.ops if op.weight for ref in op.outputs if ref.version)
-            > COSTLY_WEIGHTS
+        self.is_large_model = (
+            sum(ref.version.length for op in self.interpreter.ops if op.weight for ref in op.outputs if ref.version)
+            > LARGE_MODEL_WEIGHTS
         )
         self._draw_count = next(
-            (count for most, count in DRAWS_BY_SIZE[: -1 if self.is_costly else None] if elements <= most), FEWEST_DRAWS
+            (count for most, count in DRAWS_BY_SIZE[: -1 if self.is_large_model else None] if elements <= most),
+            MIN_DRAWS,
         )
         # Elements that are infinite or NaN are left out of every measurement.
         finite = self.real[0].isfinite() & self.real[1].isfinite()
-        if checker.samples:
-            finite &= ~(self.twins[0].isnan() | self.twins[1].isnan())
+        if checker.allow_sampled:
+            finite &= ~(self.float64_results[0].isnan() | self.float64_results[1].isnan())
         self.is_empty = not finite.any()
         self._ignored = None if finite.all() else ~finite
 
     @cached_property
     def is_unquantized(self) -> bool:
         """Returns whether the float64 run skips a quantizer, which then counts as rounding."""
-        return any(isinstance(op.kernel, Unrounded) for op in self.program.ops)
+        return any(isinstance(op.kernel, SkippedRounding) for op in self.interpreter.ops)
 
     @cached_property
     def is_in_float64(self) -> bool:
@@ -78,7 +86,7 @@ class Evidence:
             return Kind.DATA
         if op.name == REINTERPRETED and op.reads[0].op in self.inputs and not op.outputs[0].inexact:
             return Kind.DATA
-        return op.kind if op in self.inputs or self.vetter.check(op).runs else Kind.OPAQUE
+        return op.kind if op in self.inputs or self.checker.check(op).runs else Kind.OPAQUE
 
     def minus(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         """Subtracts two tensors of the operands' shape, giving zero at the elements that are left out."""
@@ -97,31 +105,35 @@ class Evidence:
         return self.minus(*self.real).abs() > self.limit
 
     @cached_property
-    def twins(self) -> list[torch.Tensor]:
+    def float64_results(self) -> list[torch.Tensor]:
         """Returns each side's float64 result, computed with the real run's masks and indices."""
         return self.run(RoundingConfig("twin"))
 
     @cached_property
-    def free_twins(self) -> list[torch.Tensor] | None:
+    def unfrozen_float64_results(self) -> list[torch.Tensor] | None:
         """Returns the float64 results with masks and indices recomputed too, or None if those lead to other shapes."""
         decides = any(
-            op.traits.steps or decides_inside(op) or not all(r.inexact for r in op.outputs)
-            for op in self.program.ops
-            if self.program.computes(op) and any(ref.inexact for ref in op.inputs)
+            op.traits.discrete or decides_inside(op) or not all(r.inexact for r in op.outputs)
+            for op in self.interpreter.ops
+            if self.interpreter.computes(op) and any(ref.inexact for ref in op.inputs)
         )
         try:
-            return self.run(RoundingConfig("free", frozen=False)) if decides and not self.vetter.samples else self.twins
+            return (
+                self.run(RoundingConfig("free", frozen=False))
+                if decides and not self.checker.allow_sampled
+                else self.float64_results
+            )
         except (RuntimeError, IndexError):
             return None
 
     @cached_property
     def errors(self) -> list[torch.Tensor]:
         """Returns each side's real result minus its float64 result."""
-        return [self.minus(real, exact) for real, exact in zip(self.real, self.twins, strict=True)]
+        return [self.minus(real, exact) for real, exact in zip(self.real, self.float64_results, strict=True)]
 
     def deviation(self, index: int, config: RoundingConfig, draw: int = 0) -> torch.Tensor:
         """Returns one side's result under a config, minus its float64 result."""
-        return self.minus(self._side_interpreters[index].run(config, draw)[0], self.twins[index])
+        return self.minus(self._side_interpreters[index].run(config, draw)[0], self.float64_results[index])
 
     def run(self, config: RoundingConfig, watch: Callable[[Op, Buffers], None] | None = None) -> list[torch.Tensor]:
         """Runs one side after the other, so that the data they share need not stay in memory in between."""
@@ -132,37 +144,39 @@ class Evidence:
         """Returns the operators whose decisions may have come out differently in `unfrozen_float64_results`."""
         return in_order({op for side in self._side_interpreters for op in side.flipped})
 
-    def twins_of(self, refs: list[Ref]) -> list[torch.Tensor]:
+    def float64_results_of(self, refs: list[Ref]) -> list[torch.Tensor]:
         """Returns the float64 results of any other tensors, from the same inputs."""
-        return Interpreter(refs, self.inputs, self.vetter, self._deadline).run(RoundingConfig("twin"))
+        return Interpreter(refs, self.inputs, self.checker, self._deadline).run(RoundingConfig("twin"))
 
     def run_side(self, index: int, config: RoundingConfig) -> torch.Tensor:
         return self._side_interpreters[index].run(config)[0]
 
     def draws(self, config: RoundingConfig) -> list[list[torch.Tensor]]:
         """Returns several deviations of each side. Stochastic ones are scaled down to match rounding to nearest."""
-        scale = STOCHASTIC_ERROR_RATIO if config.rounding == "chance" else 1.0
+        scale = STOCHASTIC_ERROR_RATIO if config.rounding == "stochastic" else 1.0
         return [
             [self.deviation(index, config, draw).div_(scale) for draw in range(self._draw_count)] for index in (0, 1)
         ]
 
     @cached_property
     def _rounding_draws(self) -> list[list[torch.Tensor]]:
-        return self.draws(RoundingConfig("rounding", "chance"))
+        return self.draws(RoundingConfig("rounding", "stochastic"))
 
     @cached_property
-    def noise(self) -> list[ErrorNorm]:
+    def expected_errors(self) -> list[ErrorNorm]:
         """Returns each side's expected rounding error."""
-        return [typical(draws) for draws in self._rounding_draws]
+        return [typical_norm(draws) for draws in self._rounding_draws]
 
     @cached_property
-    def joint_noise(self) -> ErrorNorm:
+    def expected_joint_error(self) -> ErrorNorm:
         """Returns the expected rounding error of the sides' difference, in which that of shared operators cancels."""
-        return typical(between(self._rounding_draws))
+        return typical_norm(side_differences(self._rounding_draws))
 
-    def local_noise(self) -> torch.Tensor:
+    def expected_element_errors(self) -> torch.Tensor:
         """Returns `expected_joint_error` for each element, and no less than the final rounding of both sides."""
-        return spread(between(self._rounding_draws)).hypot(self.spacing(0).hypot(self.spacing(1)) / 12**0.5)
+        return elementwise_rms(side_differences(self._rounding_draws)).hypot(
+            self.spacing(0).hypot(self.spacing(1)) / 12**0.5
+        )
 
     @cached_property
     def ideal_errors(self) -> list[ErrorNorm]:
@@ -174,35 +188,39 @@ class Evidence:
         return [norm_of(error.nan_to_num(0.0, 0.0, 0.0)) for error in errors]
 
     @cached_property
-    def twin_noise(self) -> ErrorNorm:
+    def expected_float64_gap(self) -> ErrorNorm:
         """Returns how far apart the float64 results may be although the sides do the same mathematics."""
-        return reduce(ErrorNorm.plus, map(typical, self.twin_draws), ErrorNorm())
+        return reduce(ErrorNorm.plus, map(typical_norm, self.float64_gap_draws), ErrorNorm())
 
     @cached_property
-    def twin_draws(self) -> list[list[torch.Tensor]]:
+    def float64_gap_draws(self) -> list[list[torch.Tensor]]:
         """Returns draws of the gap between equal float64 results, in one list for each source of it.
 
         There are two: constants were rounded when they were made, and float64 rounds too.
         """
         constants = {op for ops in self.ops for op in ops if self.kind(op) is Kind.DATA} - self._too_narrow_constants()
         # Where most weights are casts of the other side's, one that isn't is a different weight.
-        cast = sum(version.length for op in self.program.ops if op.weight and op.traits.casts for version in op.reads)
+        cast = sum(
+            version.length for op in self.interpreter.ops if op.weight and op.traits.casts for version in op.reads
+        )
         weights = {op for op in constants if op.weight}
         if cast > sum(ref.version.length for op in weights for ref in op.outputs if ref.version):
             constants -= weights
-        in_float64 = [op for op in self.program.ops if self.program.computes(op) and _is_float64(op)]
+        in_float64 = [op for op in self.interpreter.ops if self.interpreter.computes(op) and _is_float64(op)]
         numbers = self._scalar_uncertainties()
         configs = (
-            [RoundingConfig("constants", loose_constants=constants, loose_numbers=numbers)]
+            [RoundingConfig("constants", perturbed_constants=constants, perturbed_scalars=numbers)]
             if constants or numbers
             else []
         )
         if in_float64 and all(bits(side.ref.dtype) >= 53 for side in self.sides):
             internal_errors = {
-                ref: e for op in in_float64 for ref, e in self.vetter.inner_errors(op, torch.float64).items()
+                ref: e
+                for op in in_float64
+                for ref, e in self.checker.possible_internal_errors(op, torch.float64).items()
             }
-            configs.append(RoundingConfig("float64", "chance", slack=internal_errors, only_float64=True))
-        return [between(self.draws(config)) for config in configs]
+            configs.append(RoundingConfig("float64", "stochastic", internal_errors=internal_errors, only_float64=True))
+        return [side_differences(self.draws(config)) for config in configs]
 
     def _too_narrow_constants(self) -> set[Op]:
         """Returns the narrower constants in a check of float64 results. Their rounding must not excuse a gap."""
@@ -214,38 +232,38 @@ class Evidence:
 
         A side that works in float64 gets no such allowance: a rounded scalar is a defect there.
         """
-        own = [numbers_in(filter(self.program.computes, ops)) for ops in self.ops]
+        own = [numbers_in(filter(self.interpreter.computes, ops)) for ops in self.ops]
         narrow = (index for index, side in enumerate(self.sides) if bits(side.working_dtype) <= bits(torch.float32))
-        return {n: step for index in narrow for n in own[index] - own[1 - index] if (step := looseness(n))}
+        return {n: step for index in narrow for n in own[index] - own[1 - index] if (step := scalar_uncertainty(n))}
 
     def opaque(self, index: int) -> list[Op]:
         """Returns a side's opaque operators."""
         return [op for op in self.ops[index] if self.kind(op) is Kind.OPAQUE]
 
-    def literal(self, index: int) -> tuple[float, int] | None:
+    def literal_precision(self, index: int) -> tuple[float, int] | None:
         """Returns half a unit of the last digit and the number of digits, if a side consists only of literals."""
         ops = self.ops[index]
         if self.sides[index].ops & set(self.inputs) or any(op.is_arithmetic for op in ops):
             return None
-        typed = [typed_precision(ref.real) for op in ops if self.kind(op) is not Kind.COMPUTED for ref in op.outputs]
+        typed = [literal_precision(ref.real) for op in ops if self.kind(op) is not Kind.COMPUTED for ref in op.outputs]
         return min(filter(None, typed)) if typed and all(typed) else None
 
-    def suspects(self, index: int, status: OpStatus) -> tuple[Op, ErrorNorm] | None:
+    def worst_op_with_status(self, index: int, status: OpStatus) -> tuple[Op, ErrorNorm] | None:
         """Returns the worst of a side's operators with this status, and the error that they all add to it together."""
-        ops = [op for op in self.ops[index] if self.vetter.check(op).status is status]
+        ops = [op for op in self.ops[index] if self.checker.check(op).status is status]
         if not ops:
             return None
-        worst = self.noisiest(index, ops) or ops[0]
-        nonfinite = not all(bool(r.isfinite().all()) for op in ops for r in self.vetter.check(op).residuals.values())
+        worst = self.largest_error_source(index, ops) or ops[0]
+        nonfinite = not all(bool(r.isfinite().all()) for op in ops for r in self.checker.check(op).residuals.values())
         return worst, norm_of(
             self.errors[index] if nonfinite else self.deviation(index, RoundingConfig("blame", real_errors=ops))
         )
 
-    def noisiest(self, index: int, among: Collection[Op] | None = None) -> Op | None:
+    def largest_error_source(self, index: int, among: Collection[Op] | None = None) -> Op | None:
         """Finds the operator that adds the most error to a side, by bisection over operators grouped by source line."""
         lines: dict[object, list[Op]] = {}
         for op in self.ops[index] if among is None else among:
-            if self.vetter.check(op).errs:
+            if self.checker.check(op).has_error:
                 lines.setdefault((op.name, op.code, op.line), []).append(op)
         groups = list(lines.values())
 
@@ -264,9 +282,9 @@ class Evidence:
         dtype = self.sides[index].ref.dtype
         return ulp(self.real[index].to(torch.complex128), dtype if self.sides[index].ref.inexact else torch.float64)
 
-    def scale(self, index: int) -> float:
+    def result_rms(self, index: int) -> float:
         """Returns the RMS of a side's float64 result."""
-        return norm_of(self.minus(self.twins[index], torch.zeros_like(self.twins[index]))).rms
+        return norm_of(self.minus(self.float64_results[index], torch.zeros_like(self.float64_results[index]))).rms
 
 
 def _is_float64(op: Op) -> bool:

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.ops import Op, Ref, Version, each
+from tolbot.shadow.tape.ops import Op, Ref, Version, map_arguments
 from tolbot.shadow.tape.tf32 import TruncatingMode, Truncation
-from tolbot.shadow.tape.trace import Inside
-from tolbot.tensors.dtypes import wide, widened
+from tolbot.shadow.tape.trace import TraceOptions
+from tolbot.tensors.dtypes import widened, widest_dtype
 
 Buffers = dict[Version, torch.Tensor]
 # Takes an argument's name and value, and returns the value to use. A `Truncation` instead applies to the matmuls and
 # convolutions inside the operator.
-Tweak = Callable[[str, torch.Tensor], torch.Tensor] | Truncation
-_EXACTLY = Inside()
+InputTransform = Callable[[str, torch.Tensor], torch.Tensor] | Truncation
+_EXACTLY = TraceOptions()
 _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
 
 
 def execute(
     op: Op,
     value_of: Callable[[Version], torch.Tensor],
-    transform: Tweak | None = None,
-    inside: Inside = _EXACTLY,
+    transform: InputTransform | None = None,
+    inside: TraceOptions = _EXACTLY,
     numbers: Mapping[float, float] = {},
     reusable: Collection[Version] = (),
 ) -> Buffers:
@@ -46,9 +46,9 @@ def execute(
         if type(value) is float:
             return numbers.get(value, value)
         if not isinstance(value, Ref):
-            return wide(value) if isinstance(value, torch.dtype) else _ON_THE_CPU.get(name, value)
+            return widest_dtype(value) if isinstance(value, torch.dtype) else _ON_THE_CPU.get(name, value)
         if value.version is None:
-            return torch.zeros(value.size, dtype=wide(value.dtype))
+            return torch.zeros(value.size, dtype=widest_dtype(value.dtype))
         written = value.version in made
         tensor = value.view(made[value.version] if written else value_of(value.version))
         if callable(transform) and value.inexact:
@@ -56,7 +56,7 @@ def execute(
         return tensor.item() if value.number else tensor
 
     assert op.kernel
-    arguments = each(build, op.arguments)
+    arguments = map_arguments(build, op.arguments)
     with TruncatingMode(transform) if isinstance(transform, Truncation) else nullcontext():
         results = op.kernel.in_float64(arguments, inside)
     for index, ref in enumerate(op.returned):
@@ -73,7 +73,7 @@ def _store(made: Buffers, ref: Ref, version: Version, tensor: torch.Tensor | Non
         return
     if tuple(tensor.shape) != ref.size:
         raise RuntimeError("the result has another shape in float64")
-    dtype = wide(version.dtype)
+    dtype = widest_dtype(version.dtype)
     in_place = tensor.stride() == ref.stride and not (ref.offset or ref.negative or tensor.is_neg())
     if in_place and tensor.dtype == dtype and tensor.is_contiguous() and tensor.numel() == version.length:
         made[version] = tensor.view(-1)

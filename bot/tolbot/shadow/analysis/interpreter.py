@@ -9,15 +9,15 @@ from typing import Literal
 
 import torch
 
-from tolbot.numerics.thresholds import MOST_IN_A_CONSTANT
+from tolbot.numerics.thresholds import MAX_CONSTANT_ELEMENTS
 from tolbot.shadow.analysis import trace_evaluators
-from tolbot.shadow.analysis.execute import Buffers, Tweak, execute, real_value
+from tolbot.shadow.analysis.execute import Buffers, InputTransform, execute, real_value
 from tolbot.shadow.analysis.op_check import OpChecker, is_a_large_cast
 from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
 from tolbot.shadow.tape.tf32 import WORST_TRUNCATION, Truncation
-from tolbot.shadow.tape.trace import Inside, as_declared, exactly
-from tolbot.tensors.dtypes import bits, held_in, looks_rounded, to_nearest, ulp, widened
+from tolbot.shadow.tape.trace import TraceOptions, evaluate_as_declared, evaluate_exactly
+from tolbot.tensors.dtypes import bits, looks_rounded, round_to_bits, round_to_dtype, ulp, widened
 
 
 class OutOfTimeError(Exception):
@@ -30,19 +30,19 @@ class RoundingConfig:
 
     # Seeds the noise, together with the draw's number, so that one config never disturbs another.
     name: str
-    rounding: Literal["none", "nearest", "chance"] = "none"
+    rounding: Literal["none", "nearest", "stochastic"] = "none"
     # Masks, indices and floors keep their real values, so that the result is a smooth function of the errors.
     frozen: bool = True
     # These operators round to this dtype instead of their own.
     recast: Mapping[Op, torch.dtype] = field(default_factory=dict)
     # The standard deviation of the error that each kernel may add internally, overriding the op check's.
-    slack: Mapping[Ref, torch.Tensor] = field(default_factory=dict)
+    internal_errors: Mapping[Ref, torch.Tensor] = field(default_factory=dict)
     # These operators truncate their multiplicands in this way, as TF32 does.
     truncations: Mapping[Op, Truncation] = field(default_factory=dict)
     # These operators add the error that they really made.
     real_errors: Collection[Op] = ()
     # These constants move by up to half an ulp, since they may have been rounded when they were made.
-    loose_constants: Collection[Op] = ()
+    perturbed_constants: Collection[Op] = ()
     # Only float64 operators round, since the float64 run has no spare digits for those.
     only_float64: bool = False
     # Operators run through PyTorch's own float32 kernels.
@@ -50,11 +50,11 @@ class RoundingConfig:
     # Every operator's inputs move by up to this share, which shows how large the terms behind each element are.
     perturbation: float = 0.0
     # These Python scalars move up or down by this much, since they may have been rounded.
-    loose_numbers: Mapping[float, float] = field(default_factory=dict)
+    perturbed_scalars: Mapping[float, float] = field(default_factory=dict)
     # Each step is computed exactly, then rounded once to the dtype that this function gives it. For `narrow_inputs`,
     # see `trace_evaluators.by_plan`.
-    plan: trace_evaluators.Plan | None = None
-    rereads: bool = False
+    plan: trace_evaluators.DtypePlan | None = None
+    narrow_inputs: bool = False
 
 
 class Interpreter:
@@ -74,7 +74,7 @@ class Interpreter:
         """Maps each operator to the versions that can be freed after it, since no later operator reads them."""
         last_use = {version: op for op in self._schedule for version in op.reads}
         kept = {ref.version for ref in self.targets}
-        touched = ((op, {*op.reads, *op.made}) for op in self._schedule)
+        touched = ((op, {*op.reads, *op.output_versions}) for op in self._schedule)
         return {op: [v for v in versions if v not in kept and last_use.get(v, op) is op] for op, versions in touched}
 
     @cached_property
@@ -96,12 +96,12 @@ class Interpreter:
         return schedule + in_order(waiting)
 
     @cached_property
-    def peak(self) -> int:
+    def peak_elements(self) -> int:
         """Returns the most elements that a run holds in memory at once."""
         alive: set[Version] = set()
         now = most = 0
         for op in self._schedule:
-            made = set(op.made)
+            made = set(op.output_versions)
             fresh = made.union(op.reads) - alive
             alive |= fresh
             now += sum(version.length for version in fresh)
@@ -121,9 +121,9 @@ class Interpreter:
         """Returns the targets' values for one draw. `watch` is called with each operator and the buffers it made."""
         signs = {
             number: StochasticRounder(config.name, draw, number).uniform(torch.empty(1)).sign()
-            for number in config.loose_numbers
+            for number in config.perturbed_scalars
         }
-        numbers = {number: number + step * float(signs[number]) for number, step in config.loose_numbers.items()}
+        numbers = {number: number + step * float(signs[number]) for number, step in config.perturbed_scalars.items()}
         values: Buffers = {}
 
         def value_of(version: Version) -> torch.Tensor:
@@ -164,7 +164,7 @@ class Interpreter:
         rounds = op in config.real_errors or (config.rounding != "none" and not config.only_float64)
         dtype = config.plan(op, own) if config.plan else own if rounds else torch.float64
         if bits(dtype) >= bits(source.dtype):
-            return dict.fromkeys(op.made, value_of(source))
+            return dict.fromkeys(op.output_versions, value_of(source))
         return _real_results(op) if dtype == own else None
 
     def _results(
@@ -176,7 +176,7 @@ class Interpreter:
         numbers: Mapping[float, float],
     ) -> Buffers:
         """Executes one operator, and applies the config's errors and rounding to its outputs."""
-        decisions = [ref for ref in op.outputs if op.traits.steps or not ref.inexact]
+        decisions = [ref for ref in op.outputs if op.traits.discrete or not ref.inexact]
         if config.frozen and len(decisions) == len(op.outputs):
             return _real_results(op)
         # Only a patched version is sure to have a buffer of its own.
@@ -236,9 +236,11 @@ class Interpreter:
             view.add_(op_check.residuals[ref].nan_to_num(0.0, 0.0, 0.0))
         elif op in config.real_errors and op_check.plain_cast:
             view.add_(widened(ref.real) - widened(op.inputs[-1].real))
-        internal_error = config.slack.get(ref, None if op in config.recast else op_check.slack.get(ref))
+        internal_error = config.internal_errors.get(
+            ref, None if op in config.recast else op_check.internal_errors.get(ref)
+        )
         if (
-            config.rounding == "chance"
+            config.rounding == "stochastic"
             and internal_error is not None
             and not (config.only_float64 and bits(ref.dtype) < 53)
         ):
@@ -250,7 +252,7 @@ def _round_output(
 ) -> torch.Tensor:
     assert ref.version
     if config.plan and not op.trace:
-        return trace_evaluators.planned(flat, ref.version.dtype, config.plan(op, ref.version.dtype))
+        return trace_evaluators.round_to_planned(flat, ref.version.dtype, config.plan(op, ref.version.dtype))
     if config.rounding == "none" or (config.only_float64 and bits(ref.dtype) < 53):
         return flat
     if bits(config.recast.get(op, ref.dtype)) >= 53 and not op.is_arithmetic:
@@ -265,7 +267,7 @@ def _data(version: Version, config: RoundingConfig, rounder: StochasticRounder) 
         return _rounded(flat, version, config, rounder, config.recast[op])
     if (
         flat.is_floating_point()
-        and op in config.loose_constants
+        and op in config.perturbed_constants
         and any(map(looks_rounded, version.real.split(1 << 16)))
     ):
 
@@ -273,7 +275,7 @@ def _data(version: Version, config: RoundingConfig, rounder: StochasticRounder) 
             # The errors of many values average out. A lone factor's error doesn't, so it gets the worst case.
             noise = rounder.uniform(piece)
             piece.addcmul_(
-                ulp(piece, version.dtype), noise if len(flat) > MOST_IN_A_CONSTANT else noise.sign(), value=0.5
+                ulp(piece, version.dtype), noise if len(flat) > MAX_CONSTANT_ELEMENTS else noise.sign(), value=0.5
             )
 
         rounder.in_pieces(flat, move)
@@ -285,34 +287,34 @@ def _rounded(
 ) -> torch.Tensor:
     dtype = version.dtype
     if config.rounding == "nearest":
-        return held_in(flat, dtype) if recast is None else to_nearest(flat, bits(recast))
-    if config.rounding == "chance":
+        return round_to_dtype(flat, dtype) if recast is None else round_to_bits(flat, bits(recast))
+    if config.rounding == "stochastic":
         return rounder.round(flat, bits(recast)) if recast else rounder.round_to(flat, dtype)
     return flat
 
 
 def _real_results(op: Op) -> Buffers:
-    return {version: real_value(version) for version in op.made}
+    return {version: real_value(version) for version in op.output_versions}
 
 
 def decides_inside(op: Op) -> bool:
     """Returns whether the operator makes a discrete choice internally: a gate, a wrap-around, or a traced decision."""
-    return bool(op.traits.gate or op.traits.modulus is not None or (op.trace and op.trace.decides))
+    return bool(op.traits.gate or op.traits.modulus is not None or (op.trace and op.trace.has_decisions))
 
 
-def _trace_mode(config: RoundingConfig, numbers: Mapping[float, float]) -> Inside:
+def _trace_mode(config: RoundingConfig, numbers: Mapping[float, float]) -> TraceOptions:
     """Returns how to run the steps of a traced kernel.
 
     Stochastic rounding is not done here. It is added afterwards, as the internal error that the op check found.
     """
     if config.plan:
-        return Inside(trace_evaluators.by_plan(config.plan, config.rereads))
+        return TraceOptions(trace_evaluators.by_plan(config.plan, config.narrow_inputs))
     if numbers:
-        return Inside(trace_evaluators.with_numbers(numbers))
-    return Inside(as_declared if config.rounding == "nearest" else exactly, config.frozen)
+        return TraceOptions(trace_evaluators.with_numbers(numbers))
+    return TraceOptions(evaluate_as_declared if config.rounding == "nearest" else evaluate_exactly, config.frozen)
 
 
-def _input_transform(op: Op, config: RoundingConfig, rounder: StochasticRounder) -> Tweak | None:
+def _input_transform(op: Op, config: RoundingConfig, rounder: StochasticRounder) -> InputTransform | None:
     """Returns the transform that the config applies to this operator's inputs, if any."""
     if config.perturbation:
         return lambda _, tensor: rounder.perturb(tensor, config.perturbation)
@@ -322,10 +324,10 @@ def _input_transform(op: Op, config: RoundingConfig, rounder: StochasticRounder)
         return lambda _, tensor: tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     if config.frozen and (gate := op.traits.gate):
         return lambda name, tensor: widened(op.arguments[gate].real) if name == gate else tensor
-    if config.plan and config.rereads and op.outputs and op.is_arithmetic and not op.trace:
+    if config.plan and config.narrow_inputs and op.outputs and op.is_arithmetic and not op.trace:
         own, held = op.outputs[0].dtype, {k: v.dtype for k, v in op.arguments.items() if isinstance(v, Ref)}
         if op.outputs[0].inexact and config.plan(op, own) == own:
-            return lambda name, tensor: trace_evaluators.reread(tensor, held.get(name), own)
+            return lambda name, tensor: trace_evaluators.narrow_input(tensor, held.get(name), own)
     return None
 
 

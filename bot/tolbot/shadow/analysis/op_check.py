@@ -12,30 +12,30 @@ from functools import cache
 import torch
 
 from tolbot.numerics.thresholds import (
-    CLEARLY_EXCESS,
     COARSE_HALF_ULPS,
-    COARSE_IN_DOUBT,
-    CORRECTLY_ROUNDED,
-    ENOUGH_FOR_AN_RMS,
-    EXPLAINED_FOR_ONE_OPERATOR,
+    COARSE_INCONCLUSIVE_RATIO,
+    CORRECTLY_ROUNDED_ULPS,
+    EXCESS_ERROR_LIMITS,
     KERNEL_DRAWS,
-    LENIENT,
+    MIN_RMS_ELEMENTS,
+    OP_ERROR_LIMITS,
+    OP_INCONCLUSIVE_RATIO,
     OPERATOR_DRAWS,
-    SCALED_SHARE,
-    SMALL_RESULT,
-    TIE_ERROR,
+    SMALL_RESULT_ELEMENTS,
+    TIE_ERROR_RATIO,
     TIE_SHARE,
+    WRONG_SCALE_SHARE,
 )
 from tolbot.shadow.analysis.compact import compact
-from tolbot.shadow.analysis.error_norms import difference, norm_of, scale_bias, spread
-from tolbot.shadow.analysis.execute import Buffers, Tweak, execute, real_value
+from tolbot.shadow.analysis.error_norms import difference, elementwise_rms, norm_of, scale_bias
+from tolbot.shadow.analysis.execute import Buffers, InputTransform, execute, real_value
 from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
 from tolbot.shadow.analysis.trace_evaluators import stochastic
 from tolbot.shadow.tape.budget import Budget
 from tolbot.shadow.tape.ops import Kind, Op, Ref
 from tolbot.shadow.tape.tf32 import WORST_TRUNCATION
-from tolbot.shadow.tape.trace import Inside, NoFloat64Error, as_declared
-from tolbot.tensors.chunks import pieces
+from tolbot.shadow.tape.trace import NoFloat64Error, TraceOptions, evaluate_as_declared
+from tolbot.tensors.chunks import iter_chunks
 from tolbot.tensors.dtypes import bits, ulp, widened
 
 _UNIFORM = 1 / math.sqrt(3)
@@ -50,7 +50,7 @@ class OpStatus(IntEnum):
     """Whether rounding explains an operator's error."""
 
     SOUND = 0
-    DOUBTFUL = 1  # Explained only if the kernel rounds its intermediate values coarsely.
+    INCONCLUSIVE = 1  # Explained only if the kernel rounds its intermediate values coarsely.
     BROKEN = 2
 
 
@@ -65,33 +65,33 @@ class OpCheck:
     sample: str | None = None
     status: OpStatus = OpStatus.SOUND
     # Its error as a multiple of the expected one, and the dtype of the output that has that error.
-    times: float = 0.0
+    error_ratio: float = 0.0
     dtype: torch.dtype = torch.float64
     # For each output: the real result minus the exact one.
     residuals: dict[Ref, torch.Tensor] = field(default_factory=dict)
     # For each output that isn't correctly rounded: the standard deviation of the error that the kernel adds internally.
-    slack: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    internal_errors: dict[Ref, torch.Tensor] = field(default_factory=dict)
     overflowed: bool = False
     # It rounded whole numbers, such as positions.
     lost_integers: bool = False
     # It is a copy or a correctly rounded cast of a large tensor, such as a weight. Its residual is not kept.
     plain_cast: bool = False
     # Whether any result differs from the exact one.
-    errs: bool = False
+    has_error: bool = False
 
-    def fault(self, status: OpStatus, ratio: float, dtype: torch.dtype) -> None:
+    def record_fault(self, status: OpStatus, ratio: float, dtype: torch.dtype) -> None:
         """Records a fault in one output, keeping the worst status and the largest ratio."""
         self.status = max(self.status, status)
-        if ratio >= self.times:
-            self.times, self.dtype = ratio, dtype
+        if ratio >= self.error_ratio:
+            self.error_ratio, self.dtype = ratio, dtype
 
 
 class OpChecker:
     """Checks operators on demand, and caches the results."""
 
-    def __init__(self, budget: Budget, *, samples: bool = False) -> None:
+    def __init__(self, budget: Budget, *, allow_sampled: bool = False) -> None:
         """With `allow_sampled`, a launch runs even if only some of its programs were traced. The rest give NaN."""
-        self.budget, self.samples = budget, samples
+        self.budget, self.allow_sampled = budget, allow_sampled
         self._known: dict[Op, OpCheck] = {}
 
     def check(self, op: Op) -> OpCheck:
@@ -111,9 +111,9 @@ class OpChecker:
         """Sets an operator's result without checking it."""
         self._known[op] = op_check
 
-    def inner_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
+    def possible_internal_errors(self, op: Op, dtype: torch.dtype) -> dict[Ref, torch.Tensor]:
         """Returns the error that another correct kernel in `dtype` might add to each output before rounding it."""
-        if not op.is_arithmetic or op.traits.basic or (bits(dtype) < 24 and not op.tf32):
+        if not op.is_arithmetic or op.traits.correctly_rounded or (bits(dtype) < 24 and not op.tf32):
             return {}
         small = compact(op)
         exact = execute(small, real_value)
@@ -126,29 +126,31 @@ class OpChecker:
     def _check_compactly(self, op: Op, op_check: OpCheck) -> None:
         """Checks an operator within the memory budget, on compact copies of its operands."""
         if is_a_large_cast(op) and _is_plain_cast(op.inputs[-1].real, op.outputs[0].real):
-            op_check.plain_cast, op_check.errs = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
+            op_check.plain_cast, op_check.has_error = True, bits(op.outputs[0].dtype) < bits(op.inputs[-1].dtype)
             return
         small = compact(op)
         given, made = (sum(ref.version.length for ref in refs if ref.version) for refs in (small.inputs, small.outputs))
-        self.budget.afford(8 * (_COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * made))
+        self.budget.ensure_available(8 * (_COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * made))
         self._check_outputs(small, op_check)
-        op_check.errs = bool(op_check.residuals)
+        op_check.has_error = bool(op_check.residuals)
         originals = dict(zip(small.outputs, op.outputs, strict=True))
-        op_check.residuals, op_check.slack = (
+        op_check.residuals, op_check.internal_errors = (
             {originals[ref]: _compressed(error, ref) for ref, error in errors.items()}
-            for errors in (op_check.residuals, op_check.slack)
+            for errors in (op_check.residuals, op_check.internal_errors)
         )
-        self.budget.spend(sum(error.nbytes for error in (*op_check.residuals.values(), *op_check.slack.values())))
+        self.budget.spend(
+            sum(error.nbytes for error in (*op_check.residuals.values(), *op_check.internal_errors.values()))
+        )
 
     def _check_outputs(self, op: Op, op_check: OpCheck) -> None:
         op_check.sample = op.trace.sample if op.trace else None
-        if op_check.sample and not self.samples:
+        if op_check.sample and not self.allow_sampled:
             raise NoFloat64Error(f"it is too large; only {op_check.sample} were followed")
         exact = execute(op, real_value)
         op_check.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
         trials = cache(lambda: _trials(op))
         for ref in op.outputs:
-            if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.steps:
+            if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.discrete:
                 self._check_output(op, ref, exact, op_check, trials)
 
     def _check_output(
@@ -167,16 +169,16 @@ class OpChecker:
         if not residual.any():
             return
         if op.traits.ambiguous:
-            op_check.slack[ref] = ulp(exact.abs().amax(), ref.dtype).expand(ref.size) * _inner_ulps(op, ref)
+            op_check.internal_errors[ref] = ulp(exact.abs().amax(), ref.dtype).expand(ref.size) * _inner_ulps(op, ref)
             return
         op_check.residuals[ref] = residual
-        if op.traits.counts and not exact.is_complex():
+        if op.traits.may_round_integers and not exact.is_complex():
             op_check.lost_integers |= bool((exact == exact.round()).all()) and exact.numel() > 1
         spacing = ulp(exact, ref.dtype)
         worst = float((residual.abs() / spacing).amax())
         if worst <= 1:
-            if worst > CORRECTLY_ROUNDED:
-                op_check.slack[ref] = spacing * _HALF_ULP
+            if worst > CORRECTLY_ROUNDED_ULPS:
+                op_check.internal_errors[ref] = spacing * _HALF_ULP
             return
         rounding = spacing * _HALF_ULP
         if op.trace:
@@ -188,15 +190,17 @@ class OpChecker:
         allowed = self._inner_error(op, ref, buffers, (_coarse_jitter if coarse else _fine_jitter)(op, ref, ref.dtype))
         error, expected = norm_of(residual), norm_of(allowed.hypot(rounding))
         # An allowance that the kernel did not use must not excuse other errors.
-        op_check.slack[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
-        if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
+        op_check.internal_errors[ref] = allowed * min(error.rms / expected.rms, 1.0) if expected.rms else allowed
+        if not error.within(expected.scaled(*OP_ERROR_LIMITS)):
             lenient = self._inner_error(op, ref, buffers, _lenient_jitter(op, ref)).hypot(rounding)
-            inconclusive = error.within(norm_of(lenient).scaled(*EXPLAINED_FOR_ONE_OPERATOR)) or (
-                coarse and error.times(expected) < COARSE_IN_DOUBT
+            inconclusive = error.within(norm_of(lenient).scaled(*OP_ERROR_LIMITS)) or (
+                coarse and error.ratio_to(expected) < COARSE_INCONCLUSIVE_RATIO
             )
-            op_check.fault(OpStatus.DOUBTFUL if inconclusive else OpStatus.BROKEN, error.times(expected), ref.dtype)
+            op_check.record_fault(
+                OpStatus.INCONCLUSIVE if inconclusive else OpStatus.BROKEN, error.ratio_to(expected), ref.dtype
+            )
         elif coarse and not op.tf32 and _is_scaled(residual, exact, error.rms, COARSE_HALF_ULPS * _half_ulp(op, ref)):
-            op_check.fault(OpStatus.DOUBTFUL, error.times(norm_of(rounding)), ref.dtype)
+            op_check.record_fault(OpStatus.INCONCLUSIVE, error.ratio_to(norm_of(rounding)), ref.dtype)
 
     def _inner_error(self, op: Op, ref: Ref, exact: Buffers, jitter: float) -> torch.Tensor:
         """Estimates a correct kernel's error at each element.
@@ -207,7 +211,7 @@ class OpChecker:
         assert version
         result = ref.view(exact[version])
         rounder = StochasticRounder("vetting", op.index, jitter)
-        draws = OPERATOR_DRAWS[result.numel() > SMALL_RESULT]
+        draws = OPERATOR_DRAWS[result.numel() > SMALL_RESULT_ELEMENTS]
         # In a matmul, the partial sums of a large result are large all the way, and each is rounded.
         share = 1.0 if op.traits.multiplicands and not op.traits.rounds_inside else _UNIFORM
         total = (result.abs() * (jitter * share)).nan_to_num_(0.0, 0.0, 0.0)
@@ -215,7 +219,7 @@ class OpChecker:
         def perturb(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return rounder.perturb(tensor, jitter)
 
-        trials: list[tuple[Tweak | None, Mapping[float, float], float]] = [(perturb, {}, draws**-0.5)] * draws
+        trials: list[tuple[InputTransform | None, Mapping[float, float], float]] = [(perturb, {}, draws**-0.5)] * draws
         trials += [(WORST_TRUNCATION, {}, 1.0)] if op.tf32 else []
         # A kernel receives Python scalars in float32, and a power amplifies that rounding.
         numbers = {n: float(torch.tensor(n).float()) for n in op.arguments.values() if type(n) is float}
@@ -250,7 +254,7 @@ def is_a_large_cast(op: Op) -> bool:
 def _is_plain_cast(given: torch.Tensor, made: torch.Tensor) -> bool:
     """Returns whether a cast is correctly rounded, and neither overflows nor narrows a tensor of whole numbers."""
     narrows, fractions = bits(made.dtype) < bits(given.dtype), False
-    for _, (source, result) in pieces(given, made):
+    for _, (source, result) in iter_chunks(given, made):
         if not torch.equal(source.to(made.dtype).view(torch.uint8), result.view(torch.uint8)):
             return False
         if narrows and not result.float().sum().isfinite():
@@ -270,9 +274,12 @@ def _compressed(error: torch.Tensor, ref: Ref) -> torch.Tensor:
 
 def _trials(op: Op) -> list[Buffers]:
     """Runs a traced kernel on its real inputs: once correctly rounded, then several times with stochastic rounding."""
-    draws = KERNEL_DRAWS[max(math.prod(ref.size) for ref in op.outputs) > SMALL_RESULT]
-    evaluators = [as_declared, *(stochastic(StochasticRounder("vetting", op.index, draw)) for draw in range(draws))]
-    return [execute(op, real_value, inside=Inside(evaluate)) for evaluate in evaluators]
+    draws = KERNEL_DRAWS[max(math.prod(ref.size) for ref in op.outputs) > SMALL_RESULT_ELEMENTS]
+    evaluators = [
+        evaluate_as_declared,
+        *(stochastic(StochasticRounder("vetting", op.index, draw)) for draw in range(draws)),
+    ]
+    return [execute(op, real_value, inside=TraceOptions(evaluate)) for evaluate in evaluators]
 
 
 def _check_traced_output(
@@ -282,16 +289,19 @@ def _check_traced_output(
 
     Its float64 result only shows that the source is right. This alone shows a race, or wrong generated code.
     """
-    allowed = torch.maximum(spread(errors[:1]), spread(errors[1:]) / STOCHASTIC_ERROR_RATIO)
+    allowed = torch.maximum(elementwise_rms(errors[:1]), elementwise_rms(errors[1:]) / STOCHASTIC_ERROR_RATIO)
     error, expected = norm_of(residual), norm_of(torch.maximum(allowed, rounding * (residual != 0)))
     beyond_final_rounding = (allowed.square() - rounding.square()).clamp_(min=0).sqrt_()
-    op_check.slack[ref] = beyond_final_rounding * min(error.rms / expected.rms, 1.0)
-    if not error.within(expected.scaled(*EXPLAINED_FOR_ONE_OPERATOR)):
+    op_check.internal_errors[ref] = beyond_final_rounding * min(error.rms / expected.rms, 1.0)
+    if not error.within(expected.scaled(*OP_ERROR_LIMITS)):
         assert op.trace and op.kernel
         # The real kernel may have decided a near tie the other way.
-        flips = op.trace.decides and float((residual.abs() > TIE_ERROR * expected.worst).double().mean()) < TIE_SHARE
-        clear = error.times(expected) > CLEARLY_EXCESS[1] and not op.kernel.caveat and not flips
-        op_check.fault(OpStatus.BROKEN if clear else OpStatus.DOUBTFUL, error.times(expected), ref.dtype)
+        flips = (
+            op.trace.has_decisions
+            and float((residual.abs() > TIE_ERROR_RATIO * expected.worst).double().mean()) < TIE_SHARE
+        )
+        clear = error.ratio_to(expected) > EXCESS_ERROR_LIMITS[1] and not op.kernel.caveat and not flips
+        op_check.record_fault(OpStatus.BROKEN if clear else OpStatus.INCONCLUSIVE, error.ratio_to(expected), ref.dtype)
 
 
 def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ulp: float) -> bool:
@@ -301,7 +311,9 @@ def _is_scaled(residual: torch.Tensor, exact: torch.Tensor, error: float, one_ul
     """
     factor = abs(scale_bias(residual, exact))
     return (
-        exact.numel() >= ENOUGH_FOR_AN_RMS and factor > one_ulp and factor * norm_of(exact).rms > SCALED_SHARE * error
+        exact.numel() >= MIN_RMS_ELEMENTS
+        and factor > one_ulp
+        and factor * norm_of(exact).rms > WRONG_SCALE_SHARE * error
     )
 
 
@@ -321,7 +333,7 @@ def _coarse_jitter(op: Op, ref: Ref, dtype: torch.dtype) -> float:
 
 def _lenient_jitter(op: Op, ref: Ref) -> float:
     """Returns the relative perturbation up to which an operator is inconclusive rather than broken."""
-    return max(_half_ulp(op, ref), LENIENT * _fine_jitter(op, ref, ref.dtype))
+    return max(_half_ulp(op, ref), OP_INCONCLUSIVE_RATIO * _fine_jitter(op, ref, ref.dtype))
 
 
 def _half_ulp(op: Op, ref: Ref) -> float:

@@ -17,7 +17,7 @@ class OpNames:
     def __init__(self, relative: Callable[[str], str]) -> None:
         self.relative = relative
 
-    def place(self, op: Op) -> str:
+    def describe(self, op: Op) -> str:
         """Returns the operator's name, followed by its file and line if they are known."""
         name = f"`{_operator(op)}`" if op.kernel else op.name
         location = self._location(op)
@@ -27,10 +27,10 @@ class OpNames:
         """Returns the verdict with this operator and its location filled in."""
         if op is None:
             return verdict
-        parts_at = self.parting(op) if verdict.cause is Cause.EXCESS else None
+        parts_at = self.divergence_at(op) if verdict.cause is Cause.EXCESS else None
         return replace(verdict, operator=_operator(op), location=self._location(op), parts_at=parts_at)
 
-    def parting(self, op: Op | None) -> Parting | None:
+    def divergence_at(self, op: Op | None) -> Parting | None:
         """Returns the operator's module, file and line for `parts_at`, or None if it has no line."""
         known = op and _with_a_line(op)
         if not known or not known.code:
@@ -48,12 +48,12 @@ class OpNames:
         return f"{self.relative(known.code.co_filename)}:{known.line}" if known.code else None
 
 
-def amount(value: float) -> str:
+def format_amount(value: float) -> str:
     """Formats a number: whole from 10 up to a million, and otherwise to two significant digits."""
     return f"{value:,.0f}" if 10 <= value < 1e6 else f"{value:.2g}"
 
 
-def element(index: int, shape: tuple[int, ...]) -> str:
+def format_index(index: int, shape: tuple[int, ...]) -> str:
     """Formats a flat index as a subscript, such as `[2, 7]`."""
     return f"[{', '.join(map(str, unravel(index, shape)))}]"
 

@@ -80,16 +80,16 @@ def shared_inputs(first: Side, second: Side) -> set[Op]:
 def are_numpy_inputs(side: Side, opaque: list[Op]) -> bool:
     """Returns whether these opaque values are arrays that the test made in numpy, and that the side computes on."""
     computed_on = side.computed_on()
-    return bool(opaque) and all(op.imported and op in computed_on for op in opaque)
+    return bool(opaque) and all(op.independent_of_tape and op in computed_on for op in opaque)
 
 
-def handed_out(recording: TapeRecorder, sides: list[Side]) -> list[Ref]:
+def unused_exports(recording: TapeRecorder, sides: list[Side]) -> list[Ref]:
     """Returns the results that were exported from torch, and that neither go into a side nor come from its result.
 
     An imported value may have been computed from them.
     """
     known, results = sides[0].ops | sides[1].ops, sides[0].results() | sides[1].results()
-    behind = ((ref, ancestors([ref.version])) for ref in recording.exits.refs)
+    behind = ((ref, ancestors([ref.version])) for ref in recording.exported.refs)
     return [ref for ref, ops in behind if results.isdisjoint(ops) and any(op.is_arithmetic for op in ops - known)]
 
 
@@ -99,7 +99,7 @@ def likely_inputs(recording: TapeRecorder, visible: Side, dtype: torch.dtype) ->
     They are whatever was exported to numpy, each first downcast to its precision, and what each first upcast from it
     read.
     """
-    exported = (ancestors([ref.version]) for ref in recording.exits.arrays)
+    exported = (ancestors([ref.version]) for ref in recording.exported.arrays)
     computed_on, results = visible.computed_on(), visible.results()
     inputs = {op for ops in exported if results.isdisjoint(ops) for op in ops} & computed_on
     coarsest: dict[Op, int] = {}

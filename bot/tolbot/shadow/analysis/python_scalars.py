@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable
 
 from tolbot.numerics.formats import FLOAT32
-from tolbot.numerics.thresholds import EXTREME_SCALAR, MEANT_DIGITS, TYPED_DIGITS
+from tolbot.numerics.thresholds import EXACT_LITERAL_DIGITS, EXTREME_SCALAR, MAX_LITERAL_DIGITS
 from tolbot.shadow.tape.ops import Op
 
 
@@ -20,20 +20,20 @@ def numbers_in(ops: Iterable[Op]) -> set[float]:
     return found
 
 
-def is_meant(number: float) -> bool:
+def is_exact_literal(number: float) -> bool:
     """Returns whether a number has so few digits that it is taken as exact, as `0.999` is."""
-    return _has_digits(number, MEANT_DIGITS)
+    return _has_digits(number, EXACT_LITERAL_DIGITS)
 
 
-def looseness(number: float) -> float:
+def scalar_uncertainty(number: float) -> float:
     """Returns how far the intended number may lie from this one: half a float32 ulp, or zero."""
-    if is_meant(number) or math.ldexp(math.frexp(number)[0], FLOAT32.bits // 2).is_integer():
+    if is_exact_literal(number) or math.ldexp(math.frexp(number)[0], FLOAT32.bits // 2).is_integer():
         return 0.0
     if number != _in_float32(number):
-        return _half_ulp(number) if _has_digits(number, TYPED_DIGITS) else 0.0
+        return _half_ulp(number) if _has_digits(number, MAX_LITERAL_DIGITS) else 0.0
     # It may be `1 - beta`, where `beta` was rounded first.
     complement = 1 - number
-    is_complement = 0 < number < 0.5 and _in_float32(float(f"{complement:.{MEANT_DIGITS}g}")) == complement
+    is_complement = 0 < number < 0.5 and _in_float32(float(f"{complement:.{EXACT_LITERAL_DIGITS}g}")) == complement
     return _half_ulp(complement if is_complement else number)
 
 

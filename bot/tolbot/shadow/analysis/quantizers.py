@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tolbot.numerics.thresholds import FEWEST_STEPS, FLOAT8_REACH
+from tolbot.numerics.thresholds import MIN_FLOAT8_RANGE_USED, MIN_QUANTIZER_STEPS
 from tolbot.shadow.analysis.execute import execute, real_value
 from tolbot.shadow.analysis.op_check import OpCheck, OpChecker, OpStatus
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Traits, Version, descendants, in_order
-from tolbot.shadow.tape.trace import Inside
+from tolbot.shadow.tape.trace import TraceOptions
 
 # The operators on integer codes that also make sense for the unrounded values that the codes stand for.
 _ON_CODES = {"add", "sub", "mul", "div", "neg", "clamp", "sum", "mm", "bmm", "addmm", "_int_mm"}
@@ -27,20 +27,20 @@ class Quantizer(NamedTuple):
     clamp: Op | None
     levels: float
     # The share of their range that its codes use, from the centre towards an end.
-    reach: float
+    range_used: float
 
 
 @dataclass
-class Unrounded:
+class SkippedRounding:
     """The kernel that replaces a quantizer's `round` in the float64 run. It returns its input unchanged."""
 
     name: str
     bits: int
-    reach: float
+    range_used: float
     traits = Traits()
     trace = caveat = None
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         return [arguments["self"].clone()]
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
@@ -62,7 +62,8 @@ def is_scaled_to_fit(cast: Op) -> bool:
     codes = cast.outputs[0]
     *_, first = cast, *_before(cast)
     return (
-        first.name in _SCALINGS and float(codes.real.float().abs().max()) >= torch.finfo(codes.dtype).max * FLOAT8_REACH
+        first.name in _SCALINGS
+        and float(codes.real.float().abs().max()) >= torch.finfo(codes.dtype).max * MIN_FLOAT8_RANGE_USED
     )
 
 
@@ -101,7 +102,7 @@ def _quantizer(rounding: Op, readers: dict[Op, list[Op]]) -> Quantizer | None:
         return None
     codes = (clamp or cast or rounding).outputs[0].real.float()
     # A zero point is rounded too, but stands for many codes.
-    if high - low < FEWEST_STEPS or not 1 < codes.numel() == math.prod(rounding.outputs[0].size):
+    if high - low < MIN_QUANTIZER_STEPS or not 1 < codes.numel() == math.prod(rounding.outputs[0].size):
         return None
     centre = 0 if low < 0 < high else float(codes.min())
     reach = max(float(codes.max() - centre) / (high - max(low, 0)), float(codes.min()) / low if low < 0 else 0.0)
@@ -170,7 +171,7 @@ def _copy(op: Op, copies: dict[Version, Version], as_floats: bool) -> Op:
 class _CodeMatmul(AtenKernel):
     """A matmul of codes in float64, where one operand may have been quantized beforehand."""
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         return [arguments["self"].double() @ arguments["mat2"].double()]
 
 
@@ -182,7 +183,7 @@ def _treat_as_rounding(op: Op, quantizer: Quantizer, rounds: bool, checker: OpCh
     """
     assert op.kernel
     if rounds:
-        op.kernel = Unrounded(op.kernel.name, math.ceil(math.log2(quantizer.levels)), quantizer.reach)
+        op.kernel = SkippedRounding(op.kernel.name, math.ceil(math.log2(quantizer.levels)), quantizer.range_used)
     else:
         op.arguments |= {"min": op.arguments["min"] - 0.5001, "max": op.arguments["max"] + 0.5001}
     ref = op.outputs[0]
@@ -190,4 +191,4 @@ def _treat_as_rounding(op: Op, quantizer: Quantizer, rounds: bool, checker: OpCh
     residual = ref.real.double() - ref.view(execute(op, real_value)[ref.version])
     checker.budget.spend(residual.numel() * 2)
     internal_errors = {ref: torch.tensor(12**-0.5).expand(ref.size)} if rounds else {}
-    checker.assume(op, OpCheck(residuals={ref: residual.bfloat16()}, slack=internal_errors, errs=True))
+    checker.assume(op, OpCheck(residuals={ref: residual.bfloat16()}, internal_errors=internal_errors, has_error=True))

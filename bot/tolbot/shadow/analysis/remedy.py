@@ -11,11 +11,11 @@ from tolbot.model.spans import Remedy
 from tolbot.shadow.analysis.dataflow import Line, OpRole
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.interpreter import RoundingConfig
-from tolbot.shadow.analysis.op_names import amount
+from tolbot.shadow.analysis.op_names import format_amount
 from tolbot.shadow.analysis.stability import EXACT, Stability
 from tolbot.shadow.tape.ops import Op
 from tolbot.shadow.tape.trace import Node
-from tolbot.tensors.dtypes import bits, held_in, name_of
+from tolbot.tensors.dtypes import bits, name_of, round_to_dtype
 
 # A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
 SMALL_REMEDY, LARGEST_REMEDY = 3, 8
@@ -37,13 +37,13 @@ class RemedySearch:
     def for_rounding(self, relative: Callable[[str], str]) -> Remedy | None:
         """Finds a few 16-bit lines that carry most of the error. Autocast and a model's dtype are the test's choice."""
         narrow = (ref.dtype for op in self._evidence.ops[self._index] for ref in op.outputs)
-        traced = any(self._evidence.program.computes(op) and op.trace for op in self._evidence.ops[self._index])
+        traced = any(self._evidence.interpreter.computes(op) and op.trace for op in self._evidence.ops[self._index])
         if not traced and min(map(bits, narrow), default=64) >= bits(torch.float32):
             return None
         if any(op.autocast or op.weight for op in self._evidence.ops[self._index] if op.traits.casts):
             return None
         # No line can fix the rounding of the final result.
-        if not self._passes(self._gap_of(self._evidence.twins[self._index]), 2):
+        if not self._passes(self._gap_of(self._evidence.float64_results[self._index]), 2):
             return None
         lines = self._search(torch.float32, partial(self._passes, reduction=2), SMALL_REMEDY)
         return _remedy(lines, torch.float32, "the check passes as it is", relative) if lines else None
@@ -60,7 +60,7 @@ class RemedySearch:
             lines = self._search(dtype, partial(_is_within, enough), 4 * LARGEST_REMEDY)
             if lines and enough < self._failure.rms:
                 left = max(norm_of(self._gap(lines, dtype)).rms, self._failure.rms * 1e-9)
-                return _remedy(lines, dtype, f"the error falls {amount(self._failure.rms / left)}×", relative)
+                return _remedy(lines, dtype, f"the error falls {format_amount(self._failure.rms / left)}×", relative)
         return None
 
     def _search(self, dtype: torch.dtype, enough: Callable[[torch.Tensor], bool], most: int) -> list[Line]:
@@ -68,25 +68,29 @@ class RemedySearch:
 
     def _lines(self, dtype: torch.dtype) -> list[Line]:
         """Returns the lines that round to something narrower than `dtype`, other than quantizers."""
-        narrower = (role for role in self._stability.roles.own if role.dtype and bits(role.dtype) < bits(dtype))
+        narrower = (
+            role for role in self._stability.dataflow.rounding_steps if role.dtype and bits(role.dtype) < bits(dtype)
+        )
         return list(dict.fromkeys(role.line for role in narrower if role.line[0] and not _quantizes(role)))
 
     def _gap(self, lines: Collection[Line], dtype: torch.dtype) -> torch.Tensor:
         """Returns the absolute difference between the sides if these lines run in `dtype`."""
-        evidence, roles, lines = self._evidence, self._stability.roles.of, set(lines)
+        evidence, roles, lines = self._evidence, self._stability.dataflow.roles, set(lines)
 
         def plan(step: Op | Node, own: torch.dtype) -> torch.dtype:
             return max(own, dtype, key=bits) if roles[step].line in lines and not _quantizes(roles[step]) else own
 
         # An operator that is not widened keeps its real internal error.
-        inexact = (op for op in evidence.ops[self._index] if evidence.vetter.check(op).slack and not op.trace)
+        inexact = (
+            op for op in evidence.ops[self._index] if evidence.checker.check(op).internal_errors and not op.trace
+        )
         config = RoundingConfig(
-            "remedy", plan=plan, rereads=True, real_errors={op for op in inexact if roles[op].line not in lines}
+            "remedy", plan=plan, narrow_inputs=True, real_errors={op for op in inexact if roles[op].line not in lines}
         )
         return self._gap_of(evidence.run_side(self._index, config))
 
     def _gap_of(self, result: torch.Tensor) -> torch.Tensor:
-        return self._evidence.minus(held_in(result, self._result), self._evidence.real[1 - self._index]).abs()
+        return self._evidence.minus(round_to_dtype(result, self._result), self._evidence.real[1 - self._index]).abs()
 
     def _passes(self, gap: torch.Tensor, reduction: float = 1.0) -> bool:
         """Returns whether this difference passes the check, and is at most the real one divided by `reduction`."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from tolbot.numerics.thresholds import ONE_MODEL
+from tolbot.numerics.thresholds import SAME_MODEL_SHARE
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.python_scalars import numbers_in
 from tolbot.shadow.tape.kernels.traced import TracedKernel
@@ -16,15 +16,15 @@ _FINFO_CONSTANTS = {
 }
 
 
-def run_one_model(evidence: Evidence) -> bool:
+def run_same_model(evidence: Evidence) -> bool:
     """Returns whether both sides run mostly the same operators in the same kinds of module.
 
     It is False if a custom kernel replaces a layer, or if a constant depends on the dtype.
     """
-    computed = [[op for op in ops if op.is_arithmetic and evidence.program.computes(op)] for ops in evidence.ops]
+    computed = [[op for op in ops if op.is_arithmetic and evidence.interpreter.computes(op)] for ops in evidence.ops]
     if any(map(evidence.opaque, (0, 1))) or any(isinstance(op.kernel, TracedKernel) for ops in computed for op in ops):
         return False
     steps = [Counter((type(op.modules[1]), op.name) for op in ops if op.modules) for ops in computed]
-    if (steps[0] & steps[1]).total() < max(ONE_MODEL * max(counts.total() for counts in steps), 1):
+    if (steps[0] & steps[1]).total() < max(SAME_MODEL_SHARE * max(counts.total() for counts in steps), 1):
         return False
     return _FINFO_CONSTANTS.isdisjoint(numbers_in(computed[0]) ^ numbers_in(computed[1]))

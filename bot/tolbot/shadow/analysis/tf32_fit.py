@@ -12,8 +12,14 @@ import torch
 
 from tolbot.model.device_specs import DEVICES
 from tolbot.numerics.formats import FORMATS
-from tolbot.numerics.thresholds import AGREE, TF32_AS_LARGE, TF32_BY_CHANCE, TF32_FACTOR, TF32_LESSENED
-from tolbot.shadow.analysis.error_norms import norm_of, scale_bias, spread
+from tolbot.numerics.thresholds import (
+    AGREE_RATIO,
+    TF32_MAX_ERROR_RATIO,
+    TF32_MAX_REMAINING_SHARE,
+    TF32_MAX_SCALE_BIAS,
+    TF32_SCALE_BIAS_SIGMAS,
+)
+from tolbot.shadow.analysis.error_norms import elementwise_rms, norm_of, scale_bias
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.execute import execute, real_value
 from tolbot.shadow.analysis.interpreter import RoundingConfig
@@ -25,7 +31,7 @@ from tolbot.shadow.tape.trace import NoFloat64Error
 from tolbot.shadow.tape.triton.launches import TritonLaunch
 
 
-def fitting(
+def fit_truncation(
     evidence: Evidence, index: int, other_ops: Sequence[Op], error: torch.Tensor
 ) -> tuple[dict[Op, Truncation], bool]:
     """Tests whether TF32 explains an opaque kernel's error.
@@ -34,7 +40,7 @@ def fitting(
     did not match.
     """
     allowed = set(map(_reduced_precision, evidence.opaque(index)))
-    matmuls = [op for op in other_ops if any(reduced.cuts(op.traits.products) for reduced in allowed)]
+    matmuls = [op for op in other_ops if any(reduced.truncates(op.traits.matmul_kind) for reduced in allowed)]
     if not matmuls:
         return {}, False
     formats = {DEVICES[op.device].reduced_format for op in evidence.opaque(index) if any(_reduced_precision(op))}
@@ -48,16 +54,18 @@ def fitting(
     )
     real, expected = norm_of(error).rms, norm_of(emulated[truncation]).rms
     # A wrong scale factor shows in the remainder, even if it is far smaller than the truncation error.
-    factor = abs(scale_bias(error - emulated[truncation], evidence.twins[1 - index]))
-    scaled = (factor - TF32_FACTOR) * evidence.scale(1 - index) > TF32_BY_CHANCE * remainder / math.sqrt(error.numel())
-    if remainder <= TF32_LESSENED * real and real <= TF32_AS_LARGE * expected and not scaled:
+    factor = abs(scale_bias(error - emulated[truncation], evidence.float64_results[1 - index]))
+    scaled = (factor - TF32_MAX_SCALE_BIAS) * evidence.result_rms(
+        1 - index
+    ) > TF32_SCALE_BIAS_SIGMAS * remainder / math.sqrt(error.numel())
+    if remainder <= TF32_MAX_REMAINING_SHARE * real and real <= TF32_MAX_ERROR_RATIO * expected and not scaled:
         for op in evidence.opaque(index):
             op.tf32 |= any(_reduced_precision(op))  # The verdict names it.
         return dict.fromkeys(matmuls, truncation), False
-    return {}, any(op.tf32 for op in matmuls) and real > AGREE * expected
+    return {}, any(op.tf32 for op in matmuls) and real > AGREE_RATIO * expected
 
 
-def errors_of(op: Op, truncation: Truncation) -> dict[Ref, torch.Tensor]:
+def truncation_errors(op: Op, truncation: Truncation) -> dict[Ref, torch.Tensor]:
     """Estimates the error that truncation adds at each element of each output.
 
     One trial leaves some elements nearly right by luck, so two more perturb the operands by as much.
@@ -68,7 +76,7 @@ def errors_of(op: Op, truncation: Truncation) -> dict[Ref, torch.Tensor]:
     ]
     trials = execute(op, real_value, truncation), *perturbed
     return {
-        ref: spread([ref.view(trial[ref.version] - exact[ref.version]) for trial in trials])
+        ref: elementwise_rms([ref.view(trial[ref.version] - exact[ref.version]) for trial in trials])
         for ref in op.outputs
         if ref.inexact and ref.version
     }
@@ -85,7 +93,7 @@ def _reduced_precision(op: Op) -> ReducedPrecision:
     """Returns where the operator may use reduced precision. Even a partial trace says more than the flags do."""
     if isinstance(op.kernel, TracedKernel) and _is_traced(op):
         return ReducedPrecision(*[any(node.tf32 for node in op.kernel.trace.nodes)] * 3)
-    return op.reduced
+    return op.reduced_precision
 
 
 def _is_traced(op: Op) -> bool:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 from tolbot.model.reasons import Reason
-from tolbot.numerics.thresholds import MATTERS
+from tolbot.numerics.thresholds import SIGNIFICANT_SHARE
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis.error_norms import ErrorNorm, norm_of
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.op_names import OpNames
-from tolbot.shadow.analysis.opaque import OpaqueError, measure_opaque
+from tolbot.shadow.analysis.opaque import OpaqueMeasurement, measure_opaque
 from tolbot.shadow.analysis.stability import Stability
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
@@ -33,7 +33,7 @@ class Case:
     """One failing comparison. A side is named by its index, 0 or 1."""
 
     evidence: Evidence
-    naming: OpNames
+    op_names: OpNames
     recording: TapeRecorder
     # The test function, and the helpers between it and the comparator.
     test_code: Collection[CodeType]
@@ -43,10 +43,10 @@ class Case:
     overshoot: float | None = None
     opaque: OpaqueSide | None = None
     # Both sides have a float64 result, and those results disagree.
-    apart: bool = False
+    differs_in_float64: bool = False
 
     @property
-    def followed(self) -> list[int]:
+    def float64_sides(self) -> list[int]:
         """Returns the indices of the sides that have a float64 result."""
         return [index for index in (0, 1) if not self.opaque or index != self.opaque.side]
 
@@ -60,16 +60,16 @@ class Case:
         return [Stability(self.evidence, index, self.test_code) for index in (0, 1)]
 
     @cached_property
-    def at_issue(self) -> list[int]:
+    def contributing_sides(self) -> list[int]:
         """Returns the sides whose error against float64 is a notable share of the failure, largest error first."""
         evidence = self.evidence
         in_float64 = (index for index in (0, 1) if not evidence.opaque(index) and evidence.sides[index].ref.inexact)
         errors = {index: norm_of(evidence.errors[index]) for index in in_float64}
-        large = (index for index, error in errors.items() if not error.within(self.failure.scaled(MATTERS)))
+        large = (index for index, error in errors.items() if not error.within(self.failure.scaled(SIGNIFICANT_SHARE)))
         return sorted(large, key=errors.__getitem__, reverse=True)
 
     @cached_property
-    def opaque_error(self) -> OpaqueError:
+    def opaque_error(self) -> OpaqueMeasurement:
         """Measures the opaque side against the other side's float64 result."""
         assert self.opaque
         return measure_opaque(self.evidence, *self.opaque, self.evidence.sides[1 - self.opaque.side].working_dtype)
@@ -78,21 +78,21 @@ class Case:
         """Returns an operand's source text, in backticks."""
         return self.evidence.sides[index].text
 
-    def source(self, index: int) -> str:
+    def describe_source(self, index: int) -> str:
         """Says where a side with no float64 result comes from, in words that follow the operand's name."""
         opaque_ops = self.evidence.opaque(index)
         return (
-            f"comes from {self.naming.place(opaque_ops[0])}"
+            f"comes from {self.op_names.describe(opaque_ops[0])}"
             if opaque_ops
             else "has no recorded PyTorch operator behind it"
         )
 
     def blame(self, op: Op | None, reason: Reason, message: str) -> Verdict:
         """Returns a verdict for `reason` that points at `op` and its source line."""
-        return self.naming.blame(because(reason, message), op)
+        return self.op_names.blame(because(reason, message), op)
 
 
-def follows_a_side(evidence: Evidence) -> bool:
+def has_float64_side(evidence: Evidence) -> bool:
     """Returns whether at least one side is computed by operators that can all run in float64."""
     computed = (
         any(evidence.kind(op) is Kind.COMPUTED and not isinstance(op.kernel, Gather) for op in side.ops)

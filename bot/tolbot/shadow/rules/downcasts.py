@@ -8,12 +8,12 @@ from types import CodeType
 import torch
 
 from tolbot.model.reasons import Reason
-from tolbot.numerics.thresholds import NARROW_INSIDE_16_BITS, NARROW_INSIDE_32_BITS, REACH
+from tolbot.numerics.thresholds import MIN_QUANTIZER_RANGE_USED, NARROW_STEP_RATIO_16_BITS, NARROW_STEP_RATIO_32_BITS
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.operands import Side
-from tolbot.shadow.analysis.quantizers import Unrounded, is_scaled_to_fit
+from tolbot.shadow.analysis.quantizers import SkippedRounding, is_scaled_to_fit
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Kind, Op, ancestors, in_order
 from tolbot.shadow.tape.trace import Node
@@ -25,17 +25,17 @@ _LOWER_PRECISION = "a lower precision than both its inputs and its result"
 
 def stray_cast(case: Case) -> Verdict | None:
     """Flags a downcast, or a 16-bit step inside a kernel, that neither the test nor autocast asked for."""
-    for index in case.followed:
+    for index in case.float64_sides:
         side = case.evidence.sides[index]
         if op := _find_stray_cast(side, case.evidence, case.recording.storages.ops, case.test_code):
             return _stray_cast_verdict(case, side, op)
-        for op in filter(case.evidence.program.computes, case.evidence.ops[index]):
+        for op in filter(case.evidence.interpreter.computes, case.evidence.ops[index]):
             if (
                 (node := _stray_cast_in_trace(op) or _16_bit_step_in_launch(op, case, index))
                 and node.dtype
                 and not _is_shared_float8(case.evidence, side, node.dtype)
             ):
-                place = f"{case.naming.relative(node.file)}:{node.line}"
+                place = f"{case.op_names.relative(node.file)}:{node.line}"
                 message = (
                     f"{side.text} passes through {name_of(node.dtype)} at {place}, where its kernel works in float32"
                 )
@@ -53,9 +53,9 @@ def narrow_buffer(case: Case) -> Verdict | None:
 
 def narrow_constant(case: Case) -> Verdict | None:
     """Flags a constant or a table that was created in a lower precision than its side's inputs and result."""
-    for index in case.followed:
+    for index in case.float64_sides:
         if op := _find_narrow_constant(case.evidence.sides[index], case.evidence, case.test_code):
-            message = f"{case.text(index)} uses {case.naming.place(op)} in {_dtype_name(op)}, {_LOWER_PRECISION}"
+            message = f"{case.text(index)} uses {case.op_names.describe(op)} in {_dtype_name(op)}, {_LOWER_PRECISION}"
             return case.blame(
                 op, Reason.NARROW_CONSTANT, f"{message}. The error is rounding, but that dtype may be a mistake"
             )
@@ -64,18 +64,21 @@ def narrow_constant(case: Case) -> Verdict | None:
 
 def lost_integers(case: Case) -> Verdict | None:
     """Flags an operator that rounds whole numbers, such as positions above 256 in bfloat16."""
-    ops = (op for index in case.followed for op in case.evidence.ops[index])
-    if op := next((op for op in ops if case.evidence.vetter.check(op).lost_integers), None):
-        message = f"{case.naming.place(op)} holds whole numbers, such as positions, too large for {_dtype_name(op)}"
+    ops = (op for index in case.float64_sides for op in case.evidence.ops[index])
+    if op := next((op for op in ops if case.evidence.checker.check(op).lost_integers), None):
+        message = (
+            f"{case.op_names.describe(op)} holds whole numbers, such as positions, too large for {_dtype_name(op)}"
+        )
         return case.blame(op, Reason.LOST_INTEGERS, f"{message}. The error is rounding, but that may be a mistake")
     return None
 
 
-def spare_codes(case: Case) -> Verdict | None:
+def unused_quantizer_range(case: Case) -> Verdict | None:
     """Flags a quantizer that leaves much of its range unused, which suggests a wrong scale."""
-    for op in case.evidence.program.ops:
-        if isinstance(op.kernel, Unrounded) and op.kernel.reach < REACH:
-            message = f"the quantized values from {case.naming.place(op)} use only {op.kernel.reach:.0%} of their range"
+    for op in case.evidence.interpreter.ops:
+        if isinstance(op.kernel, SkippedRounding) and op.kernel.range_used < MIN_QUANTIZER_RANGE_USED:
+            source = case.op_names.describe(op)
+            message = f"the quantized values from {source} use only {op.kernel.range_used:.0%} of their range"
             return case.blame(
                 op, Reason.ROUNDS_ON_PURPOSE, f"{message}. The error is rounding, but the scale may be wrong"
             )
@@ -83,7 +86,7 @@ def spare_codes(case: Case) -> Verdict | None:
 
 
 def _stray_cast_verdict(case: Case, side: Side, op: Op) -> Verdict:
-    message = f"{side.text} passes through {_dtype_name(op)} at {case.naming.place(op)}, {_LOWER_PRECISION}"
+    message = f"{side.text} passes through {_dtype_name(op)} at {case.op_names.describe(op)}, {_LOWER_PRECISION}"
     return case.blame(op, Reason.STRAY_CAST, f"{message}. The error is rounding, but the cast may be a mistake")
 
 
@@ -147,15 +150,15 @@ def _16_bit_step_in_launch(op: Op, case: Case, index: int) -> Node | None:
         return None
     nodes = op.kernel.trace.nodes
     if any(bits(ref.dtype) < wide for ref in op.outputs):
-        nodes = [node for node in nodes if node in op.kernel.trace.widened and not node.casts]
-        min_error = NARROW_INSIDE_16_BITS * case.stability[index].last_rounding
+        nodes = [node for node in nodes if node in op.kernel.trace.upcast_nodes and not node.casts]
+        min_error = NARROW_STEP_RATIO_16_BITS * case.stability[index].final_rounding_error
     else:
-        min_error = NARROW_INSIDE_32_BITS * 2.0**-wide * case.evidence.scale(index)
+        min_error = NARROW_STEP_RATIO_32_BITS * 2.0**-wide * case.evidence.result_rms(index)
     if not nodes or norm_of(case.evidence.errors[index]).rms < min_error:
         return None
-    roles = case.stability[index].roles.of
+    roles = case.stability[index].dataflow.roles
     narrow = [n for n in nodes if n.dtype and bits(n.dtype) < wide and not (roles[n].operand or roles[n].table)]
-    is_fixed = narrow and case.stability[index].is_mended_by({roles[node] for node in narrow}.__contains__)
+    is_fixed = narrow and case.stability[index].is_fixed_by_widening({roles[node] for node in narrow}.__contains__)
     return narrow[0] if is_fixed else None
 
 
@@ -177,7 +180,7 @@ def _find_narrow_constant(side: Side, evidence: Evidence, test_code: Collection[
         return None
     min_bits = min([*given, _result_bits(side, test_code) if given else bits(side.working_dtype)])
     narrow = (op for op in own if op.outputs and bits(op.outputs[0].dtype) < min_bits)
-    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.vetter.check(op).errs), None)
+    return next((op for op in narrow if _may_be_rounded(op, evidence) or evidence.checker.check(op).has_error), None)
 
 
 def _may_be_rounded(op: Op, evidence: Evidence) -> bool:

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from tolbot.model.causes import Cause
 from tolbot.model.device_specs import has_float64
 from tolbot.numerics.formats import TF32
-from tolbot.numerics.thresholds import TRUTH_IS_ZERO
+from tolbot.numerics.thresholds import REFERENCE_ERROR_RATIO, ZERO_RESULT_SHARE
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.op_names import OpNames, amount
-from tolbot.shadow.analysis.opaque import is_own_twin, kernel_dtype
-from tolbot.shadow.analysis.quantizers import Unrounded
+from tolbot.shadow.analysis.op_names import OpNames, format_amount
+from tolbot.shadow.analysis.opaque import kernel_dtype, serves_as_float64
+from tolbot.shadow.analysis.quantizers import SkippedRounding
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.tensors.dtypes import bits, name_of, ulp
 
@@ -22,22 +22,24 @@ from tolbot.tensors.dtypes import bits, name_of, ulp
 _MIN_ULPS_TO_MENTION = 0.1
 
 
-def rounding(evidence: Evidence, op_names: OpNames, reference: int, opaque_side: int | None = None) -> Verdict:
+def rounding_verdict(evidence: Evidence, op_names: OpNames, reference: int, opaque_side: int | None = None) -> Verdict:
     """Returns the verdict `rounding`, or `reference` if the reference has over twice the other side's error.
 
     `opaque_side` is the index of `Case.opaque`, if there is one.
     """
     errors, actual = side_errors(evidence), 1 - reference
-    at_fault = reference if errors[reference] > 2 * errors[actual] else actual
-    op = evidence.opaque(at_fault)[0] if at_fault == opaque_side else evidence.noisiest(at_fault)
+    at_fault = reference if errors[reference] > REFERENCE_ERROR_RATIO * errors[actual] else actual
+    op = evidence.opaque(at_fault)[0] if at_fault == opaque_side else evidence.largest_error_source(at_fault)
     texts = [side.text for side in evidence.sides]
     details = (
         f"Against float64, {texts[actual]} has an RMS error of {errors[actual]:.2g} and {texts[reference]} of "
-        f"{errors[reference]:.2g}.{f' The largest source of error is {op_names.place(op)}.' if op else ''}"
+        f"{errors[reference]:.2g}.{f' The largest source of error is {op_names.describe(op)}.' if op else ''}"
     )
     if not any(errors):  # Both sides already work in float64, so neither has an error against it.
         gap = norm_of(evidence.minus(*evidence.real)).rms
-        details = f"The operands differ by {gap:.2g} (RMS), and about {evidence.twin_noise.rms:.2g} is expected."
+        details = (
+            f"The operands differ by {gap:.2g} (RMS), and about {evidence.expected_float64_gap.rms:.2g} is expected."
+        )
     precision = _precision(evidence, op)[0]
     verdict = Verdict(cause=Cause.ROUNDING, explanation=f"{precision} rounding explains it. {details}")
     # A reference that is computed in float64 can be made no wider.
@@ -47,7 +49,7 @@ def rounding(evidence: Evidence, op_names: OpNames, reference: int, opaque_side:
             explanation=f"Most of the error is in the reference, which needs a higher precision. {details}",
             advice=f"Compute {texts[reference]} in float64{_advice_ending(op)}.",
         )
-    return op_names.blame(with_figures(replace(verdict, precision=precision), evidence, reference, op), op)
+    return op_names.blame(with_error_statistics(replace(verdict, precision=precision), evidence, reference, op), op)
 
 
 def _advice_ending(op: Op | None) -> str:
@@ -57,16 +59,16 @@ def _advice_ending(op: Op | None) -> str:
     return "" if has_float64(op.device) else f" on the CPU, with `.cpu().double()`: on {op.device} a cast gives float32"
 
 
-def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: Op | None = None) -> Verdict:
+def with_error_statistics(verdict: Verdict, evidence: Evidence, reference: int, source: Op | None = None) -> Verdict:
     """Adds each side's error, the true result's RMS and the greatest difference in ulps to a verdict.
 
     `source` is the operator that adds the most error. The ulps are of its precision.
     """
     gap = evidence.minus(*evidence.real).abs()
-    scale = evidence.scale(1 - reference if evidence.opaque(reference) else reference)
+    scale = evidence.result_rms(1 - reference if evidence.opaque(reference) else reference)
     errors = [error if math.isfinite(error) else None for error in side_errors(evidence)]
     verdict = replace(verdict, actual_error=errors[1 - reference], reference_error=errors[reference])
-    verdict.reference_rms, verdict.truth_is_zero = scale, scale <= TRUTH_IS_ZERO * norm_of(gap).rms
+    verdict.reference_rms, verdict.truth_is_zero = scale, scale <= ZERO_RESULT_SHARE * norm_of(gap).rms
     if not verdict.truth_is_zero:
         name, significand = _precision(evidence, source)
         # Small elements are measured in ulps of the typical element: their own ulp says little where terms cancel.
@@ -74,7 +76,7 @@ def with_figures(verdict: Verdict, evidence: Evidence, reference: int, source: O
         if math.isfinite(ulps := float((gap / unit).amax())):
             verdict.ulps = ulps
             if ulps >= _MIN_ULPS_TO_MENTION or verdict.cause.is_rounding:
-                verdict.explanation += f" The greatest difference is {amount(ulps)} ulp of {name}."
+                verdict.explanation += f" The greatest difference is {format_amount(ulps)} ulp of {name}."
     return verdict
 
 
@@ -83,7 +85,7 @@ def side_errors(evidence: Evidence) -> list[float]:
 
     A side with no float64 result, such as a literal or an opaque kernel, is measured against the other side's.
     """
-    truths = list(evidence.twins)
+    truths = list(evidence.float64_results)
     for index, ops in enumerate(evidence.ops):
         if evidence.opaque(index) or not any(op.is_arithmetic and op.reads for op in ops):
             exact = not any(evidence.kind(op) in (Kind.DATA, Kind.OPAQUE) for op in ops) and not evidence.opaque(
@@ -103,20 +105,20 @@ def _is_more_exact(evidence: Evidence, index: int) -> bool:
     if evidence.opaque(other) or min(map(bits, constants), default=64) >= bits(evidence.sides[index].ref.dtype):
         return False
     if opaque_ops := evidence.opaque(index):
-        return is_own_twin(kernel_dtype(opaque_ops, evidence.sides[index].ref.dtype), evidence.sides[other])
-    literal = evidence.literal(index)
-    return literal is not None and literal[0] < norm_of(evidence.minus(*evidence.twins)).rms
+        return serves_as_float64(kernel_dtype(opaque_ops, evidence.sides[index].ref.dtype), evidence.sides[other])
+    literal = evidence.literal_precision(index)
+    return literal is not None and literal[0] < norm_of(evidence.minus(*evidence.float64_results)).rms
 
 
 def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
     """Returns the name and significand bits of `source`'s precision, or without one, of the lowest in use."""
-    if source and isinstance(source.kernel, Unrounded):
+    if source and isinstance(source.kernel, SkippedRounding):
         return f"{source.kernel.bits}-bit", source.kernel.bits
     ops = [source] if source else [op for ops in evidence.ops for op in ops]
     dtypes = [ref.dtype for op in ops for ref in op.outputs] or [side.ref.dtype for side in evidence.sides]
     inside = [
         node
-        for op in filter(evidence.program.computes, ops)
+        for op in filter(evidence.interpreter.computes, ops)
         if op.trace
         for node in op.trace.nodes
         if node.literal is None

@@ -7,24 +7,24 @@ import torch
 
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import (
-    AGREE,
-    AGREE_LOCALLY,
-    BEYOND_CHANCE,
-    DIFFER,
-    DIFFER_IF_FOLLOWED,
-    ENOUGH_DIGITS,
-    ENOUGH_TO_TELL,
-    EXPLAINED,
-    LAST_BITS,
-    MATTERS,
-    ROUNDS_ON_PURPOSE,
+    AGREE_RATIO,
+    DELIBERATE_ROUNDING_ELEMENTS,
+    DELIBERATE_ROUNDING_RATIO,
+    DIFFER_RATIO,
+    DIFFER_RATIO_IF_TRACED,
+    ELEMENT_AGREE_RATIO,
+    ESTIMATE_SAFETY_FACTOR,
+    LAST_BIT_UNITS,
+    MIN_LITERAL_DIGITS,
+    SIDE_ERROR_LIMITS,
+    SIGNIFICANT_SHARE,
 )
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.analysis.error_norms import ErrorNorm, norm_of, spread
+from tolbot.shadow.analysis.error_norms import ErrorNorm, elementwise_rms, norm_of
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.op_names import element
+from tolbot.shadow.analysis.op_names import format_index
 from tolbot.shadow.analysis.opaque import kernel_dtype
-from tolbot.shadow.analysis.same_model import run_one_model
+from tolbot.shadow.analysis.same_model import run_same_model
 from tolbot.tensors.dtypes import bits
 
 
@@ -44,7 +44,7 @@ def agree(evidence: Evidence) -> bool:
 
     They must be equal up to float64's own rounding if both sides run one model, or a quantizer counts as rounding.
     """
-    must_be_equal = evidence.is_unquantized or run_one_model(evidence)
+    must_be_equal = evidence.is_unquantized or run_same_model(evidence)
     return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _local_mismatch(evidence)
 
 
@@ -56,30 +56,30 @@ def disagreement(evidence: Evidence, fully_traced: bool) -> Verdict:
     gap = norm_of(_gap(evidence))
     whole = _Mismatch(
         norm_of(_gap(evidence, digits=math.inf)).worst,
-        evidence.joint_noise.plus(evidence.twin_noise).worst,
-        not gap.within(_allowance(evidence, DIFFER_IF_FOLLOWED if fully_traced else DIFFER))
-        or (run_one_model(evidence) and not gap.within(_float64_rounding(evidence).scaled(DIFFER))),
+        evidence.expected_joint_error.plus(evidence.expected_float64_gap).worst,
+        not gap.within(_allowance(evidence, DIFFER_RATIO_IF_TRACED if fully_traced else DIFFER_RATIO))
+        or (run_same_model(evidence) and not gap.within(_float64_rounding(evidence).scaled(DIFFER_RATIO))),
     )
     local = None if whole.is_clear else _local_mismatch(evidence)
     mismatch = local if local and (local.is_clear or _agree_as_a_whole(evidence)) else whole
     first, second = (side.text for side in evidence.sides)
     by = f"{mismatch.gap:.2g} at {mismatch.place}" if mismatch.place else f"up to {mismatch.gap:.2g}"
     differ = f"{first} and {second} differ by {by} in float64 too"
-    allowed = _allowance(evidence, AGREE)
+    allowed = _allowance(evidence, AGREE_RATIO)
     if not gap.within(allowed) and norm_of(_gap(evidence, digits=1)).within(allowed):
         return because(Reason.FEW_DIGITS, f"{differ}, and the literal has too few digits to tell why")
     closer_in_test = (
-        gap.rms > ROUNDS_ON_PURPOSE * norm_of(evidence.minus(*evidence.real)).rms
-        and evidence.real[0].numel() > ENOUGH_TO_TELL
+        gap.rms > DELIBERATE_ROUNDING_RATIO * norm_of(evidence.minus(*evidence.real)).rms
+        and evidence.real[0].numel() > DELIBERATE_ROUNDING_ELEMENTS
     )
-    if closer_in_test and not run_one_model(evidence) and gap.within(_allowance(evidence, DIFFER)):
+    if closer_in_test and not run_same_model(evidence) and gap.within(_allowance(evidence, DIFFER_RATIO)):
         return because(
             Reason.ROUNDS_ON_PURPOSE, f"{differ}, far more than in the test itself. One may round on purpose"
         )
     message = f"{differ}, where rounding explains about {mismatch.expected_error:.2g}"
     if not mismatch.is_clear:
         return because(Reason.FAINT_DIFFERENCE, f"{message}. That may be an intended approximation or a subtle bug")
-    if mismatch.gap < DIFFER * mismatch.expected_error:
+    if mismatch.gap < DIFFER_RATIO * mismatch.expected_error:
         message = f"{differ}. That is small next to their rounding error, but equivalent formulas would agree"
     why = "They compute different things, through a bug or an intended approximation"
     return because(Reason.TWINS_DIFFER, f"{message}. {why}")
@@ -91,7 +91,9 @@ def _agree_as_a_whole(evidence: Evidence) -> bool:
     The second limit is for iterative solvers, whose expected rounding error can far exceed the real one.
     """
     gap, failure = norm_of(_gap(evidence)), norm_of(evidence.minus(*evidence.real))
-    return gap.within(_allowance(evidence, AGREE)) and gap.within(_allowance(evidence, 0).plus(failure.scaled(MATTERS)))
+    return gap.within(_allowance(evidence, AGREE_RATIO)) and gap.within(
+        _allowance(evidence, 0).plus(failure.scaled(SIGNIFICANT_SHARE))
+    )
 
 
 def _are_equal(evidence: Evidence) -> bool:
@@ -103,8 +105,8 @@ def _are_equal(evidence: Evidence) -> bool:
 def _float64_rounding(evidence: Evidence) -> ErrorNorm:
     """Estimates the rounding error of the float64 results, by scaling down that of the sides."""
     precision = min(bits(torch.float32), *(bits(side.working_dtype) for side in evidence.sides))
-    return _allowance(evidence, BEYOND_CHANCE * 2.0 ** (precision - 53)).plus(
-        _last_bits(evidence).scaled(BEYOND_CHANCE)
+    return _allowance(evidence, ESTIMATE_SAFETY_FACTOR * 2.0 ** (precision - 53)).plus(
+        _last_bits(evidence).scaled(ESTIMATE_SAFETY_FACTOR)
     )
 
 
@@ -117,32 +119,41 @@ def _local_mismatch(evidence: Evidence) -> _Mismatch | None:
     unexplained = (gap > evidence.limit) & (gap > _last_bits(evidence).worst) & evidence.failing
     if not unexplained.any():
         return None
-    by_constants = sum((spread(draws) for draws in evidence.twin_draws), torch.zeros_like(gap))
-    by_constants = (by_constants * BEYOND_CHANCE).clamp(max=evidence.twin_noise.scaled(*EXPLAINED).worst)
-    expected_error = evidence.local_noise()
+    by_constants = sum((elementwise_rms(draws) for draws in evidence.float64_gap_draws), torch.zeros_like(gap))
+    by_constants = (by_constants * ESTIMATE_SAFETY_FACTOR).clamp(
+        max=evidence.expected_float64_gap.scaled(*SIDE_ERROR_LIMITS).worst
+    )
+    expected_error = evidence.expected_element_errors()
     times = ((gap - by_constants) / expected_error).masked_fill(~unexplained, 0).flatten()
     at = int(times.argmax())
-    if times[at] <= AGREE_LOCALLY:
+    if times[at] <= ELEMENT_AGREE_RATIO:
         return None
     return _Mismatch(
-        float(gap.flatten()[at]), float(expected_error.flatten()[at]), bool(times[at] > DIFFER), element(at, gap.shape)
+        float(gap.flatten()[at]),
+        float(expected_error.flatten()[at]),
+        bool(times[at] > DIFFER_RATIO),
+        format_index(at, gap.shape),
     )
 
 
-def _gap(evidence: Evidence, digits: float = ENOUGH_DIGITS) -> torch.Tensor:
+def _gap(evidence: Evidence, digits: float = MIN_LITERAL_DIGITS) -> torch.Tensor:
     """Returns the float64 results' absolute difference, less the rounding of a literal of `digits` digits or more."""
-    gap = evidence.minus(*(evidence.free_twins or evidence.twins)).abs()
-    literal_error = sum(half for half, count in filter(None, map(evidence.literal, (0, 1))) if count >= digits)
+    gap = evidence.minus(*(evidence.unfrozen_float64_results or evidence.float64_results)).abs()
+    literal_error = sum(
+        half for half, count in filter(None, map(evidence.literal_precision, (0, 1))) if count >= digits
+    )
     return (gap - literal_error).clamp_(min=0)
 
 
 def _allowance(evidence: Evidence, share_of_rounding: float) -> ErrorNorm:
     """Returns a share of the expected rounding error, plus the gap that equivalent formulas may have in float64."""
-    float64_error = evidence.twin_noise.scaled(*EXPLAINED)
-    return evidence.joint_noise.scaled(share_of_rounding).plus(float64_error).plus(_last_bits(evidence))
+    float64_error = evidence.expected_float64_gap.scaled(*SIDE_ERROR_LIMITS)
+    return evidence.expected_joint_error.scaled(share_of_rounding).plus(float64_error).plus(_last_bits(evidence))
 
 
 def _last_bits(evidence: Evidence) -> ErrorNorm:
     """Returns the size of a result's last bits: in float64, or in the dtype of a much wider opaque side."""
     precision = min(bits(kernel_dtype(evidence.opaque(index), torch.float64)) for index in (0, 1))
-    return norm_of(evidence.minus(evidence.twins[0], torch.zeros(()))).scaled(LAST_BITS * 2.0**-precision)
+    return norm_of(evidence.minus(evidence.float64_results[0], torch.zeros(()))).scaled(
+        LAST_BIT_UNITS * 2.0**-precision
+    )

@@ -10,11 +10,11 @@ from tolbot.shadow.analysis import operands
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
-from tolbot.shadow.analysis.opaque import is_own_twin, kernel_dtype
+from tolbot.shadow.analysis.opaque import kernel_dtype, serves_as_float64
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.analysis.quantizers import Quantizer, quantizers, unquantized
 from tolbot.shadow.rules import float64_agreement
-from tolbot.shadow.rules.case import Case, OpaqueSide, follows_a_side
+from tolbot.shadow.rules.case import Case, OpaqueSide, has_float64_side
 from tolbot.shadow.tape.ops import Kind, Op, ancestors
 from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.tensors.dtypes import bits
@@ -45,16 +45,16 @@ class InputBoundary:
     def case(self) -> Case:
         """Returns the case for the first choice of inputs under which the sides agree, or else for the likeliest."""
         evidence = self._evidence(operands.shared_inputs(*self._sides))
-        if not follows_a_side(evidence):
+        if not has_float64_side(evidence):
             evidence = self._with_numpy_inputs(evidence)
-        if not follows_a_side(evidence):
+        if not has_float64_side(evidence):
             return self._case(evidence)
         for index in (0, 1):
             if opaque_ops := evidence.opaque(index):
                 other, dtype = self._sides[1 - index], kernel_dtype(opaque_ops, self._sides[index].working_dtype)
                 given = operands.likely_inputs(self._recording, other, min(dtype, other.working_dtype, key=bits))
                 evidence = self._evidence({*evidence.inputs, *given})
-                if not is_own_twin(dtype, other):
+                if not serves_as_float64(dtype, other):
                     return self._case(evidence, OpaqueSide(index, dtype))
         agreeing = next(filter(float64_agreement.agree, self._alternatives(evidence)), None)
         side_quantizers = [quantizers(ops) for ops in evidence.ops]
@@ -92,7 +92,7 @@ class InputBoundary:
         if len(recomputed.inputs) < len(evidence.inputs):
             yield recomputed
         # What one side exported to numpy or Python is input data for the other as well.
-        exported = ancestors(ref.version for ref in (*self._recording.exits.refs, *self._recording.numbers.values()))
+        exported = ancestors(ref.version for ref in (*self._recording.exported.refs, *self._recording.numbers.values()))
         casts = {op for ops in evidence.ops for op in ops if op in exported and op.traits.casts}
         if given := {op for op in casts if not any(o.is_arithmetic for o in ancestors(op.reads, evidence.inputs))}:
             yield self._evidence({*evidence.inputs, *given})

@@ -8,28 +8,28 @@ from msgspec.structs import replace
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.rules import downcasts, explanations, float64_mismatch, inconclusive, instability, kernels, untraced
-from tolbot.shadow.rules.case import Case, follows_a_side
+from tolbot.shadow.rules.case import Case, has_float64_side
 
 Rule = Callable[[Case], Verdict | None]
 
 # The first rule to return a verdict decides. Each comment states the condition that the rules below it test.
 RULES: tuple[Rule, ...] = (
     # Each operand is traced back to its inputs. Until then, no rule may report a bug.
-    untraced.no_twin,
-    untraced.no_form,
+    untraced.no_float64_result,
+    untraced.no_float64_implementation,
     untraced.two_origins,
     # Each operator is sound, and the sides do the same mathematics.
     kernels.broken_operator,
-    untraced.own_inputs,
-    float64_mismatch.twins_differ,
+    untraced.different_random_inputs,
+    float64_mismatch.float64_results_differ,
     kernels.kernel_at_fault,
     untraced.unseen_rank,
     kernels.coarse_kernel,
     downcasts.narrow_buffer,
-    inconclusive.no_finite_twin,
+    inconclusive.nonfinite_in_float64,
     # Neither side's error is far above the unavoidable error, and no stray downcast inflates the expected error.
     instability.unstable_formula,
-    downcasts.spare_codes,
+    downcasts.unused_quantizer_range,
     downcasts.stray_cast,
     downcasts.narrow_constant,
     downcasts.lost_integers,
@@ -48,13 +48,15 @@ def verdict_of(case: Case) -> Verdict:
     evidence = case.evidence
     verdict = next(filter(None, (rule(case) for rule in RULES)), None)
     if verdict is None or verdict.cause.is_rounding:
-        as_rounding = explanations.rounding(evidence, case.naming, case.reference, case.opaque and case.opaque.side)
+        as_rounding = explanations.rounding_verdict(
+            evidence, case.op_names, case.reference, case.opaque and case.opaque.side
+        )
         if verdict:
             explanation = f"{verdict.explanation} {as_rounding.explanation}"
             as_rounding = replace(as_rounding, reason=verdict.reason, explanation=explanation, remedy=verdict.remedy)
         verdict = as_rounding
-    elif follows_a_side(evidence):
-        verdict = explanations.with_figures(verdict, evidence, case.reference)
-    verdict = replace(verdict, explanation=verdict.explanation + kernels.what_is_opaque(case, verdict))
+    elif has_float64_side(evidence):
+        verdict = explanations.with_error_statistics(verdict, evidence, case.reference)
+    verdict = replace(verdict, explanation=verdict.explanation + kernels.describe_opaque_steps(case, verdict))
     verdict.max_abs = case.failure.worst if math.isfinite(case.failure.worst) else 0.0
     return instability.with_remedy(verdict, case) if verdict.reason in _FIXABLE_BY_WIDER_DTYPE else verdict

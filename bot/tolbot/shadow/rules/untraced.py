@@ -3,34 +3,34 @@
 import torch
 
 from tolbot.model.reasons import Reason
-from tolbot.numerics.thresholds import AGREE, BEYOND_CHANCE
+from tolbot.numerics.thresholds import AGREE_RATIO, ESTIMATE_SAFETY_FACTOR
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis.error_norms import difference, norm_of
-from tolbot.shadow.rules.case import Case, follows_a_side
+from tolbot.shadow.rules.case import Case, has_float64_side
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
-from tolbot.shadow.tape.ranks.calls import is_from_another_rank
+from tolbot.shadow.tape.ranks.collective_recorder import is_from_another_rank
 from tolbot.tensors.dtypes import widened
 
 
-def no_twin(case: Case) -> Verdict | None:
+def no_float64_result(case: Case) -> Verdict | None:
     """Flags a comparison in which neither side can run in float64."""
-    if follows_a_side(case.evidence):
+    if has_float64_side(case.evidence):
         return None
-    sources = (f"{case.text(index)} {case.source(index)}" for index in (0, 1))
+    sources = (f"{case.text(index)} {case.describe_source(index)}" for index in (0, 1))
     return because(Reason.NO_TWIN, f"{' and '.join(sources)}, so neither can be run in float64")
 
 
-def no_form(case: Case) -> Verdict | None:
+def no_float64_implementation(case: Case) -> Verdict | None:
     """Flags a PyTorch operator that has no float64 implementation.
 
     Nothing is known of how such an operator rounds, so it is neither blamed nor verified.
     """
     for index in (0, 1):
         for op in case.evidence.opaque(index):
-            if isinstance(op.kernel, AtenKernel) and case.evidence.vetter.check(op).why_not:
-                return case.blame(op, Reason.NO_TWIN, f"{case.text(index)} comes from {case.naming.place(op)}")
+            if isinstance(op.kernel, AtenKernel) and case.evidence.checker.check(op).why_not:
+                return case.blame(op, Reason.NO_TWIN, f"{case.text(index)} comes from {case.op_names.describe(op)}")
     return None
 
 
@@ -38,12 +38,14 @@ def two_origins(case: Case) -> Verdict | None:
     """Flags an imported value that matches two taped tensors bit for bit, if those differ in float64."""
     for index in (0, 1):
         for op in case.evidence.ops[index]:
-            if isinstance(op.kernel, Gather) and op.kernel.rival:
-                first, second = case.evidence.twins_of([op.outputs[0], op.kernel.rival])
+            if isinstance(op.kernel, Gather) and op.kernel.other_origin:
+                first, second = case.evidence.float64_results_of([op.outputs[0], op.kernel.other_origin])
                 last_bits = norm_of(first.nan_to_num(0.0, 0.0, 0.0)).scaled(
-                    BEYOND_CHANCE * torch.finfo(torch.float64).eps
+                    ESTIMATE_SAFETY_FACTOR * torch.finfo(torch.float64).eps
                 )
-                allowed = norm_of(difference(widened(op.outputs[0].real), first)).scaled(AGREE).at_least(last_bits)
+                allowed = (
+                    norm_of(difference(widened(op.outputs[0].real), first)).scaled(AGREE_RATIO).at_least(last_bits)
+                )
                 if not norm_of(difference(first, second)).within(allowed):
                     message = f"{case.text(index)} has the exact values of two tensors that were exported from torch"
                     return because(Reason.TWO_ORIGINS, f"{message}, and those differ in float64")
@@ -62,12 +64,12 @@ def unseen_rank(case: Case) -> Verdict | None:
     return None
 
 
-def own_inputs(case: Case) -> Verdict | None:
+def different_random_inputs(case: Case) -> Verdict | None:
     """Flags sides that start from different random numbers, and so differ in float64 whatever their code does."""
     draws = [next(filter(_is_random, ops), None) for ops in case.evidence.ops]
-    if not case.apart or not all(draws):
+    if not case.differs_in_float64 or not all(draws):
         return None
-    places = (f"{case.text(index)} from {case.naming.place(op)}" for index, op in enumerate(draws) if op)
+    places = (f"{case.text(index)} from {case.op_names.describe(op)}" for index, op in enumerate(draws) if op)
     return because(Reason.OWN_INPUTS, f"the operands start from different random numbers: {', and '.join(places)}")
 
 

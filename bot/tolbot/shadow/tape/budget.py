@@ -13,10 +13,10 @@ class Budget:
 
     def spend(self, size: float) -> None:
         """Deducts `size` bytes, for memory that is kept until the test ends."""
-        self.afford(size)
+        self.ensure_available(size)
         self._left -= size
 
-    def afford(self, size: float) -> None:
+    def ensure_available(self, size: float) -> None:
         """Raises unless `size` bytes are left. Deducts nothing, so it suits memory that one step needs briefly."""
         if size > self._left:
             raise OverBudgetError

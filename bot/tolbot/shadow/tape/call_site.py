@@ -19,7 +19,7 @@ _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
-def users_frame() -> FrameType | None:
+def user_frame() -> FrameType | None:
     """Returns the innermost stack frame that runs the user's code, if there is one."""
     frame = _nearest_user_frame(sys._getframe(1))
     if frame is None and torch._C._current_autograd_node() is not None:
@@ -29,7 +29,7 @@ def users_frame() -> FrameType | None:
 
 
 def _nearest_user_frame(frame: FrameType | None) -> FrameType | None:
-    while frame and not is_users(frame.f_code.co_filename):
+    while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
@@ -42,14 +42,14 @@ def _function_of(frame: FrameType) -> CodeType:
 
 
 @cache
-def is_users(filename: str) -> bool:
+def is_user_file(filename: str) -> bool:
     """Returns whether a file lies outside torch, torch_npu, Triton and tolbot."""
     return not filename.startswith(_LIBRARY_FOLDERS)
 
 
 def locate(op: Op) -> None:
     """Stores on `op` the user's source line, the running modules, and whether this is a backward pass."""
-    frame, modules = users_frame(), []
+    frame, modules = user_frame(), []
     if frame:
         op.code, op.line = _function_of(frame), frame.f_lineno
     frame = sys._getframe(1)
@@ -61,14 +61,14 @@ def locate(op: Op) -> None:
     op.backward = torch._C._current_autograd_node() is not None
 
 
-def is_given_a_variable() -> bool:
+def has_non_literal_data() -> bool:
     """Returns whether the data argument of the running `torch.tensor(...)` call is more than a literal."""
-    frame = users_frame()
+    frame = user_frame()
     call = frame and running_node(frame)
     return isinstance(call, ast.Call) and any(isinstance(n, ast.Name) for a in call.args[:1] for n in ast.walk(a))
 
 
-def is_pytorchs(frame: FrameType) -> bool:
+def is_torch_frame(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch.")
 
 

@@ -28,33 +28,35 @@ class CopyOnWrite:
     def __contains__(self, version: Version | None) -> bool:
         return version in self._checksums
 
-    def lends(self, version: Version, tensor: torch.Tensor) -> bool:
+    def is_borrowed_from(self, version: Version, tensor: torch.Tensor) -> bool:
         """Returns whether the version's data is borrowed from this tensor's own storage, not from a copy of it."""
         return (
-            version in self and version.held is not None and version.held.untyped_storage() is tensor.untyped_storage()
+            version in self
+            and version.stored is not None
+            and version.stored.untyped_storage() is tensor.untyped_storage()
         )
 
-    def suits(self, flat: torch.Tensor) -> bool:
+    def can_borrow(self, flat: torch.Tensor) -> bool:
         """Returns whether borrowing is allowed and the storage is large enough to be worth it."""
         return self._allowed and flat.nbytes >= _MIN_BORROWED_BYTES
 
-    def take(self, version: Version, flat: torch.Tensor) -> None:
+    def borrow(self, version: Version, flat: torch.Tensor) -> None:
         """Makes `flat` the version's data without copying it."""
         self._bytes_since_sweep += flat.nbytes
         if self._bytes_since_sweep > _BYTES_BETWEEN_SWEEPS:
             self._sweep()
-        version.held, self._checksums[version] = flat, _checksum(flat)
+        version.stored, self._checksums[version] = flat, _checksum(flat)
 
-    def end(self, version: Version) -> None:
+    def stop_borrowing(self, version: Version) -> None:
         """Stops borrowing, before a write to the storage.
 
         The values are copied if anything has read them. Otherwise, as with a layer's initial weights, they are dropped.
         """
-        assert version.held is not None
+        assert version.stored is not None
         if version.is_read:
-            self._take_ownership(version, version.held, copy=True)
+            self._take_ownership(version, version.stored, copy=True)
         else:
-            version.held = None
+            version.stored = None
             del self._checksums[version]
 
     def verify(self) -> None:
@@ -63,7 +65,7 @@ class CopyOnWrite:
             self._verify(version)
 
     def _verify(self, version: Version) -> None:
-        flat = version.held
+        flat = version.stored
         assert flat is not None
         if flat.untyped_storage().nbytes() < flat.nbytes or not torch.equal(_checksum(flat), self._checksums[version]):
             raise BorrowedDataChangedError
@@ -72,14 +74,14 @@ class CopyOnWrite:
         """Moves borrowed data to the CPU as the tape's own, and charges it to the budget."""
         self._verify(version)
         self._budget.spend(flat.nbytes)
-        version.held = flat.to("cpu", copy=copy)
+        version.stored = flat.to("cpu", copy=copy)
         del self._checksums[version]
 
     def _sweep(self) -> None:
         """Takes over the storages that the test no longer refers to, so that they leave the device."""
         self._bytes_since_sweep = 0
         for version in list(self._checksums):
-            flat = version.held
+            flat = version.stored
             assert flat is not None
             # One reference is `flat`, and the other is the storage's Python object.
             storage = flat.untyped_storage()

@@ -13,16 +13,16 @@ from typing import NamedTuple
 import torch
 
 from tolbot.numerics.thresholds import (
-    BITS_BEYOND_CHANCE,
-    DISTINCT_ROUND_VALUES,
-    ENOUGH_DIGITS,
-    FIRST_VALUES,
-    RECENT_EXITS,
+    MIN_DISTINCT_ROUND_VALUES,
+    MIN_LITERAL_DIGITS,
+    MIN_MATCH_BITS,
+    RECENT_EXPORTS,
+    VARIETY_SAMPLE_SIZE,
 )
 from tolbot.shadow.tape.kernels.gather import Selection
 from tolbot.shadow.tape.ops import Ref
 from tolbot.shadow.tape.view_search import bits_of, views_of
-from tolbot.tensors.dtypes import bits, typed_precision
+from tolbot.tensors.dtypes import bits, literal_precision
 
 
 class ExportedValue(NamedTuple):
@@ -62,7 +62,7 @@ class ExportedValues:
         if math.prod(ref.size):
             self._exports.append(export)
 
-    def of_number(self, number: object) -> Ref | None:
+    def origin_of_number(self, number: object) -> Ref | None:
         """Returns the tensor that `.item()` or `float()` made this very object from, even if its value is round."""
         export = self._by_identity.get(id(number))
         return export and export.ref
@@ -75,9 +75,9 @@ class ExportedValues:
         if not self._exports or not values.numel() or not (values.is_floating_point() or values.is_complex()):
             return []
         values = _as_real(values.cpu())
-        sample = values.reshape(-1)[:FIRST_VALUES].double()
-        distinct, typed = len(sample.unique()), typed_precision(sample)
-        if typed and (not typed[0] or typed[1] <= ENOUGH_DIGITS) and distinct < DISTINCT_ROUND_VALUES:
+        sample = values.reshape(-1)[:VARIETY_SAMPLE_SIZE].double()
+        distinct, typed = len(sample.unique()), literal_precision(sample)
+        if typed and (not typed[0] or typed[1] <= MIN_LITERAL_DIGITS) and distinct < MIN_DISTINCT_ROUND_VALUES:
             return []
         # A cast outside torch may have rounded the values, but an exact match is likelier, so it is tried first.
         for rounded in (False, True):
@@ -94,10 +94,10 @@ class ExportedValues:
         """Finds the values as a strided view of a recent export, if such a match can't be a coincidence."""
         wanted, found = bits_of(values).reshape(-1), list[Selection]()
         large = [n for n, export in enumerate(self._exports) if _length(export.ref) >= max(len(wanted), 2)]
-        for position in reversed(large[-RECENT_EXITS:]):
+        for position in reversed(large[-RECENT_EXPORTS:]):
             ref = self._exports[position].ref
             surprise = distinct * min(bits(ref.dtype), bits(values.dtype)) - math.log2(_length(ref))
-            if surprise >= BITS_BEYOND_CHANCE and (cast := self.bits_as(position, values.dtype, rounded)) is not None:
+            if surprise >= MIN_MATCH_BITS and (cast := self.bits_as(position, values.dtype, rounded)) is not None:
                 found += (Selection([ref], index) for index in views_of(cast, wanted))
         return _distinct(found)
 
@@ -177,7 +177,7 @@ class _Pieces:
 
 def _distinct(found: list[Selection]) -> list[Selection]:
     """Returns the first selection, and the first of the others that reads different elements, if any does."""
-    others = (other for other in found[1:] if not other.reads_as(found[0]))
+    others = (other for other in found[1:] if not other.same_elements_as(found[0]))
     return [*found[:1], *filter(None, [next(others, None)])]
 
 

@@ -32,7 +32,7 @@ class FusedOps:
         with _disable_current_modes():
             yield
 
-    def attempt(self, work: Callable[[], T]) -> T | None:
+    def run_guarded(self, work: Callable[[], T]) -> T | None:
         """Returns the result of `work`, which runs without being taped.
 
         Returns None if it fails, or if the recorder is inactive, as it is in another thread or inside an opaque
@@ -51,12 +51,12 @@ class FusedOps:
         `writes` holds the indices of the inputs that it may write to (by default, all). Any other input that changes is
         taken for scratch space.
         """
-        before = self.attempt(lambda: self._read(inputs, writes))
+        before = self.run_guarded(lambda: self._read(inputs, writes))
         if before is None:
             return call()
         with self.paused():
             result = call()
-        self.attempt(lambda: self._finish(inputs, before, result, kernel, writes))
+        self.run_guarded(lambda: self._finish(inputs, before, result, kernel, writes))
         return result
 
     def _read(self, inputs: Sequence[Any], writes: Collection[int] | None) -> list[Any]:
@@ -85,7 +85,7 @@ class FusedOps:
         op.returned = [
             self._write_result(x, op, input_storages) for x in (result if isinstance(result, list | tuple) else ())
         ]
-        op.reduced = storages.reduced(tensor for _, tensor in tensors)
+        op.reduced_precision = storages.reduced_precision(tensor for _, tensor in tensors)
         op.kernel = kernel(op, before)
         op.name = op.kernel.name
         call_site.locate(op)

@@ -10,7 +10,7 @@ from tolbot.shadow.tape.kernels.gather import Gather, Selection
 from tolbot.shadow.tape.ops import Kind, Ref
 from tolbot.shadow.tape.storages import Storages, fills_storage, flat_view, is_plain, ref_to
 from tolbot.tensors.conversion import as_tensor
-from tolbot.tensors.dtypes import typed_precision
+from tolbot.tensors.dtypes import literal_precision
 
 OUTSIDE = "code outside torch"
 # A snapshot of a compared value: a tensor on the tape, a copy of an array, or a Python number.
@@ -21,7 +21,7 @@ def snapshot(storages: Storages, exported: ExportedValues, operand: object) -> V
     """Captures an operand's current value for a later `to_tape`, since the operand may have changed by then."""
     if isinstance(operand, torch.Tensor) and is_plain(operand):
         return storages.read(operand)
-    if known := exported.of_number(operand):
+    if known := exported.origin_of_number(operand):
         return known
     if type(operand) in (float, int, complex):
         return operand + 0.0  # type: ignore[operator]
@@ -38,15 +38,15 @@ def to_tape(storages: Storages, exported: ExportedValues, value: Value) -> Ref:
     if isinstance(value, Ref):
         return value
     values = as_tensor(value).clone()
-    if ref := relink(storages, exported, values):
+    if ref := link_to_origin(storages, exported, values):
         return ref
-    is_literal = typed_precision(values) is not None
+    is_literal = literal_precision(values) is not None
     if not is_literal and not values.ndim and values.dtype == torch.float64 and values.float() == values:
         values = values.float()  # A number that is exact in float32 is taken to come from float32.
-    return storages.source(values, *((Kind.DATA, "data") if is_literal else (Kind.OPAQUE, OUTSIDE)))
+    return storages.add_source(values, *((Kind.DATA, "data") if is_literal else (Kind.OPAQUE, OUTSIDE)))
 
 
-def stacked(storages: Storages, exported: ExportedValues, numbers: Sequence[Value]) -> Ref:
+def stack_scalars(storages: Storages, exported: ExportedValues, numbers: Sequence[Value]) -> Ref:
     """Returns the scalars from the iterations of a loop as one vector on the tape."""
     refs = [number for number in numbers if isinstance(number, Ref) and number.dtype.is_floating_point]
     if len(refs) == len(numbers):
@@ -55,7 +55,7 @@ def stacked(storages: Storages, exported: ExportedValues, numbers: Sequence[Valu
     return to_tape(storages, exported, torch.cat([value.reshape(1) for value in values]))
 
 
-def relink(storages: Storages, exported: ExportedValues, tensor: torch.Tensor) -> Ref | None:
+def link_to_origin(storages: Storages, exported: ExportedValues, tensor: torch.Tensor) -> Ref | None:
     """Tapes the tensor's storage as a copy of exported values that match it. Returns None if none do."""
     flat = flat_view(tensor)
     origins = exported.origins(tensor if fills_storage(tensor) and tensor.is_contiguous() else flat)
@@ -77,7 +77,7 @@ def _gather(
     """Tapes a `Gather` of the selection. Its output is `flat` itself if that has the dtype of the sources."""
     selection = selection.merged()
     values = selection.take([ref.real for ref in selection.sources])
-    storages.budget.spend(selection.places.nbytes)
+    storages.budget.spend(selection.indices.nbytes)
     op = storages.new_op(Kind.COMPUTED, Gather.name)
     op.kernel, op.arguments = Gather(selection, other_origin), {"sources": selection.sources}
     op.reads = list(dict.fromkeys(ref.version for ref in selection.sources if ref.version))

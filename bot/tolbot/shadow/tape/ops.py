@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tolbot.shadow.tape.tf32 import Products, ReducedPrecision
-from tolbot.shadow.tape.trace import Inside, Trace
+from tolbot.shadow.tape.tf32 import MatmulKind, ReducedPrecision
+from tolbot.shadow.tape.trace import Trace, TraceOptions
 
 
 class Traits(NamedTuple):
@@ -20,11 +20,11 @@ class Traits(NamedTuple):
     moves: bool = False
     casts: bool = False
     # Its results may be integers, such as positions, that their floating-point dtype rounds.
-    counts: bool = False
+    may_round_integers: bool = False
     # Every implementation rounds its result correctly, and only once.
-    basic: bool = False
+    correctly_rounded: bool = False
     # Its results are discrete decisions, like a mask or an index, even if their dtype is floating-point.
-    steps: bool = False
+    discrete: bool = False
     # It wraps around. The modulus is the named argument, or 1 if the name is empty.
     modulus: str | None = None
     # It applies a threshold internally, to the named argument.
@@ -40,7 +40,7 @@ class Traits(NamedTuple):
     # It solves or factorises. Even a stable method is exact only for an operand that is off by a few roundings.
     solves: bool = False
     # The kind of matmul or convolution that it is or contains. TF32 and HF32 may apply to it.
-    products: Products | None = None
+    matmul_kind: MatmulKind | None = None
     # The arguments that TF32 and HF32 truncate, if it is a single matmul or convolution.
     multiplicands: tuple[str, ...] = ()
 
@@ -62,7 +62,7 @@ class Kernel(Protocol):
     def caveat(self) -> str | None:
         """Returns a reason why its real result may be wrong although its source code is right, if there is one."""
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         """Runs the kernel on float64 arguments. It returns and writes the same tensors as the real call did."""
 
     def inner_ulps(self, op: "Op", output: "Ref") -> float:
@@ -91,7 +91,7 @@ class Version:
     dtype: torch.dtype
     length: int
     # The whole storage, flat. With neither this nor patches, it is uninitialised, as from `torch.empty`.
-    held: torch.Tensor | None
+    stored: torch.Tensor | None
     # The version that the write modified, or None if the write replaced everything.
     before: "Version | None" = None
     # The views that changed, if the write was to a small part of the storage. Such a version passes its `stored` buffer
@@ -99,7 +99,7 @@ class Version:
     patches: list["Ref"] = field(default_factory=list)
     pinned: bool = False
     # The values of its patches and of other small views that were read, keyed by `Ref.geometry`.
-    parts: dict[object, torch.Tensor] = field(default_factory=dict)
+    saved_views: dict[object, torch.Tensor] = field(default_factory=dict)
     is_read: bool = False
 
     @classmethod
@@ -109,18 +109,18 @@ class Version:
     @property
     def real(self) -> torch.Tensor:
         """Returns the values that the test really had, flat and on the CPU. The caller must not write to them."""
-        if self.held is not None:
-            return self.held.cpu()
+        if self.stored is not None:
+            return self.stored.cpu()
         version, patches = self, list[Ref]()
-        while version.held is None and version.patches and version.before:
+        while version.stored is None and version.patches and version.before:
             patches += reversed(version.patches)
             version = version.before
-        if version.held is None:
+        if version.stored is None:
             flat = torch.full(
                 (self.length,), math.nan if self.dtype.is_floating_point else 0, dtype=self.dtype, device="cpu"
             )
         else:
-            flat = version.held.to("cpu", copy=True)
+            flat = version.stored.to("cpu", copy=True)
         for patch in reversed(patches):
             patch.view(flat).copy_(patch.real)
         return flat
@@ -153,16 +153,16 @@ class Ref:
         """Returns the values that the test really had, on the CPU, or zeros if there is no version."""
         if not self.version:
             return torch.zeros(self.size, dtype=self.dtype)
-        saved = self.version.parts.get(self.place) if self.version.parts else None
+        saved = self.version.saved_views.get(self.geometry) if self.version.saved_views else None
         return self.view(self.version.real) if saved is None else saved
 
     @property
-    def place(self) -> object:
+    def geometry(self) -> object:
         """Returns a hashable key for how it views its storage: every field but `version` and `number`."""
         return self.dtype, self.size, self.stride, self.offset, self.conjugate, self.negative
 
     @property
-    def is_a_small_part(self) -> bool:
+    def is_small_view(self) -> bool:
         """Returns whether it covers at most an eighth of a large storage."""
         return self.version is not None and self.version.length >= max(
             8 * math.prod(self.size), _MIN_LENGTH_FOR_SMALL_VIEWS
@@ -198,10 +198,10 @@ class Op:
     # The device type of its results, and the TF32 or HF32 flags in force there. `tf32` says whether those flags apply
     # to this operator's own matmuls or convolutions.
     device: str = "cpu"
-    reduced: ReducedPrecision = _NOT_REDUCED
+    reduced_precision: ReducedPrecision = _NOT_REDUCED
     tf32: bool = False
     # It came from numpy before any tensor had been exported there, so it depends on nothing on the tape.
-    imported: bool = False
+    independent_of_tape: bool = False
     # It made, cast or changed a parameter or a buffer of a module.
     weight: bool = False
 
@@ -223,7 +223,7 @@ class Op:
         return [*self.written, *filter(None, self.returned)]
 
     @property
-    def made(self) -> list[Version]:
+    def output_versions(self) -> list[Version]:
         """Returns the versions that its outputs are views of, each once."""
         return list(dict.fromkeys(ref.version for ref in self.outputs if ref.version))
 
@@ -232,7 +232,7 @@ class Op:
         return [ref for ref in refs_in(self.arguments.values()) if ref.version]
 
 
-def each(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def map_arguments(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments with `function(name, value)` applied to each, or to each item of a list.
 
     The recursion is a separate function because a closure that called itself would keep its tensors alive until the

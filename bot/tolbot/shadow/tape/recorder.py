@@ -24,14 +24,14 @@ from tolbot.shadow.tape.copy_on_write import BorrowedDataChangedError
 from tolbot.shadow.tape.exported_values import ExportedValues
 from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.aten import AtenKernel
-from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, refs_in
-from tolbot.shadow.tape.ranks import calls
-from tolbot.shadow.tape.ranks.exchange import Exchange
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, map_arguments, refs_in
+from tolbot.shadow.tape.ranks import collective_recorder
+from tolbot.shadow.tape.ranks.exchange import TapeExchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, flat_view, is_plain, poison, ref_to
 from tolbot.shadow.tape.subtractions import Subtractions
 from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.conversion import is_numeric
-from tolbot.tensors.dtypes import typed_precision
+from tolbot.tensors.dtypes import literal_precision
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import never_compiled
 
@@ -55,15 +55,15 @@ class TapeRecorder(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.storages = Storages(device, Budget(budget), borrows=borrows)
         # Why the tape cannot be used, if recording has failed.
-        self.trouble: Verdict | None = None
-        self.exits, self.subtractions = ExportedValues(), Subtractions()
+        self.failure: Verdict | None = None
+        self.exported, self.subtractions = ExportedValues(), Subtractions()
         # Scalars that were read from tensors, also by PyTorch's own code. One may come back as an argument.
         self.numbers: dict[float | complex, Ref] = {}
         # The test has started child processes, so anything that it loads from now on may be their result.
         self.has_children = False
         self._device = device
-        self._exchange = ranks and Exchange(self.storages, ranks)
-        self._collectives = self._exchange and calls.Calls(self.storages, self._exchange)
+        self._exchange = ranks and TapeExchange(self.storages, ranks)
+        self._collectives = self._exchange and collective_recorder.CollectiveRecorder(self.storages, self._exchange)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -82,7 +82,7 @@ class TapeRecorder(TorchDispatchMode):
             stack.callback(self.storages.close)
             for name in _EXPORT_METHODS:
                 stack.enter_context(patch.object(torch.Tensor, name, self._export_hook(name)))
-            ast_rewrite.hear_operands(stack, self._operand_listener())
+            ast_rewrite.listen_to_operands(stack, self._operand_listener())
             fused_ops = FusedOps(self, self.storages, self._guarded)
             launches.install(fused_ops, stack)
             compiled.install(fused_ops, stack)
@@ -92,7 +92,7 @@ class TapeRecorder(TorchDispatchMode):
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.trouble or not isinstance(func, torch._ops.OpOverload):
+        if self.failure or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
         if any(map(_wraps_tensors, types)):
             return NotImplemented  # The subclass then dispatches on its inner tensors, and that is recorded.
@@ -103,7 +103,7 @@ class TapeRecorder(TorchDispatchMode):
         finish: Callable[[Any], None] | None = None
         with self._guarded():
             finish = self._begin(func, given)
-        if not types and (key := schemas.python_kernel(func, self._device.spec.dispatch_key, given)):
+        if not types and (key := schemas.python_kernel_key(func, self._device.spec.dispatch_key, given)):
             ops_before = len(self.storages.ops)
             with self:  # A custom operator often only wraps a Triton launch.
                 result = func._op_dk(key, *args, **kwargs)
@@ -116,10 +116,10 @@ class TapeRecorder(TorchDispatchMode):
                 finish(result)
         return result
 
-    def settle(self) -> None:
+    def prepare_for_analysis(self) -> None:
         """Verifies borrowed data and merges the other ranks' tapes. Call it before the tape is analysed."""
         with unobserved(), self._guarded():
-            self.storages.loans.verify()
+            self.storages.borrowed.verify()
             if self._exchange:
                 self._exchange.join()
 
@@ -130,25 +130,25 @@ class TapeRecorder(TorchDispatchMode):
             with torch._C.DisableTorchFunction():
                 yield
         except OverBudgetError:
-            self.trouble = OUT_OF_MEMORY
+            self.failure = OUT_OF_MEMORY
         except BorrowedDataChangedError:
-            self.trouble = BORROWED_DATA_CHANGED
+            self.failure = BORROWED_DATA_CHANGED
         except Exception as error:
             why = f"its operators could not be recorded ({type(error).__name__}: {str(error)[:120]})"
-            self.trouble = because(Reason.REPLAY_FAILED, why)
+            self.failure = because(Reason.REPLAY_FAILED, why)
 
     def _saw_all(self, since: int, values: Any) -> bool:
         """Returns whether the operators taped from index `since` on, none of them opaque, explain these tensors."""
         tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
         opaque = any(op.kind is Kind.OPAQUE for op in self.storages.ops[since:])
-        return not opaque and all(is_plain(tensor) and self.storages.holds(tensor) for tensor in tensors)
+        return not opaque and all(is_plain(tensor) and self.storages.is_up_to_date(tensor) for tensor in tensors)
 
     def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
         """Tapes the inputs before an operator runs. Returns the function that tapes its result, if one is needed."""
         name = schemas.base_name(func)
-        if self._collectives and func.namespace in calls.NAMESPACES:
+        if self._collectives and func.namespace in collective_recorder.NAMESPACES:
             return self._collectives.begin(func, given)
-        if self._collectives and name == "copy" and self._collectives.delivers_again(given["self"], given["src"]):
+        if self._collectives and name == "copy" and self._collectives.is_repeated_copy(given["self"], given["src"]):
             return None
         if name in schemas.EMPTY:
             return self._note_empty
@@ -181,7 +181,7 @@ class TapeRecorder(TorchDispatchMode):
             unread = (overwritten and fills_storage(value)) or (key == "self" and name in schemas.SHAPE_ONLY)
             return ref_to(value, None) if unread else self.storages.read(value)
 
-        arguments = each(read, given)
+        arguments = map_arguments(read, given)
         for tensor in tree_leaves([given[key] for key in written]):
             if isinstance(tensor, torch.Tensor) and is_plain(tensor):
                 self.storages.will_change(tensor)
@@ -196,7 +196,7 @@ class TapeRecorder(TorchDispatchMode):
                 torch.accelerator.synchronize()
             op = self.storages.new_op(kind, name if func.namespace == "aten" else str(func.overloadpacket))
             op.kernel, op.arguments = kernel, arguments
-            kernel.note(given, result)
+            kernel.save_from_real_call(given, result)
             op.reads = [ref.version for ref in refs_in(arguments.values()) if ref.version]
             if kind is Kind.DATA and not written:
                 op.reads = []
@@ -226,14 +226,14 @@ class TapeRecorder(TorchDispatchMode):
         """Stores the call site, the autocast state and the TF32 or HF32 flags on `op`."""
         call_site.locate(op)
         op.autocast = op.traits.casts and call_site.under_autocast(tensors[0].device.type)
-        if op.traits.products or op.kind is Kind.OPAQUE:
-            op.reduced = self.storages.reduced(tensors if op.kind is Kind.OPAQUE else tensors[:1])
-            op.tf32 = op.reduced.cuts(op.traits.products)
+        if op.traits.matmul_kind or op.kind is Kind.OPAQUE:
+            op.reduced_precision = self.storages.reduced_precision(tensors if op.kind is Kind.OPAQUE else tensors[:1])
+            op.tf32 = op.reduced_precision.truncates(op.traits.matmul_kind)
 
     def _note_empty(self, tensor: torch.Tensor) -> None:
         if is_plain(tensor):
             poison(tensor)
-            self._locate(self.storages.source(tensor, Kind.EMPTY, "empty"))
+            self._locate(self.storages.add_source(tensor, Kind.EMPTY, "empty"))
 
     def _note_new_data(self, name: str, tensor: torch.Tensor) -> None:
         """Tapes a tensor made from outside data, and links it to its origin if it has one.
@@ -244,18 +244,18 @@ class TapeRecorder(TorchDispatchMode):
             return
         external_memory = not tensor.untyped_storage().resizable()
         from_outside = name == "lift_fresh" and (
-            external_memory or (bool(self.exits) and call_site.is_given_a_variable())
+            external_memory or (bool(self.exported) and call_site.has_non_literal_data())
         )
         first = len(self.storages.ops)
-        if (from_outside or name == "set") and imported_values.relink(self.storages, self.exits, tensor):
+        if (from_outside or name == "set") and imported_values.link_to_origin(self.storages, self.exported, tensor):
             pass
         elif name == "set" and self.has_children:
-            self.storages.source(tensor, Kind.OPAQUE, calls.ANOTHER_PROCESS)
-        elif from_outside and typed_precision(tensor) is None:
-            self.storages.source(tensor, Kind.OPAQUE, imported_values.OUTSIDE)
-            self.storages.ops[-1].imported = not self.exits.arrays
+            self.storages.add_source(tensor, Kind.OPAQUE, collective_recorder.ANOTHER_PROCESS)
+        elif from_outside and literal_precision(tensor) is None:
+            self.storages.add_source(tensor, Kind.OPAQUE, imported_values.OUTSIDE)
+            self.storages.ops[-1].independent_of_tape = not self.exported.arrays
         else:
-            self.storages.source(tensor, Kind.DATA, "data")
+            self.storages.add_source(tensor, Kind.DATA, "data")
         for op in self.storages.ops[first:]:
             call_site.locate(op)
 
@@ -284,7 +284,7 @@ class TapeRecorder(TorchDispatchMode):
             if alike and fills_storage(source) and source.is_floating_point()
             else None
         )
-        return version if version in self.storages.loans and not source.is_neg() else None
+        return version if version in self.storages.borrowed and not source.is_neg() else None
 
     def _export_hook(self, name: str) -> Callable[..., Any]:
         """Returns a replacement for the named tensor method that also records the exported value."""
@@ -294,11 +294,11 @@ class TapeRecorder(TorchDispatchMode):
         def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
             # PyTorch reads values for its own use: an optimizer its step count, and a comparator for its message.
-            if self._is_listening() and not (name in ("item", "tolist") and call_site.is_pytorchs(sys._getframe(1))):
+            if self._is_listening() and not (name in ("item", "tolist") and call_site.is_torch_frame(sys._getframe(1))):
                 with unobserved(), self._guarded():
                     if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
                         saved = flat_view(tensor) if name == "__reduce_ex__" else tensor
-                        self.exits.add(self.storages.read(saved), result)
+                        self.exported.add(self.storages.read(saved), result)
             return result
 
         return method
@@ -310,7 +310,7 @@ class TapeRecorder(TorchDispatchMode):
             if self._is_listening() and is_numeric(value):
                 with unobserved(), self._guarded():
                     self.subtractions.note(
-                        (file, position), is_right, imported_values.snapshot(self.storages, self.exits, value)
+                        (file, position), is_right, imported_values.snapshot(self.storages, self.exported, value)
                     )
             return value
 
@@ -318,7 +318,7 @@ class TapeRecorder(TorchDispatchMode):
 
     def _is_listening(self) -> bool:
         """Returns False while a compiler traces, in tolbot's own arithmetic, and after recording has failed."""
-        return not (torch.compiler.is_compiling() or self.trouble or torch._C._is_torch_function_all_disabled())
+        return not (torch.compiler.is_compiling() or self.failure or torch._C._is_torch_function_all_disabled())
 
     def _locate(self, ref: Ref) -> None:
         if ref.version:

@@ -39,7 +39,7 @@ def written_names(func: Any, arguments: dict[str, Any]) -> list[str]:
     return [name for name in dict.fromkeys(names) if arguments.get(name) is not None]
 
 
-def python_kernel(func: Any, backend: str, given: dict[str, Any]) -> torch._C.DispatchKey | None:
+def python_kernel_key(func: Any, backend: str, given: dict[str, Any]) -> torch._C.DispatchKey | None:
     """Returns the dispatch key under which Python code implements a custom operator for these arguments, if any."""
     if func.namespace in ("aten", "prims"):
         return None

@@ -47,7 +47,7 @@ class Storages:
     def __init__(self, device: Device, budget: Budget, *, borrows: bool) -> None:
         self._device = device
         self.ops: list[Op] = []
-        self.budget, self.loans = budget, CopyOnWrite(budget, allowed=borrows)
+        self.budget, self.borrowed = budget, CopyOnWrite(budget, allowed=borrows)
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class Storages:
         self.ops.append(Op(len(self.ops), kind, name))
         return self.ops[-1]
 
-    def reduced(self, tensors: Iterable[torch.Tensor]) -> ReducedPrecision:
+    def reduced_precision(self, tensors: Iterable[torch.Tensor]) -> ReducedPrecision:
         """Returns what the current flags let a kernel truncate to TF32 or HF32 when it works on these tensors."""
         if not any(t.dtype == torch.float32 and t.device.type == self._device.name for t in tensors):
             return ReducedPrecision()
@@ -75,7 +75,7 @@ class Storages:
         self._note_read(ref_to(flat_view(tensor), version))
         self._current[tensor.untyped_storage()] = version
 
-    def source(self, tensor: torch.Tensor, kind: Kind, name: str, before: Version | None = None) -> Ref:
+    def add_source(self, tensor: torch.Tensor, kind: Kind, name: str, before: Version | None = None) -> Ref:
         """Tapes the tensor's contents as the output of a new op that has no kernel, such as input data."""
         op = self.new_op(kind, name)
         op.reads = [before] if before else []
@@ -88,11 +88,11 @@ class Storages:
         version = self.version(tensor)
         if version is None:
             older = tensor.untyped_storage() in _preexisting or not tensor.numel()
-            ref = self.source(tensor, Kind.DATA, "data") if older else self._unseen_write(tensor, None)
+            ref = self.add_source(tensor, Kind.DATA, "data") if older else self._unseen_write(tensor, None)
         elif _storage_dtype(tensor) != version.dtype:
-            ref = self.source(tensor, Kind.OPAQUE, REINTERPRETED, version)
+            ref = self.add_source(tensor, Kind.OPAQUE, REINTERPRETED, version)
             self.alias(tensor, version)
-        elif not self.holds(tensor):
+        elif not self.is_up_to_date(tensor):
             self._note_read(ref_to(flat_view(tensor), version))
             ref = self._unseen_write(tensor, version)
         else:
@@ -102,16 +102,16 @@ class Storages:
 
     def _unseen_write(self, tensor: torch.Tensor, before: Version | None) -> Ref:
         """Tapes the tensor's contents as written by a kernel that bypassed the dispatcher."""
-        ref = self.source(tensor, Kind.OPAQUE, "an unseen kernel", before)
-        self.ops[-1].reduced = self.reduced([tensor])
+        ref = self.add_source(tensor, Kind.OPAQUE, "an unseen kernel", before)
+        self.ops[-1].reduced_precision = self.reduced_precision([tensor])
         return ref
 
-    def holds(self, tensor: torch.Tensor) -> bool:
+    def is_up_to_date(self, tensor: torch.Tensor) -> bool:
         """Returns whether the tape has the tensor's current values. Borrowed data is verified later, and once."""
         version = self.version(tensor)
         if version is None or not _matches_version(tensor, version):
             return False
-        return self.loans.lends(version, tensor) or torch.equal(
+        return self.borrowed.is_borrowed_from(version, tensor) or torch.equal(
             _bits(tensor.cpu()), _bits(ref_to(tensor, version).real)
         )
 
@@ -120,18 +120,18 @@ class Storages:
         version = self.version(tensor)
         if version and _storage_dtype(tensor) != version.dtype:
             return torch.equal(_bits(tensor.cpu()), _bits(read.real))
-        return self.holds(tensor)
+        return self.is_up_to_date(tensor)
 
     def will_change(self, tensor: torch.Tensor) -> None:
         """Stops borrowing the tensor's storage. Call it before a write."""
-        if (version := self.version(tensor)) and self.loans.lends(version, tensor):
-            self.loans.end(version)
+        if (version := self.version(tensor)) and self.borrowed.is_borrowed_from(version, tensor):
+            self.borrowed.stop_borrowing(version)
 
     def write(self, tensor: torch.Tensor, op: Op, before: Version | None = None) -> Ref:
         """Tapes the tensor as an output of `op` and returns its `Ref`. `before` is the version that it modified."""
         version = self.version(tensor)
         if version is None or version.op is not op:
-            small = before is not None and _matches_version(tensor, before) and ref_to(tensor, before).is_a_small_part
+            small = before is not None and _matches_version(tensor, before) and ref_to(tensor, before).is_small_view
             version = self._patched_version(before, op) if before and small else self._full_version(tensor, op, before)
             self._current[tensor.untyped_storage()] = version
             if small:
@@ -151,12 +151,12 @@ class Storages:
         flat = flat_view(tensor)
         version = Version(op, flat.dtype, len(flat), None, before)
         is_source = op.kind is Kind.DATA or (op.kind is Kind.OPAQUE and not op.kernel and not op.reads)
-        moved = op.traits.moves and bool(op.reads) and all(source in self.loans for source in op.reads)
-        if (is_source or moved) and self.loans.suits(flat):
-            self.loans.take(version, flat)
+        moved = op.traits.moves and bool(op.reads) and all(source in self.borrowed for source in op.reads)
+        if (is_source or moved) and self.borrowed.can_borrow(flat):
+            self.borrowed.borrow(version, flat)
         elif not (op.kind is Kind.EMPTY and flat.is_floating_point() and flat.nbytes >= _MIN_BLANK_BYTES):
             self.budget.spend(flat.nbytes)
-            version.held = flat.to("cpu", copy=True)
+            version.stored = flat.to("cpu", copy=True)
         return version
 
     def _patched_version(self, before: Version, op: Op) -> Version:
@@ -164,8 +164,8 @@ class Storages:
 
         A loop that fills a buffer a row at a time thus shares one copy of it.
         """
-        if before.patches and not before.pinned and before.held is not None:
-            flat, before.held = before.held, None
+        if before.patches and not before.pinned and before.stored is not None:
+            flat, before.stored = before.stored, None
         else:
             self.budget.spend(before.length * before.dtype.itemsize)
             flat = before.real.clone()
@@ -175,7 +175,7 @@ class Storages:
         """Saves the tensor's values as a patch of the version, and applies it to the version's buffer."""
         ref = ref_to(tensor, version)
         self.budget.spend(tensor.nbytes)
-        version.parts[ref.place] = tensor.to("cpu", copy=True)
+        version.saved_views[ref.geometry] = tensor.to("cpu", copy=True)
         version.patches.append(ref)
         ref.view(version.real).copy_(ref.real)
 
@@ -184,9 +184,9 @@ class Storages:
         assert ref.version
         version = ref.version
         version.is_read = True
-        if version.patches and not version.pinned and ref.place not in version.parts:
-            if ref.is_a_small_part:
-                version.parts[ref.place] = ref.real.clone()
+        if version.patches and not version.pinned and ref.geometry not in version.saved_views:
+            if ref.is_small_view:
+                version.saved_views[ref.geometry] = ref.real.clone()
                 self.budget.spend(ref.real.nbytes)
             else:
                 version.pinned = True

@@ -11,7 +11,7 @@ from tolbot.numerics.formats import FLOAT64, TF32
 from tolbot.shadow.tape.schemas import COMPOSITE, base_name
 
 
-class Products(Enum):
+class MatmulKind(Enum):
     """The kinds of matmul and convolution, which different flags control."""
 
     MATRIX = auto()
@@ -28,14 +28,14 @@ class ReducedPrecision(NamedTuple):
     convolution: bool = False
     vector: bool = False
 
-    def cuts(self, kind: Products | None) -> bool:
+    def truncates(self, kind: MatmulKind | None) -> bool:
         """Returns whether operators of this kind are truncated."""
         return {
             None: False,
-            Products.MATRIX: self.matrix,
-            Products.VECTOR: self.vector,
-            Products.CONVOLUTION: self.convolution,
-            Products.RECURRENT: self.matrix or self.convolution,
+            MatmulKind.MATRIX: self.matrix,
+            MatmulKind.VECTOR: self.vector,
+            MatmulKind.CONVOLUTION: self.convolution,
+            MatmulKind.RECURRENT: self.matrix or self.convolution,
         }[kind]
 
 
@@ -45,7 +45,7 @@ class Truncation(NamedTuple):
     bits: int
     to_nearest: bool
 
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+    def apply(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a float64 tensor rounded to float32 and then truncated. Other dtypes are returned unchanged."""
         if tensor.dtype != torch.float64:
             return tensor
@@ -73,25 +73,25 @@ MULTIPLICANDS = {
 # Substrings of the names of larger operators that contain matmuls or convolutions. The first match counts.
 _KIND_BY_SUBSTRING = {
     **dict.fromkeys(("flatten_weight", "_thnn_fused", "convert"), None),
-    "conv": Products.CONVOLUTION,
-    **dict.fromkeys(("rnn", "lstm", "gru"), Products.RECURRENT),
+    "conv": MatmulKind.CONVOLUTION,
+    **dict.fromkeys(("rnn", "lstm", "gru"), MatmulKind.RECURRENT),
     **dict.fromkeys(
         (
             *("attention", "transformer", "matrix_exp", "cdist", "euclidean_dist", "linear_combination"),
             *("affine_grid", "grouped_mm", "foreach_mm", "linalg_pinv", "linalg_lstsq"),
         ),
-        Products.MATRIX,
+        MatmulKind.MATRIX,
     ),
 }
 _KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CompositeExplicitAutograd, COMPOSITE)
 
 
-def products_in(name: str) -> Products | None:
+def matmul_kind_of(name: str) -> MatmulKind | None:
     """Returns the kind of matmul or convolution that the named operator is or contains, if any."""
     if name in ("mv", "addmv"):
-        return Products.VECTOR
+        return MatmulKind.VECTOR
     if name in ("linear", "linear_backward", "_trilinear") or (name in MULTIPLICANDS and "conv" not in name):
-        return Products.MATRIX
+        return MatmulKind.MATRIX
     return next((kind for part, kind in _KIND_BY_SUBSTRING.items() if part in name), None)
 
 
@@ -100,7 +100,7 @@ class TruncatingMode(TorchDispatchMode):
 
     def __init__(self, truncation: Truncation) -> None:
         TorchDispatchMode.__init__(self)
-        self._truncate, self._truncated_calls = truncation.of, 0
+        self._truncate, self._truncated_calls = truncation.apply, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -114,7 +114,7 @@ class TruncatingMode(TorchDispatchMode):
             pairs = zip(func._schema.arguments, args, strict=False)
             return func(*(self._truncate(x) if a.name in MULTIPLICANDS[name] else x for a, x in pairs), **kwargs)
         key = next((key for key in _KEYS if func.has_kernel_for_dispatch_key(key)), None)
-        if key is None or not (key is COMPOSITE or products_in(name)):
+        if key is None or not (key is COMPOSITE or matmul_kind_of(name)):
             return func(*args, **kwargs)
         before = self._truncated_calls
         with self:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tolbot.devices.tf32 import truncate
-from tolbot.tensors.dtypes import bits, held_in
+from tolbot.tensors.dtypes import bits, round_to_dtype
 
 
 class NoFloat64Error(RuntimeError):
@@ -51,24 +51,24 @@ class Node:
 Evaluate = Callable[[Node, Sequence[Any]], Any]
 
 
-def exactly(node: Node, operands: Sequence[Any]) -> Any:
+def evaluate_exactly(node: Node, operands: Sequence[Any]) -> Any:
     """Evaluates a node in float64, with no further rounding."""
     assert node.function
     return node.function(*operands)
 
 
-def as_declared(node: Node, operands: Sequence[Any]) -> Any:
+def evaluate_as_declared(node: Node, operands: Sequence[Any]) -> Any:
     """Evaluates a node and rounds the result correctly to its declared dtype, truncating TF32 operands first."""
     if node.tf32:
         operands = [truncate(x.float()).double() if i < node.multiplicands else x for i, x in enumerate(operands)]
-    value = exactly(node, operands)
-    return held_in(value, node.dtype) if node.dtype else value
+    value = evaluate_exactly(node, operands)
+    return round_to_dtype(value, node.dtype) if node.dtype else value
 
 
-class Inside(NamedTuple):
+class TraceOptions(NamedTuple):
     """The options for running the steps inside a kernel."""
 
-    evaluate: Evaluate = exactly
+    evaluate: Evaluate = evaluate_exactly
     # Whether decisions (masks, indices, floors) keep their traced values instead of being recomputed.
     frozen: bool = True
 
@@ -83,7 +83,7 @@ class Trace:
     # If only some of a Triton launch's programs were traced: how many, as text for a message.
     sample: str | None = None
 
-    def run(self, inputs: Sequence[Any], inside: Inside) -> list[Any]:
+    def run(self, inputs: Sequence[Any], inside: TraceOptions) -> list[Any]:
         """Evaluates the steps on these inputs and returns the results. Steps may write into the inputs."""
         values: dict[Node, Any] = dict(zip(self.inputs, inputs, strict=True))
         for node, dead in zip(self.nodes, self._dead_after, strict=True):
@@ -96,12 +96,12 @@ class Trace:
         return [node and values[node] for node in self.results]
 
     @cached_property
-    def decides(self) -> bool:
+    def has_decisions(self) -> bool:
         """Returns whether any step derives a mask, an index or a floor from floating-point values."""
         return any(node.decision is not None for node in self.nodes)
 
     @cached_property
-    def widened(self) -> set[Node]:
+    def upcast_nodes(self) -> set[Node]:
         """Returns the steps that round to less than float32 and are later upcast, even through a store and a load."""
         wide = bits(torch.float32)
         casts = (node for node in self.nodes if node.casts and node.dtype and bits(node.dtype) >= wide)
@@ -126,7 +126,7 @@ class Trace:
 
 def _recompute_decision(node: Node, decision: torch.Tensor, values: dict[Node, Any]) -> torch.Tensor:
     """Recomputes a decision. Raises if it steers a branch or an address and differs from the traced value."""
-    value: torch.Tensor = exactly(node, [values[operand] for operand in node.operands]).to(decision.dtype)
+    value: torch.Tensor = evaluate_exactly(node, [values[operand] for operand in node.operands]).to(decision.dtype)
     if node.steers and not torch.equal(value, decision):
         raise RuntimeError("a branch or an address comes out differently")
     return value

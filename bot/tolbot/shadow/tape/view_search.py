@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tolbot.numerics.thresholds import MOST_PARTIAL_MATCHES, SLICE_STEPS
+from tolbot.numerics.thresholds import MAX_PARTIAL_MATCHES, SLICE_STEPS
 
 _MAX_CHUNK_ELEMENTS = 1 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -46,7 +46,7 @@ class _Search:
         `outer_step` is the step that would continue the prefix's outermost dimension.
         """
         state = len(offsets), int(offsets[-1]), int(offsets.sum())
-        if not len(starts) or state in self._tried or len(self._tried) >= MOST_PARTIAL_MATCHES:
+        if not len(starts) or state in self._tried or len(self._tried) >= MAX_PARTIAL_MATCHES:
             return
         self._tried.add(state)
         if len(offsets) == len(self._wanted):

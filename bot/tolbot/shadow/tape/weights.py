@@ -5,7 +5,7 @@ from itertools import permutations
 
 import torch
 
-from tolbot.numerics.thresholds import MOST_IN_A_CONSTANT
+from tolbot.numerics.thresholds import MAX_CONSTANT_ELEMENTS
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
 from tolbot.shadow.tape.storages import Storages, is_plain
@@ -15,7 +15,7 @@ from tolbot.tensors.dtypes import bits
 _FIRST_VALUES = 16
 
 
-def adopt(storages: Storages, operands: Sequence[Ref]) -> None:
+def link_weights(storages: Storages, operands: Sequence[Ref]) -> None:
     """Corrects the tape behind a check's operands: marks weights as such, and links copies to their sources."""
     sides = [ancestors([ref.version]) for ref in operands]
     for model in {op.modules[0] for ops in sides for op in ops if op.modules}:
@@ -39,7 +39,7 @@ def _weight_sources(ops: set[Op]) -> Iterator[Version]:
     """Yields the floating-point input data that a module holds, or that is large and older than the test."""
     for op in in_order(ops):
         if op.kind is Kind.DATA and not op.reads and len(op.outputs) == 1 and (version := op.outputs[0].version):
-            older = not op.code and version.length > MOST_IN_A_CONSTANT
+            older = not op.code and version.length > MAX_CONSTANT_ELEMENTS
             if version.dtype.is_floating_point and (op.weight or older):
                 yield version
 
@@ -59,7 +59,7 @@ def _link_casts(copies: list[Version], sources: list[Version]) -> None:
 
 
 def _first_values(version: Version) -> torch.Tensor:
-    return (version.real if version.held is None else version.held)[:_FIRST_VALUES].cpu()
+    return (version.real if version.stored is None else version.stored)[:_FIRST_VALUES].cpu()
 
 
 def _is_cast(copy: Version, source: Version) -> bool:

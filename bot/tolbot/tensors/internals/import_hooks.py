@@ -27,7 +27,7 @@ def when_imported(stack: ExitStack, name: str, hook: Callable[[ModuleType], None
     wrapt.register_post_import_hook(lambda module: armed[0](module) if armed else None, name)
 
 
-def reroute(stack: ExitStack, function: FunctionType, wrap: Callable[[Function], Function]) -> None:
+def patch_in_place(stack: ExitStack, function: FunctionType, wrap: Callable[[Function], Function]) -> None:
     """Swaps the function's code until `stack` closes, so that every name bound to it calls `wrap(original)`."""
     code, attributes = function.__code__, dict(vars(function))
     original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)

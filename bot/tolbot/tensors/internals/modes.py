@@ -12,7 +12,7 @@ def unobserved() -> AbstractContextManager[None]:
     return _Unobserved()
 
 
-def number_of(value: Any) -> float:
+def read_float(value: Any) -> float:
     """Returns a number or a one-element array as a float, unobserved. It is cheaper than a full `unobserved()`."""
     with unobserved() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction():
         return float(value.item() if hasattr(value, "item") else value)

@@ -72,7 +72,7 @@ class Body:
             file=file,
             line=line,
             device=self.device,
-            doubt=self._caveat,
+            caveat=self._caveat,
         )
 
     def _take(self) -> str:
@@ -86,7 +86,7 @@ class Body:
         if self._captured:
             if not any(message.max_abs is not None for message in self._messages):
                 self._collect_messages(text, dynamo.PHRASES)
-                if asserted(self._error) and (logged := read_messages(text, aiter.PHRASES)):
+                if may_be_assertion(self._error) and (logged := read_messages(text, aiter.PHRASES)):
                     self._messages += logged
                     self._caveat = _ONLY_LOGGED
             return
@@ -132,7 +132,7 @@ class Body:
             self._messages = list(distinct(self._messages))
 
 
-def asserted(error: str | None) -> bool:
+def may_be_assertion(error: str | None) -> bool:
     """Returns whether an exception's first line is, or may be, that of a failed assertion."""
     return (error or "assert").lower().startswith("assert")
 

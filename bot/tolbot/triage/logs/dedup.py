@@ -8,8 +8,8 @@ from msgspec.structs import asdict, replace
 
 from tolbot.model.findings import Counts
 from tolbot.model.node_id import NodeId
-from tolbot.triage.logs.body import asserted
-from tolbot.triage.logs.messages import distinct, stated
+from tolbot.triage.logs.body import may_be_assertion
+from tolbot.triage.logs.messages import distinct, stated_fields
 from tolbot.triage.logs.records import LoggedFailure, Message
 
 MOST_FAILURES = 10_000
@@ -20,28 +20,28 @@ UNCOUNTED = "The test runner counted no failure for it."
 _BY_ORDER = "Only the order of the summary ties these numbers to this test."
 
 
-def figures(failure: LoggedFailure) -> frozenset[object]:
+def stated_numbers(failure: LoggedFailure) -> frozenset[object]:
     """Returns what a failure's messages state, in a form that can be compared and hashed."""
-    return frozenset(map(stated, failure.messages))
+    return frozenset(map(stated_fields, failure.messages))
 
 
 def _is_bare(failure: LoggedFailure) -> bool:
     """Returns whether the failure is known only from a summary line, which may start a comparison's message."""
-    return asserted(failure.error) and not failure.file and not any(map(stated, failure.messages))
+    return may_be_assertion(failure.error) and not failure.file and not any(map(stated_fields, failure.messages))
 
 
-def uncounted(failure: LoggedFailure) -> list[LoggedFailure]:
+def uncounted_mismatches(failure: LoggedFailure) -> list[LoggedFailure]:
     """Returns the mismatches in text that the test runner blames on no test, as a list of at most one failure.
 
     They are reported only where nothing else failed.
     """
-    messages = distinct(filter(stated, failure.messages))
-    return [replace(failure, messages=messages, doubt=UNCOUNTED)] if messages else []
+    messages = distinct(filter(stated_fields, failure.messages))
+    return [replace(failure, messages=messages, caveat=UNCOUNTED)] if messages else []
 
 
 def _joined(start: Message, end: Message) -> Message | None:
     """Joins two parts of one message. Returns None if they disagree."""
-    said = stated(start) | stated(end)
+    said = stated_fields(start) | stated_fields(end)
     if len(dict(said)) < len(said):
         return None
     return replace(end, **{name: value for name, value in asdict(start).items() if getattr(end, name) is None})
@@ -72,7 +72,7 @@ class FailureSet:
         return len(self._failures)
 
     def add(self, failure: LoggedFailure) -> None:
-        key = hash((failure.test, failure.file, failure.device, figures(failure)))
+        key = hash((failure.test, failure.file, failure.device, stated_numbers(failure)))
         if key in self._failures:
             return
         if len(self._failures) >= MOST_FAILURES or self._text_size >= _MOST_TEXT:
@@ -91,13 +91,15 @@ class PytestRun:
 
     def __init__(self) -> None:
         # `unattributed` holds the messages that are outside any test's report.
-        self.tracebacks, self.reruns, self.summaries, self.progress, self.loose = (FailureSet() for _ in range(5))
+        self.tracebacks, self.reruns, self.summaries, self.progress, self.unattributed = (
+            FailureSet() for _ in range(5)
+        )
         # What passing tests printed, and expected failures.
         self.excused = FailureSet()
         # The text above the log's first marker, read as the end of a traceback.
-        self.beheaded: LoggedFailure | None = None
+        self.partial_traceback: LoggedFailure | None = None
         # How many of `unattributed` came from that text.
-        self.loose_above = 0
+        self.unattributed_above = 0
         # Under --tb=line, failures have no names and come in the order of the summary.
         self.unnamed: list[LoggedFailure] = []
         self.summary_order: list[str] = []
@@ -108,7 +110,7 @@ class PytestRun:
 
     @property
     def overflowed(self) -> bool:
-        return any(kept.overflowed for kept in (self.tracebacks, self.summaries, self.progress, self.loose))
+        return any(kept.overflowed for kept in (self.tracebacks, self.summaries, self.progress, self.unattributed))
 
     def failures(self, failed: int | None) -> list[LoggedFailure]:
         """Merges the reports into failures. `failed` is the runner's own count, or None if the run has no end."""
@@ -126,8 +128,10 @@ class PytestRun:
         found = [f for f in found if f.runner != "gtest" or (f.test or "").replace(".", "::") not in listed]
         if owner := self._owner_of_partial_traceback(found):
             found = [owner if failure.test == owner.test else failure for failure in found]
-        found = self._with_unattributed(found, list(self.loose)[self.loose_above if owner else 0 :], failed)
-        return found if any(failure.doubt != UNCOUNTED for failure in found) else [*found, *self.excused]
+        found = self._with_unattributed(
+            found, list(self.unattributed)[self.unattributed_above if owner else 0 :], failed
+        )
+        return found if any(failure.caveat != UNCOUNTED for failure in found) else [*found, *self.excused]
 
     def _owner_of_partial_traceback(self, found: list[LoggedFailure]) -> LoggedFailure | None:
         """Returns the failure whose traceback the log starts in, with that traceback's messages, or None.
@@ -136,8 +140,13 @@ class PytestRun:
         """
         whole = {failure.test for failure in self._named(self.tracebacks)}
         lost = list(dict.fromkeys(takewhile(lambda test: test not in whole, self.summary_order)))
-        end, owner = self.beheaded, next((failure for failure in found if [failure.test] == lost[-1:]), None)
-        if not end or not end.messages or not owner or (owner.error and asserted(owner.error) != asserted(end.error)):
+        end, owner = self.partial_traceback, next((failure for failure in found if [failure.test] == lost[-1:]), None)
+        if (
+            not end
+            or not end.messages
+            or not owner
+            or (owner.error and may_be_assertion(owner.error) != may_be_assertion(end.error))
+        ):
             return None
         messages = [_joined(start, part) for start in owner.messages or (Message(),) for part in end.messages]
         if not whole and (len(messages) > 1 or None in messages):
@@ -146,7 +155,7 @@ class PytestRun:
             return owner
         caveat = None if whole or len(lost) == 1 else _BY_ORDER
         joined = distinct(filter(None, messages)) or end.messages
-        return replace(owner, messages=joined, file=end.file, line=end.line, doubt=caveat)
+        return replace(owner, messages=joined, file=end.file, line=end.line, caveat=caveat)
 
     def _paired(self, ended: bool) -> list[LoggedFailure]:
         """Names the failures of `--tb=line` by pairing them with the summary's tests, in order."""
@@ -157,7 +166,7 @@ class PytestRun:
             self.unnamed[0] = replace(self.unnamed[0], messages=(joined,))
         if len(self.unnamed) != len(tests):
             return [replace(failure, test=None) for failure in self.unnamed if failure.messages]
-        return [replace(failure, test=test, doubt=caveat) for failure, test in zip(self.unnamed, tests, strict=True)]
+        return [replace(failure, test=test, caveat=caveat) for failure, test in zip(self.unnamed, tests, strict=True)]
 
     def _named(self, failures: Iterable[LoggedFailure]) -> list[LoggedFailure]:
         """Gives each failure its node id. Tests of one name in several files go by file, else by order."""
@@ -184,7 +193,7 @@ class PytestRun:
                 changed[attempt.test] = replace(attempt, unrepeatable="It failed, then passed." if ended else None)
             elif not any(message.max_abs is not None for message in last.messages):
                 changed[attempt.test] = last if not attempt.messages else attempt
-            elif attempt.messages and figures(attempt) != figures(last):
+            elif attempt.messages and stated_numbers(attempt) != stated_numbers(last):
                 changed[attempt.test] = replace(last, unrepeatable="Its numbers changed from one attempt to the next.")
         return [failure for failure in found if failure.test not in changed] + list(changed.values())
 
@@ -192,8 +201,8 @@ class PytestRun:
         self, found: list[LoggedFailure], unattributed: list[LoggedFailure], failed: int | None
     ) -> list[LoggedFailure]:
         """Adds the messages outside any test's report, but only where the reports leave a failure unexplained."""
-        known = {stated(message) for failure in found for message in failure.messages}
-        statements = [stated(failure.messages[0]) for failure in unattributed]
+        known = {stated_fields(message) for failure in found for message in failure.messages}
+        statements = [stated_fields(failure.messages[0]) for failure in unattributed]
         copies = known | _shortened(known | set(statements))
         # A paste may start with the end of a message that it repeats, and pytest may repeat the tolerances below one.
         copies |= {end for end in statements[:1] if any(end < other for other in known)}
@@ -205,11 +214,11 @@ class PytestRun:
             if statement not in copies and (f.test or statement not in named)
         ]
         if failed == 0 and not found:
-            return [mismatch for failure in unattributed for mismatch in uncounted(failure)]
+            return [mismatch for failure in unattributed for mismatch in uncounted_mismatches(failure)]
         bare = [failure for failure in found if _is_bare(failure)]
         if len(bare) == len(unattributed) == 1:
             return [replace(f, messages=unattributed[0].messages) if f is bare[0] else f for f in found]
         if failed is not None and len(found) - len(bare) >= failed:
             return found
         # A first line alone, such as a warning that says "are not close", is too little to go by.
-        return found + [failure for failure in unattributed if stated(failure.messages[0]) or not found]
+        return found + [failure for failure in unattributed if stated_fields(failure.messages[0]) or not found]

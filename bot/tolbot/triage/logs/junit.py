@@ -10,7 +10,7 @@ from tolbot.model.errors import InputError
 from tolbot.model.findings import Counts
 from tolbot.triage.logs.body import Body
 from tolbot.triage.logs.clean import clean
-from tolbot.triage.logs.dedup import OVERFLOW, FailureSet, uncounted
+from tolbot.triage.logs.dedup import OVERFLOW, FailureSet, uncounted_mismatches
 from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.records import Log, LoggedFailure
 
@@ -128,7 +128,7 @@ class _Reader:
         failure, summary = self._body.close(), clean(self._summary[:_PIECE])
         self._body, self._text = None, ""
         if failure.test is None:
-            for mismatch in uncounted(replace(failure, test=_test_id(self._case) if self._case else None)):
+            for mismatch in uncounted_mismatches(replace(failure, test=_test_id(self._case) if self._case else None)):
                 self.excused.add(mismatch)
             return
         if not failure.messages and summary.strip():

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tolbot.model.causes import Cause
-from tolbot.triage.logs.phrases import Fields, Phrase, possible
+from tolbot.triage.logs.phrases import Fields, Phrase, possible_phrases
 from tolbot.triage.logs.readers import (
     aiter,
     asserts,
@@ -82,7 +82,7 @@ def regions(text: str) -> list[tuple[int, int]]:
 
 def _join(text: str, phrases: Sequence[Phrase]) -> Iterator[Fields]:
     """Yields the fields of each message, merged from consecutive phrases according to their roles."""
-    likely = possible(phrases, text)
+    likely = possible_phrases(phrases, text)
     found = [(start, end, phrase.role, fields) for phrase in likely for start, end, fields in phrase.find(text)]
     # Of phrases that overlap, the first counts; of those that start together, the one that tells most.
     found.sort(key=lambda item: (item[0], -len(item[3]), -item[1]))
@@ -131,7 +131,9 @@ def _complete(fields: Fields) -> Message:
         derived |= dict(zip(("max_abs", "value", "atol"), worst, strict=True))
     if fields.get("integers") and isinstance(derived.get("value", 0), int):
         derived |= {"cause": Cause.EXACT, "why": "The operands are integers."}
-    known = {name: value for name, value in (derived | fields | bounds.judged(fields)).items() if value is not None}
+    known = {
+        name: value for name, value in (derived | fields | bounds.bound_fields(fields)).items() if value is not None
+    }
     for name in ("mismatched", "total"):
         if not isinstance(known.get(name), int) or not 0 <= known[name] < 2**63:
             known.pop(name, None)
@@ -162,7 +164,7 @@ def _from_elements(fields: Fields) -> Fields:
     return {"max_abs": difference, "value": value}
 
 
-def stated(message: Message) -> frozenset[tuple[str, str]]:
+def stated_fields(message: Message) -> frozenset[tuple[str, str]]:
     """Returns the numbers and the cause that a message states, in a form in which NaN equals itself."""
     values = ((name, getattr(message, name)) for name in (*_NUMERIC_FIELDS, "cause"))
     return frozenset((name, repr(value)) for name, value in values if value is not None)
@@ -170,7 +172,7 @@ def stated(message: Message) -> frozenset[tuple[str, str]]:
 
 def distinct(messages: Iterable[Message]) -> tuple[Message, ...]:
     """Returns the worst messages, without repeats and without shortened copies such as the first line alone."""
-    unique = {stated(message): message for message in reversed(list(messages))}
+    unique = {stated_fields(message): message for message in reversed(list(messages))}
     kept = set(sorted(unique, key=lambda key: _severity(unique[key]), reverse=True)[:MOST_MESSAGES])
     return tuple(unique[key] for key in reversed(unique) if key in kept and not any(key < other for other in kept))
 

@@ -101,7 +101,7 @@ class Phrase:
                 yield found.start(), found.end(), self._constants | derived
 
 
-def possible(phrases: Iterable[Phrase], text: str) -> list[Phrase]:
+def possible_phrases(phrases: Iterable[Phrase], text: str) -> list[Phrase]:
     """Returns the phrases whose words are all in the text, wherever it is wrapped. The others need no search."""
     holds = _without_whitespace(text).__contains__
     return [phrase for phrase in phrases if holds(phrase.literals[0]) and all(map(holds, phrase.literals))]
@@ -125,7 +125,7 @@ def numbers_in(text: str) -> list[float]:
     return [_as_number(number) for number in _PRINTED.findall(text)]
 
 
-def pair(fields: Fields) -> Fields:
+def from_value_pair(fields: Fields) -> Fields:
     """Replaces one `actual` and one `expected` value with `max_abs` and `value`, unless those were stated."""
     rest = dict(fields)
     actual, expected = rest.pop("actual"), rest.pop("expected")

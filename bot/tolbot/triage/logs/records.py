@@ -32,7 +32,7 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The comparison is known to have a tolerance.
     inexact: bool = False
     # The text ends early, after the greatest absolute difference.
-    cut: bool = False
+    truncated: bool = False
     # The library sized the tolerance to the computation, so it shows how large rounding may be.
     scaled: bool = False
     # It comes from dynamo, which logs its numbers apart from the failure that they belong to.
@@ -58,7 +58,7 @@ class LoggedFailure(Struct, frozen=True, kw_only=True):
     # How attempts at the same test differed.
     unrepeatable: str | None = None
     # Why the messages may not be what failed this test, which rules out a candidate.
-    doubt: str | None = None
+    caveat: str | None = None
 
 
 class Log(Struct, kw_only=True):

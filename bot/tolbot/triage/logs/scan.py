@@ -9,7 +9,7 @@ from tolbot.model.findings import Counts
 from tolbot.model.node_id import NodeId
 from tolbot.triage.logs import markers
 from tolbot.triage.logs.body import UNNAMED, Body
-from tolbot.triage.logs.dedup import MOST_FAILURES, OVERFLOW, FailureSet, PytestRun, uncounted
+from tolbot.triage.logs.dedup import MOST_FAILURES, OVERFLOW, FailureSet, PytestRun, uncounted_mismatches
 from tolbot.triage.logs.messages import distinct
 from tolbot.triage.logs.readers import dynamo
 from tolbot.triage.logs.records import Log, LoggedFailure, Message
@@ -105,7 +105,7 @@ class _Scanner:
             self._body, self._run.lost_start = body, True
         elif kind in ("header", "part"):
             self._begin_unattributed()
-            self._run.beheaded, self._run.loose_above = body.close(), len(self._run.loose)
+            self._run.partial_traceback, self._run.unattributed_above = body.close(), len(self._run.unattributed)
 
     def _begin(self, body: Body | None, keep: Keep = _discard) -> None:
         """Closes the open body and starts `body`, whose failure will go to `keep`. None skips the text that follows."""
@@ -119,13 +119,13 @@ class _Scanner:
 
     def _keep_unattributed(self, failure: LoggedFailure) -> None:
         for message in failure.messages:
-            self._run.loose.add(LoggedFailure(test=message.test, messages=(message,)))
+            self._run.unattributed.add(LoggedFailure(test=message.test, messages=(message,)))
         if from_dynamo := [message for message in failure.messages if message.dynamo]:
             self._unclaimed = distinct((*self._unclaimed, *from_dynamo))
 
     def _excuse(self, failure: LoggedFailure) -> None:
         """Sets aside the mismatches of a test that the runner didn't count as failed."""
-        for mismatch in uncounted(failure):
+        for mismatch in uncounted_mismatches(failure):
             self._run.excused.add(mismatch)
 
     def _end_run(self, counts: Counts | None) -> None:

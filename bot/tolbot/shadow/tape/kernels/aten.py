@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tolbot.numerics.thresholds import COARSE_STEPS, LONGEST_CHAIN, PIXELS_AN_ULP, SUM_ULPS_DIVISOR
-from tolbot.shadow.tape.kernels.reference_ops import kept_from, reference_op
+from tolbot.numerics.thresholds import COARSE_STEPS, MAX_SUM_TERMS, PIXELS_PER_ULP, SUM_ULPS_DIVISOR
+from tolbot.shadow.tape.kernels.reference_ops import reference_op, saved_arguments
 from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp
 from tolbot.shadow.tape.ops import Op, Ref, Traits
 from tolbot.shadow.tape.schemas import base_name
-from tolbot.shadow.tape.tf32 import MULTIPLICANDS, products_in
-from tolbot.shadow.tape.trace import Inside, NoFloat64Error
+from tolbot.shadow.tape.tf32 import MULTIPLICANDS, matmul_kind_of
+from tolbot.shadow.tape.trace import NoFloat64Error, TraceOptions
 
 
 def _names(text: str) -> frozenset[str]:
@@ -51,11 +51,11 @@ class AtenKernel:
         self.traits = _traits(self._base, arguments)
         self._saved_arguments: dict[str, Any] = {}
 
-    def note(self, arguments: Mapping[str, Any], result: Any) -> None:
+    def save_from_real_call(self, arguments: Mapping[str, Any], result: Any) -> None:
         """Saves what the reference op needs from the real call, such as a dropout mask, once that has returned."""
-        self._saved_arguments = kept_from(self._base, arguments, result) if self._func.namespace == "aten" else {}
+        self._saved_arguments = saved_arguments(self._base, arguments, result) if self._func.namespace == "aten" else {}
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         reference = reference_op(self._base, self._func._overloadname)
         if reference:
             return self._run_reference(reference, arguments)
@@ -87,9 +87,9 @@ class AtenKernel:
         steps = COARSE_STEPS if self.traits.rounds_inside else 1.0
         if "upsample" in self._base and "nearest" not in self._base:
             # The weights are the fractions of rounded coordinates, which lose a bit with each doubling of the size.
-            steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / PIXELS_AN_ULP)
+            steps = max(steps, max(op.arguments.get("input_size", op.inputs[0].size)[2:]) / PIXELS_PER_ULP)
         length = self._terms_per_element(op, output)
-        return min(max(length, 1), LONGEST_CHAIN) if self.traits.ambiguous else steps * ulps_of_a_sum(length)
+        return min(max(length, 1), MAX_SUM_TERMS) if self.traits.ambiguous else steps * ulps_of_a_sum(length)
 
     def _terms_per_element(self, op: Op, output: Ref) -> float:
         """Estimates how many terms are added up for one element of the result."""
@@ -114,7 +114,7 @@ def _tensors(result: Any) -> list[torch.Tensor | None]:
 
 def ulps_of_a_sum(terms: float) -> float:
     """Returns the error, in ULPs, that a correct sum of this many terms may have."""
-    return max(math.sqrt(min(terms, LONGEST_CHAIN)) / SUM_ULPS_DIVISOR, 1.0)
+    return max(math.sqrt(min(terms, MAX_SUM_TERMS)) / SUM_ULPS_DIVISOR, 1.0)
 
 
 def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
@@ -124,9 +124,9 @@ def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
     return Traits(
         moves=name in _MOVES,
         casts=name in _CASTS,
-        counts=name in _CASTS or name == "arange",
-        basic=name in _CORRECTLY_ROUNDED,
-        steps=name in _DISCRETE or real_sign or arguments.get("rounding_mode") is not None,
+        may_round_integers=name in _CASTS or name == "arange",
+        correctly_rounded=name in _CORRECTLY_ROUNDED,
+        discrete=name in _DISCRETE or real_sign or arguments.get("rounding_mode") is not None,
         modulus=_MODULUS_ARGUMENTS.get(name),
         gate=_GATE_ARGUMENTS.get(name),
         ambiguous=name in _AMBIGUOUS,
@@ -134,6 +134,6 @@ def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
         periodic=name in ("sin", "cos", "tan", "polar"),
         adds=name in _ADDS,
         solves=any(part in name for part in _SOLVERS),
-        products=products_in(name),
+        matmul_kind=matmul_kind_of(name),
         multiplicands=MULTIPLICANDS.get(name, ()),
     )

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import torch
 
 from tolbot.shadow.tape.ops import Op, Ref, Traits
-from tolbot.shadow.tape.trace import Inside
+from tolbot.shadow.tape.trace import TraceOptions
 from tolbot.tensors.dtypes import widened
 
-Way = Literal["reduce", "reduce_scatter", "gather", "broadcast", "scatter", "exchange"]
+CollectiveKind = Literal["reduce", "reduce_scatter", "gather", "broadcast", "scatter", "exchange"]
 REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 
 # Older releases of torch don't let a dispatch mode read which reduction a collective uses.
-UNTOLD = "untold"
+UNKNOWN_REDUCTION = "untold"
 
 
 @dataclass
@@ -23,12 +23,12 @@ class Collective:
     """One rank's part in one call of a collective, such as an all-reduce."""
 
     name: str
-    way: Way
+    kind: CollectiveKind
     # Identifies the call, and is the same on every rank that takes part.
-    call: tuple[object, ...]
+    call_id: tuple[object, ...]
     # Its rank in the group, the group's size, and the group ranks whose values it receives.
-    place: int
-    size: int
+    group_rank: int
+    group_size: int
     senders: Sequence[int]
     reduction: str | None
     trace = caveat = None
@@ -37,18 +37,18 @@ class Collective:
         # A sum is rounded at each rank that it passes through.
         self.traits = Traits(rounds_inside=True) if self.reduction else Traits(moves=True)
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         given = [torch.cat([tensor.reshape(-1) for tensor in tensors]) for tensors in arguments["given"]]
         if self.reduction:
             given = [REDUCTIONS[self.reduction](torch.stack(given), 0)]  # type: ignore[operator]
-        if self.way in ("reduce_scatter", "scatter", "exchange"):
-            given = [flat.view(self.size, -1)[self.place] for flat in given]
+        if self.kind in ("reduce_scatter", "scatter", "exchange"):
+            given = [flat.view(self.group_size, -1)[self.group_rank] for flat in given]
         results = arguments["results"]
         for result, values in zip(results, torch.cat(given).split([r.numel() for r in results]), strict=True):
             result.copy_(values.view(result.shape))
         return ()
 
-    def tell_reduction(self, given: Sequence[Sequence[Ref]], written: Sequence[Ref]) -> None:
+    def infer_reduction(self, given: Sequence[Sequence[Ref]], written: Sequence[Ref]) -> None:
         """Sets an unknown reduction to the one that comes closest to the real result."""
 
         def error(reduction: str) -> float:
@@ -56,12 +56,12 @@ class Collective:
                 "given": [[widened(r.real) for r in refs] for refs in given],
                 "results": [widened(r.real) for r in written],
             }
-            replace(self, reduction=reduction).in_float64(values, Inside())
+            replace(self, reduction=reduction).in_float64(values, TraceOptions())
             pairs = zip(values["results"], written, strict=True)
             return sum(float((result - widened(ref.real)).abs().nan_to_num().sum()) for result, ref in pairs)
 
-        if self.reduction == UNTOLD:
+        if self.reduction == UNKNOWN_REDUCTION:
             self.reduction = min(REDUCTIONS, key=error)
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
-        return math.sqrt(self.size)
+        return math.sqrt(self.group_size)

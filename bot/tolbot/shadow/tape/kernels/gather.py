@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import torch
 
 from tolbot.shadow.tape.ops import Op, Ref, Traits
-from tolbot.shadow.tape.trace import Inside
+from tolbot.shadow.tape.trace import TraceOptions
 
 
 class Selection(NamedTuple):
     """Elements of some tensors, by their flat index in the concatenation. A complex number counts as two elements."""
 
     sources: list[Ref]
-    places: torch.Tensor
+    indices: torch.Tensor
 
-    def reads_as(self, other: "Selection") -> bool:
+    def same_elements_as(self, other: "Selection") -> bool:
         """Returns whether both select the same elements of the same sources."""
-        mine, theirs = ([(ref.version, ref.place) for ref in selection.sources] for selection in (self, other))
-        return mine == theirs and torch.equal(self.places, other.places)
+        mine, theirs = ([(ref.version, ref.geometry) for ref in selection.sources] for selection in (self, other))
+        return mine == theirs and torch.equal(self.indices, other.indices)
 
     def merged(self) -> "Selection":
         """Returns the same selection from one source if all are scalars in one storage, as a loop over it gives."""
@@ -28,12 +28,12 @@ class Selection(NamedTuple):
         if len(self.sources) == 1 or not same_storage or not first.version or first.dtype.is_complex:
             return self
         whole = replace(first, size=(first.version.length,), stride=(1,), offset=0)
-        return Selection([whole], torch.tensor([ref.offset for ref in self.sources], device="cpu")[self.places])
+        return Selection([whole], torch.tensor([ref.offset for ref in self.sources], device="cpu")[self.indices])
 
     def take(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """Returns the selected elements, flat, where `tensors` hold the sources' values."""
         reals = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
-        return torch.cat([real.reshape(-1) for real in reals])[self.places]
+        return torch.cat([real.reshape(-1) for real in reals])[self.indices]
 
 
 @dataclass
@@ -42,12 +42,12 @@ class Gather:
 
     selection: Selection
     # The same values gathered from a second origin, if one matches equally well.
-    rival: Ref | None = None
+    other_origin: Ref | None = None
     name = "a copy outside torch"
     traits = Traits(moves=True)
     trace = caveat = None
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         return [self.selection.take(arguments["sources"])]
 
     def inner_ulps(self, op: Op, output: Ref) -> float:

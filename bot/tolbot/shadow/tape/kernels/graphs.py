@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from tolbot.numerics.formats import TF32
 from tolbot.shadow.tape import schemas
-from tolbot.shadow.tape.call_site import is_users
+from tolbot.shadow.tape.call_site import is_user_file
 from tolbot.shadow.tape.kernels.aten import AtenKernel, ulps_of_a_sum
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
-from tolbot.shadow.tape.trace import Inside, Node, NoFloat64Error, Trace, as_declared
-from tolbot.tensors.dtypes import wide, widened
+from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, TraceOptions, evaluate_as_declared
+from tolbot.tensors.dtypes import widened, widest_dtype
 from tolbot.tensors.internals.monkeypatch import Function
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -30,10 +30,10 @@ class CompiledGraph(TracedKernel):
     name = "torch.compile"
 
     def __init__(self, graph: torch.fx.GraphModule, op: Op, before: Sequence[Any]) -> None:
-        self._graph, self._reduced_precision, self._before = graph, op.reduced, before
+        self._graph, self._reduced_precision, self._before = graph, op.reduced_precision, before
         self._written = [now is not was for now, was in zip(op.arguments["inputs"], before, strict=True)]
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         given = zip(arguments["inputs"], self._written, strict=True)
         inputs = [
             x.clone() if self._mutates and isinstance(x, torch.Tensor) and not written else x for x, written in given
@@ -62,7 +62,7 @@ class CompiledGraph(TracedKernel):
                 operands = [values[source] for source in sources]
                 step = steps[node] = self._step(node, sources, operands)
                 step.operands = tuple(steps[source] for source in sources)
-                value = values[node] = as_declared(step, operands)
+                value = values[node] = evaluate_as_declared(step, operands)
                 if _is_decision(node, operands, value):
                     step.decision = value.clone()
                 trace.nodes.append(step)
@@ -92,14 +92,14 @@ class CompiledGraph(TracedKernel):
         moves = target.is_view or target._schema.is_mutable or (traits.moves and not traits.casts)
 
         def function(*args: Any, **kwargs: Any) -> Any:
-            results = kernel.in_float64(dict(zip(names, args, strict=False)) | kwargs, Inside())
+            results = kernel.in_float64(dict(zip(names, args, strict=False)) | kwargs, TraceOptions())
             several = isinstance(node.meta.get("val"), list | tuple)
             return results if several else results[0] if results else target(*args, **kwargs)
 
         step = Node(_bind_arguments(node, sources, function), (), *_source_line(node), dtype=None if moves else dtype)
         step.adds, step.periodic, step.multiplicands = traits.adds, traits.periodic, len(traits.multiplicands)
-        step.tf32 = self._reduced_precision.cuts(traits.products) and _dtype(sources[0]) == torch.float32
-        if not (moves or casts or traits.basic):
+        step.tf32 = self._reduced_precision.truncates(traits.matmul_kind) and _dtype(sources[0]) == torch.float32
+        if not (moves or casts or traits.correctly_rounded):
             step.jitter = _jitter(node, sources, operands, traits.rounds_inside)
         if step.tf32 and not traits.multiplicands:  # It contains matmuls or convolutions.
             step.jitter = max(step.jitter, 2.0 ** (1 - TF32.bits))
@@ -128,7 +128,13 @@ def _bind_arguments(node: torch.fx.Node, sources: list[torch.fx.Node], function:
         def argument(value: Any) -> Any:
             if isinstance(value, torch.fx.Node):
                 return values[value]
-            return wide(value) if isinstance(value, torch.dtype) else _CPU if isinstance(value, torch.device) else value
+            return (
+                widest_dtype(value)
+                if isinstance(value, torch.dtype)
+                else _CPU
+                if isinstance(value, torch.device)
+                else value
+            )
 
         return function(*map_aggregate(node.args, argument), **map_aggregate(node.kwargs, argument))
 
@@ -176,5 +182,5 @@ def _dtype(node: torch.fx.Node) -> torch.dtype | None:
 
 def _source_line(node: torch.fx.Node) -> tuple[str, int]:
     """Returns the file and line of the user's code that a node was traced from, or `("", 0)`."""
-    frames = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "") if is_users(file)]
+    frames = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "") if is_user_file(file)]
     return frames[-1] if frames else ("", 0)

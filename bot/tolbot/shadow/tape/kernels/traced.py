@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from functools import cached_property
 
-from tolbot.numerics.thresholds import ULPS_OF_A_PROGRAM
+from tolbot.numerics.thresholds import TRACED_KERNEL_ULPS
 from tolbot.shadow.tape.ops import Op, Ref, Traits
 from tolbot.shadow.tape.trace import NoFloat64Error, Trace
 
@@ -25,7 +25,7 @@ class TracedKernel(ABC):
         return None
 
     def inner_ulps(self, op: Op, output: Ref) -> float:
-        return ULPS_OF_A_PROGRAM
+        return TRACED_KERNEL_ULPS
 
     @cached_property
     def _trace_or_error(self) -> Trace | str:

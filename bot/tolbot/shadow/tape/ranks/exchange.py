@@ -18,7 +18,7 @@ import torch
 
 from tolbot.shadow.tape.kernels.collectives import Collective
 from tolbot.shadow.tape.kernels.traced import TracedKernel
-from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, each, in_order, refs_in
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, in_order, map_arguments, refs_in
 from tolbot.shadow.tape.storages import Storages
 
 
@@ -38,7 +38,7 @@ class _Message(NamedTuple):
     steps: list[_SerializedOp]
 
 
-class Exchange:
+class TapeExchange:
     """Writes this rank's tape to a shared folder, and merges the other ranks' tapes into it."""
 
     def __init__(self, storages: Storages, folder: Path) -> None:
@@ -54,7 +54,7 @@ class Exchange:
 
     def publish(self, call: Collective, given: list[Ref]) -> None:
         """Appends this rank's inputs to a collective, and the ops that made them, to its file."""
-        key = (*call.call, call.place)
+        key = (*call.call_id, call.group_rank)
         self._inputs[key] = given
         steps = [self._serialize(op) for op in in_order(self._unpublished(given))]
         data = io.BytesIO()
@@ -79,9 +79,9 @@ class Exchange:
                 self._inputs[message.key] = [_map_version(ref, versions) for ref in message.given]
         for op in (*ops, *self._foreign):
             if isinstance(call := op.kernel, Collective) and op.kind is Kind.OPAQUE:
-                given = [self._inputs.get((*call.call, sender)) for sender in call.senders]
+                given = [self._inputs.get((*call.call_id, sender)) for sender in call.senders]
                 if all(given):
-                    call.tell_reduction(list(filter(None, given)), op.written)
+                    call.infer_reduction(list(filter(None, given)), op.written)
                     op.kind, op.arguments = Kind.COMPUTED, {**op.arguments, "given": given}
                     op.reads = op.reads + [ref.version for ref in refs_in(given) if ref.version]
         _renumber(ops)
@@ -101,7 +101,7 @@ class Exchange:
 
     def _serialize(self, op: Op) -> _SerializedOp:
         """Prepares an op for pickling. Traced kernels can't be sent, so they become opaque."""
-        versions = op.made
+        versions = op.output_versions
         for version in versions:
             self._version_ids[version] = len(self._version_ids)
         if isinstance(op.kernel, Collective):
@@ -137,7 +137,7 @@ class Exchange:
             version.op = op
         same_key = self._ops_by_key.setdefault(_op_key(op), [])
         for other in () if isinstance(op.kernel, Collective) else same_key:
-            theirs = other.made
+            theirs = other.output_versions
             if all(
                 torch.equal(a.real.view(torch.uint8), b.real.view(torch.uint8))
                 for a, b in zip(own, theirs, strict=True)
@@ -167,7 +167,7 @@ def _map_version(value: Any, mapping: dict[Any, Any]) -> Any:
 def _with_versions(op: Op, mapping: dict[Any, Any]) -> Op:
     return replace(
         op,
-        arguments=each(lambda _, value: _map_version(value, mapping), op.arguments),
+        arguments=map_arguments(lambda _, value: _map_version(value, mapping), op.arguments),
         reads=[mapping[version] for version in op.reads],
         written=[_map_version(ref, mapping) for ref in op.written],
         returned=[_map_version(ref, mapping) for ref in op.returned],
@@ -177,8 +177,14 @@ def _with_versions(op: Op, mapping: dict[Any, Any]) -> Op:
 def _op_key(op: Op) -> object:
     """Returns a key that is equal for operators that do the same thing to the same values."""
     arguments = op.arguments if op.kind is Kind.COMPUTED else {}
-    places = repr(each(lambda _, value: value.place if isinstance(value, Ref) else value, arguments))
-    return op.kind, op.name, tuple(op.reads), places, tuple((version.dtype, version.length) for version in op.made)
+    places = repr(map_arguments(lambda _, value: value.geometry if isinstance(value, Ref) else value, arguments))
+    return (
+        op.kind,
+        op.name,
+        tuple(op.reads),
+        places,
+        tuple((version.dtype, version.length) for version in op.output_versions),
+    )
 
 
 def _renumber(ops: list[Op]) -> None:

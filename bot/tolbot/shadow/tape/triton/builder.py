@@ -15,9 +15,9 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from tolbot.shadow.tape.call_site import users_frame
+from tolbot.shadow.tape.call_site import user_frame
 from tolbot.shadow.tape.kernels.aten import ulps_of_a_sum
-from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, as_declared
+from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, evaluate_as_declared
 
 Function = Callable[..., Any]
 FLOATS = {
@@ -91,7 +91,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
 
     def step(self, function: Function, operands: Sequence[Node], **traits: Any) -> Node:
         """Appends a node to the trace, at the kernel's current source line, without evaluating it."""
-        frame = users_frame()
+        frame = user_frame()
         place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         self.trace.nodes.append(Node(function, tuple(operands), *place, **traits))
         return self.trace.nodes[-1]
@@ -103,7 +103,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         nodes, values = zip(*map(self.traced, handles), strict=True) if handles else ((), ())
         dtype, decides = dtype_of(declared), traits.pop("decides", False)
         node = self.step(function, nodes, dtype=dtype if rounds else None, **traits)
-        value = as_declared(node, values)
+        value = evaluate_as_declared(node, values)
         if decides or (dtype is None and rounds):
             node.decision = value = value.to(torch.bool if declared.scalar.is_int1() else torch.float64)
         return self.handle(node, value, declared)

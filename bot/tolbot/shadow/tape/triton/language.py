@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tolbot.shadow.tape.trace import NoFloat64Error
-from tolbot.shadow.tape.triton.memory import ATOMICS, Builder
+from tolbot.shadow.tape.triton.memory import ATOMICS, TracingBuilder
 from tolbot.shadow.tape.triton.scans import Scans
 
 SEMANTIC = interpreter.interpreter_semantic
@@ -41,7 +41,7 @@ _MATH_METHODS = [
 
 
 @contextmanager
-def tracing(builder: Builder, *, interpreted: bool) -> Iterator[Callable[..., Any]]:
+def tracing(builder: TracingBuilder, *, interpreted: bool) -> Iterator[Callable[..., Any]]:
     """Patches Triton to trace into `builder`, and yields a function that calls a kernel's Python function.
 
     If the real launch was `interpreted`, loop counters stay Python ints, as they were then.
@@ -160,13 +160,13 @@ def _with_semantic(value: Any) -> Any:
     return partial(value, _semantic=SEMANTIC) if inspect.isfunction(value) and tl.core.is_builtin(value) else value
 
 
-def _truth(builder: Builder, block: Any) -> bool:
+def _truth(builder: TracingBuilder, block: Any) -> bool:
     """Implements `bool(block)`. It is True for Triton's own code, which only asks if an optional argument is there."""
     asked_by = sys._getframe(2).f_globals["__name__"]
     return asked_by in (tl.core.__name__, type(SEMANTIC).__module__) or bool(_scalar(builder, block))
 
 
-def _scalar(builder: Builder, block: Any) -> Any:
+def _scalar(builder: TracingBuilder, block: Any) -> Any:
     """Returns a one-element block as a Python number, and marks it as steering control flow."""
     builder.steer(block.handle)
     if block.handle.data.size != 1:
@@ -174,12 +174,12 @@ def _scalar(builder: Builder, block: Any) -> Any:
     return block.handle.data.item()
 
 
-def _atomic(builder: Builder, name: str, pointers: Any, value: Any, mask: Any, *_: Any) -> Any:
+def _atomic(builder: TracingBuilder, name: str, pointers: Any, value: Any, mask: Any, *_: Any) -> Any:
     pointers, value, mask = SEMANTIC.atom_red_typechecking_impl(pointers, value, mask, name)
     return tl.tensor(builder.atomic(name, pointers.handle, value.handle, mask.handle), value.type)
 
 
-def _externs(builder: Builder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+def _externs(builder: TracingBuilder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """Yields `(module, name, replacement)` for each libdevice function. An unsupported one raises when called."""
 
     def extern(name: str, *args: Any) -> Any:

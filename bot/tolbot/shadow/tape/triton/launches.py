@@ -14,14 +14,14 @@ from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
-from tolbot.shadow.tape.trace import Inside, NoFloat64Error, Trace
+from tolbot.shadow.tape.trace import NoFloat64Error, Trace, TraceOptions
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # Other Triton releases are refused: a hook that misses there could give wrong numbers without any error.
-TESTED = ("3.7", "3.8", "3.9")
+TESTED_VERSIONS = ("3.7", "3.8", "3.9")
 
 
 def install(fused_ops: FusedOps, stack: ExitStack) -> None:
@@ -49,7 +49,7 @@ class TritonLaunch(TracedKernel):
         wrong = self._call.interpreted and any(node.dtype == torch.bfloat16 for node in self.trace.nodes)
         return "Triton's interpreter gets bfloat16 wrong, so run it on a GPU" if wrong else None
 
-    def in_float64(self, arguments: Mapping[str, Any], inside: Inside) -> Sequence[torch.Tensor | None]:
+    def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         trace, storages = self.trace, arguments["inputs"]
         for flat, before, after in zip(storages, self._before, self._after, strict=True):
             if not before.inexact and not inside.frozen and not torch.equal(flat, before.real):
@@ -70,8 +70,10 @@ class TritonLaunch(TracedKernel):
 
     def _build_trace(self) -> Trace:
         version = sys.modules["triton"].__version__
-        if ".".join(version.split(".")[:2]) not in TESTED:
-            raise NoFloat64Error(f"tolbot is not tested with Triton {version}, only with {TESTED[0]} to {TESTED[-1]}")
+        if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
+            raise NoFloat64Error(
+                f"tolbot is not tested with Triton {version}, only with {TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}"
+            )
         from tolbot.shadow.tape.triton.tracer import trace_launch
 
         trace, stored = trace_launch(self._call, [ref.real for ref in self._before])
@@ -90,7 +92,7 @@ def _recorded(fused_ops: FusedOps, original: Function) -> Function:
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        described = None if warmup else fused_ops.attempt(lambda: _describe(kernel, grid, args, kwargs))
+        described = None if warmup else fused_ops.run_guarded(lambda: _describe(kernel, grid, args, kwargs))
         if described is None:
             return launch()
         call, storages = described

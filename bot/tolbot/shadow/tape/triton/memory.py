@@ -25,7 +25,7 @@ ATOMICS = {
 }
 
 
-class Builder(ArithmeticBuilder):
+class TracingBuilder(ArithmeticBuilder):
     """The complete tracing builder, which adds memory operations on copies of the launch's storages."""
 
     def __init__(self, storages: Sequence[torch.Tensor], *, has_tf32: bool, most_work: float) -> None:
@@ -37,7 +37,7 @@ class Builder(ArithmeticBuilder):
         # The latest store, keyed by storage and first element. It lets a running sum be traced through memory.
         self._stores: dict[tuple[int, int], Node] = {}
         # Whether programs share an output through atomics, which makes any sample of them meaningless.
-        self.shares = False
+        self.shares_output = False
 
     def _locate(self, pointers: Any, mask: Any) -> tuple[int, Any]:
         """Returns the index of the storage, and the index in it of each unmasked element."""
@@ -111,7 +111,7 @@ class Builder(ArithmeticBuilder):
 
     def atomic(self, name: str, pointers: Any, value: Any, mask: Any) -> Any:
         """Traces an atomic update and returns the old values. Elements that share an address take turns."""
-        self.shares, waiting, olds = True, np.array(_as_mask(mask).data), None
+        self.shares_output, waiting, olds = True, np.array(_as_mask(mask).data), None
         self.steer(mask)
         while True:
             active = np.flatnonzero(waiting)
@@ -125,7 +125,7 @@ class Builder(ArithmeticBuilder):
                 return olds
 
     def create_atomic_cas(self, pointer: Any, expected: Any, value: Any, *_: Any) -> Any:
-        self.shares = True
+        self.shares_output = True
         old = self.create_masked_load(pointer, TensorHandle(np.ones(pointer.data.shape, bool), tl.int1), None)
         self.create_masked_store(pointer, value, self.binary_op(old, expected, np.equal))
         return old

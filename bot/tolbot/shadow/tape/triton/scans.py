@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from tolbot.shadow.tape.triton.builder import is_traced
-from tolbot.shadow.tape.triton.memory import Builder
+from tolbot.shadow.tape.triton.memory import TracingBuilder
 
 Function = Callable[..., Any]
 _REDUCTIONS = {"_sum_combine": torch.sum, "_elementwise_max": torch.amax, "_elementwise_min": torch.amin}
@@ -21,7 +21,7 @@ _SCANS = {"_sum_combine": torch.cumsum, "_prod_combine": torch.cumprod}
 class Scans:
     """Traced replacements for `tl.reduce`, `tl.associative_scan`, `tl.flip` and `tl.sort`."""
 
-    def __init__(self, builder: Builder, *, interpreted: bool) -> None:
+    def __init__(self, builder: TracingBuilder, *, interpreted: bool) -> None:
         self._builder, self._interpreted = builder, interpreted
 
     def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:

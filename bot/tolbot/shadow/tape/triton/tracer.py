@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 from tolbot.shadow.tape.trace import NoFloat64Error, Trace
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.shadow.tape.triton.language import SEMANTIC, tracing
-from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, Builder
+from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, TracingBuilder
 
 # Limits in steps, which take about 0.1 ms each to trace: for a whole launch, and for a sample of a larger one.
 WHOLE, SAMPLE = 40_000, 6_000
@@ -24,7 +24,7 @@ WHOLE, SAMPLE = 40_000, 6_000
 def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace, list[torch.Tensor]]:
     """Returns the trace of a launch and, for each storage, a mask of the elements that the traced programs stored."""
     builder, total, done = (
-        Builder(storages, has_tf32=not call.interpreted, most_work=3 * WHOLE),
+        TracingBuilder(storages, has_tf32=not call.interpreted, most_work=3 * WHOLE),
         math.prod(call.grid),
         0,
     )
@@ -40,13 +40,13 @@ def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace,
             run(call.function, **arguments)
             done += 1
     if done < total:
-        if builder.shares:
+        if builder.shares_output:
             raise NoFloat64Error("it is too large to trace in full, and its programs share an output")
         builder.trace.sample = f"{done:,} of its {total:,} programs"
     return builder.trace, builder.stored
 
 
-def _programs(total: int, builder: Builder) -> Iterator[int]:
+def _programs(total: int, builder: TracingBuilder) -> Iterator[int]:
     """Yields the programs to trace: all in order, if the first shows that they are cheap enough.
 
     Otherwise it yields the first, the last, and others at random until the sample's limit is reached.

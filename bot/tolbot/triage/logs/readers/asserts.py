@@ -1,7 +1,7 @@
 """The messages of `pytest.approx`, unittest's `assertAlmostEqual`, and `assert allclose(...)` as pytest explains it."""
 
 from tolbot.model.causes import Cause
-from tolbot.triage.logs.phrases import Fields, Phrase, pair, power_of_ten, refusal
+from tolbot.triage.logs.phrases import Fields, Phrase, from_value_pair, power_of_ten, refusal
 
 _LAYOUT = "Actual and expected differ in shape, length or keys."
 
@@ -13,14 +13,14 @@ def _row(fields: Fields) -> Fields:
 
 def _places(fields: Fields) -> Fields:
     """Converts `assertAlmostEqual`'s `places` to an atol."""
-    return pair(fields) | {"atol": power_of_ten(-fields["places"], 0.5), "rtol": 0}
+    return from_value_pair(fields) | {"atol": power_of_ten(-fields["places"], 0.5), "rtol": 0}
 
 
 _APPROX = [
-    Phrase("assert {actual} == {expected} ± {atol}", "opens", pair, rtol=0),
-    Phrase("assert {expected} ± {atol} == {actual}", "opens", pair, rtol=0),
-    Phrase("Obtained: {actual} Expected: {expected} ± {atol}", derive=pair, rtol=0),
-    Phrase("Obtained: tensor({actual}{_:text}) Expected: {expected} ± {atol}", derive=pair, rtol=0),
+    Phrase("assert {actual} == {expected} ± {atol}", "opens", from_value_pair, rtol=0),
+    Phrase("assert {expected} ± {atol} == {actual}", "opens", from_value_pair, rtol=0),
+    Phrase("Obtained: {actual} Expected: {expected} ± {atol}", derive=from_value_pair, rtol=0),
+    Phrase("Obtained: tensor({actual}{_:text}) Expected: {expected} ± {atol}", derive=from_value_pair, rtol=0),
     Phrase("Obtained: {actual} Expected: inf", cause=Cause.NONFINITE, why="The expected value is infinite."),
     Phrase("Expected: nan ± ", cause=Cause.NONFINITE, why="The expected value is NaN."),
     Phrase("comparison failed. Mismatched elements: {mismatched} / {total}:", "opens"),
@@ -37,7 +37,7 @@ _UNITTEST = [
         "{actual} != {_:word}({expected}{_:text})",
         "{_:word}({actual}{_:text}) != {_:word}({expected}{_:text})",
     )
-    for limit, derive in (("{places} places", _places), ("{atol} delta", pair))
+    for limit, derive in (("{places} places", _places), ("{atol} delta", from_value_pair))
     for difference in (" ({max_abs} difference)", "")
 ]
 

@@ -76,7 +76,7 @@ _TRANSFORMERS = [
 PHRASES = [*_PLAIN, *_FLASH_LINEAR_ATTENTION, *_LOWER_BOUNDS, *_TRANSFORMERS]
 
 
-def judged(fields: Fields) -> Fields:
+def bound_fields(fields: Fields) -> Fields:
     """Returns the numbers and the cause of a message that is a bound, and no fields for any other message.
 
     The assert's own operands win over its text, which may misquote them.

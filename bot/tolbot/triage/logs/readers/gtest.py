@@ -3,7 +3,7 @@
 import re
 
 from tolbot.model.causes import Cause
-from tolbot.triage.logs.phrases import Fields, Phrase, pair, refusal
+from tolbot.triage.logs.phrases import Fields, Phrase, from_value_pair, refusal
 
 _OPERANDS = "{_:text} evaluates to {actual}, {_:text} evaluates to {expected}"
 
@@ -19,14 +19,14 @@ PHRASES = [
         f"The difference between {{_:text}} is {{max_abs}}, which exceeds {{_:text}}, where {_OPERANDS}, "
         "and {_:text} evaluates to {atol}",
         "opens",
-        pair,
+        from_value_pair,
         rtol=0,
     ),
     Phrase(
         f"The difference between {{_:text}} is {{max_abs}}, where {_OPERANDS}. "
         "The abs_error parameter {_:text} evaluates to {atol} which",
         "opens",
-        pair,
+        from_value_pair,
         rtol=0,
     ),
     Phrase("The difference between {_:text} is {max_abs}, which exceeds {limit:text}, where", "opens", _near),

@@ -3,7 +3,7 @@
 import re
 
 from tolbot.model.causes import Cause
-from tolbot.triage.logs.phrases import Fields, Phrase, pair, refusal
+from tolbot.triage.logs.phrases import Fields, Phrase, from_value_pair, refusal
 
 _BITWISE = "The comparison is exact: integers, booleans or zero tolerances."
 _GRADCHECK = "gradcheck found a gradient that disagrees with finite differences. tolerances.json doesn't apply to it."
@@ -33,9 +33,9 @@ _CURRENT = [
     Phrase("Greatest absolute difference: {max_abs} (up to {atol} allowed)"),
     Phrase("Greatest relative difference: {max_rel} (up to {rtol} allowed)"),
     # The message was truncated, but after the end of the number.
-    Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} a", cut=True),
-    Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} …", cut=True),
-    Phrase("Greatest absolute difference: {max_abs} at ", cut=True),
+    Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} a", truncated=True),
+    Phrase("Greatest absolute difference: {max_abs} at {_:index} (up to {atol} …", truncated=True),
+    Phrase("Greatest absolute difference: {max_abs} at ", truncated=True),
     Phrase("Greatest relative difference: {max_rel} at "),
     Phrase("Greatest absolute difference: {max_abs}"),
     Phrase("Greatest relative difference: {max_rel}"),
@@ -61,16 +61,16 @@ _LEGACY = [
     Phrase("Scalars failed to compare as equal", "opens"),
     Phrase("With rtol={rtol} and atol={atol}, found {mismatched} element(s) (out of {total}) whose"),
     Phrase("margin of error (including {nans} nan comparisons)", "adds", _legacy_count),
-    Phrase("The greatest difference was {max_abs} ({actual} vs. {expected})", derive=pair),
+    Phrase("The greatest difference was {max_abs} ({actual} vs. {expected})", derive=from_value_pair),
     *(
         Phrase(
             f"Comparing {part}{{actual}} and {{expected}} gives a difference of {{max_abs}}, "
             "but the allowed difference with rtol={rtol} and atol={atol} is only",
-            derive=pair,
+            derive=from_value_pair,
         )
         for part in ("", "the real part ", "the imaginary part ")
     ),
-    Phrase("Scalars failed to compare as equal! {actual} != {expected}", "opens", pair, atol=0, rtol=0),
+    Phrase("Scalars failed to compare as equal! {actual} != {expected}", "opens", from_value_pair, atol=0, rtol=0),
     Phrase(
         "Found {mismatched} different element(s) (out of {total}), with the greatest difference of {max_abs} (",
         cause=Cause.EXACT,
@@ -84,7 +84,7 @@ _LEGACY = [
         "Not within tolerance rtol={rtol} atol={atol} at input[{_:text}] ({actual} vs. {expected}) "
         "and {others} other locations",
         "opens",
-        lambda fields: pair(fields) | {"mismatched": fields["others"] + 1},
+        lambda fields: from_value_pair(fields) | {"mismatched": fields["others"] + 1},
     ),
     Phrase("tensor({max_abs}{_:text}) not less than or equal to {atol}", "opens", rtol=0),
 ]

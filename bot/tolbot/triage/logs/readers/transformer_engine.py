@@ -1,7 +1,7 @@
 """The messages of TransformerEngine's comparators: in its PyTorch tests, its distributed scripts and its C++ tests."""
 
 from tolbot.model.causes import Cause
-from tolbot.triage.logs.phrases import Fields, Phrase, pair, refusal
+from tolbot.triage.logs.phrases import Fields, Phrase, from_value_pair, refusal
 
 _WORST = "with {actual} vs {expected}"
 _NO_GREATEST: Fields = {"cause": Cause.UNVERIFIED, "why": "The log doesn't give the greatest absolute difference."}
@@ -9,7 +9,7 @@ _NO_GREATEST: Fields = {"cause": Cause.UNVERIFIED, "why": "The log doesn't give 
 
 def _worst(fields: Fields) -> Fields:
     """Reads the worst element, and undoes the `unverified` cause that the heading above it set."""
-    return pair(fields) | {"cause": None, "why": None}
+    return from_value_pair(fields) | {"cause": None, "why": None}
 
 
 _PYTHON = [

@@ -9,8 +9,14 @@ from typing import Any
 from tolbot.shadow.tape.kernels.reference_ops import attention, elementwise, matmul_conv, norms, recurrent
 from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp
 
-_REFERENCE_OPS = attention.FORMS | elementwise.FORMS | norms.FORMS | matmul_conv.FORMS | recurrent.FORMS
-_SAVED_ARGUMENTS = elementwise.KEPT | norms.KEPT | recurrent.KEPT
+_REFERENCE_OPS = (
+    attention.REFERENCE_OPS
+    | elementwise.REFERENCE_OPS
+    | norms.REFERENCE_OPS
+    | matmul_conv.REFERENCE_OPS
+    | recurrent.REFERENCE_OPS
+)
+_SAVED_ARGUMENTS = elementwise.SAVED_ARGUMENTS | norms.SAVED_ARGUMENTS | recurrent.SAVED_ARGUMENTS
 
 
 def reference_op(name: str, overload: str) -> ReferenceOp | None:
@@ -22,6 +28,6 @@ def reference_op(name: str, overload: str) -> ReferenceOp | None:
     )
 
 
-def kept_from(name: str, arguments: Mapping[str, Any], result: Any) -> dict[str, Any]:
+def saved_arguments(name: str, arguments: Mapping[str, Any], result: Any) -> dict[str, Any]:
     """Returns the extra arguments that a reference op needs from the real call, such as the mask that it drew."""
     return _SAVED_ARGUMENTS[name](arguments, result) if name in _SAVED_ARGUMENTS else {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, refuse
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, reject_arguments
 
 _BOTTOM_RIGHT = 2  # The `custom_mask_type` of a causal mask aligned to the bottom right. 1 is the top left.
 _UNSUPPORTED = ("dropout_p", "seqused_k", "seqlen_k", "alibi_slopes", "block_table", "window_size")
@@ -35,7 +35,7 @@ def _backward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **opt
 
 def _weights(query: torch.Tensor, key: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
     """Returns the attention weights, after scale, bias, and causal or window mask. A fully masked row is zero."""
-    refuse(options, *_UNSUPPORTED)
+    reject_arguments(options, *_UNSUPPORTED)
     scores, bias = query @ _repeat_heads(key, query).mT * _scale(query, options), _bias(options)
     scores = scores if bias is None else scores + bias
     rows, columns = scores.shape[-2:]
@@ -65,20 +65,20 @@ def _repeat_heads(tensor: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
 
 def _unpacked(reference: Callable[..., list[torch.Tensor]], **options: Any) -> list[torch.Tensor]:
     """Runs `reference`, but rejects the packed variable-length sequences that the lower-level operators accept."""
-    refuse(options, "cum_seq_q", "cu_seqlens_q")
+    reject_arguments(options, "cum_seq_q", "cu_seqlens_q")
     return reference(**options)
 
 
 def _sequence_major(reference: Callable[..., list[torch.Tensor]], **options: Any) -> list[torch.Tensor]:
     """Runs `reference` on unpacked tensors whose layout is (batch, sequence, heads, features)."""
-    refuse(options, "cum_seq_q", "cu_seqlens_q")
+    reject_arguments(options, "cum_seq_q", "cu_seqlens_q")
     for name in options.keys() & {"query", "key", "value", "grad_out", "grad_out_"}:
         options[name] = options[name].transpose(1, 2)
     results = reference(**options)
     return [*(result.transpose(1, 2) for result in results[:3]), *results[3:]]
 
 
-FORMS: dict[str, ReferenceOp] = {
+REFERENCE_OPS: dict[str, ReferenceOp] = {
     # FlashAttention aligns its masks with the last key.
     "_scaled_dot_product_flash_attention": partial(_forward, from_the_end=True),
     "_scaled_dot_product_flash_attention_backward": partial(_backward, from_the_end=True),

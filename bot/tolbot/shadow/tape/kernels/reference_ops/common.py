@@ -10,10 +10,10 @@ from tolbot.shadow.tape.trace import NoFloat64Error
 # Returns the operator's results. A result that is None or left out keeps its recorded value.
 ReferenceOp = Callable[..., Any]
 # Takes the real call's arguments and result, and returns extra keyword arguments for the reference op.
-Keep = Callable[[Mapping[str, Any], Any], dict[str, Any]]
+SaveArguments = Callable[[Mapping[str, Any], Any], dict[str, Any]]
 
 
-def refuse(options: Mapping[str, Any], *names: str) -> None:
+def reject_arguments(options: Mapping[str, Any], *names: str) -> None:
     """Raises `NoFloat64Error` if any of the named arguments, which a reference op doesn't support, is set."""
     for name in names:
         if isinstance(value := options.get(name), torch.Tensor) or value:

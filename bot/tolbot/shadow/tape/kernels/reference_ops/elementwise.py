@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Keep, ReferenceOp
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, SaveArguments
 from tolbot.shadow.tape.trace import NoFloat64Error
 
 _OPTIMISERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
@@ -43,7 +43,7 @@ def _save_mask(_: Mapping[str, Any], result: Any) -> dict[str, Any]:
     return {"drawn": result[1].to("cpu", copy=True)}
 
 
-FORMS: dict[str, ReferenceOp] = {
+REFERENCE_OPS: dict[str, ReferenceOp] = {
     "native_dropout": _dropout,
     "native_dropout_backward": lambda grad_output, mask, scale: _masked(grad_output, mask, scale),
     # Its `p` is the probability of keeping an element.
@@ -54,7 +54,7 @@ FORMS: dict[str, ReferenceOp] = {
     "record_stream": lambda **_: (),
     **{name: partial(_optimizer_step, name) for name in _OPTIMISERS},
 }
-KEPT: dict[str, Keep] = {
+SAVED_ARGUMENTS: dict[str, SaveArguments] = {
     "native_dropout": _save_mask,
     "_fused_dropout": _save_mask,
     "rrelu_with_noise": lambda given, _: {"drawn": given["noise"].detach().to("cpu", copy=True)},

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, gradients, refuse
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, gradients, reject_arguments
 from tolbot.shadow.tape.trace import NoFloat64Error
 
 _aten = torch.ops.aten
@@ -22,7 +22,7 @@ def _without_out_dtype(name: str, out_dtype: torch.dtype, **arguments: Any) -> A
 
 def _scaled_mm(self: Tensor, mat2: Tensor, scale_a: Any, scale_b: Any, **options: Any) -> Tensor:
     """Implements `_scaled_mm`, and `_scaled_mm_v2`, which takes lists of scales."""
-    refuse(options, "scale_result", "contraction_dim")
+    reject_arguments(options, "scale_result", "contraction_dim")
     left, right = ([scale] if isinstance(scale, Tensor) else scale for scale in (scale_a, scale_b))
     if len(left) != 1 or len(right) != 1 or any([*options.get("swizzle_a", ()), *options.get("swizzle_b", ())]):
         raise NoFloat64Error("its scales are swizzled, or have two levels")
@@ -81,7 +81,7 @@ def _grid_backward(grad: Tensor, **size: int) -> Any:
 # cuDNN samples in one way only: bilinear, padded with zeros, and with aligned corners.
 _SAMPLING = 0, 0, True
 
-FORMS: dict[str, ReferenceOp] = {
+REFERENCE_OPS: dict[str, ReferenceOp] = {
     **{f"{name}.dtype": partial(_without_out_dtype, name) for name in ("mm", "bmm", "addmm", "baddbmm")},
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled_mm),
     "matmul_backward": _matmul_backward,

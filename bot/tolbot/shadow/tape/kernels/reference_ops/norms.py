@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Keep, ReferenceOp
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, SaveArguments
 
 _aten = torch.ops.aten
 
@@ -99,7 +99,7 @@ def _save_precision(given: Mapping[str, Any], _: Any) -> dict[str, Any]:
     return {"in_float64": given["input"].dtype == torch.float64}
 
 
-FORMS: dict[str, ReferenceOp] = {
+REFERENCE_OPS: dict[str, ReferenceOp] = {
     **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), _batch_norm),
     **dict.fromkeys(("cudnn_batch_norm_backward", "miopen_batch_norm_backward"), _batch_norm_backward),
     **dict.fromkeys(("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"), _gather_stats),
@@ -110,4 +110,4 @@ FORMS: dict[str, ReferenceOp] = {
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
 }
-KEPT: dict[str, Keep] = {"_fused_rms_norm": _save_precision}
+SAVED_ARGUMENTS: dict[str, SaveArguments] = {"_fused_rms_norm": _save_precision}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tolbot.shadow.tape.kernels.reference_ops.common import Keep, ReferenceOp, gradients
+from tolbot.shadow.tape.kernels.reference_ops.common import ReferenceOp, SaveArguments, gradients
 from tolbot.shadow.tape.trace import NoFloat64Error
 
 _aten = torch.ops.aten
@@ -121,7 +121,7 @@ def _gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> An
     return grad_input, grad_hidden, grad_hy * update, grad_input.sum(0), grad_hidden.sum(0)
 
 
-FORMS: dict[str, ReferenceOp] = {
+REFERENCE_OPS: dict[str, ReferenceOp] = {
     **{name: partial(_aten_rnn, name) for name in _NETWORKS},
     **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), _network),
     **dict.fromkeys(("_cudnn_rnn_backward", "miopen_rnn_backward"), _network_backward),
@@ -133,4 +133,4 @@ FORMS: dict[str, ReferenceOp] = {
     "_thnn_fused_gru_cell": _gru_cell,
     "_thnn_fused_gru_cell_backward": _gru_cell_backward,
 }
-KEPT: dict[str, Keep] = {"_cudnn_rnn_flatten_weight": _save_weight_layout}
+SAVED_ARGUMENTS: dict[str, SaveArguments] = {"_cudnn_rnn_flatten_weight": _save_weight_layout}

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from tolbot.shadow.tape import call_site
-from tolbot.shadow.tape.kernels.collectives import REDUCTIONS, UNTOLD, Collective, Way
+from tolbot.shadow.tape.kernels.collectives import REDUCTIONS, UNKNOWN_REDUCTION, Collective, CollectiveKind
 from tolbot.shadow.tape.ops import Kind, Op
-from tolbot.shadow.tape.ranks.exchange import Exchange
+from tolbot.shadow.tape.ranks.exchange import TapeExchange
 from tolbot.shadow.tape.storages import Storages, fills_storage, is_plain
 
 NAMESPACES = ("c10d", "_c10d_functional")
@@ -20,7 +20,7 @@ ANOTHER_PROCESS = "another process"
 # These change no values, since the recorder has already waited for each collective.
 _NO_OPS = {"wait_tensor", "_wrap_tensor_autograd", "barrier", "monitored_barrier_", "check_for_nan"}
 # For each collective: its kind, its input argument, and its output argument (None if it returns the result).
-_SIGNATURES: dict[str, tuple[Way, str, str | None]] = {
+_SIGNATURES: dict[str, tuple[CollectiveKind, str, str | None]] = {
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_", "reduce_"), ("reduce", "tensors", "tensors")),
     **dict.fromkeys(("allgather_", "gather_"), ("gather", "input_tensors", "output_tensors")),
     "_allgather_base_": ("gather", "input_tensor", "output_tensor"),
@@ -31,7 +31,7 @@ _SIGNATURES: dict[str, tuple[Way, str, str | None]] = {
     "alltoall_": ("exchange", "input_tensors", "output_tensors"),
     "alltoall_base_": ("exchange", "input", "output"),
 }
-_FUNCTIONAL_SIGNATURES: dict[str, tuple[Way, str, str | None]] = {
+_FUNCTIONAL_SIGNATURES: dict[str, tuple[CollectiveKind, str, str | None]] = {
     "all_reduce": ("reduce", "input", None),
     "all_reduce_": ("reduce", "input", "input"),
     "all_gather_into_tensor": ("gather", "input", None),
@@ -42,10 +42,10 @@ _FUNCTIONAL_SIGNATURES: dict[str, tuple[Way, str, str | None]] = {
 }
 
 
-class Calls:
+class CollectiveRecorder:
     """Records the collectives that one rank calls."""
 
-    def __init__(self, storages: Storages, exchange: Exchange) -> None:
+    def __init__(self, storages: Storages, exchange: TapeExchange) -> None:
         self._storages, self._exchange = storages, exchange
         self._call_counts: Counter[tuple[object, ...]] = Counter()
 
@@ -66,9 +66,9 @@ class Calls:
         inputs, written = _tensors(given[signature[1]]), _tensors(given[signature[2]]) if signature[2] else []
         if not _is_supported(kernel, inputs, written, given):
             return None
-        if kernel.place in kernel.senders:
+        if kernel.group_rank in kernel.senders:
             self._exchange.publish(kernel, [storages.read(tensor) for tensor in inputs])
-        if root not in (None, kernel.place) and kernel.way in ("reduce", "gather"):
+        if root not in (None, kernel.group_rank) and kernel.kind in ("reduce", "gather"):
             return None
         before = [None if fills_storage(tensor) else storages.read(tensor).version for tensor in written]
 
@@ -82,7 +82,7 @@ class Calls:
 
         return finish
 
-    def delivers_again(self, target: torch.Tensor, source: object) -> bool:
+    def is_repeated_copy(self, target: torch.Tensor, source: object) -> bool:
         """Returns whether this `copy_` only repeats a collective's result, as gloo does on each wait for some."""
         if not isinstance(source, torch.Tensor) or not is_plain(source) or not is_plain(target):
             return False
@@ -90,7 +90,7 @@ class Calls:
         received = version is not None and isinstance(version.op.kernel, Collective)
         return received and not self._storages.version(source) and torch.equal(target.flatten(), source.flatten())
 
-    def _kernel(self, func: Any, kind: Way, given: dict[str, Any]) -> Collective:
+    def _kernel(self, func: Any, kind: CollectiveKind, given: dict[str, Any]) -> Collective:
         """Describes a call, numbering it within its process group so that every rank gives it the same ID."""
         group = dist.ProcessGroup.unbox(given["process_group"]) if func.namespace == "c10d" else given["group_name"]
         group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[attr-defined, arg-type]
@@ -103,7 +103,7 @@ class Calls:
         )
         reduction = given.get("reduce_op")
         if not isinstance(reduction, str | None):
-            reduction = dist.ReduceOp.RedOpType(reduction.op()).name if hasattr(reduction, "op") else UNTOLD
+            reduction = dist.ReduceOp.RedOpType(reduction.op()).name if hasattr(reduction, "op") else UNKNOWN_REDUCTION
         call = (*group_key, self._call_counts[group_key])
         return Collective(
             str(func.overloadpacket), kind, call, group.rank(), group.size(), senders, reduction and reduction.lower()
@@ -115,9 +115,11 @@ def _is_supported(
 ) -> bool:
     """Returns whether the call can be re-executed: even splits, a supported reduction and plain tensors."""
     splits = [given.get("input_split_sizes", ()), given.get("output_split_sizes", ())]
-    splits += [[t.numel() for t in inputs]] if kernel.way in ("reduce_scatter", "scatter", "exchange") else []
+    splits += [[t.numel() for t in inputs]] if kernel.kind in ("reduce_scatter", "scatter", "exchange") else []
     even = all(len(set(sizes)) <= 1 for sizes in splits)
-    return even and kernel.reduction in (None, UNTOLD, *REDUCTIONS) and all(map(is_plain, (*inputs, *written)))
+    return (
+        even and kernel.reduction in (None, UNKNOWN_REDUCTION, *REDUCTIONS) and all(map(is_plain, (*inputs, *written)))
+    )
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from tolbot.capture.sites.check_names import parameters_filled
 from tolbot.capture.sites.expressions import (
     MODULES,
-    is_error,
     is_named_like_an_error,
-    is_plain,
+    is_setting,
     last_value,
-    may_join_several,
-    source_of,
+    looks_like_error,
+    may_combine_errors,
+    without_conversions,
 )
 from tolbot.capture.sites.inequalities import Inequality
+from tolbot.capture.sites.metric_scales import Scope, scale_at, two_operand_function
 from tolbot.capture.sites.syntax import ancestors, callee, definition_of, enclosing_function, nodes_in
-from tolbot.capture.sites.units import Scope, function_called, scale_at
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS
 
 _BINARY_METRICS = re.compile(r"dist|(mse|l1)_loss|sub(tract)?")
@@ -25,26 +25,26 @@ _MUTATING_CALLS = re.compile(r".*_|backward|step|zero_grad")
 _MAX_STEPS = 8
 
 
-class Measure(NamedTuple):
+class MetricOperands(NamedTuple):
     """The two values that a bound's metric compares."""
 
     # As expressions of the function that holds the bound.
     sides: tuple[ast.expr, ast.expr]
     # The file of the function that computes the metric, unless it is written inline. Empty if it couldn't be read.
-    metric: str | None = None
+    metric_file: str | None = None
     # Whether evaluating the sides again at the bound gives the same values, without side effects.
-    steady: bool = False
+    can_reevaluate: bool = False
 
 
-def measure_in(bound: Inequality, scope: Scope) -> Measure | None:
+def find_metric_operands(bound: Inequality, scope: Scope) -> MetricOperands | None:
     """Returns the two values that the bound's metric compares, or None unless the source shows exactly one pair."""
-    found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only_pair(bound.figure, _MAX_STEPS)
-    return found and found._replace(steady=all(is_steady(side, bound.node) for side in found.sides))
+    found = _Reader(scope, bound.scale in (COSINE, ANGLE)).only_pair(bound.metric, _MAX_STEPS)
+    return found and found._replace(can_reevaluate=all(can_reevaluate(side, bound.node) for side in found.sides))
 
 
 def parameter_behind(node: ast.expr) -> str | None:
     """Returns the name of the parameter that the expression is, or is a conversion of."""
-    name = source_of(node)
+    name = without_conversions(node)
     if not isinstance(name, ast.Name):
         return None
     if value := last_value(name):
@@ -62,18 +62,18 @@ class _Reader(NamedTuple):
     scope: Scope
     is_cosine: bool
 
-    def only_pair(self, metric: ast.expr, steps: int) -> Measure | None:
+    def only_pair(self, metric: ast.expr, steps: int) -> MetricOperands | None:
         """Returns the pair that the metric compares, if there is only one.
 
         The operands may appear again, as in a denominator. How they were computed is not part of the metric.
         """
         first = next(filter(None, self._pairs(metric, (), steps)), None)
-        if first is None or may_join_several(metric):
+        if first is None or may_combine_errors(metric):
             return None
         operands = tuple(n.id for side in first.sides for n in ast.walk(side) if isinstance(n, ast.Name))
         return first if set(self._pairs(metric, operands, steps)) == {first} else None
 
-    def _pairs(self, node: ast.AST, operands: tuple[str, ...], steps: int) -> Iterator[Measure | None]:
+    def _pairs(self, node: ast.AST, operands: tuple[str, ...], steps: int) -> Iterator[MetricOperands | None]:
         """Yields each pair compared under the node. None marks a part that may be a metric but can't be read."""
         if not steps:
             yield None
@@ -83,7 +83,7 @@ class _Reader(NamedTuple):
             value = last_value(node)
             if value and _always_holds(value, node):
                 yield from self._pairs(value, operands, steps - 1)
-            elif is_error(node) or scale_at(node, self.scope) or (value and not is_plain(value)):
+            elif looks_like_error(node) or scale_at(node, self.scope) or (value and not is_setting(value)):
                 yield None
         elif isinstance(node, ast.Call) and self._is_unread_metric(node):
             yield None
@@ -95,29 +95,29 @@ class _Reader(NamedTuple):
     def _is_unread_metric(self, call: ast.Call) -> bool:
         """Returns whether the call looks like a metric, although no pair of operands could be read from it."""
         is_project_metric = self._is_project_function(call) and (
-            is_error(call) or scale_at(call, self.scope) is not None
+            looks_like_error(call) or scale_at(call, self.scope) is not None
         )
         return is_project_metric or is_named_like_an_error(callee(call))
 
     def _is_project_function(self, call: ast.Call) -> bool:
-        function = function_called(call, self.scope)
+        function = two_operand_function(call, self.scope)
         return function is not None and not str(function.__module__).startswith(("torch.", "numpy"))
 
-    def _pair(self, node: ast.AST, steps: int) -> Measure | None:
+    def _pair(self, node: ast.AST, steps: int) -> MetricOperands | None:
         """Returns the pair that this node itself compares, by a subtraction, a dot product or a call."""
         match node:
             case ast.BinOp(ast.Constant()) | ast.BinOp(_, _, ast.Constant()):
                 return None
             case ast.BinOp(left, ast.Sub(), right) if not scale_at(node, self.scope):
-                return Measure((left, right))
+                return MetricOperands((left, right))
             case ast.BinOp(top, ast.Div()) if self.is_cosine and (factors := _factors(top)):
-                return Measure(factors)
+                return MetricOperands(factors)
             case ast.Call():
                 return self._pair_of_call(node, steps)
         return None
 
-    def _pair_of_call(self, call: ast.Call, steps: int) -> Measure | None:
-        function = function_called(call, self.scope) if self._is_project_function(call) else None
+    def _pair_of_call(self, call: ast.Call, steps: int) -> MetricOperands | None:
+        function = two_operand_function(call, self.scope) if self._is_project_function(call) else None
         metric_file = function.__code__.co_filename if function else None
         if function and metric_file and (definition := definition_of(function.__code__)):
             given = dict(zip(parameters_filled(call, function.__code__), call.args, strict=False))
@@ -128,19 +128,19 @@ class _Reader(NamedTuple):
             if len(found) == 1 and (inner := found.pop()):
                 first, second = (given.get(parameter_behind(side) or "?") for side in inner.sides)
                 return (
-                    inner._replace(sides=(first, second), metric=inner.metric or metric_file)
+                    inner._replace(sides=(first, second), metric_file=inner.metric_file or metric_file)
                     if first and second
                     else None
                 )
         if len(call.args) < 2:
             return None
         if not function and _BINARY_METRICS.fullmatch(callee(call)):
-            return Measure((call.args[0], call.args[1]))
+            return MetricOperands((call.args[0], call.args[1]))
         named = scale_at(call, self.scope) in (COSINE, DECIBELS) and not scale_at(call.args[0], self.scope)
         is_a_method = isinstance(call.func, ast.Attribute) and scale_at(call.func.value, self.scope)
         # What an unread function does with its arguments is unknown, so the metric's value must be verified later.
         unread = "" if function or callee(call) != "cosine_similarity" else None
-        return Measure((call.args[0], call.args[1]), metric=unread) if named and not is_a_method else None
+        return MetricOperands((call.args[0], call.args[1]), metric_file=unread) if named and not is_a_method else None
 
 
 def _is_constant(node: ast.expr) -> bool:
@@ -188,11 +188,12 @@ def _always_holds(value: ast.expr, use: ast.Name) -> bool:
     return False
 
 
-def is_steady(side: ast.expr, bound: ast.AST) -> bool:
+def can_reevaluate(side: ast.expr, bound: ast.AST) -> bool:
     """Returns whether evaluating the expression again at the bound gives the same value, without side effects."""
     parts = list(ast.walk(side))
     if any(
-        isinstance(part, ast.NamedExpr) or (isinstance(part, ast.Call) and source_of(part) is part) for part in parts
+        isinstance(part, ast.NamedExpr) or (isinstance(part, ast.Call) and without_conversions(part) is part)
+        for part in parts
     ):
         return False
     if any(_stores(part, side, bound) for part in parts if isinstance(part, ast.Name)):

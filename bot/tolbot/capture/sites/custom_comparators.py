@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from types import CodeType
 
-from tolbot.capture.sites.error_operands import parameter_behind
-from tolbot.capture.sites.expressions import is_difference, is_error, is_magnitude
+from tolbot.capture.sites.expressions import is_difference, is_magnitude, looks_like_error
 from tolbot.capture.sites.inequalities import bound_at
+from tolbot.capture.sites.metric_operands import parameter_behind
 from tolbot.capture.sites.result_use import ResultUse, result_use
 from tolbot.capture.sites.syntax import ancestors, callee, definition_of, is_an_assertion, nodes_in, ordered_sides
 
@@ -24,7 +24,7 @@ def is_named_like_a_comparator(code: CodeType) -> bool:
     return _COMPARATOR_NAME.search(code.co_name) is not None and not _NOT_A_COMPARATOR_NAME.search(code.co_name)
 
 
-def tolerances_of(code: CodeType) -> dict[str, str]:
+def tolerance_parameters(code: CodeType) -> dict[str, str]:
     """Returns the name of the parameter that holds each component of the tolerance, `atol` or `rtol`."""
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return {
@@ -35,12 +35,12 @@ def tolerances_of(code: CodeType) -> dict[str, str]:
     }
 
 
-def operands_of(code: CodeType) -> tuple[str, str] | None:
+def compared_parameters(code: CodeType) -> tuple[str, str] | None:
     """Returns the two parameters that a comparator subtracts.
 
     Returns None if the function is not a comparator, or if a comparator that it calls, or a bound in it, is the check.
     """
-    limits = tolerances_of(code) if is_named_like_a_comparator(code) else {}
+    limits = tolerance_parameters(code) if is_named_like_a_comparator(code) else {}
     definition = definition_of(code) if limits else None
     nodes = nodes_in(definition) if definition else ()
     if not any(map(is_magnitude, nodes)) or any(_is_the_check(node, len(limits) == 2) for node in nodes):
@@ -52,7 +52,7 @@ def operands_of(code: CodeType) -> tuple[str, str] | None:
     operands = [[name for name in code.co_varnames if name in pair] for pair in pairs]
     operands = [pair for pair in operands if len(pair) == 2]
     # Any other difference that is measured could be the one that fails.
-    others = (node for node in nodes if is_magnitude(node) and isinstance(node, ast.Call) and is_error(node))
+    others = (node for node in nodes if is_magnitude(node) and isinstance(node, ast.Call) and looks_like_error(node))
     measured = (
         part for node in others for part in ast.walk(node) if isinstance(part, ast.BinOp) and is_difference(part)
     )

@@ -7,13 +7,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tolbot.capture.sites.expressions import (
+    expanded_nodes,
     is_difference,
     is_magnitude,
     is_named_like_an_error,
-    is_plain,
+    is_setting,
     last_assigned,
-    parts,
-    subtracted,
+    subtraction_operands,
 )
 from tolbot.capture.sites.syntax import callee, definition_of, nodes_in
 from tolbot.numerics.scales import ANGLE, COSINE, DECIBELS, PERCENT, RELATIVE, Scale
@@ -31,7 +31,7 @@ _MAX_STEPS = 16
 Scope = Callable[[str], Any]
 
 
-def may_be_a_floor(words: str) -> bool:
+def may_have_lower_bound(words: str) -> bool:
     """Returns whether these identifiers suggest a metric with a lower bound, before any function can be looked up."""
     return any(_NAMES[scale].search(words) for scale in (DECIBELS, COSINE)) or bool(re.search("log10|cos|dot", words))
 
@@ -44,7 +44,7 @@ def scale_at(node: ast.AST, scope: Scope, steps: int = _MAX_STEPS) -> Scale | No
         case ast.Name(name):
             value = last_assigned(node)
             scale = scale_at(value, scope, steps - 1) if value else None
-            return scale or (None if value and subtracted(value) else _scale_of_name(name))
+            return scale or (None if value and subtraction_operands(value) else _scale_of_name(name))
         case ast.Call():
             return _scale_of_call(node, scope, steps - 1)
         case ast.BinOp():
@@ -58,7 +58,7 @@ def scale_at(node: ast.AST, scope: Scope, steps: int = _MAX_STEPS) -> Scale | No
     return None
 
 
-def function_called(call: ast.Call, scope: Scope) -> FunctionType | None:
+def two_operand_function(call: ast.Call, scope: Scope) -> FunctionType | None:
     """Returns `function_named`, but only for a call with enough arguments to compare two values."""
     if len(call.args) + len(call.keywords) < 2 and not any(isinstance(given, ast.Starred) for given in call.args):
         return None
@@ -80,7 +80,7 @@ def _scale_of_name(name: str) -> Scale | None:
 
 
 def _scale_of_call(call: ast.Call, scope: Scope, steps: int) -> Scale | None:
-    function = function_called(call, scope)
+    function = two_operand_function(call, scope)
     if function and not str(function.__module__).startswith(("torch.", "numpy")):
         definition = definition_of(function.__code__)
         results = (n.value for n in (nodes_in(definition, ast.Return) if definition else ()))
@@ -102,7 +102,7 @@ def _scale_of_arithmetic(node: ast.BinOp, scope: Scope, steps: int) -> Scale | N
     left, right = node.left, node.right
     constant = next((side.value for side in (left, right) if isinstance(side, ast.Constant)), None)
     if constant in (10, 20) or isinstance(left, ast.UnaryOp):
-        logarithm = any(callee(part) == "log10" for side in (left, right) for part in parts(side, 1))
+        logarithm = any(callee(part) == "log10" for side in (left, right) for part in expanded_nodes(side, 1))
         if logarithm and isinstance(node.op, ast.Mult):
             return DECIBELS
     inner = scale_at(left, scope, steps) or scale_at(right, scope, steps)
@@ -118,15 +118,19 @@ def _scale_of_arithmetic(node: ast.BinOp, scope: Scope, steps: int) -> Scale | N
 
 def _scale_of_quotient(top: ast.expr, bottom: ast.expr) -> Scale | None:
     """Returns the scale of `top / bottom`: a cosine, a relative error, a percentage, or None."""
-    sides = subtracted(top)
+    sides = subtraction_operands(top)
     if sides is None:
-        products = (part for part in parts(bottom) if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mult))
-        by_norms = any(all(any(map(is_magnitude, parts(side))) for side in (p.left, p.right)) for p in products)
+        products = (
+            part for part in expanded_nodes(bottom) if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mult)
+        )
+        by_norms = any(
+            all(any(map(is_magnitude, expanded_nodes(side))) for side in (p.left, p.right)) for p in products
+        )
         if by_norms:
             return COSINE
     by_an_operand = sides and ast.unparse(bottom) in map(ast.unparse, sides)
-    by_another_error = any(map(is_difference, parts(bottom, 1)))
-    if not by_an_operand and (is_plain(bottom) or by_another_error):
+    by_another_error = any(map(is_difference, expanded_nodes(bottom, 1)))
+    if not by_an_operand and (is_setting(bottom) or by_another_error):
         return None
     in_percent = isinstance(top, ast.BinOp) and any(getattr(s, "value", None) == 100 for s in (top.left, top.right))
     return PERCENT if in_percent else RELATIVE
