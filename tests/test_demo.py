@@ -1,20 +1,13 @@
 """The commands that the README gives, run as it gives them."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
+from support import pages
+from support.pages import shell
 from support.project import REPOSITORY
 
 README = (REPOSITORY / "README.md").read_text()
-ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
-
-def shell(command, folder):
-    return subprocess.run(command, shell=True, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
 
 
 def test_the_demo_gives_each_example_its_cause(tmp_path):
@@ -37,10 +30,16 @@ def test_the_demo_gives_each_example_its_cause(tmp_path):
         assert report.index("in float32 at kernels.py:39") < report.index("An unstable formula")
 
 
+def test_the_readmes_example_gives_the_finding_that_it_shows(tmp_path):
+    (_, test), (_, command), (_, finding), *_ = pages.code_blocks("README.md")
+    pages.save(test, tmp_path)
+    pages.assert_shows(finding, pages.run(command, tmp_path))
+
+
 def test_the_readmes_commands_take_a_rounding_failure_to_green(tmp_path):
     shutil.copytree(REPOSITORY / "examples", tmp_path, dirs_exist_ok=True)
     (tmp_path / "pytest.ini").write_text("[pytest]\npythonpath = .\naddopts = -k split_k\n")
-    commands = re.findall(r"^((?:tolbot|pytest) .*?)(?: +#.*)?$", README, re.MULTILINE)
+    commands = re.findall(r"^((?:tolbot|pytest) .*?)(?: +#.*)?$", README, re.MULTILINE)[1:]
     assert [command.split()[:2] for command in commands] == [
         ["tolbot", "run"],
         ["tolbot", "apply"],
@@ -52,12 +51,12 @@ def test_the_readmes_commands_take_a_rounding_failure_to_green(tmp_path):
 
 
 def test_every_link_in_the_docs_leads_somewhere():
-    pages = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *(REPOSITORY / "docs").glob("*.md")]
-    for page in pages:
+    manual = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *(REPOSITORY / "docs").glob("*.md")]
+    for page in manual:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], (page, anchor)
-    assert {f"docs/{page.name}" for page in pages[2:]} <= set(re.findall(r"docs/[\w-]+\.md", README))
+    assert {f"docs/{page.name}" for page in manual[2:]} <= set(re.findall(r"docs/[\w-]+\.md", README))

@@ -132,7 +132,7 @@ def mismatched(finding: Finding) -> str:
 
 
 def greatest_difference(finding: Finding) -> str:
-    """Returns the greatest absolute difference and the expected value at that element: "0.0324 (expected value 33.4)"."""
+    """Formats the greatest absolute difference, as in "0.0324 (expected value 33.4)"."""
     point = finding.stats.abs_at if finding.stats and isinstance(finding.max_abs, float) else None
     against_zeros = finding.stats and not finding.stats.expected_max  # True of every hand-written bound.
     return number(finding.max_abs) + (
