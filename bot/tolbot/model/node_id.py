@@ -1,20 +1,22 @@
 """Splits a pytest node id, such as `tests/test_ops.py::TestConv::test_grad[float16]`, into its parts."""
 
+from typing import NamedTuple
 
-class NodeId(str):
+
+class NodeId(NamedTuple):
     """A pytest node id. The examples on its properties are for the id in the module's docstring."""
 
-    __slots__ = ()
+    text: str
 
     @property
     def file(self) -> str:
         """Returns the path: `tests/test_ops.py`."""
-        return self.partition("::")[0]
+        return self.text.partition("::")[0]
 
     @property
     def in_file(self) -> str:
         """Returns what follows the path: `TestConv::test_grad[float16]`. It is empty for the id of a whole file."""
-        return self.partition("::")[2]
+        return self.text.partition("::")[2]
 
     @property
     def parameters(self) -> str:
@@ -24,7 +26,7 @@ class NodeId(str):
     @property
     def function(self) -> str:
         """Returns the id without its parameters: `tests/test_ops.py::TestConv::test_grad`."""
-        return self[: len(self) - len(self.parameters)]
+        return self.text.removesuffix(self.parameters)
 
     @property
     def names(self) -> list[str]:
