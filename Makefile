@@ -10,10 +10,9 @@ demo: $(READY)
 	rm -rf build/demo
 	examples/demo.sh build/demo
 
-# Hundreds of processes import tolbot, and none of them can save bytecode under PYTHONDONTWRITEBYTECODE.
+# Hundreds of processes import tolbot, and each would compile it again if it could not save bytecode.
 test: $(READY)
-	$(BIN)/python -m compileall -q bot
-	TOLBOT_DEVICE=cpu OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q
+	PYTHONDONTWRITEBYTECODE= TOLBOT_DEVICE=cpu OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q
 
 quick: $(READY)
 	$(BIN)/pytest -q -m quick

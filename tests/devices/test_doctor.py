@@ -81,19 +81,12 @@ def test_the_self_test_passes_on_a_sound_machine(tmp_path, device):
 
 
 @needs_the_device
-def test_the_self_test_passes_on_the_test_device(tmp_path):
-    done, report = self_test(DeviceProject(tmp_path), "npu")
-
-    assert done.returncode == 0, done.stdout
-    assert "keeps 11 mantissa bits" in done.stdout
-    assert len({(trial["mode"], trial["dtype"]) for trial in report["trials"] if trial["status"] == "ok"}) == 6
-
-
-@needs_the_device
 def test_the_self_test_names_a_fault_that_the_probes_miss(tmp_path):
     done, report = self_test(DeviceProject(tmp_path), "npu", env={"TEST_DEVICE_FAULT": "native_layer_norm"})
 
     assert (done.returncode, report["verdict"]) == (1, "fail")
+    assert "keeps 11 mantissa bits" in done.stdout
+    assert len({(trial["mode"], trial["dtype"]) for trial in report["trials"] if trial["status"] == "ok"}) == 6
     assert "failed" not in {probe["status"] for probe in report["probes"]}
     assert {trial["name"] for trial in report["trials"] if trial["status"] == "failed"} == {"layer norm"}
     assert "failed   layer norm, right kernel, float32, strict: should be rounding, and is excess." in done.stdout

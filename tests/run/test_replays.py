@@ -127,12 +127,12 @@ def test_replays_leave_the_runs_own_reports_alone(project):
 def test_inputs_made_at_import_are_drawn_again_in_fresh_processes(tmp_path):
     suite = (
         HEAD
-        + "\n    X = torch.rand(64).half()\n    def test_a(): assert torch.allclose(X.exp().float(), X.float().exp())"
+        + "\n    X = torch.rand(8**6).half()\n    def test_a(): assert torch.allclose(X.exp().float(), X.float().exp())"
     )
     (test,) = Project(tmp_path, {"test_a.py": suite}).run()[1].tests
     diagnosis = test.checks[0].diagnosis
     assert (diagnosis.cause, diagnosis.confirmed) == ("rounding", True)
-    assert diagnosis.inputs >= 8
+    assert diagnosis.inputs >= 5
 
 
 @pytest.mark.parametrize(

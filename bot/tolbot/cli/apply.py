@@ -1,6 +1,7 @@
 """`tolbot apply`: writes suggested tolerances into tolerances.json, or into test code."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +59,8 @@ def apply(
         entries = entries_for(select_findings(report, only or (), reason), reason)
         new = moved.with_changes(put=entries)
         after = judge(runs, new, settings=project.settings, alone=True) if entries else report
-        lines.extend(_summary(entries, after, str(project.tolerances), unchanged=moved is old))
+        arguments = options.results_arguments(results, tolerances)
+        lines.extend(_summary(entries, after, str(project.tolerances), arguments, unchanged=moved is old))
         return new
 
     update_tolerances(project.tolerances, change)
@@ -163,7 +165,9 @@ def _entry_name(entry: "Entry") -> str:
     return " ".join(filter(None, (entry.test, entry.check)))
 
 
-def _summary(entries: "list[Entry]", after: "Report", path: str, *, unchanged: bool) -> list[str]:
+def _summary(
+    entries: "list[Entry]", after: "Report", path: str, arguments: Sequence[str], *, unchanged: bool
+) -> list[str]:
     """Returns the lines that say which entries were written, and what is still open in the report `after` them."""
     from tolbot.report.phrases import plural
 
@@ -173,7 +177,9 @@ def _summary(entries: "list[Entry]", after: "Report", path: str, *, unchanged: b
     else:
         lines.append(f"There is no suggestion to write{f'; {path} is unchanged' if unchanged else ''}.")
     if left := [finding for finding in after.findings if finding.blocking]:
-        lines.append(f"Still open: {plural(len(left), 'finding')}. See `tolbot check`.")
+        lines.append(
+            f"Still open: {plural(len(left), 'finding')}. See `{shlex.join(['tolbot', 'check', *arguments])}`."
+        )
     if any(finding.edit for finding in left):
         lines.append("An entry can't change a bound such as `assert err < 1e-3`. --in-code changes its number.")
     if any(finding.candidate for finding in left):

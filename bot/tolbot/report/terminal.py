@@ -97,7 +97,7 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
         if command:  # Alone and without its backticks, which a shell would act on.
             yield f"    {command[2]}", "bold"
     if changes := ", ".join(f"{name} {before} -> {after}" for name, before, after in phrases.changes(finding)):
-        label = "Suggestion" if finding.suggestion else "Candidate" if finding.candidate else "Change"
+        label = "Suggestion" if finding.suggestion else "Candidate, not verified" if finding.candidate else "Change"
         size = phrases.growth(finding) + (", a large increase" if phrases.is_large(finding) else "")
         yield from _wrapped(f"{label}: {changes}{size and f' ({size})'}", width, "bold")
     yield from _wrapped(" ".join(phrases.remarks(finding)), width)

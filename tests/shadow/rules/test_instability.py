@@ -40,7 +40,8 @@ def test_a_remedy_names_the_variable_and_its_line():
     line = line_of(mean_loss, "total + loss")
     assert (verdict.cause, verdict.reason, verdict.remedy.line) == ("unstable", "narrow-sum", line)
     assert (
-        verdict.remedy.text == f"Keep `total` in float32 at test_instability.py:{line}, and the check passes as it is."
+        verdict.remedy.text
+        == f"Compute `total` in float32 at test_instability.py:{line}, inputs included, and the check passes as it is."
     )
 
 

@@ -137,4 +137,4 @@ def _remedy(lines: Sequence[Line], dtype: torch.dtype, outcome: str, relative: C
     else:
         parts = [f"{name} at {place}" for name, place in zip(names, places, strict=True)]
         what = f"{', '.join(parts[:-1])} and {parts[-1]} in {name_of(dtype)}"
-    return Remedy(relative(lines[0][0]), lines[0][1], f"Keep {what}, and {outcome}.")
+    return Remedy(relative(lines[0][0]), lines[0][1], f"Compute {what}, inputs included, and {outcome}.")

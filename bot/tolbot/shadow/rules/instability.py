@@ -66,7 +66,7 @@ def _classify(case: Case, stability: Stability, loss: ErrorRatio) -> tuple[Reaso
     if (less := stability.other_side_advantage(loss)) > BETTER_FORMULA_RATIO:
         return (
             Reason.CANCELLATION,
-            f". In {dtype}, {case.text(1 - stability.index)} would have {format_amount(less)}× less error",
+            f". In {dtype}, {case.text(1 - stability.index)} has {format_amount(less)}× less error",
         )
     return Reason.UNSTABLE_FORMULA, ", as when terms cancel or a step's dtype is too narrow"
 

@@ -5,6 +5,7 @@ import multiprocessing
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor  # Else `assert_close` imports it in every forked rank of every replay.
 import torch.multiprocessing as mp
 from torch.testing import assert_close
 
