@@ -87,7 +87,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_printable,
     )
-    environment.globals |= {"wording": phrases, "charts": charts}
+    environment.globals |= {"phrases": phrases, "charts": charts}
     environment.filters |= {"order": _order, "entry_json": _entry_json, "identity": id}
     return environment
 

@@ -125,6 +125,8 @@ USES = {
     "def test_b():\n    assert x, 'over %s' % TOL\n    print(f'{TOL}')\n": [],
     "def test_b():\n    print('tol', TOL)\n    self.assertEqual(a, b, f'{TOL}')\n": [],
     "def test_b():\n    self.assertIn(f'eps={TOL}', repr(layer))\n": ["shared"],
+    "def test_b():\n    self.assertEqual(a, b, f'{x.clamp_(min=TOL)}')\n": ["shared"],
+    "def test_b():\n    print(TOL, file=expected)\n": ["shared"],
     "def test_b():\n    load(f'golden_{TOL}.pt')\n": ["shared"],
     "def test_b():\n    assert matrix_rank(x, atol=TOL) == 2\n": ["shared"],
     "def test_b():\n    assert not allclose(x, y, atol=TOL)\n": ["shared"],
@@ -230,7 +232,9 @@ def test_a_file_that_was_never_collected_may_use_a_constant(text, expected):
 
 
 @pytest.mark.parametrize("other", [b.failing("logic", line=4), b.check(0.03, atol=0.1, replaced=b.CODE, line=4)])
-@pytest.mark.parametrize(("name", "edited"), [("test_a[1-0.005]", False), ("test_a[one]", True)])
+@pytest.mark.parametrize(
+    ("name", "edited"), [("test_a[1-0.005]", False), ("test_a[tol0.005]", False), ("test_a[one]", True)]
+)
 def test_an_id_stays_if_a_fault_or_an_entry_depends_on_it(name, edited, other):
     source = LISTED.format("", f"{CHECK}\n    assert_close(p, q)")
     test = case(name, rounding(source), replace(other, name="assert_close(p, q)"))
@@ -260,13 +264,19 @@ BASE = "class TestBase:\n    def test_a(self):\n        assert_close(x, y, atol=
         (ONE, "from test_conv import test_a", False),
         (ONE, "from test_conv import test_a as test_fast", False),
         (ONE, "from test_conv import *", False),
+        (ONE, "from starred import *", False),
+        (BASE, "from middle import Alias\nclass TestFast(Alias): ...", False),
         (ONE, "from test_conv import ones\ndef test_a(): ...", True),
     ],
 )
 @pytest.mark.parametrize("skipped", [[], [b.case(id="gpu/test_it.py", outcome="skipped")]], ids=["absent", "skipped"])
 def test_a_file_that_did_not_run_may_collect_the_test(source, text, edited, skipped):
-    middle = b"from test_conv import TestBase\nclass Middle(TestBase): ..."
-    others = {"gpu/test_it.py": text.encode(), "tests/middle.py": middle}
+    middle = b"from test_conv import TestBase\nclass Middle(TestBase): ...\nAlias = TestBase"
+    others = {
+        "gpu/test_it.py": text.encode(),
+        "tests/middle.py": middle,
+        "tests/starred.py": b"from test_conv import *",
+    }
     test = case("TestBase::test_a" if source is BASE else "test_a", rounding(source, line=source.count("\n")))
     edits = edit(source, test, *skipped, others=others, args=["tests"])
     assert (bool(edits.files), ["gpu/test_it.py" in item.message for item in edits.left]) == (
@@ -286,7 +296,36 @@ def test_a_helper_that_is_named_like_a_comparator_is_read(call, work, edited):
     assert bool(edit(source, case("test_a", rounding(source)), others=others).files) is edited
 
 
-@pytest.mark.parametrize("conftest", [b"from layers import *", b"pytest_plugins = ['tests.layers']"])
+def test_a_subclass_that_only_a_gpu_defines_did_not_run():
+    source = f"{BASE}if has_gpu:\n    class TestCuda(TestBase): ...\n"
+    base = case("TestBase::test_a", rounding(source, line=3))
+    assert obstacles(edit(source, base)) == ["not-run"]
+    assert edit(source, base, case("TestCuda::test_a", rounding(source, line=3))).files
+
+
+@pytest.mark.parametrize(
+    ("start", "call", "helper"),
+    [
+        ("from kit import masked as assert_close", "assert_close", "def masked(x, y, atol):"),
+        ("from kit import Checker", "Checker().assert_close", "class Checker:\n def assert_close(self, x, y, atol):"),
+    ],
+)
+def test_a_helper_behind_an_alias_or_an_object_is_no_comparator(start, call, helper):
+    source = f"{start}\ndef test_a():\n    {call}(x, y, atol=0.005)"
+    others = {"tests/kit.py": f"{helper}\n  assert allclose(x[y > atol], y, atol=atol)".encode()}
+    assert obstacles(edit(source, case("test_a", rounding(source)), others=others)) == ["shared"]
+
+
+def test_a_fixture_may_look_a_parameter_up():
+    source = "@fixture\ndef layer(request):\n    return Norm(request.getfixturevalue('tol'))\n" + LISTED.format(
+        "", CHECK
+    )
+    assert obstacles(edit(source, case("test_a", rounding(source)))) == ["shared"]
+
+
+@pytest.mark.parametrize(
+    "conftest", [b"from layers import *", b"pytest_plugins = ['tests.layers']", b"pytest_plugins: list = ['layers']"]
+)
 def test_a_parameter_reaches_a_fixture_that_conftest_loads(conftest):
     source = LISTED.format("", CHECK)
     others = {"tests/conftest.py": conftest, "tests/layers.py": b"@fixture\ndef norm(tol):\n    return Norm(tol)"}
@@ -297,9 +336,13 @@ def test_an_id_stays_if_another_test_or_another_device_has_it():
     mark = "@mark.parametrize('tol', ROWS)\n"
     source = f"ROWS = [0.005]\n{mark}def test_a(tol):\n    {CHECK}\n{mark}def test_b(tol):\n    assert_close(p, q)"
     own = case("test_a[0.005]", rounding(source))
-    assert edit(source, own).files
+    assert obstacles(edit(source, own)) == ["not-run"]
     assert obstacles(edit(source, own, case("test_b[0.005]", b.check()))) == ["shared"]
-    assert obstacles(edit(source, own, entries=[b.entry(test=own.id, device="npu")])) == ["shared"]
+    source = source.partition(f"{mark}def test_b")[0]
+    assert edit(source, own).files
+    assert obstacles(edit(source, own, case("test_a[0.05]", b.check(line=9)))) == ["shared"]
+    for scope in (own.id, f"{FILE}::test_*[0.005]"):
+        assert obstacles(edit(source, own, entries=[b.entry(test=scope, device="npu")])) == ["shared"]
 
 
 @pytest.mark.parametrize(("ids", "edited"), [("['5e-03']", True), ("lambda v: f'{v:.0e}'", False)])

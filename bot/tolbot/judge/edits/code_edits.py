@@ -194,7 +194,7 @@ class _Editor:
                 self._guard_checks(number, float(texts[number]), group)
                 with _blocking_if_unreadable():
                     self._guard_uses(number)
-                self._guard_ids(number)
+                    self._guard_ids(number, float(texts[number]))
             except _BlockedError as blocked:
                 rejected[number] = blocked
         for file in () if rejected else sorted({number.file for number in texts}):
@@ -238,44 +238,57 @@ class _Editor:
             uses = self._limits.uses_of(number)
         except StrayUseError as error:
             raise _stray_use_error(number, error.place) from None
+        if not uses:  # The run saw it reach a check, so a call was resolved to the wrong function.
+            raise _BlockedError(Obstacle.SHARED, f"{_describe(number)} can't be followed to its check. {_OWN_NUMBER}")
         for module, node in (use.path[0] for use in uses):
             function = module.enclosing_function(node)
             assert isinstance(function, Function), "Any other use is stray"
             is_test = self._uses.is_test(function)
-            if unseen := self._unseen.of_test(module, function) if is_test else self._unseen.of_fixture(module):
-                advice = "Run that too, or give the check a number of its own."
-                raise _BlockedError(Obstacle.NOT_RUN, f"{_describe(number)} may also govern {unseen}. {advice}")
+            self._require_seen(
+                number, self._unseen.of_test(module, function) if is_test else self._unseen.of_fixture(module)
+            )
         if stray := next((use for use in uses if not self._limits.is_limit(use)), None):
             raise _stray_use_error(number, stray.path[0])
 
-    def _guard_ids(self, number: SourceSpan) -> None:
+    def _guard_ids(self, number: SourceSpan, value: float) -> None:
         """Raises `_BlockedError` if the edit may change a test id that matters.
 
         A parametrized number is part of its tests' ids. A test with a new id loses its entries, and draws other inputs.
         """
         node = self._sources.module(number.file).source.number_at(number)
         assert node, "`request` has found it"
-        in_id = re.compile(rf"\[(.*[^\w.])?{re.escape(str(node.value))}(?![\d.])")
+        in_id = re.compile(rf"(?<![\d.]){re.escape(str(node.value))}(?![\d.])")
         governed_ids = {judged.test.id for judged, _ in self._governed[number]}
         for module, mark in self._uses.marks[node]:
             test = module.parents[mark]
             assert isinstance(mark, ast.Call) and isinstance(test, Function), "Any other mark is stray"
+            self._require_seen(number, self._unseen.of_test(module, test))
             ids = next((keyword.value for keyword in mark.keywords if keyword.arg == "ids"), None)
             is_computed = ids and not isinstance(ids, ast.List | ast.Tuple) and ast.unparse(ids) not in ("str", "repr")
-            results = (
-                result
-                for result in self._results[test.name]
-                if (is_computed or in_id.search(result.id)) and self._unseen.may_collect(NodeId(result.id).file, module)
-            )
+            results = [r for r in self._results[test.name] if self._unseen.may_collect(NodeId(r.id).file, module)]
+            renamed = [r for r in results if is_computed or in_id.search(NodeId(r.id).parameters)]
+            # pytest numbers the ids that are equal, so an id that the new value duplicates changes too.
+            new_ids = {in_id.sub(str(value), result.id) for result in renamed}
             at_risk = [
-                *(r.id for r in results if r.id not in governed_ids or any(map(_depends_on_its_id, r.checks))),
-                *(e.test for e in self._entries if f"::{test.name}[" in e.test and in_id.search(e.test)),
+                *(r.id for r in renamed if r.id not in governed_ids or any(map(_depends_on_its_id, r.checks))),
+                *(r.id for r in results if r.id in new_ids and r not in renamed),
+                *(
+                    entry.test
+                    for entry in self._entries
+                    if (f"::{test.name}[" in entry.test or "*" in entry.test)
+                    and (in_id.search(NodeId(entry.test).in_file) or (is_computed and "*" not in entry.test))
+                ),
             ]
             if at_risk:
                 why = f"may be in the id {at_risk[0]}, which sets that test's seed and entries"
                 raise _BlockedError(
                     Obstacle.SHARED, f"{_describe(number)} {why}. Give the parameters a list of `ids=`."
                 )
+
+    def _require_seen(self, number: SourceSpan, unseen: str | None) -> None:
+        if unseen:
+            advice = "Run that too, or give the check a number of its own."
+            raise _BlockedError(Obstacle.NOT_RUN, f"{_describe(number)} may also govern {unseen}. {advice}")
 
 
 def _depends_on_its_id(check: Check) -> bool:

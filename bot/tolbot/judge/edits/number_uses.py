@@ -166,7 +166,8 @@ class NumberUses:
             assert isinstance(helper, Function)
             parameter = _parameters(helpers[0], call).get(key)
             is_plain = all(_PASSES_ARGUMENTS_ON.fullmatch(ast.unparse(mark)) for mark in helper.decorator_list)
-            if len(helpers) > 1 or not parameter or not is_plain:
+            is_on_another_object = module.is_method(helper) and not _is_on_self(call)
+            if len(helpers) > 1 or not parameter or not is_plain or is_on_another_object:
                 raise StrayUseError(value.place)
             yield from _reads(value._replace(module=module, calls=inside), helper, parameter)
         elif name in self._comparators or _COMPARES.fullmatch(name):
@@ -225,6 +226,7 @@ class NumberUses:
             modules = [module]
         elif root in module.bound:
             modules = self._sources.modules_named_by(module.bound[root])
+            name = module.aliases.get(name, name) if name == root else name
         else:
             modules = [module, *self._sources.imported(module)]
         if is_method and any(name in other.functions for other in modules):
@@ -233,7 +235,7 @@ class NumberUses:
             Place(other, f)
             for other in modules
             for f in other.functions.get(name, ())
-            if other.is_method(f) == is_method
+            if other.is_method(f) == is_method or (other.is_method(f) and isinstance(call.func, ast.Attribute))
         )
         return list(dict.fromkeys(named))
 
@@ -278,14 +280,16 @@ def _is_on_self(call: ast.Call) -> bool:
 
 def _is_in_a_message(place: Place) -> bool:
     """Returns whether the node only goes into text, such as an assertion's message, an exception or a `print`."""
-    node = place.node
+    node, is_computed_with = place.node, False
     for outer in place.module.ancestors(node):
         if isinstance(outer, ast.Raise) or getattr(outer, "msg", None) is node:
             return True
         if isinstance(outer, ast.Call) and (isinstance(node, ast.JoinedStr) or callee(outer) == "print"):
             first = _FIRST_MESSAGE.get(callee(outer), 2 if _ASSERTS_TWO.fullmatch(callee(outer)) else len(outer.args))
-            if node in outer.args[first:] and isinstance(node, ast.JoinedStr | ast.Name):
+            is_kept = is_computed_with or any(keyword.arg == "file" for keyword in outer.keywords)
+            if node in outer.args[first:] and isinstance(node, ast.JoinedStr | ast.Name) and not is_kept:
                 return True
+        is_computed_with |= isinstance(outer, ast.Call)
         if isinstance(node := outer, ast.keyword) and node.arg in ("msg", "err_msg"):
             return True
     return False

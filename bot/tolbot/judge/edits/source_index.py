@@ -30,7 +30,9 @@ class Module:
         self.imports: set[str] = set()
         # For each imported name, the words of the import that binds it.
         self.bound: dict[str, set[str]] = defaultdict(set)
-        # The names of its classes, by each word of their bases.
+        # The original name behind each `import ... as`.
+        self.aliases: dict[str, str] = {}
+        # The names of its classes, by each word of their bases. `B = A` counts as a subclass of `A`.
         self.subclasses: dict[str, set[str]] = defaultdict(set)
         # The mentions of each name other than as a variable: attributes, `getattr` strings and `import ... as`.
         self.indirect: dict[str, list[ast.AST]] = defaultdict(list)
@@ -68,8 +70,11 @@ class Module:
                 self.imports |= words
                 self.bound[other or name.partition(".")[0]] |= words
                 self.indirect[name] += [node] if other else []
-            case ast.Assign([ast.Name("pytest_plugins")], plugins):
-                self.imports.update(re.findall(r"\w+", ast.unparse(plugins)))
+                self.aliases |= {other: name} if other else {}
+            case ast.Assign([ast.Name("pytest_plugins")]) | ast.AnnAssign(ast.Name("pytest_plugins")):
+                self.imports.update(re.findall(r"\w+", ast.unparse(node)))
+            case ast.Assign([ast.Name(alias)], ast.Name(name) | ast.Attribute(_, name)):
+                self.subclasses[name].add(alias)
             case ast.Attribute(_, name):
                 self.indirect[name].append(node)
             case ast.Constant(str(name)) if callee(parent).endswith("attr") or callee(getattr(parent, "value", node)):
@@ -106,10 +111,12 @@ class Module:
 
     @cached_property
     def fixture_arguments(self) -> set[str]:
-        """The names of the parameters that the file's fixtures take."""
+        """The names of the parameters that the file's fixtures take, or may look up through `request`."""
         functions = (function for named in self.functions.values() for function in named)
         fixtures = (f for f in functions if any("fixture" in ast.unparse(mark) for mark in f.decorator_list))
-        return {node.arg for fixture in fixtures for node in ast.walk(fixture.args) if isinstance(node, ast.arg)}
+        nodes = [node for fixture in fixtures for node in ast.walk(fixture)]
+        strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        return strings | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
 class Place(NamedTuple):
@@ -178,19 +185,23 @@ class SourceIndex:
         """Returns the test code that an import statement with these words may load."""
         return self._with_imports(self._files_named(words))
 
-    def modules_collecting(self, file: str, name: str) -> Iterator[Module]:
-        """Yields the other files in which pytest may collect this test or class, or a subclass of it."""
-        names, pending = {name}, [name]
-        starred = [other for other in self.importers(file, stem(file)) if "*" in other.imports]
-        yield from (other for other in starred if stem(file) in other.bound["*"])
+    def modules_collecting(self, file: str, name: str) -> Iterator[tuple[Module, str]]:
+        """Yields each file and name under which pytest may collect this test or class again, or a subclass of it."""
+        names, pending, starred = {name}, [name], [file]
+        for source in starred:  # It grows, since a file passes on what it imports with `*`.
+            for other in self.importers(source, stem(source)):
+                if stem(source) in other.bound.get("*", ()) and other.path not in starred:
+                    starred.append(other.path)
+                    yield other, name
         while pending:
             name = pending.pop()
             for module in (self.module(file), *self.importers(file, name)):
                 derived = module.subclasses[name] | {alias for alias, words in module.bound.items() if name in words}
                 pending += derived - names
                 names |= derived
-                if module.path != file and (derived or name in module.indirect):
-                    yield module
+                yield from ((module, other) for other in sorted(derived))
+                if module.path != file and module.indirect.get(name):
+                    yield module, ""
 
     def dependents(self, file: str) -> list[str]:
         """Returns the files that may use what this one defines."""

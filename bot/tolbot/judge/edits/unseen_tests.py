@@ -67,7 +67,11 @@ class UnseenTests:
         for name in () if self._every_file else classes:
             if module.reads(None, name) or self._sources.elsewhere(module.path, name):
                 return f"subclasses of {name} that this run left out"
-        for other in self._sources.modules_collecting(module.path, classes[0] if classes else test.name):
+        ran = {(NodeId(test_id).file, NodeId(test_id).names[0]) for test_id in ids}
+        for other, name in self._sources.modules_collecting(module.path, classes[0] if classes else test.name):
+            is_defined_there = name.startswith("Test") and any(name in names for names in other.subclasses.values())
+            if is_defined_there and (other.path, name) not in ran:
+                return f"{other.path}::{name}, which did not run"
             if other.path not in self._collected and _is_a_test_file(other.path):
                 return f"{other.path}, which did not run"
         return None
@@ -82,7 +86,7 @@ class UnseenTests:
         tests = (test for test in self._unfinished if not has_tests or NodeId(test).file == module.path)
         if unfinished := min(tests, default=None):
             return f"{unfinished}, which did not run to its end"
-        for file in () if has_tests else filter(_is_a_test_file, self._sources.dependents(module.path)):
+        for file in filter(_is_a_test_file, self._sources.dependents(module.path)):
             functions = () if file in self._collected else self._sources.module(file).functions
             if any(name.startswith("test") for name in functions):
                 return f"{file}, which did not run"

@@ -76,7 +76,7 @@ def with_error_statistics(verdict: Verdict, evidence: Evidence, reference: int, 
         if math.isfinite(ulps := float((gap / unit).amax())):
             verdict.ulps = ulps
             if ulps >= _MIN_ULPS_TO_MENTION or verdict.cause.is_rounding:
-                verdict.explanation += f" The greatest difference is {format_amount(ulps)} ulp of {name}."
+                verdict.explanation += f" The greatest absolute difference is {format_amount(ulps)} ulp of {name}."
     return verdict
 
 
