@@ -39,7 +39,7 @@ def test_the_readmes_example_gives_the_finding_that_it_shows(tmp_path):
 def test_the_readmes_commands_take_a_rounding_failure_to_green(tmp_path):
     shutil.copytree(REPOSITORY / "examples", tmp_path, dirs_exist_ok=True)
     (tmp_path / "pytest.ini").write_text("[pytest]\npythonpath = .\naddopts = -k split_k\n")
-    commands = re.findall(r"^((?:tolbot|pytest) .*?)(?: +#.*)?$", README, re.MULTILINE)[1:]
+    commands = [block for language, block in pages.code_blocks("README.md") if language == "sh"][-1].splitlines()
     assert [command.split()[:2] for command in commands] == [
         ["tolbot", "run"],
         ["tolbot", "apply"],
