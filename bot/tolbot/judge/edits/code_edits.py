@@ -24,7 +24,7 @@ from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding
 from tolbot.model.node_id import NodeId
-from tolbot.model.results import Results, TestResult
+from tolbot.model.results import Results
 from tolbot.model.spans import Edit, SourceSpan
 from tolbot.numerics.criteria import criterion_of
 from tolbot.numerics.thresholds import OVERSIZED_RATIO
@@ -146,13 +146,11 @@ class _Editor:
         self, runs: Sequence[Results], read: ReadFile, paths: Callable[[], Iterable[str]], entries: Sequence[Entry]
     ) -> None:
         self._entries = entries
-        self._results: dict[str, list[TestResult]] = defaultdict(list)
         self._checks_by_name: dict[object, list[JudgedCheck]] = defaultdict(list)
         self._governed: dict[SourceSpan, list[tuple[JudgedCheck, str]]] = defaultdict(list)
         self._indirectly_governed: dict[SourceSpan, JudgedCheck] = {}
         tests = judge_tests(runs, None)
         for judged_test in tests:
-            self._results[NodeId(judged_test.test.id).function_name].append(judged_test.test)
             for judged in judged_test.checks:
                 self._checks_by_name[*judged_test.key, judged.check.name, judged.check.dtype].append(judged)
                 for component in judged.check.code_tolerance.fields():
@@ -163,7 +161,7 @@ class _Editor:
         files = {NodeId(judged_test.test.id).file for judged_test in tests} | {number.file for number in self._governed}
         self._sources = SourceIndex(read, paths, files)
         self._unseen = UnseenTests(runs, tests, self._sources)
-        self._uses = NumberUses(self._sources, self._unseen.ids_by_function, {check.comparator for check in checks})
+        self._uses = NumberUses(self._sources, self._unseen.by_function, {check.comparator for check in checks})
         self._limits = LimitUses(checks, self._sources, self._uses)
 
     def request(self, finding: Finding) -> _EditRequest:
@@ -265,13 +263,13 @@ class _Editor:
             self._require_seen(number, self._unseen.of_test(module, test))
             ids = next((keyword.value for keyword in mark.keywords if keyword.arg == "ids"), None)
             is_computed = ids and not isinstance(ids, ast.List | ast.Tuple) and ast.unparse(ids) not in ("str", "repr")
-            results = [r for r in self._results[test.name] if self._unseen.may_collect(NodeId(r.id).file, module)]
+            results = self._unseen.results_of(module, test)
             renamed = [r for r in results if is_computed or in_id.search(NodeId(r.id).parameters)]
             # pytest numbers the ids that are equal, so an id that the new value duplicates changes too.
-            new_ids = {in_id.sub(str(value), result.id) for result in renamed}
+            new_ids = {in_id.sub(str(value), result.id) for result in renamed} - {result.id for result in renamed}
             at_risk = [
                 *(r.id for r in renamed if r.id not in governed_ids or any(map(_depends_on_its_id, r.checks))),
-                *(r.id for r in results if r.id in new_ids and r not in renamed),
+                *(r.id for r in results if r.id in new_ids),
                 *(
                     entry.test
                     for entry in self._entries

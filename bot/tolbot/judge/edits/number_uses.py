@@ -225,7 +225,7 @@ class NumberUses:
         if isinstance(call.func, ast.Name) and name in module.functions:
             modules = [module]
         elif root in module.bound:
-            modules = self._sources.modules_named_by(module.bound[root])
+            modules = [*self._sources.modules_named_by(frozenset(module.bound[root]))]
             name = module.aliases.get(name, name) if name == root else name
         else:
             modules = [module, *self._sources.imported(module)]

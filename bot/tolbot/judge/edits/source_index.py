@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -148,6 +148,7 @@ class SourceIndex:
             cache(self._transitive_importers),
         )
         self.imported, self.elsewhere = cache(self._imported), cache(self._elsewhere)
+        self.modules_named_by = cache(self._modules_named_by)
 
     def module(self, file: str) -> Module:
         """Returns the parsed file, or raises `UnreadableFileError`."""
@@ -181,7 +182,7 @@ class SourceIndex:
         )
         return [other for other in self._with_imports({module.path, *above}) if other is not module]
 
-    def modules_named_by(self, words: set[str]) -> list[Module]:
+    def _modules_named_by(self, words: frozenset[str]) -> list[Module]:
         """Returns the test code that an import statement with these words may load."""
         return self._with_imports(self._files_named(words))
 
@@ -208,7 +209,7 @@ class SourceIndex:
         folder = file.removesuffix("conftest.py") if stem(file) == "conftest" else ""
         return sorted(other for other in self._importers(file) if other.startswith(folder))
 
-    def _files_named(self, words: set[str]) -> set[str]:
+    def _files_named(self, words: Container[str]) -> set[str]:
         return {file for file in self._test_code if stem(file.removesuffix("/__init__.py")) in words}
 
     def _with_imports(self, files: set[str]) -> list[Module]:

@@ -25,12 +25,11 @@ class UnseenTests:
             for judged in tests
             if not judged.ran_to_end and (judged.test.outcome != "skipped" or judged.test.id not in finished)
         }
-        # The ids, by the function's name and then by file.
-        self.ids_by_function: dict[str, dict[str, list[str]]] = {}
-        for test in dict.fromkeys(judged.test.id for judged in tests):
-            self.ids_by_function.setdefault(NodeId(test).function_name, defaultdict(list))[NodeId(test).file].append(
-                test
-            )
+        # The results on every target, by the function's name and then by file.
+        self.by_function: dict[str, dict[str, list[TestResult]]] = {}
+        for judged in tests:
+            node_id = NodeId(judged.test.id)
+            self.by_function.setdefault(node_id.function_name, defaultdict(list))[node_id.file].append(judged.test)
         self._collected = {NodeId(judged.test.id).file for judged in tests if "::" in judged.test.id}
         fully_reported = all(map(coverage.is_fully_reported, coverage.by_target(runs).values()))
         self._every_parameter = fully_reported and not any(
@@ -41,9 +40,14 @@ class UnseenTests:
         # Each describes an unseen test in words that can follow "may also govern", or returns None.
         self.of_test, self.of_fixture = cache(self._of_test), cache(self._of_fixture)
 
-    def may_collect(self, file: str, module: Module) -> bool:
-        """Returns whether tests collected from `file` may be defined in `module`."""
-        return file == module.path or self._sources.may_import(file, module.path)
+    def results_of(self, module: Module, test: Function) -> list[TestResult]:
+        """Returns the results that may be of this test function: from its own file, or from one that imports it."""
+        return [
+            result
+            for file, results in self.by_function.get(test.name, {}).items()
+            if file == module.path or self._sources.may_import(file, module.path)
+            for result in results
+        ]
 
     def _of_test(self, module: Module, test: Function) -> str | None:
         """Describes a case of this test function that the results don't cover, or returns None.
@@ -51,13 +55,7 @@ class UnseenTests:
         Other classes may inherit the test, also in other files.
         """
         classes = module.classes(test)
-        ids = [
-            test_id
-            for file, named in self.ids_by_function.get(test.name, {}).items()
-            if self.may_collect(file, module)
-            for test_id in named
-            if not classes or len(NodeId(test_id).names) > 1
-        ]
+        ids = [r.id for r in self.results_of(module, test) if not classes or len(NodeId(r.id).names) > 1]
         if not ids:
             return f"{'::'.join((module.path, *classes, test.name))}, which did not run"
         if unfinished := next((test_id for test_id in ids if test_id in self._unfinished), None):
@@ -82,7 +80,7 @@ class UnseenTests:
         The same goes for any other function that no test calls by name. Any test of the file may run it or, if the file
         has no tests, any test at all.
         """
-        has_tests = any(module.path in files for files in self.ids_by_function.values())
+        has_tests = any(module.path in files for files in self.by_function.values())
         tests = (test for test in self._unfinished if not has_tests or NodeId(test).file == module.path)
         if unfinished := min(tests, default=None):
             return f"{unfinished}, which did not run to its end"
