@@ -10,9 +10,7 @@ import argparse
 import difflib
 import json
 import runpy
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -23,14 +21,7 @@ NO_TIME_LIMIT = "[tool.tolbot]\ndiagnose-seconds = 86400\ndiagnose-test-seconds 
 
 
 def field_findings(name):
-    with tempfile.TemporaryDirectory() as work:
-        names = runpy.run_path(str(HERE / "field/score.py"))["lay_out"]([HERE / name], work, "cpu")
-        Path(work, "pyproject.toml").write_text(NO_TIME_LIMIT)
-        for command in ("run --device cpu --out r.json", "check r.json --format json"):
-            done = subprocess.run(["tolbot", *command.split()], cwd=work, capture_output=True, text=True)
-            if done.returncode != 1:
-                sys.exit(f"{done.stderr[-2000:]}\ntolbot {command}: exit {done.returncode}, expected 1")
-    findings = json.loads(done.stdout)["findings"]
+    names, findings = runpy.run_path(str(HERE / "field/score.py"))["ask_tolbot"]([HERE / name], settings=NO_TIME_LIMIT)
     return [(real, one) for neutral, (_, _, real) in names.items() for one in findings if neutral in one["test"]]
 
 

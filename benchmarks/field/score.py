@@ -49,14 +49,21 @@ def lay_out(folders, work, device):
     return names
 
 
-def main(folders, device, mode):
+def ask_tolbot(folders, device="cpu", mode="strict", settings=None):
+    """Returns what `lay_out` does, and the findings. `settings` is the text of a pyproject.toml."""
     with tempfile.TemporaryDirectory() as work:
         names = lay_out(folders, work, device)
+        if settings:
+            Path(work, "pyproject.toml").write_text(settings)
         for command in (f"run --device {device} --mode {mode} --out r.json", "check r.json --format json"):
             done = subprocess.run(["tolbot", *command.split()], cwd=work, capture_output=True, text=True)
             if done.returncode != 1:
                 sys.exit(f"{done.stderr[-2000:]}\ntolbot {command}: exit {done.returncode}, expected 1")
-    findings = json.loads(done.stdout)["findings"]
+    return names, json.loads(done.stdout)["findings"]
+
+
+def main(folders, device, mode):
+    names, findings = ask_tolbot(folders, device, mode)
     n = Counter()
     for name, (label, file, real) in names.items():
         own = [f for f in findings if name in (f["test"] or "")]
