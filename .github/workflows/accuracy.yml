@@ -1,4 +1,4 @@
-# `tolbot init --update` keeps this file up to date, unless you edit it. e0191d62c8df
+# `tolbot init --update` keeps this file up to date, unless you edit it. e1fede2a2e32
 # Measures. This workflow runs the pull request's code, so it has no secrets and cannot write.
 # tolbot finds the results by the names of this file, the `measure` jobs and their artifacts: keep them.
 name: accuracy
@@ -79,6 +79,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+          fetch-depth: 20 # the base too, for `tolbot run --against`
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         if: matrix.hosted
         with:
@@ -99,6 +100,8 @@ jobs:
           artifact-ids: ${{ needs.plan.outputs.base }}
           path: ${{ runner.temp }}/tolbot-base
       - name: Run the tests
+        env:
+          BEFORE: ${{ github.event_name == 'push' && github.event.before || github.event.merge_group.base_sha }}
         # Findings (exit 1) don't fail this job: the tolbot/accuracy status carries the verdict.
         run: |
           shopt -s nullglob
@@ -107,7 +110,12 @@ jobs:
           for file in "$RUNNER_TEMP/tolbot-base/$TARGET"/*.json; do options+=(--base "$file"); done
           twice=()
           case "$GITHUB_EVENT_NAME" in push | workflow_dispatch) twice=(--twice) ;; esac
-          tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" \
+          # A pull request is measured as a merge commit, whose first parent is the base.
+          against=()
+          for commit in HEAD^1 ${BEFORE:+"$BEFORE"}; do
+            if git cat-file -e "$commit^{commit}" 2>/dev/null; then against=(--against "$commit"); fi
+          done
+          tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" "${against[@]}" \
             -- tests/accuracy || [ $? = 1 ]
           tolbot github annotate "$results" "${options[@]}"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0

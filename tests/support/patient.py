@@ -17,10 +17,10 @@ from tolbot.run import driver, supervisor
 diagnose, now = driver.diagnose, 0
 
 
-def diagnose_at_leisure(results, base, job, settings, *rest):
+def diagnose_at_leisure(results, base, against, job, settings, *rest):
     budgets = ("diagnose_seconds", "diagnose_test_seconds")
     unset = [name for name in budgets if getattr(settings, name) == getattr(Settings(), name)]
-    diagnose(results, base, job, replace(settings, **dict.fromkeys(unset, 3600)), *rest)
+    diagnose(results, base, against, job, replace(settings, **dict.fromkeys(unset, 3600)), *rest)
 
 
 def clock():

@@ -16,6 +16,7 @@ from tolbot.capture.sites.arguments import numbers_at
 from tolbot.capture.sites.differences import scope_of
 from tolbot.capture.sites.expressions import without_conversions
 from tolbot.capture.sites.literals import follow_to_literals
+from tolbot.capture.stored_values import StoredSummaries
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
@@ -45,6 +46,7 @@ class Recorder:
         self._pictures = pictures
         self._extra_tolerances = extra_tolerances
         self._loops: dict[object, Loop] = {}
+        self._stored = StoredSummaries()
         # Comparisons that count toward a pass rate, by the inequality that will assert that enough were close.
         self._trials: dict[ast.AST, dict[CheckKey, Check]] = {}
 
@@ -52,10 +54,17 @@ class Recorder:
     def checks(self) -> dict[CheckKey, Check]:
         for loop in self._loops.values():
             loop.flush()
+        for key, check in self._checks.items():
+            check.stored = self._stored.of(key) or check.stored
         return self._checks
 
     def __call__(self, outcome: Outcome) -> None:
         self._record(outcome)
+        self._batch_later_calls(outcome)
+        self._stored(outcome)
+
+    def _batch_later_calls(self, outcome: Outcome) -> None:
+        """Gives the outcome a `Loop`, once its check has passed often enough."""
         comparison, check = outcome.comparison, self._checks.get(outcome.key)
         if self._hash_all or not check or check.calls < _CALLS_BEFORE_BATCHING or not outcome.passed or not check.stats:
             return

@@ -31,6 +31,9 @@ def run(
     base: Annotated[
         list[Path] | None, typer.Option(metavar="RESULTS", help="The base branch's results. Repeat for each file.")
     ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="REV", help="Also replay what fails, is loosened or drifts on this commit.")
+    ] = None,
     no_diagnose: Annotated[bool, typer.Option("--no-diagnose", help="Don't diagnose failing tests.")] = False,
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0.1, help="Time limit for one test.")] = None,
     format: options.FormatOption = "text",
@@ -44,13 +47,17 @@ def run(
     from tolbot.model.tolerances import FILE_NAME
     from tolbot.model.tolerances_file import load_tolerances
     from tolbot.protocol.job import Job
-    from tolbot.run.pipeline import measure
+    from tolbot.run.against.git import Revision
+    from tolbot.run.pipeline import Baseline, measure
     from tolbot.run.suite import current_commit, tolerances_by_test
 
     project = options.find_project(None)
     tolerances = load_tolerances(project.tolerances)
     bases = [load_results(path) for path in base or ()]
     _refuse_to_overwrite(out, [project.tolerances, *(base or ())])
+    if against is not None and no_diagnose:
+        raise InputError("--against: replays tests, which --no-diagnose forbids. Leave one of them out.")
+    baseline = Baseline(bases, None if against is None else Revision.named(against))
     target_settings = _find_target(target, project.settings, device)
     mode = mode or target_settings.mode
     device = device or ("cpu" if mode == "emulated-tf32" else target_settings.device)
@@ -70,7 +77,7 @@ def run(
     results = Results(complete=False, run=run_info, tests=[])
 
     settings = replace(project.settings, timeout=timeout or project.settings.timeout)
-    measure(job, results, bases, out, project.root, settings, diagnose=not no_diagnose)
+    measure(job, results, baseline, out, project.root, settings, diagnose=not no_diagnose)
 
     pytest_tolerances = project.root / run_info.root / FILE_NAME if run_info.root else None
     report = judge(

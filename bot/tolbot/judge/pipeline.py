@@ -88,6 +88,16 @@ def judge(
     return summarise(findings, runs, tests, [*(gap for _, gap in gaps), *_run_notes(runs), *_operator_notes(tests)])
 
 
+def findings_by_check(
+    results: Results, tolerances: Tolerances, base: Sequence[Results], settings: Settings
+) -> Iterator[JudgedFinding]:
+    """Yields one run's failures, loosenings and drift, each with its check if it has one, and with no offers."""
+    tests, base_tests = judge_head_and_base([results], tolerances, base, None)
+    base_by_key = match_by_id(tests, base_tests)
+    for test in tests:
+        yield from compare_with_base(test, base_by_key.get(test.key), None, settings)
+
+
 def _suspended_entries(tests: Sequence[JudgedTest]) -> Iterator[Finding]:
     """Yields a `stale` finding for each suspended entry, except a pattern that was measured on other parameters."""
     reached = {

@@ -4,10 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tolbot.model.against import BaseComparison
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Mode, Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.model.stats import Count, Stats
+from tolbot.model.stored_values import StoredValues
 
 CheckKey = tuple[str, str | None, str, str]
 
@@ -47,7 +49,10 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     discarded: bool = False
     # A hash of each operand, kept for failures and under --twice.
     digests: tuple[str, str] | None = None
+    # Set if an operand is typed into test code or loaded from a file.
+    stored: StoredValues | None = None
     diagnosis: Diagnosis | None = None
+    against: BaseComparison | None = None
 
     @property
     def key(self) -> CheckKey:

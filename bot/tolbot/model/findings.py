@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tolbot.model.against import Against, Suspect
 from tolbot.model.causes import Cause
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
@@ -59,6 +60,10 @@ class Finding(Struct, kw_only=True):
     remedy: Remedy | None = None
     # Where the two sides first differ.
     parts_at: Parting | None = None
+    # The lines that may have caused it, the best first.
+    suspects: list[Suspect] | None = None
+    # Under `--against`: whether that commit's code gives the check the same float64 result.
+    against: Against | None = None
     # A shell command that repeats the failure on a similar machine.
     reproduce: str | None = None
     # Why there is no suggestion.

@@ -57,6 +57,8 @@ class Reason(StrEnum):
     ROUNDS_ON_PURPOSE = "rounds-on-purpose", Cause.UNVERIFIED
     CARRIED_ROUNDING = "carried-rounding", Cause.UNVERIFIED
     KERNEL_IN_DOUBT = "kernel-in-doubt", Cause.UNVERIFIED
+    STORED_IN_DOUBT = "stored-in-doubt", Cause.UNVERIFIED
+    CHANGED_MATH = "changed-math", Cause.UNVERIFIED
     COARSE_KERNEL = "coarse-kernel", Cause.UNVERIFIED
     STRAY_CAST = "stray-cast", Cause.UNVERIFIED
     NARROW_CONSTANT = "narrow-constant", Cause.UNVERIFIED
@@ -73,6 +75,7 @@ class Reason(StrEnum):
     DRIFT = "drift", Cause.DRIFT
 
     LOOSENED = "loosened", Cause.LOOSENED
+    EXPECTED_CHANGED = "expected-changed", Cause.LOOSENED
 
     BLIND = "blind", Cause.BLIND
 

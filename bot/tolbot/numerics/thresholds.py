@@ -35,6 +35,9 @@ TABLE_AS_DATA_SHARE = 1 / 4
 
 # A literal with fewer digits could hide a real difference: `[1.1, 2.2]` for 1.11 times `[1, 2]`.
 MIN_LITERAL_DIGITS = 3
+# Stored values that all err to one side get no offer from this many values on, which chance gives 1 time in 16. Fewer
+# do if their mean error is this many standard errors from zero: three values that a wrong factor moved.
+ONE_SIDED_VALUES, ONE_SIDED_SIGMAS = 5, 3.0
 # A number with up to the first count of digits is taken as exact, as `0.999` is. With up to the second, it is a
 # typed-in approximation.
 EXACT_LITERAL_DIGITS, MAX_LITERAL_DIGITS = 6, 12
@@ -210,5 +213,15 @@ DRIFT_RATIO = 3
 # With fewer elements than this, as for a loss, one error is too noisy. Drift then takes these multiples of the base's
 # error and of the dtype's noise threshold.
 FEW_ELEMENTS, DRIFT_RATIO_FEW_ELEMENTS, NOISE_RATIO_FEW_ELEMENTS = 16, 8, 4
+# A signed sum of n stored values shows a move if it changes by this many times sqrt(n) tolerances. Values that each
+# moved by the whole tolerance, as on another machine, do that less than once in a million.
+MOVED_SUM_SIGMAS = 6.0
+# Two versions of the code give the same float64 result within this share of its norm: another order of summation.
+SAME_FLOAT64_RTOL = 1e-11
+# A constant or an opaque result that is rounded anew moves a result by up to this many units of its last bit, times the
+# factor by which that result amplifies rounding: `exp2(x * 1.44269504)` for `exp(x)`.
+ROUNDED_INPUT_UNITS = 4
+# A change lost precision if its error against float64 is this many times the base's, or for few elements the second.
+LOST_PRECISION_RATIO, LOST_PRECISION_RATIO_FEW_ELEMENTS = 2.0, 6.0
 # A residual compared with zeros has no magnitude, so it drifts only above this share of its tolerance.
 RESIDUAL_DRIFT_SHARE = 0.1

@@ -24,6 +24,9 @@ class Job(Struct, kw_only=True):
     input_index: int = 0
     only: list[str] = []
     channel: int | None = None
+    # For a replay of the base's code: the folder to run in, and those to import from before any other.
+    cwd: str | None = None
+    import_paths: list[str] = []
     # The folder for the journals, set by `launch`.
     folder: str = ""
 

@@ -9,6 +9,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
 from tolbot.numerics.criteria import RequiredTolerance
+from tolbot.protocol.steps import StepsAnswer, StepsRequest
 from tolbot.protocol.verdict import Verdict, because
 
 # For each check, a hash of each operand over all its calls. They show whether two replays saw the same bits.
@@ -38,6 +39,10 @@ class ReplayRequest(Struct, kw_only=True):
     measured: dict[CheckKey, Check] = {}
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
+    # Summarise the float64 steps behind some checks, for `--against`.
+    steps: StepsRequest | None = None
+    # Which copy of the base's code to run. None is the change's own code.
+    base: int | None = None
     # The replay only restores the files that the test writes to what its own input gives. No budget stops it.
     restores_files: bool = False
     # The time that the replay may take.
@@ -71,6 +76,7 @@ class Replay(Struct, kw_only=True):
     operand_hashes: OperandHashes
     required: dict[CheckKey, RequiredTolerance]
     verdicts: dict[CheckKey, Verdict] = {}
+    steps: StepsAnswer | None = None
     # Whether the test ran code that Inductor made.
     compiled: bool = False
     fallback: Fallback | None = None

@@ -12,6 +12,8 @@ class Verdict(ErrorAttribution, kw_only=True):
     explanation: str
     # The greatest absolute difference of the call that the explanation is about.
     max_abs: float = 0.0
+    # An operand holds stored values, which may fit no other input.
+    has_stored_operand: bool = False
 
 
 _OPENINGS = {
@@ -26,6 +28,11 @@ _OPENINGS = {
 def because(reason: Reason, message: str) -> Verdict:
     """Returns a verdict for `reason`. `message` follows its cause's opening words, if any, and gets a full stop."""
     return Verdict(cause=reason.cause, reason=reason, explanation=f"{_OPENINGS.get(reason.cause, '')}{message}.")
+
+
+def as_a_clause(verdict: Verdict) -> str:
+    """Returns the message that `because` was given."""
+    return verdict.explanation.removeprefix(_OPENINGS.get(verdict.cause, "")).removesuffix(".")
 
 
 def more_severe(first: Verdict, second: Verdict) -> Verdict:

@@ -1,12 +1,13 @@
 """The report as a pull-request comment: the verdict, what to do, a table that fits a phone, and the rest folded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from tolbot.model.against import Suspect
 from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.model.node_id import NodeId
@@ -16,6 +17,7 @@ OPEN_ROWS = 10
 _MOST_IN_A_CELL = 4
 _MOST_FIXES = 3
 _LONGEST_COMMAND = 600
+Link = Callable[[Finding, Suspect], str | None]
 
 
 class Row(NamedTuple):
@@ -37,10 +39,12 @@ def render_markdown(
     footer: str = "",
     optional: Collection[str] = (),
     limit: int = 60_000,
+    link: Link | None = None,
 ) -> str:
     """Renders the report as a comment, dropping rows, mildest first, until it fits in `limit` bytes.
 
     `lead`, `steps` and `footer` are the caller's own Markdown. `optional` names the targets that never block.
+    `link` gives the address of a suspect's line.
     """
     grouped: dict[object, list[Finding]] = defaultdict(list)
     for finding in report.findings:
@@ -55,7 +59,8 @@ def render_markdown(
     ]
     checks = Counter(test for test, _ in {(finding.test, finding.check) for finding in report.findings})
     rows = [
-        _row(group, targets, optional, checks[group[0].test] > 1) for group in groups[: max(limit // 200, OPEN_ROWS)]
+        _row(group, targets, optional, checks[group[0].test] > 1, link)
+        for group in groups[: max(limit // 200, OPEN_ROWS)]
     ]
     opened = min(sum(group[0].blocking for group in groups) or len(groups), OPEN_ROWS)
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
@@ -63,7 +68,7 @@ def render_markdown(
     shown, detailed, notes = len(rows), len(rows), report.notes[:20]
     functions, rest = phrases.unobserved_functions(report, min(OPEN_ROWS, limit // 5000))
     unobserved = [*(escape.code(escape.shorten(name, 120)) for name in functions), escape.markdown(rest)]
-    fixes = _fixes([group for group in groups if group[0].blocking])
+    fixes = _fixes([group for group in groups if group[0].blocking], link)
     while True:
         text = _template().render(
             heading=" · ".join(filter(None, heading)),
@@ -102,18 +107,30 @@ def _template() -> Template:
     return environment.get_template("comment.md.j2")
 
 
-def _fixes(groups: Sequence[Sequence[Finding]]) -> list[str]:
+def _fixes(groups: Sequence[Sequence[Finding]], link: Link | None) -> list[str]:
     """Returns the fixes for the worst findings, as list items. Tests that one line of code breaks share an item."""
     tests: dict[str, dict[str, None]] = defaultdict(dict)
+    first: dict[str, Finding] = {}
     for group in groups:
         finding = _worst(group)
         if finding.test and (fix := phrases.fix(finding) or _action(finding)):
             tests[fix][_test_name(finding.test)] = None
+            first.setdefault(fix, finding)
     lines = []
-    for fix, names in list(tests.items())[:_MOST_FIXES]:
+    for fix, names in sorted(tests.items(), key=lambda item: not first[item[0]].suspects)[:_MOST_FIXES]:
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        lines.append(f"{escape.code(escape.shorten(next(iter(names)), 80))}{more}: {_prose(escape.shorten(fix, 500))}")
+        text = _linked(escape.shorten(fix, 500), first[fix], link)
+        lines.append(f"{escape.code(escape.shorten(next(iter(names)), 80))}{more}: {text}")
     return lines
+
+
+def _linked(text: str, finding: Finding, link: Link | None) -> str:
+    """Escapes a sentence as Markdown, with the place of the finding's first suspect as a link."""
+    if link and finding.suspects and (address := link(finding, suspect := finding.suspects[0])):
+        before, place, after = text.partition(f"{suspect.file}:{suspect.line}")
+        if place:
+            return f"{_spaced(before)}[{escape.code(place)}]({address}){_spaced(after)}"
+    return _prose(text)
 
 
 def _action(finding: Finding) -> str:
@@ -137,7 +154,9 @@ def _test_name(test: str) -> str:
     return NodeId(test).in_file or test
 
 
-def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[str], name_check: bool) -> Row:
+def _row(
+    group: Sequence[Finding], targets: Sequence[str], optional: Collection[str], name_check: bool, link: Link | None
+) -> Row:
     """Builds the row for one finding on all its targets, with the numbers of the worst target."""
     worst, listed = _worst(group), group[: 2 * _MOST_IN_A_CELL]
     row_targets = sorted({finding.target for finding in group if finding.target})
@@ -155,6 +174,7 @@ def _row(group: Sequence[Finding], targets: Sequence[str], optional: Collection[
         (f"**{cause}**" if worst.blocking and phrases.hides_a_failure(worst) else cause) + status,
         "" if worst.test else escape.markdown(escape.shorten(worst.message, 200)),
         _change(worst),
+        _linked(f"At {worst.suspects[0].file}:{worst.suspects[0].line}"[:300], worst, link) if worst.suspects else "",
         _sufficient_for_all(group),
         # A line for each keeps the table narrow.
         f"Mismatched elements {phrases.mismatched(worst)}" if worst.mismatched and worst.total else "",

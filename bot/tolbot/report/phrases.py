@@ -11,6 +11,7 @@ from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding, Report
 from tolbot.model.node_id import NodeId
+from tolbot.model.reasons import Reason
 from tolbot.model.stats import JsonFloat
 
 LARGE_GROWTH = 10
@@ -49,6 +50,8 @@ def _headline_key(finding: Finding) -> tuple[tuple[str, str], object]:
     kind = finding.cause.traits.headline_labels
     if finding.cause.is_rounding and not finding.suggestion:
         kind = "rounding failure to fix by hand", "rounding failures to fix by hand"
+    elif Reason.EXPECTED_CHANGED in finding.reasons:
+        kind = "change of expected values to review", "changes of expected values to review"
     elif hides_a_failure(finding):
         what = "an unverified failure" if finding.because is Cause.UNVERIFIED else "a failure that isn't rounding"
         kind = f"loosening that hides {what}", f"loosenings that each hide {what}"
@@ -68,7 +71,8 @@ def group_key(finding: Finding) -> object:
     """Returns a key that is equal for findings that differ only in their target and statistics."""
     if not finding.test or not finding.target:
         return finding.id
-    status = finding.blocking, finding.on_base, bool(finding.suggestion), finding.is_too_large
+    status: tuple[bool, ...] = finding.blocking, finding.on_base, bool(finding.suggestion), finding.is_too_large
+    status += (Reason.EXPECTED_CHANGED in finding.reasons,)
     return finding.test, finding.check, finding.dtype, finding.cause, finding.because, status
 
 
@@ -91,6 +95,9 @@ def unobserved_functions(report: Report, most: int) -> tuple[list[str], str]:
 def cause(finding: Finding) -> str:
     """Returns the finding's cause in a few words, for a table's cell or an annotation's title."""
     if because := finding.because:
+        if Reason.EXPECTED_CHANGED in finding.reasons:
+            covers = {Cause.ROUNDING: "by rounding", Cause.LOGIC: "with the mathematics"}
+            return f"expected values moved {covers.get(because, 'for an unverified reason')}"
         if because.is_rounding or finding.is_too_large:
             return f"loosened for {_cause_label(because if because.is_rounding else Cause.ROUNDING, finding)}"
         return f"loosening hides {because.traits.hidden_label or _cause_label(because, finding)}"
@@ -151,7 +158,9 @@ def changes(finding: Finding) -> list[tuple[str, str, str]]:
     """Returns (name, before, after) for each component that a loosening changed or that an offer would change."""
     offer = finding.suggestion or finding.candidate
     before, after = (in_force(finding), offer.tolerance) if offer else (finding.previous, in_force(finding))
-    if after is None or (before is None and not offer and finding.cause is not Cause.LOOSENED):
+    if after is None or Reason.EXPECTED_CHANGED in finding.reasons:
+        return []
+    if before is None and not offer and finding.cause is not Cause.LOOSENED:
         return []
     old = before.fields() if before else {}
     changed = ((name, value) for name, value in after.fields().items() if value != old.get(name))
@@ -186,7 +195,9 @@ def scope(entry: Entry) -> str:
 
 
 def fix(finding: Finding) -> str:
-    """Returns the sentence that a report leads with: a remedy, where the sides first differ, or an edit, if known."""
+    """Returns the sentence that a report leads with: a suspect, a remedy, where the sides differ, or an edit."""
+    if finding.suspects:
+        return finding.suspects[0].text
     if remedy := finding.remedy:
         return remedy.text
     if finding.parts_at:
@@ -198,6 +209,9 @@ def fix(finding: Finding) -> str:
 def remarks(finding: Finding) -> Iterator[str]:
     """Yields what a reviewer needs besides the message, a sentence at a time."""
     diagnosis, offer = finding.diagnosis, finding.suggestion or finding.candidate
+    if finding.suspects:
+        yield from (suspect.text for suspect in finding.suspects[1:])
+        yield from [finding.remedy.text] if finding.remedy else []
     if diagnosis and (finding.cause.traits.subject is Subject.COMPARISON or finding.cause is Cause.LOOSENED):
         if diagnosis.advice:
             yield diagnosis.advice

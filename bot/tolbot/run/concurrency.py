@@ -23,6 +23,12 @@ class Concurrency:
         self._replayers.append(replayer)
         return replayer
 
+    def extend(self, deadline: float) -> None:
+        """Moves the deadline, for all processes."""
+        self._deadline = deadline
+        for replayer in self._replayers:
+            replayer.deadline = deadline
+
     def close(self) -> None:
         for replayer in self._replayers:
             replayer.close()

@@ -13,13 +13,16 @@ from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest, out_of_time
+from tolbot.run.against.investigation import BaseInvestigation
+from tolbot.run.against.plan import Plan
 from tolbot.run.concurrency import Concurrency
 from tolbot.run.investigation import Investigation, Steps
 from tolbot.run.priority import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
 
-Pending = tuple[Investigation, Steps, ReplayRequest]
+Case = Investigation | BaseInvestigation
+Pending = tuple[Case, Steps, ReplayRequest]
 # Allowed beyond the budget, to start a process that only restores the files that the suite writes.
 _SECONDS_TO_RESTART = 60
 # Several processes start at once, so each may take longer than the run's own did.
@@ -27,19 +30,31 @@ _START_TIME_FACTOR = 3
 
 
 def diagnose(
-    results: Results, base: Sequence[Results], job: Job, settings: Settings, scratch: Path, seconds_to_start: float
+    results: Results,
+    base: Sequence[Results],
+    against: Plan | None,
+    job: Job,
+    settings: Settings,
+    scratch: Path,
+    seconds_to_start: float,
 ) -> None:
-    """Adds a diagnosis to each check that fails, or that passes only because its tolerance was widened."""
+    """Adds a diagnosis to each check that fails, or that passes only because its tolerance was widened.
+
+    It then makes the comparisons with the base's code that `against` plans.
+    """
     before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
         base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
         if not test.unrepeatable and (base_tolerances or (test.failure and test.failure.kind == "check")):
             cases.append(Investigation(test, base_tolerances))
-    if cases:
+    compared = list(against.checks()) if against else []
+    if cases or compared:
         with progress("Diagnosing") as update:
-            job = replace(job, shard=(1, 1), only=[case.test.id for case in cases])
-            _Driver(job, settings, scratch, seconds_to_start, lambda done: update(done, len(cases), "")).run(cases)
+            job = replace(job, shard=(1, 1), only=list(dict.fromkeys([*(case.test.id for case in cases), *compared])))
+            total = len(cases) + len(compared)
+            driver = _Driver(job, settings, scratch, seconds_to_start, lambda done: update(min(done, total), total, ""))
+            driver.run(cases, against)
 
 
 class _Driver:
@@ -51,21 +66,28 @@ class _Driver:
         self._job, self._settings, self._scratch, self._on_done = job, settings, scratch, on_done
         self._deadline = time.monotonic() + settings.diagnose_seconds
         self._seconds_to_start = _START_TIME_FACTOR * seconds_to_start + settings.diagnose_test_seconds
-        self._done: set[Investigation] = set()
+        self._done: set[Case] = set()
         self._concurrency = Concurrency(self._deadline)
         # Shadow execution disturbs torch.compile for the rest of its process, so sizing uses another.
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
+        # For `--against`: a process for each version of the base's code.
+        self._bases: dict[int, Replayer] = {}
         # Requests whose inputs are made at import, which takes a fresh process. Keyed by (input index, is a shadow).
         self._from_import: dict[tuple[int, bool], list[Pending]] = defaultdict(list)
         # Requests whose shared fixtures make inputs, or whose process must wait its turn. By (stage, input index).
         self._batches: dict[tuple[int, int], list[Pending]] = defaultdict(list)
 
-    def run(self, cases: Sequence[Investigation]) -> None:
+    def run(self, cases: Sequence[Investigation], against: Plan | None) -> None:
         """Runs every investigation to its end, the worst failures first, and then stops the processes."""
         with closing(self._concurrency):
-            for replayer in (self._plain, self._shadow):
+            self._against, first = against, [self._plain, self._shadow] if cases else []
+            for replayer in first:
                 replayer.start()
-            for replayer in (self._plain, self._shadow):
+            if against and not against.code.needs_a_build:
+                self._shadow.start()
+                with suppress(ReplayError):
+                    self._base(0).start()
+            for replayer in first:
                 with suppress(ReplayError):
                     replayer.wait_until_ready()
             for case in worst_first(cases, self._plain.fixture_keys or self._shadow.fixture_keys):
@@ -78,16 +100,44 @@ class _Driver:
             for case in [case for case in cases if case.test.id in self._plain.teardown_suspects]:
                 self._advance(case, case.teardown_steps(), None)
             self._serve_batches()
+            if against:
+                self._compare(against.investigations())
         if reimported:
             # A module may save its inputs to a file as it is imported, so import it once more with the run's own.
             with closing(self._replayer(replace(self._job, only=reimported))) as last, suppress(ReplayError):
                 last.wait_until_ready(_SECONDS_TO_RESTART)
 
+    def _compare(self, cases: Sequence[BaseInvestigation]) -> None:
+        """Runs the comparisons with the base's code. They have budgets of their own, so diagnosis can't use them up."""
+        self._deadline = time.monotonic() + self._settings.diagnose_seconds
+        self._concurrency.extend(self._deadline)
+        self._plain.close()
+        for case in cases:
+            self._advance(case, case.steps(), None)
+        self._serve_batches()
+        for replayer in (self._shadow, *self._bases.values()):
+            replayer.release()
+
+    def _base(self, version: int) -> Replayer:
+        """Returns the process for a version of the base's code, which is laid out on first use."""
+        assert self._against
+        if version not in self._bases:
+            try:
+                self._bases[version] = self._replayer(self._against.code.job(self._job, version))
+            except OSError as error:
+                raise ReplayError(f"the base's files could not be written ({error})") from None
+        return self._bases[version]
+
+    def _replayer_for(self, request: ReplayRequest) -> Replayer:
+        if request.base is not None:
+            return self._base(request.base)
+        return self._shadow if request.shadow or request.steps else self._plain
+
     def _serve_batches(self) -> None:
         """Serves the batched requests, stage by stage, so that those for one input share their fixtures."""
         while self._batches:
             for case, steps, request in self._batches.pop(min(self._batches)):
-                self._advance(case, steps, self._answer(case, request, self._shadow if request.shadow else self._plain))
+                self._advance(case, steps, self._answer(case, request, self._replayer_for(request)))
 
     def _serve_from_import(self, tests: list[str]) -> None:
         """Serves the requests that need a fresh process for each input.
@@ -112,7 +162,7 @@ class _Driver:
     def _replayer(self, job: Job) -> Replayer:
         return self._concurrency.add(Replayer(job, self._scratch, self._deadline, self._seconds_to_start))
 
-    def _advance(self, case: Investigation, steps: Steps, answer: Replay | ReplayError | None) -> None:
+    def _advance(self, case: Case, steps: Steps, answer: Replay | ReplayError | None) -> None:
         """Sends `answer` to an investigation, and serves its requests until it ends or one has to be queued."""
         try:
             while True:
@@ -123,9 +173,14 @@ class _Driver:
                 if request.from_import:
                     self._from_import[request.input_index, bool(request.shadow)].append((case, steps, request))
                     return
-                replayer = self._shadow if request.shadow else self._plain
+                try:
+                    replayer = self._replayer_for(request)
+                except ReplayError as error:
+                    answer = error
+                    continue
                 if request.batched or (self._concurrency.must_wait(replayer) and not request.bisect):
                     stage = 3 if request.restores_files else 2 if request.shadow else int(request.input_index == 0)
+                    stage = stage if request.base is None else 4 + request.base
                     self._batches[stage, request.input_index].append((case, steps, request))
                     return
                 if request.bisect:
@@ -137,7 +192,7 @@ class _Driver:
             self._done.add(case)
             self._on_done(len(self._done))
 
-    def _answer(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay | ReplayError:
+    def _answer(self, case: Case, request: ReplayRequest, replayer: Replayer) -> Replay | ReplayError:
         """Serves one request within the budgets. An error is returned, not raised."""
         spent = case.seconds
 
@@ -155,7 +210,7 @@ class _Driver:
             return error
         return self._concurrency.answer(replayer, ask)
 
-    def _replay(self, case: Investigation, request: ReplayRequest, replayer: Replayer) -> Replay:
+    def _replay(self, case: Case, request: ReplayRequest, replayer: Replayer) -> Replay:
         if request.restores_files:
             replayer.wait_until_ready(_SECONDS_TO_RESTART)
             return replayer.replay(replace(request, seconds=3 * case.test.seconds), "diagnose-test-seconds")
@@ -167,7 +222,7 @@ class _Driver:
         finally:
             case.seconds += time.monotonic() - began
 
-    def _time_left(self, case: Investigation) -> tuple[float, str]:
+    def _time_left(self, case: Case) -> tuple[float, str]:
         """Returns the seconds left in the tighter budget, and that setting's name. Raises if none are left."""
         seconds, setting = min(
             (self._deadline - time.monotonic(), "diagnose-seconds"),

@@ -190,6 +190,7 @@ class Investigation:
     def _add_verdict(self, key: CheckKey, input_index: int, verdict: Verdict) -> None:
         """Records a verdict. One for another input can only make the check's existing verdict more severe."""
         earlier, sampling = self._verdicts.get(key), self._samplings[key]
+        sampling.has_stored_operand |= verdict.has_stored_operand
         if input_index == 0 or (earlier is None and verdict.cause.is_rounding):
             self._verdicts[key] = verdict
         elif earlier and (verdict.reason or not verdict.cause.is_rounding):

@@ -32,10 +32,14 @@ def launch(job: Job, scratch: Path, log: Path, extra: Sequence[str] = ()) -> tup
     files.write_atomically(folder / "job", msgspec.json.encode(job))
     tolbot_args = ["-p", "tolbot", f"--tolbot-job={folder / 'job'}", "--continue-on-collection-errors"]
     defaults = _REPLAY_ENVIRONMENT if job.serves_replays else {}
+    variables = {**defaults, **os.environ, **environment(job.device, job.mode, job.seed, os.environ)}
+    if job.import_paths:
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*job.import_paths, variables.get("PYTHONPATH")]))
     with log.open("ab") as output:
         process = GuardedProcess(
             [sys.executable, "-m", "pytest", *tolbot_args, *job.args, *extra],
-            env={**defaults, **os.environ, **environment(job.device, job.mode, job.seed, os.environ)},
+            env=variables,
+            cwd=job.cwd,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

@@ -4,6 +4,7 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from tolbot.model.errors import InputError, TolbotError
 from tolbot.model.files import write_atomically
@@ -14,11 +15,20 @@ from tolbot.model.text import terminal
 from tolbot.protocol.job import Job
 from tolbot.protocol.requirements import require_torch
 from tolbot.run import driver
+from tolbot.run.against.git import Revision
+from tolbot.run.against.plan import plan
 from tolbot.run.suite import default_target, measure_suite
 
 
+class Baseline(NamedTuple):
+    """What a run is compared with: the base's results, and its code."""
+
+    results: list[Results]
+    revision: Revision | None
+
+
 def measure(
-    job: Job, results: Results, bases: list[Results], out: Path, root: Path, settings: Settings, *, diagnose: bool
+    job: Job, results: Results, base: Baseline, out: Path, root: Path, settings: Settings, *, diagnose: bool
 ) -> None:
     """Runs the suite, diagnoses its failures if asked to, and writes the results to `out`.
 
@@ -33,7 +43,9 @@ def measure(
         with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as scratch:
             seconds_to_start = measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
             if diagnose:
-                driver.diagnose(results, bases, job, settings, Path(scratch), seconds_to_start)
+                folder = root / results.run.root
+                against = base.revision and plan(results, base.results, base.revision, folder, settings, Path(scratch))
+                driver.diagnose(results, base.results, against, job, settings, Path(scratch), seconds_to_start)
         results.complete = True
     except TolbotError as error:
         results.problem = str(error)

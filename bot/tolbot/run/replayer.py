@@ -28,7 +28,7 @@ class Replayer:
     """One replay process. It starts on first use, and again after a replay crashes, hangs or loses the device."""
 
     def __init__(self, job: Job, scratch: Path, deadline: float, seconds_to_start: float) -> None:
-        self._job, self._scratch, self._deadline, self._seconds_to_start = job, scratch, deadline, seconds_to_start
+        self._job, self._scratch, self.deadline, self._seconds_to_start = job, scratch, deadline, seconds_to_start
         self._live: tuple[GuardedProcess, Path, Connection] | None = None
         # For each test, a key that it shares with those that use the same fixtures.
         self.fixture_keys: dict[str, str] = {}
@@ -63,9 +63,9 @@ class Replayer:
         self.entered_the_test = False
         if not self._ready and self._start_error is None:
             timeout_error = out_of_time("diagnose-seconds")
-            if self._ready_by < self._deadline:
+            if self._ready_by < self.deadline:
                 timeout_error = OutOfBudgetError("a replay's process did not start in time (`diagnose-test-seconds`)")
-            seconds = min(self._ready_by, self._deadline) - time.monotonic()
+            seconds = min(self._ready_by, self.deadline) - time.monotonic()
             try:
                 self.fixture_keys = self._receive(max(seconds, least_seconds), timeout_error)
                 self._ready = True

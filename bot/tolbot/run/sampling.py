@@ -64,6 +64,7 @@ class Sampling:
     held_out: set[tuple[str, str]] = field(default_factory=set)
     # The indices of the inputs on which it did not.
     missed: list[int] = field(default_factory=list)
+    has_stored_operand: bool = False
     _trial_tolerance: Tolerance | None = None
     _passed_original: bool = False
 
@@ -98,7 +99,8 @@ class Sampling:
     @property
     def one_sided(self) -> bool:
         """Returns whether an operand is the same in every sample, as a golden value is."""
-        return any(len({sample.operand_hashes[side] for sample in self.samples}) == 1 for side in (0, 1))
+        hashes = ({sample.operand_hashes[side] for sample in self.samples} for side in (0, 1))
+        return self.has_stored_operand or any(len(distinct) == 1 for distinct in hashes)
 
     @property
     def worst(self) -> Sample:

@@ -61,7 +61,7 @@ class Analyzer:
 
     def verdict(self, call: CheckCall, difference: Difference) -> Verdict:
         """Returns the verdict on one of the differences that a call of a check compares."""
-        with unobserved(), _in_float64():
+        with unobserved(), in_float64():
             return self.attempt(lambda: self._analyse(call, difference))
 
     def _analyse(self, call: CheckCall, difference: Difference) -> Verdict:
@@ -71,7 +71,7 @@ class Analyzer:
         sides = [operands.Side.of(*pair) for pair in zip(texts, refs, strict=True)]
         own = sides[0].ops ^ sides[1].ops
         self.used_earlier_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
-        question = Question(sides, call.site.functions, *_limit_of(call, difference, refs))
+        question = Question(sides, call.site.functions, *_limit_of(call, difference, refs), call.has_stored_operand)
         return self._verdict_on_a_sample(question) or verdict_of(self._case(self._checker, question))
 
     def _verdict_on_a_sample(self, question: Question) -> Verdict | None:
@@ -91,8 +91,8 @@ class Analyzer:
     def _case(self, checker: OpChecker, question: Question) -> Case:
         return InputBoundary(self._recording, checker, question, self._op_names, self._deadline).case()
 
-    def refs(self, difference: Difference) -> list[Ref]:
-        """Returns both operands as tensors on the tape, broadcast to one shape."""
+    def refs(self, difference: Difference, *, broadcast: bool = True) -> list[Ref]:
+        """Returns both operands as tensors on the tape, of one shape if they are to `broadcast`."""
         storages, exported = self._recording.storages, self._recording.exported
         refs = [
             imported_values.stack_scalars(storages, exported, value)
@@ -100,6 +100,8 @@ class Analyzer:
             else imported_values.to_tape(storages, exported, value)
             for value in (difference.left, difference.right)
         ]
+        if not broadcast:
+            return refs
         shape = tuple(torch.broadcast_tensors(*(torch.empty(ref.size, device="meta") for ref in refs))[0].shape)
         return [operands.broadcast(ref, shape) for ref in refs]
 
@@ -115,7 +117,7 @@ def _limit_of(call: CheckCall, difference: Difference, refs: list[Ref]) -> tuple
 
 
 @contextmanager
-def _in_float64() -> Iterator[None]:
+def in_float64() -> Iterator[None]:
     """Makes float64 the default dtype, which factories and type promotion follow, and hides warnings from the test."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)

@@ -35,6 +35,14 @@ def unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(coordinates))
 
 
+def random_signs(positions: torch.Tensor) -> torch.Tensor:
+    """Returns 1 or -1 for each int64 position, by a hash that every machine and release of torch computes alike."""
+    mixed = (positions * 0x45D9F3B + 0x3C6EF372) & 0x7FFFFFFF
+    for _ in range(2):
+        mixed = ((mixed ^ (mixed >> 15)) * 0x2C1B3C6D) & 0x7FFFFFFF
+    return (mixed >> 30) * 2 - 1
+
+
 def digest(tensor: torch.Tensor) -> str:
     """Returns a hash of the tensor's dtype, shape and every bit of its values."""
     state = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())

@@ -5,13 +5,15 @@ import importlib.util
 import inspect
 import sys
 from contextlib import ExitStack
+from numbers import Real
 from typing import Any
 
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.hooks.common import is_watching
+from tolbot.capture.hooks.common import is_watching, observe_assertion, within_tolerance
 from tolbot.capture.hooks.isclose import is_check
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
+from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.internals.import_hooks import patch_in_place
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
@@ -27,6 +29,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     patch_in_place(stack, inspect.unwrap(numpy.isclose), lambda f: _wrap_mask(watcher, f))
     testing = importlib.import_module("numpy.testing._private.utils")
     replace(stack, testing, "assert_array_compare", lambda f: _wrap_assertion(watcher, f))
+    patch_in_place(stack, testing.assert_almost_equal, lambda f: _wrap_almost_equal(watcher, f))
 
 
 def _wrap_isclose(watcher: Watcher, original: Function) -> Function:
@@ -108,6 +111,31 @@ def _wrap_assertion(watcher: Watcher, original: Function) -> Function:
         return None
 
     return assert_array_compare
+
+
+def _wrap_almost_equal(watcher: Watcher, original: Function) -> Function:
+    """Wraps `assert_almost_equal`, which compares two numbers itself and passes only arrays on."""
+
+    def assert_almost_equal(
+        actual: Any, desired: Any, decimal: Any = 7, err_msg: Any = "", verbose: Any = True
+    ) -> None:
+        __tracebackhide__ = True
+        are_numbers = all(isinstance(value, Real) and is_numeric(value) for value in (actual, desired))
+        if not (are_numbers and is_watching(watcher)):
+            return original(actual, desired, decimal, err_msg, verbose)  # type: ignore[no-any-return]
+        code = Tolerance(1.5 * 10.0**-decimal)
+        comparison = Comparison("numpy.assert_almost_equal", actual, desired, code, equal_nan=True)
+
+        def call(tolerance: Tolerance) -> None:
+            __tracebackhide__ = True
+            if tolerance is code:
+                original(actual, desired, decimal, err_msg, verbose)
+            elif not within_tolerance(comparison, tolerance):
+                raise AssertionError(f"{actual} and {desired} are not within {tolerance}")
+
+        return observe_assertion(watcher, comparison, call)
+
+    return assert_almost_equal
 
 
 def _limits(assertion: str, variables: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -91,10 +91,14 @@ class _ApproxUnwrapper(ast.NodeTransformer):
         return node.args[0] if callee(node) == "approx" and node.args else self.generic_visit(node)
 
 
-def operand_texts(call: ast.Call, *, labelled: bool = False) -> tuple[str, str] | None:
-    """Returns the source of a call's two operands. It skips a leading test case, and with `labelled` a label."""
+def operands_of(call: ast.Call, *, labelled: bool = False) -> list[ast.expr]:
+    """Returns a call's first two operands. It skips a leading test case, and with `labelled` a label."""
     operands = [*receiver(call), *call.args, *(keyword.value for keyword in call.keywords)]
-    operands = operands[_takes_a_test_case(call) or (labelled and _takes_a_label(call)) :]
+    return operands[_takes_a_test_case(call) or (labelled and _takes_a_label(call)) :][:2]
+
+
+def operand_texts(call: ast.Call, *, labelled: bool = False) -> tuple[str, str] | None:
+    operands = operands_of(call, labelled=labelled)
     return (text_of(operands[0]), text_of(operands[1])) if len(operands) > 1 else None
 
 

@@ -4,17 +4,13 @@ import re
 import sysconfig
 from collections.abc import Sequence
 from enum import Enum, auto
-from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
+from tolbot.model.test_code import is_named_in_helpers, is_named_like_test_code
 from tolbot.tensors.internals.import_hooks import HOOK_FILE
 
-_TEST_FOLDER = re.compile(r"_?(unit_?)?(tests?|testing)(_?(utils?|helpers?))?")
-_TEST_MODULE = re.compile(r"conftest|_?tests?(_.*|utils?|helpers?|case)?|.*_tests?|_?testing(_.*)?")
-# Counts only beside the tests: inside a package, a module of this name is the library's.
-_HELPER_MODULE = re.compile(r"(.*_)?(helpers?|asserts?|assertions?)")
 _COMPARATOR_MODULE = re.compile(
     r"tolbot(\..*)?|torch\.(testing\._comparison|_tensor|_ops|overrides|_compile|utils\._device)"
     r"|numpy\.(_?core\.numeric|testing\..*)"
@@ -103,16 +99,12 @@ class CodeKinds:
 
     def _is_test_code(self, filename: str, module: str) -> bool:
         path = Path(self.relative(filename))
-        for helper in self._helpers:
-            within = helper.replace("\\", "/").removeprefix("./").rstrip("/")
-            if f"{module}.".startswith(f"{helper}.") or any(fnmatch(str(p), within) for p in (path, *path.parents)):
-                return True
+        if is_named_in_helpers(path, module, self._helpers):
+            return True
         if path.is_absolute() and path.is_relative_to(sysconfig.get_path("stdlib")):
             return False
         folders = module.split(".")[:-1] if path.is_absolute() else path.parts[:-1] or (self.root.name,)
-        if _TEST_MODULE.fullmatch(path.stem) or any(map(_TEST_FOLDER.fullmatch, folders)):
-            return True
-        return "." not in module and _HELPER_MODULE.fullmatch(path.stem) is not None
+        return is_named_like_test_code(path.stem, folders, module)
 
 
 def is_stdlib_or_pytest(filename: str) -> bool:

@@ -234,7 +234,7 @@ def _is_an_allowance(term: ast.expr) -> bool:
 def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subtraction | None]:
     name, operands = callee(call), call_operands(call)
     # A difference that a function returns is its result and not an error, unless the function takes its magnitude.
-    if found := list(_follow_terms(_results(call, context), path._replace(magnitude=False, reduced=False))):
+    if found := list(_follow_terms(returned_by(call, context), path._replace(magnitude=False, reduced=False))):
         yield from found
         return
     subtracts = _SUBTRACTS.fullmatch(name) and (path.magnitude or path.reduced)
@@ -254,7 +254,7 @@ def _follow_call(call: ast.Call, context: Context, path: _Path) -> Iterator[Subt
         yield from _follow_terms([(term, context) for term in terms], path)
 
 
-def _results(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]:
+def returned_by(call: ast.Call, context: Context) -> list[tuple[ast.expr, Context]]:
     """Returns the expressions that the called function may return, unless it belongs to torch or numpy."""
     function = function_named(call, context.scope) if context.depth < MAX_METRIC_CALL_DEPTH else None
     if function is None or str(function.__module__).startswith(("torch.", "numpy")):
@@ -298,7 +298,7 @@ def _reads_a_clock(node: ast.AST, context: Context, seen: set[ast.AST]) -> bool:
             if _CLOCKS.fullmatch(ast.unparse(function)):
                 return True
             inner += ((a, context) for a in arguments if _REDUCES.fullmatch(callee(node)) or callee(node) == "min")
-            inner += _results(node, context)
+            inner += returned_by(node, context)
         case ast.Name():
             inner += _held_by(node, context)
         case ast.BinOp() | ast.Subscript() | ast.Attribute():

@@ -53,8 +53,8 @@ def dict_literal_behind(lookup: ast.Subscript) -> ast.Dict | None:
         module = outer
     if any(isinstance(node, ast.arg) and node.arg == name.id for node in nodes_in(function)):
         return None
-    found = list(_assigned(name.id, nodes_in(function, _ASSIGNMENTS)))
-    found = found or list(_assigned(name.id, ast.iter_child_nodes(module)))
+    found = list(assigned(name.id, nodes_in(function, _ASSIGNMENTS)))
+    found = found or list(assigned(name.id, ast.iter_child_nodes(module)))
     return found[0] if len(found) == 1 and isinstance(found[0], ast.Dict) else None
 
 
@@ -107,16 +107,16 @@ def _choices(node: ast.AST) -> list[ast.expr]:
 def _bindings(name: ast.Name, calls: Calls) -> list[tuple[ast.expr, Calls]]:
     """Returns what the variable may have been assigned: in its function, as an argument, or else in its module."""
     function = enclosing_function(name)
-    found = [(value, calls) for value in _assigned(name.id, nodes_in(function, _ASSIGNMENTS))]
+    found = [(value, calls) for value in assigned(name.id, nodes_in(function, _ASSIGNMENTS))]
     if isinstance(function, ast.FunctionDef) and name.id in (a.arg for a in nodes_in(function.args, ast.arg)):
         return found + _arguments(name.id, function, calls)
     module = function
     while outer := parent(module):
         module = outer
-    return found or [(value, calls) for value in _assigned(name.id, ast.iter_child_nodes(module))]
+    return found or [(value, calls) for value in assigned(name.id, ast.iter_child_nodes(module))]
 
 
-def _assigned(name: str, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
+def assigned(name: str, nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
     for node in nodes:
         match node:
             case ast.Assign(targets, value) if any(_binds(target, name) for target in targets):
@@ -150,14 +150,18 @@ def _arguments(name: str, function: ast.FunctionDef, calls: Calls) -> list[tuple
             return [(given[name], calls[1:])]
         if "" in given or any(isinstance(argument, ast.Starred) for argument in call.args):
             return []
-    lists = (mark for mark in function.decorator_list if isinstance(mark, ast.Call) and callee(mark) == "parametrize")
-    listed = [value for mark in lists if len(mark.args) > 1 for value in _column(name, *mark.args[:2])]
-    parameters = function.args
+    listed, parameters = parametrized(name, function), function.args
     defaults = [
         *zip((*parameters.posonlyargs, *parameters.args)[::-1], parameters.defaults[::-1], strict=False),
         *zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True),
     ]
     return [(value, calls) for value in listed or (d for p, d in defaults if d and p.arg == name)]
+
+
+def parametrized(name: str, function: ast.FunctionDef) -> list[ast.expr]:
+    """Returns the values that the function's `parametrize` marks give to a parameter."""
+    marks = (mark for mark in function.decorator_list if isinstance(mark, ast.Call) and callee(mark) == "parametrize")
+    return [value for mark in marks if len(mark.args) > 1 for value in _column(name, *mark.args[:2])]
 
 
 def _column(name: str, header: ast.expr, rows: ast.expr) -> list[ast.expr]:

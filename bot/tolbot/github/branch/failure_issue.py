@@ -14,6 +14,7 @@ from tolbot.github.api.client import Client
 from tolbot.github.api.connection import ApiError
 from tolbot.github.api.objects import Issue, WorkflowRun
 from tolbot.github.pulls import advice
+from tolbot.github.pulls.links import source_links
 from tolbot.github.results.base import BaseBranch
 from tolbot.github.results.progress import Progress
 from tolbot.github.results.status_inputs import StatusInputs, inputs_of
@@ -127,6 +128,7 @@ def _update(
         commit=run.head_sha,
         lead=[first_failure] if first_failure else [],
         optional=verdict.optional,
+        link=source_links(client, verdict.report, run.head_sha),
         footer=f"From [this run]({run.html_url}). This issue is edited after each run, and closed once one passes.",
     )
     title = f"{client.project.title} fails on {branch.name}"

@@ -11,6 +11,7 @@ from tolbot.github.api.objects import Comment, Pull, Status
 from tolbot.github.pulls import advice
 from tolbot.github.pulls.assess import Assessment
 from tolbot.github.pulls.filters import Skip
+from tolbot.github.pulls.links import source_links
 from tolbot.github.pulls.snapshot import Snapshot
 from tolbot.github.pulls.thread import Thread
 from tolbot.github.results.missing_results import is_missing_result
@@ -73,6 +74,7 @@ def as_markdown(client: Client, assessment: Assessment, title: str, footer: str 
         optional=assessment.snapshot.settings.optional_targets,
         footer=footer,
         limit=limit,
+        link=source_links(client, assessment.report, assessment.snapshot.pull.head.sha),
     )
 
 

@@ -2,6 +2,7 @@
 
 from tolbot.judge.baseline.baseline import counterparts, lost_checks
 from tolbot.judge.baseline.drift import drift
+from tolbot.judge.baseline.expected_values import moved_expected_values
 from tolbot.judge.baseline.inherited import mark_inherited
 from tolbot.judge.baseline.loosening import find_loosening
 from tolbot.judge.core.failures import JudgedFinding, cause_of, find_failures
@@ -30,10 +31,11 @@ def compare_with_base(
             and judged.entry is None
             and judged.tolerance == before.tolerance
             and judged.check.stats == before.check.stats
+            and judged.check.stored == before.check.stored
         ):
             continue  # Runs are deterministic, so most checks are exactly as on the base.
-        if finding := find_loosening(judged, before, base_file, settings):
-            found.append(JudgedFinding(finding, judged_test, judged))
+        loosenings = find_loosening(judged, before, base_file, settings), moved_expected_values(judged, before)
+        found += [JudgedFinding(finding, judged_test, judged) for finding in loosenings if finding]
         if judged.asserted and _may_drift(judged, before) and (finding := drift(judged, before)):
             found.append(JudgedFinding(finding, judged_test, judged))
     return found

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tolbot.judge.baseline.baseline import counterparts
+from tolbot.judge.baseline.expected_values import moved_expected_values
 from tolbot.judge.baseline.greedy_match import match_greedily
 from tolbot.judge.baseline.loosening import find_loosening
 from tolbot.judge.core.failures import JudgedFinding
@@ -78,7 +79,8 @@ def loosened_by_renaming(
     """Yields the loosenings in each new test, compared with the test that it seems to have been on the base."""
     for judged_test, base in match_renamed(new, gone, stayed):
         for judged, before in counterparts(judged_test, base):
-            if before and (finding := find_loosening(judged, before, None, settings)):
+            loosening = find_loosening(judged, before, None, settings) if before else None
+            for finding in filter(None, (loosening, moved_expected_values(judged, before))):
                 finding.message += f" On the base the test seems to be `{base.test.id}`."
                 yield JudgedFinding(finding, judged_test, judged)
 

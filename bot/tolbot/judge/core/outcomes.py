@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tolbot.model.against import Against
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Scope, Tolerance
@@ -73,13 +74,17 @@ class JudgedCheck(Struct, gc=False):
                 "rmse": stats.rmse,
                 "ref_rmse": stats.ref_rmse,
             }
+        if against := check.against:
+            fields |= {"against": Against(against.commit, against.same_math), "suspects": against.suspects or None}
         return Finding(
             id=finding_id(cause, target, self.test.id, self._stable_name, *check.key[1:]),
             test=self.test.id,
             check=check.name,
             target=target,
             cause=cause,
-            message=message + describe_measurement(self.tolerance, stats),
+            message=message
+            + describe_measurement(self.tolerance, stats)
+            + (f" {against.explanation}" if against else ""),
             file=check.file,
             line=check.line,
             dtype=check.dtype,

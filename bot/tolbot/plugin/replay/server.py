@@ -31,8 +31,11 @@ from tolbot.plugin.seeding.seeds import Seeder
 from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Entered, Release, Replay, ReplayRequest
+from tolbot.protocol.steps import StepsAnswer, StepsRequest
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.inspector import Inspector, Operands
+from tolbot.shadow.steps.collector import StepCollector, imported_files
+from tolbot.shadow.steps.statements import StatementTracer
 from tolbot.shadow.tape.recorder import BORROWED_DATA_CHANGED, TapeRecorder
 from tolbot.shadow.tape.storages import note_existing_tensors
 from tolbot.tensors.internals.modes import unobserved
@@ -70,7 +73,7 @@ class ReplayPlugin:
         return self._fixtures
 
     def _complete_plan(self, plan: ChildPlan) -> None:
-        plan.request, plan.shadowed = self._request, self._recording is not None
+        plan.request, plan.shadowed = self._request, self._recording is not None and not self._request.steps
         if self._recording:
             self._recording.has_children = True
 
@@ -130,11 +133,13 @@ class ReplayPlugin:
         return replay
 
     def _answer(self, item: pytest.Item, request: ReplayRequest) -> Replay:
-        """Serves one request: a search for a compiler fallback, a shadow replay or a plain replay."""
+        """Serves one request: a search for a compiler fallback, a summary of steps, a shadow replay or a plain one."""
         if request.bisect:
             return FallbackSearch(
                 lambda: self._replay(item, replace(request, fresh_fixtures=True)), request.bisect
             ).run()
+        if request.steps:
+            return self._steps(item, replace(request, fresh_fixtures=True), request.steps)
         before = self._inductor.count
         replay = self._shadow(item, request) if request.shadow else self._replay(item, request)
         replay.compiled = self._inductor.count > before or uses_ascend_backend()
@@ -180,9 +185,6 @@ class ReplayPlugin:
         A replay counts only if its operands match the failing ones bit for bit. If taping changes a side's bits, that
         side is treated as opaque, with its values taken from a plain replay.
         """
-        if not self._scanned:
-            note_existing_tensors()
-            self._scanned = True
         uses_cache = self._fixtures.holds_any and not request.fresh_fixtures
         replay = self._record(item, request, {})
         # This tape sees what a cached fixture computed only as input data. That can make a verdict inconclusive,
@@ -229,8 +231,7 @@ class ReplayPlugin:
 
         `calls` holds operands from a plain replay. If borrowed data changed, the test is taped again with copies.
         """
-        budget = self.settings.diagnose_memory * 2**20
-        recording = self._recording = TapeRecorder(self.watcher.device, budget, borrows=borrows)
+        recording = self._new_tape(borrows)
         inspector = Inspector(recording, self.watcher.locator.code_kinds, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
@@ -242,6 +243,25 @@ class ReplayPlugin:
         return (
             self._record(item, request, calls, borrows=False) if recording.failure is BORROWED_DATA_CHANGED else replay
         )
+
+    def _steps(self, item: pytest.Item, request: ReplayRequest, wanted: StepsRequest, borrows: bool = True) -> Replay:
+        """Replays the test while taping it and tracing its changed statements, and summarises the checks' steps."""
+        recording = self._new_tape(borrows)
+        collector = StepCollector(recording, wanted, request.seconds)
+        tracer = StatementTracer(recording.storages, wanted.statements)
+        with recording.running():
+            with tracer.running():
+                replay = self._replay(item, request, collector)
+            replay.steps = StepsAnswer(collector.computations(), tracer.executions, imported_files())
+        self._recording = None
+        return self._steps(item, request, wanted, False) if recording.failure is BORROWED_DATA_CHANGED else replay
+
+    def _new_tape(self, borrows: bool) -> TapeRecorder:
+        if not self._scanned:
+            note_existing_tensors()
+            self._scanned = True
+        self._recording = TapeRecorder(self.watcher.device, self.settings.diagnose_memory * 2**20, borrows=borrows)
+        return self._recording
 
 
 def _changed_checks(request: ReplayRequest, replay: Replay) -> list[CheckKey]:

@@ -11,6 +11,7 @@ from tolbot.capture.recorder import operand_tensors
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.expressions import subtraction_operands
 from tolbot.capture.sites.locate import Site
+from tolbot.capture.stored_values import stored_operand
 from tolbot.capture.watcher import Outcome
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.scales import ANGLE, COSINE
@@ -43,6 +44,8 @@ class CheckCall:
     # For a check that sets no limit on each element: how many times its limit the error is.
     overshoot: float | None = None
     terms: BoundTerms = field(default_factory=BoundTerms)
+    # The test's source shows that an operand is typed in or loaded from a file.
+    has_stored_operand: bool = False
 
     @property
     def differences(self) -> list[Difference]:
@@ -92,6 +95,7 @@ class CallReader:
             left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
             site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
             call = CheckCall(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
+            call.has_stored_operand = stored_operand(self._outcome) is not None
             if not unshadowed and not self._bound:
                 self._read_as_bound(call, values)
             error = float(values[0].max()) if self._bound else 0.0

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -16,7 +16,7 @@ from tolbot.shadow.analysis.op_check import OpChecker, is_a_large_cast
 from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
 from tolbot.shadow.tape.tf32 import WORST_TRUNCATION, Truncation
-from tolbot.shadow.tape.trace import TraceOptions, evaluate_as_declared, evaluate_exactly
+from tolbot.shadow.tape.trace import Node, TraceOptions, evaluate_as_declared, evaluate_exactly
 from tolbot.tensors.dtypes import bits, looks_rounded, round_to_bits, round_to_dtype, ulp, widened
 
 
@@ -55,6 +55,8 @@ class RoundingConfig:
     # see `trace_evaluators.by_plan`.
     plan: trace_evaluators.DtypePlan | None = None
     narrow_inputs: bool = False
+    # Called with each step inside a traced kernel, and its value.
+    watch_nodes: Callable[[Node, Any], None] | None = None
 
 
 class Interpreter:
@@ -311,7 +313,8 @@ def _trace_mode(config: RoundingConfig, numbers: Mapping[float, float]) -> Trace
         return TraceOptions(trace_evaluators.by_plan(config.plan, config.narrow_inputs))
     if numbers:
         return TraceOptions(trace_evaluators.with_numbers(numbers))
-    return TraceOptions(evaluate_as_declared if config.rounding == "nearest" else evaluate_exactly, config.frozen)
+    evaluate = evaluate_as_declared if config.rounding == "nearest" else evaluate_exactly
+    return TraceOptions(evaluate, config.frozen, config.watch_nodes)
 
 
 def _input_transform(op: Op, config: RoundingConfig, rounder: StochasticRounder) -> InputTransform | None:

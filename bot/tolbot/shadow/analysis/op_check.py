@@ -89,9 +89,12 @@ class OpCheck:
 class OpChecker:
     """Checks operators on demand, and caches the results."""
 
-    def __init__(self, budget: Budget, *, allow_sampled: bool = False) -> None:
-        """With `allow_sampled`, a launch runs even if only some of its programs were traced. The rest give NaN."""
-        self.budget, self.allow_sampled = budget, allow_sampled
+    def __init__(self, budget: Budget, *, allow_sampled: bool = False, measures: bool = True) -> None:
+        """With `allow_sampled`, a launch runs even if only some of its programs were traced. The rest give NaN.
+
+        Unless it `measures`, the checker only finds out which operators can run in float64.
+        """
+        self.budget, self.allow_sampled, self._measures = budget, allow_sampled, measures
         self._known: dict[Op, OpCheck] = {}
 
     def check(self, op: Op) -> OpCheck:
@@ -149,7 +152,7 @@ class OpChecker:
         exact = execute(op, real_value)
         op_check.lost_integers = bool(op.trace and any(node.lost_integers for node in op.trace.nodes))
         trials = cache(lambda: _trials(op))
-        for ref in op.outputs:
+        for ref in op.outputs if self._measures else ():
             if ref.inexact and ref.version and math.prod(ref.size) and not op.traits.discrete:
                 self._check_output(op, ref, exact, op_check, trials)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from msgspec.structs import replace
 
 from tolbot.model.causes import Cause
@@ -35,17 +36,16 @@ class OpNames:
         known = op and _with_a_line(op)
         if not known or not known.code:
             return None
-        outer, inner = known.modules or (None, None)
-        path = (
-            next((name for name, module in outer.named_modules() if module is inner), None)
-            if outer is not None
-            else None
-        )
-        return Parting(path or None, self.relative(known.code.co_filename), known.line)
+        return Parting(known.modules and module_path(*known.modules), self.relative(known.code.co_filename), known.line)
 
     def _location(self, op: Op) -> str | None:
         known = _with_a_line(op)
         return f"{self.relative(known.code.co_filename)}:{known.line}" if known.code else None
+
+
+def module_path(outer: torch.nn.Module, inner: torch.nn.Module) -> str | None:
+    """Returns the name of `inner` in `outer.named_modules()`, or None if it has none."""
+    return next((name for name, module in outer.named_modules() if module is inner), None) or None
 
 
 def format_amount(value: float) -> str:

@@ -113,6 +113,23 @@ def likely_inputs(recording: TapeRecorder, visible: Side, dtype: torch.dtype) ->
     return inputs
 
 
+def first_downcasts(side: Side) -> set[Op]:
+    """Returns the casts that first narrow what a side goes on to compute with: its inputs and its weights."""
+    computed_on, coarsest = side.computed_on(), dict[Op, int]()
+    found = set()
+    for op in in_order(side.ops):
+        before = min((coarsest[version.op] for version in op.reads), default=64)
+        coarsest[op] = min(before, *(bits(ref.dtype) for ref in op.outputs), 64)
+        if op.traits.casts and op in computed_on and not op.autocast and before > coarsest[op]:
+            found.add(op)
+    return found
+
+
+def as_typed(side: Side) -> torch.Tensor:
+    """Returns a side's values in its narrowest dtype, in which they were typed or loaded."""
+    return side.ref.real.to(side.working_dtype)
+
+
 def _is_first_upcast(cast: Op, dtype: torch.dtype) -> bool:
     """Returns False if the value was already upcast earlier, as in a reference that imitates a kernel's rounding."""
     earlier = (op for op in ancestors(cast.reads) if op.traits.casts and op.outputs)

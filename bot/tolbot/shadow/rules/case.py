@@ -16,6 +16,7 @@ from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analysis.opaque import OpaqueMeasurement, measure_opaque
 from tolbot.shadow.analysis.stability import Stability
+from tolbot.shadow.analysis.stored import StoredSide
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.shadow.tape.recorder import TapeRecorder
@@ -44,6 +45,7 @@ class Case:
     opaque: OpaqueSide | None = None
     # Both sides have a float64 result, and those results disagree.
     differs_in_float64: bool = False
+    stored: StoredSide | None = None
 
     @property
     def float64_sides(self) -> list[int]:

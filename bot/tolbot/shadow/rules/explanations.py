@@ -12,9 +12,10 @@ from tolbot.numerics.thresholds import REFERENCE_ERROR_RATIO, ZERO_RESULT_SHARE
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.op_names import OpNames, format_amount
+from tolbot.shadow.analysis.op_names import format_amount
 from tolbot.shadow.analysis.opaque import kernel_dtype, serves_as_float64
 from tolbot.shadow.analysis.quantizers import SkippedRounding
+from tolbot.shadow.rules.case import Case
 from tolbot.shadow.tape.ops import Kind, Op
 from tolbot.tensors.dtypes import bits, name_of, ulp
 
@@ -22,14 +23,17 @@ from tolbot.tensors.dtypes import bits, name_of, ulp
 _MIN_ULPS_TO_MENTION = 0.1
 
 
-def rounding_verdict(evidence: Evidence, op_names: OpNames, reference: int, opaque_side: int | None = None) -> Verdict:
+def rounding_verdict(case: Case) -> Verdict:
     """Returns the verdict `rounding`, or `reference` if the reference has over twice the other side's error.
 
-    `opaque_side` is the index of `Case.opaque`, if there is one.
+    Stored values from a rounded run are never the reference's fault: a wider run would fail the check as well.
     """
+    evidence, op_names, reference = case.evidence, case.op_names, case.reference
     errors, actual = side_errors(evidence), 1 - reference
-    at_fault = reference if errors[reference] > REFERENCE_ERROR_RATIO * errors[actual] else actual
-    op = evidence.opaque(at_fault)[0] if at_fault == opaque_side else evidence.largest_error_source(at_fault)
+    is_a_run = case.stored is not None and case.stored.measured is not None
+    at_fault = reference if errors[reference] > REFERENCE_ERROR_RATIO * errors[actual] and not is_a_run else actual
+    is_opaque = case.opaque is not None and case.opaque.side == at_fault
+    op = evidence.opaque(at_fault)[0] if is_opaque else evidence.largest_error_source(at_fault)
     texts = [side.text for side in evidence.sides]
     details = (
         f"Against float64, {texts[actual]} has an RMS error of {errors[actual]:.2g} and {texts[reference]} of "

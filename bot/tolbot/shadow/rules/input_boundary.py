@@ -6,13 +6,16 @@ from types import CodeType
 from typing import NamedTuple
 
 from tolbot.model.entries import Tolerance
+from tolbot.numerics.thresholds import EXCESS_ERROR_LIMITS
 from tolbot.shadow.analysis import operands
+from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analysis.opaque import kernel_dtype, serves_as_float64
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.analysis.quantizers import Quantizer, quantizers, unquantized
+from tolbot.shadow.analysis.stored import StoredSide, measure_stored, printing_error, stored_sources
 from tolbot.shadow.rules import float64_agreement
 from tolbot.shadow.rules.case import Case, OpaqueSide, has_float64_side
 from tolbot.shadow.tape.ops import Kind, Op, ancestors
@@ -29,6 +32,8 @@ class Question(NamedTuple):
     tolerance: Tolerance
     # The error as a multiple of the check's limit. Only for a check that sets no limit on each element.
     overshoot: float | None
+    # The test's source shows that an operand is typed in or loaded from a file.
+    has_stored_operand: bool
 
 
 class InputBoundary:
@@ -41,9 +46,11 @@ class InputBoundary:
         self._op_names, self._deadline = op_names, deadline
         # Arrays from numpy that count as input data, and not as opaque results.
         self._adopted: list[Op] = []
+        self._stored: StoredSide | None = None
 
     def case(self) -> Case:
         """Returns the case for the first choice of inputs under which the sides agree, or else for the likeliest."""
+        self._find_stored_side()
         evidence = self._evidence(operands.shared_inputs(*self._sides))
         if not has_float64_side(evidence):
             evidence = self._with_numpy_inputs(evidence)
@@ -57,6 +64,8 @@ class InputBoundary:
                 if not serves_as_float64(dtype, other):
                     return self._case(evidence, OpaqueSide(index, dtype))
         agreeing = next(filter(float64_agreement.agree, self._alternatives(evidence)), None)
+        if not agreeing and (as_a_run := self._as_a_rounded_run(evidence)):
+            return as_a_run
         side_quantizers = [quantizers(ops) for ops in evidence.ops]
         # Where both sides quantize, they must do so alike. Rounding may still tip a value to the next level.
         if (agreeing if all(side_quantizers) else any(side_quantizers) and not agreeing) and (
@@ -66,6 +75,29 @@ class InputBoundary:
                 without_quantizers, differs=not agreeing and not float64_agreement.agree(without_quantizers)
             )
         return self._case(agreeing or evidence, differs=agreeing is None)
+
+    def _find_stored_side(self) -> None:
+        """Notes the side that holds stored values, if the other one computes. Loaded arrays then count as data."""
+        for index, (side, other) in enumerate(permutations(self._sides)):
+            sources = stored_sources(side, other, in_source=self._question.has_stored_operand)
+            if sources and any(op.is_arithmetic for op in other.ops):
+                self._stored, self._adopted = StoredSide(index), [op for op in sources if op.kind is Kind.OPAQUE]
+
+    def _as_a_rounded_run(self, evidence: Evidence) -> Case | None:
+        """Returns the case for stored values that are about as far from float64 as a run of the same code would be."""
+        if not self._stored or any(map(evidence.opaque, (0, 1))):
+            return None
+        index = self._stored.side
+        side, other = self._sides[index], self._sides[1 - index]
+        if (printing := printing_error(operands.as_typed(side), other.working_dtype)) is None:
+            return None
+        # That run started from the same rounded inputs and weights.
+        evidence = self._evidence({*evidence.inputs, *operands.first_downcasts(other)})
+        measured = measure_stored(evidence, index, printing)
+        if not norm_of(measured.error).within(measured.expected_error.scaled(*EXCESS_ERROR_LIMITS)):
+            return None
+        self._stored = StoredSide(index, measured)
+        return self._case(evidence)
 
     def _unquantized(self, evidence: Evidence, side_quantizers: list[list[Quantizer]]) -> Evidence | None:
         """Returns evidence in which each quantizer counts as rounding, or None if one can't be treated so."""
@@ -80,7 +112,7 @@ class InputBoundary:
         """
         for index in sorted((0, 1), key=lambda index: -sum(op.is_arithmetic for op in evidence.ops[index])):
             if operands.are_numpy_inputs(self._sides[index], evidence.opaque(index)):
-                self._adopted = evidence.opaque(index)
+                self._adopted = [*self._adopted, *evidence.opaque(index)]
                 return self._evidence(set(evidence.inputs))
         return evidence
 
@@ -111,6 +143,7 @@ class InputBoundary:
         return Evidence(sides or self._sides, tolerance, inputs, self._checker, self._deadline, self._adopted)
 
     def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, differs: bool = False) -> Case:
-        sides, test_code, _, overshoot = self._question
-        reference = sides.index(operands.reference_of(sides))
-        return Case(evidence, self._op_names, self._recording, test_code, reference, overshoot, opaque, differs)
+        sides, test_code, _, overshoot, _ = self._question
+        stored = self._stored
+        reference = stored.side if stored else sides.index(operands.reference_of(sides))
+        return Case(evidence, self._op_names, self._recording, test_code, reference, overshoot, opaque, differs, stored)

@@ -7,7 +7,16 @@ from msgspec.structs import replace
 
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict
-from tolbot.shadow.rules import downcasts, explanations, float64_mismatch, inconclusive, instability, kernels, untraced
+from tolbot.shadow.rules import (
+    downcasts,
+    explanations,
+    float64_mismatch,
+    inconclusive,
+    instability,
+    kernels,
+    stored_values,
+    untraced,
+)
 from tolbot.shadow.rules.case import Case, has_float64_side
 
 Rule = Callable[[Case], Verdict | None]
@@ -23,6 +32,7 @@ RULES: tuple[Rule, ...] = (
     untraced.different_random_inputs,
     float64_mismatch.float64_results_differ,
     kernels.kernel_at_fault,
+    stored_values.unlike_a_rounded_run,
     untraced.unseen_rank,
     kernels.coarse_kernel,
     downcasts.narrow_buffer,
@@ -48,9 +58,9 @@ def verdict_of(case: Case) -> Verdict:
     evidence = case.evidence
     verdict = next(filter(None, (rule(case) for rule in RULES)), None)
     if verdict is None or verdict.cause.is_rounding:
-        as_rounding = explanations.rounding_verdict(
-            evidence, case.op_names, case.reference, case.opaque and case.opaque.side
-        )
+        as_rounding = explanations.rounding_verdict(case)
+        if case.stored:
+            as_rounding.explanation += stored_values.describe_current_values(case)
         if verdict:
             explanation = f"{verdict.explanation} {as_rounding.explanation}"
             as_rounding = replace(as_rounding, reason=verdict.reason, explanation=explanation, remedy=verdict.remedy)
@@ -59,4 +69,5 @@ def verdict_of(case: Case) -> Verdict:
         verdict = explanations.with_error_statistics(verdict, evidence, case.reference)
     verdict = replace(verdict, explanation=verdict.explanation + kernels.describe_opaque_steps(case, verdict))
     verdict.max_abs = case.failure.worst if math.isfinite(case.failure.worst) else 0.0
+    verdict.has_stored_operand = case.stored is not None
     return instability.with_remedy(verdict, case) if verdict.reason in _FIXABLE_BY_WIDER_DTYPE else verdict

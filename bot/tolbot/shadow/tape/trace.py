@@ -71,6 +71,7 @@ class TraceOptions(NamedTuple):
     evaluate: Evaluate = evaluate_exactly
     # Whether decisions (masks, indices, floors) keep their traced values instead of being recomputed.
     frozen: bool = True
+    watch: Callable[[Node, Any], None] | None = None
 
 
 @dataclass
@@ -91,6 +92,8 @@ class Trace:
                 values[node] = inside.evaluate(node, [values[operand] for operand in node.operands])
             else:
                 values[node] = node.decision if inside.frozen else _recompute_decision(node, node.decision, values)
+            if inside.watch:
+                inside.watch(node, values[node])
             for operand in dead:
                 del values[operand]
         return [node and values[node] for node in self.results]

@@ -68,7 +68,7 @@ jobs:
       TARGET: ${{ matrix.target }}
       SHARD: ${{ matrix.shard }}/${{ matrix.shards }}
     steps:
-      << steps.checkout() | step >>
+      << steps.checkout(20) | step >>
       << steps.python(python, "matrix.hosted") | step >>
       - name: Install the project
 <% if project.folder %>
@@ -91,6 +91,8 @@ jobs:
 <% if project.folder %>
         working-directory: << project.folder | quoted >>
 <% endif %>
+        env:
+          BEFORE: ${{ github.event_name == 'push' && github.event.before || github.event.merge_group.base_sha }}
         # Findings (exit 1) don't fail this job: the << project.status >> status carries the verdict.
         run: |
           shopt -s nullglob
@@ -99,7 +101,12 @@ jobs:
           for file in "$RUNNER_TEMP/tolbot-base/$TARGET"/*.json; do options+=(--base "$file"); done
           twice=()
           case "$GITHUB_EVENT_NAME" in push | workflow_dispatch) twice=(--twice) ;; esac
-          tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" \
+          # A pull request is measured as a merge commit, whose first parent is the base.
+          against=()
+          for commit in HEAD^1 ${BEFORE:+"$BEFORE"}; do
+            if git cat-file -e "$commit^{commit}" 2>/dev/null; then against=(--against "$commit"); fi
+          done
+          tolbot run --target "$TARGET" --shard "$SHARD" --out "$results" "${options[@]}" "${twice[@]}" "${against[@]}" \
             --<< pytest_args >> || [ $? = 1 ]
           tolbot github annotate "$results" "${options[@]}"
       << steps.upload("tolbot-${{ matrix.target }}-${{ matrix.shard }}-${{ github.run_attempt }}", "${{ runner.temp }}/tolbot/results.json", "always()", "error") | step >>

@@ -1,7 +1,10 @@
-<% macro checkout() %>
+<% macro checkout(depth=None) %>
 - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
   with:
     persist-credentials: false
+<% if depth %>
+    fetch-depth: << depth >> # the base too, for `tolbot run --against`
+<% endif %>
 <% endmacro %>
 
 <% macro python(version="3.11", condition=None) %>

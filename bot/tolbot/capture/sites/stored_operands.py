@@ -1,0 +1,189 @@
+"""Finds the operand of a check that is stored: typed into test code, or loaded from a file."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator
+from importlib.util import resolve_name
+from inspect import isclass
+from pathlib import Path
+from types import FrameType, ModuleType
+
+from tolbot.capture.sites import check_names
+from tolbot.capture.sites.code_kinds import CodeKinds
+from tolbot.capture.sites.differences import Context, call_operands, returned_by, scope_of
+from tolbot.capture.sites.expressions import identifiers_of, possible_values
+from tolbot.capture.sites.literals import assigned, parametrized
+from tolbot.capture.sites.syntax import (
+    ancestors,
+    callee,
+    enclosing_function,
+    nodes_in,
+    nodes_of,
+    parent,
+    position_of,
+    running_node,
+)
+
+# Calls that pass their first operand's values on: constructors, conversions, views and look-ups.
+_KEEPS_VALUES = re.compile(
+    r"(as_?)?(tensor|array)|\w*Tensor|from_numpy|b?float\d*|double|half|long|int|to|type(_as)?|astype|cpu|cuda|npu|numpy"
+    r"|item|tolist|detach|clone|copy|contiguous|view(_as)?|reshape|flatten|ravel|(un)?squeeze|t|transpose|permute|repeat"
+    r"|expand(_as)?|stack|cat|concatenate|list|tuple|approx|get|items|values|Expectations|get_expectation"
+)
+_LOADS = re.compile(r"(safe_)?loads?(txt|_file|_(hf_)?numpy|_pt|_image)?|(gen)?from(txt|file)|read_csv|imread")
+# What a test loads from such a place, it has saved itself.
+_TEMPORARY = re.compile(r"(?<![a-z])te?mp|bytesio|dumps")
+_ONLY_READS = re.compile(r"(?i).*(assert|close|equal).*|abs|len|zip|enumerate|print|.*_like")
+# An operand is followed through this many variables, attributes and calls.
+_MAX_STEPS, _NAMED = 12, (ast.Name, ast.Attribute, ast.Call)
+Source = tuple[ast.expr, Context]
+
+
+def context_along(frames: list[FrameType]) -> Context:
+    """Returns the context of the first frame, with the arguments that each of its callers passed."""
+    context = Context(scope_of(frames[-1]), frames[-1].f_code.co_filename)
+    for caller, frame in zip(frames[::-1], frames[-2::-1], strict=False):
+        call = running_node(caller)
+        plain = Context(scope_of(frame), frame.f_code.co_filename)
+        context = context.entering(call, frame)._replace(depth=0) if isinstance(call, ast.Call) else plain
+    return context
+
+
+def operands_of(node: ast.AST | None) -> list[ast.expr]:
+    """Returns the two expressions that a comparator's call or an `== approx` compares, the actual one first."""
+    if isinstance(node, ast.Compare):
+        return sorted((node.left, node.comparators[0]), key=lambda side: callee(side) == "approx")
+    return check_names.operands_of(node, labelled=True) if isinstance(node, ast.Call) else []
+
+
+class StoredOperands:
+    """Follows an operand back through variables, arguments, fixtures and helpers, to literals and loaded files."""
+
+    def __init__(self, code_kinds: CodeKinds) -> None:
+        self._code_kinds = code_kinds
+        self.loads_a_temporary_file = False
+
+    def is_stored(self, node: ast.expr, context: Context, steps: int = _MAX_STEPS) -> bool:
+        """Returns whether every value that the expression may have is stored. What can't be followed is not."""
+        if isinstance(node, ast.Constant):
+            return True
+        if _LOADS.fullmatch(callee(node)):
+            self.loads_a_temporary_file |= _TEMPORARY.search(identifiers_of(node)) is not None
+            return True
+        sources = list(self._sources(node, context)) if steps else []
+        return bool(sources) and all(self.is_stored(*source, steps - isinstance(node, _NAMED)) for source in sources)
+
+    def _sources(self, node: ast.expr, context: Context) -> Iterator[Source]:
+        """Yields the expressions whose values this one passes on."""
+        match node:
+            case ast.List(items) | ast.Tuple(items) | ast.Dict(_, items):
+                yield from ((item, context) for item in items)
+            case ast.IfExp(_, first, second):
+                yield from ((first, context), (second, context))
+            case ast.BinOp(left, _, right) if not any(map(_is_a_variable, ast.walk(node))):
+                yield from ((left, context), (right, context))
+            case ast.Subscript(inner) | ast.UnaryOp(_, inner) | ast.Starred(inner):
+                yield inner, context
+            case ast.Call(keywords=keywords) if callee(node) == "dict":
+                yield from ((keyword.value, context) for keyword in keywords)
+            case ast.Call():
+                returned = [pair for pair in returned_by(node, context) if self._is_test_code(pair[1].filename)]
+                kept = call_operands(node)[:1] if _KEEPS_VALUES.fullmatch(callee(node)) else []
+                is_approx = callee(node) == "approx"
+                yield from returned or ((operand, context) for operand in (node.args[:1] if is_approx else kept))
+            case ast.Name() if not _is_handed_over(node):
+                yield from self._bound_to(node, context)
+            case ast.Attribute(ast.Name(owner), name) if isinstance(module := context.scope(owner), ModuleType):
+                yield from self._global(name, module)
+            case ast.Attribute(ast.Name(owner), name) if owner in ("self", "cls") or isclass(context.scope(owner)):
+                yield from () if _is_handed_over(node) else _attribute_values(name, context)
+            case ast.Attribute(inner):
+                yield inner, context
+
+    def _bound_to(self, name: ast.Name, context: Context) -> list[Source]:
+        """Returns what a variable may hold: assigned here, passed in, set by pytest, or global."""
+        function = enclosing_function(name)
+        if values := values_of(name):
+            return [(value, context) for value in values]
+        if name.id in context.arguments:
+            return [context.arguments[name.id]]
+        if isinstance(function, ast.FunctionDef) and name.id in (a.arg for a in nodes_in(function.args, ast.arg)):
+            return [(value, context) for value in parametrized(name.id, function)] or _fixture(name.id, context)
+        return self._global(name.id, sys.modules.get(context.scope("__name__")), context)
+
+    def _global(self, name: str, module: ModuleType | None, context: Context | None = None) -> list[Source]:
+        """Returns what a module of test code assigns to a name, or imports under it."""
+        context = context or Context(vars(module).get, getattr(module, "__file__", None) or "")
+        nodes = nodes_of(context.filename) if self._is_test_code(context.filename) else []
+        for statement in ast.iter_child_nodes(nodes[0]) if nodes else ():
+            for alias in statement.names if isinstance(statement, ast.ImportFrom) else ():
+                if (alias.asname or alias.name) == name and isinstance(statement, ast.ImportFrom):
+                    origin = resolve_name(
+                        "." * statement.level + (statement.module or ""), context.scope("__package__")
+                    )
+                    return self._global(alias.name, sys.modules[origin]) if origin in sys.modules else []
+        at_top = (n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign) and enclosing_function(n) is nodes[0])
+        return [(value, context) for value in assigned(name, at_top)]
+
+    def _is_test_code(self, filename: str) -> bool:
+        return self._code_kinds.is_test_file(filename)
+
+
+def values_of(name: ast.Name) -> list[ast.expr]:
+    """Returns what `possible_values` does, but for a loop over several columns, only the variable's own."""
+    found: list[ast.expr] = []
+    for value in possible_values(name):
+        target = getattr(parent(value), "target", None)
+        names = [getattr(part, "id", None) for part in target.elts] if isinstance(target, ast.Tuple) else []
+        rows = [row.elts for row in getattr(value, "elts", ()) if isinstance(row, ast.Tuple | ast.List)]
+        if isinstance(value, ast.Call) and callee(value) in ("zip", "enumerate"):
+            rows = [value.args if callee(value) == "zip" else [value, *value.args[:1]]]
+        columns = [row[names.index(name.id)] for row in rows if name.id in names and len(row) == len(names)]
+        found += columns or [value]
+    return found
+
+
+def _is_a_variable(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and not isinstance(parent(node), ast.Attribute | ast.Call)
+
+
+def _is_handed_over(variable: ast.Name | ast.Attribute) -> bool:
+    """Returns whether the function has already passed the variable to other code, as an input or to be written."""
+
+    def with_keys(node: ast.expr) -> ast.expr:
+        outer = parent(node)
+        return with_keys(outer) if isinstance(outer, ast.Subscript) and outer.value is node else node
+
+    name, whole = ast.unparse(variable), ast.unparse(with_keys(variable))
+    for use in nodes_in(enclosing_function(variable), ast.Name if isinstance(variable, ast.Name) else ast.Attribute):
+        same = getattr(use, "id", None) == name if isinstance(use, ast.Name) else use.attr == name.rpartition(".")[2]
+        if same and position_of(use) < position_of(variable) and ast.unparse(with_keys(use)) in (name, whole):
+            calls = (outer for outer, _ in ancestors(use) if isinstance(outer, ast.Call))
+            call = next((call for call in calls if not _KEEPS_VALUES.fullmatch(callee(call))), None)
+            is_described = getattr(parent(use), "attr", "") in ("shape", "size", "dtype", "device")
+            if call and not is_described and not _ONLY_READS.fullmatch(callee(call)):
+                return True
+    return False
+
+
+def _attribute_values(name: str, context: Context) -> list[Source]:
+    """Returns what the file assigns to an attribute of this name, in a class or in a method."""
+    return [
+        (node.value, context)
+        for node in nodes_of(context.filename)
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+        if getattr(target, "id" if isinstance(parent(node), ast.ClassDef) else "attr", None) == name
+    ]
+
+
+def _fixture(name: str, context: Context) -> list[Source]:
+    """Returns what the fixture of this name returns or yields, from the test's file or the nearest conftest."""
+    for path in (context.filename, *(str(folder / "conftest.py") for folder in Path(context.filename).parents)):
+        for node in nodes_of(path):
+            if isinstance(node, ast.FunctionDef) and node.name == name and node.decorator_list:
+                modules = (m for m in list(sys.modules.values()) if vars(m).get("__file__") == path)
+                inside = Context(vars(next(modules, ast)).get, path)
+                return [(end.value, inside) for end in nodes_in(node, ast.Return | ast.Yield) if end.value]
+    return []

@@ -1,0 +1,123 @@
+"""Matches the float64 steps of two versions of the code by their values, and finds those that explain a difference."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+
+from tolbot.numerics.formats import FLOAT32
+from tolbot.numerics.thresholds import (
+    ESTIMATE_SAFETY_FACTOR,
+    ROUNDED_INPUT_UNITS,
+    SAME_FLOAT64_RTOL,
+)
+from tolbot.protocol.steps import Computation, Signature, Source, Step
+
+
+class Steps:
+    """One version's steps, indexed by their values."""
+
+    def __init__(self, computation: Computation) -> None:
+        self.steps = computation.steps
+        self._by_count: dict[int, list[tuple[float, int, Signature]]] = defaultdict(list)
+        seen = set()
+        for index, step in enumerate(self.steps):
+            for signature in filter(None, (step.signature, step.total)):
+                # A loop may give one value thousands of times.
+                if (key := (signature, step.bits, step.error if signature is step.signature else 0)) not in seen:
+                    seen.add(key)
+                    self._by_count[signature.elements].append((signature.first, index, signature))
+        for same in self._by_count.values():
+            same.sort()
+        self.numbers = {number for step in self.steps for number in step.numbers}
+
+    def equal_to(self, signature: Signature | None, slack: float) -> list[Step]:
+        """Returns the steps whose values are within `slack` of these."""
+        if signature is None:
+            return []
+        same = self._by_count[signature.elements]
+        near = same[
+            bisect_left(same, (signature.first - slack,)) : bisect_right(same, (signature.first + slack, math.inf))
+        ]
+        return [self.steps[index] for _, index, other in near if signature.distance(other) <= slack]
+
+    def float64_noise(self, index: int) -> float:
+        """Returns how far float64's own rounding may move a step's signature."""
+        step = self.steps[index]
+        by_error = step.error * ESTIMATE_SAFETY_FACTOR * 2.0 ** (FLOAT32.bits - 53)
+        return max(SAME_FLOAT64_RTOL * self._scale(index), min(by_error, 1e-6 * self._scale(index)))
+
+    def effect_of_rounding(self, index: int, significand: int) -> float:
+        """Returns how far a step may move if an input is rounded anew, judging by its real error."""
+        step = self.steps[index]
+        norm = step.signature.norm if step.signature else 0.0
+        amplified = step.error * 2.0 ** min(step.bits, self._narrowest) if math.isfinite(step.error) else 0.0
+        return ROUNDED_INPUT_UNITS * 2.0**-significand * max(norm, amplified)
+
+    def _scale(self, index: int, depth: int = 3) -> float:
+        """Returns the step's norm. If its terms cancel to nothing, it is theirs."""
+        step = self.steps[index]
+        if not step.signature:
+            return 0.0
+        terms = (self.steps[read].signature for read in step.reads[:8])
+        sizes = (term.norm / math.sqrt(term.elements or 1) for term in terms if term)
+        of_terms = max(sizes, default=0.0) * math.sqrt(step.signature.elements)
+        if depth and step.source is Source.MOVE and step.reads:
+            return max(step.signature.norm, self._scale(step.reads[0], depth - 1) * (step.signature.norm < 1e-9))
+        return of_terms if step.signature.norm < 1e-9 * of_terms else step.signature.norm
+
+    @cached_property
+    def _narrowest(self) -> int:
+        return min(step.bits for step in self.steps)
+
+
+class Trail:
+    """The steps that lead to some results and are not as in the other version, back to the last that are."""
+
+    def __init__(self, own: Steps, results: Iterable[int], agrees: Callable[[int], bool]) -> None:
+        self.own, steps, agrees = own, own.steps, cache(agrees)
+        self._results = set(results)
+        reached, pending = set(self._results), list(self._results)
+        while pending:
+            for read in steps[pending.pop()].reads:
+                # Zeros may agree by chance, so they clear nothing.
+                if read not in reached and (not steps[read].signature or steps[read].is_uniform or not agrees(read)):
+                    reached.add(read)
+                    pending.append(read)
+        # In the order in which they ran.
+        self.differing: list[Step] = []
+        # Those of them that read nothing which differs.
+        self.first: list[Step] = []
+        tainted: set[int] = set()
+        for index in sorted(reached):
+            inherits = any(read in tainted for read in steps[index].reads)
+            if index in self._results or (steps[index].signature and not agrees(index)):
+                self.differing.append(steps[index])
+                self.first += [] if inherits else [steps[index]]
+                inherits = True
+            tainted.update([index] * inherits)
+
+
+def counterparts(own: Steps, other: Steps, rtol: float) -> Callable[[int], list[Step]]:
+    """Returns a function that gives the other version's steps with the same values as one of these."""
+
+    def find(index: int) -> list[Step]:
+        step = own.steps[index]
+        slack = max(own.float64_noise(index), rtol * step.signature.norm if step.signature else 0.0)
+        by_total = max(rtol, SAME_FLOAT64_RTOL) * step.total.norm if step.total else 0.0
+        # A total ignores order, so it counts only where the tiles are of another size and can't be compared.
+        retiled = (each for each in other.equal_to(step.total, by_total) if _tiling(each) != _tiling(step))
+        return other.equal_to(step.signature, slack) or list(retiled)
+
+    return cache(find)
+
+
+def _tiling(step: Step) -> tuple[int, int]:
+    return step.tiles, step.signature.elements if step.signature else 0
+
+
+def relative_error(step: Step) -> float:
+    """Returns a step's real error as a share of its values, and no less than its dtype's usual rounding error."""
+    norm = step.signature.norm if step.signature else 0.0
+    return max(step.error / norm if norm else 0.0, 2.0 ** -min(step.bits, 53) / 3)

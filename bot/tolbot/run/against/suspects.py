@@ -1,0 +1,246 @@
+"""Names the changed lines behind the first steps that differ between two versions of the code."""
+
+import ast
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
+from enum import IntEnum
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from tolbot.protocol.steps import Execution, Step, Value
+from tolbot.run.against.matching import Trail
+from tolbot.run.against.statements import Hunk, Statement, parse, read_source, statements_in
+
+# Two real values are the same within this many units of the last bit. The code before them may round differently.
+_SAME_VALUE_UNITS = 32
+
+
+class Link(IntEnum):
+    """How a changed statement bears on a differing step, the strongest first."""
+
+    # It gave the step a number, a shape or a view that is not the base's.
+    FEEDS_ANOTHER_VALUE = 0
+    # The base computed a step there that the change lacks.
+    REMOVED = 1
+    COMPUTES = 2
+    # It ran earlier, and assigned, passed or decided something else than in the base.
+    GAVE_ANOTHER_VALUE = 3
+    # It feeds or calls the step, and its values could not be compared.
+    LEADS_TO = 4
+    # It computes a later step, which may only inherit the difference.
+    COMPUTES_LATER = 5
+    RAN_BEFORE = 6
+
+
+class Lead(NamedTuple):
+    """A changed statement, as a line of the change's file, and the step that it bears on."""
+
+    link: Link
+    path: str
+    line: int
+    step: Step
+
+
+class Version:
+    """What one version of the code did in a replay, in terms of its changed statements."""
+
+    def __init__(
+        self, statements: Sequence[Statement], places: Mapping[str, str], executions: Sequence[Execution]
+    ) -> None:
+        """`places` maps the real path of each changed file to its path in the repository."""
+        self.statements, self.places = {statement.id: statement for statement in statements}, places
+        self.executions = [execution for execution in executions if execution.statement in self.statements]
+        self._by_line = {(statement.path, line): statement for statement in statements for line in statement.lines}
+        # Keyed by the hunk, the name, and how often the statement had run before.
+        self.values: dict[tuple[Hunk, str, int], list[Value]] = defaultdict(list)
+        self.turns: list[int] = []
+        counts: Counter[int] = Counter()
+        for execution in self.executions:
+            self.turns.append(counts[execution.statement])
+            counts[execution.statement] += 1
+            for name, value in execution.values.items():
+                self.values[self.statements[execution.statement].hunk, name, self.turns[-1]].append(value)
+
+    def statement_of(self, step: Step) -> Statement | None:
+        """Returns the changed statement that holds the step's line, if one does."""
+        return self._by_line.get((self.places.get(step.file, ""), step.line))
+
+
+class Search:
+    """The search of one version's changed statements. With `by_precision`, another dtype is another value."""
+
+    def __init__(self, own: Version, other: Version, trail: Trail, *, by_precision: bool) -> None:
+        self._own, self._other, self._trail, self._by_precision = own, other, trail, by_precision
+
+    @cached_property
+    def hunks(self) -> set[Hunk]:
+        """Returns the hunks in which a differing step was computed."""
+        return {statement.hunk for statement in self.computing}
+
+    @cached_property
+    def computing(self) -> dict[Statement, Step]:
+        """Maps each changed statement that computes differing steps to the first of them."""
+        found: dict[Statement, Step] = {}
+        for step in self._trail.differing:
+            if statement := self._own.statement_of(step):
+                found.setdefault(statement, step)
+        return found
+
+    def leads(self, step: Step) -> list[tuple[Link, Statement]]:
+        """Returns the changed statements that may have made a step differ although its inputs don't."""
+        names = self._names_behind(step)
+        found = [*self._traced(step, names), *self._untraced(step, names)]
+        if own := self._own.statement_of(step):
+            found.insert(0, (Link.COMPUTES, own))
+        # A statement may only pass on what an earlier one got wrong.
+        altered = [
+            statement for link, statement in found if link in (Link.FEEDS_ANOTHER_VALUE, Link.GAVE_ANOTHER_VALUE)
+        ]
+
+        def inherits(statement: Statement) -> bool:
+            earlier = altered[altered.index(statement) + 1 :]
+            return any(other is not statement and other.defines & statement.uses for other in earlier)
+
+        inheriting = set(filter(inherits, dict.fromkeys(altered)))
+        weakened = Link.FEEDS_ANOTHER_VALUE, Link.GAVE_ANOTHER_VALUE
+        return [(Link.LEADS_TO if link in weakened and each in inheriting else link, each) for link, each in found]
+
+    def _traced(self, step: Step, names: set[str]) -> Iterator[tuple[Link, Statement]]:
+        """Yields the statements that Python ran before or around the step, the latest first."""
+        read = {self._trail.own.steps[index].time for index in step.reads}
+        for execution, turn in zip(self._own.executions[::-1], self._own.turns[::-1], strict=True):
+            if execution.start > step.time:
+                continue
+            statement, is_running = self._own.statements[execution.statement], execution.end > step.time
+            # While a statement is running, only the arguments that it passed have been given.
+            values = {name: value for name, value in execution.values.items() if not is_running or "(" in name}
+            verdicts = {name: self._differs(statement.hunk, name, turn, value) for name, value in values.items()}
+            feeding = {name for name, value in values.items() if _feeds(name, value, step, read, names)}
+            if any(verdicts[name] for name in feeding):
+                yield Link.FEEDS_ANOTHER_VALUE, statement
+            elif any(verdicts.values()):
+                yield Link.GAVE_ANOTHER_VALUE, statement
+            elif None in verdicts.values() or not verdicts:
+                leads_to = is_running or any(verdicts[name] is None for name in feeding) or statement.defines & names
+                yield Link.LEADS_TO if leads_to else Link.RAN_BEFORE, statement
+
+    def _untraced(self, step: Step, names: set[str]) -> Iterator[tuple[Link, Statement]]:
+        """Yields the statements that ran at import or in a kernel. Only their text tells whether they differ."""
+        for statement in reversed(self._own.statements.values()):
+            if statement.is_traced or self._agrees_throughout(statement):
+                continue
+            opposite = statement.hunk.opposite(statement)
+            known = {constant for other in opposite for constant in other.constants}
+            new = statement.constants.keys() - known
+            in_the_kernel = statement.function is not None and statement.function.name in {step.name, *names}
+            is_named = bool(statement.defines & names) and (
+                statement.function is None or self._is_beside(statement, step)
+            )
+            if (not new.isdisjoint(set(step.numbers) - {0, 1, -1, 2}) and not statement.function) or (
+                is_named and new and not statement.function
+            ):
+                yield Link.FEEDS_ANOTHER_VALUE, statement
+            elif is_named or in_the_kernel:
+                yield Link.GAVE_ANOTHER_VALUE if new else Link.LEADS_TO, statement
+            elif self._is_beside(statement, step) or (new and not statement.function):
+                yield Link.RAN_BEFORE, statement
+
+    def _is_beside(self, statement: Statement, step: Step) -> bool:
+        function = statement.function
+        same_file = self._own.places.get(step.file) == statement.path
+        return same_file and function is not None and function.lineno <= step.line <= (function.end_lineno or 0)
+
+    def _agrees_throughout(self, statement: Statement) -> bool:
+        """Returns whether the statement computes steps, none of which differ."""
+        return statement in self._with_steps and statement not in self.computing
+
+    @cached_property
+    def _with_steps(self) -> set[Statement | None]:
+        return {self._own.statement_of(step) for step in self._trail.own.steps if step.signature and not step.numbers}
+
+    def _differs(self, hunk: Hunk, name: str, turn: int, value: Value) -> bool | None:
+        """Returns whether the other version gave this name another value here. None if it has no such name."""
+        if same_name := self._other.values.get((hunk, name, turn)):
+            return not any(self._is_same(value, other) for other in same_name)
+        if (hunk, name, 0) in self._other.values:
+            return True
+        renamed = (v for (h, _, t), values in self._other.values.items() if h is hunk and t == turn for v in values)
+        return False if any(self._is_same(value, other) for other in renamed) else None
+
+    def _is_same(self, first: Value, second: Value) -> bool:
+        if first.text != second.text or len(first.parts) != len(second.parts):
+            return False
+        return all(
+            a.distance(b) <= _SAME_VALUE_UNITS * 2.0 ** -min(a_bits, b_bits) * a.norm
+            and (a_bits == b_bits or not self._by_precision)
+            for (a, a_bits), (b, b_bits) in zip(first.parts, second.parts, strict=True)
+        )
+
+    def _names_behind(self, step: Step) -> set[str]:
+        """Returns the names that the step's statement reads, and those behind them that no step computed."""
+        statements = _statements_of(step.file)
+        own = next((statement for statement in statements[::-1] if step.line in statement.lines), None)
+        if own is None:
+            return set()
+        computed = sorted(
+            {other.line for other in self._trail.own.steps if other.file == step.file and other.signature}
+        )
+        names = set(own.uses)
+        for earlier in statements[: statements.index(own)][::-1]:
+            at = bisect_left(computed, earlier.lines[0])
+            has_steps = at < len(computed) and computed[at] in earlier.lines
+            if earlier.function in (own.function, None) and earlier.defines & names and not has_steps:
+                names |= earlier.uses
+        return names
+
+
+def _feeds(name: str, value: Value, step: Step, read: set[int], names: set[str]) -> bool:
+    """Returns whether a value goes into a step: as a tensor that it reads, as its number, or by its name."""
+    if value.made_at:
+        return not read.isdisjoint(value.made_at) and "(" not in name
+    sizes = {abs(number) for number in step.numbers} - {0, 1}
+    is_its_number = any(part.norm in sizes for part, _ in value.parts)
+    return is_its_number or name.rpartition(".")[2].rpartition("(")[2].rstrip(")") in names
+
+
+@cache
+def _statements_of(file: str) -> list[Statement]:
+    return list(statements_in(parse(read_source(Path(file)))))
+
+
+def rank_leads(head: Search, base: Search, head_steps: Sequence[Step], base_steps: Sequence[Step]) -> list[Lead]:
+    """Returns the changed lines behind each version's first differing steps, the best first, each line once."""
+    leads = []
+    for position, step in enumerate(head_steps[:3]):
+        for link, statement in head.leads(step):
+            weakened = max(link, Link.COMPUTES_LATER) if position else link
+            leads.append(Lead(weakened, statement.path, _line_in(statement, step), step))
+    for step in base_steps[:1]:
+        for link, statement in base.leads(step):
+            # If the change computes differing steps in that hunk too, its own lines say more.
+            is_missing = link is Link.COMPUTES and statement.hunk not in head.hunks
+            if is_missing or not statement.hunk.new or link is Link.COMPUTES:
+                moved = Link.REMOVED if is_missing else max(link, Link.LEADS_TO)
+                leads.append(Lead(moved, statement.path, _line_in_the_change(statement), step))
+    later = head.computing.items()
+    leads += (Lead(Link.COMPUTES_LATER, statement.path, _line_in(statement, step), step) for statement, step in later)
+    best = {(lead.path, lead.line): lead for lead in sorted(leads, key=lambda lead: lead.link)[::-1]}
+    order = dict.fromkeys((lead.path, lead.line) for lead in sorted(leads, key=lambda lead: lead.link))
+    return [best[place] for place in order]
+
+
+def _line_in(statement: Statement, step: Step) -> int:
+    return step.line if step.line in statement.new_lines else statement.new_lines[0]
+
+
+def _line_in_the_change(old: Statement) -> int:
+    """Returns the line of the statement that replaced one of the base's, or else the line where that one was."""
+    text = ast.unparse(old.node)
+
+    def likeness(new: Statement) -> tuple[bool, float]:
+        return bool(new.defines & old.defines), SequenceMatcher(None, text[:200], ast.unparse(new.node)[:200]).ratio()
+
+    return max(old.hunk.new, key=likeness).new_lines[0] if old.hunk.new else old.hunk.line
