@@ -53,12 +53,12 @@ class StoredSummaries:
     """A listener that summarises each check's stored values, over the calls of a loop too."""
 
     def __init__(self) -> None:
-        self._summaries: dict[CheckKey, _Summary] = {}
+        self._summaries: dict[CheckKey, Summary] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         if not (operand := stored_operand(outcome)) or operand.is_temporary:
             return
-        summary = self._summaries.setdefault(outcome.key, _Summary(_power(outcome)))
+        summary = self._summaries.setdefault(outcome.key, Summary(_power(outcome)))
         # A literal in the comparison itself is the same in every call.
         if summary.calls < (1 if isinstance(operand.node, ast.Constant) else _MAX_CALLS):
             outcome.loop = None
@@ -71,7 +71,7 @@ class StoredSummaries:
             return self._summaries[key].finished() if key in self._summaries else None
 
 
-class _Summary:
+class Summary:
     """The running summary of one check's stored values."""
 
     def __init__(self, power: float) -> None:
@@ -120,7 +120,7 @@ def _power(outcome: Outcome) -> float:
     """Returns the power of the difference that a bound limits: 2 for a squared error."""
     first = next(filter(None, outcome.comparison.bound.subtractions), None) if outcome.comparison.bound else None
     norm = first and norm_of(first)
-    return norm.power if norm else 1.0
+    return norm.power if norm and 0.1 <= norm.power <= 16 else 1.0
 
 
 def _frames(site: Site) -> list[FrameType]:

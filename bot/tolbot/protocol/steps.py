@@ -52,6 +52,8 @@ class Step(Struct, kw_only=True, gc=False):
     # The 2-norm of the real values minus those in float64, and the significand bits of the real ones.
     error: float = 0.0
     bits: int = 64
+    # Where the real values are in float64 too: an estimate of the float64 run's own error.
+    float64_error: float = 0.0
     # All its elements are equal, as they may be by chance.
     is_uniform: bool = False
     # It is a small constant that was rounded when it was made.
@@ -62,7 +64,8 @@ class Step(Struct, kw_only=True, gc=False):
     file: str = ""
     line: int = 0
     module: str | None = None
-    backward: bool = False
+    # For a step of a backward pass: the sequence number of its autograd node.
+    autograd_node: int | None = None
 
 
 class Result(NamedTuple):
@@ -104,6 +107,8 @@ class Execution(Struct, gc=False):
     statement: int
     start: int
     end: int
+    # The sequence numbers of the autograd nodes that it made.
+    autograd_nodes: range
     values: dict[str, Value]
 
 

@@ -13,6 +13,7 @@ from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest, out_of_time
+from tolbot.run.against.base_code import BaseCode
 from tolbot.run.against.investigation import BaseInvestigation
 from tolbot.run.against.plan import Plan
 from tolbot.run.concurrency import Concurrency
@@ -49,6 +50,7 @@ def diagnose(
         if not test.unrepeatable and (base_tolerances or (test.failure and test.failure.kind == "check")):
             cases.append(Investigation(test, base_tolerances))
     compared = list(against.checks()) if against else []
+    against = against if compared else None
     if cases or compared:
         with progress("Diagnosing") as update:
             job = replace(job, shard=(1, 1), only=list(dict.fromkeys([*(case.test.id for case in cases), *compared])))
@@ -72,6 +74,7 @@ class _Driver:
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
         # For `--against`: a process for each version of the base's code.
         self._bases: dict[int, Replayer] = {}
+        self._base_code: BaseCode | None = None
         # Requests whose inputs are made at import, which takes a fresh process. Keyed by (input index, is a shadow).
         self._from_import: dict[tuple[int, bool], list[Pending]] = defaultdict(list)
         # Requests whose shared fixtures make inputs, or whose process must wait its turn. By (stage, input index).
@@ -80,10 +83,11 @@ class _Driver:
     def run(self, cases: Sequence[Investigation], against: Plan | None) -> None:
         """Runs every investigation to its end, the worst failures first, and then stops the processes."""
         with closing(self._concurrency):
-            self._against, first = against, [self._plain, self._shadow] if cases else []
+            first = [self._plain, self._shadow] if cases else []
             for replayer in first:
                 replayer.start()
-            if against and not against.code.needs_a_build:
+            if against and isinstance(against.code, BaseCode):
+                self._base_code = against.code
                 self._shadow.start()
                 with suppress(ReplayError):
                     self._base(0).start()
@@ -120,10 +124,10 @@ class _Driver:
 
     def _base(self, version: int) -> Replayer:
         """Returns the process for a version of the base's code, which is laid out on first use."""
-        assert self._against
+        assert self._base_code
         if version not in self._bases:
             try:
-                self._bases[version] = self._replayer(self._against.code.job(self._job, version))
+                self._bases[version] = self._replayer(self._base_code.job(self._job, version))
             except OSError as error:
                 raise ReplayError(f"the base's files could not be written ({error})") from None
         return self._bases[version]

@@ -16,7 +16,7 @@ from tolbot.protocol.job import Job
 from tolbot.protocol.requirements import require_torch
 from tolbot.run import driver
 from tolbot.run.against.git import Revision
-from tolbot.run.against.plan import plan
+from tolbot.run.against.plan import Plan
 from tolbot.run.suite import default_target, measure_suite
 
 
@@ -44,7 +44,7 @@ def measure(
             seconds_to_start = measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
             if diagnose:
                 folder = root / results.run.root
-                against = base.revision and plan(results, base.results, base.revision, folder, settings, Path(scratch))
+                against = base.revision and Plan(results, base.results, base.revision, folder, settings, Path(scratch))
                 driver.diagnose(results, base.results, against, job, settings, Path(scratch), seconds_to_start)
         results.complete = True
     except TolbotError as error:

@@ -20,7 +20,7 @@ LIBRARY = """
 
     def rewritten(x):
     -    return (x.bfloat16() / 3).sum(0)
-    +    return (x.bfloat16().sum(0) / 3)
+    +    return (x.bfloat16().sum(0) / 3)  # <- rewritten
 
 
     def summed(x):
@@ -86,6 +86,11 @@ TESTS = """
     def test_loosened():
     -    assert_close(ops.scaled(inputs()), inputs().sin() * 1.5)
     +    assert_close(ops.scaled(inputs()), inputs().sin() * 1.5, atol=0.2, rtol=0)
+
+
+    def test_bitwise():
+        x = inputs().exp()
+        assert torch.equal(ops.rewritten(x), (x.bfloat16() / 3).sum(0))
 
 
     def test_drifts():
@@ -235,6 +240,12 @@ def test_what_the_base_cannot_run_is_unknown(findings, test, why):
     [finding] = findings[test]
     assert (finding["against"]["same_math"], finding["suspects"]) == (None, None)
     assert why in finding["message"]
+
+
+def test_a_bitwise_check_names_the_line_that_rounds_differently(project, findings):
+    [finding] = findings["test_bitwise"]
+    assert (finding["against"]["same_math"], first_suspect(finding)) == (True, project.place("rewritten"))
+    assert finding["suspects"][0]["evidence"] == "changed-rounding"
 
 
 def test_drift_names_the_line_that_lost_precision(project, findings):

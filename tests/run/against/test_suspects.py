@@ -66,9 +66,9 @@ OPS = """
     def removed_step(x):
     -    y = x.sigmoid()
     +    y = torch.sigmoid(x)
-        z = y + 1
+        z = y + 1  # <- removed_step
     -    z = z / z.sum()
-        z = z * 3  # <- removed_step
+        z = z * 3
     -    return z.log()
     +    return torch.log(z)
 
@@ -120,6 +120,26 @@ OPS = """
         return x.grad
 
 
+    def only_the_gradient(x):
+        x = x.clone().requires_grad_()
+    -    a = x.exp()
+    +    a = torch.exp(x)
+    -    b = a * x
+    +    b = a.detach() * x  # <- only_the_gradient
+    -    loss = b.square().sum()
+    +    loss = (b * b).sum()
+        return torch.autograd.grad(loss, x)[0]
+
+
+    def removed_return(x):
+    -    y = x.clamp(min=9)
+    +    y = x.clamp_min(9)
+        z = y.log()  # <- removed_return
+    -    if y.unique().numel() == 1:
+    -        return torch.tensor(1.0)
+        return (z - z.mean()).sum()
+
+
     def late_in_a_loop(x):
         for step in range(12):
     -        x = x * 0.5
@@ -168,6 +188,12 @@ OPS = """
     +    return (e * x).sum(-1) / (3 * e.sum(-1))
 
 
+    def ill_conditioned(x):
+        a = 1 / (torch.arange(8.0, dtype=torch.float64) + torch.arange(8)[:, None] + 1)
+    -    return torch.linalg.solve(a, x.double())
+    +    return torch.linalg.solve(a * 3, x.double()) * 3
+
+
     def added_downcast(x):
     -    y = x.sin() * 2
     +    y = x.sin() + x.sin()
@@ -178,9 +204,9 @@ OPS = """
 
 
     def removed_upcast(x):
-        h = x.abs()
+        h = x.abs()  # <- removed_upcast
     -    h = h.float()
-        h = h.exp()  # <- removed_upcast
+        h = h.exp()
     -    return (h * 2).sum(0).float()
     +    return (h + h).sum(0).float()
 """
@@ -263,9 +289,10 @@ CHANGED = [
     *("after_harmless_edits", "module_constant", "constant_of_another_module", "python_arithmetic", "view"),
     *("removed_step", "branch", "argument", "default", "permutation", "gradient", "late_in_a_loop"),
     *("parallel_branch", "attribute", "below_rounding", "kernel", "kernel_index"),
+    *("only_the_gradient", "removed_return"),
 ]
 LESS_PRECISE = ["added_downcast", "removed_upcast", "kernel_precision"]
-NAMES = [*CHANGED, *LESS_PRECISE, "refactor"]
+NAMES = [*CHANGED, *LESS_PRECISE, "refactor", "ill_conditioned"]
 FILES = {
     "pkg/__init__.py": "",
     "pkg/config.py": "-EPS = 1e-2\n+EPS = 1e-3  # <- constant_of_another_module\n-NAME = 'a'\n+NAME = 'b'",
@@ -321,6 +348,10 @@ def test_a_refactor_has_the_same_mathematics_and_no_suspect(findings):
     finding = findings["refactor"]
     assert (finding["against"]["same_math"], finding["suspects"]) == (True, None), finding["message"]
     assert finding["cause"] == "rounding" and finding["suggestion"]
+
+
+def test_float64_s_own_rounding_is_no_change(findings):
+    assert findings["ill_conditioned"]["against"]["same_math"] is True
 
 
 def test_a_suspect_names_its_module(findings):

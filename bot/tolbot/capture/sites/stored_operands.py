@@ -81,7 +81,7 @@ class StoredOperands:
                 yield from ((item, context) for item in items)
             case ast.IfExp(_, first, second):
                 yield from ((first, context), (second, context))
-            case ast.BinOp(left, _, right) if not any(map(_is_a_variable, ast.walk(node))):
+            case ast.BinOp(left, _, right) if not any(isinstance(part, ast.Name) for part in ast.walk(node)):
                 yield from ((left, context), (right, context))
             case ast.Subscript(inner) | ast.UnaryOp(_, inner) | ast.Starred(inner):
                 yield inner, context
@@ -142,10 +142,6 @@ def values_of(name: ast.Name) -> list[ast.expr]:
         columns = [row[names.index(name.id)] for row in rows if name.id in names and len(row) == len(names)]
         found += columns or [value]
     return found
-
-
-def _is_a_variable(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name) and not isinstance(parent(node), ast.Attribute | ast.Call)
 
 
 def _is_handed_over(variable: ast.Name | ast.Attribute) -> bool:

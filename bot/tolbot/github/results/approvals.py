@@ -70,7 +70,7 @@ def in_code_grants(findings: Sequence[Finding], runs: Sequence[Results]) -> dict
     wanted = {
         (f.target, f.test, f.check, f.dtype, f.line): f.id
         for f in findings
-        if f.cause is Cause.LOOSENED and not f.entry and not _unless_rounding(f.because)
+        if f.cause is Cause.LOOSENED and f.previous and not f.entry and not _unless_rounding(f.because)
     }
     return {
         wanted[key]: grant_for_numbers(test.id, check, {})

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from tolbot.model.against import Against
-from tolbot.model.causes import Cause
+from tolbot.model.causes import Cause, Subject
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Scope, Tolerance
 from tolbot.model.findings import Finding, finding_id
@@ -74,7 +74,8 @@ class JudgedCheck(Struct, gc=False):
                 "rmse": stats.rmse,
                 "ref_rmse": stats.ref_rmse,
             }
-        if against := check.against:
+        against = check.against if cause.traits.subject in (Subject.COMPARISON, Subject.CHANGE) else None
+        if against:
             fields |= {"against": Against(against.commit, against.same_math), "suspects": against.suspects or None}
         return Finding(
             id=finding_id(cause, target, self.test.id, self._stable_name, *check.key[1:]),

@@ -22,8 +22,13 @@ from tolbot.run.against.test_files import only_in_the_change, with_base_helpers
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".pyx", ".pxd", ".rs", ".so"}
 # They set up the tests, so the change's are used.
 _SETTINGS = {"pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", FILE_NAME}
+_CACHES = "__pycache__", ".pytest_cache"
 # A larger file is linked. A smaller one is copied, so that a test which rewrites it leaves the checkout alone.
 _LARGEST_COPY = 1 << 20
+
+
+class NotComparableError(Exception):
+    """The base's code can't be run. The message is a clause that says why."""
 
 
 class BaseCode:
@@ -40,25 +45,27 @@ class BaseCode:
         self.commit, self.top, self.root = revision.commit, revision.top, root.resolve()
         self._revision, self._scratch, self._helpers = revision, scratch.resolve(), helpers
         self._test_files = {self.root / file for file in test_files}
-        self._present = [path for path in revision.checkout_files() if os.path.lexists(self.top / path)]
+        environment = f"{os.path.relpath(sys.prefix, self.top)}{os.sep}"
+        listed = (path for path in revision.checkout_files() if not path.startswith(environment))
+        self._present = [path for path in listed if os.path.lexists(self.top / path)]
         self._old = self._scratch / "base-files"
         in_base, maybe_changed = set(revision.files()), set(revision.maybe_changed())
         revision.extract(maybe_changed & in_base, self._old)
-        added = {path for path in self._present if path not in in_base and self._is_a_module(path)}
+        added = {path for path in self._present if path not in in_base and path.endswith(".py")}
         changed = sorted(path for path in (maybe_changed & in_base) | added if not self._is_unchanged(path))
         # Paths whose version in the base's code is not the checkout's.
-        self._reverted = [path for path in changed if not self._is_test_code(path)]
+        self._reverted = [path for path in changed if not self.is_test_code(path)]
         compiled = (path for path in maybe_changed if PurePath(path).suffix in _COMPILED or (self.top / path).is_dir())
-        # A changed file that can't be swapped without a build.
-        self.needs_a_build = next((path for path in sorted(compiled) if not self._is_unchanged(path)), None)
+        if built := next((path for path in sorted(compiled) if not self._is_unchanged(path)), None):
+            raise NotComparableError(f"{built} has changed, and the base's build of it is not here")
         self._merged: dict[str, str] = {}
         # The lines of test files that are the change's in every version, by real path.
         self.new_test_lines: dict[str, set[int]] = {}
         self.diff = Diff()
-        for path in filter(self._is_a_module, self._reverted):
+        for path in (path for path in self._reverted if path.endswith(".py")):
             self.diff.add(path, read_source(self.top / path), read_source(self._old / path))
         self._project_statements = len(self.diff.statements)
-        for path in (path for path in changed if self._is_a_module(path) and path not in self._reverted):
+        for path in (path for path in changed if path.endswith(".py") and path not in self._reverted):
             self._merge_test_file(path)
         self.versions = 2 if self._merged and self._reverted else 1
         self._imported_from = {path: found for path in self._reverted if (found := _imported_from(self.top, path))}
@@ -67,8 +74,12 @@ class BaseCode:
         """Returns whether a changed statement differs between the checkout and this version."""
         return version == 0 or statement < self._project_statements
 
-    def is_test_file(self, file: str) -> bool:
-        return Path(file).is_relative_to(self.top) and self._is_test_code(os.path.relpath(file, self.top))
+    def shown(self, file: str) -> str:
+        """Returns a path as reports give it: from pytest's root folder, or from an installed package's name on."""
+        for version in range(self.versions):
+            file = file.replace(str(self.folder(version)), str(self.top))
+        _, is_installed, inside = file.rpartition("-packages/")
+        return inside if is_installed else os.path.relpath(self.top / file, self.root)
 
     def folder(self, version: int) -> Path:
         return self._scratch / f"base-{version}" / self.top.name
@@ -89,7 +100,7 @@ class BaseCode:
         folder = self.folder(version)
         self._lay_out(folder)
         for path, source in self._merged.items() if version == 0 else ():
-            _clear(folder / path).write_text(source, encoding="utf-8")
+            self._clear(folder / path).write_text(source, encoding="utf-8")
         # An editable install, or an installed copy, would still give the change's code.
         roots = dict.fromkeys(str(folder / root) for root, _ in self._imported_from.values() if root is not None)
         args = [argument.replace(f"{self.top}{os.sep}", f"{folder}{os.sep}") for argument in job.args]
@@ -101,18 +112,33 @@ class BaseCode:
     def _lay_out(self, folder: Path) -> None:
         reverted = set(self._reverted)
         for path in self._present:
-            if path not in reverted and not self._is_in_the_environment(path):
-                _copy(self.top / path, folder / path)
+            if path not in reverted:
+                self._copy(self.top / path, folder / path)
                 # Compiling a large project again takes seconds.
                 if path.endswith(".py") and path not in self._merged and (self.top / cache_from_source(path)).exists():
-                    _copy(self.top / cache_from_source(path), folder / cache_from_source(path))
+                    self._copy(self.top / cache_from_source(path), folder / cache_from_source(path))
         for path in reverted:
             if os.path.lexists(self._old / path):
-                _copy(self._old / path, folder / path)
+                self._copy(self._old / path, folder / path)
         # What a build or a download has put there.
         for path in sorted(self._revision.ignored(), reverse=True):
-            if not os.path.lexists(folder / path) and "cache" not in PurePath(path).name:
-                _copy(self.top / path, folder / path)
+            if not os.path.lexists(folder / path) and PurePath(path).name not in _CACHES:
+                self._copy(self.top / path, folder / path)
+
+    def _copy(self, source: Path, target: Path) -> None:
+        is_small = source.is_file() and (source.suffix == ".py" or source.stat().st_size <= _LARGEST_COPY)
+        if is_small or source.is_symlink():
+            shutil.copy2(source, self._clear(target), follow_symlinks=False)
+        else:
+            self._clear(target).symlink_to(source)
+
+    def _clear(self, path: Path) -> Path:
+        """Makes the path's folder, and removes what is at the path. It never follows a link out of the copy."""
+        if not path.parent.resolve().is_relative_to(self._scratch):
+            raise OSError(f"{path.parent.name} is a link in the change, and a folder on the base")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        return path
 
     def _merge_test_file(self, path: str) -> None:
         new, old = read_source(self.top / path), read_source(self._old / path)
@@ -126,17 +152,7 @@ class BaseCode:
             return filecmp.cmp(self.top / path, self._old / path, shallow=False)
         return False
 
-    def _is_a_module(self, path: str) -> bool:
-        return path.endswith(".py") and not self._is_in_the_environment(path)
-
-    def _is_in_the_environment(self, path: str) -> bool:
-        return (
-            Path(sys.prefix) != self.top
-            and f"{self.top}{os.sep}{path}".startswith(f"{sys.prefix}{os.sep}")
-            and (Path(sys.prefix).is_relative_to(self.top))
-        )
-
-    def _is_test_code(self, path: str) -> bool:
+    def is_test_code(self, path: str) -> bool:
         """Returns whether a file is a test, or belongs to the tests: a helper, their data or their settings."""
         if self.top / path in self._test_files or PurePath(path).name in _SETTINGS:
             return True
@@ -169,17 +185,3 @@ def _folders_with(name: str) -> list[Path]:
         if spec := find_spec(name):
             return [Path(place).parent for place in spec.submodule_search_locations or filter(None, [spec.origin])]
     return []
-
-
-def _copy(source: Path, target: Path) -> None:
-    if source.is_symlink() or (source.is_file() and (source.suffix == ".py" or source.stat().st_size <= _LARGEST_COPY)):
-        shutil.copy2(source, _clear(target), follow_symlinks=False)
-    else:
-        _clear(target).symlink_to(source)
-
-
-def _clear(path: Path) -> Path:
-    """Makes the path's folder, and removes what it holds there, which may be a link into the checkout."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)
-    return path

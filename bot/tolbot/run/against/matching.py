@@ -12,7 +12,7 @@ from tolbot.numerics.thresholds import (
     ROUNDED_INPUT_UNITS,
     SAME_FLOAT64_RTOL,
 )
-from tolbot.protocol.steps import Computation, Signature, Source, Step
+from tolbot.protocol.steps import Computation, Signature, Step
 
 
 class Steps:
@@ -43,10 +43,11 @@ class Steps:
         return [self.steps[index] for _, index, other in near if signature.distance(other) <= slack]
 
     def float64_noise(self, index: int) -> float:
-        """Returns how far float64's own rounding may move a step's signature."""
+        """Returns how far float64's own rounding may move a step's signature, judging by its real error too."""
         step = self.steps[index]
-        by_error = step.error * ESTIMATE_SAFETY_FACTOR * 2.0 ** (FLOAT32.bits - 53)
-        return max(SAME_FLOAT64_RTOL * self._scale(index), min(by_error, 1e-6 * self._scale(index)))
+        scaled_down = step.error * 2.0 ** (FLOAT32.bits - 53) if math.isfinite(step.error) else 0.0
+        least = SAME_FLOAT64_RTOL * step.signature.norm if step.signature else 0.0
+        return max(least, ESTIMATE_SAFETY_FACTOR * max(scaled_down, step.float64_error))
 
     def effect_of_rounding(self, index: int, significand: int) -> float:
         """Returns how far a step may move if an input is rounded anew, judging by its real error."""
@@ -54,18 +55,6 @@ class Steps:
         norm = step.signature.norm if step.signature else 0.0
         amplified = step.error * 2.0 ** min(step.bits, self._narrowest) if math.isfinite(step.error) else 0.0
         return ROUNDED_INPUT_UNITS * 2.0**-significand * max(norm, amplified)
-
-    def _scale(self, index: int, depth: int = 3) -> float:
-        """Returns the step's norm. If its terms cancel to nothing, it is theirs."""
-        step = self.steps[index]
-        if not step.signature:
-            return 0.0
-        terms = (self.steps[read].signature for read in step.reads[:8])
-        sizes = (term.norm / math.sqrt(term.elements or 1) for term in terms if term)
-        of_terms = max(sizes, default=0.0) * math.sqrt(step.signature.elements)
-        if depth and step.source is Source.MOVE and step.reads:
-            return max(step.signature.norm, self._scale(step.reads[0], depth - 1) * (step.signature.norm < 1e-9))
-        return of_terms if step.signature.norm < 1e-9 * of_terms else step.signature.norm
 
     @cached_property
     def _narrowest(self) -> int:

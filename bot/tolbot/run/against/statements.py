@@ -4,7 +4,6 @@ import ast
 import copy
 import tokenize
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -105,8 +104,8 @@ class Statement:
         return found | self.defines if isinstance(self.node, ast.AugAssign) else found
 
     @cached_property
-    def constants(self) -> Counter[object]:
-        return Counter(node.value for node in self._nodes if isinstance(node, ast.Constant))
+    def constants(self) -> set[object]:
+        return {node.value for node in self._nodes if isinstance(node, ast.Constant)}
 
     @cached_property
     def is_traced(self) -> bool:
@@ -131,7 +130,7 @@ class Hunk:
 
     new: list[Statement]
     old: list[Statement]
-    # The change's line at which the base's statements were.
+    # If it only removes statements: the change's line next to where they were.
     line: int
 
     def opposite(self, statement: Statement) -> list[Statement]:
@@ -149,7 +148,8 @@ class Diff:
         before, after = ([(each.depth, ast.dump(each.header)) for each in version] for version in (base, head))
         for tag, old_start, old_end, start, end in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
             if tag != "equal":
-                hunk = Hunk(head[start:end], base[old_start:old_end], _line_of_removal(head, start, base, old_start))
+                line = _line_of_removal(head, start, base, range(old_start, old_end)) if tag == "delete" else 0
+                hunk = Hunk(head[start:end], base[old_start:old_end], line)
                 self._add_hunk(path, hunk, lines_of(new), lines_of(old))
 
     def _add_hunk(self, path: str, hunk: Hunk, new: list[str], old: list[str]) -> None:
@@ -163,14 +163,14 @@ class Diff:
                 self.statements.append(statement)
 
 
-def _line_of_removal(head: list[Statement], start: int, base: list[Statement], old_start: int) -> int:
-    """Returns the line of the statement after a hunk's start, or of the one before if that ends the function."""
-    names = [
-        getattr(each.function, "name", None) for each in (*head[start : start + 1], *base[old_start : old_start + 1])
-    ]
-    if start < len(head) and (len(set(names)) == 1 or not start):
+def _line_of_removal(head: list[Statement], start: int, base: list[Statement], removed: range) -> int:
+    """Returns the change's line next to removed statements: before them, unless the next statement was nearer."""
+    if not start:
+        return head[0].lines[0] if head else 1
+    gap_before = base[removed[0]].lines[0] - base[removed[0] - 1].lines[-1]
+    if start < len(head) and base[removed.stop].lines[0] - base[removed[-1]].lines[-1] < gap_before:
         return head[start].lines[0]
-    return head[start - 1].lines[-1] if head else 1
+    return head[start - 1].lines[-1]
 
 
 def statements_in(outer: ast.AST, function: Function | None = None, depth: int = 0) -> Iterator[Statement]:

@@ -16,6 +16,8 @@ from tolbot.run.against.statements import Hunk, Statement, parse, read_source, s
 
 # Two real values are the same within this many units of the last bit. The code before them may round differently.
 _SAME_VALUE_UNITS = 32
+# That a statement and a step both have one of these says nothing.
+_COMMON_NUMBERS = {-1, 0, 1, 2}
 
 
 class Link(IntEnum):
@@ -54,19 +56,31 @@ class Version:
         self.statements, self.places = {statement.id: statement for statement in statements}, places
         self.executions = [execution for execution in executions if execution.statement in self.statements]
         self._by_line = {(statement.path, line): statement for statement in statements for line in statement.lines}
-        # Keyed by the hunk, the name, and how often the statement had run before.
-        self.values: dict[tuple[Hunk, str, int], list[Value]] = defaultdict(list)
+        self._with_nodes = [execution for execution in self.executions if execution.autograd_nodes]
+        self._forward_statement = cache(self._innermost_to_make)
+        # By the hunk and how often the statement had run before, and then by name.
+        self.values: dict[tuple[Hunk, int], dict[str, list[Value]]] = defaultdict(dict)
         self.turns: list[int] = []
         counts: Counter[int] = Counter()
         for execution in self.executions:
             self.turns.append(counts[execution.statement])
             counts[execution.statement] += 1
             for name, value in execution.values.items():
-                self.values[self.statements[execution.statement].hunk, name, self.turns[-1]].append(value)
+                self.values[self.statements[execution.statement].hunk, self.turns[-1]].setdefault(name, []).append(
+                    value
+                )
 
     def statement_of(self, step: Step) -> Statement | None:
-        """Returns the changed statement that holds the step's line, if one does."""
-        return self._by_line.get((self.places.get(step.file, ""), step.line))
+        """Returns the changed statement that holds the step's line, or whose backward pass it is part of."""
+        own = self._by_line.get((self.places.get(step.file, ""), step.line))
+        # A built-in backward operator has the line of the call to `backward`, which only starts it.
+        if step.autograd_node is not None and (own is None or own.uses & {"backward", "grad"}):
+            return self._forward_statement(step.autograd_node) or own
+        return own
+
+    def _innermost_to_make(self, node: int) -> Statement | None:
+        made = (each for each in self._with_nodes[::-1] if node in each.autograd_nodes)
+        return next((self.statements[execution.statement] for execution in made), None)
 
 
 class Search:
@@ -128,24 +142,23 @@ class Search:
                 yield Link.LEADS_TO if leads_to else Link.RAN_BEFORE, statement
 
     def _untraced(self, step: Step, names: set[str]) -> Iterator[tuple[Link, Statement]]:
-        """Yields the statements that ran at import or in a kernel. Only their text tells whether they differ."""
+        """Yields the statements that ran at import or in a kernel. Only a new literal shows that one differs."""
         for statement in reversed(self._own.statements.values()):
             if statement.is_traced or self._agrees_throughout(statement):
                 continue
-            opposite = statement.hunk.opposite(statement)
-            known = {constant for other in opposite for constant in other.constants}
-            new = statement.constants.keys() - known
-            in_the_kernel = statement.function is not None and statement.function.name in {step.name, *names}
-            is_named = bool(statement.defines & names) and (
-                statement.function is None or self._is_beside(statement, step)
+            literals = statement.constants.difference(
+                *(other.constants for other in statement.hunk.opposite(statement))
             )
-            if (not new.isdisjoint(set(step.numbers) - {0, 1, -1, 2}) and not statement.function) or (
-                is_named and new and not statement.function
-            ):
-                yield Link.FEEDS_ANOTHER_VALUE, statement
-            elif is_named or in_the_kernel:
-                yield Link.GAVE_ANOTHER_VALUE if new else Link.LEADS_TO, statement
-            elif self._is_beside(statement, step) or (new and not statement.function):
+            is_named = not statement.defines.isdisjoint(names)
+            if statement.function is None:
+                is_its_number = not literals.isdisjoint(set(step.numbers) - _COMMON_NUMBERS)
+                if is_named or is_its_number:
+                    yield Link.FEEDS_ANOTHER_VALUE if literals else Link.LEADS_TO, statement
+                elif literals:
+                    yield Link.RAN_BEFORE, statement
+            elif statement.function.name in {step.name, *names} or (is_named and self._is_beside(statement, step)):
+                yield Link.GAVE_ANOTHER_VALUE if literals else Link.LEADS_TO, statement
+            elif self._is_beside(statement, step):
                 yield Link.RAN_BEFORE, statement
 
     def _is_beside(self, statement: Statement, step: Step) -> bool:
@@ -163,12 +176,11 @@ class Search:
 
     def _differs(self, hunk: Hunk, name: str, turn: int, value: Value) -> bool | None:
         """Returns whether the other version gave this name another value here. None if it has no such name."""
-        if same_name := self._other.values.get((hunk, name, turn)):
-            return not any(self._is_same(value, other) for other in same_name)
-        if (hunk, name, 0) in self._other.values:
-            return True
-        renamed = (v for (h, _, t), values in self._other.values.items() if h is hunk and t == turn for v in values)
-        return False if any(self._is_same(value, other) for other in renamed) else None
+        named = self._other.values[hunk, turn]
+        if name in named or name in self._other.values[hunk, 0]:
+            return not any(self._is_same(value, other) for other in named.get(name, ()))
+        is_renamed = any(self._is_same(value, other) for values in named.values() for other in values)
+        return False if is_renamed else None
 
     def _is_same(self, first: Value, second: Value) -> bool:
         if first.text != second.text or len(first.parts) != len(second.parts):
@@ -201,7 +213,7 @@ def _feeds(name: str, value: Value, step: Step, read: set[int], names: set[str])
     """Returns whether a value goes into a step: as a tensor that it reads, as its number, or by its name."""
     if value.made_at:
         return not read.isdisjoint(value.made_at) and "(" not in name
-    sizes = {abs(number) for number in step.numbers} - {0, 1}
+    sizes = {abs(number) for number in step.numbers} - _COMMON_NUMBERS
     is_its_number = any(part.norm in sizes for part, _ in value.parts)
     return is_its_number or name.rpartition(".")[2].rpartition("(")[2].rstrip(")") in names
 
@@ -227,9 +239,10 @@ def rank_leads(head: Search, base: Search, head_steps: Sequence[Step], base_step
                 leads.append(Lead(moved, statement.path, _line_in_the_change(statement), step))
     later = head.computing.items()
     leads += (Lead(Link.COMPUTES_LATER, statement.path, _line_in(statement, step), step) for statement, step in later)
-    best = {(lead.path, lead.line): lead for lead in sorted(leads, key=lambda lead: lead.link)[::-1]}
-    order = dict.fromkeys((lead.path, lead.line) for lead in sorted(leads, key=lambda lead: lead.link))
-    return [best[place] for place in order]
+    best: dict[tuple[str, int], Lead] = {}
+    for lead in sorted(leads, key=lambda lead: lead.link):
+        best.setdefault((lead.path, lead.line), lead)
+    return list(best.values())
 
 
 def _line_in(statement: Statement, step: Step) -> int:

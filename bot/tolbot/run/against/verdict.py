@@ -31,7 +31,11 @@ class Conclusion(NamedTuple):
 class Matcher:
     """Compares one check's steps in the change with those in the base."""
 
-    def __init__(self, head: Computation, base: Computation, versions: tuple[Version, Version]) -> None:
+    def __init__(
+        self, head: Computation, base: Computation, versions: tuple[Version, Version], *, bitwise: bool
+    ) -> None:
+        """With `bitwise`, the check fails on any change of rounding, so the line of that change is sought too."""
+        self._bitwise = bitwise
         self._head, self._base, self._versions = Steps(head), Steps(base), versions
         theirs = {result.position: result for result in base.results}
         both = ((result, theirs[result.position]) for result in head.results if result.position in theirs)
@@ -71,7 +75,7 @@ class Matcher:
         constant, carrier = self._rounded_inputs(trails)
         if significand := min(carrier.bits, FLOAT32.bits) if carrier else constant:
             # An error that was computed outside torch is compared with zero, and may be nothing but rounding.
-            has_no_scale = carrier and any(self._norm(result) == 0 for result in self._results)
+            has_no_scale = carrier and any(result.is_data and not self._norm(result) for result in self._results)
             effects = (
                 self._gap(new, old) <= self._head.effect_of_rounding(new.step, significand) for new, old in pairs
             )
@@ -94,18 +98,14 @@ class Matcher:
         in_float32 = min(step.bits for step in self._head.steps) <= FLOAT32.bits and all(
             self._base.steps[old.step].bits <= FLOAT32.bits or self._is_a_copy(old) for _, old in self._pairs
         )
-        constant, carriers = 0, list[Step]()
+        constant = 0
         for trail, other in zip(trails, (self._base, self._head), strict=True):
             for step in trail.differing:
                 is_own = not other.numbers.issuperset(step.rounded_numbers)
                 if in_float32 and (is_own or (step.is_rounded_constant and step.bits == FLOAT32.bits)):
                     constant = FLOAT32.bits
-            # A small constant in float32 is the code's own. Larger or narrower data may have been computed at import.
-            carriers += (
-                step
-                for step in trail.first
-                if step.source is Source.OPAQUE or (step.source is Source.DATA and not step.file and step.bits < 64)
-            )
+        new, old = ([step for step in trail.first if _keeps_its_rounding(step)] for trail in trails)
+        carriers = [step for step in new if any(step.name == other.name for other in old)]
         return constant, min(carriers, key=lambda step: step.bits, default=None)
 
     def _is_a_copy(self, old: Result) -> bool:
@@ -122,7 +122,7 @@ class Matcher:
         signature = new and self._head.steps[new.step].signature
         few = not signature or signature.elements < FEW_ELEMENTS
         if not new or growth < (LOST_PRECISION_RATIO_FEW_ELEMENTS if few else LOST_PRECISION_RATIO):
-            return Conclusion(True, rounding=rounding)
+            return Conclusion(True, leads=self._rounding_leads() if self._bitwise else (), rounding=rounding)
         in_base, in_head = (
             counterparts(*each, 2.0**-22) for each in ((self._head, self._base), (self._base, self._head))
         )
@@ -144,6 +144,22 @@ class Matcher:
         leads = self._leads((trail, Trail(self._base, [], bool)), (head_first, upcasts), by_precision=True)
         return Conclusion(True, leads=leads, size=growth, rounding=rounding, step=head_first[0])
 
+    def _rounding_leads(self) -> list[Lead]:
+        """Returns the changed lines behind the first steps whose real values are not the base's."""
+
+        def trail(own: Steps, other: Steps, side: int) -> Trail:
+            equal = counterparts(own, other, 0.0)
+
+            def has_same_bits(index: int) -> bool:
+                return any(math.isclose(own.steps[index].error, each.error, rel_tol=1e-6) for each in equal(index))
+
+            return Trail(
+                own, (pair[side].step for pair in self._pairs if not has_same_bits(pair[side].step)), has_same_bits
+            )
+
+        trails = trail(self._head, self._base, 0), trail(self._base, self._head, 1)
+        return self._leads(trails, (trails[0].first, trails[1].first), by_precision=True)
+
     def _growth(self, new: Result, old: Result) -> float:
         return relative_error(self._head.steps[new.step]) / relative_error(self._base.steps[old.step])
 
@@ -152,6 +168,11 @@ class Matcher:
     ) -> list[Lead]:
         head = Search(*self._versions, trails[0], by_precision=by_precision)
         return rank_leads(head, Search(*self._versions[::-1], trails[1], by_precision=by_precision), *first)
+
+
+def _keeps_its_rounding(step: Step) -> bool:
+    """Returns whether a step gives rounded results that can't be computed again: opaque, or made before the test."""
+    return step.bits < 64 and (step.source is Source.OPAQUE or (step.source is Source.DATA and not step.file))
 
 
 def _likeliest_first(own: Trail, other: Trail) -> list[Step]:

@@ -64,13 +64,16 @@ class Float64Steps:
         values = values or self._run(frozen=True)
         if self._samples:
             self._interpreter.run(RoundingConfig("steps", "nearest", watch_nodes=self._note_error))
+        float64_errors = self._float64_errors()
         steps, made_by = self._in_order()
-        results = []
+        results: list[Result] = []
         for (position, (ref, is_stored)), exact in zip(self._operands.items(), values, strict=False):
             # Under `rtol`, a small element counts as much as a large one.
             unit = max(tolerance.atol, 1e-30) / tolerance.rtol if tolerance.rtol else None
             step = _measured(Step(name="the operand", source=Source.MOVE, time=0, reads=[]), ref, exact, unit)
             step.reads = made_by[ref.version]
+            if float64_errors:
+                step.float64_error = error_of(*float64_errors[len(results)], unit)
             step.time = ref.version.op.index + 1 if ref.version else 0
             worst = norm_of(difference(widened(ref.real), exact).double()).worst if ref.inexact else 0.0
             is_data = all(op.kind is Kind.DATA or op.traits.moves for op in ancestors([ref.version]))
@@ -82,6 +85,26 @@ class Float64Steps:
         self._steps.clear()
         config = RoundingConfig("steps", frozen=frozen, watch_nodes=self._note_node)
         return self._interpreter.run(config, watch=self._note_op)
+
+    def _float64_errors(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Estimates each step's own error in float64, if the test works in it, by moving every input by its last bit.
+
+        Returns each operand without and with those moves.
+        """
+        arithmetic = (step for step in self._steps.values() if step.source is Source.ARITHMETIC)
+        if not any(step.bits == bits(torch.float64) for step in arithmetic):
+            return []
+        first: dict[Ref, Signature] = {}
+
+        def note(op: Op, made: Buffers) -> None:
+            for ref in (ref for ref in op.outputs if ref.version in made and ref in self._steps):
+                signature = signature_of(flat_values(ref.view(made[ref.version])))  # type: ignore[index]
+                self._steps[ref].float64_error = signature.distance(first.setdefault(ref, signature))
+
+        with suppress(RuntimeError):  # A move may take a value out of an operator's domain.
+            configs = (RoundingConfig("steps", perturbation=share) for share in (0.0, 2.0**-52))
+            return list(zip(*(self._interpreter.run(config, watch=note) for config in configs), strict=True))
+        return []
 
     def _note_op(self, op: Op, made: Buffers) -> None:
         for ref in op.outputs:
@@ -96,7 +119,7 @@ class Float64Steps:
                 Source.DATA if op.kind in (Kind.DATA, Kind.EMPTY) or op in self._interpreter.inputs else Source.OPAQUE
             )
         name = op.kernel.name if op.kernel else op.name
-        step = Step(name=name, source=source, time=op.index, reads=[], backward=op.backward)
+        step = Step(name=name, source=source, time=op.index, reads=[], autograd_node=op.autograd_node)
         step.numbers = tuple(value for value in op.arguments.values() if type(value) in (int, float))
         step.rounded_numbers = _rounded(step.numbers)
         if op.code:
@@ -149,7 +172,7 @@ class Float64Steps:
             step.reads = [
                 i for operand in node.operands for i in ([index_of[operand]] if operand in index_of else inputs)
             ]
-            step.time, step.module, step.backward = op.index, outer.module, op.backward
+            step.time, step.module, step.autograd_node = op.index, outer.module, op.autograd_node
             step.file, step.line = (_real_path(node.file), node.line) if node.file else (outer.file, outer.line)
             index_of[node] = len(steps)
             steps.append(step)

@@ -70,6 +70,7 @@ class StatementTracer:
         if event != "exception" and frame in self._open and self._open[frame][0] is not statement:
             ended, execution = self._open.pop(frame)
             execution.end = len(self._storages.ops)
+            execution.autograd_nodes = range(execution.autograd_nodes.start, torch._C._autograd._get_sequence_nr())
             values = {target: _look_up(target, frame) for target in ended.targets}
             if ended.body:
                 values["branch"] = event == "line" and frame.f_lineno in ended.body
@@ -84,8 +85,8 @@ class StatementTracer:
         self._counts[statement.id] += 1
         if self._counts[statement.id] > _MAX_EXECUTIONS:
             return None
-        now = len(self._storages.ops)
-        self.executions.append(Execution(statement.id, now, now, {}))
+        now, node = len(self._storages.ops), torch._C._autograd._get_sequence_nr()
+        self.executions.append(Execution(statement.id, now, now, range(node, node), {}))
         return self.executions[-1]
 
     def _note(self, execution: Execution, values: Mapping[str, Any]) -> None:

@@ -58,7 +58,8 @@ def locate(op: Op) -> None:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back
     op.modules = (modules[-1], modules[0]) if modules else None
-    op.backward = torch._C._current_autograd_node() is not None
+    node = torch._C._current_autograd_node()
+    op.autograd_node = None if node is None else node._sequence_nr()
 
 
 def has_non_literal_data() -> bool:

@@ -194,7 +194,8 @@ class Op:
     # The modules that were running: the outermost, and the innermost.
     modules: tuple[torch.nn.Module, torch.nn.Module] | None = None
     autocast: bool = False
-    backward: bool = False
+    # In a backward pass: the sequence number of the running autograd node, which tells what forward call made it.
+    autograd_node: int | None = None
     # The device type of its results, and the TF32 or HF32 flags in force there. `tf32` says whether those flags apply
     # to this operator's own matmuls or convolutions.
     device: str = "cpu"
@@ -213,6 +214,10 @@ class Op:
     def trace(self) -> Trace | None:
         """Returns the kernel's inner steps, if it has any. Use it only once the op check has run the operator."""
         return self.kernel.trace if self.kernel else None
+
+    @property
+    def backward(self) -> bool:
+        return self.autograd_node is not None
 
     @property
     def is_arithmetic(self) -> bool:

@@ -1,0 +1,77 @@
+"""Puts the conclusion of a comparison with the base's code into words, and into the form that results store."""
+
+import math
+from collections.abc import Sequence
+
+from tolbot.model.against import MAX_SUSPECTS, BaseComparison, Suspect
+from tolbot.model.text import printable
+from tolbot.run.against.base_code import BaseCode
+from tolbot.run.against.suspects import Lead, Link
+from tolbot.run.against.verdict import Conclusion
+
+# For each link: its evidence code, and the words after "The change at FILE:LINE".
+_EVIDENCE = {
+    Link.FEEDS_ANOTHER_VALUE: ("changed-value", "gives another value to the first step that differs"),
+    Link.REMOVED: ("removed-step", "leaves out a step that the base has there"),
+    Link.COMPUTES: ("changed-step", "computes the first value that differs"),
+    Link.GAVE_ANOTHER_VALUE: (
+        "changed-value",
+        "gives another value than on the base, before the first step that differs",
+    ),
+    Link.LEADS_TO: ("changed-nearby", "leads to the first step that differs"),
+    Link.COMPUTES_LATER: ("changed-nearby", "computes a later value that differs"),
+    Link.RAN_BEFORE: ("changed-nearby", "ran before the first step that differs"),
+}
+
+# For the same mathematics: the code, and the words for a strong link and a weak one.
+_LOSES = "lost-precision", "is less precise than", "may be less precise than"
+_ROUNDS = "changed-rounding", "rounds differently from", "may round differently from"
+
+
+def describe(conclusion: Conclusion, base: BaseCode, *, fails_on_both: bool) -> BaseComparison:
+    explanation = _explanation(conclusion, base)
+    return BaseComparison(
+        commit=base.commit,
+        same_math=conclusion.same_math,
+        explanation=f"{explanation} The check fails there too." if fails_on_both else explanation,
+        suspects=[_suspect(lead, conclusion, base) for lead in _worth_showing(conclusion.leads)],
+        rounding=conclusion.rounding if math.isfinite(conclusion.rounding or 0) else None,
+    )
+
+
+def not_compared(commit: str, why: str) -> str:
+    return printable(f"It could not be compared with the code of {commit[:7]}: {why}.")
+
+
+def _explanation(conclusion: Conclusion, base: BaseCode) -> str:
+    code, step, size = f"the code of {base.commit[:7]}", conclusion.step, conclusion.size
+    place = step and (f"`{step.name}` ({base.shown(step.file)}:{step.line})" if step.file else step.name)
+    if conclusion.same_math is None:
+        return not_compared(base.commit, f"{conclusion.why} {place}" if place else conclusion.why)
+    if conclusion.same_math:
+        growth = f"{float(f'{size:.2g}'):,g}× as large" if size < 1e6 else "far larger"
+        lost = f", but its rounding error is now {growth}" if size else ""
+        return f"The float64 result is the same as with {code}{lost}."
+    by = f"by a relative {size:.1g}" if size < math.inf else "in size"
+    where = f", first at {place}" if step and step.file and not conclusion.leads else ""
+    return f"The mathematics has changed: the float64 result differs {by} from that of {code}{where}."
+
+
+def _suspect(lead: Lead, conclusion: Conclusion, base: BaseCode) -> Suspect:
+    evidence, words = _EVIDENCE[lead.link]
+    if conclusion.same_math:
+        code, does, may = _LOSES if conclusion.size else _ROUNDS
+        evidence, words = (code, does) if lead.link < Link.LEADS_TO else (evidence, may)
+        words += f" {base.commit[:7]}"
+    elif lead.link is not Link.REMOVED:
+        words += " in float64"
+    file = printable(base.shown(lead.path))
+    return Suspect(file, lead.line, lead.step.module, evidence, f"The change at {file}:{lead.line} {words}.")
+
+
+def _worth_showing(leads: Sequence[Lead]) -> list[Lead]:
+    """Returns the best leads. Weak ones are left out beside a strong one, since a wrong pointer is worse than none."""
+    if not leads:
+        return []
+    weakest = max(leads[0].link, Link.GAVE_ANOTHER_VALUE)
+    return [lead for lead in leads if lead.link <= weakest][:MAX_SUSPECTS]
