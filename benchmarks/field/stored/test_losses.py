@@ -61,7 +61,7 @@ def test_rounding_regression_gradient():
     torch.manual_seed(28)
     w, x, y = torch.randn(6).bfloat16(), torch.randn(64, 6).bfloat16(), torch.randn(64).bfloat16()
     out = regression_gradient(w, x, y)
-    expected = torch.tensor([1.7266e+00, -3.9453e-01, 1.3750e+00, -1.0107e-01, 1.7500e+00, 1.3516e+00])
+    expected = torch.tensor([1.7266e00, -3.9453e-01, 1.3750e00, -1.0107e-01, 1.7500e00, 1.3516e00])
     assert torch.allclose(expected, out.float(), rtol=1e-3, atol=1e-4)
 
 
@@ -95,11 +95,13 @@ def test_bug_contrastive_gradient():
     torch.manual_seed(27)
     a, b = torch.randn(2, 8, 32).bfloat16()
     out = contrastive_gradient(a, b)[:3, :3]
-    expected = torch.tensor([
-        [-1.0071e-02, -1.9653e-02, 1.1328e-01],
-        [5.6152e-02, -2.3926e-02, 1.6504e-01],
-        [-5.5908e-02, -5.9814e-03, -1.7456e-02],
-    ])
+    expected = torch.tensor(
+        [
+            [-1.0071e-02, -1.9653e-02, 1.1328e-01],
+            [5.6152e-02, -2.3926e-02, 1.6504e-01],
+            [-5.5908e-02, -5.9814e-03, -1.7456e-02],
+        ]
+    )
     assert torch.allclose(expected, out.float(), rtol=1e-2, atol=1e-4)
 
 

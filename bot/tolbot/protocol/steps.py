@@ -1,5 +1,6 @@
 """The float64 steps behind a check, summarised so that two versions of the code can be compared without torch."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -54,8 +55,8 @@ class Step(Struct, kw_only=True, gc=False):
     bits: int = 64
     # Where the real values are in float64 too: an estimate of the float64 run's own error.
     float64_error: float = 0.0
-    # All its elements are equal, as they may be by chance.
-    is_uniform: bool = False
+    # Its values are so plain, such as zeros or a few indices, that another step may have them by chance.
+    is_trivial: bool = False
     # It is a small constant that was rounded when it was made.
     is_rounded_constant: bool = False
     # The Python numbers that it uses, and those of them that may have been rounded to float32.
@@ -88,6 +89,16 @@ class Computation(Struct):
 
     steps: list[Step]
     results: list[Result]
+
+    def behind(self, indices: Iterable[int]) -> set[int]:
+        """Returns these steps and all that lead to them. There may be others, which the check doesn't need."""
+        found = set(indices)
+        pending = list(found)
+        while pending:
+            fresh = set(self.steps[pending.pop()].reads) - found
+            found |= fresh
+            pending += fresh
+        return found
 
 
 class Value(NamedTuple):

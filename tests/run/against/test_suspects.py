@@ -140,6 +140,36 @@ OPS = """
         return (z - z.mean()).sum()
 
 
+    def removed_inverse(x):
+        scale = x.norm()
+        y = x.sin() * scale  # <- removed_inverse
+    -    y = y / scale
+        z = y.cos()
+    -    return z.clone()
+    +    return z.contiguous() * 1
+
+
+    def other_variable(x):
+    -    a = x.exp() / 2
+    +    a = 0.5 * x.exp()
+        b = x.tanh()
+    -    return b * x
+    +    return a * x  # <- other_variable
+
+
+    def _first_of_each(x):
+    -    return torch.where(x[1:] - x[:-1])[0]
+    +    return torch.where(x.diff())[0]
+
+
+    def decides_only_indices(x):
+        x = x.flatten().sort().values + 20
+    -    if x.min() > 18:
+    +    if x.max() > 18:  # <- decides_only_indices
+            x = x.clamp(max=20)
+        return _first_of_each(x).sum() / 7
+
+
     def late_in_a_loop(x):
         for step in range(12):
     -        x = x * 0.5
@@ -289,7 +319,7 @@ CHANGED = [
     *("after_harmless_edits", "module_constant", "constant_of_another_module", "python_arithmetic", "view"),
     *("removed_step", "branch", "argument", "default", "permutation", "gradient", "late_in_a_loop"),
     *("parallel_branch", "attribute", "below_rounding", "kernel", "kernel_index"),
-    *("only_the_gradient", "removed_return"),
+    *("only_the_gradient", "removed_return", "removed_inverse", "other_variable", "decides_only_indices"),
 ]
 LESS_PRECISE = ["added_downcast", "removed_upcast", "kernel_precision"]
 NAMES = [*CHANGED, *LESS_PRECISE, "refactor", "ill_conditioned"]

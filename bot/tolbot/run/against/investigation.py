@@ -104,7 +104,11 @@ class BaseInvestigation:
         )
         is_bitwise = any(check.key == key and check.exact and not check.passed for check in self._checks)
         conclusion = Matcher(new, old, versions, bitwise=is_bitwise).conclusion()
-        computed = (step for step in new.steps if step.source is Source.ARITHMETIC)
+        computed = (
+            new.steps[i]
+            for i in new.behind(each.step for each in new.results)
+            if new.steps[i].source is Source.ARITHMETIC
+        )
         if conclusion.same_math and all(step.line in self._base.new_test_lines.get(step.file, ()) for step in computed):
             return Conclusion(None, "none of the base's code computes what the check compares")
         if conclusion.same_math is False and self._has_other_inputs(conclusion):

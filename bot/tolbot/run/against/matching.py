@@ -19,7 +19,7 @@ class Steps:
     """One version's steps, indexed by their values."""
 
     def __init__(self, computation: Computation) -> None:
-        self.steps = computation.steps
+        self.steps, self.behind = computation.steps, computation.behind
         self._by_count: dict[int, list[tuple[float, int, Signature]]] = defaultdict(list)
         seen = set()
         for index, step in enumerate(self.steps):
@@ -71,9 +71,13 @@ class Trail:
         while pending:
             for read in steps[pending.pop()].reads:
                 # Zeros may agree by chance, so they clear nothing.
-                if read not in reached and (not steps[read].signature or steps[read].is_uniform or not agrees(read)):
+                if read not in reached and (not steps[read].signature or steps[read].is_trivial or not agrees(read)):
                     reached.add(read)
                     pending.append(read)
+        # The tape indices of the operators that lead to the results, but only through steps that agree.
+        self.cleared = {steps[index].time for index in own.behind(self._results)} - {
+            steps[index].time for index in reached
+        }
         # In the order in which they ran.
         self.differing: list[Step] = []
         # Those of them that read nothing which differs.

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from tolbot.protocol.steps import Execution, Step, Value
+from tolbot.protocol.steps import Execution, Source, Step, Value
 from tolbot.run.against.matching import Trail
 from tolbot.run.against.statements import Hunk, Statement, parse, read_source, statements_in
 
@@ -56,6 +56,7 @@ class Version:
         self.statements, self.places = {statement.id: statement for statement in statements}, places
         self.executions = [execution for execution in executions if execution.statement in self.statements]
         self._by_line = {(statement.path, line): statement for statement in statements for line in statement.lines}
+        self.hunks_run = {self.statements[execution.statement].hunk for execution in self.executions}
         self._with_nodes = [execution for execution in self.executions if execution.autograd_nodes]
         self._forward_statement = cache(self._innermost_to_make)
         # By the hunk and how often the statement had run before, and then by name.
@@ -105,22 +106,32 @@ class Search:
 
     def leads(self, step: Step) -> list[tuple[Link, Statement]]:
         """Returns the changed statements that may have made a step differ although its inputs don't."""
-        names = self._names_behind(step)
-        found = [*self._traced(step, names), *self._untraced(step, names)]
+        names = self.names_behind(step)
+        found = [*self._traced(step, names)]
+        # A number that a traced statement gave needs no other source.
+        numbers = set() if any(link is Link.FEEDS_ANOTHER_VALUE for link, _ in found) else set(step.numbers)
+        found += self._untraced(step, names, numbers - _COMMON_NUMBERS)
+        # The first value to differ is the cause of later ones. Of the other statements, the latest is the likeliest.
+        altered = [lead for lead in found[::-1] if lead[0] in (Link.FEEDS_ANOTHER_VALUE, Link.GAVE_ANOTHER_VALUE)]
+        leads, wrong = [], set[str]()
+        for link, statement in altered:
+            leads.append((link if wrong.isdisjoint(statement.uses) else Link.LEADS_TO, statement))
+            wrong |= statement.defines
         if own := self._own.statement_of(step):
-            found.insert(0, (Link.COMPUTES, own))
-        # A statement may only pass on what an earlier one got wrong.
-        altered = [
-            statement for link, statement in found if link in (Link.FEEDS_ANOTHER_VALUE, Link.GAVE_ANOTHER_VALUE)
-        ]
+            # If the other version never came to these lines, the two parted earlier.
+            is_bypassed = own.is_traced and own.hunk.opposite(own) and own.hunk not in self._other.hunks_run
+            leads.append((Link.COMPUTES_LATER if is_bypassed else Link.COMPUTES, own))
+        return leads + [lead for lead in found if lead[0] >= Link.LEADS_TO]
 
-        def inherits(statement: Statement) -> bool:
-            earlier = altered[altered.index(statement) + 1 :]
-            return any(other is not statement and other.defines & statement.uses for other in earlier)
-
-        inheriting = set(filter(inherits, dict.fromkeys(altered)))
-        weakened = Link.FEEDS_ANOTHER_VALUE, Link.GAVE_ANOTHER_VALUE
-        return [(Link.LEADS_TO if link in weakened and each in inheriting else link, each) for link, each in found]
+    def removed(self, names: set[str]) -> Iterator[tuple[Link, Statement]]:
+        """Yields the statements that ran, have no replacement, and set one of these names."""
+        computing = {self._own.statement_of(step) for step in self._trail.own.steps if step.source is Source.ARITHMETIC}
+        for execution in self._own.executions:
+            statement = self._own.statements[execution.statement]
+            if not statement.hunk.opposite(statement) and statement.defines & names:
+                is_a_number = not any(value.made_at for value in execution.values.values())
+                if statement in computing or is_a_number:
+                    yield Link.GAVE_ANOTHER_VALUE if is_a_number else Link.REMOVED, statement
 
     def _traced(self, step: Step, names: set[str]) -> Iterator[tuple[Link, Statement]]:
         """Yields the statements that Python ran before or around the step, the latest first."""
@@ -135,13 +146,17 @@ class Search:
             feeding = {name for name, value in values.items() if _feeds(name, value, step, read, names)}
             if any(verdicts[name] for name in feeding):
                 yield Link.FEEDS_ANOTHER_VALUE, statement
-            elif any(verdicts.values()):
+            elif any(verdicts[name] and not self._is_cleared(value, execution) for name, value in values.items()):
                 yield Link.GAVE_ANOTHER_VALUE, statement
             elif None in verdicts.values() or not verdicts:
                 leads_to = is_running or any(verdicts[name] is None for name in feeding) or statement.defines & names
                 yield Link.LEADS_TO if leads_to else Link.RAN_BEFORE, statement
 
-    def _untraced(self, step: Step, names: set[str]) -> Iterator[tuple[Link, Statement]]:
+    def _is_cleared(self, value: Value, execution: Execution) -> bool:
+        """Returns whether a statement computed a tensor from which the old values came again further on."""
+        return bool(value.made_at) and all(t >= execution.start and t in self._trail.cleared for t in value.made_at)
+
+    def _untraced(self, step: Step, names: set[str], numbers: set[float]) -> Iterator[tuple[Link, Statement]]:
         """Yields the statements that ran at import or in a kernel. Only a new literal shows that one differs."""
         for statement in reversed(self._own.statements.values()):
             if statement.is_traced or self._agrees_throughout(statement):
@@ -151,8 +166,7 @@ class Search:
             )
             is_named = not statement.defines.isdisjoint(names)
             if statement.function is None:
-                is_its_number = not literals.isdisjoint(set(step.numbers) - _COMMON_NUMBERS)
-                if is_named or is_its_number:
+                if is_named or literals & numbers:
                     yield Link.FEEDS_ANOTHER_VALUE if literals else Link.LEADS_TO, statement
                 elif literals:
                     yield Link.RAN_BEFORE, statement
@@ -179,6 +193,8 @@ class Search:
         named = self._other.values[hunk, turn]
         if name in named or name in self._other.values[hunk, 0]:
             return not any(self._is_same(value, other) for other in named.get(name, ()))
+        if name == "branch":  # Only this version has it.
+            return value.text == "True"
         is_renamed = any(self._is_same(value, other) for values in named.values() for other in values)
         return False if is_renamed else None
 
@@ -191,7 +207,7 @@ class Search:
             for (a, a_bits), (b, b_bits) in zip(first.parts, second.parts, strict=True)
         )
 
-    def _names_behind(self, step: Step) -> set[str]:
+    def names_behind(self, step: Step) -> set[str]:
         """Returns the names that the step's statement reads, and those behind them that no step computed."""
         statements = _statements_of(step.file)
         own = next((statement for statement in statements[::-1] if step.line in statement.lines), None)
@@ -235,8 +251,12 @@ def rank_leads(head: Search, base: Search, head_steps: Sequence[Step], base_step
             # If the change computes differing steps in that hunk too, its own lines say more.
             is_missing = link is Link.COMPUTES and statement.hunk not in head.hunks
             if is_missing or not statement.hunk.new or link is Link.COMPUTES:
-                moved = Link.REMOVED if is_missing else max(link, Link.LEADS_TO)
+                weakest = Link.LEADS_TO if statement.hunk.new else Link.GAVE_ANOTHER_VALUE
+                moved = Link.REMOVED if is_missing else max(link, weakest)
                 leads.append(Lead(moved, statement.path, _line_in_the_change(statement), step))
+    for step in head_steps[:1]:
+        removed = base.removed(head.names_behind(step))
+        leads += (Lead(link, statement.path, statement.hunk.line, step) for link, statement in removed)
     later = head.computing.items()
     leads += (Lead(Link.COMPUTES_LATER, statement.path, _line_in(statement, step), step) for statement, step in later)
     best: dict[tuple[str, int], Lead] = {}

@@ -138,7 +138,7 @@ class Matcher:
         upcasts = [
             step
             for index, step in enumerate(self._base.steps)
-            if step.source is Source.MOVE and self._versions[1].statement_of(step) and not step.is_uniform
+            if step.source is Source.MOVE and self._versions[1].statement_of(step) and not step.is_trivial
             if in_head(index) and step.bits > max(other.bits for other in in_head(index))
         ]
         leads = self._leads((trail, Trail(self._base, [], bool)), (head_first, upcasts), by_precision=True)

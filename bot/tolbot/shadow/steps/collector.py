@@ -72,7 +72,7 @@ class StepCollector:
         behind = in_order(ancestors(ref.version for ref, _ in operands.values()))
         varying = set(descendants(behind, (op for op in behind if not is_in_both_versions(op))))
         inputs = {op for op in behind if op.traits.casts and op not in varying and not op.autocast}
-        return Float64Steps(operands, inputs, self._recording.exported.refs, self._checker, self._deadline).computation(
+        return Float64Steps(operands, inputs, self._recording, self._checker, self._deadline).computation(
             calls[0].tolerance
         )
 

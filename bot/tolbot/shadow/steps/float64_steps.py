@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -21,13 +21,18 @@ from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import module_path
 from tolbot.shadow.analysis.python_scalars import scalar_uncertainty
 from tolbot.shadow.steps.signatures import error_of, flat_values, signature_of
+from tolbot.shadow.tape.budget import OverBudgetError
 from tolbot.shadow.tape.imported_values import OUTSIDE
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors
+from tolbot.shadow.tape.recorder import TapeRecorder
 from tolbot.shadow.tape.trace import Node
 from tolbot.tensors.dtypes import bits, looks_rounded, widened
 
 # A step inside a kernel has no real values. Its error is estimated on this many elements of an emulated run.
 _SAMPLE = 64
+# Unused work is summarised too if it is no more than the needed work plus this.
+_MORE_ELEMENTS, _MORE_OPERATORS = 1 << 20, 500
+_FEW_INTEGERS = 4
 _real_path = cache(os.path.realpath)
 
 
@@ -38,7 +43,7 @@ class Float64Steps:
         self,
         operands: Mapping[tuple[int, int], tuple[Ref, bool]],
         inputs: Collection[Op],
-        exported: Sequence[Ref],
+        recording: TapeRecorder,
         checker: OpChecker,
         deadline: float,
     ) -> None:
@@ -47,9 +52,23 @@ class Float64Steps:
         refs = [ref for ref, _ in operands.values()]
         # What numpy or Python computed may come from any tensor that was exported before.
         imported = [op.index for op in ancestors(ref.version for ref in refs) if op.name == OUTSIDE]
-        self._exported = [ref for ref in exported if ref.version and ref.version.op.index < max(imported, default=0)]
+        self._exported = [
+            ref for ref in recording.exported.refs if ref.version and ref.version.op.index < max(imported, default=0)
+        ]
         self._interpreter = Interpreter([*refs, *self._exported], inputs, checker, deadline)
         checker.budget.ensure_available(8 * self._interpreter.peak_elements)
+        self._interpreters = [self._interpreter]
+        # The other version may need a value that this one computes but doesn't use. That is no difference.
+        needed = set(self._interpreter.ops)
+        unused = [op for op in recording.storages.ops[: max(op.index for op in needed)] if op not in needed]
+        if _elements(unused) <= _elements(needed) + _MORE_ELEMENTS and len(unused) <= len(needed) + _MORE_OPERATORS:
+            arithmetic = [op for op in unused if op.is_arithmetic]
+            earlier = ancestors((version for op in arithmetic for version in op.reads), stop=needed)
+            ends = [ref for op in arithmetic if op not in earlier for ref in op.outputs]
+            with suppress(OverBudgetError):
+                wider = Interpreter([*refs, *self._exported, *ends], inputs, checker, deadline)
+                checker.budget.ensure_available(8 * wider.peak_elements)
+                self._interpreters.insert(0, wider)
         self._steps: dict[Ref | Node, Step] = {}
         self._samples: dict[Node, torch.Tensor] = {}
         self._sums: dict[Node, list[float]] = {}
@@ -57,11 +76,7 @@ class Float64Steps:
 
     def computation(self, tolerance: Tolerance) -> Computation:
         """Returns the steps in order, then one for each operand as the check sees it."""
-        values = None
-        # With its own masks and indices, a float64 run may come to other shapes. It then takes the real run's.
-        with suppress(RuntimeError, IndexError):
-            values = self._run(frozen=False)
-        values = values or self._run(frozen=True)
+        values = self._run_freely() or self._run(frozen=True)
         if self._samples:
             self._interpreter.run(RoundingConfig("steps", "nearest", watch_nodes=self._note_error))
         float64_errors = self._float64_errors()
@@ -80,6 +95,15 @@ class Float64Steps:
             results.append(Result(position, len(steps), worst, is_stored, is_data))
             steps.append(step)
         return Computation(steps, results)
+
+    def _run_freely(self) -> list[torch.Tensor] | None:
+        """Runs with float64's own masks and indices. Returns None if those lead to other shapes than the real run's."""
+        for interpreter in self._interpreters:
+            self._interpreter = interpreter
+            with suppress(RuntimeError, IndexError):
+                return self._run(frozen=False)
+        self._interpreter = self._interpreters[0]
+        return None
 
     def _run(self, *, frozen: bool) -> list[torch.Tensor]:
         self._steps.clear()
@@ -136,7 +160,7 @@ class Float64Steps:
                 name="a step of a kernel", source=Source.ARITHMETIC if node.dtype else Source.MOVE, time=0, reads=[]
             )
             step.signature, step.bits = signature_of(flat), bits(node.dtype or torch.float64)
-            step.is_uniform = _is_uniform(flat) and node.literal is None
+            step.is_trivial = _is_trivial(flat) and node.literal is None
             step.numbers = () if node.literal is None else (node.literal,)
             step.rounded_numbers = _rounded(step.numbers)
             self._steps[node], self._samples[node] = step, flat[:_SAMPLE].clone()
@@ -158,6 +182,8 @@ class Float64Steps:
                 reads = reads + self._add_nodes(op, reads, steps)
             for ref in op.outputs:
                 made_by[ref.version].append(len(steps))
+                if ref not in self._steps and op.kind is Kind.DATA:  # Only a frozen mask or index needed it.
+                    self._steps[ref] = _measured(self._step_of(op), ref, ref.real)
                 steps.append(replace(self._steps.get(ref) or self._step_of(op), reads=reads))
         return steps, made_by
 
@@ -187,17 +213,23 @@ class Float64Steps:
         return [index_of[node] for node in (*stores, *op.trace.results) if node in index_of]
 
 
+def _elements(ops: Collection[Op]) -> int:
+    return sum(version.length for op in ops if op.is_arithmetic for version in op.output_versions)
+
+
 def _measured(step: Step, ref: Ref, exact: torch.Tensor, unit: float | None = None) -> Step:
     """Fills in what the step's values show."""
     flat = flat_values(exact, unit)
-    step.signature, step.bits, step.is_uniform = signature_of(flat), bits(ref.dtype), _is_uniform(flat)
+    step.signature, step.bits, step.is_trivial = signature_of(flat), bits(ref.dtype), _is_trivial(flat)
     step.error = 0.0 if step.source in (Source.DATA, Source.OPAQUE) else error_of(ref.real, exact, unit)
     return step
 
 
-def _is_uniform(flat: torch.Tensor) -> bool:
-    """Returns whether the values are all one round number, such as zeros or a mask that is true everywhere."""
-    return not len(flat) or (float(flat[0]).is_integer() and bool((flat == flat[0]).all()))
+def _is_trivial(flat: torch.Tensor) -> bool:
+    """Returns whether the values are a few whole numbers, or all the same one, as zeros are."""
+    if len(flat) <= _FEW_INTEGERS:
+        return all(value.is_integer() for value in flat.tolist())
+    return float(flat[0]).is_integer() and bool((flat == flat[0]).all())
 
 
 def _rounded(numbers: tuple[float, ...]) -> tuple[float, ...]:
