@@ -12,7 +12,15 @@ SAMPLE = Path(__file__).parent / "samples" / "stored.py"
 FILES = {
     "golden_helpers.py": "IMPORTED = [1.25, 2.5]",
     "library.py": "import torch\ndef constant(): return torch.tensor([1.25, 2.5])",
-    "conftest.py": "import pytest\n@pytest.fixture\ndef from_conftest(): yield (1.25, 2.5)",
+    "conftest.py": """
+        import pytest, sys
+        sys.modules["apex"] = None
+        @pytest.fixture
+        def from_conftest(): yield (1.25, 2.5)
+    """,
+    "testing_data/__init__.py": "from . import bert",
+    "testing_data/bert.py": "LOGITS = [1.25, 2.5]",
+    "pyproject.toml": '[tool.tolbot]\nhelpers = ["testing_data"]',
     "cases.json": '{"input": [1.0, 2.0], "output": [1.25, 2.5]}',
 }
 
@@ -24,6 +32,8 @@ def project(tmp_path_factory):
     torch.save(torch.full((1_000_000,), 0.1), project.root / "large.pt")
     np.save(project.root / "golden.npy", [1.25, 2.5])
     np.save(project.root / "long.npy", np.arange(300.0))
+    with open(project.root / "two.npy", "wb") as stream:
+        np.save(stream, 1.25), np.save(stream, 2.5)
     return project
 
 

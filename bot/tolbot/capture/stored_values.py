@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import os
 import sys
 from contextlib import suppress
 from traceback import walk_stack
@@ -13,7 +14,7 @@ import torch
 from tolbot.capture.sites.differences import scope_of
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.norms import norm_of
-from tolbot.capture.sites.stored_operands import StoredOperands, context_along, operands_of, values_of
+from tolbot.capture.sites.stored_operands import StoredOperands, context_along, operands_of, paths_loaded_by, values_of
 from tolbot.capture.sites.syntax import ancestors, definition_of, enclosing_function
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
@@ -45,7 +46,9 @@ _operands: dict[int, tuple[object, _Operand | None]] = {}
 def stored_operand(outcome: Outcome) -> _Operand | None:
     """Returns the operand that the source shows to be stored, if one is. Call it while the comparison is running."""
     if id(calls := outcome.site.calls) not in _operands:
-        _operands[id(calls)] = calls, _find(outcome)
+        _operands[id(calls)] = calls, None
+        with suppress(Exception):  # Source that can't be followed must not fail the test.
+            _operands[id(calls)] = calls, _find(outcome)
     return _operands[id(calls)][1]
 
 
@@ -152,11 +155,16 @@ def _value(operand: _Operand, outcome: Outcome) -> torch.Tensor:
         return as_dense((comparison.actual, comparison.expected)[operand.side])
     if isinstance(node, ast.Name) and any(hasattr(outer, "generators") for outer, _ in ancestors(node)):
         node = next(iter(values_of(node)), node)
-    indices = (part.slice for part in ast.walk(node) if isinstance(part, ast.Subscript))
-    if any(isinstance(part, ast.Call) for index in indices for part in ast.walk(index)):
-        raise ValueError("evaluating the index again may have side effects")
     scope = scope_of(_frames(outcome.site)[operand.depth])
     names = {part.id: scope(part.id) for part in ast.walk(node) if isinstance(part, ast.Name)}
-    known = {name: value for name, value in names.items() if value is not None}
-    value: Any = eval(compile(ast.Expression(node), "<stored operand>", "eval"), known)
+
+    def evaluate(part: ast.expr) -> Any:
+        known = {name: value for name, value in names.items() if value is not None}
+        return eval(compile(ast.Expression(part), "<stored operand>", "eval"), known)
+
+    # Loading from a path can be repeated. Reading on in an open file can't.
+    paths = paths_loaded_by(node)
+    if paths is None or not all(isinstance(evaluate(path), str | os.PathLike) for path in paths):
+        raise ValueError("evaluating the operand again may have side effects")
+    value = evaluate(node)
     return as_dense(value) if is_numeric(value) else torch.tensor(value, dtype=torch.float64, device="cpu")

@@ -221,6 +221,8 @@ SAME_FLOAT64_RTOL = 1e-11
 # A constant or an opaque result that is rounded anew moves a result by up to this many units of its last bit, times the
 # factor by which that result amplifies rounding: `exp2(x * 1.44269504)` for `exp(x)`.
 ROUNDED_INPUT_UNITS = 4
+# Opaque code may amplify another rounding of its inputs by 2 to this power, as a perplexity does that of a loss.
+OPAQUE_AMPLIFICATION_BITS = 4
 # A change lost precision if its error against float64 is this many times the base's, or for few elements the second.
 LOST_PRECISION_RATIO, LOST_PRECISION_RATIO_FEW_ELEMENTS = 2.0, 6.0
 # A residual compared with zeros has no magnitude, so it drifts only above this share of its tolerance.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tolbot.model.checks import CheckKey
+from tolbot.model.entries import Tolerance
 
 
 class Signature(NamedTuple):
@@ -139,7 +140,8 @@ class WatchedStatement(NamedTuple):
 class StepsRequest(Struct):
     """A request for the steps behind some checks."""
 
-    checks: list[CheckKey]
+    # Each with the tolerance by which both versions weigh the elements of its operands.
+    checks: dict[CheckKey, Tolerance]
     # By each file's real path.
     statements: dict[str, list[WatchedStatement]]
 

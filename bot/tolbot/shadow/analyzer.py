@@ -71,7 +71,8 @@ class Analyzer:
         sides = [operands.Side.of(*pair) for pair in zip(texts, refs, strict=True)]
         own = sides[0].ops ^ sides[1].ops
         self.used_earlier_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
-        question = Question(sides, call.site.functions, *_limit_of(call, difference, refs), call.has_stored_operand)
+        stored_side = call.stored_side if difference is call.compared else None
+        question = Question(sides, call.site.functions, *_limit_of(call, difference, refs), stored_side)
         return self._verdict_on_a_sample(question) or verdict_of(self._case(self._checker, question))
 
     def _verdict_on_a_sample(self, question: Question) -> Verdict | None:

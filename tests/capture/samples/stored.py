@@ -7,10 +7,12 @@ from pathlib import Path
 import golden_helpers
 import numpy as np
 import pytest
+import testing_data
 import torch
 from golden_helpers import IMPORTED
 from torch.testing import assert_close
 
+CALLS = []
 TABLE = {"cpu": [1.25, 2.5], "cuda": [1.26, 2.5]}
 CASES = json.loads(Path("cases.json").read_text())
 
@@ -24,6 +26,11 @@ def same(actual, expected):
 
 
 def typed():
+    return torch.tensor([1.25, 2.5])
+
+
+def counted():
+    CALLS.append(None)
     return torch.tensor([1.25, 2.5])
 
 
@@ -111,6 +118,19 @@ def test_stored_in_a_comprehension():
     assert max(abs(got - want) for got, want in zip(out().tolist(), [1.25, 2.5], strict=True)) < 1e-3
 
 
+def test_stored_by_keyword():
+    assert_close(out(), atol=1e-3, rtol=0, expected=torch.tensor([1.25, 2.5]))
+
+
+def test_stored_file_in_a_bound():
+    temperature_file = Path("golden.npy")
+    assert np.abs(out().numpy() - np.load(temperature_file)).max() < 1e-3
+
+
+def test_stored_in_a_submodule():
+    assert_close(out(), torch.tensor(testing_data.bert.LOGITS))
+
+
 class TestClass(unittest.TestCase):
     EXPECTED = 1.25
 
@@ -132,6 +152,26 @@ def test_computed_round_trip_by_methods():
     x = torch.tensor([1.25, 2.5])
     y = x.log()
     assert_close(y.exp(), x)
+
+
+def test_computed_round_trip_with_the_input_first():
+    x = torch.tensor([1.25, 2.5])
+    assert_close(x, torch.exp(torch.log(x)))
+
+
+def test_computed_by_keyword():
+    assert_close(out(), atol=1e-3, rtol=0, expected=out())
+
+
+def test_an_open_file_is_not_read_again():
+    with open("two.npy", "rb") as stream:
+        for value in out():
+            assert abs(value.item() - np.load(stream)) < 1e-3
+
+
+def test_a_helper_is_not_called_again():
+    assert (out() - counted()).abs().max() < 1e-3
+    assert len(CALLS) == 1
 
 
 def test_computed_in_place():

@@ -39,11 +39,12 @@ def with_one_moved(values, by):
         ([2.0, 1.0], [1.0, 2.0]),
         ([1.0, float("nan")], [1.0, 2.0]),
         ([1.1, 2.1, 3.1], [1.0, 2.0]),
+        ([2.0, 1.0, 3.0], [1.0, 2.0]),
         (LARGE + 1.1 * ATOL, LARGE),
         (with_one_moved(LARGE, 2 * ATOL), LARGE),
         (with_one_moved(LARGE + 0.5 * NOISE, 1.0), LARGE),
     ],
-    ids=["one", "swapped", "nan", "replaced", "all-of-many", "one-of-many", "one-among-noise"],
+    ids=["one", "swapped", "nan", "replaced", "swapped-and-added", "all-of-many", "one-of-many", "one-among-noise"],
 )
 def test_a_move_beyond_the_tolerance_blocks(new, old):
     [finding] = moves(new, old)

@@ -32,11 +32,16 @@ LIBRARY = """
     +    return x * 2
 """
 TESTS = """
+    import math
+
     import pytest
     import torch
     from torch.testing import assert_close
 
     from pkg import ops
+
+    -ATOL = 1e-2
+    +ATOL = 1e-1
 
 
     def inputs():
@@ -81,6 +86,19 @@ TESTS = """
     def test_a_bound_in_numpy():
         got = ops.scaled(inputs()).numpy()
         assert abs(got - (inputs().sin() * 1.5).numpy()).max() < 1e-3
+
+
+    def test_computed_in_python():
+        assert math.exp(ops.scaled(inputs())[-1, -1].item()) == pytest.approx(3.5332, abs=1e-3)
+
+
+    def test_a_refactor_behind_numpy():
+        assert ops.rewritten(inputs().exp()).float().numpy().std() == pytest.approx(BASE_STD)
+
+
+    def test_a_wider_constant():
+        x = inputs().exp()
+        assert_close(ops.rewritten(x).float(), x.sum(0) / 3, atol=ATOL, rtol=1e-2)
 
 
     def test_loosened():
@@ -177,7 +195,9 @@ def project(tmp_path_factory):
     files = {
         "src/pkg/__init__.py": "",
         "src/pkg/ops.py": LIBRARY,
-        "tests/test_ops.py": TESTS.replace("BASE_VALUES", str(before)).replace("HEAD_VALUES", str(after)),
+        "tests/test_ops.py": TESTS.replace("BASE_VALUES", str(before))
+        .replace("HEAD_VALUES", str(after))
+        .replace("BASE_STD", str(torch.tensor(before).std(correction=0).item())),
         "tests/test_own_kernel.py": OWN_KERNEL,
         "tests/test_other_inputs.py": OTHER_INPUTS,
     }
@@ -211,6 +231,7 @@ def test_the_checkout_and_its_index_are_left_untouched(project):
         ("test_a_bound", "scaled"),
         ("test_a_bound_in_numpy", "scaled"),
         ("test_computed_in_numpy", "scaled"),
+        ("test_computed_in_python", "scaled"),
         ("test_loosened", "scaled"),
         ("test_pasted_bug", "scaled"),
         ("test_other_inputs_and_a_bug", "scaled"),
@@ -224,7 +245,9 @@ def test_the_line_is_named(project, findings, test, mark):
         assert first_suspect(finding) == project.place(mark)
 
 
-@pytest.mark.parametrize("test", ["test_changed_with_a_refactor", "test_other_inputs_and_a_refactor"])
+@pytest.mark.parametrize(
+    "test", ["test_changed_with_a_refactor", "test_a_wider_constant", "test_other_inputs_and_a_refactor"]
+)
 def test_a_test_that_changed_runs_as_it_is_now(findings, test):
     assert {finding["against"]["same_math"] for finding in findings[test]} == {True}
 
@@ -233,11 +256,12 @@ def test_a_test_that_changed_runs_as_it_is_now(findings, test):
     ("test", "why"),
     [
         ("test_a_new_function", "has no attribute 'brand_new'"),
+        ("test_a_refactor_behind_numpy", "no more than rounding"),
         ("test_only_new_code", "none of the base's code computes"),
     ],
 )
 def test_what_the_base_cannot_run_is_unknown(findings, test, why):
-    [finding] = findings[test]
+    finding = findings[test][0]
     assert (finding["against"]["same_math"], finding["suspects"]) == (None, None)
     assert why in finding["message"]
 
@@ -302,6 +326,18 @@ def test_an_installed_copy_of_a_shallow_checkout(tmp_path):
     origin.root = tmp_path / "clone"
     finding = only_finding(origin, env={"PYTHONPATH": str(tmp_path / "site-packages")})
     assert first_suspect(finding) == origin.place("scaled")
+
+
+def test_a_changed_data_file_outside_an_editable_package(tmp_path):
+    library = """
+        from pathlib import Path
+
+        def scaled(x):
+            return x.sin() * float((Path(__file__).parents[2] / "scale.txt").read_text())
+    """
+    project = TwoVersions(tmp_path, {**SMALL, "src/pkg/ops.py": library, "scale.txt": "-1.5\n+1.6"}).change()
+    finding = only_finding(project, env={"PYTHONPATH": str(tmp_path / "src")})
+    assert finding["against"]["same_math"] is False and "src/pkg/ops.py:4" in finding["message"]
 
 
 def test_the_change_is_never_compared_with_itself(tmp_path):

@@ -3,7 +3,9 @@
 import ast
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from importlib.util import resolve_name
 from inspect import isclass
 from pathlib import Path
@@ -21,7 +23,6 @@ from tolbot.capture.sites.syntax import (
     nodes_in,
     nodes_of,
     parent,
-    position_of,
     running_node,
 )
 
@@ -33,7 +34,9 @@ _KEEPS_VALUES = re.compile(
 )
 _LOADS = re.compile(r"(safe_)?loads?(txt|_file|_(hf_)?numpy|_pt|_image)?|(gen)?from(txt|file)|read_csv|imread")
 # What a test loads from such a place, it has saved itself.
-_TEMPORARY = re.compile(r"(?<![a-z])te?mp|bytesio|dumps")
+_TEMPORARY = re.compile(r"(?<![a-z])te?mp(dir|file|path)?(?![a-z])|temporary|mk[ds]temp|bytesio|dumps")
+_MAKES_A_PATH = re.compile(r"Path|str|join(path)?|dirname|with_(name|suffix)|resolve")
+_OPERAND_NAMES = ("actual", "input", "a", "x", "first"), ("expected", "desired", "other", "b", "y", "second")
 _ONLY_READS = re.compile(r"(?i).*(assert|close|equal).*|abs|len|zip|enumerate|print|.*_like")
 # An operand is followed through this many variables, attributes and calls.
 _MAX_STEPS, _NAMED = 12, (ast.Name, ast.Attribute, ast.Call)
@@ -54,7 +57,18 @@ def operands_of(node: ast.AST | None) -> list[ast.expr]:
     """Returns the two expressions that a comparator's call or an `== approx` compares, the actual one first."""
     if isinstance(node, ast.Compare):
         return sorted((node.left, node.comparators[0]), key=lambda side: callee(side) == "approx")
-    return check_names.operands_of(node, labelled=True) if isinstance(node, ast.Call) else []
+    if not isinstance(node, ast.Call):
+        return []
+    named = [keyword.value for names in _OPERAND_NAMES for keyword in node.keywords if keyword.arg in names]
+    return check_names.operands_of(ast.Call(node.func, [*node.args, *named], []), labelled=True)
+
+
+def paths_loaded_by(node: ast.expr) -> list[ast.expr] | None:
+    """Returns the first argument of each load in an expression, or None if any other call may have side effects."""
+    calls = [part for part in ast.walk(node) if isinstance(part, ast.Call)]
+    loads = [call for call in calls if _LOADS.fullmatch(callee(call)) and call.args]
+    is_pure = (_KEEPS_VALUES.fullmatch(callee(c)) or _MAKES_A_PATH.fullmatch(callee(c)) or c in loads for c in calls)
+    return [call.args[0] for call in loads[::-1]] if all(is_pure) else None
 
 
 class StoredOperands:
@@ -72,7 +86,9 @@ class StoredOperands:
             self.loads_a_temporary_file |= _TEMPORARY.search(identifiers_of(node)) is not None
             return True
         sources = list(self._sources(node, context)) if steps else []
-        return bool(sources) and all(self.is_stored(*source, steps - isinstance(node, _NAMED)) for source in sources)
+        if not sources or not all(self.is_stored(*source, steps - isinstance(node, _NAMED)) for source in sources):
+            return False
+        return not (isinstance(node, ast.Name | ast.Attribute) and _is_handed_over(node))
 
     def _sources(self, node: ast.expr, context: Context) -> Iterator[Source]:
         """Yields the expressions whose values this one passes on."""
@@ -92,12 +108,12 @@ class StoredOperands:
                 kept = call_operands(node)[:1] if _KEEPS_VALUES.fullmatch(callee(node)) else []
                 is_approx = callee(node) == "approx"
                 yield from returned or ((operand, context) for operand in (node.args[:1] if is_approx else kept))
-            case ast.Name() if not _is_handed_over(node):
+            case ast.Name():
                 yield from self._bound_to(node, context)
-            case ast.Attribute(ast.Name(owner), name) if isinstance(module := context.scope(owner), ModuleType):
+            case ast.Attribute(owner, name) if module := _module_named(owner, context):
                 yield from self._global(name, module)
             case ast.Attribute(ast.Name(owner), name) if owner in ("self", "cls") or isclass(context.scope(owner)):
-                yield from () if _is_handed_over(node) else _attribute_values(name, context)
+                yield from _attribute_values(name, context)
             case ast.Attribute(inner):
                 yield inner, context
 
@@ -122,12 +138,21 @@ class StoredOperands:
                     origin = resolve_name(
                         "." * statement.level + (statement.module or ""), context.scope("__package__")
                     )
-                    return self._global(alias.name, sys.modules[origin]) if origin in sys.modules else []
+                    source = sys.modules.get(origin)
+                    return self._global(alias.name, source) if source and source is not module else []
         at_top = (n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign) and enclosing_function(n) is nodes[0])
         return [(value, context) for value in assigned(name, at_top)]
 
     def _is_test_code(self, filename: str) -> bool:
         return self._code_kinds.is_test_file(filename)
+
+
+def _module_named(node: ast.expr, context: Context) -> ModuleType | None:
+    owner = _module_named(node.value, context) if isinstance(node, ast.Attribute) else None
+    found = (
+        context.scope(node.id) if isinstance(node, ast.Name) else owner and vars(owner).get(getattr(node, "attr", ""))
+    )
+    return found if isinstance(found, ModuleType) else None
 
 
 def values_of(name: ast.Name) -> list[ast.expr]:
@@ -145,22 +170,32 @@ def values_of(name: ast.Name) -> list[ast.expr]:
 
 
 def _is_handed_over(variable: ast.Name | ast.Attribute) -> bool:
-    """Returns whether the function has already passed the variable to other code, as an input or to be written."""
+    """Returns whether the variable has gone to other code, as an input or to be written, by its statement's end."""
+    statement = next((outer for outer, _ in ancestors(variable) if isinstance(outer, ast.stmt)), variable)
+    end = (variable if hasattr(statement, "body") else statement).end_lineno or 0
+    uses = _handed_over_in(enclosing_function(variable))
+    same = (use for text in (ast.unparse(variable), _with_keys(variable)) for use in uses.get(text, ()))
+    return any(use is not variable and use.lineno <= end for use in same)
 
-    def with_keys(node: ast.expr) -> ast.expr:
-        outer = parent(node)
-        return with_keys(outer) if isinstance(outer, ast.Subscript) and outer.value is node else node
 
-    name, whole = ast.unparse(variable), ast.unparse(with_keys(variable))
-    for use in nodes_in(enclosing_function(variable), ast.Name if isinstance(variable, ast.Name) else ast.Attribute):
-        same = getattr(use, "id", None) == name if isinstance(use, ast.Name) else use.attr == name.rpartition(".")[2]
-        if same and position_of(use) < position_of(variable) and ast.unparse(with_keys(use)) in (name, whole):
-            calls = (outer for outer, _ in ancestors(use) if isinstance(outer, ast.Call))
-            call = next((call for call in calls if not _KEEPS_VALUES.fullmatch(callee(call))), None)
-            is_described = getattr(parent(use), "attr", "") in ("shape", "size", "dtype", "device")
-            if call and not is_described and not _ONLY_READS.fullmatch(callee(call)):
-                return True
-    return False
+@lru_cache(maxsize=64)
+def _handed_over_in(function: ast.AST) -> dict[str, list[ast.expr]]:
+    """Returns the variables, attributes and items that a function passes to calls which may do more than read them."""
+    found = defaultdict(list)
+    for use in nodes_in(function, (ast.Name, ast.Attribute)):
+        calls = (outer for outer, _ in ancestors(use) if isinstance(outer, ast.Call))
+        call = next((call for call in calls if not _KEEPS_VALUES.fullmatch(callee(call))), None)
+        is_described = getattr(parent(use), "attr", "") in ("shape", "size", "dtype", "device")
+        is_read = isinstance(use.ctx, ast.Load) and not is_described
+        if call and use is not call.func and is_read and not _ONLY_READS.fullmatch(callee(call)):
+            found[_with_keys(use)].append(use)
+    return found
+
+
+def _with_keys(node: ast.expr) -> str:
+    """Returns the source of a variable with the items that are taken from it, such as `case["input"]`."""
+    outer = parent(node)
+    return _with_keys(outer) if isinstance(outer, ast.Subscript) and outer.value is node else ast.unparse(node)
 
 
 def _attribute_values(name: str, context: Context) -> list[Source]:
@@ -179,7 +214,7 @@ def _fixture(name: str, context: Context) -> list[Source]:
     for path in (context.filename, *(str(folder / "conftest.py") for folder in Path(context.filename).parents)):
         for node in nodes_of(path):
             if isinstance(node, ast.FunctionDef) and node.name == name and node.decorator_list:
-                modules = (m for m in list(sys.modules.values()) if vars(m).get("__file__") == path)
+                modules = (m for m in list(sys.modules.values()) if getattr(m, "__dict__", {}).get("__file__") == path)
                 inside = Context(vars(next(modules, ast)).get, path)
                 return [(end.value, inside) for end in nodes_in(node, ast.Return | ast.Yield) if end.value]
     return []

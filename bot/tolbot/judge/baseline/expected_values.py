@@ -20,9 +20,12 @@ def moved_expected_values(judged: JudgedCheck, before: JudgedCheck | None) -> Fi
     if not (moved := _largest_move(new, old, atol, rtol)):
         return None
     because, covers = _what_it_covers(judged, moved, atol + rtol * old.largest)
-    how_far = f"{'' if not old.sums and not new.sums else 'about '}{moved:.3g}" if moved < 1e290 else "NaN or infinity"
-    counts = f" There were {old.count:,} values, and now there are {new.count:,}." if new.count != old.count else ""
-    message = f"The stored expected values moved by {how_far}, beyond the base's {before.tolerance}.{counts} {covers}"
+    if new.count != old.count:
+        what = f"{old.count:,} stored expected values were replaced by {new.count:,}, which are not known to be within"
+    else:
+        how_far = f"by {'about ' * bool(old.sums)}{moved:.3g}" if moved < 1e290 else "to or from NaN or infinity"
+        what = f"The stored expected values moved {how_far}, beyond"
+    message = f"{what} the base's {before.tolerance}. {covers}"
     finding = judged.finding(Cause.LOOSENED, message, because=because, reasons=[Reason.EXPECTED_CHANGED])
     # An approval is for these values alone. A wider tolerance on the same check is a finding of its own.
     finding.id = finding_id(finding.id, old.digest, new.digest)
@@ -41,15 +44,19 @@ def _allowed(before: JudgedCheck, old: StoredValues) -> tuple[float, float]:
 
 
 def _largest_move(new: StoredValues, old: StoredValues, atol: float, rtol: float) -> float:
-    """Returns how far a value moved beyond the tolerance, or zero if none is known to have."""
-    if new.count == old.count:
-        pairs = list(zip(new.sample, old.sample, strict=False))
-    else:  # Values may be added or removed, as long as the others stay.
+    """Returns how far a value moved too far, or zero if none is known to have. Infinite for other counts."""
+
+    def is_near(now: float, then: float) -> bool:
+        return abs(now - then) <= atol + rtol * abs(then)
+
+    if new.count != old.count:
+        # Values may be added or removed, as long as the others stay, in their order.
         fewer, more = sorted((new, old), key=lambda values: values.count)
-        pairs = [(value, min(more.sample, key=lambda other: abs(other - value))) for value in fewer.sample]
-    moves = [abs(now - then) for now, then in pairs if abs(now - then) > atol + rtol * abs(then)]
-    if moves or new.count != old.count:
-        return max(moves, default=0.0)
+        rest = iter(more.sample)
+        return 0.0 if all(any(is_near(value, other) for other in rest) for value in fewer.sample) else math.inf
+    pairs = zip(new.sample, old.sample, strict=False)
+    if moves := [abs(now - then) for now, then in pairs if not is_near(now, then)]:
+        return max(moves)
     # A sum shows a move between the sampled values. If some sums are unchanged, then only a few values moved.
     noise = 1e-13 * old.largest * math.sqrt(old.count)
     changes = [abs(now - then) for now, then in zip(new.sums, old.sums, strict=False) if abs(now - then) > noise]

@@ -22,6 +22,8 @@ from tolbot.run.against.test_files import only_in_the_change, with_base_helpers
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".pyx", ".pxd", ".rs", ".so"}
 # They set up the tests, so the change's are used.
 _SETTINGS = {"pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", FILE_NAME}
+_PROSE = ".md", ".rst"
+_TOLBOT = Path(__file__).resolve().parents[2]
 _CACHES = "__pycache__", ".pytest_cache"
 # A larger file is linked. A smaller one is copied, so that a test which rewrites it leaves the checkout alone.
 _LARGEST_COPY = 1 << 20
@@ -93,7 +95,11 @@ class BaseCode:
 
     def changed_modules(self, version: int) -> set[str]:
         """Returns the real paths that would give a process the change's code in place of this version's."""
-        return {file for file, path in self.places(None).items() if version == 0 or path in self._reverted}
+        changed = {file for file, path in self.places(None).items() if version == 0 or path in self._reverted}
+        # Any module of the checkout may read a changed data file beside it.
+        reads_data = any(not path.endswith((".py", *_PROSE)) for path in self._reverted)
+        modules = (self.top / path for path in self._present if reads_data and path.endswith(".py"))
+        return changed | {str(module) for module in modules if not module.is_relative_to(_TOLBOT)}
 
     def job(self, job: Job, version: int) -> Job:
         """Lays a version out, and returns the job that runs the tests there."""
@@ -102,12 +108,29 @@ class BaseCode:
         for path, source in self._merged.items() if version == 0 else ():
             self._clear(folder / path).write_text(source, encoding="utf-8")
         # An editable install, or an installed copy, would still give the change's code.
-        roots = dict.fromkeys(str(folder / root) for root, _ in self._imported_from.values() if root is not None)
+        roots = [str(folder / root) for root in self._import_roots()]
         args = [argument.replace(f"{self.top}{os.sep}", f"{folder}{os.sep}") for argument in job.args]
         args = [str(folder) if argument == str(self.top) else argument for argument in args]
         cwd = folder / Path.cwd().resolve().relative_to(self.top)
         cwd.mkdir(parents=True, exist_ok=True)
-        return replace(job, args=args, cwd=str(cwd), import_paths=list(roots))
+        return replace(job, args=args, cwd=str(cwd), import_paths=roots)
+
+    def _import_roots(self) -> list[PurePath]:
+        """Returns the repository's folders whose packages or modules Python finds outside pytest."""
+        entries = (Path(entry).resolve() for entry in sys.path if os.path.isabs(entry))
+        folders = {PurePath(path).parent for path in self._present if path.endswith(".py")}
+        on_the_path = (entry.relative_to(self.top) for entry in entries if entry.is_relative_to(self.top))
+        packages = (_imported_from(self.top, path) for path in self._present if path.endswith("/__init__.py"))
+        roots = [
+            *(root for root, _ in self._imported_from.values()),
+            *(
+                root
+                for root, found in filter(None, packages)
+                if found.is_relative_to(self.top) and "-packages" not in str(found)
+            ),
+            *(entry for entry in on_the_path if entry in folders),
+        ]
+        return list(dict.fromkeys(root for root in roots if root is not None and self.top / root != _TOLBOT.parent))
 
     def _lay_out(self, folder: Path) -> None:
         reverted = set(self._reverted)
@@ -115,8 +138,9 @@ class BaseCode:
             if path not in reverted:
                 self._copy(self.top / path, folder / path)
                 # Compiling a large project again takes seconds.
-                if path.endswith(".py") and path not in self._merged and (self.top / cache_from_source(path)).exists():
-                    self._copy(self.top / cache_from_source(path), folder / cache_from_source(path))
+                is_a_module = path.endswith(".py") and path not in self._merged and not sys.pycache_prefix
+                if is_a_module and (self.top / (bytecode := cache_from_source(path))).exists():
+                    self._copy(self.top / bytecode, folder / bytecode)
         for path in reverted:
             if os.path.lexists(self._old / path):
                 self._copy(self._old / path, folder / path)

@@ -76,9 +76,14 @@ class BaseInvestigation:
         for statement in (each for each in self._statements(version) if each.is_traced):
             by_path[statement.path].append(statement.watched())
         watched = {file: by_path[path] for file, path in self._base.places(version).items()}
+        tolerances = {check.key: check.tolerance for check in self._checks if check.key in keys}
         names = [check.name for check in self.test.checks if check.former]
         return ReplayRequest(
-            test=self.test.id, names=names, steps=StepsRequest(keys, watched), base=version, batched=version is not None
+            test=self.test.id,
+            names=names,
+            steps=StepsRequest(tolerances, watched),
+            base=version,
+            batched=version is not None,
         )
 
     def _statements(self, version: int | None, against: int = 0) -> list[Statement]:
@@ -104,11 +109,10 @@ class BaseInvestigation:
         )
         is_bitwise = any(check.key == key and check.exact and not check.passed for check in self._checks)
         conclusion = Matcher(new, old, versions, bitwise=is_bitwise).conclusion()
-        computed = (
-            new.steps[i]
-            for i in new.behind(each.step for each in new.results)
-            if new.steps[i].source is Source.ARITHMETIC
-        )
+        behind = (new.steps[index] for index in new.behind(result.step for result in new.results))
+        computed = [step for step in behind if step.source is Source.ARITHMETIC]
+        if conclusion.same_math and not computed:
+            return Conclusion(None, "the check gets the same values, but no PyTorch operator computes them")
         if conclusion.same_math and all(step.line in self._base.new_test_lines.get(step.file, ()) for step in computed):
             return Conclusion(None, "none of the base's code computes what the check compares")
         if conclusion.same_math is False and self._has_other_inputs(conclusion):

@@ -53,11 +53,12 @@ class Steps:
         """Returns how far a step may move if an input is rounded anew, judging by its real error."""
         step = self.steps[index]
         norm = step.signature.norm if step.signature else 0.0
-        amplified = step.error * 2.0 ** min(step.bits, self._narrowest) if math.isfinite(step.error) else 0.0
+        amplified = step.error * 2.0 ** min(step.bits, self.narrowest) if math.isfinite(step.error) else 0.0
         return ROUNDED_INPUT_UNITS * 2.0**-significand * max(norm, amplified)
 
     @cached_property
-    def _narrowest(self) -> int:
+    def narrowest(self) -> int:
+        """Returns the fewest significand bits of any step."""
         return min(step.bits for step in self.steps)
 
 

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tolbot.numerics.formats import FLOAT32
-from tolbot.numerics.thresholds import FEW_ELEMENTS, LOST_PRECISION_RATIO, LOST_PRECISION_RATIO_FEW_ELEMENTS
+from tolbot.numerics.thresholds import (
+    FEW_ELEMENTS,
+    LOST_PRECISION_RATIO,
+    LOST_PRECISION_RATIO_FEW_ELEMENTS,
+    OPAQUE_AMPLIFICATION_BITS,
+)
 from tolbot.protocol.steps import Computation, Result, Source, Step
 from tolbot.run.against.matching import Steps, Trail, counterparts, relative_error
 from tolbot.run.against.suspects import Lead, Search, Version, rank_leads
@@ -47,6 +52,8 @@ class Matcher:
     def conclusion(self) -> Conclusion:
         if differing := [pair for pair in self._pairs if self._gap(*pair) > self._noise(*pair)]:
             return self._where_results_differ(differing)._replace(has_stored_operand=self._has_stored_operand)
+        if not self._pairs:
+            return Conclusion(None, "both operands are stored values")
         if self._has_other_calls:
             return Conclusion(None, "the check runs another number of times there")
         return self._where_results_agree()
@@ -73,7 +80,7 @@ class Matcher:
         trails = self._trails(pairs, 0.0)
         size = max(self._gap(new, old) / (self._norm(new) or 1.0) for new, old in pairs)
         constant, carrier = self._rounded_inputs(trails)
-        if significand := min(carrier.bits, FLOAT32.bits) if carrier else constant:
+        if significand := self._precision_of(carrier) if carrier else constant:
             # An error that was computed outside torch is compared with zero, and may be nothing but rounding.
             has_no_scale = carrier and any(result.is_data and not self._norm(result) for result in self._results)
             effects = (
@@ -95,7 +102,7 @@ class Matcher:
 
         Returns the precision of rounded constants, or 0, and the narrowest step that gives other rounded values.
         """
-        in_float32 = min(step.bits for step in self._head.steps) <= FLOAT32.bits and all(
+        in_float32 = self._head.narrowest <= FLOAT32.bits and all(
             self._base.steps[old.step].bits <= FLOAT32.bits or self._is_a_copy(old) for _, old in self._pairs
         )
         constant = 0
@@ -107,6 +114,13 @@ class Matcher:
         new, old = ([step for step in trail.first if _keeps_its_rounding(step)] for trail in trails)
         carriers = [step for step in new if any(step.name == other.name for other in old)]
         return constant, min(carriers, key=lambda step: step.bits, default=None)
+
+    def _precision_of(self, carrier: Step) -> int:
+        """Returns how many bits of an opaque result are the same in two versions that only round differently."""
+        equal = counterparts(self._head, self._base, 0.0)
+        if all(_has_same_bits(self._head.steps[read], equal(read)) for read in carrier.reads):
+            return min(carrier.bits, FLOAT32.bits)
+        return max(min(self._head.narrowest, FLOAT32.bits) - OPAQUE_AMPLIFICATION_BITS, 1)
 
     def _is_a_copy(self, old: Result) -> bool:
         """Returns whether a result only widens values, as `.item()` does."""
@@ -151,7 +165,7 @@ class Matcher:
             equal = counterparts(own, other, 0.0)
 
             def has_same_bits(index: int) -> bool:
-                return any(math.isclose(own.steps[index].error, each.error, rel_tol=1e-6) for each in equal(index))
+                return _has_same_bits(own.steps[index], equal(index))
 
             return Trail(
                 own, (pair[side].step for pair in self._pairs if not has_same_bits(pair[side].step)), has_same_bits
@@ -168,6 +182,11 @@ class Matcher:
     ) -> list[Lead]:
         head = Search(*self._versions, trails[0], by_precision=by_precision)
         return rank_leads(head, Search(*self._versions[::-1], trails[1], by_precision=by_precision), *first)
+
+
+def _has_same_bits(step: Step, equal: Sequence[Step]) -> bool:
+    """Returns whether one of the steps with the same float64 values has the same real values, by its error."""
+    return not step.signature or any(math.isclose(step.error, other.error, rel_tol=1e-6) for other in equal)
 
 
 def _keeps_its_rounding(step: Step) -> bool:

@@ -44,8 +44,8 @@ class CheckCall:
     # For a check that sets no limit on each element: how many times its limit the error is.
     overshoot: float | None = None
     terms: BoundTerms = field(default_factory=BoundTerms)
-    # The test's source shows that an operand is typed in or loaded from a file.
-    has_stored_operand: bool = False
+    # The operand of `compared` that the test's source shows to be typed in or loaded from a file: 0 or 1.
+    stored_side: int | None = None
 
     @property
     def differences(self) -> list[Difference]:
@@ -95,12 +95,14 @@ class CallReader:
             left, right = (self._operand(index, values[index], unshadowed) for index in (0, 1))
             site, tolerance = self._outcome.site, self._outcome.resolution.tolerance
             call = CheckCall(site, self._passed, tolerance, Difference(left, right), self._overshoot(values))
-            call.has_stored_operand = stored_operand(self._outcome) is not None
             if not unshadowed and not self._bound:
                 self._read_as_bound(call, values)
             error = float(values[0].max()) if self._bound else 0.0
         if not unshadowed and self._bound:
             call.terms = BoundTermFinder(self._recording, self._outcome, self._passed).find(error)
+        # The source speaks of a bound's difference, or else of the comparator's own operands.
+        if (stored := stored_operand(self._outcome)) and bool(call.differences) == bool(self._bound):
+            call.stored_side = stored.side
         return call
 
     def _operand(

@@ -1,6 +1,7 @@
 """Measures stored values as one more rounded run of the code that they are compared with, printed to some digits."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,16 +23,19 @@ class StoredSide(NamedTuple):
     measured: OpaqueMeasurement | None = None
 
 
-def stored_sources(side: Side, other: Side, *, in_source: bool) -> list[Op]:
+def stored_sources(sides: Sequence[Side], index: int, in_source: int | None) -> list[Op]:
     """Returns the literals and loaded data that a side consists of, or nothing if it computes or is an input.
 
-    Arrays and tensors from before the test may have been computed, so they count only `in_source`: if the test's
-    source shows a stored operand.
+    `in_source` is the side that the test's source shows to be stored, if any. Only there do arrays, numbers and tensors
+    from before the test count, since they may have been computed.
     """
+    side = sides[index]
     sources = [op for op in side.ops if not (op.kind is Kind.COMPUTED and op.traits.moves and op.reads)]
-    is_typed = all(op.kind is Kind.DATA and op.name == "data" and op.code and not op.modules for op in sources)
-    is_given = all(op.name in ("data", OUTSIDE) for op in sources)
-    return sources if (is_typed or (in_source and is_given)) and side.ops.isdisjoint(other.ops) else []
+    if in_source is None:
+        is_stored = all(op.kind is Kind.DATA and op.name == "data" and op.code and not op.modules for op in sources)
+    else:
+        is_stored = index == in_source and all(op.name in ("data", OUTSIDE) for op in sources)
+    return sources if is_stored and side.ops.isdisjoint(sides[1 - index].ops) else []
 
 
 def printing_error(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:

@@ -32,8 +32,8 @@ class Question(NamedTuple):
     tolerance: Tolerance
     # The error as a multiple of the check's limit. Only for a check that sets no limit on each element.
     overshoot: float | None
-    # The test's source shows that an operand is typed in or loaded from a file.
-    has_stored_operand: bool
+    # The side that the test's source shows to be typed in or loaded from a file.
+    stored_side: int | None
 
 
 class InputBoundary:
@@ -78,9 +78,9 @@ class InputBoundary:
 
     def _find_stored_side(self) -> None:
         """Notes the side that holds stored values, if the other one computes. Loaded arrays then count as data."""
-        for index, (side, other) in enumerate(permutations(self._sides)):
-            sources = stored_sources(side, other, in_source=self._question.has_stored_operand)
-            if sources and any(op.is_arithmetic for op in other.ops):
+        for index in (0, 1):
+            sources = stored_sources(self._sides, index, self._question.stored_side)
+            if sources and any(op.is_arithmetic for op in self._sides[1 - index].ops):
                 self._stored, self._adopted = StoredSide(index), [op for op in sources if op.kind is Kind.OPAQUE]
 
     def _as_a_rounded_run(self, evidence: Evidence) -> Case | None:

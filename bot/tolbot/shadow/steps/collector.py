@@ -8,6 +8,7 @@ from functools import cache, partial
 
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
+from tolbot.model.entries import Tolerance
 from tolbot.protocol.steps import Computation, StepsRequest
 from tolbot.protocol.verdict import Verdict, as_a_clause
 from tolbot.shadow.analysis.bound_operands import CallReader, CheckCall
@@ -46,10 +47,13 @@ class StepCollector:
         """Returns the steps behind each check that was reached. It must be called while the tape is still recording."""
         self._recording.prepare_for_analysis()
         with unobserved(), in_float64():
-            found = {key: self._analyzer.attempt(partial(self._steps, calls)) for key, calls in self._calls.items()}
+            found = {
+                key: self._analyzer.attempt(partial(self._steps, calls, self._wanted[key]))
+                for key, calls in self._calls.items()
+            }
         return {key: as_a_clause(each) if isinstance(each, Verdict) else each for key, each in found.items()}
 
-    def _steps(self, read: list[CheckCall | Verdict]) -> Computation | Verdict:
+    def _steps(self, read: list[CheckCall | Verdict], tolerance: Tolerance) -> Computation | Verdict:
         calls = [call for call in read if isinstance(call, CheckCall)]
         if failure := next((call for call in read if isinstance(call, Verdict)), None):
             return failure
@@ -64,17 +68,15 @@ class StepCollector:
 
         for number, call in enumerate(calls):
             sides = [Side.of("", ref) for ref in self._analyzer.refs(call.compared, broadcast=False)]
-            for index, (side, other) in enumerate((sides, sides[::-1])):
-                sources = stored_sources(side, other, in_source=call.has_stored_operand)
+            for index, side in enumerate(sides):
+                sources = stored_sources(sides, index, call.stored_side)
                 # The project's own code may return a constant too.
                 operands[number, index] = side.ref, bool(sources) and all(map(is_test_code, sources))
         # The test's casts of its inputs are the same in both versions, and their rounding would hide a version's own.
         behind = in_order(ancestors(ref.version for ref, _ in operands.values()))
         varying = set(descendants(behind, (op for op in behind if not is_in_both_versions(op))))
         inputs = {op for op in behind if op.traits.casts and op not in varying and not op.autocast}
-        return Float64Steps(operands, inputs, self._recording, self._checker, self._deadline).computation(
-            calls[0].tolerance
-        )
+        return Float64Steps(operands, inputs, self._recording, self._checker, self._deadline).computation(tolerance)
 
 
 def imported_files() -> set[str]:

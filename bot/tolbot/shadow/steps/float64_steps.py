@@ -51,7 +51,11 @@ class Float64Steps:
         self._operands = operands
         refs = [ref for ref, _ in operands.values()]
         # What numpy or Python computed may come from any tensor that was exported before.
-        imported = [op.index for op in ancestors(ref.version for ref in refs) if op.name == OUTSIDE]
+        self._imported = {op for op in ancestors(ref.version for ref in refs) if op.name == OUTSIDE}
+        # Such a result may have so few digits that the tape took it for a literal.
+        bare = (ref.version.op for ref, is_stored in operands.values() if ref.version and not is_stored)
+        self._imported.update(op for op in bare if op.name == "data" and not op.code)
+        imported = [op.index for op in self._imported]
         self._exported = [
             ref for ref in recording.exported.refs if ref.version and ref.version.op.index < max(imported, default=0)
         ]
@@ -143,6 +147,7 @@ class Float64Steps:
                 Source.DATA if op.kind in (Kind.DATA, Kind.EMPTY) or op in self._interpreter.inputs else Source.OPAQUE
             )
         name = op.kernel.name if op.kernel else op.name
+        name, source = (OUTSIDE, Source.OPAQUE) if op in self._imported else (name, source)
         step = Step(name=name, source=source, time=op.index, reads=[], autograd_node=op.autograd_node)
         step.numbers = tuple(value for value in op.arguments.values() if type(value) in (int, float))
         step.rounded_numbers = _rounded(step.numbers)
@@ -176,7 +181,7 @@ class Float64Steps:
         steps: list[Step] = []
         made_by: dict[Version | None, list[int]] = defaultdict(list)
         for op in self._interpreter.ops:
-            exported = [ref.version for ref in self._exported] if op.name == OUTSIDE else []
+            exported = [ref.version for ref in self._exported] if op in self._imported else []
             reads = [index for version in (*op.reads, *exported) for index in made_by[version]]
             if self._interpreter.computes(op) and op.trace:
                 reads = reads + self._add_nodes(op, reads, steps)
