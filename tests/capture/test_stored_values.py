@@ -31,6 +31,7 @@ def project(tmp_path_factory):
     torch.save(torch.tensor([1.25, 2.5]), project.root / "golden.pt")
     torch.save(torch.full((1_000_000,), 0.1), project.root / "large.pt")
     np.save(project.root / "golden.npy", [1.25, 2.5])
+    np.savez(project.root / "golden.npz", out=[1.25, 2.5])
     np.save(project.root / "long.npy", np.arange(300.0))
     with open(project.root / "two.npy", "wb") as stream:
         np.save(stream, 1.25), np.save(stream, 2.5)

@@ -51,10 +51,7 @@ def judge(
     if base_tolerances and base_tolerances.entries != tolerances.entries:
         moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in complete_targets)
         base_tolerances = base_after_moves(base_tolerances, tolerances, moves)
-    base_by_key = match_by_id(tests, base_tests)
-    found = [
-        item for test in tests for item in compare_with_base(test, base_by_key.get(test.key), base_tolerances, settings)
-    ]
+    found = _compare(tests, base_tests, base_tolerances, settings)
     if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
         found += _lost_tests(tests, baseline, complete_targets, found, settings)
     expected = set(targets or (results.run.target for results in base or ()))
@@ -90,12 +87,27 @@ def judge(
 
 def findings_by_check(
     results: Results, tolerances: Tolerances, base: Sequence[Results], settings: Settings
-) -> Iterator[JudgedFinding]:
-    """Yields one run's failures, loosenings and drift, each with its check if it has one, and with no offers."""
+) -> list[JudgedFinding]:
+    """Returns one run's failures, loosenings and drift, each with its check if it has one, and with no offers."""
     tests, base_tests = judge_head_and_base([results], tolerances, base, None)
-    base_by_key = match_by_id(tests, base_tests)
-    for test in tests:
-        yield from compare_with_base(test, base_by_key.get(test.key), None, settings)
+    found = _compare(tests, base_tests, None, settings)
+    return found + _lost_tests(tests, {test.key: test for test in base_tests}, {results.run.target}, found, settings)
+
+
+def _compare(
+    tests: Sequence[JudgedTest], base: Sequence[JudgedTest], base_file: Tolerances | None, settings: Settings
+) -> list[JudgedFinding]:
+    """Returns the findings of each test, against the base's test of the same id or the same parameters."""
+    base_by_key = match_by_id(tests, base)
+    pairs = [(test, base_by_key.get(test.key)) for test in tests]
+    moved_on = {before.key for test, before in pairs if before and before.key != test.key}
+    return [
+        item
+        for test, before in pairs
+        for item in compare_with_base(
+            test, before, base_file, settings, test.key in moved_on and before is not None and before.key == test.key
+        )
+    ]
 
 
 def _suspended_entries(tests: Sequence[JudgedTest]) -> Iterator[Finding]:

@@ -35,6 +35,8 @@ class Source(Enum):
     DATA = auto()
     # It can't run in float64, so its values keep their rounding.
     OPAQUE = auto()
+    # Opaque too: numpy or Python computed it.
+    IMPORTED = auto()
 
 
 class Step(Struct, kw_only=True, gc=False):
@@ -60,9 +62,10 @@ class Step(Struct, kw_only=True, gc=False):
     is_trivial: bool = False
     # It is a small constant that was rounded when it was made.
     is_rounded_constant: bool = False
-    # The Python numbers that it uses, and those of them that may have been rounded to float32.
+    # The Python numbers that it uses, those of them that may have been rounded, and to how many bits.
     numbers: tuple[float, ...] = ()
     rounded_numbers: tuple[float, ...] = ()
+    rounded_to: int = 24
     file: str = ""
     line: int = 0
     module: str | None = None

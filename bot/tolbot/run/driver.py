@@ -13,8 +13,9 @@ from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest, out_of_time
-from tolbot.run.against.base_code import BaseCode
+from tolbot.run.against.base_code import BaseCode, TestCode
 from tolbot.run.against.investigation import BaseInvestigation
+from tolbot.run.against.layout import lay_out
 from tolbot.run.against.plan import Plan
 from tolbot.run.concurrency import Concurrency
 from tolbot.run.investigation import Investigation, Steps
@@ -90,7 +91,7 @@ class _Driver:
                 self._base_code = against.code
                 self._shadow.start()
                 with suppress(ReplayError):
-                    self._base(0).start()
+                    self._base(TestCode.MERGED.value).start()
             for replayer in first:
                 with suppress(ReplayError):
                     replayer.wait_until_ready()
@@ -127,7 +128,7 @@ class _Driver:
         assert self._base_code
         if version not in self._bases:
             try:
-                self._bases[version] = self._replayer(self._base_code.job(self._job, version))
+                self._bases[version] = self._replayer(lay_out(self._base_code, TestCode(version), self._job))
             except OSError as error:
                 raise ReplayError(f"the base's files could not be written ({error})") from None
         return self._bases[version]

@@ -118,6 +118,33 @@ def test_stored_in_a_comprehension():
     assert max(abs(got - want) for got, want in zip(out().tolist(), [1.25, 2.5], strict=True)) < 1e-3
 
 
+def test_stored_in_a_branch():
+    if torch.cuda.is_available():  # noqa: SIM108
+        values = [1.26, 2.5]
+    else:
+        values = [1.25, 2.5]
+    assert_close(out(), out().new_tensor(values))
+
+
+class Expectations(dict):
+    def get_expectation(self):
+        return self["cpu"]
+
+
+def test_stored_for_each_device():
+    expectations = Expectations({"cpu": [1.25, 2.5]})
+    assert_close(out(), torch.tensor(expectations.get_expectation()))
+
+
+def test_stored_archive():
+    with np.load("golden.npz") as archive:
+        np.testing.assert_allclose(out(), archive["out"])
+
+
+def test_stored_in_another_unit():
+    assert_close(out(), torch.tensor([125.0, 250.0]) / 100)
+
+
 def test_stored_by_keyword():
     assert_close(out(), atol=1e-3, rtol=0, expected=torch.tensor([1.25, 2.5]))
 

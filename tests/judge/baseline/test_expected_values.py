@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from support.builders import case, check, results, stats, tolerances
 from tolbot.capture.stored_values import Summary
@@ -85,6 +86,15 @@ def test_the_base_s_tolerance_decides_and_a_wider_one_is_a_finding_of_its_own():
     report = judge([run_with([1.01], atol=0.1)], tolerances(), base=[run_with([1.0])])
     assert sorted(finding.reasons[0] for finding in report.findings) == ["expected-changed", "loosened"]
     assert len({finding.id for finding in report.findings}) == 2
+
+
+def test_a_case_that_is_added_in_front_moves_nothing():
+    def run(*cases):
+        tests = (run_with([value]).tests[0] for value in cases)
+        return results(*(replace(t, id=f"t.py::t[e{i}]", parameters=f"e={cases[i]}") for i, t in enumerate(tests)))
+
+    assert not judge([run(5.0, 1.0, 2.0)], tolerances(), base=[run(1.0, 2.0)]).findings
+    assert judge([run(5.0, 2.0)], tolerances(), base=[run(1.0, 2.0)]).findings
 
 
 def test_a_computed_reference_may_take_the_place_of_stored_values():

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from support.project import Project
 from support.samples import findings_by_name
 from support.versions import TwoVersions, first_suspect
 
@@ -159,6 +160,13 @@ OWN_KERNEL = """
         torch.testing.assert_close(loop(x), x * 1.01)
 
 
+    def test_own_body():
+        x = torch.linspace(0, 1, 3)
+    -    y = x.exp() * 2
+    +    y = x.exp() * 2.1  # <- own_body
+        torch.testing.assert_close(y, torch.tensor([2.0, 3.2974, 5.4366]), atol=1e-3, rtol=0)
+
+
     +def test_own_kernel():
     +    x = torch.rand(8)
     +    torch.testing.assert_close(kernel(x), x.tanh() * 2 + 0.5)
@@ -167,6 +175,7 @@ OTHER_INPUTS = """
     import torch
 
     from pkg import ops
+    +from pkg.ops import brand_new
 
     -ROWS = 8
     +ROWS = 9
@@ -237,6 +246,7 @@ def test_the_checkout_and_its_index_are_left_untouched(project):
         ("test_other_inputs_and_a_bug", "scaled"),
         ("test_own_constant", "own_constant"),
         ("test_own_kernel", "own_kernel"),
+        ("test_own_body", "own_body"),
     ],
 )
 def test_the_line_is_named(project, findings, test, mark):
@@ -328,6 +338,25 @@ def test_an_installed_copy_of_a_shallow_checkout(tmp_path):
     assert first_suspect(finding) == origin.place("scaled")
 
 
+def test_an_editable_install_under_another_name(tmp_path):
+    """As setuptools' finder does it, for `package-dir = {pkg = "impl"}`."""
+    package = str(tmp_path / "project" / "impl" / "__init__.py")
+    finder = f"""
+        import sys
+        from importlib.util import spec_from_file_location
+
+        class Finder:
+            def find_spec(name, path=None, target=None):
+                return spec_from_file_location(name, {package!r}) if name == "pkg" else None
+
+        sys.meta_path.append(Finder)
+    """
+    Project(tmp_path / "site", {"sitecustomize.py": finder, "pkg-1.dist-info/top_level.txt": "pkg"})
+    files = {name.replace("src/pkg", "impl"): text for name, text in SMALL.items()}
+    project = TwoVersions(tmp_path / "project", files).change()
+    assert first_suspect(only_finding(project, env={"PYTHONPATH": str(tmp_path / "site")})) == project.place("scaled")
+
+
 def test_a_changed_data_file_outside_an_editable_package(tmp_path):
     library = """
         from pathlib import Path
@@ -338,6 +367,7 @@ def test_a_changed_data_file_outside_an_editable_package(tmp_path):
     project = TwoVersions(tmp_path, {**SMALL, "src/pkg/ops.py": library, "scale.txt": "-1.5\n+1.6"}).change()
     finding = only_finding(project, env={"PYTHONPATH": str(tmp_path / "src")})
     assert finding["against"]["same_math"] is False and "src/pkg/ops.py:4" in finding["message"]
+    assert "also edits scale.txt" in finding["message"]
 
 
 def test_the_change_is_never_compared_with_itself(tmp_path):

@@ -11,6 +11,8 @@ OPS = """
     import torch.nn.functional as F
 
     from . import config
+    -from .old_name import renamed
+    +from .new_name import renamed
 
     -GAIN = 1.01
     +GAIN = 1.011  # <- module_constant
@@ -170,6 +172,53 @@ OPS = """
         return _first_of_each(x).sum() / 7
 
 
+    def removed_call(x):
+        torch.manual_seed(0)
+        norm = torch.nn.BatchNorm1d(16, affine=False)  # <- removed_call
+    -    norm.eval()
+        y = norm(x)
+    -    return y * 2
+    +    return y + y
+
+
+    def other_optimizer(x):
+        w = torch.ones(16, requires_grad=True)
+    -    optimizer = torch.optim.AdamW([w], lr=0.01, weight_decay=0.5)
+    +    optimizer = torch.optim.Adam([w], lr=0.01, weight_decay=0.5)  # <- other_optimizer
+        for _ in range(3):
+            optimizer.zero_grad()
+    -        loss = (x * w).pow(2).mean()
+    +        loss = (x * w).square().sum() / 128
+            loss.backward()
+            optimizer.step()
+        return w.detach()
+
+
+    def _divergence(p, q):
+    -    return (p * (p.log() - q.log())).sum(-1)
+    +    return (p * (p / q).log()).sum(-1)
+
+
+    def swapped_arguments(x):
+        p, q = x.softmax(-1), (2 * x).softmax(-1)
+    -    return _divergence(p, q)
+    +    return _divergence(q, p)  # <- swapped_arguments
+
+
+    def moved_statement(x):
+    -    skip = x
+        x = F.layer_norm(x, (16,))
+    +    skip = x  # <- moved_statement
+        h = F.silu(x)
+    -    return skip + h
+    +    return h + skip
+
+
+    def through_python(x):
+    -    return x / x.norm().item()
+    +    return x / x.square().sum().item() ** 0.5
+
+
     def late_in_a_loop(x):
         for step in range(12):
     -        x = x * 0.5
@@ -320,13 +369,16 @@ CHANGED = [
     *("removed_step", "branch", "argument", "default", "permutation", "gradient", "late_in_a_loop"),
     *("parallel_branch", "attribute", "below_rounding", "kernel", "kernel_index"),
     *("only_the_gradient", "removed_return", "removed_inverse", "other_variable", "decides_only_indices"),
+    *("removed_call", "other_optimizer", "swapped_arguments", "moved_statement", "renamed"),
 ]
 LESS_PRECISE = ["added_downcast", "removed_upcast", "kernel_precision"]
-NAMES = [*CHANGED, *LESS_PRECISE, "refactor", "ill_conditioned"]
+NAMES = [*CHANGED, *LESS_PRECISE, "refactor", "ill_conditioned", "through_python"]
 FILES = {
     "pkg/__init__.py": "",
     "pkg/config.py": "-EPS = 1e-2\n+EPS = 1e-3  # <- constant_of_another_module\n-NAME = 'a'\n+NAME = 'b'",
     "pkg/ops.py": OPS,
+    "pkg/old_name.py": "-def renamed(x):\n-    y = x.exp()\n-    z = y.sum(0)\n-    return z * 2",
+    "pkg/new_name.py": "+def renamed(x):\n+    y = x.exp()\n+    z = y.sum(0)\n+    return z * 3  # <- renamed",
     "pkg/kernels.py": KERNELS,
     "tests/test_ops.py": TESTS.replace("NAMES", repr(NAMES)),
 }
@@ -380,8 +432,9 @@ def test_a_refactor_has_the_same_mathematics_and_no_suspect(findings):
     assert finding["cause"] == "rounding" and finding["suggestion"]
 
 
-def test_float64_s_own_rounding_is_no_change(findings):
-    assert findings["ill_conditioned"]["against"]["same_math"] is True
+@pytest.mark.parametrize("name", ["ill_conditioned", "through_python"])
+def test_rounding_in_float64_or_in_a_python_number_is_no_change(findings, name):
+    assert findings[name]["against"]["same_math"] is True
 
 
 def test_a_suspect_names_its_module(findings):

@@ -1,5 +1,7 @@
 """Stored values as one more rounded run, in this process."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -68,6 +70,19 @@ def test_exact_values_are_no_rounded_run():
 
     [verdict] = diagnose(test)
     assert not verdict.cause.is_rounding
+
+
+def in_percent():
+    expected = torch.tensor(PERCENTAGES) * 1e-2
+    torch.testing.assert_close(product(), expected, atol=1e-4, rtol=0)
+
+
+PERCENTAGES = json.loads(json.dumps(printed(product(split=True) * 100, ".2f")))
+
+
+def test_values_in_another_unit_are_a_rounded_run_too():
+    [verdict] = diagnose(in_percent)
+    assert (verdict.cause, verdict.reason) == ("rounding", None), verdict.explanation
 
 
 def loaded_array():

@@ -28,7 +28,7 @@ from tolbot.capture.sites.syntax import (
 
 # Calls that pass their first operand's values on: constructors, conversions, views and look-ups.
 _KEEPS_VALUES = re.compile(
-    r"(as_?)?(tensor|array)|\w*Tensor|from_numpy|b?float\d*|double|half|long|int|to|type(_as)?|astype|cpu|cuda|npu|numpy"
+    r"(as_?)?(tensor|array)|\w*Tensor|new_tensor|from_numpy|b?float\d*|double|half|long|int|to|type(_as)?|astype|cpu|cuda|npu|numpy"
     r"|item|tolist|detach|clone|copy|contiguous|view(_as)?|reshape|flatten|ravel|(un)?squeeze|t|transpose|permute|repeat"
     r"|expand(_as)?|stack|cat|concatenate|list|tuple|approx|get|items|values|Expectations|get_expectation"
 )
@@ -37,6 +37,8 @@ _LOADS = re.compile(r"(safe_)?loads?(txt|_file|_(hf_)?numpy|_pt|_image)?|(gen)?f
 _TEMPORARY = re.compile(r"(?<![a-z])te?mp(dir|file|path)?(?![a-z])|temporary|mk[ds]temp|bytesio|dumps")
 _MAKES_A_PATH = re.compile(r"Path|str|join(path)?|dirname|with_(name|suffix)|resolve")
 _OPERAND_NAMES = ("actual", "input", "a", "x", "first"), ("expected", "desired", "other", "b", "y", "second")
+# A factor that only changes the unit of stored values.
+_UNITS = {255, *(float(f"1e{power}") for power in range(-12, 13))}
 _ONLY_READS = re.compile(r"(?i).*(assert|close|equal).*|abs|len|zip|enumerate|print|.*_like")
 # An operand is followed through this many variables, attributes and calls.
 _MAX_STEPS, _NAMED = 12, (ast.Name, ast.Attribute, ast.Call)
@@ -99,6 +101,8 @@ class StoredOperands:
                 yield from ((first, context), (second, context))
             case ast.BinOp(left, _, right) if not any(isinstance(part, ast.Name) for part in ast.walk(node)):
                 yield from ((left, context), (right, context))
+            case ast.BinOp(inner, ast.Mult() | ast.Div(), ast.Constant(unit)) if unit in _UNITS:
+                yield inner, context
             case ast.Subscript(inner) | ast.UnaryOp(_, inner) | ast.Starred(inner):
                 yield inner, context
             case ast.Call(keywords=keywords) if callee(node) == "dict":
@@ -106,8 +110,8 @@ class StoredOperands:
             case ast.Call():
                 returned = [pair for pair in returned_by(node, context) if self._is_test_code(pair[1].filename)]
                 kept = call_operands(node)[:1] if _KEEPS_VALUES.fullmatch(callee(node)) else []
-                is_approx = callee(node) == "approx"
-                yield from returned or ((operand, context) for operand in (node.args[:1] if is_approx else kept))
+                kept = node.args[:1] if callee(node) in ("approx", "new_tensor") else kept
+                yield from [(operand, context) for operand in kept] or returned
             case ast.Name():
                 yield from self._bound_to(node, context)
             case ast.Attribute(owner, name) if module := _module_named(owner, context):
@@ -120,7 +124,8 @@ class StoredOperands:
     def _bound_to(self, name: ast.Name, context: Context) -> list[Source]:
         """Returns what a variable may hold: assigned here, passed in, set by pytest, or global."""
         function = enclosing_function(name)
-        if values := values_of(name):
+        items = (item for item in nodes_in(function, ast.withitem) if getattr(item.optional_vars, "id", "") == name.id)
+        if values := [*values_of(name), *(item.context_expr for item in items)]:
             return [(value, context) for value in values]
         if name.id in context.arguments:
             return [context.arguments[name.id]]

@@ -12,11 +12,15 @@ from tolbot.model.tolerances import Tolerances
 
 
 def compare_with_base(
-    judged_test: JudgedTest, base: JudgedTest | None, base_file: Tolerances | None, settings: Settings
+    judged_test: JudgedTest,
+    base: JudgedTest | None,
+    base_file: Tolerances | None,
+    settings: Settings,
+    is_new_case: bool = False,
 ) -> list[JudgedFinding]:
     """Returns all findings of one test: its failures, lost checks, loosenings and drift.
 
-    A failure that the base has too is marked `on_base`.
+    A failure that the base has too is marked `on_base`. A new case only has the id of `base`, which has moved on.
     """
     found = find_failures(judged_test)
     pairs = counterparts(judged_test, base)
@@ -34,7 +38,10 @@ def compare_with_base(
             and judged.check.stored == before.check.stored
         ):
             continue  # Runs are deterministic, so most checks are exactly as on the base.
-        loosenings = find_loosening(judged, before, base_file, settings), moved_expected_values(judged, before)
+        loosenings = (
+            find_loosening(judged, before, base_file, settings),
+            moved_expected_values(judged, None if is_new_case else before),
+        )
         found += [JudgedFinding(finding, judged_test, judged) for finding in loosenings if finding]
         if judged.asserted and _may_drift(judged, before) and (finding := drift(judged, before)):
             found.append(JudgedFinding(finding, judged_test, judged))
@@ -47,6 +54,9 @@ def _may_drift(judged: JudgedCheck, before: JudgedCheck | None) -> bool:
     A new failure counts too if an entry may be offered for it, so that accepting the entry doesn't silently accept the
     lost accuracy.
     """
+    # The errors against two sets of stored values say nothing of each other.
+    if before and judged.check.stored and before.check.stored and judged.check.stored != before.check.stored:
+        return False
     if not judged.fails:
         return True
     return before is not None and not before.fails and cause_of(judged).cause.traits.offer is not None

@@ -29,7 +29,10 @@ def moved_expected_values(judged: JudgedCheck, before: JudgedCheck | None) -> Fi
     finding = judged.finding(Cause.LOOSENED, message, because=because, reasons=[Reason.EXPECTED_CHANGED])
     # An approval is for these values alone. A wider tolerance on the same check is a finding of its own.
     finding.id = finding_id(finding.id, old.digest, new.digest)
-    finding.entry = finding.diagnosis = finding.remedy = finding.parts_at = None
+    # The check's own statistics are of the new values, and would pass for the size of the move.
+    finding.entry = finding.diagnosis = finding.remedy = finding.parts_at = finding.stats = None
+    finding.mismatched = finding.max_rel = finding.rmse = None
+    finding.max_abs = moved if moved < 1e290 else None
     return finding
 
 

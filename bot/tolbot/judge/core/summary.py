@@ -108,7 +108,8 @@ def add_reproduce_commands(findings: Iterable[Finding], runs: Sequence[Results])
     options = {id(results): _suite_options(results) for results in runs} if wanted else {}
     for finding in wanted:
         results = by_target.get(finding.target) if finding.target else by_test.get(finding.test or "")
-        if results and finding.test:
+        # Moved values pass when they are run alone.
+        if results and finding.test and Reason.EXPECTED_CHANGED not in finding.reasons:
             finding.reproduce = _command(finding.test, results.run, options[id(results)])
 
 

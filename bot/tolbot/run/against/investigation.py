@@ -13,13 +13,13 @@ from tolbot.model.results import TestResult
 from tolbot.protocol.replays import Replay, ReplayError, ReplayRequest
 from tolbot.protocol.steps import Computation, Source, StepsRequest
 from tolbot.protocol.verdict import because
-from tolbot.run.against.base_code import BaseCode
-from tolbot.run.against.statements import Statement
+from tolbot.run.against.base_code import BaseCode, TestCode
 from tolbot.run.against.suspects import Version
 from tolbot.run.against.verdict import Conclusion, Matcher
 from tolbot.run.against.wording import describe
 
-_OTHER_INPUTS = "the test's helpers make other inputs there"
+_OTHER_INPUTS = "the test gets other inputs there"
+_OWN_CODE = "none of the base's code computes what the check compares"
 
 
 class BaseInvestigation:
@@ -31,8 +31,6 @@ class BaseInvestigation:
         self.seconds = 0.0
         self._checks = checks
         self._conclusions: dict[CheckKey, Conclusion] = {}
-        # The checks that fail on the base too.
-        self._failing: set[CheckKey] = set()
 
     def steps(self) -> Generator[ReplayRequest, Replay, None]:
         """Yields each replay request, and leaves the outcome on the test's checks."""
@@ -50,74 +48,80 @@ class BaseInvestigation:
         return bool(self.test.unrepeatable or (check.diagnosis and Reason.UNREPEATABLE in check.diagnosis.reasons))
 
     def _compare(self, keys: list[CheckKey]) -> Generator[ReplayRequest, Replay, None]:
-        head = yield self._request(keys, None)
-        self._conclusions = {key: Conclusion(None, why) for key in keys if isinstance(why := _steps_of(head, key), str)}
-        for version in range(self._base.versions):
-            if not (keys := [key for key in keys if key not in self._conclusions or self._is_open(key, head)]):
-                break
+        for tests in TestCode:
+            if not (wanted := [key for key in keys if self._needs(key, tests)]):
+                continue
+            head = yield self._request(wanted, tests, of_the_base=False)
+            if not (wanted := [key for key in wanted if self._is_known(key, head)]):
+                return
             try:
-                base: Replay | ReplayError = yield self._request(keys, version)
+                base: Replay | ReplayError = yield self._request(wanted, tests, of_the_base=True)
             except ReplayError as error:
                 base = error
-            for key in keys:
-                self._conclusions[key] = _after(self._conclusions.get(key), self._conclude(key, head, base, version))
+            for key in wanted:
+                self._conclusions[key] = _after(
+                    self._conclusions.get(key), self._conclude(key, head, base, tests), tests
+                )
 
-    def _is_open(self, key: CheckKey, head: Replay) -> bool:
-        """Returns whether the base's helpers may be why the test did not run, or differs."""
-        conclusion = self._conclusions[key]
-        is_open = conclusion.same_math is None or self._blames_test_code(conclusion)
-        return is_open and not isinstance(_steps_of(head, key), str)
+    def _needs(self, key: CheckKey, tests: TestCode) -> bool:
+        """Returns whether a check is to be run with these test files, after what the earlier ones showed."""
+        if (conclusion := self._conclusions.get(key)) is None:
+            return True
+        if tests is TestCode.OF_THE_BASE:
+            return conclusion.why == _OWN_CODE and bool(self._base.test_sources(tests))
+        is_another_version = bool(self._base.reverted and self._base.test_sources(TestCode.MERGED))
+        is_open = conclusion.same_math is None and conclusion.why != _OWN_CODE
+        return is_another_version and (is_open or self._blames_test_code(conclusion))
+
+    def _is_known(self, key: CheckKey, head: Replay) -> bool:
+        """Returns whether the change's own steps are known. If not, it notes why."""
+        if isinstance(why := _steps_of(head, key), str):
+            self._conclusions.setdefault(key, Conclusion(None, why))
+        return not isinstance(why, str)
 
     def _blames_test_code(self, conclusion: Conclusion) -> bool:
         return bool(conclusion.leads) and self._base.is_test_code(conclusion.leads[0].path)
 
-    def _request(self, keys: list[CheckKey], version: int | None) -> ReplayRequest:
+    def _request(self, keys: list[CheckKey], tests: TestCode, *, of_the_base: bool) -> ReplayRequest:
         by_path = defaultdict(list)
-        for statement in (each for each in self._statements(version) if each.is_traced):
-            by_path[statement.path].append(statement.watched())
-        watched = {file: by_path[path] for file, path in self._base.places(version).items()}
-        tolerances = {check.key: check.tolerance for check in self._checks if check.key in keys}
+        for statement in self._base.diff(tests).statements:
+            if statement.is_traced and statement.is_new != of_the_base:
+                by_path[statement.path].append(statement.watched())
+        watched = {file: by_path[path] for file, path in self._base.places(tests if of_the_base else None).items()}
+        steps = StepsRequest({check.key: check.tolerance for check in self._checks if check.key in keys}, watched)
         names = [check.name for check in self.test.checks if check.former]
-        return ReplayRequest(
-            test=self.test.id,
-            names=names,
-            steps=StepsRequest(tolerances, watched),
-            base=version,
-            batched=version is not None,
-        )
+        base = tests.value if of_the_base else None
+        return ReplayRequest(test=self.test.id, names=names, steps=steps, base=base, batched=of_the_base)
 
-    def _statements(self, version: int | None, against: int = 0) -> list[Statement]:
-        """Returns the changed statements of a version of the base, or the change's that differ from `against`."""
-        differing = (each for each in self._base.diff.statements if self._base.has(version or against, each.id))
-        return [each for each in differing if each.is_new == (version is None)]
-
-    def _conclude(self, key: CheckKey, head: Replay, base: Replay | ReplayError, version: int) -> Conclusion:
-        if isinstance(base, ReplayError):
-            return Conclusion(None, str(base))
-        new, old = _steps_of(head, key), _steps_of(base, key)
-        if isinstance(new, str) or isinstance(old, str):
-            return Conclusion(None, old if isinstance(old, str) else str(new))
-        assert head.steps and base.steps
+    def _conclude(self, key: CheckKey, head: Replay, base: Replay | ReplayError, tests: TestCode) -> Conclusion:
+        new, old = _steps_of(head, key), str(base) if isinstance(base, ReplayError) else _steps_of(base, key)
+        if isinstance(old, str):
+            return Conclusion(None, self._base.without_folders(old))
+        assert isinstance(new, Computation) and isinstance(base, Replay) and head.steps and base.steps
         used = base.steps.modules | {step.file for step in old.steps}
-        if mistaken := min(used & self._base.changed_modules(version), default=None):
+        if mistaken := min(used & self._base.modules_of_the_change(tests), default=None):
             return Conclusion(None, f"the test imports the change's {self._base.shown(mistaken)} there too")
-        if any(check.key == key and not check.passed for check in base.result.checks):
-            self._failing.add(key)
+        statements = self._base.diff(tests).statements
         versions = (
-            Version(self._statements(None, version), self._base.places(None), head.steps.executions),
-            Version(self._statements(version), self._base.places(version), base.steps.executions),
+            Version([each for each in statements if each.is_new], self._base.places(None), head.steps),
+            Version([each for each in statements if not each.is_new], self._base.places(tests), base.steps),
         )
-        is_bitwise = any(check.key == key and check.exact and not check.passed for check in self._checks)
-        conclusion = Matcher(new, old, versions, bitwise=is_bitwise).conclusion()
+        check = next(check for check in self._checks if check.key == key)
+        conclusion = Matcher(new, old, versions, bitwise=bool(check.exact) and not check.passed).conclusion()
+        if why := self._objection(conclusion, new, tests):
+            return Conclusion(None, why)
+        fails_there = any(each.key == key and not each.passed for each in base.result.checks)
+        return conclusion._replace(fails_on_both=fails_there and not check.passed)
+
+    def _objection(self, conclusion: Conclusion, new: Computation, tests: TestCode) -> str | None:
+        """Returns why a conclusion says nothing about the base's code, if it doesn't."""
+        if not conclusion.same_math:
+            return _OTHER_INPUTS if conclusion.same_math is False and self._has_other_inputs(conclusion) else None
         behind = (new.steps[index] for index in new.behind(result.step for result in new.results))
-        computed = [step for step in behind if step.source is Source.ARITHMETIC]
-        if conclusion.same_math and not computed:
-            return Conclusion(None, "the check gets the same values, but no PyTorch operator computes them")
-        if conclusion.same_math and all(step.line in self._base.new_test_lines.get(step.file, ()) for step in computed):
-            return Conclusion(None, "none of the base's code computes what the check compares")
-        if conclusion.same_math is False and self._has_other_inputs(conclusion):
-            return Conclusion(None, _OTHER_INPUTS)
-        return conclusion
+        if not (computed := [step for step in behind if step.source is Source.ARITHMETIC]):
+            return "the check gets the same values, but no PyTorch operator computes them"
+        is_own = all(step.line in self._base.new_test_lines.get(step.file, ()) for step in computed)
+        return _OWN_CODE if is_own and tests is not TestCode.OF_THE_BASE else None
 
     def _has_other_inputs(self, conclusion: Conclusion) -> bool:
         """Returns whether the first step to differ is data that test code made."""
@@ -126,7 +130,7 @@ class BaseInvestigation:
         return is_an_input and self._blames_test_code(conclusion)
 
     def _store(self, check: Check, conclusion: Conclusion) -> None:
-        check.against = describe(conclusion, self._base, fails_on_both=check.key in self._failing and not check.passed)
+        check.against = describe(conclusion, self._base)
         if conclusion.same_math is False and (conclusion.has_stored_operand or check.stored):
             _withhold_offer(check)
 
@@ -142,14 +146,13 @@ def _steps_of(replay: Replay, key: CheckKey) -> Computation | str:
     return "the test skips itself" if replay.result.outcome == "skipped" else "the test doesn't reach the check"
 
 
-def _after(first: Conclusion | None, second: Conclusion) -> Conclusion:
-    """Combines the conclusion with the base's helpers, if there is one, with that with the change's helpers.
+def _after(first: Conclusion | None, second: Conclusion, tests: TestCode) -> Conclusion:
+    """Combines what earlier test files showed with what these do.
 
-    The second leaves changed helpers out, so it shows that nothing changed only if they merely make other inputs.
+    The change's own helpers leave their changes out, so they show that nothing changed only if it was just the inputs.
     """
-    if first is None or second.same_math is False or (first.why == _OTHER_INPUTS and second.same_math):
-        return second
-    return first
+    is_same = second.same_math and first and (first.why == _OTHER_INPUTS or tests is TestCode.OF_THE_BASE)
+    return second if first is None or second.same_math is False or is_same else first
 
 
 def _withhold_offer(check: Check) -> None:

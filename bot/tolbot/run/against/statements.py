@@ -114,6 +114,16 @@ class Statement:
         in_a_kernel = any("jit" in ast.unparse(decorator) for decorator in decorators or ())
         return decorators is not None and not in_a_kernel
 
+    @property
+    def is_a_method_call(self) -> bool:
+        call = self.node.value if isinstance(self.node, ast.Expr) else None
+        return isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
+
+    @property
+    def scope(self) -> tuple[str, str | None]:
+        """Returns its file and the name of its function, which both versions share."""
+        return self.path, self.function.name if self.function else None
+
     def watched(self) -> WatchedStatement:
         block = self.node.body if isinstance(self.node, ast.If | ast.While | ast.For) else None
         body = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else None

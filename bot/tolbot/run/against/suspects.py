@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from enum import IntEnum
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from tolbot.protocol.steps import Execution, Source, Step, Value
+from tolbot.protocol.steps import Execution, Source, Step, StepsAnswer, Value
 from tolbot.run.against.matching import Trail
 from tolbot.run.against.statements import Hunk, Statement, parse, read_source, statements_in
 
@@ -49,27 +50,26 @@ class Lead(NamedTuple):
 class Version:
     """What one version of the code did in a replay, in terms of its changed statements."""
 
-    def __init__(
-        self, statements: Sequence[Statement], places: Mapping[str, str], executions: Sequence[Execution]
-    ) -> None:
+    def __init__(self, statements: Sequence[Statement], places: Mapping[str, str], answer: StepsAnswer) -> None:
         """`places` maps the real path of each changed file to its path in the repository."""
-        self.statements, self.places = {statement.id: statement for statement in statements}, places
-        self.executions = [execution for execution in executions if execution.statement in self.statements]
+        self.places, self.executions = places, answer.executions
+        ran = {places.get(module) for module in answer.modules}
+        wanted = {execution.statement for execution in self.executions}
+        self.statements = {each.id: each for each in statements if each.path in ran or each.id in wanted}
         self._by_line = {(statement.path, line): statement for statement in statements for line in statement.lines}
         self.hunks_run = {self.statements[execution.statement].hunk for execution in self.executions}
         self._with_nodes = [execution for execution in self.executions if execution.autograd_nodes]
         self._forward_statement = cache(self._innermost_to_make)
-        # By the hunk and how often the statement had run before, and then by name.
-        self.values: dict[tuple[Hunk, int], dict[str, list[Value]]] = defaultdict(dict)
+        # By the hunk or the function, and by how often the statement had run before. Then by name.
+        self.values: dict[tuple[object, int], dict[str, list[Value]]] = defaultdict(dict)
         self.turns: list[int] = []
         counts: Counter[int] = Counter()
         for execution in self.executions:
-            self.turns.append(counts[execution.statement])
+            statement, turn = self.statements[execution.statement], counts[execution.statement]
+            self.turns.append(turn)
             counts[execution.statement] += 1
-            for name, value in execution.values.items():
-                self.values[self.statements[execution.statement].hunk, self.turns[-1]].setdefault(name, []).append(
-                    value
-                )
+            for scope, (name, value) in product((statement.hunk, statement.scope), execution.values.items()):
+                self.values[scope, turn].setdefault(name, []).append(value)
 
     def statement_of(self, step: Step) -> Statement | None:
         """Returns the changed statement that holds the step's line, or whose backward pass it is part of."""
@@ -87,7 +87,10 @@ class Version:
 class Search:
     """The search of one version's changed statements. With `by_precision`, another dtype is another value."""
 
-    def __init__(self, own: Version, other: Version, trail: Trail, *, by_precision: bool) -> None:
+    def __init__(
+        self, own: Version, other: Version, trail: Trail, other_numbers: set[float], *, by_precision: bool
+    ) -> None:
+        self._other_numbers = other_numbers
         self._own, self._other, self._trail, self._by_precision = own, other, trail, by_precision
 
     @cached_property
@@ -110,7 +113,7 @@ class Search:
         found = [*self._traced(step, names)]
         # A number that a traced statement gave needs no other source.
         numbers = set() if any(link is Link.FEEDS_ANOTHER_VALUE for link, _ in found) else set(step.numbers)
-        found += self._untraced(step, names, numbers - _COMMON_NUMBERS)
+        found += self._untraced(step, names, numbers - self._other_numbers - _COMMON_NUMBERS)
         # The first value to differ is the cause of later ones. Of the other statements, the latest is the likeliest.
         altered = [lead for lead in found[::-1] if lead[0] in (Link.FEEDS_ANOTHER_VALUE, Link.GAVE_ANOTHER_VALUE)]
         leads, wrong = [], set[str]()
@@ -142,11 +145,14 @@ class Search:
             statement, is_running = self._own.statements[execution.statement], execution.end > step.time
             # While a statement is running, only the arguments that it passed have been given.
             values = {name: value for name, value in execution.values.items() if not is_running or "(" in name}
-            verdicts = {name: self._differs(statement.hunk, name, turn, value) for name, value in values.items()}
+            verdicts = {name: self._differs(statement, name, turn, value) for name, value in values.items()}
             feeding = {name for name, value in values.items() if _feeds(name, value, step, read, names)}
             if any(verdicts[name] for name in feeding):
                 yield Link.FEEDS_ANOTHER_VALUE, statement
             elif any(verdicts[name] and not self._is_cleared(value, execution) for name, value in values.items()):
+                yield Link.GAVE_ANOTHER_VALUE, statement
+            elif statement.is_a_method_call and not (is_running or statement.hunk.opposite(statement)):
+                # It is there for its effect, as `model.eval()` is, and the other version lacks it.
                 yield Link.GAVE_ANOTHER_VALUE, statement
             elif None in verdicts.values() or not verdicts:
                 leads_to = is_running or any(verdicts[name] is None for name in feeding) or statement.defines & names
@@ -188,15 +194,16 @@ class Search:
     def _with_steps(self) -> set[Statement | None]:
         return {self._own.statement_of(step) for step in self._trail.own.steps if step.signature and not step.numbers}
 
-    def _differs(self, hunk: Hunk, name: str, turn: int, value: Value) -> bool | None:
+    def _differs(self, statement: Statement, name: str, turn: int, value: Value) -> bool | None:
         """Returns whether the other version gave this name another value here. None if it has no such name."""
-        named = self._other.values[hunk, turn]
-        if name in named or name in self._other.values[hunk, 0]:
-            return not any(self._is_same(value, other) for other in named.get(name, ()))
+        # A statement that moved is in two hunks.
+        for scope in (statement.hunk, *[statement.scope] * (name not in ("branch", "return"))):
+            if name in self._other.values[scope, 0] or name in self._other.values[scope, turn]:
+                return not any(self._is_same(value, other) for other in self._other.values[scope, turn].get(name, ()))
         if name == "branch":  # Only this version has it.
             return value.text == "True"
-        is_renamed = any(self._is_same(value, other) for values in named.values() for other in values)
-        return False if is_renamed else None
+        others = (other for values in self._other.values[statement.hunk, turn].values() for other in values)
+        return False if any(self._is_same(value, other) for other in others) else None
 
     def _is_same(self, first: Value, second: Value) -> bool:
         if first.text != second.text or len(first.parts) != len(second.parts):
@@ -228,7 +235,7 @@ class Search:
 def _feeds(name: str, value: Value, step: Step, read: set[int], names: set[str]) -> bool:
     """Returns whether a value goes into a step: as a tensor that it reads, as its number, or by its name."""
     if value.made_at:
-        return not read.isdisjoint(value.made_at) and "(" not in name
+        return not read.isdisjoint(value.made_at)
     sizes = {abs(number) for number in step.numbers} - _COMMON_NUMBERS
     is_its_number = any(part.norm in sizes for part, _ in value.parts)
     return is_its_number or name.rpartition(".")[2].rpartition("(")[2].rstrip(")") in names

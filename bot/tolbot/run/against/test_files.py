@@ -33,6 +33,24 @@ def with_base_helpers(new: str, old: str) -> str | None:
     return "".join(f"{(old_lines if is_old else new_lines)[i - 1]}\n" for span, is_old in spans for i in span)
 
 
+def with_optional_imports(source: str, old: str) -> str:
+    """Returns the source with each new `from` import allowed to fail, so that only the tests which need it do.
+
+    Every line keeps its number.
+    """
+    lines, known = lines_of(source), set(map(ast.dump, parse(old).body))
+    body = parse(source).body
+    for statement in (each for each in body if isinstance(each, ast.ImportFrom) and each.module != "__future__"):
+        span = _span(statement)
+        if ast.dump(statement) not in known and sum(not set(span).isdisjoint(_span(each)) for each in body) == 1:
+            singly = (
+                ast.unparse(ast.ImportFrom(statement.module, [name], statement.level)) for name in statement.names
+            )
+            tries = "".join(f"try: {each}\nexcept ImportError: pass\n" for each in singly)
+            lines[span[0] - 1 : span[-1]] = [f"exec({tries!r})", *[""] * (len(span) - 1)]
+    return "\n".join(lines)
+
+
 def only_in_the_change(new: str, old: str) -> set[int]:
     """Returns the lines of the tests that the change added or edited, and of the definitions that it added."""
     base = parse(old)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tolbot.numerics.formats import FLOAT32
 from tolbot.numerics.thresholds import (
     FEW_ELEMENTS,
@@ -31,6 +33,7 @@ class Conclusion(NamedTuple):
     # The first step that differs.
     step: Step | None = None
     has_stored_operand: bool = False
+    fails_on_both: bool = False
 
 
 class Matcher:
@@ -113,14 +116,24 @@ class Matcher:
                     constant = FLOAT32.bits
         new, old = ([step for step in trail.first if _keeps_its_rounding(step)] for trail in trails)
         carriers = [step for step in new if any(step.name == other.name for other in old)]
+        # One version may do in numpy or Python what the other does in torch.
+        carriers += [step for step in (*new, *old) if step.source is Source.IMPORTED]
+        for trail, other in zip(trails, (self._base, self._head), strict=True):
+            narrow = (step for step in trail.first if step.rounded_to < FLOAT32.bits)
+            carriers += [
+                replace(s, bits=s.rounded_to, reads=[]) for s in narrow if set(s.rounded_numbers) - other.numbers
+            ]
         return constant, min(carriers, key=lambda step: step.bits, default=None)
 
     def _precision_of(self, carrier: Step) -> int:
         """Returns how many bits of an opaque result are the same in two versions that only round differently."""
         equal = counterparts(self._head, self._base, 0.0)
-        if all(_has_same_bits(self._head.steps[read], equal(read)) for read in carrier.reads):
+        is_own = any(step is carrier for step in self._head.steps)
+        if is_own and carrier.reads and all(_has_same_bits(self._head.steps[i], equal(i)) for i in carrier.reads):
             return min(carrier.bits, FLOAT32.bits)
-        return max(min(self._head.narrowest, FLOAT32.bits) - OPAQUE_AMPLIFICATION_BITS, 1)
+        return max(
+            min(self._head.narrowest if carrier.reads else carrier.bits, FLOAT32.bits) - OPAQUE_AMPLIFICATION_BITS, 1
+        )
 
     def _is_a_copy(self, old: Result) -> bool:
         """Returns whether a result only widens values, as `.item()` does."""
@@ -180,8 +193,10 @@ class Matcher:
     def _leads(
         self, trails: tuple[Trail, Trail], first: tuple[list[Step], list[Step]], by_precision: bool
     ) -> list[Lead]:
-        head = Search(*self._versions, trails[0], by_precision=by_precision)
-        return rank_leads(head, Search(*self._versions[::-1], trails[1], by_precision=by_precision), *first)
+        head = Search(*self._versions, trails[0], self._base.numbers, by_precision=by_precision)
+        return rank_leads(
+            head, Search(*self._versions[::-1], trails[1], self._head.numbers, by_precision=by_precision), *first
+        )
 
 
 def _has_same_bits(step: Step, equal: Sequence[Step]) -> bool:
@@ -191,19 +206,22 @@ def _has_same_bits(step: Step, equal: Sequence[Step]) -> bool:
 
 def _keeps_its_rounding(step: Step) -> bool:
     """Returns whether a step gives rounded results that can't be computed again: opaque, or made before the test."""
-    return step.bits < 64 and (step.source is Source.OPAQUE or (step.source is Source.DATA and not step.file))
+    return step.bits < 64 and (
+        step.source in (Source.OPAQUE, Source.IMPORTED) or (step.source is Source.DATA and not step.file)
+    )
 
 
 def _likeliest_first(own: Trail, other: Trail) -> list[Step]:
     """Sorts a version's first differing steps.
 
-    One may be harmless, and part of a rewritten formula that never gets to agree again. It is less likely so if the
-    other version applies the same operator to the same values.
+    One may be harmless, and part of a rewritten formula that never gets to agree again. It is less likely so if it is
+    data, or if the other version applies the same operator to the same values.
     """
 
     def inputs(trail: Trail, step: Step) -> set[object]:
-        read = (trail.own.steps[index].signature for index in step.reads)
-        return {(step.name, each.elements, f"{each.norm:.8g}") for each in read if each}
+        read = (trail.own.steps[index] for index in step.reads)
+        signatures = (each.signature for each in read if not each.is_trivial)
+        return {(step.name, each.elements, f"{each.norm:.8g}") for each in signatures if each}
 
     theirs = {key for step in other.first for key in inputs(other, step)}
-    return sorted(own.first, key=lambda step: step.source is Source.ARITHMETIC and theirs.isdisjoint(inputs(own, step)))
+    return sorted(own.first, key=lambda step: step.source is not Source.DATA and theirs.isdisjoint(inputs(own, step)))

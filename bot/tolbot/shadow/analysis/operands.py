@@ -125,11 +125,6 @@ def first_downcasts(side: Side) -> set[Op]:
     return found
 
 
-def as_typed(side: Side) -> torch.Tensor:
-    """Returns a side's values in its narrowest dtype, in which they were typed or loaded."""
-    return side.ref.real.to(side.working_dtype)
-
-
 def _is_first_upcast(cast: Op, dtype: torch.dtype) -> bool:
     """Returns False if the value was already upcast earlier, as in a reference that imitates a kernel's rounding."""
     earlier = (op for op in ancestors(cast.reads) if op.traits.casts and op.outputs)

@@ -30,7 +30,9 @@ def stored_sources(sides: Sequence[Side], index: int, in_source: int | None) -> 
     from before the test count, since they may have been computed.
     """
     side = sides[index]
-    sources = [op for op in side.ops if not (op.kind is Kind.COMPUTED and op.traits.moves and op.reads)]
+    # Where the source says so, stored values may be scaled to another unit.
+    passing = (op for op in side.ops if op.traits.moves or (index == in_source and op.name in ("mul", "div")))
+    sources = list(side.ops - {op for op in passing if op.kind is Kind.COMPUTED and op.reads})
     if in_source is None:
         is_stored = all(op.kind is Kind.DATA and op.name == "data" and op.code and not op.modules for op in sources)
     else:
@@ -38,7 +40,15 @@ def stored_sources(sides: Sequence[Side], index: int, in_source: int | None) -> 
     return sources if is_stored and side.ops.isdisjoint(sides[1 - index].ops) else []
 
 
-def printing_error(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+def printing_error(side: Side, dtype: torch.dtype) -> torch.Tensor | None:
+    """Returns the error of printing each of a side's values, or None if no run in `dtype` printed them."""
+    scaling = next((op for op in side.ops if op.is_arithmetic and op.inputs[0].size == side.ref.size), None)
+    values = scaling.inputs[0].real if scaling else side.ref.real.to(side.working_dtype)
+    error = _half_last_digit(values, dtype)
+    return error if error is None or not scaling else error * (side.ref.real / values).abs().nan_to_num(0.0)
+
+
+def _half_last_digit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
     """Returns half a unit in the last printed digit of each value: of a fixed count of decimals, or of digits.
 
     Returns None for values that no run in `dtype` printed: exact ones such as 0.25, and those with too few digits.

@@ -89,7 +89,7 @@ class InputBoundary:
             return None
         index = self._stored.side
         side, other = self._sides[index], self._sides[1 - index]
-        if (printing := printing_error(operands.as_typed(side), other.working_dtype)) is None:
+        if (printing := printing_error(side, other.working_dtype)) is None:
             return None
         # That run started from the same rounded inputs and weights.
         evidence = self._evidence({*evidence.inputs, *operands.first_downcasts(other)})

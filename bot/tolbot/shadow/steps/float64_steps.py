@@ -19,7 +19,7 @@ from tolbot.shadow.analysis.execute import Buffers
 from tolbot.shadow.analysis.interpreter import Interpreter, RoundingConfig
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import module_path
-from tolbot.shadow.analysis.python_scalars import scalar_uncertainty
+from tolbot.shadow.analysis.python_scalars import is_exact_literal, scalar_uncertainty
 from tolbot.shadow.steps.signatures import error_of, flat_values, signature_of
 from tolbot.shadow.tape.budget import OverBudgetError
 from tolbot.shadow.tape.imported_values import OUTSIDE
@@ -74,6 +74,9 @@ class Float64Steps:
                 checker.budget.ensure_available(8 * wider.peak_elements)
                 self._interpreters.insert(0, wider)
         self._steps: dict[Ref | Node, Step] = {}
+        # For each precision of `.item()` results: the tape index from which on there are some.
+        numbers = sorted((ref.version.op.index, bits(ref.dtype)) for ref in recording.numbers.values() if ref.version)
+        self._items = [(index, each) for each, index in {each: index for index, each in numbers[::-1]}.items()]
         self._samples: dict[Node, torch.Tensor] = {}
         self._sums: dict[Node, list[float]] = {}
         self._module_path = cache(module_path)
@@ -147,10 +150,14 @@ class Float64Steps:
                 Source.DATA if op.kind in (Kind.DATA, Kind.EMPTY) or op in self._interpreter.inputs else Source.OPAQUE
             )
         name = op.kernel.name if op.kernel else op.name
-        name, source = (OUTSIDE, Source.OPAQUE) if op in self._imported else (name, source)
+        name, source = (OUTSIDE, Source.IMPORTED) if op in self._imported else (name, source)
         step = Step(name=name, source=source, time=op.index, reads=[], autograd_node=op.autograd_node)
         step.numbers = tuple(value for value in op.arguments.values() if type(value) in (int, float))
         step.rounded_numbers = _rounded(step.numbers)
+        # Python may have computed a number from the results of `.item()`.
+        if items := [significand for index, significand in self._items if index < op.index]:
+            step.rounded_numbers += tuple(n for n in step.numbers if type(n) is float and not is_exact_literal(n))
+            step.rounded_to = min(step.rounded_to, *items) if step.rounded_numbers else step.rounded_to
         if op.code:
             step.file, step.line = _real_path(op.code.co_filename), op.line
             step.module = op.modules and self._module_path(*op.modules)
@@ -226,7 +233,7 @@ def _measured(step: Step, ref: Ref, exact: torch.Tensor, unit: float | None = No
     """Fills in what the step's values show."""
     flat = flat_values(exact, unit)
     step.signature, step.bits, step.is_trivial = signature_of(flat), bits(ref.dtype), _is_trivial(flat)
-    step.error = 0.0 if step.source in (Source.DATA, Source.OPAQUE) else error_of(ref.real, exact, unit)
+    step.error = 0.0 if step.source not in (Source.ARITHMETIC, Source.MOVE) else error_of(ref.real, exact, unit)
     return step
 
 

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
 from functools import cache
 from inspect import getattr_static
 from itertools import islice
@@ -16,6 +17,7 @@ import torch
 from tolbot.protocol.steps import Execution, Signature, Value, WatchedStatement
 from tolbot.shadow.steps.signatures import flat_values, signature_of
 from tolbot.shadow.tape.call_site import is_user_file
+from tolbot.shadow.tape.ops import Kind
 from tolbot.shadow.tape.storages import Storages, is_plain
 from tolbot.tensors.chunks import iter_chunks
 from tolbot.tensors.dtypes import bits
@@ -25,7 +27,7 @@ from tolbot.tensors.internals.monkeypatch import never_compiled
 # For one statement: how many executions are noted, and how many of those with their values.
 _MAX_EXECUTIONS, _MAX_WITH_VALUES = 4096, 32
 _MAX_ITEMS, _MAX_DEPTH = 16, 3
-_PLAIN = bool, int, str, bytes, slice, range, type(None), torch.dtype, torch.device
+_PLAIN = bool, str, bytes, slice, range, type(None), torch.dtype, torch.device
 
 
 class StatementTracer:
@@ -57,7 +59,7 @@ class StatementTracer:
         if code.co_name.startswith("<"):  # A comprehension or a lambda is part of its statement.
             return None
         if frame.f_back in self._open and is_user_file(code.co_filename):
-            arguments = {f"{code.co_name}({name})": value for name, value in frame.f_locals.items()}
+            arguments = {f"{code.co_name}({name})": value for name, value in frame.f_locals.items() if name != "self"}
             self._note(self._open[frame.f_back][1], arguments)
         lines = self._lines_of(code.co_filename)
         if (header := lines.get(code.co_firstlineno)) and header.is_header and (execution := self._begin(header)):
@@ -104,17 +106,27 @@ class StatementTracer:
         """Returns the text of a `Value`, and adds to its other fields. Raises `TypeError` for any other object."""
         if isinstance(value, _PLAIN):
             return repr(value)[:200]
-        if isinstance(value, float):
-            parts.append((signature_of(flat_values(torch.tensor(value, dtype=torch.float64, device="cpu"))), 48))
-            return "float"
+        if isinstance(value, float | int):
+            parts.append((signature_of(flat_values(torch.tensor(float(value), dtype=torch.float64, device="cpu"))), 48))
+            return "number"
         if isinstance(value, torch.Tensor) and is_plain(value):
+            version = self._storages.version(value)
+            if version and version.op.kind is Kind.EMPTY:
+                raise TypeError
             leading = [chunk for _, (chunk,) in islice(iter_chunks(value), 1)]
             parts += [(signature_of(flat_values(chunk)), min(bits(value.dtype), 48)) for chunk in leading]
-            made_at += [version.op.index] if (version := self._storages.version(value)) else []
-            return f"tensor{tuple(value.shape)}"
+            made_at += [version.op.index] if version else []
+            return f"tensor{tuple(value.shape)}{value.requires_grad}"
         if isinstance(value, list | tuple | dict) and depth and len(value) <= _MAX_ITEMS:
             items = value.values() if isinstance(value, dict) else value
             return f"({', '.join(self._describe(item, parts, made_at, depth - 1) for item in items)})"
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer) or is_dataclass(value):
+            public = {name: each for name, each in vars(value).items() if not name.startswith("_")}
+            settings = public | public.get("defaults", {})
+            plain = [f"{name}={each!r}" for name, each in settings.items() if isinstance(each, (*_PLAIN, int, float))]
+            layers = islice(vars(value).get("_modules", {}).values() if depth else (), _MAX_ITEMS)
+            inside = [self._describe(layer, parts, made_at, depth - 1) for layer in layers]
+            return f"{type(value).__name__}({', '.join((*plain, *inside))})"
         raise TypeError
 
 
