@@ -69,6 +69,8 @@ class Step(Struct, kw_only=True, gc=False):
     file: str = ""
     line: int = 0
     module: str | None = None
+    # Its line only calls one of PyTorch's layers, which was set up elsewhere.
+    is_in_a_layer: bool = False
     # For a step of a backward pass: the sequence number of its autograd node.
     autograd_node: int | None = None
 

@@ -176,9 +176,9 @@ OPS = """
         torch.manual_seed(0)
         norm = torch.nn.BatchNorm1d(16, affine=False)  # <- removed_call
     -    norm.eval()
-        y = norm(x)
-    -    return y * 2
-    +    return y + y
+        x = x + 1
+    -    return norm(x) * 2
+    +    return 2 * norm(x)
 
 
     def other_optimizer(x):
@@ -247,6 +247,22 @@ OPS = """
 
         def forward(self, x):
             return F.leaky_relu(x, self.slope) / self.width
+
+
+    class Activation(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+    -        self.act = torch.nn.GELU()
+    -        self.drop = torch.nn.Dropout(0.0)
+    +        self.act = torch.nn.GELU(approximate="tanh")  # <- layer
+    +        self.drop = torch.nn.Dropout(p=0.0)
+
+        def forward(self, x):
+            return self.drop(self.act(x))
+
+
+    def layer(x):
+        return Activation()(x)
 
 
     def attribute(x):
@@ -369,7 +385,7 @@ CHANGED = [
     *("removed_step", "branch", "argument", "default", "permutation", "gradient", "late_in_a_loop"),
     *("parallel_branch", "attribute", "below_rounding", "kernel", "kernel_index"),
     *("only_the_gradient", "removed_return", "removed_inverse", "other_variable", "decides_only_indices"),
-    *("removed_call", "other_optimizer", "swapped_arguments", "moved_statement", "renamed"),
+    *("removed_call", "other_optimizer", "swapped_arguments", "moved_statement", "renamed", "layer"),
 ]
 LESS_PRECISE = ["added_downcast", "removed_upcast", "kernel_precision"]
 NAMES = [*CHANGED, *LESS_PRECISE, "refactor", "ill_conditioned", "through_python"]

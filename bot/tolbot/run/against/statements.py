@@ -115,9 +115,12 @@ class Statement:
         return decorators is not None and not in_a_kernel
 
     @property
-    def is_a_method_call(self) -> bool:
-        call = self.node.value if isinstance(self.node, ast.Expr) else None
-        return isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
+    def is_a_new_call(self) -> bool:
+        """Returns whether it only calls a method, which the other version doesn't call here."""
+        match self.node:
+            case ast.Expr(ast.Call(ast.Attribute(attr=method))):
+                return not any(method in other.uses for other in self.hunk.opposite(self))
+        return False
 
     @property
     def scope(self) -> tuple[str, str | None]:

@@ -31,11 +31,13 @@ class Link(IntEnum):
     COMPUTES = 2
     # It ran earlier, and assigned, passed or decided something else than in the base.
     GAVE_ANOTHER_VALUE = 3
+    # It calls the layer that computes the step.
+    CALLS = 4
     # It feeds or calls the step, and its values could not be compared.
-    LEADS_TO = 4
+    LEADS_TO = 5
     # It computes a later step, which may only inherit the difference.
-    COMPUTES_LATER = 5
-    RAN_BEFORE = 6
+    COMPUTES_LATER = 6
+    RAN_BEFORE = 7
 
 
 class Lead(NamedTuple):
@@ -123,7 +125,8 @@ class Search:
         if own := self._own.statement_of(step):
             # If the other version never came to these lines, the two parted earlier.
             is_bypassed = own.is_traced and own.hunk.opposite(own) and own.hunk not in self._other.hunks_run
-            leads.append((Link.COMPUTES_LATER if is_bypassed else Link.COMPUTES, own))
+            link = Link.CALLS if step.is_in_a_layer else Link.COMPUTES
+            leads.append((Link.COMPUTES_LATER if is_bypassed else link, own))
         return leads + [lead for lead in found if lead[0] >= Link.LEADS_TO]
 
     def removed(self, names: set[str]) -> Iterator[tuple[Link, Statement]]:
@@ -151,7 +154,7 @@ class Search:
                 yield Link.FEEDS_ANOTHER_VALUE, statement
             elif any(verdicts[name] and not self._is_cleared(value, execution) for name, value in values.items()):
                 yield Link.GAVE_ANOTHER_VALUE, statement
-            elif statement.is_a_method_call and not (is_running or statement.hunk.opposite(statement)):
+            elif statement.is_a_new_call and not is_running:
                 # It is there for its effect, as `model.eval()` is, and the other version lacks it.
                 yield Link.GAVE_ANOTHER_VALUE, statement
             elif None in verdicts.values() or not verdicts:
@@ -256,9 +259,11 @@ def rank_leads(head: Search, base: Search, head_steps: Sequence[Step], base_step
     for step in base_steps[:1]:
         for link, statement in base.leads(step):
             # If the change computes differing steps in that hunk too, its own lines say more.
-            is_missing = link is Link.COMPUTES and statement.hunk not in head.hunks
-            if is_missing or not statement.hunk.new or link is Link.COMPUTES:
-                weakest = Link.LEADS_TO if statement.hunk.new else Link.GAVE_ANOTHER_VALUE
+            computes = link in (Link.COMPUTES, Link.CALLS)
+            is_missing = computes and statement.hunk not in head.hunks
+            is_gone = not statement.hunk.new or statement.is_a_new_call
+            if computes or is_gone:
+                weakest = Link.GAVE_ANOTHER_VALUE if is_gone and not computes else Link.LEADS_TO
                 moved = Link.REMOVED if is_missing else max(link, weakest)
                 leads.append(Lead(moved, statement.path, _line_in_the_change(statement), step))
     for step in head_steps[:1]:

@@ -111,8 +111,10 @@ class Matcher:
         constant = 0
         for trail, other in zip(trails, (self._base, self._head), strict=True):
             for step in trail.differing:
-                is_own = not other.numbers.issuperset(step.rounded_numbers)
-                if in_float32 and (is_own or (step.is_rounded_constant and step.bits == FLOAT32.bits)):
+                is_own = step.source is Source.IMPORTED or not other.numbers.issuperset(step.rounded_numbers)
+                if (in_float32 or step.source is Source.IMPORTED) and (
+                    is_own or (step.is_rounded_constant and step.bits == FLOAT32.bits)
+                ):
                     constant = FLOAT32.bits
         new, old = ([step for step in trail.first if _keeps_its_rounding(step)] for trail in trails)
         carriers = [step for step in new if any(step.name == other.name for other in old)]

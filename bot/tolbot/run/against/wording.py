@@ -19,6 +19,7 @@ _EVIDENCE = {
         "changed-value",
         "gives another value than on the base, before the first step that differs",
     ),
+    Link.CALLS: ("changed-step", "calls the layer that computes the first value that differs"),
     Link.LEADS_TO: ("changed-nearby", "leads to the first step that differs"),
     Link.COMPUTES_LATER: ("changed-nearby", "computes a later value that differs"),
     Link.RAN_BEFORE: ("changed-nearby", "ran before the first step that differs"),
@@ -80,5 +81,5 @@ def _worth_showing(leads: Sequence[Lead], base: BaseCode) -> list[Lead]:
     """Returns the best leads. Weak ones are left out beside a strong one, since a wrong pointer is worse than none."""
     if not (leads := [lead for lead in leads if lead.path in base.modules]):
         return []
-    weakest = max(leads[0].link, Link.GAVE_ANOTHER_VALUE)
+    weakest = max(leads[0].link, Link.CALLS)
     return [lead for lead in leads if lead.link <= weakest][:MAX_SUSPECTS]

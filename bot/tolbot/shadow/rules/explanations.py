@@ -26,11 +26,12 @@ _MIN_ULPS_TO_MENTION = 0.1
 def rounding_verdict(case: Case) -> Verdict:
     """Returns the verdict `rounding`, or `reference` if the reference has over twice the other side's error.
 
-    Stored values from a rounded run are never the reference's fault: a wider run would fail the check as well.
+    Stored values are at fault only for having too few digits: those of a wider run would fail the check as well.
     """
     evidence, op_names, reference = case.evidence, case.op_names, case.reference
     errors, actual = side_errors(evidence), 1 - reference
-    is_a_run = case.stored is not None and case.stored.measured is not None
+    last_digit, _ = evidence.literal_precision(reference) or (0.0, 0)
+    is_a_run = case.stored is not None and (case.stored.measured is not None or last_digit < errors[reference])
     at_fault = reference if errors[reference] > REFERENCE_ERROR_RATIO * errors[actual] and not is_a_run else actual
     is_opaque = case.opaque is not None and case.opaque.side == at_fault
     op = evidence.opaque(at_fault)[0] if is_opaque else evidence.largest_error_source(at_fault)
@@ -118,6 +119,8 @@ def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
     """Returns the name and significand bits of `source`'s precision, or without one, of the lowest in use."""
     if source and isinstance(source.kernel, SkippedRounding):
         return f"{source.kernel.bits}-bit", source.kernel.bits
+    if source is None and evidence.is_in_float64:
+        return "float64", bits(torch.float64)
     ops = [source] if source else [op for ops in evidence.ops for op in ops]
     dtypes = [ref.dtype for op in ops for ref in op.outputs] or [side.ref.dtype for side in evidence.sides]
     inside = [

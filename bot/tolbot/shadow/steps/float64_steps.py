@@ -161,6 +161,7 @@ class Float64Steps:
         if op.code:
             step.file, step.line = _real_path(op.code.co_filename), op.line
             step.module = op.modules and self._module_path(*op.modules)
+            step.is_in_a_layer = op.modules is not None and type(op.modules[1]).__module__.startswith("torch.nn.")
         if op.kind is Kind.DATA and op.outputs and math.prod(op.outputs[0].size) <= MAX_CONSTANT_ELEMENTS:
             step.is_rounded_constant = op.outputs[0].inexact and looks_rounded(op.outputs[0].real)
         return step

@@ -27,6 +27,7 @@ from tolbot.tensors.internals.monkeypatch import never_compiled
 # For one statement: how many executions are noted, and how many of those with their values.
 _MAX_EXECUTIONS, _MAX_WITH_VALUES = 4096, 32
 _MAX_ITEMS, _MAX_DEPTH = 16, 3
+_HELD_BY_A_MODULE = "_modules", "_parameters", "_buffers"
 _PLAIN = bool, str, bytes, slice, range, type(None), torch.dtype, torch.device
 
 
@@ -139,5 +140,6 @@ def _look_up(target: str, frame: FrameType) -> Any:
     first, *attributes = target.split(".")
     value = frame.f_locals.get(first, ...)
     for name in attributes:
-        value = getattr_static(value, name, ...)
+        held = (vars(value).get(kind, {}) for kind in _HELD_BY_A_MODULE) if isinstance(value, torch.nn.Module) else ()
+        value = next((each[name] for each in held if name in each), getattr_static(value, name, ...))
     return value
