@@ -18,7 +18,7 @@ N = tl.constexpr(64)
 FIELD = {
     f"{path.parent.name}/{path.stem}::{name}": case
     for path in sorted((REPOSITORY / "benchmarks" / "field").glob("*/test_*.py"))
-    if path.parent.name != "blind3"  # Its cases need pytest. `benchmarks/field/score.py` runs them.
+    if path.parent.name not in ("blind3", "stored")  # They need pytest. `benchmarks/field/score.py` runs them.
     for name, case in vars(load_module(path)).items()
     if name.startswith("test_")
 }
