@@ -14,7 +14,7 @@ import torch
 from tolbot.capture.sites.differences import scope_of
 from tolbot.capture.sites.locate import Site
 from tolbot.capture.sites.norms import norm_of
-from tolbot.capture.sites.stored_operands import StoredOperands, context_along, operands_of, paths_loaded_by, values_of
+from tolbot.capture.sites.stored_operands import StoredOperands, context_along, loads_in, operands_of, values_of
 from tolbot.capture.sites.syntax import ancestors, definition_of, enclosing_function
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import CheckKey
@@ -25,6 +25,7 @@ from tolbot.tensors.internals.modes import unobserved
 
 # A loop is kept off the fast path for up to this many calls. Later calls are left out of the summary.
 _MAX_CALLS = 1024
+_LOADERS = "torch", "numpy", "json", "safetensors"
 _BATCH_ELEMENTS = 1 << 16
 
 
@@ -142,7 +143,7 @@ def _find(outcome: Outcome) -> _Operand | None:
     for side in (1, 0):
         node = operands[side != comparison.swapped]
         depth = definitions.index(own) if (own := enclosing_function(node)) in definitions else 0
-        follower = StoredOperands(site.code_kinds)
+        follower = StoredOperands(site.code_kinds, operands[side == comparison.swapped])
         if follower.is_stored(node, context_along(frames[depth:])):
             return _Operand(side, node, depth, follower.loads_a_temporary_file)
     return None
@@ -163,8 +164,11 @@ def _value(operand: _Operand, outcome: Outcome) -> torch.Tensor:
         return eval(compile(ast.Expression(part), "<stored operand>", "eval"), known)
 
     # Loading from a path can be repeated. Reading on in an open file can't.
-    paths = paths_loaded_by(node)
-    if paths is None or not all(isinstance(evaluate(path), str | os.PathLike) for path in paths):
+    def is_repeatable(load: ast.Call) -> bool:
+        library = evaluate(load.func).__module__.partition(".")[0]
+        return library in _LOADERS and isinstance(evaluate(load.args[0]), str | os.PathLike)
+
+    if (loads := loads_in(node)) is None or not all(map(is_repeatable, loads)):
         raise ValueError("evaluating the operand again may have side effects")
     value = evaluate(node)
     return as_dense(value) if is_numeric(value) else torch.tensor(value, dtype=torch.float64, device="cpu")

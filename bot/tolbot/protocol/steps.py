@@ -75,11 +75,14 @@ class Step(Struct, kw_only=True, gc=False):
     autograd_node: int | None = None
 
 
+# The number of a check's call, how many differences that call measures, the number of one, and that of its operand.
+Position = tuple[int, int, int, int]
+
+
 class Result(NamedTuple):
     """One operand of one call of a check."""
 
-    # The call's number, and the operand's.
-    position: tuple[int, int]
+    position: Position
     # Its last step. The signature weighs each element as the check's tolerance does.
     step: int
     # The greatest absolute error against float64.

@@ -1,6 +1,7 @@
 """Checks whose names say whether an operand is stored. Each stored one holds 1.25 and 2.5, or just 1.25."""
 
 import json
+import queue
 import unittest
 from pathlib import Path
 
@@ -143,6 +144,22 @@ def test_stored_archive():
 
 def test_stored_in_another_unit():
     assert_close(out(), torch.tensor([125.0, 250.0]) / 100)
+
+
+def test_stored_in_a_relative_bound():
+    want = torch.tensor([1.25, 2.5])
+    assert (out() - want).norm() / want.norm() < 1e-3, describe(want)
+
+
+def describe(values):
+    return str(values)
+
+
+def test_an_index_is_not_evaluated_again():
+    losses, done = [1.25, 2.5], queue.Queue()
+    done.put(0), done.put(1)
+    for value in out():
+        assert abs(value.item() - losses[done.get(block=False)]) < 1e-3
 
 
 def test_stored_by_keyword():

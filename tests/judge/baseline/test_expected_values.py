@@ -97,6 +97,12 @@ def test_a_case_that_is_added_in_front_moves_nothing():
     assert judge([run(5.0, 2.0)], tolerances(), base=[run(1.0, 2.0)]).findings
 
 
+def test_a_loop_that_a_failure_ended_moves_nothing():
+    base = run_with(LARGE[:11], atol=1e-10)
+    base.tests[0].failure.finished = False
+    assert not judge([run_with(LARGE[:50], atol=1e-10, passed=True)], tolerances(), base=[base]).findings
+
+
 def test_a_computed_reference_may_take_the_place_of_stored_values():
     assert not moves([5.0], [1.0], head={"stored": None})
 

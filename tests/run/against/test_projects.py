@@ -11,7 +11,7 @@ from support.samples import findings_by_name
 from support.versions import TwoVersions, first_suspect
 
 LIBRARY = """
-    import torch
+    from pathlib import Path
 
 
     def scaled(x):
@@ -22,6 +22,11 @@ LIBRARY = """
     def rewritten(x):
     -    return (x.bfloat16() / 3).sum(0)
     +    return (x.bfloat16().sum(0) / 3)  # <- rewritten
+
+
+    def configured(x):
+        override = Path(__file__).with_name("scale.txt")
+        return x.sin() * (float(override.read_text()) if override.exists() else 1.5)
 
 
     def summed(x):
@@ -35,6 +40,7 @@ LIBRARY = """
 TESTS = """
     import math
 
+    import numpy as np
     import pytest
     import torch
     from torch.testing import assert_close
@@ -102,6 +108,20 @@ TESTS = """
         assert_close(ops.rewritten(x).float(), x.sum(0) / 3, atol=ATOL, rtol=1e-2)
 
 
+    def test_the_second_of_two_terms():
+        x = inputs()
+        want = x.sin() * 1.5
+        assert (x.sin() * 3 / 2 - want).abs().max() + (ops.scaled(x) - want).abs().max() < 1e-3
+
+
+    def test_a_new_data_file():
+        assert_close(ops.configured(inputs()), inputs().sin() * 1.5)
+
+
+    +def test_a_new_golden_file():
+    +    assert_close(ops.rewritten(inputs().exp()).float(), torch.tensor(np.loadtxt("golden.txt")).float())
+    +
+    +
     def test_loosened():
     -    assert_close(ops.scaled(inputs()), inputs().sin() * 1.5)
     +    assert_close(ops.scaled(inputs()), inputs().sin() * 1.5, atol=0.2, rtol=0)
@@ -160,8 +180,31 @@ OWN_KERNEL = """
         torch.testing.assert_close(loop(x), x * 1.01)
 
 
+    def with_a_table(x):
+    -    return x * torch.arange(1, 5)
+    +    return x * torch.arange(2, 6)  # <- own_table
+
+
+    def test_own_table():
+        torch.testing.assert_close(with_a_table(torch.ones(4)), torch.tensor([1.0, 2.0, 3.0, 4.0]))
+
+
+    SETTINGS = {}
+    -SETTINGS["scale"] = 1.5
+    +SETTINGS["scale"] = 1.6  # <- own_setting
+
+
+    def test_own_setting():
+        x = torch.rand(8)
+        torch.testing.assert_close(x * SETTINGS["scale"], x * 1.5)
+
+
+    def steps():
+        return torch.arange(3) / 2
+
+
     def test_own_body():
-        x = torch.linspace(0, 1, 3)
+        x = steps()
     -    y = x.exp() * 2
     +    y = x.exp() * 2.1  # <- own_body
         torch.testing.assert_close(y, torch.tensor([2.0, 3.2974, 5.4366]), atol=1e-3, rtol=0)
@@ -204,6 +247,8 @@ def project(tmp_path_factory):
     files = {
         "src/pkg/__init__.py": "",
         "src/pkg/ops.py": LIBRARY,
+        "src/pkg/scale.txt": "+1.6",
+        "golden.txt": f"+{' '.join(map(str, before))}",
         "tests/test_ops.py": TESTS.replace("BASE_VALUES", str(before))
         .replace("HEAD_VALUES", str(after))
         .replace("BASE_STD", str(torch.tensor(before).std(correction=0).item())),
@@ -213,7 +258,8 @@ def project(tmp_path_factory):
     project = TwoVersions(tmp_path_factory.mktemp("project"), files)
     env = {"PYTHONPATH": str(project.root / "src")}
     assert project.run(out="base.json", env=env)[0].returncode == 0
-    project.before = checkout_of(project.change())
+    project.change().git("add", "golden.txt")
+    project.before = checkout_of(project)
     project.run("--base", "base.json", "--against", "main", "--", str(project.root / "tests"), env=env)
     return project
 
@@ -247,6 +293,9 @@ def test_the_checkout_and_its_index_are_left_untouched(project):
         ("test_own_constant", "own_constant"),
         ("test_own_kernel", "own_kernel"),
         ("test_own_body", "own_body"),
+        ("test_own_table", "own_table"),
+        ("test_own_setting", "own_setting"),
+        ("test_the_second_of_two_terms", "scaled"),
     ],
 )
 def test_the_line_is_named(project, findings, test, mark):
@@ -256,7 +305,13 @@ def test_the_line_is_named(project, findings, test, mark):
 
 
 @pytest.mark.parametrize(
-    "test", ["test_changed_with_a_refactor", "test_a_wider_constant", "test_other_inputs_and_a_refactor"]
+    "test",
+    [
+        "test_changed_with_a_refactor",
+        "test_a_wider_constant",
+        "test_a_new_golden_file",
+        "test_other_inputs_and_a_refactor",
+    ],
 )
 def test_a_test_that_changed_runs_as_it_is_now(findings, test):
     assert {finding["against"]["same_math"] for finding in findings[test]} == {True}
@@ -274,6 +329,10 @@ def test_what_the_base_cannot_run_is_unknown(findings, test, why):
     finding = findings[test][0]
     assert (finding["against"]["same_math"], finding["suspects"]) == (None, None)
     assert why in finding["message"]
+
+
+def test_the_base_lacks_the_change_s_new_data(findings):
+    assert findings["test_a_new_data_file"][0]["against"]["same_math"] is False
 
 
 def test_a_bitwise_check_names_the_line_that_rounds_differently(project, findings):

@@ -23,6 +23,7 @@ from tolbot.capture.sites.syntax import (
     nodes_in,
     nodes_of,
     parent,
+    position_of,
     running_node,
 )
 
@@ -39,7 +40,9 @@ _MAKES_A_PATH = re.compile(r"Path|str|join(path)?|dirname|with_(name|suffix)|res
 _OPERAND_NAMES = ("actual", "input", "a", "x", "first"), ("expected", "desired", "other", "b", "y", "second")
 # A factor that only changes the unit of stored values.
 _UNITS = {255, *(float(f"1e{power}") for power in range(-12, 13))}
-_ONLY_READS = re.compile(r"(?i).*(assert|close|equal).*|abs|len|zip|enumerate|print|.*_like")
+_ONLY_READS = re.compile(
+    r"(?i).*(assert|close|equal).*|abs|len|zip|enumerate|print|format|str|repr|.*_like|norm|a?max|a?min"
+)
 # An operand is followed through this many variables, attributes and calls.
 _MAX_STEPS, _NAMED = 12, (ast.Name, ast.Attribute, ast.Call)
 Source = tuple[ast.expr, Context]
@@ -65,19 +68,21 @@ def operands_of(node: ast.AST | None) -> list[ast.expr]:
     return check_names.operands_of(ast.Call(node.func, [*node.args, *named], []), labelled=True)
 
 
-def paths_loaded_by(node: ast.expr) -> list[ast.expr] | None:
-    """Returns the first argument of each load in an expression, or None if any other call may have side effects."""
+def loads_in(node: ast.expr) -> list[ast.Call] | None:
+    """Returns the loads in an expression, the innermost first, or None if any other call may have side effects."""
     calls = [part for part in ast.walk(node) if isinstance(part, ast.Call)]
     loads = [call for call in calls if _LOADS.fullmatch(callee(call)) and call.args]
     is_pure = (_KEEPS_VALUES.fullmatch(callee(c)) or _MAKES_A_PATH.fullmatch(callee(c)) or c in loads for c in calls)
-    return [call.args[0] for call in loads[::-1]] if all(is_pure) else None
+    indices = (part.slice for part in ast.walk(node) if isinstance(part, ast.Subscript))
+    return loads[::-1] if all(is_pure) and not any(p in calls for index in indices for p in ast.walk(index)) else None
 
 
 class StoredOperands:
     """Follows an operand back through variables, arguments, fixtures and helpers, to literals and loaded files."""
 
-    def __init__(self, code_kinds: CodeKinds) -> None:
-        self._code_kinds = code_kinds
+    def __init__(self, code_kinds: CodeKinds, other: ast.expr) -> None:
+        """`other` is the operand that the followed one is compared with."""
+        self._code_kinds, self._other = code_kinds, other
         self.loads_a_temporary_file = False
 
     def is_stored(self, node: ast.expr, context: Context, steps: int = _MAX_STEPS) -> bool:
@@ -90,7 +95,7 @@ class StoredOperands:
         sources = list(self._sources(node, context)) if steps else []
         if not sources or not all(self.is_stored(*source, steps - isinstance(node, _NAMED)) for source in sources):
             return False
-        return not (isinstance(node, ast.Name | ast.Attribute) and _is_handed_over(node))
+        return not (isinstance(node, ast.Name | ast.Attribute) and _is_handed_over(node, self._other))
 
     def _sources(self, node: ast.expr, context: Context) -> Iterator[Source]:
         """Yields the expressions whose values this one passes on."""
@@ -174,13 +179,11 @@ def values_of(name: ast.Name) -> list[ast.expr]:
     return found
 
 
-def _is_handed_over(variable: ast.Name | ast.Attribute) -> bool:
-    """Returns whether the variable has gone to other code, as an input or to be written, by its statement's end."""
-    statement = next((outer for outer, _ in ancestors(variable) if isinstance(outer, ast.stmt)), variable)
-    end = (variable if hasattr(statement, "body") else statement).end_lineno or 0
+def _is_handed_over(variable: ast.Name | ast.Attribute, other: ast.expr) -> bool:
+    """Returns whether the variable is an input, or may have been written: passed on before, or in the other operand."""
     uses = _handed_over_in(enclosing_function(variable))
     same = (use for text in (ast.unparse(variable), _with_keys(variable)) for use in uses.get(text, ()))
-    return any(use is not variable and use.lineno <= end for use in same)
+    return any(position_of(use) < position_of(variable) or use in ast.walk(other) for use in same)
 
 
 @lru_cache(maxsize=64)

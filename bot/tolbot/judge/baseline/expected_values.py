@@ -16,6 +16,9 @@ def moved_expected_values(judged: JudgedCheck, before: JudgedCheck | None) -> Fi
     new, old = judged.check.stored, before and before.check.stored
     if not (before and new and old) or new.digest == old.digest or judged.check.discarded:
         return None
+    failure = (judged if new.count < old.count else before).test.failure
+    if new.count != old.count and failure and not failure.finished:  # A failure ended the loop.
+        return None
     atol, rtol = _allowed(before, old)
     if not (moved := _largest_move(new, old, atol, rtol)):
         return None
@@ -55,7 +58,7 @@ def _largest_move(new: StoredValues, old: StoredValues, atol: float, rtol: float
     if new.count != old.count:
         # Values may be added or removed, as long as the others stay, in their order.
         fewer, more = sorted((new, old), key=lambda values: values.count)
-        rest = iter(more.sample)
+        rest = iter(more.sample if not more.sums or len(set(more.sample)) == 1 else ())
         return 0.0 if all(any(is_near(value, other) for other in rest) for value in fewer.sample) else math.inf
     pairs = zip(new.sample, old.sample, strict=False)
     if moves := [abs(now - then) for now, then in pairs if not is_near(now, then)]:

@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import re
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -33,7 +34,7 @@ class TestCode(Enum):
 
     # The change's tests and fixtures, with the base's other definitions, such as a kernel.
     MERGED = auto()
-    # For a test that can't run with those definitions, or gets other inputs from them.
+    # With the change's new data files too. For a test that can't run as above, or gets other inputs there.
     OF_THE_CHANGE = auto()
     # For a test that computes everything itself.
     OF_THE_BASE = auto()
@@ -64,6 +65,13 @@ class BaseCode:
         self.reverted = [path for path in changed if not self.is_test_code(path)]
         self.changed_tests = [path for path in changed if path in self.modules and self.is_test_code(path)]
         self.changed_data = [path for path in self.reverted if not path.endswith((".py", *_PROSE))]
+        # An untracked file may be a test's own output, so it counts only inside a package.
+        new_files = (path for path in self.present if path not in in_base and path not in self.modules)
+        added = (p for p in new_files if p in maybe_changed or str(PurePath(p).parent / "__init__.py") in self.modules)
+        self.added_data = {p for p in added if not (self.is_test_code(p) or p.endswith((*_PROSE, *_COMPILED)))}
+        # The base's helpers may import them.
+        removed = (path for path in changed if path.endswith(".py") and path not in self.modules)
+        self.removed_helpers = [p for p in removed if self.is_test_code(p) and PurePath(p).name != "conftest.py"]
         # Maps a module that the change removed to the new one that has most of its lines.
         self._renamed = self._find_renamed()
         # The lines of test files that the base lacks, by real path.
@@ -87,7 +95,7 @@ class BaseCode:
         """Returns the real paths that would give a process the change's code in place of this version's."""
         swapped = {*self.reverted, *self.test_sources(tests)}
         # Any module of the checkout may read a changed data file beside it.
-        readers = (self.top / path for path in self.modules if self.changed_data)
+        readers = (self.top / path for path in self.modules if self.changed_data or self.added_data)
         changed = {file for file, path in self.places(None).items() if path in swapped}
         return changed | {str(module) for module in readers if not module.is_relative_to(TOLBOT)}
 
@@ -100,10 +108,14 @@ class BaseCode:
         named = is_named_like_test_code(inside.stem, inside.parts[:-1], module)
         return named or is_named_in_helpers(inside, module, self._helpers)
 
+    def is_in_test_code(self, file: str) -> bool:
+        """Returns whether a real path of the change's process lies in test code."""
+        return Path(file).is_relative_to(self.top) and self.is_test_code(os.path.relpath(file, self.top))
+
     def shown(self, file: str) -> str:
         """Returns a path as reports give it: from pytest's root folder, or from an installed package's name on."""
-        _, is_installed, inside = file.rpartition("-packages/")
-        return inside if is_installed else os.path.relpath(self.top / self.without_folders(file), self.root)
+        *installed, inside = re.split(r"/(?:site|dist)-packages/", file)
+        return inside if installed else os.path.relpath(self.top / self.without_folders(file), self.root)
 
     def without_folders(self, text: str) -> str:
         for tests in TestCode:
@@ -128,10 +140,10 @@ class BaseCode:
 
     def _find_renamed(self) -> dict[str, str]:
         sources = {path: self._sources(path) for path in self.reverted if path.endswith(".py")}
-        added = {path: set(lines_of(new)) for path, (new, old) in sources.items() if not old}
+        added = {path: set(lines_of(new)) - {""} for path, (new, old) in sources.items() if not old}
         renamed = {}
         for path, lines in (
-            (path, set(lines_of(old))) for path, (_, old) in sources.items() if path not in self.modules
+            (path, set(lines_of(old)) - {""}) for path, (_, old) in sources.items() if path not in self.modules
         ):
             shared, best = max(((len(lines & others), new) for new, others in added.items()), default=(0, ""))
             if 2 * shared > len(lines):

@@ -18,8 +18,11 @@ def imported_as(top: Path, path: str) -> Iterator[tuple[PurePath, Path]]:
     """Yields each file that Python would import for a path of the checkout, with the folder that its name starts at."""
     parts = PurePath(path).parts
     for index, part in enumerate(parts):
+        # A subpackage may only share its name with an installed one, as `ops/triton` does.
+        is_nested = any(top.joinpath(*parts[:outer], "__init__.py").exists() for outer in range(1, index + 1))
         for folder in _locations(part.removesuffix(".py")):
-            if (found := folder.parent.joinpath(*parts[index:])).is_file():
+            found = folder.parent.joinpath(*parts[index:])
+            if found.is_file() and (not is_nested or found.resolve() == top / path):
                 yield PurePath(*parts[:index]), found.resolve()
 
 

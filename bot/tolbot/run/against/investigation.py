@@ -1,6 +1,7 @@
 """Replays one test on the change's code and on the base's, as a generator that yields the replays it needs."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 
@@ -31,6 +32,8 @@ class BaseInvestigation:
         self.seconds = 0.0
         self._checks = checks
         self._conclusions: dict[CheckKey, Conclusion] = {}
+        # The checks against stored values that only test code computes, some of it in an edited test.
+        self._partly_own: set[CheckKey] = set()
 
     def steps(self) -> Generator[ReplayRequest, Replay, None]:
         """Yields each replay request, and leaves the outcome on the test's checks."""
@@ -59,17 +62,23 @@ class BaseInvestigation:
             except ReplayError as error:
                 base = error
             for key in wanted:
-                self._conclusions[key] = _after(
-                    self._conclusions.get(key), self._conclude(key, head, base, tests), tests
-                )
+                try:
+                    conclusion = self._conclude(key, head, base, tests)
+                except Exception as error:  # It reads the project's source, and a run's results must not be lost.
+                    conclusion = Conclusion(None, f"the comparison failed ({type(error).__name__})")
+                if self._supersedes(conclusion, self._conclusions.get(key), tests):
+                    self._conclusions[key] = conclusion
 
     def _needs(self, key: CheckKey, tests: TestCode) -> bool:
         """Returns whether a check is to be run with these test files, after what the earlier ones showed."""
         if (conclusion := self._conclusions.get(key)) is None:
             return True
         if tests is TestCode.OF_THE_BASE:
-            return conclusion.why == _OWN_CODE and bool(self._base.test_sources(tests))
-        is_another_version = bool(self._base.reverted and self._base.test_sources(TestCode.MERGED))
+            is_own = conclusion.why == _OWN_CODE or (conclusion.same_math and key in self._partly_own)
+            return bool(is_own and self._base.test_sources(tests))
+        is_another_version = bool(
+            self._base.added_data or (self._base.reverted and self._base.test_sources(TestCode.MERGED))
+        )
         is_open = conclusion.same_math is None and conclusion.why != _OWN_CODE
         return is_another_version and (is_open or self._blames_test_code(conclusion))
 
@@ -108,26 +117,48 @@ class BaseInvestigation:
         )
         check = next(check for check in self._checks if check.key == key)
         conclusion = Matcher(new, old, versions, bitwise=bool(check.exact) and not check.passed).conclusion()
-        if why := self._objection(conclusion, new, tests):
+        if why := self._objection(key, conclusion, new, tests):
             return Conclusion(None, why)
         fails_there = any(each.key == key and not each.passed for each in base.result.checks)
         return conclusion._replace(fails_on_both=fails_there and not check.passed)
 
-    def _objection(self, conclusion: Conclusion, new: Computation, tests: TestCode) -> str | None:
+    def _objection(self, key: CheckKey, conclusion: Conclusion, new: Computation, tests: TestCode) -> str | None:
         """Returns why a conclusion says nothing about the base's code, if it doesn't."""
         if not conclusion.same_math:
-            return _OTHER_INPUTS if conclusion.same_math is False and self._has_other_inputs(conclusion) else None
+            return (
+                _OTHER_INPUTS if conclusion.same_math is False and self._has_other_inputs(conclusion, tests) else None
+            )
         behind = (new.steps[index] for index in new.behind(result.step for result in new.results))
         if not (computed := [step for step in behind if step.source is Source.ARITHMETIC]):
             return "the check gets the same values, but no PyTorch operator computes them"
-        is_own = all(step.line in self._base.new_test_lines.get(step.file, ()) for step in computed)
-        return _OWN_CODE if is_own and tests is not TestCode.OF_THE_BASE else None
+        are_new = [step.line in self._base.new_test_lines.get(step.file, ()) for step in computed]
+        is_stored = any(result.is_stored for result in new.results)
+        if is_stored and any(are_new) and all(map(self._base.is_in_test_code, {step.file for step in computed})):
+            self._partly_own.add(key)
+        return _OWN_CODE if all(are_new) and tests is not TestCode.OF_THE_BASE else None
 
-    def _has_other_inputs(self, conclusion: Conclusion) -> bool:
-        """Returns whether the first step to differ is data that test code made."""
+    def _has_other_inputs(self, conclusion: Conclusion, tests: TestCode) -> bool:
+        """Returns whether the first step to differ is data that test code made for the code under test.
+
+        If the difference never leaves test code, that data may as well be a kernel's own table.
+        """
         step = conclusion.step
-        is_an_input = step is not None and (step.source is Source.DATA or not step.reads or conclusion.size == math.inf)
-        return is_an_input and self._blames_test_code(conclusion)
+        is_data = step is not None and (step.source is Source.DATA or not step.reads or conclusion.size == math.inf)
+        is_passed_on = tests is TestCode.OF_THE_BASE or not all(map(self._base.is_in_test_code, conclusion.files))
+        return is_data and is_passed_on and self._blames_test_code(conclusion)
+
+    def _supersedes(self, later: Conclusion, earlier: Conclusion | None, tests: TestCode) -> bool:
+        """Returns whether what these test files showed takes the place of what earlier ones did.
+
+        The change's own helpers leave their changes out. They show that nothing changed only if all that was amiss
+        before were the inputs, or a new file that the test loads.
+        """
+        if earlier is None or later.same_math is False:
+            return True
+        lacked_a_file = any(os.path.basename(path) in earlier.why for path in self._base.added_data)
+        return bool(later.same_math) and (
+            earlier.why == _OTHER_INPUTS or lacked_a_file or tests is TestCode.OF_THE_BASE
+        )
 
     def _store(self, check: Check, conclusion: Conclusion) -> None:
         check.against = describe(conclusion, self._base)
@@ -144,15 +175,6 @@ def _steps_of(replay: Replay, key: CheckKey) -> Computation | str:
     if replay.error:
         return f"the test stops with {replay.error.splitlines()[0][:300].rstrip('.')}"
     return "the test skips itself" if replay.result.outcome == "skipped" else "the test doesn't reach the check"
-
-
-def _after(first: Conclusion | None, second: Conclusion, tests: TestCode) -> Conclusion:
-    """Combines what earlier test files showed with what these do.
-
-    The change's own helpers leave their changes out, so they show that nothing changed only if it was just the inputs.
-    """
-    is_same = second.same_math and first and (first.why == _OTHER_INPUTS or tests is TestCode.OF_THE_BASE)
-    return second if first is None or second.same_math is False or is_same else first
 
 
 def _withhold_offer(check: Check) -> None:

@@ -22,7 +22,7 @@ _LARGEST_COPY = 1 << 20
 def lay_out(code: BaseCode, tests: TestCode, job: Job) -> Job:
     """Writes the version's files, and returns the job that runs the tests there."""
     top, folder = code.top, code.folder(tests)
-    _copy_files(code, folder)
+    _copy_files(code, folder, set() if tests is TestCode.OF_THE_CHANGE else code.added_data)
     for path in code.changed_tests:
         source = code.test_sources(tests).get(path) or read_source(top / path)
         _cleared(folder, path).write_text(with_optional_imports(source, read_source(code.old / path)), "utf-8")
@@ -38,14 +38,14 @@ def lay_out(code: BaseCode, tests: TestCode, job: Job) -> Job:
     return replace(job, args=args, cwd=str(cwd), import_paths=[*roots, str(links)])
 
 
-def _copy_files(code: BaseCode, folder: Path) -> None:
-    changed = {*code.reverted, *code.changed_tests}
+def _copy_files(code: BaseCode, folder: Path, left_out: set[str]) -> None:
+    changed = {*code.reverted, *code.changed_tests, *left_out}
     for path in (path for path in code.present if path not in changed):
         _copy(code.top, folder, path)
         # Compiling a large project again takes seconds.
         if path in code.modules and not sys.pycache_prefix and (code.top / cache_from_source(path)).exists():
             _copy(code.top, folder, cache_from_source(path))
-    for path in code.reverted:
+    for path in (*code.reverted, *code.removed_helpers):
         if os.path.lexists(code.old / path):
             _copy(code.old, folder, path)
     # What a build or a download has put there.

@@ -61,19 +61,19 @@ def only_in_the_change(new: str, old: str) -> set[int]:
 
 
 def _key(statement: ast.stmt) -> frozenset[str]:
-    """Returns the names that a top-level statement defines."""
+    """Returns the names, attributes and items that a top-level statement defines."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return frozenset([statement.name])
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return frozenset(alias.asname or alias.name for alias in statement.names if alias.name != "annotations")
-    stores = (node for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    return frozenset(node.id for node in stores)
+    stores = (node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
+    return frozenset(ast.unparse(node) for node in stores if not isinstance(node, ast.Tuple | ast.List))
 
 
 def _is_a_test(statement: ast.stmt) -> bool:
     is_a_fixture = any("fixture" in ast.unparse(each) for each in getattr(statement, "decorator_list", ()))
     methods = [getattr(each, "name", "") for each in statement.body] if isinstance(statement, ast.ClassDef) else []
-    return is_a_fixture or any(map(_TEST_NAME.fullmatch, (*_key(statement), *methods)))
+    return is_a_fixture or ("forward" not in methods and any(map(_TEST_NAME.fullmatch, (*_key(statement), *methods))))
 
 
 def _span(statement: ast.stmt) -> range:

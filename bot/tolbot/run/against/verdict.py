@@ -1,7 +1,7 @@
 """Decides from two versions' steps whether they do the same mathematics, and which changed lines are to blame."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,6 +32,8 @@ class Conclusion(NamedTuple):
     rounding: float | None = None
     # The first step that differs.
     step: Step | None = None
+    # The files in which the change computes values that differ.
+    files: Collection[str] = ()
     has_stored_operand: bool = False
     fails_on_both: bool = False
 
@@ -50,15 +52,15 @@ class Matcher:
         self._pairs = [(new, old) for new, old in both if not (new.is_stored or old.is_stored)]
         self._has_stored_operand = any(result.is_stored or result.is_data for result in head.results)
         self._results = head.results
-        self._has_other_calls = len(head.results) != len(base.results)
+        self._has_other_calls = theirs.keys() != {result.position for result in head.results}
 
     def conclusion(self) -> Conclusion:
         if differing := [pair for pair in self._pairs if self._gap(*pair) > self._noise(*pair)]:
             return self._where_results_differ(differing)._replace(has_stored_operand=self._has_stored_operand)
+        if self._has_other_calls:
+            return Conclusion(None, "the check compares another number of operands there")
         if not self._pairs:
             return Conclusion(None, "both operands are stored values")
-        if self._has_other_calls:
-            return Conclusion(None, "the check runs another number of times there")
         return self._where_results_agree()
 
     def _gap(self, new: Result, old: Result) -> float:
@@ -97,8 +99,11 @@ class Matcher:
             trails = self._trails(pairs[:1], min(4 * 2.0**-significand, _SHARE_OF_THE_GAP * size))
         elif pairs[1:]:
             trails = self._trails(pairs[:1], 0.0)
+        files = {step.file for step in trails[0].differing if step.source is Source.ARITHMETIC}
         first = _likeliest_first(*trails), _likeliest_first(*trails[::-1])
-        return Conclusion(False, leads=self._leads(trails, first, by_precision=False), size=size, step=first[0][0])
+        return Conclusion(
+            False, leads=self._leads(trails, first, by_precision=False), size=size, step=first[0][0], files=files
+        )
 
     def _rounded_inputs(self, trails: tuple[Trail, Trail]) -> tuple[int, Step | None]:
         """Looks for rounding that float64 doesn't undo, and that only one version has.

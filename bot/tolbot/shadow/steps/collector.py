@@ -67,11 +67,17 @@ class StepCollector:
             return op.kind is Kind.DATA or (isinstance(op.kernel, AtenKernel) and is_test_code(op) and is_same)
 
         for number, call in enumerate(calls):
-            sides = [Side.of("", ref) for ref in self._analyzer.refs(call.compared, broadcast=False)]
-            for index, side in enumerate(sides):
-                sources = stored_sources(sides, index, call.stored_side)
-                # The project's own code may return a constant too.
-                operands[number, index] = side.ref, bool(sources) and all(map(is_test_code, sources))
+            # Which is the likeliest depends on the values, so they go in the order in which they were computed.
+            differences = sorted(
+                call.differences, key=lambda each: (each.op.index if each.op else -1, each.place or ())
+            )
+            for term, difference in enumerate(differences or [call.compared]):
+                sides = [Side.of("", ref) for ref in self._analyzer.refs(difference, broadcast=False)]
+                for index, side in enumerate(sides):
+                    sources = stored_sources(sides, index, call.stored_side if difference is call.compared else None)
+                    # The project's own code may return a constant too.
+                    is_stored = bool(sources) and all(map(is_test_code, sources))
+                    operands[number, len(differences), term, index] = side.ref, is_stored
         # The test's casts of its inputs are the same in both versions, and their rounding would hide a version's own.
         behind = in_order(ancestors(ref.version for ref, _ in operands.values()))
         varying = set(descendants(behind, (op for op in behind if not is_in_both_versions(op))))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.thresholds import MAX_CONSTANT_ELEMENTS
-from tolbot.protocol.steps import Computation, Result, Signature, Source, Step
+from tolbot.protocol.steps import Computation, Position, Result, Signature, Source, Step
 from tolbot.shadow.analysis.error_norms import difference, norm_of
 from tolbot.shadow.analysis.execute import Buffers
 from tolbot.shadow.analysis.interpreter import Interpreter, RoundingConfig
@@ -41,7 +41,7 @@ class Float64Steps:
 
     def __init__(
         self,
-        operands: Mapping[tuple[int, int], tuple[Ref, bool]],
+        operands: Mapping[Position, tuple[Ref, bool]],
         inputs: Collection[Op],
         recording: TapeRecorder,
         checker: OpChecker,
