@@ -119,6 +119,8 @@ class Value(NamedTuple):
     parts: tuple[tuple[Signature, int], ...]
     # The tape index of each operator that made a tensor in it.
     made_at: tuple[int, ...]
+    # The statement wrote it in place, so other names for that tensor changed too.
+    in_place: bool
 
 
 class Execution(Struct, gc=False):

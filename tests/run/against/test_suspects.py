@@ -214,6 +214,20 @@ OPS = """
     +    return h + skip
 
 
+    def _halved(total):
+    -    total = total / 2
+    +    total /= 2  # <- in_place
+        return total
+
+
+    def in_place(x):
+        total = x.exp()
+        half = _halved(total)
+        total = total.sin()
+    -    return total + half
+    +    return half + total
+
+
     def through_python(x):
     -    return x / x.norm().item()
     +    return x / x.square().sum().item() ** 0.5
@@ -385,7 +399,7 @@ CHANGED = [
     *("removed_step", "branch", "argument", "default", "permutation", "gradient", "late_in_a_loop"),
     *("parallel_branch", "attribute", "below_rounding", "kernel", "kernel_index"),
     *("only_the_gradient", "removed_return", "removed_inverse", "other_variable", "decides_only_indices"),
-    *("removed_call", "other_optimizer", "swapped_arguments", "moved_statement", "renamed", "layer"),
+    *("removed_call", "other_optimizer", "swapped_arguments", "moved_statement", "renamed", "layer", "in_place"),
 ]
 LESS_PRECISE = ["added_downcast", "removed_upcast", "kernel_precision"]
 NAMES = [*CHANGED, *LESS_PRECISE, "refactor", "ill_conditioned", "through_python"]

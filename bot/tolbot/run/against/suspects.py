@@ -150,9 +150,12 @@ class Search:
             values = {name: value for name, value in execution.values.items() if not is_running or "(" in name}
             verdicts = {name: self._differs(statement, name, turn, value) for name, value in values.items()}
             feeding = {name for name, value in values.items() if _feeds(name, value, step, read, names)}
-            if any(verdicts[name] for name in feeding):
+            # A tensor that the statement computed is a step of its own, which may only inherit the difference.
+            passed_on = (name for name in feeding if all(time < execution.start for time in values[name].made_at))
+            overwrites = any(self._is_newly_in_place(statement, name, values[name]) for name in feeding)
+            if any(verdicts[name] for name in passed_on):
                 yield Link.FEEDS_ANOTHER_VALUE, statement
-            elif any(verdicts[name] and not self._is_cleared(value, execution) for name, value in values.items()):
+            elif overwrites or any(verdicts[name] and not self._is_cleared(values[name], execution) for name in values):
                 yield Link.GAVE_ANOTHER_VALUE, statement
             elif statement.is_a_new_call and not is_running:
                 # It is there for its effect, as `model.eval()` is, and the other version lacks it.
@@ -160,6 +163,10 @@ class Search:
             elif None in verdicts.values() or not verdicts:
                 leads_to = is_running or any(verdicts[name] is None for name in feeding) or statement.defines & names
                 yield Link.LEADS_TO if leads_to else Link.RAN_BEFORE, statement
+
+    def _is_newly_in_place(self, statement: Statement, name: str, value: Value) -> bool:
+        others = self._other.values[statement.hunk, 0].get(name, ())
+        return value.in_place and not any(other.in_place for other in others)
 
     def _is_cleared(self, value: Value, execution: Execution) -> bool:
         """Returns whether a statement computed a tensor from which the old values came again further on."""

@@ -101,7 +101,8 @@ class StatementTracer:
                 parts: list[tuple[Signature, int]] = []
                 made_at: list[int] = []
                 text = self._describe(value, parts, made_at, _MAX_DEPTH)
-                execution.values[name] = Value(text, tuple(parts), tuple(made_at))
+                in_place = any(index >= execution.start and self._storages.ops[index].written for index in made_at)
+                execution.values[name] = Value(text, tuple(parts), tuple(made_at), in_place)
 
     def _describe(self, value: Any, parts: list[tuple[Signature, int]], made_at: list[int], depth: int) -> str:
         """Returns the text of a `Value`, and adds to its other fields. Raises `TypeError` for any other object."""
