@@ -101,7 +101,8 @@ class OpChecker:
         if op not in self._known:
             op_check = OpCheck()
             try:
-                if op.kind is Kind.COMPUTED:
+                # Plain arithmetic always runs in float64.
+                if op.kind is Kind.COMPUTED and (self._measures or not op.traits.correctly_rounded):
                     self._check_compactly(op, op_check)
             except NoFloat64Error as error:
                 op_check.runs, op_check.why_not = False, str(error)

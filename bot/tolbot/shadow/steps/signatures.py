@@ -33,6 +33,8 @@ def error_of(real: torch.Tensor, exact: torch.Tensor, unit: float | None = None)
     """Returns the 2-norm of the difference, on the scale of `flat_values`."""
     if real.shape != exact.shape:
         return torch.inf
+    if unit is None and exact.is_floating_point() and exact.numel() and float(exact.norm(torch.inf)) <= _LARGE:
+        return float(exact.sub(real).norm().nan_to_num(torch.inf, torch.inf))
     both = flat_values(torch.stack([real.to("cpu", exact.dtype), exact]), unit)
     return float(torch.dist(both[: len(both) // 2], both[len(both) // 2 :]))
 
