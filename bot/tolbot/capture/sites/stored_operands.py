@@ -5,7 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import resolve_name
 from inspect import isclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.differences import Context, call_operands, returned_by, scope_of
 from tolbot.capture.sites.expressions import identifiers_of, possible_values
 from tolbot.capture.sites.literals import assigned, parametrized
+from tolbot.capture.sites.metric_scales import function_named
 from tolbot.capture.sites.syntax import (
     ancestors,
     callee,
@@ -113,7 +114,9 @@ class StoredOperands:
             case ast.Call(keywords=keywords) if callee(node) == "dict":
                 yield from ((keyword.value, context) for keyword in keywords)
             case ast.Call():
-                returned = [pair for pair in returned_by(node, context) if self._is_test_code(pair[1].filename)]
+                function = function_named(node, context.scope)
+                is_a_helper = function is not None and self._is_test_code(function.__code__.co_filename)
+                returned = returned_by(node, context) if is_a_helper else []
                 kept = call_operands(node)[:1] if _KEEPS_VALUES.fullmatch(callee(node)) else []
                 kept = node.args[:1] if callee(node) in ("approx", "new_tensor") else kept
                 yield from [(operand, context) for operand in kept] or returned
@@ -150,11 +153,16 @@ class StoredOperands:
                     )
                     source = sys.modules.get(origin)
                     return self._global(alias.name, source) if source and source is not module else []
-        at_top = (n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign) and enclosing_function(n) is nodes[0])
-        return [(value, context) for value in assigned(name, at_top)]
+        return [(value, context) for value in assigned(name, _outside_functions(nodes[0]) if nodes else ())]
 
     def _is_test_code(self, filename: str) -> bool:
         return self._code_kinds.is_test_file(filename)
+
+
+@cache
+def _outside_functions(module: ast.AST) -> list[ast.AST]:
+    """Returns a module's assignments that no function holds."""
+    return [node for node in nodes_in(module, (ast.Assign, ast.AnnAssign)) if enclosing_function(node) is module]
 
 
 def _module_named(node: ast.expr, context: Context) -> ModuleType | None:
