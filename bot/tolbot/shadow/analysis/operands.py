@@ -1,6 +1,7 @@
 """The two sides of a check on the tape, and which of the operators behind them only made its inputs."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -102,27 +103,26 @@ def likely_inputs(recording: TapeRecorder, visible: Side, dtype: torch.dtype) ->
     exported = (ancestors([ref.version]) for ref in recording.exported.arrays)
     computed_on, results = visible.computed_on(), visible.results()
     inputs = {op for ops in exported if results.isdisjoint(ops) for op in ops} & computed_on
-    coarsest: dict[Op, int] = {}
-    for op in in_order(visible.ops):
-        before = min((coarsest[version.op] for version in op.reads), default=64)
-        coarsest[op] = min(before, *(bits(ref.dtype) for ref in op.outputs), 64)
-        if op.traits.casts and op in computed_on and not op.autocast and op.outputs:
-            down = before > coarsest[op] >= bits(dtype)
-            up = before == bits(dtype) < min(bits(op.outputs[0].dtype), bits(visible.ref.dtype))
-            inputs |= {op} if down else ancestors(op.reads) if up and _is_first_upcast(op, dtype) else set()
+    for op, before, after in _explicit_casts(visible, computed_on):
+        down = before > after >= bits(dtype)
+        up = before == bits(dtype) < min(bits(op.outputs[0].dtype), bits(visible.ref.dtype))
+        inputs |= {op} if down else ancestors(op.reads) if up and _is_first_upcast(op, dtype) else set()
     return inputs
 
 
 def first_downcasts(side: Side) -> set[Op]:
     """Returns the casts that first narrow what a side goes on to compute with: its inputs and its weights."""
-    computed_on, coarsest = side.computed_on(), dict[Op, int]()
-    found = set()
+    return {op for op, before, after in _explicit_casts(side, side.computed_on()) if before > after}
+
+
+def _explicit_casts(side: Side, computed_on: set[Op]) -> Iterator[tuple[Op, int, int]]:
+    """Yields each cast outside autocast that is computed on, with its value's fewest bits so far, before and after."""
+    coarsest: dict[Op, int] = {}
     for op in in_order(side.ops):
         before = min((coarsest[version.op] for version in op.reads), default=64)
         coarsest[op] = min(before, *(bits(ref.dtype) for ref in op.outputs), 64)
-        if op.traits.casts and op in computed_on and not op.autocast and before > coarsest[op]:
-            found.add(op)
-    return found
+        if op.traits.casts and op in computed_on and not op.autocast and op.outputs:
+            yield op, before, coarsest[op]
 
 
 def _is_first_upcast(cast: Op, dtype: torch.dtype) -> bool:
