@@ -1,24 +1,9 @@
 """What replaying a check on another commit's code showed."""
 
-from typing import Annotated
-
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from tolbot.model.entries import Amount
-from tolbot.model.stats import Count
-
-MAX_SUSPECTS = 3
-
-
-class Suspect(Struct, frozen=True):
-    """A line that may have caused a finding. `module` is the path in `named_modules()`, if any."""
-
-    file: str
-    line: Count
-    module: str | None
-    # A code from `docs/findings.md`. A plain string, so that any release can read it.
-    evidence: str
-    text: str
+from tolbot.model.suspects import Suspects
 
 
 class Against(Struct, frozen=True):
@@ -34,7 +19,6 @@ class BaseComparison(Struct, kw_only=True, omit_defaults=True):
     commit: str
     same_math: bool | None
     explanation: str
-    # The best first.
-    suspects: Annotated[list[Suspect], Meta(max_length=MAX_SUSPECTS)] = []
+    suspects: Suspects = []
     # With the same mathematics: the greatest errors of both runs against float64, added.
     rounding: Amount | None = None

@@ -9,6 +9,7 @@ from tolbot.model.entries import Amount, Tolerance
 from tolbot.model.reasons import Reason, default_reason
 from tolbot.model.spans import Parting, Remedy
 from tolbot.model.stats import Count
+from tolbot.model.suspects import Repair, Suspects
 
 
 class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
@@ -30,6 +31,8 @@ class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
     remedy: Remedy | None = None
     # Where the two sides first differ.
     parts_at: Parting | None = None
+    suspects: Suspects = []
+    repair: Repair | None = None
     # Something else to do in place of a wider tolerance, or before one, such as a compiler fallback.
     advice: str | None = None
     fallbacks: list[str] = []

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tolbot.model.against import Against, Suspect
+from tolbot.model.against import Against
 from tolbot.model.causes import Cause
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
@@ -13,6 +13,7 @@ from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.results import Metric, Run
 from tolbot.model.spans import Edit, Parting, Remedy
 from tolbot.model.stats import JsonFloat, Stats
+from tolbot.model.suspects import Repair, Suspect
 
 
 def finding_id(*parts: object) -> str:
@@ -62,6 +63,7 @@ class Finding(Struct, kw_only=True):
     parts_at: Parting | None = None
     # The lines that may have caused it, the best first.
     suspects: list[Suspect] | None = None
+    repair: Repair | None = None
     # Under `--against`: whether that commit's code gives the check the same float64 result.
     against: Against | None = None
     # A shell command that repeats the failure on a similar machine.

@@ -27,6 +27,8 @@ class Remedy(Struct, frozen=True):
     file: str
     line: Count
     text: str
+    # That line's code.
+    source: str | None = None
 
 
 class Parting(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Escapes users' text, so that a terminal or a CI log shows it and doesn't act on it."""
 
+import linecache
 import re
 
 # Control characters, the no-break space, line separators, direction overrides and halves of surrogate pairs.
@@ -20,3 +21,8 @@ def printable(text: str) -> str:
 def terminal(line: str) -> str:
     """Returns one line that moves no cursor and that GitHub Actions doesn't read as a workflow command."""
     return _WORKFLOW_COMMAND.sub(r"\1:\\", printable(line)).replace("##[", "##\\[")
+
+
+def source_line(path: str, line: int) -> str | None:
+    """Returns one line of a source file, stripped and shortened for a report. None if it can't be read."""
+    return printable(linecache.getline(path, line).strip()[:200]) or None

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from tolbot.model.against import Suspect
 from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.model.node_id import NodeId
+from tolbot.model.suspects import Suspect
 from tolbot.report import escape, phrases
 
 OPEN_ROWS = 10

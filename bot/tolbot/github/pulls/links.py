@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 from tolbot.github.api.client import Client
 from tolbot.github.api.objects import is_sha
-from tolbot.model.against import Suspect
 from tolbot.model.findings import Finding, Report
+from tolbot.model.suspects import Suspect
 from tolbot.report.markdown import Link
 
 

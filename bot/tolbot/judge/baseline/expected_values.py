@@ -34,6 +34,7 @@ def moved_expected_values(judged: JudgedCheck, before: JudgedCheck | None) -> Fi
     finding.id = finding_id(finding.id, old.digest, new.digest)
     # The check's own statistics are of the new values, and would pass for the size of the move.
     finding.entry = finding.diagnosis = finding.remedy = finding.parts_at = finding.stats = None
+    finding.suspects, finding.repair = (judged.check.against and judged.check.against.suspects) or None, None
     finding.mismatched = finding.max_rel = finding.rmse = None
     finding.max_abs = moved if moved < 1e290 else None
     return finding

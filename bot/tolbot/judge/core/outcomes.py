@@ -14,6 +14,7 @@ from tolbot.model.findings import Finding, finding_id
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results, TestResult
+from tolbot.model.suspects import merged
 from tolbot.model.tolerances import Tolerances
 from tolbot.numerics import criteria
 from tolbot.numerics.scales import describe_measurement
@@ -75,8 +76,9 @@ class JudgedCheck(Struct, gc=False):
                 "ref_rmse": stats.ref_rmse,
             }
         against = check.against if cause.traits.subject in (Subject.COMPARISON, Subject.CHANGE) else None
-        if against:
-            fields |= {"against": Against(against.commit, against.same_math), "suspects": against.suspects or None}
+        diagnosis = check.diagnosis if cause.traits.subject is Subject.COMPARISON or cause is Cause.LOOSENED else None
+        # The base's code is the strongest evidence.
+        suspects = merged(against.suspects if against else (), diagnosis.suspects if diagnosis else ())
         return Finding(
             id=finding_id(cause, target, self.test.id, self._stable_name, *check.key[1:]),
             test=self.test.id,
@@ -94,6 +96,9 @@ class JudgedCheck(Struct, gc=False):
             diagnosis=check.diagnosis,
             remedy=check.diagnosis.remedy if check.diagnosis else None,
             parts_at=check.diagnosis.parts_at if check.diagnosis else None,
+            suspects=suspects or None,
+            repair=diagnosis.repair if diagnosis else None,
+            against=Against(against.commit, against.same_math) if against else None,
             metrics=self.test.metrics,
             **numbers,
             **fields,

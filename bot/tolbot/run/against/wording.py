@@ -4,8 +4,9 @@ import math
 import os
 from collections.abc import Sequence
 
-from tolbot.model.against import MAX_SUSPECTS, BaseComparison, Suspect
-from tolbot.model.text import printable
+from tolbot.model.against import BaseComparison
+from tolbot.model.suspects import MAX_SUSPECTS, Suspect
+from tolbot.model.text import printable, source_line
 from tolbot.run.against.base_code import BaseCode
 from tolbot.run.against.suspects import Lead, Link
 from tolbot.run.against.verdict import Conclusion
@@ -74,7 +75,8 @@ def _suspect(lead: Lead, conclusion: Conclusion, base: BaseCode) -> Suspect:
     elif lead.link is not Link.REMOVED:
         words += " in float64"
     file = printable(base.shown(lead.path))
-    return Suspect(file, lead.line, lead.step.module, evidence, f"The change at {file}:{lead.line} {words}.")
+    text = f"The change at {file}:{lead.line} {words}."
+    return Suspect(file, lead.line, lead.step.module, evidence, text, source_line(str(lead.path), lead.line))
 
 
 def _worth_showing(leads: Sequence[Lead], base: BaseCode) -> list[Lead]:

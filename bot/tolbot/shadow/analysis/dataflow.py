@@ -15,11 +15,9 @@ from tolbot.numerics.thresholds import (
     TABLE_AS_DATA_SHARE,
 )
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
+from tolbot.shadow.tape.ops import Kind, Line, Op, Ref, in_order
 from tolbot.shadow.tape.trace import Node, Trace
 from tolbot.tensors.dtypes import bits, literal_precision
-
-Line = tuple[str, int]
 
 
 @dataclass(eq=False)

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from tolbot.model.causes import Cause
 from tolbot.model.spans import Parting
+from tolbot.model.suspects import Suspect
+from tolbot.model.text import source_line
 from tolbot.protocol.verdict import Verdict
-from tolbot.shadow.tape.ops import Op
+from tolbot.shadow.tape.ops import Line, Op
 from tolbot.tensors.chunks import unravel
 
 
@@ -37,6 +39,12 @@ class OpNames:
         if not known or not known.code:
             return None
         return Parting(known.modules and module_path(*known.modules), self.relative(known.code.co_filename), known.line)
+
+    def suspect(self, op: Op, line: Line, evidence: str, text: str) -> Suspect:
+        """Returns a suspect at a line of `op`, or of a step inside it. In `text`, `{place}` stands for that line."""
+        file, module = self.relative(line[0]), op.modules and module_path(*op.modules)
+        place = f"{file}:{line[1]}{f' (`{module}`)' if module else ''}"
+        return Suspect(file, line[1], module, evidence, text.replace("{place}", place), source_line(*line))
 
     def _location(self, op: Op) -> str | None:
         known = _with_a_line(op)

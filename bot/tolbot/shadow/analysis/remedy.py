@@ -8,12 +8,13 @@ from functools import partial
 import torch
 
 from tolbot.model.spans import Remedy
-from tolbot.shadow.analysis.dataflow import Line, OpRole
+from tolbot.model.text import source_line
+from tolbot.shadow.analysis.dataflow import OpRole
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.op_names import format_amount
 from tolbot.shadow.analysis.stability import EXACT, Stability
-from tolbot.shadow.tape.ops import Op
+from tolbot.shadow.tape.ops import Line, Op
 from tolbot.shadow.tape.trace import Node
 from tolbot.tensors.dtypes import bits, name_of, round_to_dtype
 
@@ -137,4 +138,5 @@ def _remedy(lines: Sequence[Line], dtype: torch.dtype, outcome: str, relative: C
     else:
         parts = [f"{name} at {place}" for name, place in zip(names, places, strict=True)]
         what = f"{', '.join(parts[:-1])} and {parts[-1]} in {name_of(dtype)}"
-    return Remedy(relative(lines[0][0]), lines[0][1], f"Compute {what}, inputs included, and {outcome}.")
+    text = f"Compute {what}, inputs included, and {outcome}."
+    return Remedy(relative(lines[0][0]), lines[0][1], text, source_line(*lines[0]))

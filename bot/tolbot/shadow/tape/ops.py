@@ -12,6 +12,9 @@ import torch
 from tolbot.shadow.tape.tf32 import MatmulKind, ReducedPrecision
 from tolbot.shadow.tape.trace import Trace, TraceOptions
 
+# A file's path, and a line's number in it.
+Line = tuple[str, int]
+
 
 class Traits(NamedTuple):
     """The numerical properties that a kernel declares. Other code goes by these, never by the kernel's name."""
@@ -196,6 +199,8 @@ class Op:
     autocast: bool = False
     # In a backward pass: the sequence number of the running autograd node, which tells what forward call made it.
     autograd_node: int | None = None
+    # For a built-in backward operator: the operator that made that node.
+    forward: "Op | None" = None
     # The device type of its results, and the TF32 or HF32 flags in force there. `tf32` says whether those flags apply
     # to this operator's own matmuls or convolutions.
     device: str = "cpu"
@@ -214,6 +219,12 @@ class Op:
     def trace(self) -> Trace | None:
         """Returns the kernel's inner steps, if it has any. Use it only once the op check has run the operator."""
         return self.kernel.trace if self.kernel else None
+
+    @property
+    def place(self) -> Line | None:
+        """Returns the line to show for it. A built-in backward operator has the line of its forward call."""
+        op = self.forward or self
+        return (op.code.co_filename, op.line) if op.code else None
 
     @property
     def backward(self) -> bool:
