@@ -1,6 +1,7 @@
 """The steps of the accuracy workflow."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from support import builders as b
 from support.conversation import ASCEND, SETTINGS, on_a100, on_ascend, permissions, tolerances_file
 from support.fake_github import shapes
 from tolbot.model.results_file import load_results, save_results
+from tolbot.model.suspects import Suspect
 
 
 @pytest.fixture
@@ -15,6 +17,11 @@ def root(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pyproject.toml").touch()
     return tmp_path
+
+
+def bug_at(file, test):
+    suspect = Suspect(file, 31, None, "repair", f"It is {file}:31.")
+    return b.case(b.failing(diagnosis=b.diagnosis("logic", suspects=[suspect])), id=test)
 
 
 def test_targets_and_shards_form_the_matrix(bare, root):
@@ -56,6 +63,24 @@ def test_annotations_mark_the_failing_lines_and_carry_no_commands(bare, root):
     assert len({line.split(",")[1] for line in lines}) == len(lines) == 10
     assert "isn't rounding" in bare.summary.read_text()
     assert "sent no results" not in bare.summary.read_text()
+
+
+def test_a_group_is_annotated_at_its_suspect_unless_that_is_an_installed_file(bare, root):
+    (root / "kernels.py").touch()
+    tests = [bug_at("kernels.py", "t.py::a"), bug_at("kernels.py", "t.py::b"), bug_at("vendor/ops.py", "t.py::c")]
+    save_results(root / "results.json", b.results(b.case(b.failing("logic", line=5), id="a.py::lost"), *tests))
+    own, installed, lost = bare.succeed(["annotate", "results.json"], {}, {}).stdout.splitlines()
+    assert own.startswith("::error file=kernels.py,line=31,")
+    assert "::It is kernels.py:31.%0At.py::a and 1 more test%0A" in own
+    assert installed.startswith("::error file=tests/test_conv.py,line=12,")
+    assert lost.startswith("::error file=tests/test_conv.py,line=5,")
+
+
+def test_the_comment_links_only_the_files_of_the_repository(bare):
+    bare.install(files={"kernels.py": ""})
+    comment = bare.comment(bare.open(b.results(bug_at("kernels.py", "t.py::a"), bug_at("vendor/ops.py", "t.py::b"))))
+    assert re.search(r"It is \[`kernels.py:31`\]\(\S+/blob/\w{40}/kernels.py#L31\)", comment)
+    assert "It is vendor/ops.py:31." in comment
 
 
 def test_the_default_branch_gets_the_audit_as_its_summary(bare):

@@ -12,6 +12,7 @@ from tolbot.judge.audit.audit import audit
 from tolbot.judge.pipeline import judge
 from tolbot.model.entries import Tolerance
 from tolbot.model.stats import Picture
+from tolbot.model.suspects import Suspect
 from tolbot.report import charts
 from tolbot.report.html import MOST_CHARTED, render_html
 
@@ -99,6 +100,15 @@ def test_a_card_shows_the_targets_where_the_check_passes():
     assert page.count("<tr><td") == 1
 
 
+def test_a_group_with_a_place_leads_the_page_and_the_table():
+    bug = builders.diagnosis("excess", suspects=[Suspect("k.py", 3, None, "kernel", "It is k.py:3.", "y = a < b")])
+    tests = [builders.case(builders.failing(diagnosis=bug), id=f"t.py::test_{n}") for n in range(2)]
+    page = render_html(judge([builders.results(failure(cause="logic"), *tests)], builders.tolerances()))
+    (group,) = re.findall(r'<div class="group">.*?</div>', page, re.DOTALL)
+    assert all(words in group for words in ('"#check-1">2 tests', "It is k.py:3.", "y = a &lt; b"))
+    assert re.findall(r"<h2>(.*)</h2>", page) == ["t.py::test_0", "t.py::test_1", builders.TEST]
+
+
 def test_rounding_too_large_to_verify_is_marked():
     test = builders.case(builders.failing(diagnosis=builders.diagnosis(withheld=True)))
     page = render_html(judge([builders.results(test)], builders.tolerances()))
@@ -162,6 +172,7 @@ def test_users_text_stays_text_and_nothing_can_be_fetched(browser, show):
     test = failure(test=HOSTILE, name=HOSTILE, file=HOSTILE, dtype=HOSTILE, picture=replace(PICTURE, where=HOSTILE))
     report = judge([builders.results(test, target=HOSTILE)], builders.tolerances())
     report.notes, report.unobserved, report.findings[0].message = [HOSTILE], [HOSTILE], HOSTILE
+    report.findings[0].suspects = [Suspect(HOSTILE, 1, HOSTILE, HOSTILE, HOSTILE, HOSTILE)]
     show(report)
     assert browser.each("h2") == [HOSTILE.replace("\u202e", r"\u202e")]
     assert (browser.each("img, .message b"), len(browser.each("script"))) == ([], 1)

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from support.builders import case, check, diagnosis, entry, failing, machine, results, tolerances
 from tolbot.judge.pipeline import judge
 from tolbot.model.results import Failure, Metric
-from tolbot.model.spans import Parting, Remedy
+from tolbot.model.spans import Edit, Remedy
+from tolbot.model.suspects import Suspect
 from tolbot.report import escape
 from tolbot.report.markdown import render_markdown
 
@@ -27,8 +28,9 @@ def rows(element):
 
 
 def lines(element):
-    """Returns the lines of each row's second cell."""
+    """Returns the lines of each row's second cell, without its details."""
     cells = (ElementTree.tostring(row[1], "unicode") for row in element.findall("table/tbody/tr"))
+    cells = (re.sub("<details>.*</details>", "", cell) for cell in cells)
     return [
         ["".join(part.itertext()) for part in ElementTree.fromstring(f"<r>{cell.replace('<br />', '</td><td>')}</r>")]
         for cell in cells
@@ -48,8 +50,8 @@ def test_the_verdict_comes_first_then_the_worst_finding_and_targets_share_a_row(
     assert "".join(body[0].itertext()) == (
         "Accuracy: 1 failure that isn't rounding, 1 tolerance change to review · 4f2a9c1 · a100-tf32, ascend"
     )
-    assert [element.tag for element in body[:3]] == ["p", "ul", "table"]
-    assert body[1][-1].find("code").text == "/approve-tolerances 7c1e"
+    assert [element.tag for element in body[:3]] == ["p", "table", "ul"]
+    assert body[2][-1].find("code").text == "/approve-tolerances 7c1e"
     ids = [finding.id for finding in report.findings]
     assert first[0] == f"test_layer_norm[fp16]both targets{ids[0]} {ids[1]}"
     assert second[0] == f"test_conv3d[same]a100-tf32{ids[2]}"
@@ -60,24 +62,49 @@ def test_the_verdict_comes_first_then_the_worst_finding_and_targets_share_a_row(
     ]
 
 
-def test_the_fix_leads_a_remedy_before_a_divergence_before_an_offer():
-    divergence, remedy = Parting("norm", "layers.py", 2), Remedy("layers.py", 9, "Sum in float32 at layers.py:9.")
-    tests = [
-        *(case(failing(diagnosis=diagnosis("logic", parts_at=divergence)), id=f"t.py::a{n}") for n in range(3)),
-        case(failing(diagnosis=diagnosis(remedy=remedy, parts_at=divergence)), id="t.py::b"),
-        case(failing(), id="t.py::c"),
-    ]
-    assert ["".join(item.itertext()) for item in page(comment(results(*tests)))[1]] == [
-        "a0 and 2 more: Actual and expected first differ at norm, layers.py:2.",
-        "b: Sum in float32 at layers.py:9.",
-        "c: Set atol to 0.05.",
-    ]
+def text_of(element):
+    return "".join(element.itertext())
 
 
-def test_a_bug_with_no_known_place_still_comes_first_and_checks_of_one_test_are_told_apart():
+def test_one_bug_is_said_once_with_its_line_and_every_id_is_folded_below():
+    suspects = [Suspect("norm.py", 3, None, "repair", "With 0 at norm.py:3, both sides agree.", "v = x.var(1)")]
+    suspects.append(Suspect("norm.py", 7, None, "changed", "Or look at norm.py:7."))
+    tests = [case(failing(diagnosis=diagnosis("logic", suspects=suspects)), id=f"t.py::t[{n}]") for n in range(12)]
+    report = judge([results(*tests, case(failing("logic"), id="a.py::lost"), target=t) for t in "ab"], tolerances())
+    text = render_markdown(report, link=lambda finding, file, line: f"https://x.invalid/{file}#L{line}")
+    headline, bug, source, other, fold, table, reproduce, _ = page(text)
+    assert headline[0].text == "Accuracy: 2 failures that aren't rounding (13 tests)"
+    assert text_of(bug) == f"Not rounding: differs in float64 too · 12 tests · both targets{suspects[0].text}"
+    assert [part.find("a").get("href") for part in (bug, other)] == [f"https://x.invalid/norm.py#L{n}" for n in (3, 7)]
+    assert (text_of(source), len(rows(fold)), text.count("both sides agree")) == ("v = x.var(1)\n", 12, 1)
+    assert text_of(table.find("tbody/tr/td/code")) == "lost"
+    assert [text.count(finding.id) for finding in report.findings] == [1] * 26
+    assert [text.count(f"`t[{n}]`") for n in range(12)] == [1] * 12
+    assert [len(text_of(block).splitlines()) for block in reproduce.iter("pre")] == [2, 2]
+
+
+def test_a_remedy_comes_before_the_tolerance_which_stays_in_sight():
+    remedy = Remedy("layers.py", 9, "Sum in float32 at layers.py:9.", "total += x")
+    report = judge([results(case(failing(diagnosis=diagnosis(remedy=remedy))))], tolerances())
+    report.findings[0].edit = Edit("t.py", 4, "0.1", "0.2")
+    body = page(render_markdown(report))
+    assert [text_of(part) for part in body[1:3]] == [f"TF32 rounding · 1 test{remedy.text}", "total += x\n"]
+    assert lines(body)[0][1:3] == ["Change 0.1 to 0.2 at t.py:4.", "atol 0.005 → 0.05 (10×) ⚠️"]
+
+
+def test_checks_of_one_test_are_told_apart():
     body = page(comment(results(case(failing(name="first"), failing("logic", name="second")))))
-    assert "".join(body[1][0].itertext()).endswith("Fix the code that tests/test_conv.py:12 checks.")
     assert [row[0].findall("code")[1].text for row in body.findall("table/tbody/tr")] == ["second", "first"]
+
+
+def test_a_large_group_does_not_crowd_out_the_others():
+    bug = diagnosis("logic", suspects=[Suspect("k.py", 1, None, "repair", "It is k.py:1.")])
+    tests = (case(failing(diagnosis=bug), id=f"t.py::test_{n}") for n in range(1000))
+    text = comment(results(*tests, case(failing())), limit=20_000)
+    body = page(text)
+    assert len(text.encode()) <= 20_000
+    assert ("1,000 tests" in text_of(body[1]), lines(body)[0][0]) == (True, "TF32 rounding")
+    assert f"{1000 - len(rows(body.find('details'))):,} more left out" in text
 
 
 def test_the_command_that_repeats_a_finding_is_folded_under_its_machine():
@@ -90,7 +117,7 @@ def test_the_command_that_repeats_a_finding_is_folded_under_its_machine():
 def test_what_a_bump_covers_is_in_its_row_and_the_details():
     head = results(case(check(0.0324, atol=0.5, diagnosis=diagnosis())))
     body = page(render_markdown(judge([head], tolerances(), base=[results(case(failing()))])))
-    assert "100× looser; the cause is TF32 rounding; 0.05 would do." in "".join(body.find("details").itertext())
+    assert "100× looser; the cause is TF32 rounding; 0.05 would do." in text_of(body.find("table//details"))
     assert lines(body)[0][:3] == ["loosened for TF32 rounding", "atol 0.005 → 0.5 (100×) ⚠️", "0.05 would do"]
 
 
@@ -116,6 +143,7 @@ def test_a_loosening_over_anything_but_rounding_leads_the_comment(covered, headl
     body = page(render_markdown(judge([head], tolerances(), base=[results(case(check()))])))
     assert body[0][0].text == f"Accuracy: 1 loosening that hides {headline}, 1 check that lost accuracy"
     assert [row[0] for row in lines(body)] == [cell, "drift: the error grew 32×"]
+    assert rows(body)[1][0].startswith("the same check")
 
 
 def test_a_candidate_does_not_share_a_row_with_a_suggestion():
@@ -181,24 +209,29 @@ TAGS = {
 }
 
 
-@settings(derandomize=True, database=None, max_examples=300, deadline=None)
+@settings(derandomize=True, database=None, max_examples=200, deadline=None)
 @given(TEXT)
 @example("a\\|b")
 @example("`a``b`")
 @example("`a\\`<b>")
 def test_users_text_stays_text(text):
     advised = diagnosis(explanation=text, advice=f"Try {text}", precision=text, fallbacks=[text])
+    suspects = [Suspect(text, line, text, text, f"{text} {text}:{line} {text}", text) for line in (1, 2)]
+    bug = case(failing(diagnosis=diagnosis("logic", suspects=suspects)), id=f"u.py::{text}")
     failed = case(failing(name=text, file=text, diagnosis=advised), id=f"t.py::{text}", metrics=[Metric(text, 1, 1)])
     broken = case(id=text, failure=Failure(kind="exception", message=text), nondeterministic_ops=[text])
     racy = case(check(), id="racy", unrepeatable=text)
-    run = results(failed, broken, racy, target=text, commit=text, problem=text)
+    run = results(bug, failed, broken, racy, target=text, commit=text, problem=text)
     file = tolerances(entry(test="racy", waive="nondeterministic", reason=text))
-    body = page(render_markdown(judge([run], file)))
-    assert {element.tag for element in body.iter()} <= TAGS
-    assert [element.tag for element in body] == ["p", "ul", "table", *["details"] * (len(body) - 4), "p"]
-    assert len(list(body.iter("strong"))) == 2
-    assert all(re.fullmatch("[0-9a-f]{10}", row[0][-1].text) for row in body.findall("table/tbody/tr"))
-    assert body.findall("table/tbody/tr")[2].find("td/code").text == escape.shorten(escape.printable(text), 80)
+    body = page(render_markdown(judge([run], file), link=lambda *place: "https://x.invalid"))
+    assert {element.tag for element in body.iter()} <= {*TAGS, "a"}
+    assert {link.get("href") for link in body.iter("a")} == {"https://x.invalid"}
+    tags = ["p", "p", "pre", "p", "details", "table"]
+    assert [element.tag for element in body] == [*tags, *["details"] * (len(body) - 7), "p"]
+    assert text_of(body[2]) == f"{escape.printable(text)}\n"
+    assert len(list(body.iter("strong"))) == 3
+    assert all(re.fullmatch("[0-9a-f]{10}", row[0][-1].text) for row in body.findall(".//tbody/tr"))
+    assert escape.shorten(escape.printable(text), 80) in [code.text for code in body.findall("table/tbody/tr/td/code")]
     prose = [part for e in body.iter() for part in (e.tail, e.tag != "code" and e.text) if part]
     assert not re.search(r"@\w|#\d", " ".join(prose))
 

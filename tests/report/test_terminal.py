@@ -1,11 +1,12 @@
 import re
 import shlex
 
-from support.builders import TEST, case, check, diagnosis, failing, results, tolerances
+from support.builders import TEST, case, check, diagnosis, failing, machine, results, tolerances
 from support.logs import report_of
 from tolbot.judge.audit.audit import audit
 from tolbot.judge.pipeline import judge
 from tolbot.model.results import Failure, Metric
+from tolbot.model.suspects import Suspect
 from tolbot.report.terminal import print_report, render_text
 
 
@@ -34,6 +35,22 @@ def test_a_suggestion_reads_in_80_columns_and_ends_with_the_command():
         "To write the suggestions into tolerances.json:",
         "  tolbot apply results.json",
     ]
+
+
+def test_one_bug_is_said_once_with_its_line_and_the_ids_of_its_other_tests():
+    bug = diagnosis("logic", suspects=[Suspect("k.py", 31, None, "repair", "With 0 at k.py:31, both agree.", "y = 1")])
+    tests = [case(failing(diagnosis=bug), id=f"t.py::test_{n}") for n in range(3)]
+    lines = re.sub("id [0-9a-f]{10}", "id ID", text_of(case(failing("logic"), id="a.py::lost"), *tests)).splitlines()
+    assert lines[:4] == ["logic  3 tests", "  With 0 at k.py:31, both agree.", "    31 | y = 1", "  t.py::test_0"]
+    also = lines[lines.index("  Also:") + 1 :]
+    assert also[:4] == ["    t.py::test_1, id ID", "    t.py::test_2, id ID", "", "logic  a.py::lost"]
+    assert "t.py::test_0" in lines[-1]
+
+
+def test_each_target_of_a_check_shows_its_own_suggestion():
+    other = results(case(failing(error=0.01, proposed=0.02)), target="h100", machine=machine(chip="h100"))
+    text = render_text(judge([results(case(failing())), other], tolerances()))
+    assert re.search(r"Also:\n    h100, id \w+. Suggestion: atol 0.005 -> 0.02 ", text)
 
 
 def test_triage_does_not_take_the_report_for_a_failure_message():
@@ -69,7 +86,8 @@ def test_a_flood_of_one_cause_does_not_hide_the_others():
 
 def test_users_text_cannot_move_the_cursor_or_command_the_workflow(capsys):
     nasty = "x\n::error::a\r\x1b[2J\x9b ##[group] [bold]b[/bold] \u202e " + " ".join(["::stop-commands::x"] * 12)
-    test = case(failing(name=nasty), id=nasty, failure=Failure(kind="exception", message=nasty))
+    bug = diagnosis("logic", suspects=[Suspect(nasty, 1, nasty, nasty, nasty, nasty)])
+    test = case(failing(name=nasty, diagnosis=bug), id=nasty, failure=Failure(kind="exception", message=nasty))
     print_report(judge([results(test, target=nasty, problem=nasty)], tolerances()), results=[nasty])
     out = capsys.readouterr().out
     assert "[bold]b[/bold]" in out

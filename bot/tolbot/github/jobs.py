@@ -1,6 +1,7 @@
 """The steps of the accuracy workflow. None of them writes to GitHub."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import TYPE_CHECKING
 
 from tolbot.github.api import actions
 from tolbot.github.api.names import HOSTED, SELF_HOSTED
+from tolbot.judge.edits.python_source import is_project_python
 from tolbot.judge.pipeline import judge
 from tolbot.model.causes import Subject
 from tolbot.model.errors import InputError
-from tolbot.model.findings import Finding
 from tolbot.model.results import Results
 from tolbot.model.results_file import save_results
 from tolbot.model.settings import Settings
 from tolbot.model.tolerances import Tolerances
 from tolbot.report import escape, phrases
+from tolbot.report.groups import Group, groups_of
 from tolbot.report.markdown import render_markdown
 
 if TYPE_CHECKING:
@@ -95,7 +97,7 @@ def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -
 
 
 def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, settings: Settings) -> None:
-    """Writes one runner's findings as its job summary, and as annotations on the failing lines.
+    """Writes one runner's findings as its job summary, and as an annotation for each group.
 
     Only a job of the pull request's own run can put annotations on its diff.
     """
@@ -103,18 +105,27 @@ def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, 
     project = actions.project()
     footer = f"This is one runner's view, before approvals. The `{project.status}` status has the verdict."
     actions.add_summary(render_markdown(report, footer=footer, limit=actions.SUMMARY_BYTES))
-    worst_on_line: dict[object, Finding] = {}
-    for finding in report.findings:
-        if finding.blocking and finding.file and finding.line:
-            worst_on_line.setdefault((finding.file, finding.line), finding)
-    for finding in list(worst_on_line.values())[:MAX_ANNOTATIONS]:
-        is_warning = finding.cause.traits.subject is Subject.CHANGE and not phrases.hides_a_failure(finding)
-        level = "warning" if is_warning else "error"
-        change = "".join(f" {name} {before} → {after}." for name, before, after in phrases.changes(finding))
-        message = "\n".join(map(escape.terminal, (finding.test or "", finding.message + change)))
-        title = escape.terminal(f"{results.run.target}: {phrases.cause(finding)}")
-        file = escape.terminal(project.path(finding.file or ""))
-        actions.annotate(level, message, file=file, line=finding.line, title=title)
+    first_on_line: dict[tuple[str, int], Group] = {}
+    for group in groups_of(report):
+        lead = group.lead
+        # An installed package's file has a relative path too.
+        lines = [(p.file, p.line) for p in lead.places[:1] if is_project_python(p.file) and os.path.isfile(p.file)]
+        lines += [(lead.file, lead.line)] if lead.file and lead.line else []
+        if lead.blocking and lines:
+            first_on_line.setdefault(lines[0], group)
+    for (file, line), group in list(first_on_line.items())[:MAX_ANNOTATIONS]:
+        lead = group.lead
+        is_warning = lead.cause.traits.subject is Subject.CHANGE and not phrases.hides_a_failure(lead)
+        more = f" and {phrases.plural(group.tests - 1, 'more test')}" if group.tests > 1 else ""
+        change = "".join(f" {name} {before} → {after}." for name, before, after in phrases.changes(lead))
+        texts = (*(place.text for place in lead.places), f"{lead.test or ''}{more}", lead.message + change)
+        actions.annotate(
+            "warning" if is_warning else "error",
+            "\n".join(map(escape.terminal, texts)),
+            file=escape.terminal(project.path(file)),
+            line=line,
+            title=escape.terminal(f"{results.run.target}: {phrases.cause(lead)}"),
+        )
 
 
 def audit_run(client: "Client", run_id: int) -> None:

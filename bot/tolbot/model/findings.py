@@ -1,12 +1,13 @@
 """Findings and the report that holds them. `--format json` prints a `Report` exactly as it is defined here."""
 
 import hashlib
-from typing import Literal
+import re
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from tolbot.model.against import Against
-from tolbot.model.causes import Cause
+from tolbot.model.causes import Cause, Subject
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.reasons import TOO_LARGE, Reason
@@ -15,10 +16,25 @@ from tolbot.model.spans import Edit, Parting, Remedy
 from tolbot.model.stats import JsonFloat, Stats
 from tolbot.model.suspects import Repair, Suspect
 
+_ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
+
 
 def finding_id(*parts: object) -> str:
     """Returns an id that is stable from run to run, so that a comment or a command line can name a finding."""
     return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:10]
+
+
+class Place(NamedTuple):
+    """A line that a finding points to, with a sentence that names it and the line's code."""
+
+    file: str
+    line: int
+    text: str
+    source: str | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 class Passing(Struct, frozen=True):
@@ -34,6 +50,8 @@ class Finding(Struct, kw_only=True):
     """Something that needs a person's attention, with its cause, its statistics and any offer."""
 
     id: str
+    # The same for findings with one cause and one first place, and for the same error. A `Report` fills it in.
+    group: str = ""
     test: str | None
     check: str | None = None
     target: str | None = None
@@ -102,6 +120,30 @@ class Finding(Struct, kw_only=True):
         """Returns whether the rounding error is so large that a tolerance which passes it would check little."""
         return not TOO_LARGE.isdisjoint(self.reasons)
 
+    @property
+    def places(self) -> list[Place]:
+        """Returns the suspects and then the remedy, or else the line where the two sides first differ."""
+        found = filter(None, (*(self.suspects or ()), self.remedy))
+        places = [Place(each.file, each.line, each.text, each.source) for each in found]
+        if not places and (parting := self.parts_at):
+            return [Place(parting.file, parting.line, f"Actual and expected first differ at {parting}.")]
+        return places
+
+
+def _group_id(finding: Finding) -> str:
+    """Returns the finding's `group`, which is shorter than an id so that neither is taken for the other."""
+    key: tuple[object, ...]
+    subject = finding.cause.traits.subject
+    if places := finding.places:
+        key = (places[0].where,)
+    elif subject is Subject.ERROR:
+        key = (_ADDRESS.sub("", finding.message),)
+    elif finding.test and (finding.target or subject is Subject.COMPARISON):
+        key = finding.test, finding.check or finding.line, finding.dtype
+    else:  # It is about an entry or a whole target.
+        key = (finding.id,)
+    return finding_id(finding.cause, *key)[:8]
+
 
 class Counts(Struct, kw_only=True):
     tests: int = 0
@@ -126,3 +168,7 @@ class Report(Struct, kw_only=True):
     runs: list[Run] = []
     # True for `tolbot audit`, which judges the tolerances, not the tests.
     audit: bool = False
+
+    def __post_init__(self) -> None:
+        for finding in self.findings:
+            finding.group = finding.group or _group_id(finding)

@@ -18,18 +18,17 @@ def shorten(text: str, limit: int) -> str:
 
 
 def markdown(text: str) -> str:
-    """Escapes prose for one line or table cell, so that it formats nothing, links to nothing and mentions nobody."""
+    """Escapes prose for one line, so that it formats nothing, links to nothing and mentions nobody."""
     unlinked = _LINKED.sub("\\g<0>\u200b", printable(text).strip())
     return _LIST_NUMBER.sub(r"\g<0>\\", _MARKUP.sub(r"\\\g<0>", unlinked))
 
 
-def code(text: str, *, in_table: bool = False) -> str:
+def code(text: str) -> str:
     """Returns a Markdown code span that the text cannot close from inside."""
     text = printable(text) or " "
     fence = _fence(text, 1)
     padding = " " if text.strip(" ") and (text[0] in "` " or text[-1] in "` ") else ""
-    span = f"{fence}{padding}{text}{padding}{fence}"
-    return span.replace("|", r"\|") if in_table else span
+    return f"{fence}{padding}{text}{padding}{fence}"
 
 
 def code_block(text: str, language: str = "") -> str:

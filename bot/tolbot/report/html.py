@@ -17,8 +17,9 @@ from tolbot.model.entries import Entry
 from tolbot.model.findings import Finding, Passing, Report
 from tolbot.model.stats import JsonFloat
 from tolbot.report import charts, escape, phrases
+from tolbot.report.groups import groups_of
 
-# Findings come worst first. This many get charts, and this many a row.
+# This many findings get charts, and this many a row.
 MOST_CHARTED = 200
 MOST_ROWS = 10_000
 _LONGEST_TEXT = 2000
@@ -34,7 +35,8 @@ class Card(NamedTuple):
 
 
 def render_html(report: Report) -> str:
-    rows = report.findings[:MOST_ROWS]
+    groups = groups_of(report)
+    rows = [finding for group in groups for finding in group.findings][:MOST_ROWS]
     cards = _cards(rows)
     style, script = _asset("report.css"), _asset("report.js")
     policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; style-src {_hash(style)}"
@@ -43,6 +45,7 @@ def render_html(report: Report) -> str:
         .get_template("report.html.j2")
         .render(
             report=report,
+            placed=[group for group in groups if group.lead.places][:MOST_CHARTED],
             rows=rows,
             cards=cards,
             anchors={id(finding): card.anchor for card in cards for finding in card.findings},

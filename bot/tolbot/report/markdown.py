@@ -1,32 +1,39 @@
-"""The report as a pull-request comment: the verdict, what to do, a table that fits a phone, and the rest folded."""
+"""The report as a pull-request comment: the verdict, the lines to fix, a table that fits a phone, and what to do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from tolbot.model.causes import Subject
-from tolbot.model.findings import Finding, Report
+from tolbot.model.findings import Finding, Place, Report
 from tolbot.model.node_id import NodeId
-from tolbot.model.suspects import Suspect
 from tolbot.report import escape, phrases
+from tolbot.report.groups import Group, Row, check_of, groups_of, worst
 
-OPEN_ROWS = 10
-_MOST_IN_A_CELL = 4
-_MOST_FIXES = 3
+OPEN_GROUPS = 10
+_MOST_OPEN_ROWS = 3
+_MOST_TARGETS = 4
 _LONGEST_COMMAND = 600
-Link = Callable[[Finding, Suspect], str | None]
+# Gives the address of a line that a finding names, if it has one.
+Link = Callable[[Finding, str, int], str | None]
 
 
-class Row(NamedTuple):
-    """One row of the table: a finding on one or more targets. `cells` and `details` are Markdown."""
+class Cells(NamedTuple):
+    """One row of a table, as Markdown. `details` are folded inside the second cell."""
 
-    cells: list[str]
-    details: list[str]
-    # Plain text: for each target, the command that repeats it.
-    commands: dict[str, str]
+    subject: str
+    found: str
+    details: str
+
+
+class Section(NamedTuple):
+    """A table below its paragraphs, as Markdown. `fold` is its title if it is folded."""
+
+    paragraphs: list[str]
+    fold: str
+    rows: list[Cells]
 
 
 def render_markdown(
@@ -44,12 +51,7 @@ def render_markdown(
     """Renders the report as a comment, dropping rows, mildest first, until it fits in `limit` bytes.
 
     `lead`, `steps` and `footer` are the caller's own Markdown. `optional` names the targets that never block.
-    `link` gives the address of a suspect's line.
     """
-    grouped: dict[object, list[Finding]] = defaultdict(list)
-    for finding in report.findings:
-        grouped[phrases.group_key(finding)].append(finding)
-    groups = list(grouped.values())
     targets = sorted({run.target for run in report.runs} | {f.target for f in report.findings if f.target})
     commit = commit or next((run.commit for run in report.runs if run.commit), None)
     heading = [
@@ -57,28 +59,29 @@ def render_markdown(
         commit and escape.code(commit[:7]),
         _names(targets, 8),
     ]
+    groups, most = groups_of(report), max(limit // 200, OPEN_GROUPS)
     checks = Counter(test for test, _ in {(finding.test, finding.check) for finding in report.findings})
-    rows = [
-        _row(group, targets, optional, checks[group[0].test] > 1, link)
-        for group in groups[: max(limit // 200, OPEN_ROWS)]
-    ]
-    opened = min(sum(group[0].blocking for group in groups) or len(groups), OPEN_ROWS)
+    writer = _Writer(targets, optional, checks, link)
+    sections = [writer.section(group, most) for group in groups[:most]]
+    opened = min(sum(group.lead.blocking for group in groups) or len(groups), OPEN_GROUPS)
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
         opened = 0
-    shown, detailed, notes = len(rows), len(rows), report.notes[:20]
-    functions, rest = phrases.unobserved_functions(report, min(OPEN_ROWS, limit // 5000))
+    # Each of these limits both the groups and the rows of one group, so that a large group can't crowd out the rest.
+    shown = detailed = min(most, max([len(groups), *(len(group.rows) for group in groups)]))
+    notes = report.notes[:20]
+    functions, rest = phrases.unobserved_functions(report, min(OPEN_GROUPS, limit // 5000))
     unobserved = [*(escape.code(escape.shorten(name, 120)) for name in functions), escape.markdown(rest)]
-    fixes = _fixes([group for group in groups if group[0].blocking], link)
     while True:
+        kept = [_trimmed(each, shown, detailed * (number < detailed)) for number, each in enumerate(sections[:shown])]
         text = _template().render(
             heading=" · ".join(filter(None, heading)),
             lead=lead,
-            steps=[*fixes[:shown], *steps],
-            commands=_commands(rows[: min(detailed, OPEN_ROWS)], report),
-            rows=rows[: min(opened, shown)],
-            folded=rows[opened:shown],
-            details=[line for row in rows[:detailed] for line in row.details],
-            left_out=sum(map(len, groups[shown:])),
+            sections=_joined(kept[:opened]),
+            folded=_joined(kept[opened:]),
+            folded_count=len(kept[opened:]),
+            steps=steps,
+            commands=_commands(groups[: min(detailed, OPEN_GROUPS)], report),
+            left_out=len(report.findings) - sum(len(row) for group in groups[:shown] for row in group.rows[:shown]),
             notes=[escape.markdown(escape.shorten(note, 500)) for note in notes],
             unobserved=list(filter(None, unobserved)) if functions else [],
             tally=phrases.tally(report),
@@ -86,10 +89,10 @@ def render_markdown(
         )
         if len(text.encode()) <= limit or not (shown or notes):
             return text.encode()[:limit].decode(errors="ignore")
-        if detailed > OPEN_ROWS:
-            detailed = max(detailed * 2 // 3, OPEN_ROWS)
-        elif shown > OPEN_ROWS:
-            shown = max(shown * 3 // 4, OPEN_ROWS)
+        if detailed > OPEN_GROUPS:
+            detailed = max(detailed * 2 // 3, OPEN_GROUPS)
+        elif shown > OPEN_GROUPS:
+            shown = max(shown * 3 // 4, OPEN_GROUPS)
         elif detailed:
             detailed -= 1
         elif shown:
@@ -107,93 +110,140 @@ def _template() -> Template:
     return environment.get_template("comment.md.j2")
 
 
-def _fixes(groups: Sequence[Sequence[Finding]], link: Link | None) -> list[str]:
-    """Returns the fixes for the worst findings, as list items. Tests that one line of code breaks share an item."""
-    tests: dict[str, dict[str, None]] = defaultdict(dict)
-    first: dict[str, Finding] = {}
-    for group in groups:
-        finding = _worst(group)
-        if finding.test and (fix := phrases.fix(finding) or _action(finding)):
-            tests[fix][_test_name(finding.test)] = None
-            first.setdefault(fix, finding)
-    lines = []
-    for fix, names in sorted(tests.items(), key=lambda item: not first[item[0]].suspects)[:_MOST_FIXES]:
-        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        text = _linked(escape.shorten(fix, 500), first[fix], link)
-        lines.append(f"{escape.code(escape.shorten(next(iter(names)), 80))}{more}: {text}")
-    return lines
+def _trimmed(section: Section, shown: int, detailed: int) -> Section:
+    """Returns the section with its first `shown` rows, of which the first `detailed` keep their details."""
+    bare = [row._replace(details="") for row in section.rows[detailed:shown]]
+    return section._replace(rows=section.rows[: min(detailed, shown)] + bare)
 
 
-def _linked(text: str, finding: Finding, link: Link | None) -> str:
-    """Escapes a sentence as Markdown, with the place of the finding's first suspect as a link."""
-    if link and finding.suspects and (address := link(finding, suspect := finding.suspects[0])):
-        before, place, after = text.partition(f"{suspect.file}:{suspect.line}")
-        if place:
-            return f"{_spaced(before)}[{escape.code(place)}]({address}){_spaced(after)}"
-    return _prose(text)
+def _joined(sections: Sequence[Section]) -> list[Section]:
+    """Returns the sections with one table for each run of those that are only a table."""
+    joined: list[Section] = []
+    for section in sections:
+        if joined and not (joined[-1].paragraphs or section.paragraphs):
+            joined[-1] = section._replace(rows=joined[-1].rows + section.rows)
+        else:
+            joined.append(section)
+    return joined
 
 
-def _action(finding: Finding) -> str:
-    """Returns what to do about a finding that has no fix in the code, or an empty string."""
-    if finding.suggestion:
-        return f"Set {', '.join(f'{name} to {after}' for name, _, after in phrases.changes(finding))}."
-    if enough := phrases.sufficient_tolerance(finding):
-        return f"Tighten the tolerance: {enough}."
-    cause = finding.because or finding.cause
-    if cause.traits.subject is Subject.COMPARISON and cause.traits.offer is None and finding.file and finding.line:
-        return f"Don't widen the tolerance. Fix the code that {finding.file}:{finding.line} checks."
-    return ""
+class _Writer(NamedTuple):
+    """Writes the groups of one report."""
+
+    targets: Sequence[str]
+    optional: Collection[str]
+    # For each test, how many of its checks have findings.
+    checks: Counter[str | None]
+    link: Link | None
+
+    def section(self, group: Group, most: int) -> Section:
+        """Returns a group's first `most` rows. One with a place or several tests gets paragraphs above them."""
+        lead, rows = group.lead, group.rows[:most]
+        has_text = bool(lead.places) or group.tests > 1
+        # A few tolerances that an approval would accept stay in sight.
+        has_change = any(f.edit or (phrases.changes(f) and not f.candidate) for f in group.findings)
+        fold = "Tolerances and IDs" if has_change else "Measurements and IDs"
+        if not has_text or (has_change and len(group.rows) <= _MOST_OPEN_ROWS):
+            fold = ""
+        is_named_above = bool(fold) and group.tests == 1
+        cells = [
+            self._cells(row, lead, is_named_above, bool(number) and check_of(row[0]) == check_of(rows[number - 1][0]))
+            for number, row in enumerate(rows)
+        ]
+        if not has_text:
+            return Section([], "", cells)
+        name = escape.code(_test_name(lead)) if is_named_above else phrases.plural(group.tests, "test")
+        cause = escape.markdown(escape.shorten(phrases.cause(lead), 100))
+        heading = [f"**{cause[:1].upper()}{cause[1:]}**{self._status(lead)}", name]
+        heading += [self._targets(group.findings)] if len(self.targets) > 1 else []
+        return Section(list(self._paragraphs(" · ".join(heading), lead)), fold, cells)
+
+    def _paragraphs(self, heading: str, lead: Finding) -> Iterator[str]:
+        """Yields the heading with the first place's sentence, that line's code, and the other places' sentences."""
+        sentences = [self._linked(place, lead) for place in lead.places]
+        yield "<br>".join([heading, *sentences[:1]])
+        if lead.places and (source := lead.places[0].source):
+            yield escape.code_block(escape.printable(escape.shorten(source, 200)), "python")
+        if sentences[1:]:
+            yield "<br>".join(sentences[1:])
+
+    def _cells(self, row: Row, lead: Finding, is_named_above: bool, is_same_check: bool) -> Cells:
+        """Returns the cells for one finding on all its targets, with the numbers of the worst target."""
+        finding = worst(row)
+        names = [
+            escape.code(_test_name(finding)) if finding.test and not is_named_above else "",
+            escape.code(escape.shorten(finding.check, 60)) if finding.check and self.checks[finding.test] > 1 else "",
+        ]
+        ids = " ".join(escape.code(each.id) for each in row)
+        cause = escape.markdown(escape.shorten(phrases.cause(finding), 100))
+        remedies = [p for p in finding.places[-1:] if finding.remedy and finding.remedy != lead.remedy]
+        edits = [Place(edit.file, edit.line, phrases.edit(finding))] if (edit := finding.edit) else []
+        found = [
+            (f"**{cause}**" if finding.blocking and phrases.hides_a_failure(finding) else cause)
+            + self._status(finding),
+            "" if finding.test else escape.markdown(escape.shorten(finding.message, 200)),
+            *(self._linked(place, finding) for place in (*remedies, *edits)),
+            _change(finding),
+            _sufficient_for_all(row),
+            # A line for each keeps the table narrow.
+            f"Mismatched elements {phrases.mismatched(finding)}" if finding.mismatched and finding.total else "",
+            (difference := phrases.greatest_difference(finding)) and f"Greatest absolute difference {difference}",
+        ]
+        subject = [*(["the same check"] if is_same_check else names), self._targets(row), ids]
+        return Cells(*map(_cell, (subject, found, list(self._details(row, [*lead.places, *remedies])))))
+
+    def _details(self, row: Row, said: Sequence[Place]) -> Iterator[str]:
+        """Yields the check's line, the worst finding's places that are not yet `said`, and the targets' messages."""
+        finding = worst(row)
+        where = finding.file and finding.line and f"{finding.file}:{finding.line}"
+        check = finding.check if self.checks[finding.test] == 1 else None
+        yield " at ".join(escape.code(escape.shorten(name, 200)) for name in (check, where) if name)
+        yield from (self._linked(place, finding) for place in finding.places if place not in said)
+        by_text: dict[str, Row] = defaultdict(list)
+        for each in row:
+            texts = (" ".join(text.split()) for text in (each.message, " ".join(phrases.remarks(each))))
+            by_text["<br>".join(_prose(escape.shorten(text, 700)) for text in texts if text)].append(each)
+        for text, alike in list(by_text.items())[: 2 * _MOST_TARGETS]:
+            yield f"On {self._targets(alike)}: {text}" if len(by_text) > 1 else text
+
+    def _linked(self, place: Place, finding: Finding) -> str:
+        """Escapes a place's sentence as Markdown, with its "file:line" as a link."""
+        text = escape.shorten(place.text, 500)
+        before, where, after = text.partition(place.where)
+        if where and self.link and (address := self.link(finding, place.file, place.line)):
+            return f"{_prose(before)}[{escape.code(where)}]({address}){_prose(after)}"
+        return _prose(text)
+
+    def _targets(self, findings: Sequence[Finding]) -> str:
+        names = sorted({finding.target for finding in findings if finding.target})
+        if len(names) == len(self.targets) > 1:
+            return "both targets" if len(names) == 2 else "all targets"
+        return _names(names, _MOST_TARGETS)
+
+    def _status(self, finding: Finding) -> str:
+        optional = " (optional target)" if not finding.blocking and finding.target in self.optional else ""
+        return " (accepted)" if finding.waived else " (on the base too)" if finding.on_base else optional
 
 
-def _worst(group: Sequence[Finding]) -> Finding:
-    """Returns the finding whose tolerance or error grew most, and then the one with the greatest difference."""
-    return max(group, key=lambda f: (float(f.growth or f.error_growth or 0), float(f.max_abs or 0)))
+def _test_name(finding: Finding) -> str:
+    return escape.shorten(NodeId(finding.test or "").in_file or finding.test or "", 80)
 
 
-def _test_name(test: str) -> str:
-    return NodeId(test).in_file or test
+def _cell(lines: Sequence[str]) -> str:
+    """Joins lines of Markdown into a table's cell, which a bar would end even inside code."""
+    return "<br>".join(filter(None, lines)).replace("|", r"\|")
 
 
-def _row(
-    group: Sequence[Finding], targets: Sequence[str], optional: Collection[str], name_check: bool, link: Link | None
-) -> Row:
-    """Builds the row for one finding on all its targets, with the numbers of the worst target."""
-    worst, listed = _worst(group), group[: 2 * _MOST_IN_A_CELL]
-    row_targets = sorted({finding.target for finding in group if finding.target})
-    everywhere = "both targets" if len(row_targets) == 2 else "all targets"
-    subject = [
-        _cell_code(_test_name(worst.test), 80) if worst.test else "",
-        _cell_code(worst.check, 60) if worst.check and name_check else "",
-        everywhere if len(row_targets) == len(targets) > 1 else _names(row_targets, _MOST_IN_A_CELL),
-        " ".join(_cell_code(finding.id, 20) for finding in listed),
-    ]
-    optional_note = " (optional target)" if not worst.blocking and worst.target in optional else ""
-    status = " (accepted)" if worst.waived else " (on the base too)" if worst.on_base else optional_note
-    cause = escape.markdown(escape.shorten(phrases.cause(worst), 100))
-    found = [
-        (f"**{cause}**" if worst.blocking and phrases.hides_a_failure(worst) else cause) + status,
-        "" if worst.test else escape.markdown(escape.shorten(worst.message, 200)),
-        _change(worst),
-        _linked(f"At {worst.suspects[0].file}:{worst.suspects[0].line}"[:300], worst, link) if worst.suspects else "",
-        _sufficient_for_all(group),
-        # A line for each keeps the table narrow.
-        f"Mismatched elements {phrases.mismatched(worst)}" if worst.mismatched and worst.total else "",
-        phrases.greatest_difference(worst) and f"Greatest absolute difference {phrases.greatest_difference(worst)}",
-    ]
-    cells = ["<br>".join(filter(None, lines)) for lines in (subject, found)]
-    commands = {f.target: f.reproduce for f in listed if f.target and f.reproduce and not f.dropped}
-    return Row(cells, [_detail(finding) for finding in listed], commands)
-
-
-def _commands(rows: Sequence[Row], report: Report) -> list[tuple[str, str]]:
-    """Returns, for each target, a caption with its machine and a code block of the commands that reproduce.
+def _commands(groups: Sequence[Group], report: Report) -> list[tuple[str, str]]:
+    """Returns, for each target, a caption with its machine and a code block with a command for each group.
 
     A command that can't be shown exactly is left out.
     """
     lines: dict[str, dict[str, None]] = defaultdict(dict)
-    for row in rows:
-        for target, command in row.commands.items():
-            if len(command) <= _LONGEST_COMMAND and command == escape.printable(command):
+    for group in groups:
+        commands = {f.target: f.reproduce for f in reversed(group.findings) if f.reproduce and not f.dropped}
+        for target, command in list(reversed(commands.items()))[: 2 * _MOST_TARGETS]:
+            if target and len(command) <= _LONGEST_COMMAND and command == escape.printable(command):
                 lines[target][command] = None
     machines = {run.target: f" ({run.machine.name}, torch {run.machine.torch})" for run in report.runs if run.machine}
     return [
@@ -213,38 +263,24 @@ def _change(finding: Finding) -> str:
     return changes and f"{'candidate: ' if finding.candidate else ''}{changes}{size and f' ({size})'}{flag}"
 
 
-def _sufficient_for_all(group: Sequence[Finding]) -> str:
+def _sufficient_for_all(row: Row) -> str:
     """Returns a phrase with the confirmed tolerance that is enough on every target of a row, if there is one."""
-    required = [finding.enough for finding in group if finding.enough]
-    covering = (f for f in group if f.enough and not any(other.looser_than(f.enough) for other in required))
-    return next(map(phrases.sufficient_tolerance, covering), "") if len(required) == len(group) else ""
-
-
-def _detail(finding: Finding) -> str:
-    """Returns the finding's item under "Details"."""
-    place = finding.file and finding.line and f"{finding.file}:{finding.line}"
-    names = (escape.code(escape.shorten(n, 200)) for n in (finding.id, finding.test, finding.check, place) if n)
-    target = f" on {_names([finding.target], 1)}" if finding.target else ""
-    prose = (finding.message, " ".join(phrases.remarks(finding)))
-    lines = (_prose(escape.shorten(" ".join(text.split()), 700)) for text in prose if text.strip())
-    return "<br>".join([" · ".join(names) + target, *lines])
+    required = [finding.enough for finding in row if finding.enough]
+    covering = (f for f in row if f.enough and not any(other.looser_than(f.enough) for other in required))
+    return next(map(phrases.sufficient_tolerance, covering), "") if len(required) == len(row) else ""
 
 
 def _prose(text: str) -> str:
     """Escapes a message as Markdown, but keeps the expressions and commands between backticks as code."""
     parts = text.split("`")
     if len(parts) % 2 == 0 or not all(part.strip() for part in parts[1:-1]):
-        return escape.markdown(text)
+        return _spaced(text)
     return "".join(escape.code(part) if index % 2 else _spaced(part) for index, part in enumerate(parts))
 
 
 def _spaced(part: str) -> str:
     """Escapes text as Markdown, but keeps a space at either end."""
     return " " * part.startswith(" ") + escape.markdown(part) + " " * part.endswith(" ")
-
-
-def _cell_code(text: str, limit: int) -> str:
-    return escape.code(escape.shorten(text, limit), in_table=True)
 
 
 def _names(names: Sequence[str], most: int) -> str:

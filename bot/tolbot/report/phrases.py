@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tolbot.judge.baseline.loosening import changed_components
@@ -13,6 +13,7 @@ from tolbot.model.findings import Finding, Report
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import JsonFloat
+from tolbot.report.groups import check_of, groups_of
 
 LARGE_GROWTH = 10
 
@@ -27,15 +28,23 @@ def title(report: Report) -> str:
 
 
 def headline(report: Report) -> str:
-    """Returns the verdict in words, which counts the blocking findings, worst first.
+    """Returns the verdict in words, which counts what blocks, worst first.
 
-    The same finding on several targets counts once.
+    A fault counts once, however many tests it breaks. A change counts once for each check, on however many targets.
     """
     blocking = [finding for finding in report.findings if finding.blocking]
-    kinds = Counter(
-        kind for kind, *_ in dict.fromkeys(_headline_key(finding) for finding in blocking or report.findings)
+    group_of = {id(finding): number for number, group in enumerate(groups_of(report)) for finding in group.findings}
+    items: dict[tuple[str, str], set[object]] = defaultdict(set)
+    tests: dict[tuple[str, str], set[str | None]] = defaultdict(set)
+    for finding in blocking or report.findings:
+        is_fault = finding.cause.traits.subject in (Subject.COMPARISON, Subject.ERROR) and not finding.suggestion
+        kind = _headline_labels(finding)
+        items[kind].add(group_of[id(finding)] if is_fault else (check_of(finding), finding.cause))
+        tests[kind].add(finding.test)
+    counted = ", ".join(
+        plural(len(found), *kind) + f" ({len(tests[kind]):,} tests)" * (len(tests[kind]) > len(found))
+        for kind, found in items.items()
     )
-    counted = ", ".join(plural(count, *kind) for kind, count in kinds.items())
     if blocking or (report.audit and counted):
         return counted
     if not counted and not report.counts.observed and (report.runs or report.verdict == "fail"):
@@ -45,8 +54,8 @@ def headline(report: Report) -> str:
     return f"passed, with {counted}" if counted else "passed"
 
 
-def _headline_key(finding: Finding) -> tuple[tuple[str, str], object]:
-    """Returns the singular and plural label that the headline counts a finding under, and its `group_key`."""
+def _headline_labels(finding: Finding) -> tuple[str, str]:
+    """Returns the singular and plural label that the headline counts a finding under."""
     kind = finding.cause.traits.headline_labels
     if finding.cause.is_rounding and not finding.suggestion:
         kind = "rounding failure to fix by hand", "rounding failures to fix by hand"
@@ -59,21 +68,12 @@ def _headline_key(finding: Finding) -> tuple[tuple[str, str], object]:
         kind = "accepted finding", "accepted findings"
     elif finding.on_base:
         kind = "finding that the base branch has too", "findings that the base branch has too"
-    return kind, group_key(finding)
+    return kind
 
 
 def hides_a_failure(finding: Finding) -> bool:
     """Returns whether the finding is a loosening that covers a failure which is not known to be rounding."""
     return finding.because is not None and not finding.because.is_rounding
-
-
-def group_key(finding: Finding) -> object:
-    """Returns a key that is equal for findings that differ only in their target and statistics."""
-    if not finding.test or not finding.target:
-        return finding.id
-    status: tuple[bool, ...] = finding.blocking, finding.on_base, bool(finding.suggestion), finding.is_too_large
-    status += (Reason.EXPECTED_CHANGED in finding.reasons,)
-    return finding.test, finding.check, finding.dtype, finding.cause, finding.because, status
 
 
 def tally(report: Report) -> str:
@@ -194,14 +194,8 @@ def scope(entry: Entry) -> str:
     return ", ".join(field for field in entry.scope[2:] if field) or "every dtype and device"
 
 
-def fix(finding: Finding) -> str:
-    """Returns the sentence that a report leads with: a suspect, a remedy, where the sides differ, or an edit."""
-    if finding.suspects:
-        return finding.suspects[0].text
-    if remedy := finding.remedy:
-        return remedy.text
-    if finding.parts_at:
-        return f"Actual and expected first differ at {finding.parts_at}."
+def edit(finding: Finding) -> str:
+    """Returns the sentence on the number to change in a bound written by hand, or an empty string."""
     edit = finding.edit
     return f"Change `{edit.old}` to `{edit.new}` at {edit.file}:{edit.line}." if edit else ""
 
@@ -209,9 +203,6 @@ def fix(finding: Finding) -> str:
 def remarks(finding: Finding) -> Iterator[str]:
     """Yields what a reviewer needs besides the message, a sentence at a time."""
     diagnosis, offer = finding.diagnosis, finding.suggestion or finding.candidate
-    if finding.suspects:
-        yield from (suspect.text for suspect in finding.suspects[1:])
-        yield from [finding.remedy.text] if finding.remedy else []
     if diagnosis and (finding.cause.traits.subject is Subject.COMPARISON or finding.cause is Cause.LOOSENED):
         if diagnosis.advice:
             yield diagnosis.advice

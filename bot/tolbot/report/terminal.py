@@ -1,4 +1,4 @@
-"""The report for a terminal: a few lines for each finding, then the verdict and the next command."""
+"""The report for a terminal: a few lines for each group of findings, then the verdict and the next command."""
 
 import os
 import re
@@ -12,8 +12,10 @@ from collections.abc import Iterator, Sequence
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.report import escape, phrases
+from tolbot.report.groups import Group, check_of, groups_of, worst
 
 MOST_OF_A_CAUSE = 20
+_MOST_IN_A_GROUP = 20
 _MESSAGE_LINES = 8
 _MOST_UNOBSERVED = 5
 # Never wrapped: a quoted command or expression, a tolerance with its name, or a finding's id.
@@ -54,15 +56,19 @@ def render_text(report: Report, *, results: Sequence[str] = (), width: int = 80)
 
 def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterator[Line]:
     """Yields each line of the report with its `rich` style."""
+    groups = groups_of(report)
     seen: Counter[Cause] = Counter()
-    for finding in report.findings:
-        seen[finding.cause] += 1
-        if seen[finding.cause] <= MOST_OF_A_CAUSE:
-            yield from _finding(finding, width)
+    hidden: Counter[Cause] = Counter()
+    for group in groups:
+        seen[group.lead.cause] += 1
+        if seen[group.lead.cause] <= MOST_OF_A_CAUSE:
+            yield from _group(group, width)
             yield "", ""
+        else:
+            hidden.update(finding.cause for finding in group.findings)
     notes = list(report.notes)
-    if hidden := [f"{n - MOST_OF_A_CAUSE:,} {cause}" for cause, n in seen.items() if n > MOST_OF_A_CAUSE]:
-        notes.insert(0, f"Not shown: {', '.join(hidden)}. --format json lists every finding.")
+    if counts := ", ".join(f"{count:,} {cause}" for cause, count in hidden.items()):
+        notes.insert(0, f"Not shown: {counts}. --format json lists every finding.")
     functions, rest = phrases.unobserved_functions(report, _MOST_UNOBSERVED)
     if functions:
         notes.append(f"No check was seen in: {', '.join(filter(None, [*functions, rest]))}.")
@@ -72,18 +78,54 @@ def _lines(report: Report, results: Sequence[str] | None, width: int) -> Iterato
     verdict = f"{phrases.title(report)}: {phrases.headline(report)}"
     yield from _wrapped(verdict, width, "bold green" if report.verdict == "pass" else "bold red", indent="")
     if results is not None:
-        yield from _next_step(report, shlex.join(results) or "RESULTS")
+        yield from _next_step(report, groups, shlex.join(results) or "RESULTS")
+
+
+def _group(group: Group, width: int) -> Iterator[Line]:
+    """Yields the group's places, the findings of its first check in full, and a line for each of the others."""
+    lead = group.lead
+    name = escape.shorten(lead.test or lead.target or "results", 300)
+    yield _heading(lead, name if group.tests == 1 else f"{group.tests:,} tests")
+    for number, place in enumerate(lead.places):
+        yield from _wrapped(place.text, width, "" if number else "bold")
+        if place.source:
+            yield f"    {place.line} | {escape.shorten(place.source, 200)}", "cyan"
+    if group.tests > 1:
+        yield f"  {name}", ""
+    if lead.check:
+        yield f"  {escape.shorten(lead.check, 300)}", ""
+    yield from _finding(lead, width)
+    in_full = [worst(row) for row in group.rows[1:] if check_of(row[0]) == check_of(lead)]
+    for finding in in_full:
+        yield _heading(finding, "the same check")
+        yield from _finding(finding, width)
+    shown = {finding.id for finding in (lead, *in_full)}
+    if others := [finding for finding in group.findings if finding.id not in shown]:
+        yield "  Also:", ""
+    for finding in others[:_MOST_IN_A_GROUP]:
+        yield from _wrapped(_in_brief(finding, lead), width, indent="    ")
+    if len(others) > _MOST_IN_A_GROUP:
+        yield f"    and {len(others) - _MOST_IN_A_GROUP:,} more, which --format json lists", "dim"
+
+
+def _heading(finding: Finding, subject: str) -> Line:
+    colour = "cyan" if not finding.blocking else "yellow" if finding.suggestion or finding.edit else "red"
+    return f"{finding.cause}  {subject}", f"bold {colour}"
+
+
+def _in_brief(finding: Finding, lead: Finding) -> str:
+    """Returns what tells a finding from its group's lead, with its id and any offer."""
+    own, leads = ((f.test, f.check, f.target, f.dtype, f.cause.value) for f in (finding, lead))
+    names = [escape.shorten(name, 300) for name, other in zip(own, leads, strict=True) if name and name != other]
+    remedy = finding.remedy.text if finding.remedy and finding.remedy != lead.remedy else ""
+    offers = " ".join(filter(None, (remedy, phrases.edit(finding), _change(finding))))
+    return ", ".join([*names, f"id {finding.id}"]) + (offers and f". {offers}")
 
 
 def _finding(finding: Finding, width: int) -> Iterator[Line]:
-    colour = "cyan" if not finding.blocking else "yellow" if finding.suggestion or finding.edit else "red"
-    yield f"{finding.cause}  {escape.shorten(finding.test or finding.target or 'results', 300)}", f"bold {colour}"
-    if finding.check:
-        yield f"  {escape.shorten(finding.check, 300)}", ""
     place = f"{finding.file}:{finding.line}" if finding.file and finding.line else finding.file
     facts = (place, finding.test and finding.target, finding.dtype, f"id {finding.id}")
     yield from _wrapped(", ".join(filter(None, facts)), width, "dim")
-    yield from _wrapped(phrases.fix(finding), width, "bold")
     # These are `assert_close`'s words without its colons. With them, triage would read this report as another failure.
     yield from _wrapped(phrases.mismatched(finding) and f"Mismatched elements {phrases.mismatched(finding)}", width)
     difference = (
@@ -96,11 +138,16 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
         yield from _wrapped(command[1] if command else line, width)
         if command:  # Alone and without its backticks, which a shell would act on.
             yield f"    {command[2]}", "bold"
-    if changes := ", ".join(f"{name} {before} -> {after}" for name, before, after in phrases.changes(finding)):
-        label = "Suggestion" if finding.suggestion else "Candidate, not verified" if finding.candidate else "Change"
-        size = phrases.growth(finding) + (", a large increase" if phrases.is_large(finding) else "")
-        yield from _wrapped(f"{label}: {changes}{size and f' ({size})'}", width, "bold")
+    yield from _wrapped(phrases.edit(finding), width, "bold")
+    yield from _wrapped(_change(finding), width, "bold")
     yield from _wrapped(" ".join(phrases.remarks(finding)), width)
+
+
+def _change(finding: Finding) -> str:
+    changes = ", ".join(f"{name} {before} -> {after}" for name, before, after in phrases.changes(finding))
+    label = "Suggestion" if finding.suggestion else "Candidate, not verified" if finding.candidate else "Change"
+    size = phrases.growth(finding) + (", a large increase" if phrases.is_large(finding) else "")
+    return changes and f"{label}: {changes}{size and f' ({size})'}"
 
 
 def _wrapped(text: str, width: int, style: str = "", indent: str = "  ") -> Iterator[Line]:
@@ -110,9 +157,9 @@ def _wrapped(text: str, width: int, style: str = "", indent: str = "  ") -> Iter
     return ((line.replace("\0", " "), style) for line in wrapper.wrap(held))
 
 
-def _next_step(report: Report, results: str) -> Iterator[Line]:
+def _next_step(report: Report, groups: Sequence[Group], results: str) -> Iterator[Line]:
     """Yields the command that the user most likely wants next, below a line that introduces it."""
-    findings = [finding for finding in report.findings if not finding.waived]
+    findings = [finding for group in groups for finding in (group.lead, *group.findings) if not finding.waived]
     blocking = [finding for finding in findings if finding.blocking]
     candidate = next((finding for finding in blocking if finding.candidate), None)
     failing = next(

@@ -9,6 +9,7 @@ from tolbot.github.api import actions
 from tolbot.github.api.client import Client
 from tolbot.github.api.objects import WorkflowRun
 from tolbot.github.pulls.assess import bad_settings_finding, judge_targets, malformed_file_report
+from tolbot.github.pulls.links import source_links
 from tolbot.github.pulls.publish import machine_change_note, set_status, state_of
 from tolbot.github.pulls.snapshot import fetch_snapshot
 from tolbot.github.results import approvals, revisions
@@ -47,7 +48,11 @@ def report_group(client: Client, run: WorkflowRun) -> None:
     description = headline(report) + (f" ({machine_change_note(changes)})" if changes else "")
     set_status(client, run.head_sha, state_of(report), description, actions.this_run_url() or run.html_url)
     summary = render_markdown(
-        report, commit=run.head_sha, optional=settings.optional_targets, limit=actions.SUMMARY_BYTES
+        report,
+        commit=run.head_sha,
+        optional=settings.optional_targets,
+        limit=actions.SUMMARY_BYTES,
+        link=source_links(client, report, run.head_sha),
     )
     actions.add_summary(summary)
     return print(f"Merge group {run.head_sha[:7]}: {headline(report)}.")

@@ -7,7 +7,7 @@ const words = new Intl.Collator(undefined, { numeric: true });
 function sortBy(header) {
   const numeric = "number" in header.dataset;
   const before = header.getAttribute("aria-sort");
-  // Numeric columns sort the largest first. The first column is the report's own order, worst first.
+  // Numeric columns sort the largest first. The first column is the report's own order.
   const descending = before ? before === "ascending" : numeric && header.cellIndex > 0;
   const keyed = rows.map((row) => {
     const cell = row.cells[header.cellIndex];
