@@ -154,6 +154,14 @@ class Dataflow:
         return role
 
 
+def is_downcast(op: Op) -> bool:
+    """Returns whether the operator casts floating-point values to fewer bits."""
+    source = op.arguments.get("src", op.arguments.get("self")) if op.traits.casts else None
+    if source is None or not op.outputs or not getattr(source, "inexact", False):
+        return False
+    return bits(op.outputs[0].dtype) < bits(source.dtype)
+
+
 def _is_data(ref: Ref) -> bool:
     """Returns whether a tensor is floating-point data. A single number or a short list of literals is a constant."""
     return (

@@ -24,7 +24,7 @@ from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.analysis.python_scalars import numbers_in, scalar_uncertainty
 from tolbot.shadow.analysis.quantizers import SkippedRounding
 from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO
-from tolbot.shadow.tape.ops import Kind, Op, Ref, in_order
+from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors, in_order
 from tolbot.shadow.tape.storages import REINTERPRETED
 from tolbot.tensors.dtypes import bits, literal_precision, ulp, widened
 
@@ -277,6 +277,23 @@ class Evidence:
             groups, total = max(halves, key=lambda half: norm_of(half[1]).rms)
         return groups[0][0] if groups else None
 
+    def differing_ops(self, index: int) -> list[Op]:
+        """Returns a side's operators after the last values that the other side has too, bit for bit.
+
+        The error of the rest is the same on both sides, and so is no part of their difference.
+        """
+        theirs: dict[object, list[torch.Tensor]] = {}
+        for op in self.ops[1 - index]:
+            for flat in _stored_results(op):
+                theirs.setdefault(_fingerprint(flat), []).append(flat)
+
+        def is_shared(flat: torch.Tensor) -> bool:
+            return any(torch.equal(flat.cpu(), other.cpu()) for other in theirs.get(_fingerprint(flat), ()))
+
+        shared = {op for op in self.ops[index] if (made := _stored_results(op)) and all(map(is_shared, made))}
+        differing = ancestors([self.sides[index].ref.version], shared) - shared
+        return [op for op in self.ops[index] if op in differing]
+
     def spacing(self, index: int) -> torch.Tensor:
         """Returns one ulp of a side's own dtype, at each element."""
         dtype = self.sides[index].ref.dtype
@@ -285,6 +302,14 @@ class Evidence:
     def result_rms(self, index: int) -> float:
         """Returns the RMS of a side's float64 result."""
         return norm_of(self.minus(self.float64_results[index], torch.zeros_like(self.float64_results[index]))).rms
+
+
+def _stored_results(op: Op) -> list[torch.Tensor]:
+    return [version.stored for version in op.output_versions if version.stored is not None and not version.patches]
+
+
+def _fingerprint(flat: torch.Tensor) -> object:
+    return flat.dtype, len(flat), *flat[:: len(flat) // 8 + 1].tolist()
 
 
 def _is_float64(op: Op) -> bool:

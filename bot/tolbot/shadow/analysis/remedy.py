@@ -4,6 +4,7 @@ import linecache
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -11,6 +12,7 @@ from tolbot.model.spans import Remedy
 from tolbot.model.text import source_line
 from tolbot.shadow.analysis.dataflow import OpRole
 from tolbot.shadow.analysis.error_norms import norm_of
+from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.op_names import format_amount
 from tolbot.shadow.analysis.stability import EXACT, Stability
@@ -18,6 +20,7 @@ from tolbot.shadow.tape.ops import Line, Op
 from tolbot.shadow.tape.trace import Node
 from tolbot.tensors.dtypes import bits, name_of, round_to_dtype
 
+T = TypeVar("T")
 # A remedy for plain rounding is a small change: at most this many lines. One for a fault may take more.
 SMALL_REMEDY, LARGEST_REMEDY = 3, 8
 _ASSIGNED = re.compile(r"\s*([A-Za-z_][\w.]*)\s*[-+*/]?=(?!=)")
@@ -32,7 +35,7 @@ class RemedySearch:
         `overshoot` is how many times its limit the error is, for a check that sets no limit on each element.
         """
         self._evidence, self._index, self._stability = stability.evidence, stability.index, stability
-        self._result, self._overshoot = result, overshoot
+        self._result, self._passes = result, partial(passes, self._evidence, overshoot)
         self._failure = norm_of(self._evidence.minus(*self._evidence.real))
 
     def for_rounding(self, relative: Callable[[str], str]) -> Remedy | None:
@@ -65,7 +68,7 @@ class RemedySearch:
         return None
 
     def _search(self, dtype: torch.dtype, enough: Callable[[torch.Tensor], bool], most: int) -> list[Line]:
-        return _fewest(self._lines(dtype), lambda lines: enough(self._gap(lines, dtype)), most)
+        return fewest(self._lines(dtype), lambda lines: enough(self._gap(lines, dtype)), most)
 
     def _lines(self, dtype: torch.dtype) -> list[Line]:
         """Returns the lines that round to something narrower than `dtype`, other than quantizers."""
@@ -93,12 +96,18 @@ class RemedySearch:
     def _gap_of(self, result: torch.Tensor) -> torch.Tensor:
         return self._evidence.minus(round_to_dtype(result, self._result), self._evidence.real[1 - self._index]).abs()
 
-    def _passes(self, gap: torch.Tensor, reduction: float = 1.0) -> bool:
-        """Returns whether this difference passes the check, and is at most the real one divided by `reduction`."""
-        size = norm_of(gap)
-        if self._overshoot:
-            return size.within(self._failure.scaled(1 / max(self._overshoot, reduction)))
-        return size.rms * reduction <= self._failure.rms and not bool((gap > self._evidence.limit).any())
+
+def passes(evidence: Evidence, overshoot: float | None, gap: torch.Tensor, reduction: float = 1.0) -> bool:
+    """Returns whether this difference passes the check, and is at most the real one divided by `reduction`."""
+    size, failure = norm_of(gap), norm_of(evidence.minus(*evidence.real))
+    if overshoot:
+        return size.within(failure.scaled(1 / max(overshoot, reduction)))
+    return size.rms * reduction <= failure.rms and not bool((gap > evidence.limit).any())
+
+
+def listed(parts: Sequence[str]) -> str:
+    """Joins parts as "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
 
 
 def _quantizes(role: OpRole) -> bool:
@@ -109,7 +118,7 @@ def _is_within(rms: float, gap: torch.Tensor) -> bool:
     return norm_of(gap).rms <= rms
 
 
-def _fewest(lines: Sequence[Line], enough: Callable[[Collection[Line]], bool], most: int) -> list[Line]:
+def fewest(lines: Sequence[T], enough: Callable[[Collection[T]], bool], most: int) -> list[T]:
     """Finds a minimal set of lines that is enough, by dropping ever smaller groups while the rest is.
 
     It is empty if even all the lines are not enough, or if more than `most` remain.
@@ -137,6 +146,6 @@ def _remedy(lines: Sequence[Line], dtype: torch.dtype, outcome: str, relative: C
         what = f"{names[0]} in {name_of(dtype)} at {places[0]}"
     else:
         parts = [f"{name} at {place}" for name, place in zip(names, places, strict=True)]
-        what = f"{', '.join(parts[:-1])} and {parts[-1]} in {name_of(dtype)}"
+        what = f"{listed(parts)} in {name_of(dtype)}"
     text = f"Compute {what}, inputs included, and {outcome}."
     return Remedy(relative(lines[0][0]), lines[0][1], text, source_line(*lines[0]))

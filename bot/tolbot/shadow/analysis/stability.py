@@ -175,6 +175,11 @@ class Stability:
         )
         return _rms(rest, weights) < _rms(self._formula_error, weights) * FIXED_ERROR_SHARE
 
+    def error_share_without(self, avoided: Collection[OpRole], weights: torch.Tensor | None) -> float:
+        """Returns the share of the formula's error that is left if these steps don't round."""
+        rest = self._error(lambda role, own: EXACT if role in avoided else self._as_written(role, own))
+        return _rms(rest, weights) / whole if (whole := _rms(self._formula_error, weights)) else 1.0
+
     def other_side_advantage(self, ratio: ErrorRatio) -> float:
         """Returns how many times smaller the other side's error is at this precision, or 0 if it computes nothing."""
         evidence, other = self.evidence, 1 - self.index

@@ -10,6 +10,7 @@ import torch
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import MIN_QUANTIZER_RANGE_USED, NARROW_STEP_RATIO_16_BITS, NARROW_STEP_RATIO_32_BITS
 from tolbot.protocol.verdict import Verdict
+from tolbot.shadow.analysis.dataflow import is_downcast
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.operands import Side
@@ -105,12 +106,12 @@ def _find_stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: 
     min_bits = min(given, _result_bits(side, test_code), bits(_model_dtype(side)))
     asked_for = bits(dtype_before_final_casts(side, test_code))
     for op in in_order(side.ops):
-        if op in inputs or op.autocast or not _is_downcast(op) or bits(op.outputs[0].dtype) >= min_bits:
+        if op in inputs or op.autocast or not is_downcast(op) or bits(op.outputs[0].dtype) >= min_bits:
             continue
         if _is_shared_float8(evidence, side, op.outputs[0].dtype) or (op.weight and not op.code):
             continue
         if op.backward:  # A backward cast mirrors a forward one, so judge that one.
-            forward = (other for other in tape if _is_downcast(other) and not other.backward)
+            forward = (other for other in tape if is_downcast(other) and not other.backward)
             alike = [other for other in forward if other.outputs[0].dtype == op.outputs[0].dtype]
             if all(other.autocast or other.code in test_code for other in alike):
                 continue
@@ -176,7 +177,7 @@ def _find_narrow_constant(side: Side, evidence: Evidence, test_code: Collection[
     # If the sides share nothing, this side's inputs are its random or pre-existing tensors. Literals are constants.
     drawn = {op for op in own if op.kind is Kind.DATA and (op.kernel or op.weight or not op.code)}
     given = [bits(ref.dtype) for op in shared or drawn for ref in op.outputs if ref.inexact]
-    if any(map(_is_downcast, own)) or (shared and not given):
+    if any(map(is_downcast, own)) or (shared and not given):
         return None
     min_bits = min([*given, _result_bits(side, test_code) if given else bits(side.working_dtype)])
     narrow = (op for op in own if op.outputs and bits(op.outputs[0].dtype) < min_bits)
@@ -194,13 +195,6 @@ def _find_narrow_buffer(side: Side, other: Side, evidence: Evidence, test_code: 
     min_bits = min(coarsest, bits(dtype_before_final_casts(side, test_code)))
     opaque_ops = (op for op in in_order(side.ops - other.ops) if evidence.kind(op) is Kind.OPAQUE)
     return next((op for op in opaque_ops if any(bits(ref.dtype) < min_bits for ref in op.outputs)), None)
-
-
-def _is_downcast(op: Op) -> bool:
-    source = op.arguments.get("src", op.arguments.get("self")) if op.traits.casts else None
-    if source is None or not op.outputs or not getattr(source, "inexact", False):
-        return False
-    return bits(op.outputs[0].dtype) < bits(source.dtype)
 
 
 def _result_bits(side: Side, test_code: Collection[CodeType]) -> int:

@@ -12,6 +12,7 @@ from tolbot.numerics.thresholds import REFERENCE_ERROR_RATIO, ZERO_RESULT_SHARE
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
+from tolbot.shadow.analysis.interpreter import RoundingConfig
 from tolbot.shadow.analysis.op_names import format_amount
 from tolbot.shadow.analysis.opaque import kernel_dtype, serves_as_float64
 from tolbot.shadow.analysis.quantizers import SkippedRounding
@@ -35,6 +36,10 @@ def rounding_verdict(case: Case) -> Verdict:
     at_fault = reference if errors[reference] > REFERENCE_ERROR_RATIO * errors[actual] and not is_a_run else actual
     is_opaque = case.opaque is not None and case.opaque.side == at_fault
     op = evidence.opaque(at_fault)[0] if is_opaque else evidence.largest_error_source(at_fault)
+    # A reference that is computed in float64 can be made no wider.
+    blames_reference = at_fault == reference and not (op and _precision(evidence, op)[0] == "float64")
+    if op and not is_opaque and op not in evidence.differing_ops(at_fault):
+        op = _largest_source_of_difference(evidence)
     texts = [side.text for side in evidence.sides]
     details = (
         f"Against float64, {texts[actual]} has an RMS error of {errors[actual]:.2g} and {texts[reference]} of "
@@ -47,14 +52,21 @@ def rounding_verdict(case: Case) -> Verdict:
         )
     precision = _precision(evidence, op)[0]
     verdict = Verdict(cause=Cause.ROUNDING, explanation=f"{precision} rounding explains it. {details}")
-    # A reference that is computed in float64 can be made no wider.
-    if at_fault == reference and not (op and precision == "float64"):
+    if blames_reference:
         verdict = Verdict(
             cause=Cause.REFERENCE,
             explanation=f"Most of the error is in the reference, which needs a higher precision. {details}",
             advice=f"Compute {texts[reference]} in float64{_advice_ending(op)}.",
         )
     return op_names.blame(with_error_statistics(replace(verdict, precision=precision), evidence, reference, op), op)
+
+
+def _largest_source_of_difference(evidence: Evidence) -> Op | None:
+    """Returns the operator that adds the most error to either side, leaving out the error that they share."""
+    differing = [evidence.differing_ops(index) for index in (0, 1)]
+    added = [norm_of(evidence.deviation(i, RoundingConfig("blame", real_errors=set(differing[i])))).rms for i in (0, 1)]
+    index = added.index(max(added))
+    return evidence.largest_error_source(index, differing[index])
 
 
 def _advice_ending(op: Op | None) -> str:

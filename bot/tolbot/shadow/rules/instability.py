@@ -13,10 +13,10 @@ from tolbot.numerics.thresholds import BETTER_FORMULA_RATIO, LONG_SUM_TERMS
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis.dataflow import OpRole
 from tolbot.shadow.analysis.op_names import format_amount
-from tolbot.shadow.analysis.remedy import RemedySearch
 from tolbot.shadow.analysis.stability import ErrorRatio, Stability
 from tolbot.shadow.rules.case import Case
-from tolbot.shadow.rules.downcasts import dtype_before_final_casts, narrow_constant, stray_cast
+from tolbot.shadow.rules.downcasts import narrow_constant, stray_cast
+from tolbot.shadow.rules.remedies import for_a_fault
 from tolbot.tensors.dtypes import bits, name_of
 
 
@@ -35,9 +35,7 @@ def unstable_formula(case: Case) -> Verdict | None:
             )
             if index == case.reference:
                 message += ". The fix belongs in the reference"
-            return replace(
-                because(reason, message), remedy=_remedy_search(case, index).for_a_fault(case.op_names.relative)
-            )
+            return replace(because(reason, message), remedy=for_a_fault(case, index, loss.weights))
     return None
 
 
@@ -78,20 +76,3 @@ def _is_long_sum(role: OpRole) -> bool:
         and not role.running_sum.has_feedback
         and role.running_sum.additions >= LONG_SUM_TERMS
     )
-
-
-def with_remedy(verdict: Verdict, case: Case) -> Verdict:
-    """Adds the lines that, run in a wider dtype, would fix plain rounding or a mistaken dtype, if there are any."""
-    if case.evidence.is_unquantized:  # No wider dtype removes a quantizer's error.
-        return verdict
-    # For plain rounding, `advice` already covers the reference.
-    for index in (index for index in case.contributing_sides if verdict.reason or index != case.reference):
-        search = _remedy_search(case, index)
-        if remedy := (search.for_a_fault if verdict.reason else search.for_rounding)(case.op_names.relative):
-            return replace(verdict, remedy=remedy)
-    return verdict
-
-
-def _remedy_search(case: Case, index: int) -> RemedySearch:
-    result = dtype_before_final_casts(case.evidence.sides[index], case.test_code)
-    return RemedySearch(case.stability[index], result, case.overshoot)

@@ -14,6 +14,7 @@ from tolbot.shadow.rules import (
     inconclusive,
     instability,
     kernels,
+    remedies,
     stored_values,
     untraced,
 )
@@ -70,4 +71,4 @@ def verdict_of(case: Case) -> Verdict:
     verdict = replace(verdict, explanation=verdict.explanation + kernels.describe_opaque_steps(case, verdict))
     verdict.max_abs = case.failure.worst if math.isfinite(case.failure.worst) else 0.0
     verdict.has_stored_operand = case.stored is not None
-    return instability.with_remedy(verdict, case) if verdict.reason in _FIXABLE_BY_WIDER_DTYPE else verdict
+    return remedies.with_remedy(verdict, case) if verdict.reason in _FIXABLE_BY_WIDER_DTYPE else verdict

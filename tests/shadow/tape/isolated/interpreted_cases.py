@@ -75,6 +75,16 @@ def row_kernel(X, Y, factor, WORK: tl.constexpr):
     elif WORK == "moments":
         mean = tl.sum(x, 0) / N
         y = (x - mean) * tl.rsqrt(tl.sum(x * x, 0) / N - mean * mean)
+    elif WORK == "softplus":
+        y = tl.log(tl.exp(x) + 1)
+    elif WORK == "decay":
+        y = 1 - tl.exp2(-tl.exp(x) * 1.4426950408889634)
+    elif WORK == "softmax":
+        y = tl.exp(x) / tl.sum(tl.exp(x), 0)
+    elif WORK == "square":
+        y = x * x * 3
+    elif WORK == "rounded square":
+        y = (x * x).to(tl.float16).to(tl.float32) * 3
     elif WORK == "stray":
         y = tl.exp(x).to(tl.float16).to(tl.float32) / 3
     elif WORK == "bits":
@@ -126,6 +136,40 @@ def test_cancellation_inside_a_kernel_names_its_lines():
     verdict = verdict_on(case)
     assert (verdict.cause, verdict.reason) == ("unstable", "cancellation")
     assert "`y` at interpreted_cases.py:" in verdict.remedy.text
+    assert "centre the variance" in verdict.remedy.text
+
+
+@pytest.mark.parametrize(
+    ("work", "middle", "formula", "advice"),
+    [
+        ("softplus", -8, lambda x: x.exp().log1p(), "`log1p(x)`"),
+        ("decay", -8, lambda x: -(-x.exp()).expm1(), "`expm1(x)`"),
+        ("softmax", -98, lambda x: x.softmax(1), "subtract the maximum"),
+    ],
+)
+def test_a_stable_form_is_named_inside_a_kernel(work, middle, formula, advice):
+    verdict = verdict_on(lambda: close(by_rows(work, x := randn(4, 64) + middle), formula(x.double())))
+    assert advice in verdict.remedy.text
+
+
+@pytest.mark.parametrize(
+    ("work", "dtype", "formula", "lacking"),
+    [
+        ("square", torch.float16, lambda x: x * x * 3, "expected"),
+        ("square", torch.float32, lambda x: (x * x * 3).half(), "actual"),
+        ("rounded square", torch.float16, lambda x: (x * x * 3).half(), "expected"),
+        ("square", torch.float32, lambda x: (x * x).half().float() * 3, "actual"),
+    ],
+)
+def test_a_cast_that_a_kernel_makes_or_lacks(work, dtype, formula, lacking):
+    def case():
+        x, y = randn(4, 64).half(), torch.empty(4, 64, dtype=dtype)
+        row_kernel[(4,)](x, y, 1.0, work)
+        close(y, formula(x.float()))
+
+    remedy = verdict_on(case).remedy
+    assert f"Make the same cast (and back) in `{lacking}" in remedy.text
+    assert ("y = x * x * 3" in remedy.source) == (lacking == "actual")
 
 
 def test_a_stray_cast_inside_a_kernel_is_not_verified():
