@@ -90,8 +90,10 @@ def test_inputs_follow_the_seed_and_not_the_order_or_the_shard(tmp_path):
     printed = project.pytest("-s", "--tolbot-seed=0", "test_a.py::test_draw[5]").stdout
     assert f"drew 5 {draws(whole)['test_a.py::test_draw[5]']}" in printed
 
-    causes = {name: finding["cause"] for name, (finding,) in findings_by_name(project.report()).items()}
+    findings = findings_by_name(project.report())
+    causes = {name: finding["cause"] for name, (finding,) in findings.items()}
     assert (done.returncode, causes) == (1, {"test_unseeded": "nondeterministic"})
+    assert [suspect["evidence"] for suspect in findings["test_unseeded"][0]["suspects"]] == ["first-different-bits"]
 
 
 def test_results_name_the_machine_the_commit_and_a_tests_own_flags(tmp_path):

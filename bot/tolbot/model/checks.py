@@ -10,6 +10,7 @@ from tolbot.model.entries import Mode, Tolerance
 from tolbot.model.spans import SourceSpan
 from tolbot.model.stats import Count, Stats
 from tolbot.model.stored_values import StoredValues
+from tolbot.model.suspects import Suspects
 
 CheckKey = tuple[str, str | None, str, str]
 
@@ -52,6 +53,8 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     # Set if an operand is typed into test code or loaded from a file.
     stored: StoredValues | None = None
     diagnosis: Diagnosis | None = None
+    # Where its NaN or infinity begins, or its difference between two replays. Neither needs a diagnosis.
+    suspects: Suspects = []
     against: BaseComparison | None = None
 
     @property

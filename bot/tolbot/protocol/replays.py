@@ -8,6 +8,7 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
+from tolbot.model.suspects import Suspect
 from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.protocol.steps import StepsAnswer, StepsRequest
 from tolbot.protocol.verdict import Verdict, because
@@ -37,6 +38,9 @@ class ReplayRequest(Struct, kw_only=True):
     shadow: OperandHashes = {}
     # Those checks' statistics, to compare by if autotuning gives this process other bits.
     measured: dict[CheckKey, Check] = {}
+    # The checks whose origin to look for, each with its number of non-finite mismatches. For one that has none, the
+    # origin is that of the difference between two replays.
+    origins: dict[CheckKey, int] = {}
     # The failing checks for which to look for a compiler fallback.
     bisect: list[CheckKey] = []
     # Summarise the float64 steps behind some checks, for `--against`.
@@ -77,6 +81,7 @@ class Replay(Struct, kw_only=True):
     required: dict[CheckKey, RequiredTolerance]
     verdicts: dict[CheckKey, Verdict] = {}
     steps: StepsAnswer | None = None
+    suspects: dict[CheckKey, list[Suspect]] = {}
     # Whether the test ran code that Inductor made.
     compiled: bool = False
     fallback: Fallback | None = None

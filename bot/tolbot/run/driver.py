@@ -48,7 +48,7 @@ def diagnose(
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
         base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
-        if not test.unrepeatable and (base_tolerances or (test.failure and test.failure.kind == "check")):
+        if (test.unrepeatable and test.checks) or base_tolerances or (test.failure and test.failure.kind == "check"):
             cases.append(Investigation(test, base_tolerances))
     compared = list(against.checks()) if against else []
     against = against if compared else None
@@ -136,7 +136,7 @@ class _Driver:
     def _replayer_for(self, request: ReplayRequest) -> Replayer:
         if request.base is not None:
             return self._base(request.base)
-        return self._shadow if request.shadow or request.steps else self._plain
+        return self._shadow if request.shadow or request.steps or request.origins else self._plain
 
     def _serve_batches(self) -> None:
         """Serves the batched requests, stage by stage, so that those for one input share their fixtures."""
@@ -185,7 +185,7 @@ class _Driver:
                     continue
                 if request.batched or (self._concurrency.must_wait(replayer) and not request.bisect):
                     stage = 3 if request.restores_files else 2 if request.shadow else int(request.input_index == 0)
-                    stage = stage if request.base is None else 4 + request.base
+                    stage = 4 if request.origins else stage if request.base is None else 4 + request.base
                     self._batches[stage, request.input_index].append((case, steps, request))
                     return
                 if request.bisect:

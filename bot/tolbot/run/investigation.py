@@ -16,6 +16,7 @@ from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, Repla
 from tolbot.protocol.verdict import Verdict, because, more_severe
 from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
+from tolbot.run.origins import seek_origins
 from tolbot.run.sampling import Sample, Sampling
 
 Steps = Generator[ReplayRequest, Replay, None]
@@ -48,6 +49,11 @@ class Investigation:
 
         The caller sends each `Replay` back, or throws its `ReplayError` in.
         """
+        if not self.test.unrepeatable:
+            yield from self._diagnose()
+        yield from seek_origins(self.test, self._names)
+
+    def _diagnose(self) -> Steps:
         interruption = None
         try:
             yield from self._repeat()

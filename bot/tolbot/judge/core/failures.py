@@ -8,6 +8,7 @@ from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
+from tolbot.model.suspects import merged
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 _RERUN = "Run it again with `tolbot run`."
@@ -69,13 +70,12 @@ def find_failures(judged_test: JudgedTest) -> list[JudgedFinding]:
     elif not found and test.outcome == "failed" and not judged_test.ran_to_end:
         message = f"The check that stopped this test passes now, but the rest of the test has not run. {_RERUN}"
         found.append(JudgedFinding(judged_test.finding(Reason.NEEDS_RERUN, message), judged_test, fatal=True))
-    if test.unrepeatable and test.outcome != "skipped":
-        already_reported = any(item.finding.cause is Cause.NONDETERMINISTIC for item in found)
-        found += (
-            []
-            if already_reported
-            else [JudgedFinding(judged_test.finding(Reason.UNREPEATABLE, _unrepeatable_message(test)), judged_test)]
-        )
+    already_reported = any(item.finding.cause is Cause.NONDETERMINISTIC for item in found)
+    if test.unrepeatable and test.outcome != "skipped" and not already_reported:
+        finding = judged_test.finding(Reason.UNREPEATABLE, _unrepeatable_message(test))
+        finite = (check for check in test.checks if not (check.stats and check.stats.nonfinite))
+        finding.suspects = merged(*(check.suspects for check in finite)) or None
+        found.append(JudgedFinding(finding, judged_test))
     return found
 
 
@@ -139,7 +139,9 @@ def _failure_finding(judged: JudgedCheck) -> Finding:
         message += (
             f" Its entry is suspended: {entry.why_suspended(judged.check.code_tolerance, judged.test.parameters)}."
         )
-    return judged.finding(cause, message, reasons=reasons)
+    finding = judged.finding(cause, message, reasons=reasons)
+    finding.suspects = merged(finding.suspects or (), judged.check.suspects) or None
+    return finding
 
 
 def _unrepeatable_message(test: TestResult) -> str:

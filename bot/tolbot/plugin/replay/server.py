@@ -33,7 +33,9 @@ from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Entered, Release, Replay, ReplayRequest
 from tolbot.protocol.steps import StepsAnswer, StepsRequest
 from tolbot.protocol.verdict import Verdict, because
+from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.inspector import Inspector, Operands
+from tolbot.shadow.origins.search import OriginSearch
 from tolbot.shadow.steps.collector import StepCollector, imported_files
 from tolbot.shadow.steps.statements import StatementTracer
 from tolbot.shadow.tape.recorder import BORROWED_DATA_CHANGED, TapeRecorder
@@ -73,7 +75,7 @@ class ReplayPlugin:
         return self._fixtures
 
     def _complete_plan(self, plan: ChildPlan) -> None:
-        plan.request, plan.shadowed = self._request, self._recording is not None and not self._request.steps
+        plan.request, plan.shadowed = self._request, self._recording is not None and bool(self._request.shadow)
         if self._recording:
             self._recording.has_children = True
 
@@ -133,13 +135,15 @@ class ReplayPlugin:
         return replay
 
     def _answer(self, item: pytest.Item, request: ReplayRequest) -> Replay:
-        """Serves one request: a search for a compiler fallback, a summary of steps, a shadow replay or a plain one."""
+        """Serves one request: a search for a fallback or origins, a summary of steps, a shadow or a plain replay."""
         if request.bisect:
             return FallbackSearch(
                 lambda: self._replay(item, replace(request, fresh_fixtures=True)), request.bisect
             ).run()
         if request.steps:
             return self._steps(item, replace(request, fresh_fixtures=True), request.steps)
+        if request.origins:
+            return self._origins(item, request)
         before = self._inductor.count
         replay = self._shadow(item, request) if request.shadow else self._replay(item, request)
         replay.compiled = self._inductor.count > before or uses_ascend_backend()
@@ -255,6 +259,18 @@ class ReplayPlugin:
             replay.steps = StepsAnswer(collector.computations(), tracer.executions, imported_files())
         self._recording = None
         return self._steps(item, request, wanted, False) if recording.failure is BORROWED_DATA_CHANGED else replay
+
+    def _origins(self, item: pytest.Item, request: ReplayRequest) -> Replay:
+        """Tapes the test until it is known where its checks' non-finite values and differing bits begin."""
+        search, borrows = OriginSearch(request, OpNames(self.watcher.locator.code_kinds.relative)), True
+        while True:
+            search.begin(recording := self._new_tape(borrows))
+            with recording.running():
+                replay = self._replay(item, request, search)
+                search.finish(replay)
+            self._recording, borrows = None, borrows and recording.failure is not BORROWED_DATA_CHANGED
+            if not search.needs_a_replay:
+                return replace(replay, suspects=search.suspects)
 
     def _new_tape(self, borrows: bool) -> TapeRecorder:
         if not self._scanned:

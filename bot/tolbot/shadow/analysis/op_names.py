@@ -1,5 +1,6 @@
 """Formats operators, their source lines and numbers for messages."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from tolbot.model.spans import Parting
 from tolbot.model.suspects import Suspect
 from tolbot.model.text import source_line
 from tolbot.protocol.verdict import Verdict
+from tolbot.shadow.analysis.unseen_calls import call_that_fills
 from tolbot.shadow.tape.ops import Line, Op
 from tolbot.tensors.chunks import unravel
 
@@ -22,16 +24,17 @@ class OpNames:
 
     def describe(self, op: Op) -> str:
         """Returns the operator's name, followed by its file and line if they are known."""
-        name = f"`{_operator(op)}`" if op.kernel else op.name
-        location = self._location(op)
+        name, location = operator_of(op), self._location(op)
         return f"{name} ({location})" if location else name
 
     def blame(self, verdict: Verdict, op: Op | None) -> Verdict:
         """Returns the verdict with this operator and its location filled in."""
         if op is None:
             return verdict
-        parts_at = self.divergence_at(op) if verdict.cause is Cause.EXCESS else None
-        return replace(verdict, operator=_operator(op), location=self._location(op), parts_at=parts_at)
+        verdict = replace(verdict, operator=_operator(op), location=self._location(op), parts_at=None)
+        if verdict.cause is Cause.EXCESS:
+            verdict.parts_at, verdict.suspects = self.divergence_at(op), self._kernel_call(op)
+        return verdict
 
     def divergence_at(self, op: Op | None) -> Parting | None:
         """Returns the operator's module, file and line for `parts_at`, or None if it has no line."""
@@ -46,9 +49,40 @@ class OpNames:
         place = f"{file}:{line[1]}{f' (`{module}`)' if module else ''}"
         return Suspect(file, line[1], module, evidence, text.replace("{place}", place), source_line(*line))
 
+    def _kernel_call(self, op: Op) -> list[Suspect]:
+        """Returns the call of a kernel that has too much error, or else the line that made the tensor that it wrote."""
+        if op.kernel:
+            text = f"The call of {operator_at_place(op)} has more error than rounding explains."
+        elif op.code:
+            text = "The result that has more error than rounding explains enters torch at {place}."
+        elif place_of(op) == _with_a_line(op).place:
+            text = "The kernel that has more error than rounding explains writes the tensor that is made at {place}."
+        else:
+            text = "The tensor that has more error than rounding explains is passed to a call at {place}."
+        line = place_of(op)
+        return [self.suspect(op, line, "kernel-call", text)] if line else []
+
     def _location(self, op: Op) -> str | None:
         known = _with_a_line(op)
         return f"{self.relative(known.code.co_filename)}:{known.line}" if known.code else None
+
+
+def operator_of(op: Op) -> str:
+    """Returns the operator's name for a message."""
+    return f"`{op.kernel.name}`" if op.kernel else op.name
+
+
+def operator_at_place(op: Op) -> str:
+    """Returns the operator's name and where it runs, as the subject of a suspect's text."""
+    return f"{operator_of(op)} {'in the backward pass of' if op.forward else 'at'} {{place}}"
+
+
+def place_of(op: Op) -> Line | None:
+    """Returns the operator's line. For an unseen write it is the call that gets the buffer, or else the buffer's."""
+    known = _with_a_line(op)
+    if not known.place or not os.path.isfile(known.place[0]):  # Generated code, such as an FX graph's, has no file.
+        return None
+    return known.place if known is op else call_that_fills(known.place) or known.place
 
 
 def module_path(outer: torch.nn.Module, inner: torch.nn.Module) -> str | None:
