@@ -5,11 +5,12 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 import torch
-from msgspec.structs import replace
 
+from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
@@ -20,6 +21,10 @@ from tolbot.shadow.analysis.bound_tolerance import elementwise_tolerance, is_gre
 from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
+from tolbot.shadow.locating.fault import Fault
+from tolbot.shadow.locating.search import search
+from tolbot.shadow.locating.steps import Owner, Step
+from tolbot.shadow.locating.suspects import Wording
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.input_boundary import InputBoundary, Question
 from tolbot.shadow.rules.order import verdict_of
@@ -40,6 +45,8 @@ class Analyzer:
     def __init__(self, recording: TapeRecorder, op_names: OpNames, seconds: float) -> None:
         # Whether just one side used tensors, other than weights, that were made before the tape began.
         self.used_earlier_data = False
+        # The verdicts whose line can be sought, with what that takes. The caller clears it.
+        self.faults: list[tuple[Verdict, Fault]] = []
         self._recording, self._op_names, self._deadline = recording, op_names, time.monotonic() + seconds
         self._checker = OpChecker(recording.storages.budget)
         self._sampling_checker = OpChecker(recording.storages.budget, allow_sampled=True)
@@ -73,7 +80,34 @@ class Analyzer:
         self.used_earlier_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
         stored_side = call.stored_side if difference is call.compared else None
         question = Question(sides, call.site.functions, *_limit_of(call, difference, refs), stored_side)
-        return self._verdict_on_a_sample(question) or verdict_of(self._case(self._checker, question))
+        return self._verdict_on_a_sample(question) or self._verdict_of(self._case(self._checker, question))
+
+    def _verdict_of(self, case: Case) -> Verdict:
+        verdict = verdict_of(case)
+        if fault := Fault.of(case, verdict):
+            self.faults.append((verdict, fault))
+        return verdict
+
+    def with_suspects(self, verdict: Verdict, fault: Fault, code_kinds: CodeKinds) -> Verdict:
+        """Adds the lines that may have caused a fault. It takes at most half of the time that is left."""
+
+        @cache
+        def owner_of_file(file: str) -> Owner:
+            is_in_the_project = str(code_kinds.root / code_kinds.relative(file)) == file
+            owner = Owner.PROJECT if is_in_the_project else Owner.INSTALLED_PACKAGE
+            return Owner.TEST if code_kinds.is_test_file(file) else owner
+
+        def owner_of(step: Step) -> Owner:
+            return owner_of_file(step.place[0]) if step.place else Owner.TEST
+
+        def work() -> Verdict:
+            leads = search(fault, self._recording.storages.ops, owner_of, (time.monotonic() + self._deadline) / 2)
+            return Wording(fault, leads, self._op_names, owner_of).added_to(verdict)
+
+        with unobserved(), in_float64():
+            located = self.attempt(work)
+        # A search that fails takes nothing from the verdict.
+        return located if located.reason is verdict.reason else verdict
 
     def _verdict_on_a_sample(self, question: Question) -> Verdict | None:
         """Judges a Triton launch that is too large to trace whole by those of its programs that were traced.
@@ -85,9 +119,10 @@ class Analyzer:
             filter(None, (self._checker.check(op).sample for op in own if isinstance(op.kernel, TracedKernel))), None
         )
         case = self._case(self._sampling_checker, question) if sample else None
-        if not case or case.evidence.is_empty or (verdict := verdict_of(case)).reason is None:
+        if not case or case.evidence.is_empty or (verdict := self._verdict_of(case)).reason is None:
             return None
-        return replace(verdict, explanation=f"{verdict.explanation} The launch was analysed on {sample}.")
+        verdict.explanation += f" The launch was analysed on {sample}."
+        return verdict
 
     def _case(self, checker: OpChecker, question: Question) -> Case:
         return InputBoundary(self._recording, checker, question, self._op_names, self._deadline).case()

@@ -18,6 +18,7 @@ from tolbot.shadow.analysis.bound_differences import Difference
 from tolbot.shadow.analysis.bound_operands import CallReader, CheckCall, merge_calls
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analyzer import Analyzer
+from tolbot.shadow.locating.fault import Fault
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.recorder import TapeRecorder
@@ -45,12 +46,14 @@ class Inspector:
         self.verdicts: dict[CheckKey, Verdict] = {}
         self._recording, self._wanted = recording, wanted
         self._unshadowed = {key: iter(calls) for key, calls in unshadowed.items()}
-        self._op_names = OpNames(code_kinds.relative)
+        self._op_names, self._code_kinds = OpNames(code_kinds.relative), code_kinds
         self.analyzer = Analyzer(recording, self._op_names, seconds)
         # Verdicts on the other differences that a bound may cover.
         self._rivals: dict[object, Verdict] = {}
         # Calls that compare two numbers. Those of one loop are judged together, when the test has ended.
         self._deferred: dict[CheckKey, list[CheckCall]] = {}
+        # The first call of each check and cause whose line can be sought. Later calls may only inherit the difference.
+        self._faults: dict[tuple[CheckKey, Cause], Fault] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         """Judges one call of a check if it failed. A call that compares two numbers is deferred to `finish`."""
@@ -67,16 +70,28 @@ class Inspector:
         if isinstance(call, CheckCall) and call.is_of_two_numbers:
             self._deferred.setdefault(outcome.key, []).append(call)
         elif not passed:
-            self.add_verdict(outcome.key, self._judge(call) if isinstance(call, CheckCall) else call)
+            self._add_call(outcome.key, call)
 
     def finish(self) -> None:
-        """Judges the deferred calls. It must be called while the tape is still recording."""
+        """Judges the deferred calls, then seeks the line of each fault. The tape must still be recording."""
         for key, calls in self._deferred.items():
             if failing := [call for call in calls if not call.passed]:
                 self._recording.prepare_for_analysis()
                 whole = self.analyzer.attempt(partial(self._as_one_call, calls)) if calls[1:] else None
                 for call in [whole] if isinstance(whole, CheckCall) else failing:
-                    self.add_verdict(key, self._judge(call))
+                    self._add_call(key, call)
+        for key, verdict in self.verdicts.items():
+            if fault := self._faults.get((key, verdict.cause)):
+                self._recording.prepare_for_analysis()
+                self.verdicts[key] = self.analyzer.with_suspects(verdict, fault, self._code_kinds)
+
+    def _add_call(self, key: CheckKey, call: CheckCall | Verdict) -> None:
+        verdict = self._judge(call) if isinstance(call, CheckCall) else call
+        for judged, fault in self.analyzer.faults:
+            if judged is verdict:
+                self._faults.setdefault((key, verdict.cause), fault)
+        self.analyzer.faults.clear()
+        self.add_verdict(key, verdict)
 
     def add_verdict(self, key: CheckKey, verdict: Verdict) -> None:
         """Merges in the verdict on one more call of a check, from this process or another.
@@ -88,7 +103,8 @@ class Inspector:
         combined = more_severe(earlier, verdict)
         if (verdict.cause, verdict.reason) == (earlier.cause, earlier.reason) and verdict.max_abs > earlier.max_abs:
             # A later step of a loop may only inherit the difference, so the first place stays.
-            combined = replace(verdict, parts_at=earlier.parts_at or verdict.parts_at)
+            first = earlier if earlier.suspects or earlier.parts_at else verdict
+            combined = replace(verdict, parts_at=first.parts_at, suspects=first.suspects, repair=first.repair)
         self.verdicts[key] = replace(combined, reference_rms=min(scales), truth_is_zero=False) if scales else combined
 
     def _wants(self, key: CheckKey) -> bool:

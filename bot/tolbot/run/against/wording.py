@@ -76,7 +76,7 @@ def _suspect(lead: Lead, conclusion: Conclusion, base: BaseCode) -> Suspect:
         words += " in float64"
     file = printable(base.shown(lead.path))
     text = f"The change at {file}:{lead.line} {words}."
-    return Suspect(file, lead.line, lead.step.module, evidence, text, source_line(str(lead.path), lead.line))
+    return Suspect(file, lead.line, lead.step.module, evidence, text, source_line(str(base.top / lead.path), lead.line))
 
 
 def _worth_showing(leads: Sequence[Lead], base: BaseCode) -> list[Lead]:

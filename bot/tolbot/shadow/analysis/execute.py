@@ -1,6 +1,6 @@
 """Re-executes one taped operator, in float64 on the CPU."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,6 +15,8 @@ Buffers = dict[Version, torch.Tensor]
 # Takes an argument's name and value, and returns the value to use. A `Truncation` instead applies to the matmuls and
 # convolutions inside the operator.
 InputTransform = Callable[[str, torch.Tensor], torch.Tensor] | Truncation
+# Stands in for an operator's kernel: takes its float64 arguments, and returns its results.
+Intercept = Callable[[Op, Mapping[str, Any], TraceOptions], Sequence[torch.Tensor | None]]
 _EXACTLY = TraceOptions()
 _ON_THE_CPU = {"device": torch.device("cpu"), "pin_memory": False, "non_blocking": False, "half_to_float": False}
 
@@ -26,6 +28,7 @@ def execute(
     inside: TraceOptions = _EXACTLY,
     numbers: Mapping[float, float] = {},
     reusable: Collection[Version] = (),
+    intercept: Intercept | None = None,
 ) -> Buffers:
     """Runs an operator in float64, and returns the flat contents of the versions that it makes.
 
@@ -58,7 +61,7 @@ def execute(
     assert op.kernel
     arguments = map_arguments(build, op.arguments)
     with TruncatingMode(transform) if isinstance(transform, Truncation) else nullcontext():
-        results = op.kernel.in_float64(arguments, inside)
+        results = intercept(op, arguments, inside) if intercept else op.kernel.in_float64(arguments, inside)
     for index, ref in enumerate(op.returned):
         if ref and ref.version:
             _store(made, ref, ref.version, results[index] if index < len(results) else None)

@@ -11,7 +11,7 @@ import torch
 
 from tolbot.numerics.thresholds import MAX_CONSTANT_ELEMENTS
 from tolbot.shadow.analysis import trace_evaluators
-from tolbot.shadow.analysis.execute import Buffers, InputTransform, execute, real_value
+from tolbot.shadow.analysis.execute import Buffers, InputTransform, Intercept, execute, real_value
 from tolbot.shadow.analysis.op_check import OpChecker, is_a_large_cast
 from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO, StochasticRounder
 from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, in_order
@@ -57,6 +57,9 @@ class RoundingConfig:
     narrow_inputs: bool = False
     # Called with each step inside a traced kernel, and its value.
     watch_nodes: Callable[[Node, Any], None] | None = None
+    intercept: Intercept | None = None
+    # Results of an earlier run, which inputs have in place of their real ones.
+    given: Mapping[Version, torch.Tensor] = field(default_factory=dict)
 
 
 class Interpreter:
@@ -183,9 +186,8 @@ class Interpreter:
             return _real_results(op)
         # Only a patched version is sure to have a buffer of its own.
         reusable = [v for v in self._freed[op] if v.patches and v.op is not op and op.reads.count(v) == 1]
-        made = execute(
-            op, value_of, _input_transform(op, config, rounder), _trace_mode(config, numbers), numbers, reusable
-        )
+        transform, inside = _input_transform(op, config, rounder), _trace_mode(config, numbers)
+        made = execute(op, value_of, transform, inside, numbers, reusable, config.intercept)
         if not config.frozen:
             differs = any(
                 ref.version and not torch.equal(ref.view(made[ref.version]), widened(ref.real)) for ref in decisions
@@ -264,6 +266,8 @@ def _round_output(
 
 def _data(version: Version, config: RoundingConfig, rounder: StochasticRounder) -> torch.Tensor:
     """Returns real data in float64, rounded or perturbed if the config asks for that."""
+    if version in config.given:
+        return config.given[version]
     op, flat = version.op, real_value(version)
     if flat.is_floating_point() and op in config.recast:
         return _rounded(flat, version, config, rounder, config.recast[op])

@@ -111,6 +111,12 @@ class OpChecker:
             self._known[op] = op_check
         return self._known[op]
 
+    def without_measuring(self) -> "OpChecker":
+        """Returns a checker that has this one's results, and doesn't measure further operators."""
+        checker = OpChecker(self.budget, allow_sampled=self.allow_sampled, measures=False)
+        checker._known = dict(self._known)
+        return checker
+
     def assume(self, op: Op, op_check: OpCheck) -> None:
         """Sets an operator's result without checking it."""
         self._known[op] = op_check

@@ -2,12 +2,10 @@
 
 import torch
 
-from tolbot.model.causes import Cause
 from tolbot.model.reasons import Reason
 from tolbot.numerics.thresholds import ESTIMATE_SAFETY_FACTOR, SIGNIFICANT_SHARE
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis import operands
-from tolbot.shadow.analysis.divergence import first_divergent_op
 from tolbot.shadow.analysis.python_scalars import is_exact_literal, numbers_in
 from tolbot.shadow.analysis.quantizers import quantizers
 from tolbot.shadow.rules import float64_agreement, inconclusive
@@ -18,7 +16,7 @@ from tolbot.tensors.dtypes import bits, name_of
 
 
 def float64_results_differ(case: Case) -> Verdict | None:
-    """Flags float64 results that disagree. For `logic`, it also finds the operator at which the sides diverge."""
+    """Flags float64 results that disagree."""
     evidence = case.evidence
     if not case.differs_in_float64:
         return None
@@ -26,14 +24,11 @@ def float64_results_differ(case: Case) -> Verdict | None:
         return inconclusive.flipped_mask_verdict(case)
     if not evidence.minus(*evidence.unfrozen_float64_results).isfinite().all():
         return inconclusive.NONFINITE_IN_FLOAT64
-    verdict = (
+    return (
         carried_rounding(case)
         or _irreversible_quantization(case)
         or float64_agreement.disagreement(evidence, _are_fully_traced(case))
     )
-    if verdict.cause is Cause.LOGIC and not evidence.checker.allow_sampled:
-        verdict.parts_at = case.op_names.divergence_at(first_divergent_op(evidence, 1 - case.reference))
-    return verdict
 
 
 def _irreversible_quantization(case: Case) -> Verdict | None:

@@ -9,14 +9,14 @@ class Budget:
     """The number of bytes that a diagnosis may still allocate."""
 
     def __init__(self, size: float) -> None:
-        self._left = size
+        self.available = size
 
     def spend(self, size: float) -> None:
         """Deducts `size` bytes, for memory that is kept until the test ends."""
         self.ensure_available(size)
-        self._left -= size
+        self.available -= size
 
     def ensure_available(self, size: float) -> None:
         """Raises unless `size` bytes are left. Deducts nothing, so it suits memory that one step needs briefly."""
-        if size > self._left:
+        if size > self.available:
             raise OverBudgetError

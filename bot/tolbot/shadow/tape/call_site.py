@@ -17,6 +17,7 @@ _SPECS = filter(None, map(find_spec, ("torch", "torch_npu", "triton", "tolbot"))
 _LIBRARY_FOLDERS = tuple(os.path.dirname(spec.origin) + os.sep for spec in _SPECS if spec.origin)
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 def user_frame() -> FrameType | None:
@@ -49,10 +50,10 @@ def is_user_file(filename: str) -> bool:
 
 def locate(op: Op) -> None:
     """Stores on `op` the user's source line, the running modules, and whether this is a backward pass."""
-    frame, modules = user_frame(), []
-    if frame:
-        op.code, op.line = _function_of(frame), frame.f_lineno
-    frame = sys._getframe(1)
+    caller, modules = user_frame(), []
+    if caller:
+        op.code, op.line, op.instruction = _function_of(caller), caller.f_lineno, caller.f_lasti
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_code is _MODULE_CALL:
             modules.append(frame.f_locals["self"])
@@ -60,6 +61,20 @@ def locate(op: Op) -> None:
     op.modules = (modules[-1], modules[0]) if modules else None
     node = torch._C._current_autograd_node()
     op.autograd_node = None if node is None else node._sequence_nr()
+
+
+def link_to_forward(op: Op, makers: dict[int, Op]) -> None:
+    """Links a built-in backward operator to its forward one. `makers` has the operator that made each autograd node."""
+    # Autograd has made an operator's node by the time that the operator is dispatched.
+    makers.setdefault(torch._C._autograd._get_sequence_nr() - 1, op)
+    if op.autograd_node is None:
+        return
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not _RUN_BACKWARD and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    if not frame or frame.f_code is _RUN_BACKWARD:
+        forward = makers.get(op.autograd_node)
+        op.forward = forward and (forward.forward or forward)
 
 
 def has_non_literal_data() -> bool:

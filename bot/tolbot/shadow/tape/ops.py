@@ -194,6 +194,8 @@ class Op:
     # The function and line of the nearest stack frame outside PyTorch.
     code: CodeType | None = None
     line: int = 0
+    # The offset of that frame's running instruction, which tells the operations on one line apart.
+    instruction: int = 0
     # The modules that were running: the outermost, and the innermost.
     modules: tuple[torch.nn.Module, torch.nn.Module] | None = None
     autocast: bool = False

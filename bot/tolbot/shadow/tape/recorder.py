@@ -62,6 +62,7 @@ class TapeRecorder(TorchDispatchMode):
         # The test has started child processes, so anything that it loads from now on may be their result.
         self.has_children = False
         self._device = device
+        self._node_makers: dict[int, Op] = {}
         self._exchange = ranks and TapeExchange(self.storages, ranks)
         self._collectives = self._exchange and collective_recorder.CollectiveRecorder(self.storages, self._exchange)
 
@@ -225,6 +226,7 @@ class TapeRecorder(TorchDispatchMode):
     def _note_context(self, op: Op, tensors: list[torch.Tensor]) -> None:
         """Stores the call site, the autocast state and the TF32 or HF32 flags on `op`."""
         call_site.locate(op)
+        call_site.link_to_forward(op, self._node_makers)
         op.autocast = op.traits.casts and call_site.under_autocast(tensors[0].device.type)
         if op.traits.matmul_kind or op.kind is Kind.OPAQUE:
             op.reduced_precision = self.storages.reduced_precision(tensors if op.kind is Kind.OPAQUE else tensors[:1])

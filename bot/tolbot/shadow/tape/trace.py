@@ -28,6 +28,8 @@ class Node:
     operands: tuple["Node", ...] = ()
     file: str = ""
     line: int = 0
+    # The offset of the instruction that made it, which tells the operations on one line apart.
+    instruction: int = 0
     # The dtype that its result is rounded to. None if it only moves values, or if its result is not floating-point.
     dtype: torch.dtype | None = None
     # The relative error by which a correct implementation may perturb its operands and its result.
@@ -42,6 +44,10 @@ class Node:
     lost_integers: bool = False
     # The literal in the source code whose value it holds.
     literal: float | None = None
+    # For a load: the indices of the elements that it reads from its first operand.
+    loads: torch.Tensor | None = None
+    # What messages call it, as ATen would. Empty for most steps that only move values.
+    name: str = ""
     # For a mask, an index or a floor: the value that it had when traced. If it `steers` a branch or an address, the
     # trace is invalid for any other value.
     decision: torch.Tensor | None = None
@@ -83,6 +89,8 @@ class Trace:
     results: list[Node | None] = field(default_factory=list)
     # If only some of a Triton launch's programs were traced: how many, as text for a message.
     sample: str | None = None
+    # What tracing cost, in steps on small blocks. Zero where that was not counted.
+    work: float = 0.0
 
     def run(self, inputs: Sequence[Any], inside: TraceOptions) -> list[Any]:
         """Evaluates the steps on these inputs and returns the results. Steps may write into the inputs."""

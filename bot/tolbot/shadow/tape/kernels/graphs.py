@@ -97,6 +97,7 @@ class CompiledGraph(TracedKernel):
             return results if several else results[0] if results else target(*args, **kwargs)
 
         step = Node(_bind_arguments(node, sources, function), (), *_source_line(node), dtype=None if moves else dtype)
+        step.name = schemas.base_name(target)
         step.adds, step.periodic, step.multiplicands = traits.adds, traits.periodic, len(traits.multiplicands)
         step.tf32 = self._reduced_precision.truncates(traits.matmul_kind) and _dtype(sources[0]) == torch.float32
         if not (moves or casts or traits.correctly_rounded):

@@ -13,6 +13,9 @@ class Pointer(NamedTuple):
     storage: int
     offset: int
     type: str
+    # Those of the tensor that was passed.
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
 
 
 class Descriptor(NamedTuple):

@@ -35,6 +35,7 @@ _CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "fmod"}
 _EXACT = {"negative", "minimum", "maximum", "fmin", "fmax", "absolute"}
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "not_equal", "equal"}
 _DISCRETE = {"floor", "ceil", "round", "trunc"}
+_IN_ATEN = {"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "absolute": "abs"}
 _IN_TORCH = {
     "equal": torch.eq,
     "bitwise_and": torch.logical_and,
@@ -77,22 +78,21 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         super().__init__()
         precisions = ("ieee", "tf32", *map(str.lower, _MULTI_PASS_ERRORS))
         self.options: Any = dataclasses.replace(self.options, allowed_dot_input_precisions=precisions)
-        self.trace, self.work = trace, 0.0
-        self._has_tf32, self._most_work = has_tf32, most_work
+        self.trace, self._has_tf32, self._most_work = trace, has_tf32, most_work
 
     def spend(self, elements: int) -> None:
         """Counts the work of one step, and raises `NoFloat64Error` beyond the limit.
 
         It counts work and not time, so that a verdict doesn't depend on the machine.
         """
-        self.work += 1 + elements / _ELEMENTS_PER_STEP
-        if self.work > self._most_work:
+        self.trace.work += 1 + elements / _ELEMENTS_PER_STEP
+        if self.trace.work > self._most_work:
             raise NoFloat64Error("one of its programs runs too long to trace")
 
     def step(self, function: Function, operands: Sequence[Node], **traits: Any) -> Node:
         """Appends a node to the trace, at the kernel's current source line, without evaluating it."""
         frame = user_frame()
-        place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+        place = (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti) if frame else ("", 0, 0)
         self.trace.nodes.append(Node(function, tuple(operands), *place, **traits))
         return self.trace.nodes[-1]
 
@@ -150,10 +150,10 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         if name == "add" and any(_is_rounding_constant(handle) for handle in handles):
             return self.emit(lambda a, b: (a + b).round(), handles, declared, decides=True)
         if name in _EXACT and declared.is_floating():
-            return self.emit(function, handles, declared, rounds=False)
+            return self.emit(function, handles, declared, rounds=False, name=_IN_ATEN.get(name, name))
         jitter = 0.0 if name in _CORRECTLY_ROUNDED else one_ulp(dtype_of(declared))
         traits: dict[str, Any] = {"jitter": jitter, "adds": name in ("add", "subtract"), "decides": name in _DISCRETE}
-        traits["periodic"] = name in ("sin", "cos", "tan")
+        traits |= {"periodic": name in ("sin", "cos", "tan"), "name": _IN_ATEN.get(name, name)}
         return self.emit(function, handles, declared, **traits)
 
     def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
@@ -173,13 +173,13 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         if not is_traced(lhs, rhs, other):
             return super().ternary_op(lhs, rhs, other, op)
         function = (lambda mask, a, b: torch.where(mask.bool(), a, b)) if op is np.where else torch.clamp
-        return self.emit(function, (lhs, rhs, other), other.dtype, rounds=False)
+        return self.emit(function, (lhs, rhs, other), other.dtype, rounds=False, name=op.__name__)
 
     create_fabs, create_erf = partialmethod(elementwise, "absolute"), partialmethod(elementwise, "erf")
     create_rsqrt = partialmethod(elementwise, "rsqrt")
 
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
-        return self.emit(lambda a, b, c: a * b + c, (x, y, z), z.dtype, adds=True)
+        return self.emit(lambda a, b, c: a * b + c, (x, y, z), z.dtype, adds=True, name="fma")
 
     def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
         if not is_traced(a, b, total):
@@ -189,7 +189,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         if self._has_tf32 and a.dtype.is_fp32():
             jitter = max(jitter, _MULTI_PASS_ERRORS.get(precision.name, 0.0))
         traits: dict[str, Any] = {"multiplicands": 2, "tf32": tf32, "jitter": jitter, "adds": True}
-        return self.emit(lambda x, y, z: x @ y + z, (a, b, total), total.dtype, **traits)
+        return self.emit(lambda x, y, z: x @ y + z, (a, b, total), total.dtype, name="dot", **traits)
 
     def summing_jitter(self, declared: Any, terms: int) -> float:
         """Returns the relative error that a correct sum of this many terms may have in the declared type."""

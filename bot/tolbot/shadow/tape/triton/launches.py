@@ -14,7 +14,7 @@ from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
-from tolbot.shadow.tape.trace import NoFloat64Error, Trace, TraceOptions
+from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, TraceOptions
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.modes import unobserved
@@ -48,6 +48,18 @@ class TritonLaunch(TracedKernel):
     def caveat(self) -> str | None:
         wrong = self._call.interpreted and any(node.dtype == torch.bfloat16 for node in self.trace.nodes)
         return "Triton's interpreter gets bfloat16 wrong, so run it on a GPU" if wrong else None
+
+    def tensor_arguments(self) -> dict[str, tuple[Node, Ref]]:
+        """Returns, for each floating-point tensor among the arguments, the trace's input and the tensor as it was."""
+        found = {}
+        for name, value in self._call.arguments.items():
+            pointer = value.base if isinstance(value, Descriptor) else value
+            if isinstance(pointer, Pointer) and (whole := self._before[pointer.storage]).dtype.is_floating_point:
+                view = Ref(
+                    whole.version, whole.dtype, pointer.size, pointer.stride, pointer.offset // whole.dtype.itemsize
+                )
+                found[name] = self.trace.inputs[pointer.storage], view
+        return found
 
     def in_float64(self, arguments: Mapping[str, Any], inside: TraceOptions) -> Sequence[torch.Tensor | None]:
         trace, storages = self.trace, arguments["inputs"]
@@ -139,7 +151,13 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
             return value
         storages.setdefault(tensor.untyped_storage(), flat_view(tensor))
         index = list(storages).index(tensor.untyped_storage())
-        return Pointer(index, int(tensor.storage_offset()) * tensor.itemsize, mangle_type(value))
+        return Pointer(
+            index,
+            int(tensor.storage_offset()) * tensor.itemsize,
+            mangle_type(value),
+            tuple(tensor.shape),
+            tensor.stride(),
+        )
 
     arguments = {name: detach(value) for name, value in bound.arguments.items()}
     size = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))

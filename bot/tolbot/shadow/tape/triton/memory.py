@@ -81,9 +81,8 @@ class TracingBuilder(ArithmeticBuilder):
         element_indices = np.full(shape, indices[0])
         element_indices[active] = indices
         at, earlier = torch.from_numpy(element_indices), self._stores.get((storage_index, int(indices[0])))
-        node = self.step(
-            lambda flat, *_: flat.take(at).double(), [self.trace.inputs[storage_index], *filter(None, [earlier])]
-        )
+        sources = [self.trace.inputs[storage_index], *filter(None, [earlier])]
+        node = self.step(lambda flat, *_: flat.take(at).double(), sources, loads=at, name="load")
         loaded = self.handle(node, self._contents[storage_index].take(at), declared)
         return loaded if active.all() else self.create_select(TensorHandle(active, tl.int1), loaded, other)
 
@@ -105,7 +104,7 @@ class TracingBuilder(ArithmeticBuilder):
         (source, values), target = self.traced(value), self.trace.inputs[storage_index]
         if declared.is_floating():
             store(self._contents[storage_index], values)
-        self._stores[storage_index, int(indices[0])] = self.step(store, [target, source])
+        self._stores[storage_index, int(indices[0])] = self.step(store, [target, source], name="store")
         if target not in self.trace.results:
             self.trace.results.append(target)
 

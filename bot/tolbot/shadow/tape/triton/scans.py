@@ -39,7 +39,7 @@ class Scans:
         if len(blocks) == 1 and (function := self._torch_equivalent(combine_fn, _REDUCTIONS, blocks[0])):
             if function is not torch.sum or blocks[0].dtype.primitive_bitwidth > 16:
                 reduced = self._single_step(
-                    blocks[0], lambda x: function(x, along, keepdim=True), along, function is torch.sum
+                    blocks[0], functools.partial(function, dim=along, keepdim=True), along, function is torch.sum
                 )
                 blocks = [reduced]
             elif self._interpreted and math.prod(shape[along + 1 :]) > 1 and axis is not None:
@@ -59,7 +59,7 @@ class Scans:
         along = _unwrap(axis) % len(shape)
         blocks = [self.flip(block, along) if _unwrap(reverse) else block for block in blocks]
         if len(blocks) == 1 and (function := self._torch_equivalent(combine_fn, _SCANS, blocks[0])):
-            blocks = [self._single_step(blocks[0], lambda x: function(x, along), along, rounds=True)]
+            blocks = [self._single_step(blocks[0], functools.partial(function, dim=along), along, rounds=True)]
         else:
             for step in range(shape[along].bit_length() - 1):
                 blocks = self._scan_round(blocks, combine_fn, along, 1 << step)
@@ -94,10 +94,11 @@ class Scans:
         name = combine_fn.fn.__name__
         return known.get(name) if getattr(tl.standard, name, None) is combine_fn and block.dtype.is_floating() else None
 
-    def _single_step(self, block: Any, function: Function, along: int, rounds: bool) -> Any:
+    def _single_step(self, block: Any, function: functools.partial[Any], along: int, rounds: bool) -> Any:
         """Traces a whole reduction or scan as one step."""
         jitter = self._builder.summing_jitter(block.dtype, block.handle.data.shape[along]) if rounds else 0.0
-        return _block(self._builder.emit(function, [block.handle], block.dtype, rounds, jitter=jitter), block.dtype)
+        traits = {"jitter": jitter, "name": function.func.__name__}
+        return _block(self._builder.emit(function, [block.handle], block.dtype, rounds, **traits), block.dtype)
 
     def _select(self, block: Any, along: int, indices: Any) -> Any:
         """Selects the given indices along one axis of a block."""

@@ -54,12 +54,12 @@ def _programs(total: int, builder: TracingBuilder) -> Iterator[int]:
     if not total:
         return
     yield 0
-    if builder.work * total <= WHOLE:
-        yield from takewhile(lambda _: builder.work < 2 * WHOLE, range(1, total))
-    elif total > 1 and builder.work < WHOLE:
+    if builder.trace.work * total <= WHOLE:
+        yield from takewhile(lambda _: builder.trace.work < 2 * WHOLE, range(1, total))
+    elif total > 1 and builder.trace.work < WHOLE:
         yield total - 1
         others = random.Random(0).sample(range(1, total - 1), min(total - 2, SAMPLE))
-        yield from takewhile(lambda _: builder.work < SAMPLE, others)
+        yield from takewhile(lambda _: builder.trace.work < SAMPLE, others)
 
 
 def _argument(value: Any, interpreted: bool) -> Any:

@@ -1,0 +1,154 @@
+"""The small edits that are tried on a side. Each is made at every run of its operation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tolbot.shadow.locating.samples import Match
+from tolbot.shadow.locating.side_runs import Change
+from tolbot.shadow.locating.steps import Step, by_site
+
+# One layer may have a constant of its own. A number with more values than this is a counter or a position.
+_MAX_VALUES_OF_A_CONSTANT = 3
+
+
+class EditKind(IntEnum):
+    """What an edit changes, in the order in which the kinds are tried."""
+
+    CONSTANT = 0
+    OPERATOR = 1
+    MASK = 2
+    OMISSION = 3
+    FACTOR = 4
+
+
+class Edit(NamedTuple):
+    """An edit to some steps. For a constant or a factor, `change` takes the new number as its first argument."""
+
+    kind: EditKind
+    steps: Sequence[Step]
+    change: Callable[..., Any]
+    # The code that it replaces, and its replacement. For a constant or a factor, `number` is what it is now.
+    old: str = ""
+    new: str = ""
+    number: float | None = None
+
+    def with_number(self, number: float) -> Change:
+        return partial(self.change, number)
+
+    @property
+    def guesses(self) -> tuple[float, ...]:
+        """Returns the numbers to try before one is fitted."""
+        if self.kind is not EditKind.CONSTANT or self.number is None:
+            return ()
+        if isinstance(self.number, int):
+            return (not self.number,) if isinstance(self.number, bool) else (self.number - 1, self.number + 1)
+        return (0.0, -self.number) if self.number else (-math.inf, 1.0)
+
+
+def _applying(function: Callable[..., Any], *positions: int) -> Change:
+    return lambda step, compute, operands: function(*(torch.as_tensor(operands[at]) for at in positions))
+
+
+def _reduced_by(exponent: int) -> Change:
+    def change(step: Step, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        result = compute(*operands)
+        return result * (operands[0].numel() / result.numel()) ** exponent
+
+    return change
+
+
+_UNARY = ("exp", "exp2"), ("log", "log2"), ("log", "log1p"), ("sqrt", "rsqrt"), ("sin", "cos"), ("sigmoid", "tanh")
+_BINARY = ("add", "sub"), ("mul", "div"), ("maximum", "minimum"), ("lt", "le"), ("gt", "ge")
+# For each operator: those that are easily mistaken for it.
+_RIVALS: dict[str, list[tuple[str, Change]]] = defaultdict(list)
+for _pairs, _positions in ((_UNARY, (0,)), (_BINARY, (0, 1))):
+    for _old, _new in (*_pairs, *(pair[::-1] for pair in _pairs)):
+        _RIVALS[_old].append((_new, _applying(getattr(torch, _new), *_positions)))
+for _old in ("sub", "div"):
+    _RIVALS[_old].append((f"{_old} with swapped operands", _applying(getattr(torch, _old), 1, 0)))
+_RIVALS["sum"], _RIVALS["mean"] = [("mean", _reduced_by(-1))], [("sum", _reduced_by(1))]
+
+
+def edits_of(steps: Sequence[Step], matches: Mapping[Step, Match]) -> Iterator[Edit]:
+    """Yields the edits to these steps."""
+    lacking = {step: match.lacking for step, match in matches.items() if match.share and match.lacking is not None}
+    sites = by_site([step for step in steps if step.place and not step.is_kernel_result])
+    yield from _constants(sites)
+    for runs in sites:
+        first = runs[0]
+        if masks := {step: lacking[step] for step in runs if step in lacking}:
+            for fill in (0.0, -math.inf):
+                new = f"a mask that gives {fill:g} for the elements which the other side lacks"
+                yield Edit(EditKind.MASK, list(masks), partial(_masked, masks, fill), "no mask", new)
+        if first.node and first.name == "where":
+            for wider, name in ((True, "wider"), (False, "narrower")):
+                yield Edit(
+                    EditKind.MASK,
+                    runs,
+                    partial(_with_mask_resized, wider),
+                    "the mask",
+                    f"a mask that is one element {name}",
+                )
+        if not first.computes or first.op.forward:
+            continue
+        for name, change in _RIVALS.get(first.name, ()):
+            yield Edit(EditKind.OPERATOR, runs, change, first.name, name)
+        for at in range(min(len(first.node.operands if first.node else first.op.arguments), 2)):
+            if at not in first.numbers:
+                yield Edit(EditKind.OMISSION, runs, partial(_omitted, at), first.name)
+        yield Edit(EditKind.FACTOR, runs, _scaled, first.name, number=1.0)
+
+
+def _constants(sites: list[list[Step]]) -> Iterator[Edit]:
+    """Yields edits to each number: at one operation, on its whole line, and wherever the side uses it."""
+    groups: dict[object, dict[Step, int]] = defaultdict(dict)
+    for runs in sites:
+        for at in {at for step in runs for at in step.numbers}:
+            uses = [step for step in runs if at in step.numbers]
+            if len({step.numbers[at] for step in uses}) <= _MAX_VALUES_OF_A_CONSTANT:
+                for step in uses:
+                    number = step.numbers[at]
+                    for scope in ((step.site, at), step.place, None):
+                        groups[scope, number, type(number)][step] = at
+    for positions in {frozenset(group.items()): group for group in groups.values()}.values():
+        step, at = next(iter(positions.items()))
+        yield Edit(EditKind.CONSTANT, list(positions), partial(_with_number, positions), number=step.numbers[at])
+
+
+def _with_number(
+    positions: Mapping[Step, int], number: float, step: Step, compute: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
+    changed, at = list(operands), positions[step]
+    changed[at] = torch.full_like(operands[at], number) if isinstance(operands[at], torch.Tensor) else number
+    return compute(*changed)
+
+
+def _scaled(factor: float, step: Step, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return compute(*operands) * factor
+
+
+def _omitted(kept: int, step: Step, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return operands[kept].expand_as(compute(*operands)).double()
+
+
+def _masked(
+    masks: Mapping[Step, torch.Tensor], fill: float, step: Step, compute: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
+    return compute(*operands).masked_fill(masks[step], fill)
+
+
+def _with_mask_resized(wider: bool, step: Step, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Moves the edge of a `where`'s mask by one, as `>=` in place of `>` would. A kernel's integers are no steps."""
+    mask = operands[0].bool() == wider
+    grown = mask.clone()
+    for axis in range(max(mask.ndim - 2, 0), mask.ndim):
+        length = mask.shape[axis] - 1
+        for start in (0, 1):
+            grown.narrow(axis, start, length).logical_or_(mask.narrow(axis, 1 - start, length))
+    return compute(grown if wider else ~grown, *operands[1:])

@@ -1,0 +1,163 @@
+"""Turns what the search found into suspects and a repair, worded by the strength of the evidence."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from tolbot.model.spans import Parting
+from tolbot.model.suspects import MAX_SUSPECTS, Repair, Suspect, merged
+from tolbot.protocol.verdict import Verdict
+from tolbot.shadow.analysis.op_names import OpNames
+from tolbot.shadow.locating.edits import EditKind
+from tolbot.shadow.locating.fault import Fault
+from tolbot.shadow.locating.literals import written_at
+from tolbot.shadow.locating.repairs import Found
+from tolbot.shadow.locating.search import Leads
+from tolbot.shadow.locating.steps import Owner, Step
+from tolbot.shadow.locating.unread import unread_behind
+from tolbot.shadow.tape.ops import Kind, Line
+
+
+class Wording:
+    """The suspects for one fault."""
+
+    def __init__(self, fault: Fault, leads: Leads, op_names: OpNames, owner_of: Callable[[Step], Owner]) -> None:
+        self._fault, self._leads, self._op_names, self._owner_of = fault, leads, op_names, owner_of
+        self._mine, self._theirs = fault.sides[leads.position].text, fault.sides[1 - leads.position].text
+        self._differing = leads.matching.differing if leads.matching else []
+
+    def added_to(self, verdict: Verdict) -> Verdict:
+        """Returns the verdict with its suspects, and with `repair` and `parts_at` where there are any."""
+        proof = next((found for found in self._leads.repairs if found.proved), None)
+        hints = [self._for_repair(found) for found in self._leads.repairs if not found.proved]
+        parting = list(self._for_matching())
+        verdict = replace(verdict)
+        if proof:
+            proved, first = self._for_repair(proof), [s for s in parting if s.evidence == "first-difference"][:1]
+            verdict.repair = Repair(proved.file, proved.line, *_old_and_new(proof))
+            # A change to a test's reference only shows what an opaque kernel does.
+            leading = verdict.suspects if self._owner_of(proof.edit.steps[0]) is Owner.TEST else []
+            verdict.suspects = merged(leading, [proved], verdict.suspects, first)
+        else:
+            verdict.suspects = merged(verdict.suspects, hints[:1], parting, hints)
+            if not parting and (self._fault.is_stored or not verdict.suspects):
+                verdict.suspects = merged(verdict.suspects, self._functions())
+        if self._differing and self._has_common_ground:
+            at = self._suspect(self._differing[0], "", "")
+            verdict.parts_at = Parting(at.module, at.file, at.line)
+        return verdict
+
+    @property
+    def _has_common_ground(self) -> bool:
+        """Returns whether any step agrees, or the other side has the operator at which the sides first differ."""
+        assert self._leads.matching
+        name = self._differing[0].name
+        return bool(self._leads.matching.agreeing_before(None)) or any(s.name == name for s in self._leads.other.steps)
+
+    def _for_repair(self, found: Found) -> Suspect:
+        edit, (old, new) = found.edit, _old_and_new(found)
+        line = self._line_to_change(found)
+        others = len({step.place for step in edit.steps} - {line}) if line == edit.steps[0].place else 0
+        place = "{place}" + (f" and on {others} more line{'s' * (others > 1)}" if others else "")
+        change = {
+            EditKind.CONSTANT: f"with {new} in place of {old} at {place}",
+            EditKind.OMISSION: f"without {_named(old)} at {place}",
+            EditKind.FACTOR: f"with the result of {_named(old)} at {place} multiplied by {new}",
+            EditKind.MASK: f"with {new} at {place}",
+        }.get(edit.kind, f"with `{new}` in place of `{old}` at {place}")
+        outcome = "both sides agree in float64"
+        if self._fault.fixed is not None:
+            outcome = f"{self._mine} matches {'the stored values' if self._fault.is_stored else self._theirs}"
+        if found.proved:
+            return self._suspect(edit.steps[0], "repair", f"W{change[1:]}, {outcome}.", line)
+        return self._suspect(edit.steps[0], "fitted", f"A hint, not a proof: {change}, {outcome}.", line)
+
+    def _line_to_change(self, found: Found) -> Line | None:
+        """Returns the edit's line. For a constant that nothing else uses, it is where that is written."""
+        edit, use = found.edit, found.edit.steps[0].place
+        if edit.kind is not EditKind.CONSTANT or edit.number is None or float(edit.number).is_integer() or not use:
+            return use
+        others = {*self._leads.side.steps, *self._leads.other.steps}.difference(edit.steps)
+        return use if any(edit.number in step.numbers.values() for step in others) else written_at(edit.number, use)
+
+    def _for_matching(self) -> Iterator[Suspect]:
+        """Yields the first step that differs, the last that agrees, and later ones that differ."""
+        matching, first = self._leads.matching, next(iter(self._differing), None)
+        agreeing = matching.agreeing_before(first) if matching else []
+        results = (step for step in reversed(self._leads.side.steps) if step.is_kernel_result)
+        start, theirs = first or next(results, None), self._fault.sides[1 - self._leads.position].ops
+        if matching and start and (unread := unread_behind(start, theirs)):
+            what = f"{unread.skipped:,} of the {unread.total:,} elements of `{unread.argument}` are never loaded"
+            yield self._suspect(unread.load, "unread-input", f"Check the address and mask at {{place}}: {what}.")
+        if first is None:
+            yield from self._where_all_agree() if agreeing else ()
+            return
+        last = next((step for step in agreeing if step.place != first.place), None)
+        if last and last is agreeing[0] and self._lacks_an_input:
+            why = f"{self._theirs} uses an input that {self._mine} never reads"
+            yield self._suspect(last, "last-agreement", f"A step may be missing after {{place}}: {why}.")
+        what = f"{'the gradient' if first.op.forward else 'the result'} of {_named(first.name)}"
+        if not self._has_common_ground:
+            text = f"No step of {self._mine} has a value that {self._theirs} has too. The first is at {{place}}."
+            yield self._suspect(first, "nothing-agrees", text)
+            return
+        text = f"The sides first differ in float64 at {{place}}: {self._theirs} has nothing like {what}."
+        yield self._suspect(first, "first-difference", text)
+        if last:
+            yield self._suspect(last, "last-agreement", "The last line that agrees before that is {place}.")
+        later = {step.place: step for step in reversed(self._differing) if step.place != first.place}
+        for step in islice((step for step in self._differing if later.get(step.place) is step), MAX_SUSPECTS):
+            yield self._suspect(step, "later-difference", "The sides also differ at {place}.")
+
+    def _where_all_agree(self) -> Iterator[Suspect]:
+        """Yields the side's last line, where the other side has all its values, but not in these places."""
+        steps = (step for step in reversed(self._leads.side.steps) if step.place)
+        for step in islice((step for step in steps if self._owner_of(step) is not Owner.TEST or step.computes), 1):
+            what = f"{self._theirs} has every value that is computed up to {{place}}"
+            yield self._suspect(
+                step, "last-agreement", f"{what}. Look for a missing step, a wrong index or a transpose."
+            )
+
+    @property
+    def _lacks_an_input(self) -> bool:
+        """Returns whether the other side reads data or a weight that this side doesn't, and not the reverse."""
+        mine, theirs = (
+            {step.op for step in runs.behind if not step.parents and (step.op.weight or step.op.kind is Kind.DATA)}
+            for runs in (self._leads.side, self._leads.other)
+        )
+        return mine < theirs
+
+    def _functions(self) -> Iterator[Suspect]:
+        """Yields the last line of each function that computed the result: the project's first, then the longest."""
+        functions: dict[str, list[Step]] = defaultdict(list)
+        for step in self._leads.side.steps:
+            code = (step.op.forward or step.op).code
+            if step.computes and step.place and code:
+                functions[step.op.name if step.node else code.co_qualname].append(step)
+        ranked = sorted(functions.items(), key=lambda f: (self._owner_of(f[1][-1]), -len({s.place for s in f[1]})))
+        for name, steps in ranked[:MAX_SUSPECTS]:
+            role = "computed" if len(ranked) == 1 else f"is one of {len(ranked)} functions that computed"
+            text = f"No line stands out. `{name}`, which ends at {{place}}, {role} {self._mine}."
+            yield self._suspect(steps[-1], "computed-result", text)
+
+    def _suspect(self, step: Step, evidence: str, text: str, line: Line | None = None) -> Suspect:
+        line = line or step.place
+        assert line
+        return self._op_names.suspect(step.op.forward or step.op, line, evidence, text)
+
+
+def _named(name: str) -> str:
+    return f"`{name}`" if name else "a step"
+
+
+def _old_and_new(found: Found) -> tuple[str, str]:
+    edit = found.edit
+    if found.number is None:
+        return edit.old, edit.new
+    return edit.old if edit.kind is EditKind.FACTOR else _number(edit.number), _number(found.number)
+
+
+def _number(number: float | None) -> str:
+    return str(number) if isinstance(number, int) else f"{number:.10g}"
