@@ -239,6 +239,7 @@ def findings(tmp_path_factory):
         ("backward", "`aten.div` in the backward pass of"),
         ("given", "older than the test"),
         ("bound", "overflows float32"),
+        ("bound", "subtract the maximum"),
         ("unwritten", "no recorded write"),
         ("kernel", "A step of `logsumexp_kernel`"),
         ("kernel_overflow", "overflows float16"),

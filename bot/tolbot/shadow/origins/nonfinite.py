@@ -7,6 +7,7 @@ import torch
 
 from tolbot.model.suspects import Suspect, merged
 from tolbot.shadow.analysis.op_names import OpNames, operator_at_place, operator_of, place_of
+from tolbot.shadow.analysis.stable_forms import SUBTRACT_THE_MAXIMUM
 from tolbot.shadow.origins.elements import Element, Step, Steps, Stored
 from tolbot.shadow.tape.ops import Kind, Op, Ref
 from tolbot.tensors.dtypes import name_of, widened
@@ -96,7 +97,7 @@ class Origin:
         else:
             how = f"overflows {name_of(step.overflows)}, and so makes" if step.overflows else "is the first to make"
             why = ", from an infinity that is a constant or data" if step.causes else ""
-            first = at(op, f"{_subject(step)} {how} {reaches}{why}.", step)
+            first = at(op, f"{_subject(step)} {how} {reaches}{why}.{_advice(step)}", step)
         then = self._to_nan
         second = at(then.op, f"{_subject(then)} turns that infinity into a NaN.", then) if then else []
         return merged(first, second) if first else []
@@ -104,6 +105,13 @@ class Origin:
 
 def _subject(step: Step) -> str:
     return f"A step of `{step.op.name}` at {{place}}" if step.node else operator_at_place(step.op)
+
+
+def _advice(step: Step) -> str:
+    """Returns a sentence with the stable form, if the step is an exponential that overflows."""
+    name = getattr(step.node.function, "__name__", "") if step.node else step.op.name
+    overflows = name in ("exp", "exp2") and math.isinf(step.value) and not step.causes
+    return f" In a softmax or a log-sum-exp, {SUBTRACT_THE_MAXIMUM}." if overflows else ""
 
 
 def _may_pass_on(op: Op) -> bool:
