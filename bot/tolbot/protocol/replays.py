@@ -51,6 +51,8 @@ class ReplayRequest(Struct, kw_only=True):
     restores_files: bool = False
     # The time that the replay may take.
     seconds: float = 0.0
+    # Whether there is time to search for a repair, which is the costly part of finding a fault's line.
+    tries_edits: bool = True
 
 
 class Release(Struct):

@@ -222,8 +222,10 @@ class _Driver:
         replayer.wait_until_ready()
         seconds, setting = self._time_left(case)
         began = time.monotonic()
+        # Many faults must not use up the time that the other failures need.
+        tries_edits = self._deadline - began > self._settings.diagnose_seconds / 2
         try:
-            return replayer.replay(replace(request, seconds=seconds), setting)
+            return replayer.replay(replace(request, seconds=seconds, tries_edits=tries_edits), setting)
         finally:
             case.seconds += time.monotonic() - began
 

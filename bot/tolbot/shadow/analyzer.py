@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -22,8 +22,8 @@ from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.locating.fault import Fault
+from tolbot.shadow.locating.owners import owner_of
 from tolbot.shadow.locating.search import search
-from tolbot.shadow.locating.steps import Owner, Step
 from tolbot.shadow.locating.suspects import Wording
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.input_boundary import InputBoundary, Question
@@ -88,21 +88,13 @@ class Analyzer:
             self.faults.append((verdict, fault))
         return verdict
 
-    def with_suspects(self, verdict: Verdict, fault: Fault, code_kinds: CodeKinds) -> Verdict:
+    def with_suspects(self, verdict: Verdict, fault: Fault, code_kinds: CodeKinds, tries_edits: bool) -> Verdict:
         """Adds the lines that may have caused a fault. It takes at most half of the time that is left."""
-
-        @cache
-        def owner_of_file(file: str) -> Owner:
-            is_in_the_project = str(code_kinds.root / code_kinds.relative(file)) == file
-            owner = Owner.PROJECT if is_in_the_project else Owner.INSTALLED_PACKAGE
-            return Owner.TEST if code_kinds.is_test_file(file) else owner
-
-        def owner_of(step: Step) -> Owner:
-            return owner_of_file(step.place[0]) if step.place else Owner.TEST
+        owner, deadline = partial(owner_of, code_kinds, fault.test_code), (time.monotonic() + self._deadline) / 2
 
         def work() -> Verdict:
-            leads = search(fault, self._recording.storages.ops, owner_of, (time.monotonic() + self._deadline) / 2)
-            return Wording(fault, leads, self._op_names, owner_of).added_to(verdict)
+            leads = search(fault, self._recording.storages.ops, owner, deadline, tries_edits=tries_edits)
+            return Wording(fault, leads, self._op_names, owner).added_to(verdict)
 
         with unobserved(), in_float64():
             located = self.attempt(work)

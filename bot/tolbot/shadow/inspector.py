@@ -72,7 +72,7 @@ class Inspector:
         elif not passed:
             self._add_call(outcome.key, call)
 
-    def finish(self) -> None:
+    def finish(self, tries_edits: bool = True) -> None:
         """Judges the deferred calls, then seeks the line of each fault. The tape must still be recording."""
         for key, calls in self._deferred.items():
             if failing := [call for call in calls if not call.passed]:
@@ -83,7 +83,7 @@ class Inspector:
         for key, verdict in self.verdicts.items():
             if fault := self._faults.get((key, verdict.cause)):
                 self._recording.prepare_for_analysis()
-                self.verdicts[key] = self.analyzer.with_suspects(verdict, fault, self._code_kinds)
+                self.verdicts[key] = self.analyzer.with_suspects(verdict, fault, self._code_kinds, tries_edits)
 
     def _add_call(self, key: CheckKey, call: CheckCall | Verdict) -> None:
         verdict = self._judge(call) if isinstance(call, CheckCall) else call

@@ -18,7 +18,7 @@ _COMPARATOR_MODULE = re.compile(
 _WRAPPER_MODULE = re.compile(
     r"contextlib|functools|unittest\.mock|torch\.(utils\._contextlib|amp\.autocast_mode|utils\._pytree)"
 )
-_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _CHILD = "multiprocessing.process"
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__", "__array_function__")
 
@@ -83,7 +83,7 @@ class CodeKinds:
 
     def _relative(self, filename: str) -> str:
         """Returns the path for reports: relative to the project's root, or starting at the installed package's name."""
-        installed = _INSTALLED.split(filename)
+        installed = INSTALLED.split(filename)
         path = Path(installed[-1])
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
@@ -109,7 +109,7 @@ class CodeKinds:
 
 def is_stdlib_or_pytest(filename: str) -> bool:
     """Returns whether the file belongs to the standard library or pytest, which cannot be a project's helpers."""
-    *installed, path = _INSTALLED.split(filename)
+    *installed, path = INSTALLED.split(filename)
     if installed:
         return Path(path).parts[0] in ("_pytest", "pluggy")
     return filename.startswith("<frozen ") or Path(filename).is_relative_to(sysconfig.get_path("stdlib"))

@@ -151,7 +151,7 @@ class Child:
 
         test.listeners.append(in_one_thread()(inspector))
         stack.enter_context(recording.running())
-        stack.callback(in_one_thread()(inspector.finish))
+        stack.callback(in_one_thread()(inspector.finish), request.tries_edits)
 
 
 class _ExpiringTolerances(Tolerances):

@@ -239,7 +239,7 @@ class ReplayPlugin:
         inspector = Inspector(recording, self.watcher.locator.code_kinds, request.shadow, request.seconds, calls)
         with recording.running():
             replay = self._replay(item, request, inspector)
-            inspector.finish()
+            inspector.finish(request.tries_edits)
         for key, verdict in (item for report in self._reports for item in report.verdicts.items()):
             inspector.add_verdict(key, verdict)
         replay.verdicts, self._recording = inspector.verdicts, None

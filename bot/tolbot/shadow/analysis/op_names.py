@@ -59,8 +59,10 @@ class OpNames:
             text = "The kernel that has more error than rounding explains writes the tensor that is made at {place}."
         else:
             text = "The tensor that has more error than rounding explains is passed to a call at {place}."
-        line = place_of(op)
-        return [self.suspect(op, line, "kernel-call", text)] if line else []
+        line, call = place_of(op), _with_a_line(op).project_call
+        through = f"The call at {{place}} leads to {self.describe(op)}, which has more error than rounding explains."
+        places = (call, through), (line, text)
+        return [self.suspect(op, place, "kernel-call", words) for place, words in places if place]
 
     def _location(self, op: Op) -> str | None:
         known = _with_a_line(op)

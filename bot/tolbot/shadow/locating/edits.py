@@ -84,16 +84,15 @@ def edits_of(steps: Sequence[Step], matches: Mapping[Step, Match]) -> Iterator[E
         first = runs[0]
         if masks := {step: lacking[step] for step in runs if step in lacking}:
             for fill in (0.0, -math.inf):
-                new = f"a mask that gives {fill:g} for the elements which the other side lacks"
-                yield Edit(EditKind.MASK, list(masks), partial(_masked, masks, fill), "no mask", new)
+                yield Edit(EditKind.MASK, list(masks), partial(_masked, masks, fill), "no mask", f"mask to {fill:g}")
         if first.node and first.name == "where":
             for wider, name in ((True, "wider"), (False, "narrower")):
                 yield Edit(
                     EditKind.MASK,
                     runs,
                     partial(_with_mask_resized, wider),
-                    "the mask",
-                    f"a mask that is one element {name}",
+                    "mask",
+                    f"mask one element {name}",
                 )
         if not first.computes or first.op.forward:
             continue

@@ -1,6 +1,7 @@
 """What the search for a faulty line needs from a comparison, kept until the test has ended."""
 
 from collections.abc import Collection
+from types import CodeType
 from typing import NamedTuple
 
 from tolbot.model.reasons import Reason
@@ -21,11 +22,13 @@ class Fault(NamedTuple):
 
     sides: list[Side]
     reference: int
+    test_code: Collection[CodeType]
     inputs: Collection[Op]
     checker: OpChecker
     # The side that has no float64 result: stored values, or an opaque kernel's.
     fixed: int | None
     is_stored: bool
+    blames_a_kernel: bool
     same_model: bool
     # The RMS difference that may remain once the fault is repaired.
     noise: float
@@ -46,10 +49,12 @@ class Fault(NamedTuple):
         return cls(
             evidence.sides,
             case.reference,
+            case.test_code,
             evidence.inputs,
             evidence.checker,
             fixed,
             case.stored is not None,
+            verdict.reason is Reason.KERNEL_AT_FAULT,
             run_same_model(evidence),
             noise.scaled(*SIDE_ERROR_LIMITS).rms + last_digits,
         )

@@ -39,7 +39,8 @@ class Matching:
         self.cleared = ancestry(step for step in agreeing if (step.op, step.site) not in partly)
         self.cleared |= ancestry(agreeing, lambda step, parent: parent.op is step.op)
         self.cleared -= {step for step in unmatched if step.site in self._in_both and matches[step].share < 0.5}
-        own = (step for step in self._side.steps if step.computes and step.place)
+        # A weight that differs is reported where it is used.
+        own = (s for s in self._side.steps if s.computes and s.place and (s.op.modules or not s.op.weight))
         # In the order in which they ran.
         self.differing = [step for step in own if step in unmatched and step not in self.cleared]
 

@@ -17,7 +17,8 @@ _PARALLEL, _FIT_ROUNDS = 0.8, 10
 _SPARE_DIGITS = 4
 # Neighbouring elements are not independent, so no more than this many count towards those digits.
 _MOST_WITNESSES = 3
-_MOST_DIGITS_MEANT = 4
+# A longer number is a fit, and any edit can be made to fit fewer elements than this, such as a loss.
+_MOST_DIGITS_MEANT, _MIN_ELEMENTS_TO_FIT = 4, 4
 
 
 class Found(NamedTuple):
@@ -42,15 +43,13 @@ class RepairSearch:
         self._noise = max(noise * math.sqrt(len(self._gap)), self._last_bits)
         self._allowed = max(_CLOSED * self._size, self._noise)
         self._witnesses = min(len(self._gap.abs().unique()), _MOST_WITNESSES)
-        self.runs = 0
-
-    @property
-    def relative_gap(self) -> float:
-        return self._size * 8 * torch.finfo(torch.float64).eps / self._last_bits if self._last_bits else 1.0
+        self._runs = 0
+        self.relative_gap = self._size / scale if scale else 1.0
 
     def repairs(self, edits: Iterable[Edit], most_runs: int, most_work: float) -> Iterator[Found]:
+        """Yields those of the edits that close the gap, within the limits. A gap near the noise can't tell any."""
         for edit in edits if self._size > 2 * self._allowed else ():
-            if self.runs >= most_runs or self._side.work >= most_work:
+            if self._runs >= most_runs or self._side.work >= most_work:
                 return
             if found := self._try(edit):
                 yield found
@@ -81,22 +80,24 @@ class RepairSearch:
             gap = self._gap_with(edit, new)
         return self._graded(edit, start, new, float(gap.norm())) if gap.norm() <= self._allowed else None
 
-    def _graded(self, edit: Edit, start: float, number: float, least: float) -> Found:
+    def _graded(self, edit: Edit, start: float, number: float, least: float) -> Found | None:
         """Returns the fit with the shortest number that does as well."""
         as_good = max(2 * least, self._noise, 1e-6 * self._size)
         for short in dict.fromkeys(_rounded(number, digits) for digits in range(1, _MOST_DIGITS_MEANT + 1)):
             if (left := float(self._gap_with(edit, short).norm())) <= as_good:
                 return Found(edit, short, edit.kind is EditKind.CONSTANT and self._is_proof(left, _digits(short)))
+        if len(self._gap) < _MIN_ELEMENTS_TO_FIT:
+            return None
         # The old number may be the right one, typed with too few digits.
         was_rounded = _digits(start) >= 3 and _rounded(number, _digits(start)) == start
-        return Found(edit, _rounded(number, 10), was_rounded and self._witnesses > 1 and self._is_proof(least, 0))
+        return Found(edit, _rounded(number, 10), was_rounded and self._is_proof(least, 0))
 
     def _is_proof(self, left: float, digits: int) -> bool:
         return self._witnesses * math.log10(self._size / max(left, self._noise, 1e-300)) >= digits + _SPARE_DIGITS
 
     def _gap_with(self, edit: Edit, number: float | None) -> torch.Tensor:
         change: Change = edit.change if number is None else edit.with_number(number)
-        self.runs += 1
+        self._runs += 1
         try:
             return self._minus_wanted(self._side.edited(edit.steps, change))
         except (RuntimeError, LookupError, TypeError, ValueError, AttributeError):  # The edit doesn't suit the step.

@@ -8,9 +8,10 @@ from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.locating.edits import Edit, EditKind, edits_of
 from tolbot.shadow.locating.fault import Fault
 from tolbot.shadow.locating.matching import Matching
+from tolbot.shadow.locating.owners import Owner
 from tolbot.shadow.locating.repairs import Found, RepairSearch
 from tolbot.shadow.locating.side_runs import SideRuns
-from tolbot.shadow.locating.steps import Owner, Step, ancestry
+from tolbot.shadow.locating.steps import Step, ancestry
 from tolbot.shadow.tape.ops import Op, Ref, ancestors, descendants
 
 # The limits on the edited runs for one check. The work takes about 15 s.
@@ -33,7 +34,9 @@ class Leads(NamedTuple):
     repairs: list[Found]
 
 
-def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], deadline: float) -> Leads:
+def search(
+    fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], deadline: float, *, tries_edits: bool
+) -> Leads:
     """Matches the sides' values, then tries edits. If time runs out among the edits, it keeps what it has."""
     checker = fault.checker.without_measuring()
     related = _related_results(fault, tape) if fault.fixed is None else [[], []]
@@ -47,9 +50,11 @@ def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], 
         by_gap = min(max(_SHARE_OF_THE_GAP * repair.relative_gap, _MIN_RTOL), _MAX_RTOL)
         matching = Matching(side, other, max(by_gap, fault.noise / (other.scale or 1)), fault.same_model)
     edits = sorted(edits_of(side.steps, matching.matches if matching else {}), key=_ranker(side, matching, owner_of))
+    if fault.is_stored and any(step.computes and owner_of(step) < Owner.TEST for step in side.steps):
+        edits = [edit for edit in edits if owner_of(edit.steps[0]) < Owner.TEST]  # They were stored for these inputs.
     found: list[Found] = []
     with suppress(OutOfTimeError):
-        for each in repair.repairs(edits, _MOST_RUNS, _MOST_WORK):
+        for each in repair.repairs(edits, _MOST_RUNS if tries_edits else 0, _MOST_WORK):
             found.append(each)
             if each.proved:
                 break

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from enum import IntEnum
 
 import torch
 
@@ -13,14 +12,6 @@ from tolbot.shadow.tape.trace import Node, Trace
 
 _NUMBERS = {"self", "other", "alpha", "value", "exponent", "min", "max", "correction", "fill_value", "diagonal", "dim"}
 _FLAGS = {"is_causal", "unbiased", "align_corners", "count_include_pad"}
-
-
-class Owner(IntEnum):
-    """Whose code a step is in, in the order in which it is suspected."""
-
-    PROJECT = 0
-    INSTALLED_PACKAGE = 1
-    TEST = 2
 
 
 @dataclass(eq=False, slots=True)

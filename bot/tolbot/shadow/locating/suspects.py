@@ -13,9 +13,10 @@ from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.locating.edits import EditKind
 from tolbot.shadow.locating.fault import Fault
 from tolbot.shadow.locating.literals import written_at
+from tolbot.shadow.locating.owners import Owner
 from tolbot.shadow.locating.repairs import Found
 from tolbot.shadow.locating.search import Leads
-from tolbot.shadow.locating.steps import Owner, Step
+from tolbot.shadow.locating.steps import Step
 from tolbot.shadow.locating.unread import unread_behind
 from tolbot.shadow.tape.ops import Kind, Line
 
@@ -31,23 +32,27 @@ class Wording:
     def added_to(self, verdict: Verdict) -> Verdict:
         """Returns the verdict with its suspects, and with `repair` and `parts_at` where there are any."""
         proof = next((found for found in self._leads.repairs if found.proved), None)
-        hints = [self._for_repair(found) for found in self._leads.repairs if not found.proved]
+        fitted = (found for found in self._leads.repairs if not (found.proved or self._edits_the_reference(found)))
+        hints = [self._for_repair(found) for found in fitted]
         parting = list(self._for_matching())
         verdict = replace(verdict)
         if proof:
             proved, first = self._for_repair(proof), [s for s in parting if s.evidence == "first-difference"][:1]
             verdict.repair = Repair(proved.file, proved.line, *_old_and_new(proof))
-            # A change to a test's reference only shows what an opaque kernel does.
-            leading = verdict.suspects if self._owner_of(proof.edit.steps[0]) is Owner.TEST else []
+            leading = verdict.suspects if self._edits_the_reference(proof) else []
             verdict.suspects = merged(leading, [proved], verdict.suspects, first)
         else:
             verdict.suspects = merged(verdict.suspects, hints[:1], parting, hints)
-            if not parting and (self._fault.is_stored or not verdict.suspects):
+            if not parting and not self._fault.blames_a_kernel:
                 verdict.suspects = merged(verdict.suspects, self._functions())
         if self._differing and self._has_common_ground:
             at = self._suspect(self._differing[0], "", "")
             verdict.parts_at = Parting(at.module, at.file, at.line)
         return verdict
+
+    def _edits_the_reference(self, found: Found) -> bool:
+        """Returns whether the edit is to the test code that an opaque kernel is held to, and not to the fault."""
+        return self._fault.blames_a_kernel and self._owner_of(found.edit.steps[0]) >= Owner.TEST_FILE
 
     @property
     def _has_common_ground(self) -> bool:
@@ -65,7 +70,7 @@ class Wording:
             EditKind.CONSTANT: f"with {new} in place of {old} at {place}",
             EditKind.OMISSION: f"without {_named(old)} at {place}",
             EditKind.FACTOR: f"with the result of {_named(old)} at {place} multiplied by {new}",
-            EditKind.MASK: f"with {new} at {place}",
+            EditKind.MASK: f"with a {new} at {place}",
         }.get(edit.kind, f"with `{new}` in place of `{old}` at {place}")
         outcome = "both sides agree in float64"
         if self._fault.fixed is not None:
@@ -114,7 +119,7 @@ class Wording:
     def _where_all_agree(self) -> Iterator[Suspect]:
         """Yields the side's last line, where the other side has all its values, but not in these places."""
         steps = (step for step in reversed(self._leads.side.steps) if step.place)
-        for step in islice((step for step in steps if self._owner_of(step) is not Owner.TEST or step.computes), 1):
+        for step in islice((step for step in steps if self._owner_of(step) < Owner.TEST or step.computes), 1):
             what = f"{self._theirs} has every value that is computed up to {{place}}"
             yield self._suspect(
                 step, "last-agreement", f"{what}. Look for a missing step, a wrong index or a transpose."
@@ -137,9 +142,10 @@ class Wording:
             if step.computes and step.place and code:
                 functions[step.op.name if step.node else code.co_qualname].append(step)
         ranked = sorted(functions.items(), key=lambda f: (self._owner_of(f[1][-1]), -len({s.place for s in f[1]})))
+        ranked = [each for each in ranked if self._owner_of(each[1][-1]) < Owner.TEST] or ranked
         for name, steps in ranked[:MAX_SUSPECTS]:
             role = "computed" if len(ranked) == 1 else f"is one of {len(ranked)} functions that computed"
-            text = f"No line stands out. `{name}`, which ends at {{place}}, {role} {self._mine}."
+            text = f"`{name}`, whose last step is at {{place}}, {role} {self._mine}."
             yield self._suspect(steps[-1], "computed-result", text)
 
     def _suspect(self, step: Step, evidence: str, text: str, line: Line | None = None) -> Suspect:

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 import torch
 
+from tolbot.capture.sites.code_kinds import INSTALLED
 from tolbot.capture.sites.syntax import running_node
 from tolbot.shadow.tape.ops import Op
 
@@ -44,8 +45,13 @@ def _function_of(frame: FrameType) -> CodeType:
 
 @cache
 def is_user_file(filename: str) -> bool:
-    """Returns whether a file lies outside torch, torch_npu, Triton and tolbot."""
-    return not filename.startswith(_LIBRARY_FOLDERS)
+    """Returns whether a file lies outside torch, torch_npu, Triton and tolbot. An FX graph's code is torch's."""
+    return not filename.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>"))
+
+
+@cache
+def is_installed(filename: str) -> bool:
+    return INSTALLED.search(filename) is not None
 
 
 def locate(op: Op) -> None:
@@ -53,6 +59,9 @@ def locate(op: Op) -> None:
     caller, modules = user_frame(), []
     if caller:
         op.code, op.line, op.instruction = _function_of(caller), caller.f_lineno, caller.f_lasti
+    while caller and is_installed(caller.f_code.co_filename):
+        caller = _nearest_user_frame(caller.f_back)
+        op.project_call = caller and (caller.f_code.co_filename, caller.f_lineno)
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_code is _MODULE_CALL:

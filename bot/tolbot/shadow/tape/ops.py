@@ -196,6 +196,8 @@ class Op:
     line: int = 0
     # The offset of that frame's running instruction, which tells the operations on one line apart.
     instruction: int = 0
+    # If that frame is an installed package's: the nearest line outside it, which called the package.
+    project_call: Line | None = None
     # The modules that were running: the outermost, and the innermost.
     modules: tuple[torch.nn.Module, torch.nn.Module] | None = None
     autocast: bool = False
