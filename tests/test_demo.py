@@ -13,7 +13,9 @@ README = (REPOSITORY / "README.md").read_text()
 def test_the_demo_gives_each_example_its_cause(tmp_path):
     done = shell(f"examples/demo.sh '{tmp_path}'", REPOSITORY)
     assert done.returncode == 0, done.stderr
-    rows = dict(re.findall(r"^\| `(test_\w+)(.*)", (tmp_path / "comment.md").read_text(), re.MULTILINE))
+    # A test is named in its row, or in the heading above its row.
+    comment = (tmp_path / "comment.md").read_text()
+    rows = dict(re.findall(r"(?ms)^(?:\| |\*\*[^\n]*?\*\* · )`(test_\w+)(.*?</details> \|)$", comment))
     expected = {
         "test_layer_norm": "not rounding",
         "test_mean_loss": "unstable",
@@ -26,8 +28,9 @@ def test_the_demo_gives_each_example_its_cause(tmp_path):
     for test, words in expected.items():
         assert words in rows[test]
         assert ("→" in rows[test]) == words.startswith(("TF32", "float16", "unstable"))
-    for report in (done.stdout, (tmp_path / "report.html").read_text()):
-        assert report.index("in float32 at kernels.py:39") < report.index("An unstable formula")
+    for report in (done.stdout, comment, (tmp_path / "report.html").read_text()):
+        order = ["centred = x - tl.sum(x)", "total = total + loss", "unavoidable rounding", "rounding explains it"]
+        assert sorted(order, key=report.index) == order
 
 
 def test_the_readmes_example_gives_the_finding_that_it_shows(tmp_path):

@@ -18,13 +18,15 @@ def layer_norm(x):
     return (x - x.mean(-1, keepdim=True)) / (variance + 1e-5).sqrt()
 """
 NORM_TEST = """\
+import pytest
 import torch
 from layers import layer_norm
 
 
-def test_layer_norm():
-    x = torch.randn(24, 256)
-    actual, expected = layer_norm(x), torch.layer_norm(x, [256])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_layer_norm(width):
+    x = torch.randn(24, width)
+    actual, expected = layer_norm(x), torch.layer_norm(x, [width])
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 """
 CONV_TEST = """\
@@ -48,6 +50,9 @@ table {{ border-collapse: collapse; margin-bottom: 16px }}
 td, th {{ border: 1px solid #d1d9e0; padding: 6px 13px }}
 tr:nth-child(2n) {{ background: #f6f8fa }}
 code {{ font: 85% "Liberation Mono", monospace; padding: .2em .4em; border-radius: 6px; background: #818b981f }}
+pre {{ padding: 16px; overflow: auto; background: #f6f8fa; border-radius: 6px }}
+pre code {{ padding: 0; background: none }}
+td details {{ margin: 0 }}
 a {{ color: #0969da }}
 </style><article><header><b>github-actions</b> commented</header><main>{}</main></article>"""
 

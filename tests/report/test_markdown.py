@@ -72,12 +72,12 @@ def test_one_bug_is_said_once_with_its_line_and_every_id_is_folded_below():
     tests = [case(failing(diagnosis=diagnosis("logic", suspects=suspects)), id=f"t.py::t[{n}]") for n in range(12)]
     report = judge([results(*tests, case(failing("logic"), id="a.py::lost"), target=t) for t in "ab"], tolerances())
     text = render_markdown(report, link=lambda finding, file, line: f"https://x.invalid/{file}#L{line}")
-    headline, bug, source, other, fold, table, reproduce, _ = page(text)
+    headline, bug, source, other, fold, caption, table, reproduce, _ = page(text)
     assert headline[0].text == "Accuracy: 2 failures that aren't rounding (13 tests)"
     assert text_of(bug) == f"Not rounding: differs in float64 too · 12 tests · both targets{suspects[0].text}"
     assert [part.find("a").get("href") for part in (bug, other)] == [f"https://x.invalid/norm.py#L{n}" for n in (3, 7)]
     assert (text_of(source), len(rows(fold)), text.count("both sides agree")) == ("v = x.var(1)\n", 12, 1)
-    assert text_of(table.find("tbody/tr/td/code")) == "lost"
+    assert (text_of(caption), table.find("tbody/tr/td/code").text) == ("Other findings", "lost")
     assert [text.count(finding.id) for finding in report.findings] == [1] * 26
     assert [text.count(f"`t[{n}]`") for n in range(12)] == [1] * 12
     assert [len(text_of(block).splitlines()) for block in reproduce.iter("pre")] == [2, 2]
@@ -157,6 +157,15 @@ def test_an_error_is_named_in_its_row():
     assert (body[0][0].text, lines(body)[0][0]) == ("Accuracy: 1 error", "error: OSError: no weights")
 
 
+def test_an_error_that_many_tests_share_is_said_once():
+    tests = [
+        case(id=f"t.py::{name}", failure=Failure(kind="exception", message="OSError: no weights")) for name in "ab"
+    ]
+    headline, error, fold, *_ = page(comment(results(*tests)))
+    assert (headline[0].text, text_of(error)) == ("Accuracy: 1 error (2 tests)", "Error: OSError: no weights · 2 tests")
+    assert len(rows(fold)) == 2
+
+
 def test_failures_that_the_base_has_are_folded():
     runs = [results(case(failing("logic")))]
     body = page(render_markdown(judge(runs, tolerances(), base=runs)))
@@ -226,10 +235,10 @@ def test_users_text_stays_text(text):
     body = page(render_markdown(judge([run], file), link=lambda *place: "https://x.invalid"))
     assert {element.tag for element in body.iter()} <= {*TAGS, "a"}
     assert {link.get("href") for link in body.iter("a")} == {"https://x.invalid"}
-    tags = ["p", "p", "pre", "p", "details", "table"]
-    assert [element.tag for element in body] == [*tags, *["details"] * (len(body) - 7), "p"]
+    tags = ["p", "p", "pre", "p", "details", "p", "table"]
+    assert [element.tag for element in body] == [*tags, *["details"] * (len(body) - 8), "p"]
     assert text_of(body[2]) == f"{escape.printable(text)}\n"
-    assert len(list(body.iter("strong"))) == 3
+    assert len(list(body.iter("strong"))) == 4
     assert all(re.fullmatch("[0-9a-f]{10}", row[0][-1].text) for row in body.findall(".//tbody/tr"))
     assert escape.shorten(escape.printable(text), 80) in [code.text for code in body.findall("table/tbody/tr/td/code")]
     prose = [part for e in body.iter() for part in (e.tail, e.tag != "code" and e.text) if part]
