@@ -88,9 +88,10 @@ class RepairSearch:
                 return Found(edit, short, edit.kind is EditKind.CONSTANT and self._is_proof(left, _digits(short)))
         if len(self._gap) < _MIN_ELEMENTS_TO_FIT:
             return None
-        # The old number may be the right one, typed with too few digits.
-        was_rounded = _digits(start) >= 3 and _rounded(number, _digits(start)) == start
-        return Found(edit, _rounded(number, 10), was_rounded and self._is_proof(least, 0))
+        # A number that ends early was typed, as 0.044715 is. The old one may also be the right one, typed too short.
+        number = _rounded(number, 10)
+        is_meant = _digits(number) <= 6 or (_digits(start) >= 3 and _rounded(number, _digits(start)) == start)
+        return Found(edit, number, is_meant and edit.kind is EditKind.CONSTANT and self._is_proof(least, 0))
 
     def _is_proof(self, left: float, digits: int) -> bool:
         return self._witnesses * math.log10(self._size / max(left, self._noise, 1e-300)) >= digits + _SPARE_DIGITS

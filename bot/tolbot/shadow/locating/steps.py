@@ -11,6 +11,7 @@ from tolbot.shadow.tape.ops import Kind, Line, Op, Ref, Version
 from tolbot.shadow.tape.trace import Node, Trace
 
 _NUMBERS = {"self", "other", "alpha", "value", "exponent", "min", "max", "correction", "fill_value", "diagonal", "dim"}
+_EXACT_ARITHMETIC = {"neg", "abs", "maximum", "minimum", "amax", "amin", "clip"}
 _FLAGS = {"is_causal", "unbiased", "align_corners", "count_include_pad"}
 
 
@@ -70,7 +71,7 @@ class StepGraph:
             place = (node.file, node.line) if node.file else op.place
             step = self._add(node, Step(op, node, node.name, place, parents))
             makers[node] = [step]
-            step.computes = bool(node.dtype and node.operands and not node.casts)
+            step.computes = node.name in _EXACT_ARITHMETIC or bool(node.dtype and node.operands and not node.casts)
             if not step.computes and len(node.operands) == 1 and node.operands[0] in constants:
                 constants[node] = constants[node.operands[0]]
             elif (number := _number_in(node)) is not None:
