@@ -5,12 +5,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TypeVar
 
 import torch
 
-from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
@@ -22,9 +20,7 @@ from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.locating.fault import Fault
-from tolbot.shadow.locating.owners import owner_of
-from tolbot.shadow.locating.search import search
-from tolbot.shadow.locating.suspects import Wording
+from tolbot.shadow.locating.locator import FaultLocator
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.input_boundary import InputBoundary, Question
 from tolbot.shadow.rules.order import verdict_of
@@ -47,7 +43,7 @@ class Analyzer:
         self.used_earlier_data = False
         # The verdicts whose line can be sought, with what that takes. The caller clears it.
         self.faults: list[tuple[Verdict, Fault]] = []
-        self._recording, self._op_names, self._deadline = recording, op_names, time.monotonic() + seconds
+        self._recording, self._op_names, self.deadline = recording, op_names, time.monotonic() + seconds
         self._checker = OpChecker(recording.storages.budget)
         self._sampling_checker = OpChecker(recording.storages.budget, allow_sampled=True)
 
@@ -88,17 +84,10 @@ class Analyzer:
             self.faults.append((verdict, fault))
         return verdict
 
-    def with_suspects(self, verdict: Verdict, fault: Fault, code_kinds: CodeKinds, tries_edits: bool) -> Verdict:
-        """Adds the lines that may have caused a fault. It takes at most half of the time that is left."""
-        owner, deadline = partial(owner_of, code_kinds, fault.test_code), (time.monotonic() + self._deadline) / 2
-
-        def work() -> Verdict:
-            leads = search(fault, self._recording.storages.ops, owner, deadline, tries_edits=tries_edits)
-            return Wording(fault, leads, self._op_names, owner).added_to(verdict)
-
+    def with_suspects(self, verdict: Verdict, fault: Fault, locator: FaultLocator) -> Verdict:
+        """Adds the lines that may have caused a fault. A search that fails takes nothing from the verdict."""
         with unobserved(), in_float64():
-            located = self.attempt(work)
-        # A search that fails takes nothing from the verdict.
+            located = self.attempt(lambda: locator.with_suspects(verdict, fault))
         return located if located.reason is verdict.reason else verdict
 
     def _verdict_on_a_sample(self, question: Question) -> Verdict | None:
@@ -117,7 +106,7 @@ class Analyzer:
         return verdict
 
     def _case(self, checker: OpChecker, question: Question) -> Case:
-        return InputBoundary(self._recording, checker, question, self._op_names, self._deadline).case()
+        return InputBoundary(self._recording, checker, question, self._op_names, self.deadline).case()
 
     def refs(self, difference: Difference, *, broadcast: bool = True) -> list[Ref]:
         """Returns both operands as tensors on the tape, of one shape if they are to `broadcast`."""

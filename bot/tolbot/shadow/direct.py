@@ -27,12 +27,13 @@ def diagnose(
     *,
     borrows: bool = True,
     device: Device | None = None,
+    tries_edits: bool = False,
 ) -> list[Verdict]:
     """Runs `function` once as a test, and returns a verdict for each check that fails.
 
     Nothing is repeated, sized or timed. Bounds written by hand are seen in the function's own module, unless it is
     nested in another. Tensors made before the call count as opaque, unless `storages.note_existing_tensors` has seen
-    them. `borrows` lets the tape hold large tensors copy-on-write.
+    them. `borrows` lets the tape hold large tensors copy-on-write. With `tries_edits`, a fault's repair is sought.
     """
     inner = inspect.unwrap(getattr(function, "func", function))
     code = inner.__code__
@@ -47,7 +48,7 @@ def diagnose(
         with recording.running():
             watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], continue_on_failure=True))
             function()
-            inspector.finish()
+            inspector.finish(tries_edits)
     if recording.failure is BORROWED_DATA_CHANGED:
-        return diagnose(function, settings, borrows=False, device=device)
+        return diagnose(function, settings, borrows=False, device=device, tries_edits=tries_edits)
     return list(inspector.verdicts.values())

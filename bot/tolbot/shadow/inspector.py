@@ -19,6 +19,7 @@ from tolbot.shadow.analysis.bound_operands import CallReader, CheckCall, merge_c
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analyzer import Analyzer
 from tolbot.shadow.locating.fault import Fault
+from tolbot.shadow.locating.locator import FaultLocator
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.recorder import TapeRecorder
@@ -80,10 +81,14 @@ class Inspector:
                 whole = self.analyzer.attempt(partial(self._as_one_call, calls)) if calls[1:] else None
                 for call in [whole] if isinstance(whole, CheckCall) else failing:
                     self._add_call(key, call)
-        for key, verdict in self.verdicts.items():
-            if fault := self._faults.get((key, verdict.cause)):
+        locator = FaultLocator(self._recording.storages.ops, self._code_kinds, self.analyzer.deadline, tries_edits)
+        # A forward pass comes before the gradients that it spoils.
+        for (key, cause), fault in sorted(
+            self._faults.items(), key=lambda item: sum(len(s.ops) for s in item[1].sides)
+        ):
+            if self.verdicts[key].cause is cause:
                 self._recording.prepare_for_analysis()
-                self.verdicts[key] = self.analyzer.with_suspects(verdict, fault, self._code_kinds, tries_edits)
+                self.verdicts[key] = self.analyzer.with_suspects(self.verdicts[key], fault, locator)
 
     def _add_call(self, key: CheckKey, call: CheckCall | Verdict) -> None:
         verdict = self._judge(call) if isinstance(call, CheckCall) else call

@@ -164,7 +164,7 @@ def test_the_sides_diverge_at_the_module_that_was_changed(module, setting, value
 def test_sides_that_share_no_structure_name_no_place():
     def case():
         x = randn(8, 16)
-        close((x - x.mean(-1, keepdim=True)) / x.std(-1, keepdim=True), nn.functional.layer_norm(x, (16,)))
+        close(x.sin().cumsum(0), nn.functional.layer_norm(x, (16,)))
 
     verdict = verdict_on(case)
-    assert (verdict.cause, verdict.parts_at) == ("logic", None)
+    assert (verdict.cause, verdict.parts_at, verdict.suspects[0].evidence) == ("logic", None, "nothing-agrees")

@@ -82,7 +82,7 @@ def operator_at_place(op: Op) -> str:
 def place_of(op: Op) -> Line | None:
     """Returns the operator's line. For an unseen write it is the call that gets the buffer, or else the buffer's."""
     known = _with_a_line(op)
-    if not known.place or not os.path.isfile(known.place[0]):  # Generated code, such as an FX graph's, has no file.
+    if not known.place or not os.path.isfile(known.place[0]):  # Generated code has no file.
         return None
     return known.place if known is op else call_that_fills(known.place) or known.place
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,9 +22,10 @@ class EditKind(IntEnum):
 
     CONSTANT = 0
     OPERATOR = 1
-    MASK = 2
-    OMISSION = 3
-    FACTOR = 4
+    OFFSET = 2
+    MASK = 3
+    OMISSION = 4
+    FACTOR = 5
 
 
 class Edit(NamedTuple):
@@ -75,13 +76,15 @@ for _old in ("sub", "div"):
 _RIVALS["sum"], _RIVALS["mean"] = [("mean", _reduced_by(-1))], [("sum", _reduced_by(1))]
 
 
-def edits_of(steps: Sequence[Step], matches: Mapping[Step, Match]) -> Iterator[Edit]:
-    """Yields the edits to these steps."""
+def edits_of(steps: Sequence[Step], others: Sequence[Step], matches: Mapping[Step, Match]) -> Iterator[Edit]:
+    """Yields the edits to these steps. `others` are the other side's."""
     lacking = {step: match.lacking for step, match in matches.items() if match.share and match.lacking is not None}
     sites = by_site([step for step in steps if step.place and not step.is_kernel_result])
     yield from _constants(sites)
+    lengths = {step.op.outputs[0].size[0] for step in others if step.counts and not step.node}
     for runs in sites:
         first = runs[0]
+        yield from _offsets(runs, lengths) if first.counts else ()
         if masks := {step: lacking[step] for step in runs if step in lacking}:
             for fill in (0.0, -math.inf):
                 yield Edit(EditKind.MASK, list(masks), partial(_masked, masks, fill), "no mask", f"mask to {fill:g}")
@@ -118,6 +121,21 @@ def _constants(sites: list[list[Step]]) -> Iterator[Edit]:
     for positions in {frozenset(group.items()): group for group in groups.values()}.values():
         step, at = next(iter(positions.items()))
         yield Edit(EditKind.CONSTANT, list(positions), partial(_with_number, positions), number=step.numbers[at])
+
+
+def _offsets(runs: Sequence[Step], lengths: Collection[int]) -> Iterator[Edit]:
+    """Yields edits that shift positions: by one, or so that they end as one of the other side's `lengths` does."""
+    shifts = [(runs, 1), (runs, -1)]
+    if not runs[0].node:  # As a cached step's positions must.
+        own = runs[-1].op.outputs[0].size[0]
+        shifts += [(runs[-1:], length - own) for length in sorted(lengths) if length > own]
+    for steps, shift in shifts:
+        new = f"positions {'+' if shift > 0 else '-'} {abs(shift)}"
+        yield Edit(EditKind.OFFSET, steps, partial(_shifted, shift), "positions", new)
+
+
+def _shifted(shift: int, step: Step, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return compute(*operands) + shift
 
 
 def _with_number(

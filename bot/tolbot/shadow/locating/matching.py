@@ -1,11 +1,13 @@
 """Finds the steps of one side whose float64 values the other side lacks, and that nothing later clears."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
+from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.locating.samples import Match, Samples
 from tolbot.shadow.locating.side_runs import SideRuns
 from tolbot.shadow.locating.steps import Step, ancestry
@@ -16,16 +18,17 @@ _MOST_HARMLESS_DIFFERENCES = 6
 class Matching:
     """Which of one side's steps agree with the other side, and which differ."""
 
-    def __init__(self, side: SideRuns, other: SideRuns, rtol: float, same_model: bool) -> None:
-        self._side, self._rtol = side, rtol
+    def __init__(self, side: SideRuns, other: SideRuns, samples: Samples, same_model: bool) -> None:
+        self._side, self._rtol = side, samples.rtol
         # A later normalization may all but undo a difference, so nothing clears a step that both sides run.
         self._in_both = {step.site for step in other.steps} if same_model else set()
-        samples, shared = Samples(side, rtol), {(step.place, step.name) for step in side.steps}
+        shared = {(step.place, step.name) for step in side.steps}
         samples.look_among(other, {step.op for step in other.graph.steps if (step.place, step.name) not in shared})
         self._classify(samples.matches())
-        for _ in range(_MOST_HARMLESS_DIFFERENCES):
-            if not self._ignore_if_harmless(samples):
-                break
+        with suppress(OutOfTimeError):
+            for _ in range(_MOST_HARMLESS_DIFFERENCES):
+                if not self._ignore_if_harmless(samples):
+                    break
 
     def _classify(self, matches: dict[Step, Match]) -> None:
         self.matches = matches
@@ -36,7 +39,10 @@ class Matching:
         # One tile of a kernel says nothing of the other tiles of what the kernel read.
         partly = {(step.op, step.site) for step in unmatched if step.node}
         # The steps that lead to a value which the other side computes too.
-        self.cleared = ancestry(step for step in agreeing if (step.op, step.site) not in partly)
+        whole = {step for step in agreeing if (step.op, step.site) not in partly}
+        self.cleared = ancestry(whole)
+        # Those of them that lead to such a value in another result than the one that fails.
+        self.confirmed = ancestry(whole.difference(self._side.behind))
         self.cleared |= ancestry(agreeing, lambda step, parent: parent.op is step.op)
         self.cleared -= {step for step in unmatched if step.site in self._in_both and matches[step].share < 0.5}
         # A weight that differs is reported where it is used.

@@ -78,6 +78,8 @@ class RepairSearch:
             if abs(new - old) <= 1e-10 * abs(new):
                 break
             gap = self._gap_with(edit, new)
+            if not gap.norm() < old_gap.norm():  # It overshot, as it does for a divisor.
+                gap = self._gap_with(edit, new := (old + new) / 2)
         return self._graded(edit, start, new, float(gap.norm())) if gap.norm() <= self._allowed else None
 
     def _graded(self, edit: Edit, start: float, number: float, least: float) -> Found | None:

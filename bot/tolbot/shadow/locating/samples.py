@@ -22,6 +22,8 @@ _SAMPLES, _MIN_SAMPLE, _BATCH = 1 << 21, 64, 1 << 20
 # Larger data, such as a weight, is left out.
 _MAX_DATA = 1 << 16
 _MIN_DISTINCT = 3
+# Roughly the share of values that may match by accident.
+_ACCIDENTS = 0.002
 
 
 class Match(NamedTuple):
@@ -37,14 +39,18 @@ class Match(NamedTuple):
 class Samples:
     """The sampled values of one side's steps, and which of them the other side has."""
 
-    def __init__(self, side: SideRuns, rtol: float) -> None:
-        """Two values are one if they differ by `rtol` of their size plus a tenth of their step's largest."""
+    def __init__(self, side: SideRuns, least: float, most: float) -> None:
+        """Chooses `rtol` between `least` and `most`, so that few values match by accident.
+
+        Two values are one if they differ by `rtol` of their size plus a tenth of their step's largest.
+        """
         self._side = side
         # The other side's values that wait to be looked up: those that it only moves, and those that it computes.
         self._batches: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
-        self._batched = 0
+        self._batched, self._elements = 0, 1
         self._shapes: dict[Step, torch.Size] = {}
         parts = self._draw(None)
+        self.rtol = max(least, min(most, _ACCIDENTS / self._elements))
         self._lengths = {step: len(part) for step, part in parts.items()}
         self._values = torch.cat([torch.empty(0), *parts.values()])
         self._counted = _is_telling(self._values)
@@ -53,7 +59,7 @@ class Samples:
         # Small elements may have come from a cancellation.
         for own in sizes.split([*self._lengths.values()]) if parts else ():
             own += 0.1 * own.max()
-        self._slack = sizes.mul_(rtol)
+        self._slack = sizes.mul_(self.rtol)
         sought = self._counted.nonzero().flatten()
         self._sought = sought[self._values[sought].argsort()]
 
@@ -70,6 +76,7 @@ class Samples:
             if not step.parents:  # The side's own data is no difference, even if the other side never reads it.
                 self._batches[0].extend([] if step.node or intercept else [flat.clone()])
                 return
+            self._elements += len(flat)
             if len(flat) > most:
                 flat = flat[torch.randint(len(flat), (most,), generator=generator, device="cpu")]
             elif step not in parts and not value.is_complex():
@@ -147,7 +154,9 @@ def _flat(value: torch.Tensor) -> torch.Tensor:
 
 
 def _is_varied(values: torch.Tensor) -> bool:
-    return len(values[:4096].unique()) >= min(len(values), _MIN_DISTINCT)
+    """Returns whether the values are more than one repeated number, and more than counts such as a batch's size."""
+    distinct = values[:4096].unique()
+    return len(distinct) >= min(len(values), _MIN_DISTINCT) and bool(distinct.frac().any())
 
 
 def _is_telling(values: torch.Tensor) -> torch.Tensor:

@@ -10,14 +10,15 @@ from tolbot.shadow.locating.fault import Fault
 from tolbot.shadow.locating.matching import Matching
 from tolbot.shadow.locating.owners import Owner
 from tolbot.shadow.locating.repairs import Found, RepairSearch
+from tolbot.shadow.locating.samples import Samples
 from tolbot.shadow.locating.side_runs import SideRuns
 from tolbot.shadow.locating.steps import Step, ancestry
 from tolbot.shadow.tape.ops import Op, Ref, ancestors, descendants
 
-# The limits on the edited runs for one check. The work takes about 15 s.
-_MOST_RUNS, _MOST_WORK = 500, 1_500_000
-# Two values are one if they differ by this share of the results' gap, within these limits.
-_SHARE_OF_THE_GAP, _MIN_RTOL, _MAX_RTOL = 1e-4, 1e-13, 1e-9
+# The limit on the edited runs for one check.
+_MOST_RUNS = 500
+# Two values may count as one if they differ by this share of the results' gap, and always do within the second.
+_SHARE_OF_THE_GAP, _MIN_RTOL = 1e-4, 1e-13
 # Related results are followed if they take at most this many times the side's own elements, plus some.
 _RELATED_RATIO, _RELATED_ELEMENTS, _ELEMENTS_PER_OPERATOR = 3, 1 << 20, 1000
 
@@ -34,10 +35,8 @@ class Leads(NamedTuple):
     repairs: list[Found]
 
 
-def search(
-    fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], deadline: float, *, tries_edits: bool
-) -> Leads:
-    """Matches the sides' values, then tries edits. If time runs out among the edits, it keeps what it has."""
+def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], work: float, deadline: float) -> Leads:
+    """Matches the sides' values, then tries edits until `work` is spent or time runs out."""
     checker = fault.checker.without_measuring()
     related = _related_results(fault, tape) if fault.fixed is None else [[], []]
     sides = [SideRuns(s.ref, r, fault.inputs, checker, deadline) for s, r in zip(fault.sides, related, strict=True)]
@@ -47,14 +46,19 @@ def search(
     other.forget()
     repair, matching = RepairSearch(side, wanted, fault.noise), None
     if fault.fixed is None and any(step.computes for step in other.steps):
-        by_gap = min(max(_SHARE_OF_THE_GAP * repair.relative_gap, _MIN_RTOL), _MAX_RTOL)
-        matching = Matching(side, other, max(by_gap, fault.noise / (other.scale or 1)), fault.same_model)
-    edits = sorted(edits_of(side.steps, matching.matches if matching else {}), key=_ranker(side, matching, owner_of))
+        least = max(_MIN_RTOL, fault.noise / (other.scale or 1))
+        samples = Samples(side, least, _SHARE_OF_THE_GAP * repair.relative_gap)
+        matching = Matching(side, other, samples, fault.same_model)
+    edits = sorted(
+        edits_of(side.steps, other.steps, matching.matches if matching else {}), key=_ranker(side, matching, owner_of)
+    )
+    if matching:  # Such an edit would break another result, which is right.
+        edits = [edit for edit in edits if not matching.confirmed.issuperset(edit.steps)]
     if fault.is_stored and any(step.computes and owner_of(step) < Owner.TEST for step in side.steps):
         edits = [edit for edit in edits if owner_of(edit.steps[0]) < Owner.TEST]  # They were stored for these inputs.
     found: list[Found] = []
     with suppress(OutOfTimeError):
-        for each in repair.repairs(edits, _MOST_RUNS if tries_edits else 0, _MOST_WORK):
+        for each in repair.repairs(edits, _MOST_RUNS, work):
             found.append(each)
             if each.proved:
                 break
@@ -101,7 +105,8 @@ def _ranker(
 
     def rank(edit: Edit) -> tuple[int, ...]:
         step, lines = edit.steps[0], len({each.place for each in edit.steps})
-        spoils = edit.kind is not EditKind.MASK and cleared.issuperset(edit.steps)
+        # A wrong position gives values that are right for another.
+        spoils = edit.kind not in (EditKind.MASK, EditKind.OFFSET) and cleared.issuperset(edit.steps)
         is_far = step.place not in near
         return spoils, edit.kind is EditKind.FACTOR, is_far, owner_of(step), edit.kind, lines, order[step]
 

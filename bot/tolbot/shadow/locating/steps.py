@@ -10,9 +10,10 @@ from tolbot.shadow.analysis.interpreter import Interpreter
 from tolbot.shadow.tape.ops import Kind, Line, Op, Ref, Version
 from tolbot.shadow.tape.trace import Node, Trace
 
-_NUMBERS = {"self", "other", "alpha", "value", "exponent", "min", "max", "correction", "fill_value", "diagonal", "dim"}
+# The integer and boolean arguments that may be edited: operands, and options. Sizes and dtypes' codes are not.
+_OPERANDS = {"self", "other", "value", "exponent", "min", "max", "fill_value"}
+OPTIONS = {"alpha", "correction", "diagonal", "dim", "is_causal", "unbiased", "align_corners", "count_include_pad"}
 _EXACT_ARITHMETIC = {"neg", "abs", "maximum", "minimum", "amax", "amin", "clip"}
-_FLAGS = {"is_causal", "unbiased", "align_corners", "count_include_pad"}
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +28,8 @@ class Step:
     # It does arithmetic, as opposed to moving values.
     computes: bool = False
     is_kernel_result: bool = False
+    # It makes a range of positions, or turns a kernel's integers into floats.
+    counts: bool = False
     # Its operands that are single numbers, by position.
     numbers: dict[int, float] = field(default_factory=dict)
 
@@ -51,6 +54,7 @@ class StepGraph:
             if interpreter.computes(op):
                 step.parents = [parent for version in op.reads for parent in self.makers[version]]
                 step.computes, step.numbers = op.is_arithmetic and bool(op.reads), _numbers_of(op)
+                step.counts = op.name == "arange"
             self.makers |= {version: [step] for version in op.output_versions}
 
     def _add(self, key: Op | Node | Ref, step: Step) -> Step:
@@ -79,6 +83,7 @@ class StepGraph:
             elif node.name == "store":
                 stores[node.operands[0]].append(step)
             else:
+                step.counts = node.casts and not (node.operands[0].operands or node.operands[0].dtype)
                 step.numbers = {at: constants[each] for at, each in enumerate(node.operands) if each in constants}
         for result, ref in (*zip(trace.inputs, given, strict=True), *zip(trace.results, op.returned, strict=False)):
             if result and ref in op.outputs:
@@ -91,7 +96,7 @@ class StepGraph:
 def _numbers_of(op: Op) -> dict[int, float]:
     found: dict[int, float] = {}
     for at, (name, value) in enumerate(op.arguments.items()):
-        if type(value) is float or (type(value) is int and name in _NUMBERS) or name in _FLAGS:
+        if type(value) is float or (isinstance(value, int) and name in _OPERANDS | OPTIONS):
             found[at] = value
         elif isinstance(value, Ref) and op.is_arithmetic and _is_one_typed_number(value):
             found[at] = value.real.item()

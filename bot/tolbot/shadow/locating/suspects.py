@@ -10,13 +10,13 @@ from tolbot.model.spans import Parting
 from tolbot.model.suspects import MAX_SUSPECTS, Repair, Suspect, merged
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.op_names import OpNames
-from tolbot.shadow.locating.edits import EditKind
+from tolbot.shadow.locating.definitions import arguments_of, has_literal, literal_of, variable_of
+from tolbot.shadow.locating.edits import Edit, EditKind
 from tolbot.shadow.locating.fault import Fault
-from tolbot.shadow.locating.literals import written_at
 from tolbot.shadow.locating.owners import Owner
 from tolbot.shadow.locating.repairs import Found
 from tolbot.shadow.locating.search import Leads
-from tolbot.shadow.locating.steps import Step
+from tolbot.shadow.locating.steps import OPTIONS, Step
 from tolbot.shadow.locating.unread import unread_behind
 from tolbot.shadow.tape.ops import Kind, Line
 
@@ -67,7 +67,7 @@ class Wording:
         others = len({step.place for step in edit.steps} - {line}) if line == edit.steps[0].place else 0
         place = "{place}" + (f" and on {others} more line{'s' * (others > 1)}" if others else "")
         change = {
-            EditKind.CONSTANT: f"with {new} in place of {old} at {place}",
+            EditKind.CONSTANT: f"with {_argument(edit)}{new} in place of {old} at {place}",
             EditKind.OMISSION: f"without {_named(old)} at {place}",
             EditKind.FACTOR: f"with the result of {_named(old)} at {place} multiplied by {new}",
             EditKind.MASK: f"with a {new} at {place}",
@@ -80,12 +80,17 @@ class Wording:
         return self._suspect(edit.steps[0], "fitted", f"A hint, not a proof: {change}, {outcome}.", line)
 
     def _line_to_change(self, found: Found) -> Line | None:
-        """Returns the edit's line. For a constant that nothing else uses, it is where that is written."""
-        edit, use = found.edit, found.edit.steps[0].place
-        if edit.kind is not EditKind.CONSTANT or edit.number is None or float(edit.number).is_integer() or not use:
+        """Returns the edit's line, or the line that defines its number or its mask if nothing else uses that."""
+        edit, use, steps = found.edit, found.edit.steps[0].place, self._leads.side.graph.steps
+        if use and edit.old == "mask":
+            return next((line for line in arguments_of("where", use) if line < use), use)
+        if edit.kind is not EditKind.CONSTANT or edit.number is None or not use:
             return use
-        others = {*self._leads.side.steps, *self._leads.other.steps}.difference(edit.steps)
-        return use if any(edit.number in step.numbers.values() for step in others) else written_at(edit.number, use)
+        others = {*steps, *self._leads.other.steps}.difference(edit.steps)
+        is_unique = not (float(edit.number).is_integer() or any(edit.number in s.numbers.values() for s in others))
+        uses, computing = ({s.place for s in own if s.place} for own in (edit.steps, (s for s in steps if s.parents)))
+        literal = literal_of(edit.number, use) if is_unique else None
+        return literal or (None if has_literal(edit.number, use) else variable_of(uses, computing)) or use
 
     def _for_matching(self) -> Iterator[Suspect]:
         """Yields the first step that differs, the last that agrees, and later ones that differ."""
@@ -95,20 +100,26 @@ class Wording:
         start, theirs = first or next(results, None), self._fault.sides[1 - self._leads.position].ops
         if matching and start and (unread := unread_behind(start, theirs)):
             what = f"{unread.skipped:,} of the {unread.total:,} elements of `{unread.argument}` are never loaded"
-            yield self._suspect(unread.load, "unread-input", f"Check the address and mask at {{place}}: {what}.")
+            assert unread.load.place
+            for line in (*arguments_of("load", unread.load.place)[:2], unread.load.place):
+                yield self._suspect(
+                    unread.load, "unread-input", f"Check the address or mask at {{place}}: {what}.", line
+                )
         if first is None:
-            yield from self._where_all_agree() if agreeing else ()
             return
         last = next((step for step in agreeing if step.place != first.place), None)
-        if last and last is agreeing[0] and self._lacks_an_input:
+        if last and last is agreeing[0] and self._lacks_an_input(first):
             why = f"{self._theirs} uses an input that {self._mine} never reads"
             yield self._suspect(last, "last-agreement", f"A step may be missing after {{place}}: {why}.")
-        what = f"{'the gradient' if first.op.forward else 'the result'} of {_named(first.name)}"
         if not self._has_common_ground:
             text = f"No step of {self._mine} has a value that {self._theirs} has too. The first is at {{place}}."
             yield self._suspect(first, "nothing-agrees", text)
             return
-        text = f"The sides first differ in float64 at {{place}}: {self._theirs} has nothing like {what}."
+        where = "in the backward pass of {place}" if first.op.forward else "at {place}"
+        text = (
+            f"The sides first differ in float64 {where}, in {_named(first.name)}. "
+            "The fault is there, or in an index, a mask or an argument that it gets."
+        )
         yield self._suspect(first, "first-difference", text)
         if last:
             yield self._suspect(last, "last-agreement", "The last line that agrees before that is {place}.")
@@ -116,23 +127,14 @@ class Wording:
         for step in islice((step for step in self._differing if later.get(step.place) is step), MAX_SUSPECTS):
             yield self._suspect(step, "later-difference", "The sides also differ at {place}.")
 
-    def _where_all_agree(self) -> Iterator[Suspect]:
-        """Yields the side's last line, where the other side has all its values, but not in these places."""
-        steps = (step for step in reversed(self._leads.side.steps) if step.place)
-        for step in islice((step for step in steps if self._owner_of(step) < Owner.TEST or step.computes), 1):
-            what = f"{self._theirs} has every value that is computed up to {{place}}"
-            yield self._suspect(
-                step, "last-agreement", f"{what}. Look for a missing step, a wrong index or a transpose."
-            )
-
-    @property
-    def _lacks_an_input(self) -> bool:
-        """Returns whether the other side reads data or a weight that this side doesn't, and not the reverse."""
+    def _lacks_an_input(self, first: Step) -> bool:
+        """Returns whether the other side reads more of the data, and not in an operator like the first to differ."""
         mine, theirs = (
             {step.op for step in runs.behind if not step.parents and (step.op.weight or step.op.kind is Kind.DATA)}
             for runs in (self._leads.side, self._leads.other)
         )
-        return mine < theirs
+        readers = (step for step in self._leads.other.steps if any(p.op in theirs - mine for p in step.parents))
+        return mine < theirs and all(step.name != first.name for step in readers)
 
     def _functions(self) -> Iterator[Suspect]:
         """Yields the last line of each function that computed the result: the project's first, then the longest."""
@@ -156,6 +158,13 @@ class Wording:
 
 def _named(name: str) -> str:
     return f"`{name}`" if name else "a step"
+
+
+def _argument(edit: Edit) -> str:
+    """Returns the start of a keyword argument, for an option whose default the line may not show."""
+    step = edit.steps[0]
+    names = (name for at, name in enumerate(step.op.arguments) if step.numbers.get(at) == edit.number)
+    return next((f"{name}=" for name in names if name in OPTIONS and not step.node), "")
 
 
 def _old_and_new(found: Found) -> tuple[str, str]:
