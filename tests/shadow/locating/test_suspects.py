@@ -125,7 +125,6 @@ def sdpa(q, k, v, **options):
 
 REPAIRS = {
     "epsilon": (lambda: close(rms_norm(x := randn(4, 16), 1e-3), F.rms_norm(x, (16,), eps=1e-5)), "0.001", "1e-05"),
-    "default": (lambda: close(with_a_default(x := randn(4, 16)), F.rms_norm(x, (16,), eps=1e-5)), "0.003", "1e-05"),
     "operator": (lambda: close(attention(*(qkv := randn(3, 8, 16))), sdpa(*qkv)), "exp2", "exp"),
     "mask": (lambda: close(causal(*(qkv := randn(3, 8, 16))), sdpa(*qkv, is_causal=True)), "1", "0"),
     "in_place": (lambda: close(in_place(x := randn(32), y := randn(32)), (y + x.exp()).tanh()), "sub", "add"),
@@ -151,6 +150,23 @@ def test_a_repair_is_worded_as_a_proof():
     assert verdict_on(REPAIRS["epsilon"][0]).suspects[0].text == (
         f"With 1e-05 in place of 0.001 at test_suspects.py:{marked('epsilon')}, both sides agree in float64."
     )
+
+
+def test_the_line_where_the_number_is_written_comes_second():
+    verdict = verdict_on(lambda: close(with_a_default(x := randn(4, 16)), F.rms_norm(x, (16,), eps=1e-5)))
+    assert [(s.line, s.evidence) for s in verdict.suspects] == [
+        (marked("default") + 1, "repair"),
+        (marked("default"), "literal"),
+    ]
+
+
+def test_a_constant_that_only_makes_up_for_a_later_fault_is_no_repair():
+    def scaled(x, y):
+        hidden = (x * 1.5) * y
+        return hidden * y  # <unscaled>
+
+    verdict = verdict_on(lambda: close(scaled(x := randn(32), y := randn(32)), (x * 1.5) * y * (y + y)))
+    assert verdict.repair is None and marked("unscaled") in [suspect.line for suspect in verdict.suspects]
 
 
 def test_matching_alone_names_the_line_and_proves_nothing():
@@ -273,10 +289,10 @@ def test_a_side_is_repaired_against_numpy():
         x = randn(4, 16)
         array = x.double().numpy()
         expected = torch.from_numpy(array / ((array**2).mean(-1, keepdims=True) + 1e-3) ** 0.5)
-        close(rms_norm(x, 1e-2).double(), expected)  # <passed>
+        close(rms_norm(x, 1e-2).double(), expected)
 
     repair = verdict_on(case).repair
-    assert (repair.line, repair.old, repair.new) == (marked("passed"), "0.01", "0.001")
+    assert (repair.line, repair.old, repair.new) == (marked("epsilon"), "0.01", "0.001")
 
 
 def test_a_gradient_shares_the_line_that_repairs_its_forward_pass():

@@ -12,7 +12,9 @@ from tolbot.shadow.locating.samples import Match, Samples
 from tolbot.shadow.locating.side_runs import SideRuns
 from tolbot.shadow.locating.steps import Step, ancestry
 
-_MOST_HARMLESS_DIFFERENCES = 6
+_MOST_HARMLESS_DIFFERENCES = 12
+# These pass on a few of their operands' elements, and so say nothing of the others.
+_SELECTING = {"amax", "amin", "max", "min", "maximum", "minimum", "clip", "clamp"}
 
 
 class Matching:
@@ -32,9 +34,8 @@ class Matching:
 
     def _classify(self, matches: dict[Step, Match]) -> None:
         self.matches = matches
-        agreeing = [
-            step for step, match in matches.items() if match.is_telling and (step.computes or step.is_kernel_result)
-        ]
+        telling = (step for step, match in matches.items() if match.is_telling and step.name not in _SELECTING)
+        agreeing = [step for step in telling if step.computes or step.is_kernel_result]
         unmatched = {step for step, match in matches.items() if match.share < 1}
         # One tile of a kernel says nothing of the other tiles of what the kernel read.
         partly = {(step.op, step.site) for step in unmatched if step.node}

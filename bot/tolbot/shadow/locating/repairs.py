@@ -17,6 +17,8 @@ _PARALLEL, _FIT_ROUNDS = 0.8, 10
 _SPARE_DIGITS = 4
 # Neighbouring elements are not independent, so no more than this many count towards those digits.
 _MOST_WITNESSES = 3
+# A smaller factor only switches a step off.
+_MIN_FACTOR = 1e-4
 # A longer number is a fit, and any edit can be made to fit fewer elements than this, such as a loss.
 _MOST_DIGITS_MEANT, _MIN_ELEMENTS_TO_FIT = 4, 4
 
@@ -84,6 +86,8 @@ class RepairSearch:
 
     def _graded(self, edit: Edit, start: float, number: float, least: float) -> Found | None:
         """Returns the fit with the shortest number that does as well."""
+        if edit.kind is EditKind.FACTOR and abs(number) < _MIN_FACTOR:
+            return None
         as_good = max(2 * least, self._noise, 1e-6 * self._size)
         for short in dict.fromkeys(_rounded(number, digits) for digits in range(1, _MOST_DIGITS_MEANT + 1)):
             if (left := float(self._gap_with(edit, short).norm())) <= as_good:

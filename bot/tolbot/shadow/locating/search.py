@@ -59,8 +59,10 @@ def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], 
     found: list[Found] = []
     with suppress(OutOfTimeError):
         for each in repair.repairs(edits, _MOST_RUNS, work):
-            found.append(each)
-            if each.proved:
+            # It only makes up for the fault if it spoils values that were right.
+            spoils = matching and isinstance(each.edit.number, float) and matching.cleared.issuperset(each.edit.steps)
+            found.append(each._replace(proved=False) if spoils else each)
+            if found[-1].proved:
                 break
     return Leads(position, side, other, matching, found)
 

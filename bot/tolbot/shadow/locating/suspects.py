@@ -40,7 +40,7 @@ class Wording:
             proved, first = self._for_repair(proof), [s for s in parting if s.evidence == "first-difference"][:1]
             verdict.repair = Repair(proved.file, proved.line, *_old_and_new(proof))
             leading = verdict.suspects if self._edits_the_reference(proof) else []
-            verdict.suspects = merged(leading, [proved], verdict.suspects, first)
+            verdict.suspects = merged(leading, [proved], verdict.suspects, self._for_literal(proof.edit), first)
         else:
             verdict.suspects = merged(verdict.suspects, hints[:1], parting, hints)
             if not parting and not self._fault.blames_a_kernel:
@@ -80,17 +80,20 @@ class Wording:
         return self._suspect(edit.steps[0], "fitted", f"A hint, not a proof: {change}, {outcome}.", line)
 
     def _line_to_change(self, found: Found) -> Line | None:
-        """Returns the edit's line, or the line that defines its number or its mask if nothing else uses that."""
+        """Returns the edit's line, or the assignment of its mask, or of a number that nothing else uses."""
         edit, use, steps = found.edit, found.edit.steps[0].place, self._leads.side.graph.steps
         if use and edit.old == "mask":
             return next((line for line in arguments_of("where", use) if line < use), use)
-        if edit.kind is not EditKind.CONSTANT or edit.number is None or not use:
+        if edit.kind is not EditKind.CONSTANT or edit.number is None or not use or has_literal(edit.number, use):
             return use
-        others = {*steps, *self._leads.other.steps}.difference(edit.steps)
-        is_unique = not (float(edit.number).is_integer() or any(edit.number in s.numbers.values() for s in others))
         uses, computing = ({s.place for s in own if s.place} for own in (edit.steps, (s for s in steps if s.parents)))
-        literal = literal_of(edit.number, use) if is_unique else None
-        return literal or (None if has_literal(edit.number, use) else variable_of(uses, computing)) or use
+        return variable_of(uses, computing) or use
+
+    def _for_literal(self, edit: Edit) -> Iterator[Suspect]:
+        """Yields the line on which an edit's number is written, if there is just one in its file."""
+        use, number = edit.steps[0].place, edit.number
+        if use and number and not float(number).is_integer() and (line := literal_of(number, use)):
+            yield self._suspect(edit.steps[0], "literal", f"{_number(number)} is written at {{place}}.", line)
 
     def _for_matching(self) -> Iterator[Suspect]:
         """Yields the first step that differs, the last that agrees, and later ones that differ."""
