@@ -42,6 +42,11 @@ LIBRARY = """
         out[:4] = x[:4]
         return out
 
+    def running_max(x):
+        scores = (x - 9).sqrt()  # <ignored_nan>
+        top = torch.fmax(torch.full_like(x, -math.inf), scores)
+        return (top - top).exp()
+
     def scale(x):
         return x * 2  # <given>
 
@@ -144,6 +149,9 @@ TESTS = """
     def test_row(x):
         assert_close(library.only_one_row_counts(x), x[1:])
 
+    def test_ignored_nan(x):
+        assert_close(library.running_max(x), x)
+
     def test_masked_row(x):
         assert_close(library.attend(x, torch.ones(8, 8, dtype=torch.bool).tril(-1)), x)
 
@@ -238,6 +246,7 @@ def findings(tmp_path_factory):
         ("overflow", "overflows float16"),
         ("backward", "`aten.div` in the backward pass of"),
         ("given", "older than the test"),
+        ("ignored_nan", "`aten.sqrt`"),
         ("bound", "overflows float32"),
         ("bound", "subtract the maximum"),
         ("unwritten", "no recorded write"),

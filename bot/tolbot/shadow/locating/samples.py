@@ -19,6 +19,8 @@ from tolbot.shadow.tape.trace import TraceOptions
 
 # In elements: the samples of all steps together, the least for one step, and the other side's values sorted at once.
 _SAMPLES, _MIN_SAMPLE, _BATCH = 1 << 21, 64, 1 << 20
+# Sorting and searching hold a sample several times over, and saved values take a third of the memory.
+_COPIES_OF_A_SAMPLE = 24
 # Larger data, such as a weight, is left out.
 _MAX_DATA = 1 << 16
 _MIN_DISTINCT = 3
@@ -65,7 +67,8 @@ class Samples:
 
     def _draw(self, intercept: Intercept | None) -> dict[Step, torch.Tensor]:
         """Runs the side, and returns the same elements of each step on every call."""
-        most = max(_SAMPLES // len(self._side.graph.steps), _MIN_SAMPLE)
+        total = min(_SAMPLES, int(self._side.spare_elements / _COPIES_OF_A_SAMPLE))
+        most = max(total // len(self._side.graph.steps), _MIN_SAMPLE)
         parts: dict[Step, list[torch.Tensor]] = defaultdict(list)
         generator = torch.Generator().manual_seed(0)
 

@@ -42,9 +42,8 @@ def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], 
     sides = [SideRuns(s.ref, r, fault.inputs, checker, deadline) for s, r in zip(fault.sides, related, strict=True)]
     position = _side_to_examine(fault, sides, owner_of)
     side, other = sides[position], sides[1 - position]
-    wanted = other.result
-    other.forget()
-    repair, matching = RepairSearch(side, wanted, fault.noise), None
+    side.is_edited = True
+    repair, matching = RepairSearch(side, other.result, fault.noise), None
     if fault.fixed is None and any(step.computes for step in other.steps):
         least = max(_MIN_RTOL, fault.noise / (other.scale or 1))
         samples = Samples(side, least, _SHARE_OF_THE_GAP * repair.relative_gap)

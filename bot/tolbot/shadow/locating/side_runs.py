@@ -38,7 +38,8 @@ class SideRuns:
         self._ops = Interpreter([target], inputs, checker, deadline).ops
         self._saved: Buffers = {}
         self._frozen = checker.allow_sampled
-        self.work = 0.0
+        self.spare_elements = checker.budget.available / 8 - self._interpreter.peak_elements
+        self.is_edited, self.work = False, 0.0
 
     def watch(self, note: Callable[[Step, torch.Tensor], None], intercept: Intercept | None = None) -> None:
         """Calls `note` with each floating-point result of each step."""
@@ -60,8 +61,8 @@ class SideRuns:
 
     @cached_property
     def result(self) -> torch.Tensor:
-        """Returns the float64 result. It also saves as many of the values on the way as memory allows."""
-        room = (self._checker.budget.available / 8 - self._interpreter.peak_elements) / 3
+        """Returns the float64 result. If the side is to be edited, it saves the values on the way that fit in memory."""
+        room = self.spare_elements / 3 if self.is_edited else 0
 
         def save(op: Op, made: Buffers) -> None:
             nonlocal room
@@ -73,10 +74,6 @@ class SideRuns:
 
         interpreter = Interpreter([self._target], self._inputs, self._checker, self._deadline)
         return interpreter.run(RoundingConfig("locating", frozen=self._frozen), watch=save)[0]
-
-    def forget(self) -> None:
-        """Frees the saved values, for a side that is not going to be edited."""
-        self._saved = {}
 
     @cached_property
     def scale(self) -> float:

@@ -48,7 +48,9 @@ def causes(run: Run, inputs: Sequence[torch.Tensor], near: float) -> list[Elemen
     if nan := next(search(finite, torch.isnan), None):
         return [nan]
     # Infinities of one input may suffice, as in `inf + 1`, or need those of another, as in `inf - inf`.
-    return list(search(finite, torch.isinf)) or list(search(made_finite(math.inf, -math.inf), torch.isinf))
+    found = list(search(finite, torch.isinf)) or list(search(made_finite(math.inf, -math.inf), torch.isinf))
+    # A maximum that ignores NaN lets a running maximum's `-inf` through.
+    return found or list(search(list(inputs), torch.isnan))
 
 
 def _last_needed(suffice: Callable[[torch.Tensor], bool], indices: torch.Tensor) -> list[int]:

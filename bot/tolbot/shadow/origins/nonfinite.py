@@ -109,8 +109,7 @@ def _subject(step: Step) -> str:
 
 def _advice(step: Step) -> str:
     """Returns a sentence with the stable form, if the step is an exponential that overflows."""
-    name = getattr(step.node.function, "__name__", "") if step.node else step.op.name
-    overflows = name in ("exp", "exp2") and math.isinf(step.value) and not step.causes
+    overflows = (step.node or step.op).name in ("exp", "exp2") and math.isinf(step.value) and not step.causes
     return f" In a softmax or a log-sum-exp, {SUBTRACT_THE_MAXIMUM}." if overflows else ""
 
 
