@@ -59,6 +59,5 @@ if __name__ == "__main__":
     for plant in (wrong_epsilon, wrong_activation):
         rounds = [(timed(plant, searches=False)[0], *timed(plant, searches=True)) for _ in range(ROUNDS)]
         ratio = statistics.median(searched / plain for plain, searched, _ in rounds)
-        print(
-            f"{plant.__name__}: {ratio:.2f}x, {rounds[-1][1]:.1f} s, {peak_gib():.2f} GiB. {rounds[-1][2].suspects[0].text}"
-        )
+        _, seconds, verdict = rounds[-1]
+        print(f"{plant.__name__}: {ratio:.2f}x, {seconds:.1f} s, {peak_gib():.2f} GiB. {verdict.suspects[0].text}")

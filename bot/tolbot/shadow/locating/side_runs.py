@@ -61,7 +61,7 @@ class SideRuns:
 
     @cached_property
     def result(self) -> torch.Tensor:
-        """Returns the float64 result. If the side is to be edited, it saves the values on the way that fit in memory."""
+        """Returns the float64 result. If the side is to be edited, it saves what values on the way fit in memory."""
         room = self.spare_elements / 3 if self.is_edited else 0
 
         def save(op: Op, made: Buffers) -> None:
