@@ -10,6 +10,7 @@ from tolbot.model.results import Failure
 from tolbot.model.spans import Parting, Remedy
 from tolbot.model.suspects import Repair, Suspect
 from tolbot.report.groups import groups_of
+from tolbot.report.markdown import render_markdown
 from tolbot.report.phrases import headline
 
 
@@ -48,7 +49,7 @@ def test_a_group_is_one_cause_at_one_place_or_one_error():
         ),
         at(5, "l", "rounding"),
     )
-    assert grouped(report) == ["abc", "d", "e", "kl", "f", "g", "hi", "j"]
+    assert grouped(report) == ["abc", "d", "e", "f", "g", "hi", "j", "kl"]
     assert len({finding.group for finding in report.findings}) == 8
     assert (
         headline(report)
@@ -85,3 +86,15 @@ def test_a_check_appears_once_unless_its_targets_point_to_different_lines():
     assert grouped(judge(runs, tolerances())) == ["aa"]
     assert headline(judge(runs, tolerances())) == "1 failure that isn't rounding"
     assert grouped(judge([*runs, results(at(2, "a"), target="z")], tolerances())) == ["aa", "a"]
+
+
+def test_a_worse_failure_on_another_target_is_a_group_of_its_own():
+    remedied = case(failing(diagnosis=diagnosis("unverified", remedy=Remedy("k.py", 5, "Cast it."))), id="a")
+    report = judge([results(remedied, target="x"), results(case(failing("logic"), id="a"), target="y")], tolerances())
+    assert [[f.target for f in group.findings] for group in groups_of(report)] == [["x"], ["y"]]
+
+
+def test_large_groups_crowd_no_bug_out_of_the_comment():
+    report = judged(*(at(line, f"t{line}[{n}]", text=f"Bug {line}.") for line in range(1, 41) for n in range(20)))
+    comment = render_markdown(report)
+    assert all(f"Bug {line}." in comment for line in range(1, 41))

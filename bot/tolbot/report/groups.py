@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tolbot.model.causes import Subject
 from tolbot.model.findings import Finding, Report
 from tolbot.model.reasons import Reason
 
@@ -28,18 +29,20 @@ class Group(NamedTuple):
 
 
 def groups_of(report: Report) -> list[Group]:
-    """Returns the groups: blocking ones first, then those with a place, then the worst.
+    """Returns the groups: blocking ones first, then faults before rounding, then those with a place, then the worst.
 
     Findings with one `group` stay together if they also block, or don't, for one reason. So that a check appears once,
-    its other findings join it, unless they point to another line.
+    its other findings join it, unless they point to another line or are a worse failure, as on another target.
     """
     members: dict[object, list[Finding]] = defaultdict(list)
     first_of_check: dict[object, Finding] = {}
     for finding in sorted(report.findings, key=lambda finding: (not finding.blocking, not finding.places)):
         host = first_of_check.setdefault((check_of(finding), _status(finding)), finding)
         joins = finding.check and (not finding.places or finding.places[0].where == host.places[0].where)
-        members[(host if joins else finding).group, _status(finding)].append(finding)
-    return [_group(findings) for findings in members.values()]
+        is_worse = finding.cause.traits.subject is Subject.COMPARISON and finding.cause.rank < host.cause.rank
+        members[(host if joins and not is_worse else finding).group, _status(finding)].append(finding)
+    groups = [_group(findings) for findings in members.values()]
+    return sorted(groups, key=lambda group: (not group.lead.blocking, group.lead.cause.is_rounding))
 
 
 def check_of(finding: Finding) -> object:

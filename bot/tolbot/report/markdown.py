@@ -48,7 +48,7 @@ def render_markdown(
     limit: int = 60_000,
     link: Link | None = None,
 ) -> str:
-    """Renders the report as a comment, dropping rows, mildest first, until it fits in `limit` bytes.
+    """Renders the report as a comment, dropping details, rows and the last groups until it fits in `limit` bytes.
 
     `lead`, `steps` and `footer` are the caller's own Markdown. `optional` names the targets that never block.
     """
@@ -66,13 +66,14 @@ def render_markdown(
     opened = min(sum(group.lead.blocking for group in groups) or len(groups), OPEN_GROUPS)
     if report.verdict == "pass" and all(finding.on_base or finding.waived for finding in report.findings):
         opened = 0
-    # Each of these limits both the groups and the rows of one group, so that a large group can't crowd out the rest.
-    shown = detailed = min(most, max([len(groups), *(len(group.rows) for group in groups)]))
+    # The groups that are shown, the rows of each, and how many groups and rows of each keep their details.
+    shown, rows = min(most, len(groups)), min(most, max((len(group.rows) for group in groups), default=0))
+    detailed = max(shown, rows)
     notes = report.notes[:20]
     functions, rest = phrases.unobserved_functions(report, min(OPEN_GROUPS, limit // 5000))
     unobserved = [*(escape.code(escape.shorten(name, 120)) for name in functions), escape.markdown(rest)]
     while True:
-        kept = [_trimmed(each, shown, detailed * (number < detailed)) for number, each in enumerate(sections[:shown])]
+        kept = [_trimmed(each, rows, detailed * (number < detailed)) for number, each in enumerate(sections[:shown])]
         text = _template().render(
             heading=" · ".join(filter(None, heading)),
             lead=lead,
@@ -81,7 +82,7 @@ def render_markdown(
             folded_count=len(kept[opened:]),
             steps=steps,
             commands=_commands(groups[: min(detailed, OPEN_GROUPS)], report),
-            left_out=len(report.findings) - sum(len(row) for group in groups[:shown] for row in group.rows[:shown]),
+            left_out=len(report.findings) - sum(len(row) for group in groups[:shown] for row in group.rows[:rows]),
             notes=[escape.markdown(escape.shorten(note, 500)) for note in notes],
             unobserved=list(filter(None, unobserved)) if functions else [],
             tally=phrases.tally(report),
@@ -91,6 +92,8 @@ def render_markdown(
             return text.encode()[:limit].decode(errors="ignore")
         if detailed > OPEN_GROUPS:
             detailed = max(detailed * 2 // 3, OPEN_GROUPS)
+        elif rows > 1:  # A large group must not crowd out another bug.
+            rows = rows * 3 // 4
         elif shown > OPEN_GROUPS:
             shown = max(shown * 3 // 4, OPEN_GROUPS)
         elif detailed:
@@ -155,7 +158,9 @@ class _Writer(NamedTuple):
         name = escape.code(_test_name(lead)) if is_named_above else phrases.plural(group.tests, "test")
         cause = escape.markdown(escape.shorten(phrases.cause(lead), 100))
         heading = [f"**{cause[:1].upper()}{cause[1:]}**{self._status(lead)}", name]
-        heading += [self._targets(group.findings)] if len(self.targets) > 1 else []
+        heading += (
+            [self._targets([f for f in group.findings if f.group == lead.group])] if len(self.targets) > 1 else []
+        )
         return Section(list(self._paragraphs(" · ".join(heading), lead)), fold, cells)
 
     def _paragraphs(self, heading: str, lead: Finding) -> Iterator[str]:

@@ -48,7 +48,8 @@ def diagnose(
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
         base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
-        if (test.unrepeatable and test.checks) or base_tolerances or (test.failure and test.failure.kind == "check"):
+        differs = test.unrepeatable and test.checks and test.outcome != "skipped"
+        if differs or base_tolerances or (test.failure and test.failure.kind == "check"):
             cases.append(Investigation(test, base_tolerances))
     compared = list(against.checks()) if against else []
     against = against if compared else None
@@ -80,6 +81,8 @@ class _Driver:
         self._from_import: dict[tuple[int, bool], list[Pending]] = defaultdict(list)
         # Requests whose shared fixtures make inputs, or whose process must wait its turn. By (stage, input index).
         self._batches: dict[tuple[int, int], list[Pending]] = defaultdict(list)
+        # Searches for where a NaN or a difference between runs begins. They wait until every cause is known.
+        self._origins: list[Pending] = []
 
     def run(self, cases: Sequence[Investigation], against: Plan | None) -> None:
         """Runs every investigation to its end, the worst failures first, and then stops the processes."""
@@ -105,6 +108,8 @@ class _Driver:
             for case in [case for case in cases if case.test.id in self._plain.teardown_suspects]:
                 self._advance(case, case.teardown_steps(), None)
             self._serve_batches()
+            for case, steps, request in self._origins:
+                self._advance(case, steps, self._answer(case, request, self._shadow))
             if against:
                 self._compare(against.investigations())
         if reimported:
@@ -136,7 +141,7 @@ class _Driver:
     def _replayer_for(self, request: ReplayRequest) -> Replayer:
         if request.base is not None:
             return self._base(request.base)
-        return self._shadow if request.shadow or request.steps or request.origins else self._plain
+        return self._shadow if request.shadow or request.steps else self._plain
 
     def _serve_batches(self) -> None:
         """Serves the batched requests, stage by stage, so that those for one input share their fixtures."""
@@ -175,6 +180,9 @@ class _Driver:
                     request = next(steps)
                 else:
                     request = steps.throw(answer) if isinstance(answer, ReplayError) else steps.send(answer)
+                if request.origins:
+                    self._origins.append((case, steps, request))
+                    return
                 if request.from_import:
                     self._from_import[request.input_index, bool(request.shadow)].append((case, steps, request))
                     return
@@ -185,7 +193,7 @@ class _Driver:
                     continue
                 if request.batched or (self._concurrency.must_wait(replayer) and not request.bisect):
                     stage = 3 if request.restores_files else 2 if request.shadow else int(request.input_index == 0)
-                    stage = 4 if request.origins else stage if request.base is None else 4 + request.base
+                    stage = stage if request.base is None else 4 + request.base
                     self._batches[stage, request.input_index].append((case, steps, request))
                     return
                 if request.bisect:

@@ -10,10 +10,7 @@ from tolbot.protocol.replays import Replay, ReplayError, ReplayRequest
 
 
 def seek_origins(test: TestResult, names: list[str]) -> Generator[ReplayRequest, Replay, None]:
-    """Leaves suspects on the checks that are non-finite or don't repeat. A search that fails changes nothing.
-
-    The request is batched, so that the search for other tests' causes gets the budget first.
-    """
+    """Leaves suspects on the checks that are non-finite or don't repeat. A search that fails changes nothing."""
     wanted = {
         check.key: _nonfinite(check)
         for check in test.checks
@@ -21,7 +18,7 @@ def seek_origins(test: TestResult, names: list[str]) -> Generator[ReplayRequest,
     }
     if wanted:
         with suppress(ReplayError):
-            replay = yield ReplayRequest(test=test.id, origins=wanted, fresh_fixtures=True, batched=True, names=names)
+            replay = yield ReplayRequest(test=test.id, origins=wanted, fresh_fixtures=True, names=names)
             for check in test.checks:
                 check.suspects = replay.suspects.get(check.key, [])
 

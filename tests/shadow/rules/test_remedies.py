@@ -166,3 +166,14 @@ def test_a_stable_form_is_named_where_its_steps_lose_the_accuracy(name):
     text = remedy_for(lambda: close(formula(x := inputs()), formula(x.double()), atol=1e-14))
     named = [word for word in ("centre", "log1p", "expm1", "maximum") if word in text]
     assert (text.startswith("Compute"), named) == (True, [form] if form else []), text
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_exponential_far_from_one_needs_no_expm1(sign):
+    def case():
+        x = (2 + 3 * rand(256)).half()
+        target = (x.double().exp() + sign + rand(256) / 8).half()
+        close(x.exp() + sign - target, x.double().exp() + sign - target.double(), atol=1e-3)
+
+    text = remedy_for(case)
+    assert "float32" in text and "expm1" not in text

@@ -140,7 +140,8 @@ def _failure_finding(judged: JudgedCheck) -> Finding:
             f" Its entry is suspended: {entry.why_suspended(judged.check.code_tolerance, judged.test.parameters)}."
         )
     finding = judged.finding(cause, message, reasons=reasons)
-    finding.suspects = merged(finding.suspects or (), judged.check.suspects) or None
+    if cause in (Cause.NONFINITE, Cause.NONDETERMINISTIC):
+        finding.suspects = merged(finding.suspects or (), judged.check.suspects) or None
     return finding
 
 

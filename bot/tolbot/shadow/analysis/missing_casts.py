@@ -44,6 +44,8 @@ class MissingCast(NamedTuple):
     cast: Cast
     value: Value
     line: Line
+    # The operator that makes the value. Empty for an input.
+    operator: str
 
 
 class _Step(NamedTuple):
@@ -121,7 +123,8 @@ def _watch(
     """Runs both sides in float64. Returns all the elements that each cast rounds, and a sample of each wanted value."""
     elements: dict[Cast, list[torch.Tensor]] = {}
     samples: dict[Value, torch.Tensor] = {}
-    room = max(_MOST_ELEMENTS, 2 * evidence.real[0].numel())
+    # Sorting holds the elements four times over, in float64.
+    room = min(max(_MOST_ELEMENTS, 2 * evidence.real[0].numel()), evidence.checker.budget.available / (4 * 8))
 
     def note(value: Value, tensor: Any) -> None:
         nonlocal room
@@ -157,6 +160,12 @@ def _inside_calls(ops: list[Op]) -> Iterator[Op]:
         yield from (op for op in steps if op.name != steps[-1].name)
 
 
+def _operator(step: _Step) -> str:
+    if isinstance(step.value, Node):
+        return step.value.name
+    return step.op.name if step.op.is_arithmetic and step.line == step.op.place and not step.op.trace else ""
+
+
 def _places(cast: Cast, steps: list[_Step], hidden: set[Op]) -> list[MissingCast]:
     """Returns where to round the values of these steps, unless one of them already does."""
     if any(bits(step.dtype) <= bits(cast.dtype) for step in steps):
@@ -166,7 +175,7 @@ def _places(cast: Cast, steps: list[_Step], hidden: set[Op]) -> list[MissingCast
     stored = {step.op for step in steps if not isinstance(step.value, Node)}
     inside = {step.op: step.line for step in steps if isinstance(step.value, Node)}
     return [
-        MissingCast(cast, step.value, line)
+        MissingCast(cast, step.value, line, _operator(step))
         for step in steps
         if not (isinstance(step.value, Node) and step.op in stored)
         and (line := step.line if isinstance(step.value, Node) else inside.get(step.op, step.line))

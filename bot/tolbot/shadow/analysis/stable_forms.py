@@ -8,7 +8,7 @@ import torch
 
 from tolbot.shadow.analysis.dataflow import OpRole
 from tolbot.shadow.analysis.stability import Stability
-from tolbot.shadow.analysis.step_forms import Form, steps_of
+from tolbot.shadow.analysis.step_forms import Form, Magnitudes, steps_of
 from tolbot.shadow.tape.ops import Line, Op
 
 SUBTRACT_THE_MAXIMUM = "subtract the maximum before the exponential"
@@ -69,7 +69,7 @@ class _Patterns:
         if not role.adds or self.steps[role].variables < 2:
             return None
         result, *operands = self.steps[role].magnitudes()
-        if max(operand.median for operand in operands) < _CANCELLATION * result.median:
+        if not _cancels(result, operands):
             return None
         terms = {role} | _behind([role], lambda step: step.adds or self._is_linear(step))
         unsummed = {role} | _behind([role], lambda step: self._is_linear(step) and not self._reduces(step))
@@ -92,12 +92,16 @@ class _Patterns:
         return _Match(role, ones | (sums - _behind(ones, self._only_adds)))
 
     def expm1(self, role: OpRole) -> _Match | None:
-        """Matches a sum that has an exponential and 1 among its terms."""
+        """Matches a sum that has an exponential and 1 among its terms, where the two cancel."""
         terms = _behind([role], self._only_adds) if self._adds(role) else set()
         powers = {step for step in terms if self._is_unary(step) and self._is(step, Form.EXPONENTIAL)}
         if not powers or not any(self._is(step, Form.PLUS_ONE) for step in (role, *terms)):
             return None
-        return _Match(role, powers | set(filter(self._only_adds, terms)))
+        sums = [self.steps[step].magnitudes() for step in (role, *terms) if step in self.steps and self._adds(step)]
+        cancelled = (max(x.median for x in given) for made, *given in sums if _cancels(made, given))
+        sizes = (self.steps[step].magnitudes()[0].median for step in powers)
+        is_near_one = any(map(_is_near_one, cancelled)) and any(map(_is_near_one, sizes))
+        return _Match(role, powers | set(filter(self._only_adds, terms))) if is_near_one else None
 
     def unshifted_sum(self, role: OpRole) -> _Match | None:
         """Matches a division by a sum of exponentials, or its logarithm, where the sum nears an end of its range."""
@@ -138,6 +142,14 @@ class _Patterns:
         assert role.dtype
         result = self.steps[role].magnitudes()[0]
         return math.isinf(result.greatest) or 0 < result.least < math.sqrt(torch.finfo(role.dtype).tiny)
+
+
+def _cancels(result: Magnitudes, operands: Iterable[Magnitudes]) -> bool:
+    return max(operand.median for operand in operands) >= _CANCELLATION * result.median
+
+
+def _is_near_one(size: float) -> bool:
+    return abs(size - 1) < 0.5
 
 
 def _moves(role: OpRole) -> bool:

@@ -49,7 +49,7 @@ class Step:
     # How many of its operands are not constants, and whether one has more elements than the result.
     variables: int
     reduces: bool
-    # For an addition or a reduction: measures its real result, and then each of its floating-point operands.
+    # For an addition, a reduction or an exponential: measures its real result, then each floating-point operand.
     magnitudes: Callable[[], list[Magnitudes]]
 
     @cached_property
@@ -116,7 +116,8 @@ def _node_step(node: Node, operands: Sequence[Any], tables: list[bool], result: 
     shapes = {i: x.shape for i, x in floats.items() if not (tables[i] and _is_uniform(x))}
     constants = [None if i in shapes else x for i, x in enumerate(operands)]
     reduces = bool(node.multiplicands) or any(x.numel() > result.numel() for x in floats.values())
-    magnitudes = [_magnitudes(tensor) for tensor in (result, *floats.values())] if node.adds or reduces else []
+    is_measured = node.adds or reduces or node.name.startswith("exp")
+    magnitudes = [_magnitudes(tensor) for tensor in (result, *floats.values())] if is_measured else [Magnitudes()] * 2
 
     def apply(made_up: _Operands) -> Any:
         return evaluate_exactly(node, [made_up(shapes[i]) if i in shapes else x for i, x in enumerate(constants)])

@@ -1,6 +1,7 @@
 """Writes the verdict for plain rounding, and adds error statistics that a reviewer can check to any verdict."""
 
 import math
+from contextlib import suppress
 
 import torch
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from tolbot.numerics.thresholds import REFERENCE_ERROR_RATIO, ZERO_RESULT_SHARE
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.error_norms import norm_of
 from tolbot.shadow.analysis.evidence import Evidence
-from tolbot.shadow.analysis.interpreter import RoundingConfig
+from tolbot.shadow.analysis.interpreter import OutOfTimeError, RoundingConfig
 from tolbot.shadow.analysis.op_names import format_amount
 from tolbot.shadow.analysis.opaque import kernel_dtype, serves_as_float64
 from tolbot.shadow.analysis.quantizers import SkippedRounding
@@ -39,7 +40,8 @@ def rounding_verdict(case: Case) -> Verdict:
     # A reference that is computed in float64 can be made no wider.
     blames_reference = at_fault == reference and not (op and _precision(evidence, op)[0] == "float64")
     if op and not is_opaque and op not in evidence.differing_ops(at_fault):
-        op = _largest_source_of_difference(evidence)
+        with suppress(OutOfTimeError):
+            op = _largest_source_of_difference(evidence)
     texts = [side.text for side in evidence.sides]
     details = (
         f"Against float64, {texts[actual]} has an RMS error of {errors[actual]:.2g} and {texts[reference]} of "

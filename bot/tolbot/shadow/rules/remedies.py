@@ -65,7 +65,7 @@ def _missing_cast(case: Case) -> Remedy | None:
             lacking = [missing for missing in found if missing.cast.side != index]
             choices = list(dict.fromkeys((missing.cast, missing.line) for missing in lacking))
             if chosen := fewest(choices, partial(_passes_with, case, index, lacking), SMALL_REMEDY):
-                return _cast_remedy(case, index, chosen)
+                return _cast_remedy(case, index, chosen, {m.operator for m in lacking if (m.cast, m.line) in chosen})
     return None
 
 
@@ -79,13 +79,14 @@ def _passes_with(case: Case, index: int, lacking: list[MissingCast], chosen: Col
     return False
 
 
-def _cast_remedy(case: Case, index: int, chosen: list[tuple[Cast, Line]]) -> Remedy:
+def _cast_remedy(case: Case, index: int, chosen: list[tuple[Cast, Line]], operators: set[str]) -> Remedy:
     casts, lines = zip(*chosen, strict=True)
     made = listed([_describe(case, cast) for cast in dict.fromkeys(casts)])
     # Other operators give other last bits, so that on another input an element may round the other way.
     first, second = (Counter(op.name for op in ops if op.is_arithmetic) for ops in case.evidence.ops)
+    after = f"after {listed([f'`{name}`' for name in sorted(operators)])} " if all(operators) else ""
     text = (
-        f"Only {case.text(1 - index)} is cast {made}. Make the same cast (and back) in {case.text(index)}, at "
+        f"Only {case.text(1 - index)} is cast {made}. Make the same cast (and back) in {case.text(index)}, {after}at "
         f"{_places(case, lines)}, and the check passes {'as it is' if first == second else 'on this input'}."
     )
     return Remedy(case.op_names.relative(lines[0][0]), lines[0][1], text, source_line(*lines[0]))
