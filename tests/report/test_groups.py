@@ -98,3 +98,8 @@ def test_large_groups_crowd_no_bug_out_of_the_comment():
     report = judged(*(at(line, f"t{line}[{n}]", text=f"Bug {line}.") for line in range(1, 41) for n in range(20)))
     comment = render_markdown(report)
     assert all(f"Bug {line}." in comment for line in range(1, 41))
+
+
+def test_repairs_come_first_and_then_the_largest_groups():
+    report = judged(at(1, "a"), at(2, "b"), at(2, "c"), at(3, "d", repair=Repair("k.py", 3, "1", "0")))
+    assert grouped(report) == ["d", "bc", "a"]

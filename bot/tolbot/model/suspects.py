@@ -16,7 +16,7 @@ class Suspect(Struct, frozen=True):
     file: str
     line: Count
     module: str | None
-    # A code from `docs/findings.md`. A plain string, so that any release can read it.
+    # A code from `docs/suspects.md` or `docs/against.md`. A plain string, so that any release can read it.
     evidence: str
     text: str
     # The line's code. The runner stores it, since the job that comments has no checkout.

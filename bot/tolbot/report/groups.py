@@ -29,7 +29,7 @@ class Group(NamedTuple):
 
 
 def groups_of(report: Report) -> list[Group]:
-    """Returns the groups: blocking ones first, then faults before rounding, then those with a place, then the worst.
+    """Returns the groups: blocking ones first, faults before rounding, then by repair, place, size and cause.
 
     Findings with one `group` stay together if they also block, or don't, for one reason. So that a check appears once,
     its other findings join it, unless they point to another line or are a worse failure, as on another target.
@@ -41,8 +41,12 @@ def groups_of(report: Report) -> list[Group]:
         joins = finding.check and (not finding.places or finding.places[0].where == host.places[0].where)
         is_worse = finding.cause.traits.subject is Subject.COMPARISON and finding.cause.rank < host.cause.rank
         members[(host if joins and not is_worse else finding).group, _status(finding)].append(finding)
-    groups = [_group(findings) for findings in members.values()]
-    return sorted(groups, key=lambda group: (not group.lead.blocking, group.lead.cause.is_rounding))
+    return sorted(map(_group, members.values()), key=_order)
+
+
+def _order(group: Group) -> tuple[int, ...]:
+    lead = group.lead
+    return not lead.blocking, lead.cause.is_rounding, not lead.repair, -group.tests if lead.places else 0
 
 
 def check_of(finding: Finding) -> object:

@@ -108,8 +108,8 @@ class _Driver:
             for case in [case for case in cases if case.test.id in self._plain.teardown_suspects]:
                 self._advance(case, case.teardown_steps(), None)
             self._serve_batches()
-            for case, steps, request in self._origins:
-                self._advance(case, steps, self._answer(case, request, self._shadow))
+            for waiting, steps, request in self._origins:
+                self._advance(waiting, steps, self._answer(waiting, request, self._shadow))
             if against:
                 self._compare(against.investigations())
         if reimported:

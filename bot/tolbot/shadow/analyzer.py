@@ -80,7 +80,7 @@ class Analyzer:
 
     def _verdict_of(self, case: Case) -> Verdict:
         verdict = verdict_of(case)
-        if fault := Fault.of(case, verdict):
+        if isinstance(fault := self.attempt(lambda: Fault.of(case, verdict)), Fault):
             self.faults.append((verdict, fault))
         return verdict
 

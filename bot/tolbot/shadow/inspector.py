@@ -1,5 +1,6 @@
 """Analyses each failing comparison of a test while the shadow records it."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace as replace_fields
 from functools import partial
@@ -55,11 +56,13 @@ class Inspector:
         self._deferred: dict[CheckKey, list[CheckCall]] = {}
         # The first call of each check and cause whose line can be sought. Later calls may only inherit the difference.
         self._faults: dict[tuple[CheckKey, Cause], Fault] = {}
+        self._call_counts: Counter[CheckKey] = Counter()
 
     def __call__(self, outcome: Outcome) -> None:
         """Judges one call of a check if it failed. A call that compares two numbers is deferred to `finish`."""
         passed, true_operands = next(self._unshadowed.get(outcome.key, iter(())), (outcome.passed, None))
         comparison = outcome.comparison
+        self._call_counts[outcome.key] += 1
         of_numbers = not any(getattr(value, "ndim", 0) for value in (comparison.actual, comparison.expected))
         if (passed and not (of_numbers or comparison.bound)) or not (comparison.bound or self._wants(outcome.key)):
             return
@@ -88,7 +91,8 @@ class Inspector:
         ):
             if self.verdicts[key].cause is cause:
                 self._recording.prepare_for_analysis()
-                self.verdicts[key] = self.analyzer.with_suspects(self.verdicts[key], fault, locator)
+                counted = fault._replace(is_repeated=self._call_counts[key] > 1 and key not in self._deferred)
+                self.verdicts[key] = self.analyzer.with_suspects(self.verdicts[key], counted, locator)
 
     def _add_call(self, key: CheckKey, call: CheckCall | Verdict) -> None:
         verdict = self._judge(call) if isinstance(call, CheckCall) else call

@@ -18,6 +18,22 @@ pytestmark = pytest.mark.quick
 LINES = Path(__file__).read_text().splitlines()
 
 
+@pytest.fixture(autouse=True)
+def no_search_raises(monkeypatch):
+    """A run swallows a search's exception, which would leave these tests a missing suspect and no traceback."""
+    original = locator.FaultLocator.with_suspects
+
+    def with_suspects(*args):
+        try:
+            return original(*args)
+        except OutOfTimeError:
+            raise
+        except Exception as error:
+            pytest.fail(repr(error))
+
+    monkeypatch.setattr(locator.FaultLocator, "with_suspects", with_suspects)
+
+
 def marked(name):
     (line,) = (number for number, text in enumerate(LINES, 1) if text.endswith(f"# <{name}>"))
     return line
@@ -308,8 +324,7 @@ def test_a_gradient_shares_the_line_that_repairs_its_forward_pass():
 
     assert first(verdict_on(case)) == (marked("epsilon"), "repair")
     verdicts = diagnose(both, tries_edits=True)
-    assert [first(verdict) for verdict in verdicts] == [(marked("epsilon"), "same-test"), (marked("epsilon"), "repair")]
-    assert verdicts[0].repair is None
+    assert [first(verdict) for verdict in verdicts] == [(marked("epsilon"), "repair")] * 2
 
 
 def test_an_edit_that_would_break_a_result_which_agrees_is_no_repair():
@@ -352,3 +367,101 @@ def test_a_search_that_runs_out_of_time_keeps_the_verdict_and_what_it_found(monk
     monkeypatch.setattr(SideRuns, method, late)
     verdict = verdict_on(REPAIRS["epsilon"][0])
     assert (verdict.reason, [s.evidence for s in verdict.suspects[:1]]) == ("twins-differ", suspects)
+
+
+def test_a_step_that_the_line_does_not_show_is_described():
+    def case():
+        x, stale, fresh = randn(32), torch.ones(32, requires_grad=True), torch.ones(32, requires_grad=True)
+        for batch in (randn(32), x):
+            (stale * batch).sin().sum().backward()
+        (fresh * x).sin().sum().backward()
+        close(stale.grad, fresh.grad)
+
+    assert verdict_on(case).suspects[0].text.startswith("Without the accumulation into an earlier `.grad` at")
+    dropped = verdict_on(lambda: close(F.dropout((x := randn(32)).exp(), 0.5), x.exp()))
+    assert dropped.suspects[0].text.startswith("Without the `mul` inside `dropout` at")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        (lambda x: x.pow(2), lambda x: x.pow(2) / 2),
+        (lambda x: x.tanh().exp(), lambda x: x.tanh().exp2() / math.log(2)),
+        (lambda x: x.sub(x.sin(), alpha=0.1).detach() * x, lambda x: (x.sin() - x).detach() * x),
+    ],
+)
+def test_an_edit_that_the_source_could_not_make_is_no_repair(wrong, right):
+    verdict = verdict_on(lambda: close(gradient(wrong, x := randn(32)), gradient(right, x)))
+    assert verdict.suspects and verdict.repair is None
+
+
+def test_an_optimizer_that_writes_lists_in_place_is_repaired():
+    def stepped(weights, grad, decay):
+        weights = nn.Parameter(weights.clone())
+        weights.grad = grad
+        torch.optim.SGD([weights], 0.1, weight_decay=decay, foreach=True).step()  # <foreach>
+        return weights.detach()
+
+    repair = verdict_on(lambda: close(stepped(w := randn(32), g := randn(32), 0.03), stepped(w, g, 0.02))).repair
+    assert (repair.line, repair.old, repair.new) == (marked("foreach"), "0.03", "0.02")
+
+
+def test_an_operator_whose_first_result_is_absent_has_a_suspect():
+    def case():
+        x, weight = randn(3, 2, 5), randn(2, 2, 3)
+        wrong = gradient(lambda w: F.conv1d(x.flip(-1), w)[:2], weight)  # <conv>
+        close(wrong, gradient(lambda w: F.conv1d(x, w)[:2], weight))
+
+    assert first(verdict_on(case)) == (marked("conv"), "first-difference")
+
+
+def test_a_second_bug_in_a_test_has_its_own_line():
+    def tripled(x):
+        return x.tanh() * 3  # <second>
+
+    def case():
+        x = randn(4, 16)
+        out, expected = rms_norm(x, 1e-4), F.rms_norm(x, (16,), eps=1e-5)
+        close(out, expected)
+        close(tripled(out), expected.tanh() * 2)
+
+    torch.manual_seed(0)
+    lines = [verdict.suspects[0].line for verdict in diagnose(case, tries_edits=True)]
+    assert lines == [marked("epsilon"), marked("second")]
+
+
+def test_a_later_result_that_hides_the_fault_clears_nothing():
+    def shifted(x):
+        return x.tanh() + 0.5  # <hidden>
+
+    def case():
+        out, expected = shifted(x := randn(4, 8)), x.tanh() + 0.25
+        torch.testing.assert_close(out.softmax(-1), expected.softmax(-1))
+        close(out, expected)
+
+    assert first(verdict_on(case)) == (marked("hidden"), "repair")
+
+
+def test_a_loops_repair_says_which_call_it_is_for():
+    def case():
+        for eps in (1e-3, 1e-2):
+            close(rms_norm(x := randn(4, 16), 1e-3), F.rms_norm(x, (16,), eps=eps))
+
+    assert verdict_on(case).suspects[0].text.endswith("agree in float64 in the check's first failing call.")
+
+
+def test_a_number_that_is_typed_on_two_lines_is_no_single_repair():
+    def twice(x):
+        x = (x * 1.25).tanh()
+        return (x * 1.25).sin()
+
+    verdict = verdict_on(lambda: close(twice(x := randn(32)), ((x * 1.5).tanh() * 1.5).sin()))
+    assert (verdict.repair, "and on 1 more line" in verdict.suspects[0].text) == (None, True)
+
+
+def test_a_complex_step_can_be_left_out():
+    def case():
+        x, y = randn(2, 16, dtype=torch.complex64)
+        close((x.sin() * y).exp(), x.sin().exp())
+
+    assert verdict_on(case).repair.old == "mul"

@@ -177,3 +177,13 @@ def test_an_exponential_far_from_one_needs_no_expm1(sign):
 
     text = remedy_for(case)
     assert "float32" in text and "expm1" not in text
+
+
+def test_a_dequantized_weight_is_cast_and_not_its_scale():
+    def case():
+        x, codes, scale = randn(8, 128).bfloat16(), torch.randint(-9, 10, (16, 128), dtype=torch.int8), rand(16, 1)
+        out = x @ (codes.float() * scale).bfloat16().T
+        weight = codes.float() * scale
+        torch.testing.assert_close(out, (x.float() @ weight.T).bfloat16())
+
+    assert "after `mul` at" in remedy_for(case)

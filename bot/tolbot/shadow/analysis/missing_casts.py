@@ -171,6 +171,9 @@ def _places(cast: Cast, steps: list[_Step], hidden: set[Op]) -> list[MissingCast
     if any(bits(step.dtype) <= bits(cast.dtype) for step in steps):
         return []
     steps = [step for step in steps if step.makes and step.op not in hidden]
+    # A scale's values recur in its product with integer codes, wherever a code is 1.
+    factors = {v.op for step in steps if step.op.name == "mul" for v in step.op.reads}
+    steps = [step for step in steps if step.op not in factors]
     # What a kernel stores is known to the bit, so that is rounded, though the line to change is inside the kernel.
     stored = {step.op for step in steps if not isinstance(step.value, Node)}
     inside = {step.op: step.line for step in steps if isinstance(step.value, Node)}

@@ -46,7 +46,7 @@ class OpNames:
     def suspect(self, op: Op, line: Line, evidence: str, text: str) -> Suspect:
         """Returns a suspect at a line of `op`, or of a step inside it. In `text`, `{place}` stands for that line."""
         file, module = self.relative(line[0]), op.modules and module_path(*op.modules)
-        place = f"{file}:{line[1]}{f' (`{module}`)' if module else ''}"
+        place = f"{file}:{line[1]}{f' (module `{module}`)' if module else ''}"
         return Suspect(file, line[1], module, evidence, text.replace("{place}", place), source_line(*line))
 
     def _kernel_call(self, op: Op) -> list[Suspect]:

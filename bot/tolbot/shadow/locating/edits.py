@@ -1,4 +1,4 @@
-"""The small edits that are tried on a side. Each is made at every run of its operation."""
+"""The small edits that are tried on a side. Each is made at every run of its operation, but for a cached step's."""
 
 import math
 from collections import defaultdict
@@ -12,6 +12,7 @@ import torch
 from tolbot.shadow.locating.samples import Match
 from tolbot.shadow.locating.side_runs import Change
 from tolbot.shadow.locating.steps import Step, by_site
+from tolbot.shadow.tape.ops import Op
 
 # One layer may have a constant of its own. A number with more values than this is a counter or a position.
 _MAX_VALUES_OF_A_CONSTANT = 3
@@ -76,8 +77,26 @@ for _old in ("sub", "div"):
 _RIVALS["sum"], _RIVALS["mean"] = [("mean", _reduced_by(-1))], [("sum", _reduced_by(1))]
 
 
-def edits_of(steps: Sequence[Step], others: Sequence[Step], matches: Mapping[Step, Match]) -> Iterator[Edit]:
-    """Yields the edits to these steps. `others` are the other side's."""
+def edits_of(steps: Sequence[Step], others: Sequence[Step], matches: Mapping[Step, Match]) -> list[Edit]:
+    """Returns the edits to these steps that a change to the source could make. `others` are the other side's."""
+    gradients: dict[Op, list[Step]] = defaultdict(list)
+    for step in steps:
+        gradients[step.op.forward or step.op].append(step)
+    with_gradients = {op: own for op, own in gradients.items() if any(step.op.forward for step in own)}
+    return [edit for edit in _all_edits(steps, others, matches) if _suits_autograd(edit, with_gradients)]
+
+
+def _suits_autograd(edit: Edit, calls: Mapping[Op, Sequence[Step]]) -> bool:
+    """Returns whether an edit changes an operator and its built-in gradient alike. `calls` has the steps of both."""
+    touched, edited = calls.keys() & {step.op.forward or step.op for step in edit.steps}, set(edit.steps)
+    if touched and edit.kind is not EditKind.CONSTANT:
+        return False
+    # The gradient of a power has numbers that follow from the exponent.
+    is_argument = all(op.name != "pow" and edit.number in op.arguments.values() for op in touched)
+    return is_argument and all(s in edited for op in touched for s in calls[op] if edit.number in s.numbers.values())
+
+
+def _all_edits(steps: Sequence[Step], others: Sequence[Step], matches: Mapping[Step, Match]) -> Iterator[Edit]:
     lacking = {step: match.lacking for step, match in matches.items() if match.share and match.lacking is not None}
     sites = by_site([step for step in steps if step.place and not step.is_kernel_result])
     yield from _constants(sites)
@@ -97,11 +116,13 @@ def edits_of(steps: Sequence[Step], others: Sequence[Step], matches: Mapping[Ste
                     "mask",
                     f"mask one element {name}",
                 )
-        if not first.computes or first.op.forward:
+        if not first.computes:
             continue
-        for name, change in _RIVALS.get(first.name, ()):
+        operands = len(first.node.operands if first.node else first.op.arguments)
+        # A rival would lose an argument such as `alpha`.
+        for name, change in _RIVALS.get(first.name, ()) if operands <= 2 or first.name in ("sum", "mean") else ():
             yield Edit(EditKind.OPERATOR, runs, change, first.name, name)
-        for at in range(min(len(first.node.operands if first.node else first.op.arguments), 2)):
+        for at in range(2 if first.name in ("add", "mul", "maximum", "minimum") else 1):
             if at not in first.numbers:
                 yield Edit(EditKind.OMISSION, runs, partial(_omitted, at), first.name)
         yield Edit(EditKind.FACTOR, runs, _scaled, first.name, number=1.0)
@@ -151,7 +172,8 @@ def _scaled(factor: float, step: Step, compute: Callable[..., Any], operands: Se
 
 
 def _omitted(kept: int, step: Step, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    return operands[kept].expand_as(compute(*operands)).double()
+    result = compute(*operands)
+    return operands[kept].expand_as(result).to(result.dtype)
 
 
 def _masked(

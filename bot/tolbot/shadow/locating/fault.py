@@ -32,6 +32,8 @@ class Fault(NamedTuple):
     same_model: bool
     # The RMS difference that may remain once the fault is repaired.
     noise: float
+    # The check has other calls, as in a loop.
+    is_repeated: bool = False
 
     @classmethod
     def of(cls, case: Case, verdict: Verdict) -> "Fault | None":

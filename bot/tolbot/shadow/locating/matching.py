@@ -9,7 +9,7 @@ import torch
 
 from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.locating.samples import Match, Samples
-from tolbot.shadow.locating.side_runs import SideRuns
+from tolbot.shadow.locating.side_runs import UNSUITED, SideRuns
 from tolbot.shadow.locating.steps import Step, ancestry
 
 _MOST_HARMLESS_DIFFERENCES = 12
@@ -66,7 +66,7 @@ class Matching:
             if not torch.allclose(result, self._side.result, self._rtol, self._rtol * self._side.scale, equal_nan=True):
                 return False
             samples.ignore_changes(self._side.intercept(masks, change))
-        except (RuntimeError, LookupError, ValueError):  # The change led to other shapes or branches.
+        except UNSUITED:
             return False
         self._classify(samples.matches())
         return True

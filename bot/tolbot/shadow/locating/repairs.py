@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from tolbot.shadow.locating.edits import Edit, EditKind
-from tolbot.shadow.locating.side_runs import Change, SideRuns
+from tolbot.shadow.locating.side_runs import UNSUITED, Change, SideRuns
 
 # A repair leaves at most this share of the gap, or else no more than the noise.
 _CLOSED = 1e-4
@@ -89,10 +89,11 @@ class RepairSearch:
         if edit.kind is EditKind.FACTOR and abs(number) < _MIN_FACTOR:
             return None
         as_good = max(2 * least, self._noise, 1e-6 * self._size)
-        for short in dict.fromkeys(_rounded(number, digits) for digits in range(1, _MOST_DIGITS_MEANT + 1)):
+        shorter = [_rounded(number, digits) for digits in range(1, _MOST_DIGITS_MEANT + 1)]
+        for short in dict.fromkeys([0.0] * (abs(number) < 1e-9 * abs(start)) + shorter):
             if (left := float(self._gap_with(edit, short).norm())) <= as_good:
                 return Found(edit, short, edit.kind is EditKind.CONSTANT and self._is_proof(left, _digits(short)))
-        if len(self._gap) < _MIN_ELEMENTS_TO_FIT:
+        if len(self._gap) < _MIN_ELEMENTS_TO_FIT or number * start < 0:
             return None
         # A number that ends early was typed, as 0.044715 is. The old one may also be the right one, typed too short.
         number = _rounded(number, 10)
@@ -107,7 +108,7 @@ class RepairSearch:
         self._runs += 1
         try:
             return self._minus_wanted(self._side.edited(edit.steps, change))
-        except (RuntimeError, LookupError, TypeError, ValueError, AttributeError):  # The edit doesn't suit the step.
+        except UNSUITED:
             return self._gap * math.nan
 
     def _minus_wanted(self, result: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Searches for the line behind a fault, within a budget of work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from tolbot.shadow.locating.repairs import Found, RepairSearch
 from tolbot.shadow.locating.samples import Samples
 from tolbot.shadow.locating.side_runs import SideRuns
 from tolbot.shadow.locating.steps import Step, ancestry
-from tolbot.shadow.tape.ops import Op, Ref, ancestors, descendants
+from tolbot.shadow.tape.ops import Line, Op, Ref, ancestors, descendants, in_order
 
 # The limit on the edited runs for one check.
 _MOST_RUNS = 500
@@ -35,8 +35,15 @@ class Leads(NamedTuple):
     repairs: list[Found]
 
 
-def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], work: float, deadline: float) -> Leads:
-    """Matches the sides' values, then tries edits until `work` is spent or time runs out."""
+def search(
+    fault: Fault,
+    tape: Sequence[Op],
+    owner_of: Callable[[Step], Owner],
+    likely: Collection[Line | None],
+    work: float,
+    deadline: float,
+) -> Leads:
+    """Matches the sides' values, then tries edits, on `likely` lines first, until `work` is spent or time runs out."""
     checker = fault.checker.without_measuring()
     related = _related_results(fault, tape) if fault.fixed is None else [[], []]
     sides = [SideRuns(s.ref, r, fault.inputs, checker, deadline) for s, r in zip(fault.sides, related, strict=True)]
@@ -51,6 +58,7 @@ def search(fault: Fault, tape: Sequence[Op], owner_of: Callable[[Step], Owner], 
     edits = sorted(
         edits_of(side.steps, other.steps, matching.matches if matching else {}), key=_ranker(side, matching, owner_of)
     )
+    edits.sort(key=lambda edit: edit.steps[0].place not in likely)
     if matching:  # Such an edit would break another result, which is right.
         edits = [edit for edit in edits if not matching.confirmed.issuperset(edit.steps)]
     if fault.is_stored and any(step.computes and owner_of(step) < Owner.TEST for step in side.steps):
@@ -82,7 +90,9 @@ def _related_results(fault: Fault, tape: Sequence[Op]) -> list[list[Ref]]:
     later = [set(descendants(list(tape), ops)) for ops in own]
     results = []
     for index, side in enumerate(fault.sides):
-        extra = [op for op in tape if op in later[index] and op not in later[1 - index] and op.is_arithmetic]
+        # What is made from the wrong result may hide its fault, as a softmax hides an offset.
+        spoilt = descendants(list(tape), (op for op in tape if side.ref.version in op.reads))
+        extra = in_order(op for op in later[index].difference(later[1 - index], spoilt) if op.is_arithmetic)
         read = ancestors((version for op in extra for version in op.reads), stop=fault.inputs)
         ends = [ref for op in extra if op not in read and op not in side.ops for ref in op.outputs]
         added = ancestors((ref.version for ref in ends), stop=fault.inputs) - side.ops

@@ -16,6 +16,8 @@ from tolbot.shadow.tape.trace import Node, TraceOptions, evaluate_exactly
 
 # Takes a step, the function that it computes and its operands, and returns the step's new result.
 Change = Callable[[Step, Callable[..., Any], Sequence[Any]], Any]
+# What a run raises if an edit doesn't suit its step, or leads to other shapes or branches.
+UNSUITED = RuntimeError, LookupError, TypeError, ValueError, AttributeError
 # Work is counted in the time that one node of a trace takes, so that what is found doesn't depend on the machine.
 _WORK_OF_AN_OPERATOR, _ELEMENTS_PER_WORK = 12, 4000
 
@@ -121,14 +123,16 @@ def _changed_results(
     def compute(*given: Any) -> Any:
         fresh = {n: x.clone() if n in written else x for n, x in zip(arguments, given, strict=True)}
         results[:] = kernel.in_float64(fresh, inside)
-        return results[0]
+        return next((result for result in results if result is not None), None)
 
     first = change(step, compute, operands)
-    output = step.op.outputs[0]
-    first = first.expand(output.size).contiguous()
+    if first is None:  # It writes a list of tensors in place.
+        return results
+    first = first.expand(step.op.outputs[0].size).contiguous()
     for name in written[:1]:
         arguments[name].copy_(first)
-    return [first, *results[1:]]
+    at = next((at for at, result in enumerate(results) if result is not None), 0)
+    return [*results[:at], first, *results[at + 1 :]]
 
 
 def _work_of(op: Op) -> float:

@@ -1,11 +1,14 @@
 """Turns what the search found into suspects and a repair, worded by the strength of the evidence."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from msgspec.structs import replace
 
+from tolbot.capture.sites.syntax import callee, node_at
 from tolbot.model.spans import Parting
 from tolbot.model.suspects import MAX_SUSPECTS, Repair, Suspect, merged
 from tolbot.protocol.verdict import Verdict
@@ -18,7 +21,9 @@ from tolbot.shadow.locating.repairs import Found
 from tolbot.shadow.locating.search import Leads
 from tolbot.shadow.locating.steps import OPTIONS, Step
 from tolbot.shadow.locating.unread import unread_behind
-from tolbot.shadow.tape.ops import Kind, Line
+from tolbot.shadow.tape.ops import Kind, Line, Op
+
+_ARITHMETIC = "add", "sub", "mul", "div"
 
 
 class Wording:
@@ -37,8 +42,9 @@ class Wording:
         parting = list(self._for_matching())
         verdict = replace(verdict)
         if proof:
-            proved, first = self._for_repair(proof), [s for s in parting if s.evidence == "first-difference"][:1]
-            verdict.repair = Repair(proved.file, proved.line, *_old_and_new(proof))
+            proved, first = self._for_repair(proof), [self._for_difference(step, "") for step in self._differing[:1]]
+            if _is_one_change(proof.edit):
+                verdict.repair = Repair(proved.file, proved.line, *_old_and_new(proof))
             leading = verdict.suspects if self._edits_the_reference(proof) else []
             verdict.suspects = merged(leading, [proved], verdict.suspects, self._for_literal(proof.edit), first)
         else:
@@ -68,13 +74,15 @@ class Wording:
         place = "{place}" + (f" and on {others} more line{'s' * (others > 1)}" if others else "")
         change = {
             EditKind.CONSTANT: f"with {_argument(edit)}{new} in place of {old} at {place}",
-            EditKind.OMISSION: f"without {_named(old)} at {place}",
-            EditKind.FACTOR: f"with the result of {_named(old)} at {place} multiplied by {new}",
+            EditKind.OMISSION: f"without {_named(edit.steps[0])} at {place}",
+            EditKind.FACTOR: f"with the result of {_named(edit.steps[0])} at {place} multiplied by {new}",
             EditKind.MASK: f"with a {new} at {place}",
-        }.get(edit.kind, f"with `{new}` in place of `{old}` at {place}")
+            EditKind.OFFSET: f"with the {new} {'in the last call ' * (len(edit.steps) == 1)}at {place}",
+        }.get(edit.kind, f"with `{new}` in place of {_named(edit.steps[0])} at {place}")
         outcome = "both sides agree in float64"
         if self._fault.fixed is not None:
             outcome = f"{self._mine} matches {'the stored values' if self._fault.is_stored else self._theirs}"
+        outcome += " in the check's first failing call" * self._fault.is_repeated
         if found.proved:
             return self._suspect(edit.steps[0], "repair", f"W{change[1:]}, {outcome}.", line)
         return self._suspect(edit.steps[0], "fitted", f"A hint, not a proof: {change}, {outcome}.", line)
@@ -115,20 +123,23 @@ class Wording:
             why = f"{self._theirs} uses an input that {self._mine} never reads"
             yield self._suspect(last, "last-agreement", f"A step may be missing after {{place}}: {why}.")
         if not self._has_common_ground:
-            text = f"No step of {self._mine} has a value that {self._theirs} has too. The first is at {{place}}."
+            text = f"The sides have no intermediate value in common. The first step of {self._mine} is at {{place}}."
             yield self._suspect(first, "nothing-agrees", text)
             return
-        where = "in the backward pass of {place}" if first.op.forward else "at {place}"
-        text = (
-            f"The sides first differ in float64 {where}, in {_named(first.name)}. "
-            "The fault is there, or in an index, a mask or an argument that it gets."
-        )
-        yield self._suspect(first, "first-difference", text)
+        yield self._for_difference(first, " The fault is there, or in an index, a mask or an argument that it gets.")
         if last:
-            yield self._suspect(last, "last-agreement", "The last line that agrees before that is {place}.")
+            yield self._suspect(
+                last, "last-agreement", "The other side has the values of {place}, if perhaps in another order."
+            )
         later = {step.place: step for step in reversed(self._differing) if step.place != first.place}
         for step in islice((step for step in self._differing if later.get(step.place) is step), MAX_SUSPECTS):
             yield self._suspect(step, "later-difference", "The sides also differ at {place}.")
+
+    def _for_difference(self, step: Step, caveat: str) -> Suspect:
+        where = "in the backward pass of {place}" if step.op.forward else "at {place}"
+        return self._suspect(
+            step, "first-difference", f"The sides first differ in float64 {where}, in {_named(step)}.{caveat}"
+        )
 
     def _lacks_an_input(self, first: Step) -> bool:
         """Returns whether the other side reads more of the data, and not in an operator like the first to differ."""
@@ -159,8 +170,32 @@ class Wording:
         return self._op_names.suspect(step.op.forward or step.op, line, evidence, text)
 
 
-def _named(name: str) -> str:
-    return f"`{name}`" if name else "a step"
+def _named(step: Step) -> str:
+    """Returns a step's name, and that of the call which it is inside if the line has no such operation of its own."""
+    op = step.op
+    if op.backward and not op.forward and op.written and op.name == "add" and _called(op) == "backward":
+        return "the accumulation into an earlier `.grad`"
+    inside = "" if step.node or op.forward else _called(op)
+    name = f"`{step.name}`" if step.name else "a step"
+    return (
+        f"the {name} inside `{inside}`"
+        if step.name in _ARITHMETIC and inside.strip("_") not in ("", step.name)
+        else name
+    )
+
+
+def _called(op: Op) -> str:
+    """Returns the name of the function whose call ran an operator, or an empty string for an operator such as `+`."""
+    with suppress(StopIteration):  # In a comprehension, the instruction is not the function's.
+        if op.code and isinstance(node := node_at(op.code, op.instruction), ast.Call) and node.lineno <= op.line:
+            return callee(node)
+    return ""
+
+
+def _is_one_change(edit: Edit) -> bool:
+    """Returns False for a number that is typed on one of its lines, and so can't reach the others from there."""
+    lines = {step.place for step in edit.steps if step.place}
+    return len(lines) == 1 or not any(has_literal(edit.number or 0, line) for line in lines)
 
 
 def _argument(edit: Edit) -> str:
