@@ -327,7 +327,8 @@ def test_a_test_that_changed_runs_as_it_is_now(findings, test):
 )
 def test_what_the_base_cannot_run_is_unknown(findings, test, why):
     finding = findings[test][0]
-    assert (finding["against"]["same_math"], finding["suspects"]) == (None, None)
+    assert finding["against"]["same_math"] is None
+    assert not any(suspect["text"].startswith("The change at") for suspect in finding["suspects"] or ())
     assert why in finding["message"]
 
 

@@ -41,7 +41,9 @@ def result_with_casts(evidence: Evidence, index: int, casts: Mapping[Value, torc
                 raise NoFloat64Error("an opaque step follows the cast")
             given = {version: value_of(version) for version in op.reads}
             made = _in_own_dtypes(op, given) or execute(op, value_of, inside=TraceOptions(evaluate, frozen=False))
-            changed |= {version: round_to_dtype(flat, version.dtype) for version, flat in made.items()}
+            changed |= {
+                v: round_to_dtype(flat, v.dtype) if flat.is_floating_point() else flat for v, flat in made.items()
+            }
         for ref in op.outputs:
             if ref in casts and ref.version:
                 view = ref.view(changed.setdefault(ref.version, value_of(ref.version)))

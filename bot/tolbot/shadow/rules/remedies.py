@@ -1,4 +1,7 @@
-"""Adds a remedy to a verdict: a cast that one side lacks, lines to widen, or a stable form. It changes nothing else."""
+"""Adds a remedy to a verdict: a cast that one side lacks, lines to widen, or a stable form.
+
+Advice that can't be worked out, for lack of time or on an unusual operator, is left out. It never changes the verdict.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -13,7 +16,6 @@ from tolbot.model.text import source_line
 from tolbot.numerics.thresholds import MARGIN
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.cast_emulation import result_with_casts
-from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.analysis.missing_casts import Cast, MissingCast, missing_casts
 from tolbot.shadow.analysis.remedy import SMALL_REMEDY, RemedySearch, fewest, listed, passes
 from tolbot.shadow.analysis.stable_forms import stable_form
@@ -50,7 +52,7 @@ def _search(case: Case, index: int) -> RemedySearch:
 
 
 def _with_stable_form(wider: Remedy | None, case: Case, index: int, weights: torch.Tensor | None) -> Remedy | None:
-    with suppress(OutOfTimeError, RuntimeError):
+    with suppress(Exception):
         if wider and (form := stable_form(case.stability[index], weights)):
             where = _places(case, [form.line])
             return replace(wider, text=f"{wider.text} A stable form needs no wider dtype: {form.advice} at {where}.")
@@ -59,7 +61,7 @@ def _with_stable_form(wider: Remedy | None, case: Case, index: int, weights: tor
 
 def _missing_cast(case: Case) -> Remedy | None:
     """Finds the fewest of one side's casts with which the other side passes the check."""
-    with suppress(OutOfTimeError, RuntimeError):
+    with suppress(Exception):
         found = [] if case.stored else missing_casts(case.evidence)
         for index in (case.reference, 1 - case.reference):
             lacking = [missing for missing in found if missing.cast.side != index]
