@@ -1,9 +1,11 @@
 """Each rule's cases, through real torch and the real hooks, in this process."""
 
+import ctypes
 import inspect
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -104,3 +106,19 @@ def test_a_loop_is_explained_by_its_worst_call(gaps):
 
     (verdict,) = diagnose(test)
     assert "differ by up to 5 in float64" in verdict.explanation
+
+
+def test_an_unseen_write_from_a_lambda_is_excess_at_its_buffer():
+    def kernel(x):
+        out = torch.empty_like(x)
+        wrong = np.exp(x.numpy()) * np.float32(1.01)
+        (lambda: ctypes.memmove(out.data_ptr(), wrong.ctypes.data, wrong.nbytes))()
+        return out
+
+    def case():
+        x = torch.randn(256)
+        torch.testing.assert_close(kernel(x), x.exp())
+
+    torch.manual_seed(0)
+    (verdict,) = diagnose(case)
+    assert (verdict.cause, verdict.suspects[0].source) == ("excess", "out = torch.empty_like(x)")

@@ -14,7 +14,8 @@ def call_that_fills(allocation: Line) -> Line | None:
         match node:
             case ast.Assign([ast.Name(name)], ast.Call(lineno=start)) if start == line:
                 for use in later_uses(node, name):
-                    statement = next(outer for outer, _ in ancestors(use) if isinstance(outer, ast.stmt))
+                    # A use inside a lambda is in no statement.
+                    statement = next((outer for outer, _ in ancestors(use) if isinstance(outer, ast.stmt)), None)
                     call = statement.value if isinstance(statement, ast.Expr) else None
                     if isinstance(call, ast.Call) and _passes(call, use):
                         calls.add(call.lineno)
