@@ -44,10 +44,12 @@ class Cause(StrEnum):
     NONFINITE = "nonfinite"
     NONDETERMINISTIC = "nondeterministic"
     EXACT = "exact"
+    TIE = "tie"
     ERROR = "error"
     UNVERIFIED = "unverified"
     DRIFT = "drift"
     LOOSENED = "loosened"
+    NOISE = "noise"
     REFERENCE = "reference"
     ROUNDING = "rounding"
     BLIND = "blind"
@@ -94,6 +96,7 @@ TRAITS = {
     Cause.NONFINITE: _FAILS._replace(label="NaN or infinity"),
     Cause.NONDETERMINISTIC: _FAILS._replace(label="two identical runs differ", hidden_label="runs that differ"),
     Cause.EXACT: _FAILS._replace(label="an exact comparison", hidden_label="a failed exact comparison"),
+    Cause.TIE: CauseTraits(Subject.COMPARISON, ("near tie", "near ties"), label="a near tie"),
     Cause.ERROR: CauseTraits(Subject.ERROR, ("error", "errors")),
     Cause.UNVERIFIED: _DIFFERS._replace(
         headline_labels=("unverified failure", "unverified failures"),
@@ -104,6 +107,9 @@ TRAITS = {
         Subject.CHANGE, ("check that lost accuracy", "checks that lost accuracy"), steady_error=True
     ),
     Cause.LOOSENED: CauseTraits(Subject.CHANGE, _TO_REVIEW),
+    Cause.NOISE: CauseTraits(
+        Subject.COMPARISON, ("limit to review", "limits to review"), label="within the score's noise"
+    ),
     Cause.REFERENCE: _DIFFERS._replace(headline_labels=_TO_REVIEW, offer="suggestion"),
     Cause.ROUNDING: _DIFFERS._replace(headline_labels=_TO_REVIEW, offer="suggestion"),
     Cause.BLIND: CauseTraits(Subject.AUDIT, ("check that can miss a bug", "checks that can miss a bug")),

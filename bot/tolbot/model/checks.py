@@ -7,6 +7,8 @@ from msgspec import Struct
 from tolbot.model.against import BaseComparison
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Mode, Tolerance
+from tolbot.model.failure_rates import FailureRate
+from tolbot.model.scores import Score
 from tolbot.model.spans import SourceSpan
 from tolbot.model.stats import Count, Stats
 from tolbot.model.stored_values import StoredValues
@@ -56,6 +58,9 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     # Where its NaN or infinity begins, or its difference between two replays. Neither needs a diagnosis.
     suspects: Suspects = []
     against: BaseComparison | None = None
+    # Set if it holds a plain number against a constant limit: one for each call. Such a check is never replayed.
+    scores: list[Score] = []
+    failure_rate: FailureRate | None = None
 
     @property
     def key(self) -> CheckKey:

@@ -10,6 +10,7 @@ from tolbot.model.against import Against
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
+from tolbot.model.failure_rates import FailureRate
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.results import Metric, Run
 from tolbot.model.spans import Edit, Parting, Remedy
@@ -84,6 +85,8 @@ class Finding(Struct, kw_only=True):
     repair: Repair | None = None
     # Under `--against`: whether that commit's code gives the check the same float64 result.
     against: Against | None = None
+    # Under `--seeds`: on how many inputs the check fails.
+    failure_rate: FailureRate | None = None
     # A shell command that repeats the failure on a similar machine.
     reproduce: str | None = None
     # Why there is no suggestion.

@@ -37,6 +37,8 @@ class Reason(StrEnum):
 
     EXACT = "exact", Cause.EXACT
 
+    TIE = "tie", Cause.TIE
+
     TEST_ERROR = "test-error", Cause.ERROR
     BAD_FILE = "bad-file", Cause.ERROR
 
@@ -71,8 +73,15 @@ class Reason(StrEnum):
     METRIC_LOSS = "metric-loss", Cause.UNVERIFIED
     COVERS_A_FAULT = "covers-a-fault", Cause.UNVERIFIED
     AS_LARGE_AS_VALUES = "as-large-as-values", Cause.UNVERIFIED
+    SHORT_HISTORY = "short-history", Cause.UNVERIFIED
 
     DRIFT = "drift", Cause.DRIFT
+    SCORE_DROP = "score-drop", Cause.DRIFT
+    SCORE_STEP = "score-step", Cause.DRIFT
+    SCORE_SLIDE = "score-slide", Cause.DRIFT
+    MEAN_MISSES = "mean-misses", Cause.DRIFT
+
+    NOISE = "noise", Cause.NOISE
 
     LOOSENED = "loosened", Cause.LOOSENED
     EXPECTED_CHANGED = "expected-changed", Cause.LOOSENED

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from tolbot.model.checks import Check
 from tolbot.model.collection import SuiteCollection
 from tolbot.model.entries import Amount, Mode, Scope
+from tolbot.model.scores import ScoreHistory
 from tolbot.model.stats import Count, JsonFloat
 
 Flags = dict[str, bool | int | str | None]
@@ -81,6 +82,12 @@ class TestResult(Struct, kw_only=True, omit_defaults=True):
     flags: Flags = {}
     metrics: list[Metric] = []
 
+    @property
+    def only_misses_scores(self) -> bool:
+        """Whether checks fail, and all of those are scores."""
+        failing = [check for check in self.checks if not (check.passed or check.discarded)]
+        return bool(failing) and all(check.scores for check in failing)
+
 
 class Machine(Struct, kw_only=True, omit_defaults=True):
     """The device and the software versions of a run."""
@@ -129,6 +136,8 @@ class Results(Struct, kw_only=True):
     run: Run
     # None where the run ended before pytest had collected, or its release did not record this.
     collection: SuiteCollection | None = None
+    # The values that the target's scores had before this run. Each shard carries them all, in case another is lost.
+    history: list[ScoreHistory] = []
     tests: list[TestResult]
 
     def scope(self, test: TestResult, check: Check | None = None) -> Scope:

@@ -48,8 +48,9 @@ def diagnose(
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
         base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
-        differs = test.unrepeatable and test.checks and test.outcome != "skipped"
-        if differs or base_tolerances or (test.failure and test.failure.kind == "check"):
+        differs = test.unrepeatable and any(not check.scores for check in test.checks) and test.outcome != "skipped"
+        stopped = test.failure and test.failure.kind == "check" and not test.only_misses_scores
+        if differs or base_tolerances or stopped:
             cases.append(Investigation(test, base_tolerances))
     compared = list(against.checks()) if against else []
     against = against if compared else None

@@ -18,6 +18,7 @@ from tolbot.run.conclusion import conclude
 from tolbot.run.miscompiles import may_be_miscompiled, with_fallback
 from tolbot.run.origins import seek_origins
 from tolbot.run.sampling import Sample, Sampling
+from tolbot.run.ties import seek_ties
 
 Steps = Generator[ReplayRequest, Replay, None]
 
@@ -51,6 +52,7 @@ class Investigation:
         """
         if not self.test.unrepeatable:
             yield from self._diagnose()
+            yield from seek_ties(self.test, self._names)
         yield from seek_origins(self.test, self._names)
 
     def _diagnose(self) -> Steps:
@@ -132,7 +134,7 @@ class Investigation:
         for key, check in replayed.items():
             sample = Sample.of(first, key, 0)
             steady = first.operand_hashes.get(key) == second.operand_hashes.get(key) and key not in self._verdicts
-            if sample and steady and not (check.exact or check.discarded or sample.stats.nonfinite):
+            if sample and steady and not (check.exact or check.discarded or check.scores or sample.stats.nonfinite):
                 self._samplings[key] = Sampling(check.tolerance, [sample])
 
     def _learn_names(self, replay: Replay) -> bool:
@@ -166,6 +168,7 @@ class Investigation:
         self._failing = [check.key for check in replay.result.checks if _fails(check)]
         if failure and failure.kind == "check":
             replayed = {check.key: check for check in replay.result.checks if check.key not in self._base_tolerances}
+            replayed |= {key: check for key, check in known.items() if check.scores}  # A score keeps the run's value.
             self.test.checks = list((known | replayed).values())
             self.test.metrics = replay.result.metrics or self.test.metrics
             stopped = any(_fails(check) and check.stats is None and check.exact for check in replay.result.checks)
@@ -353,7 +356,7 @@ def _unsized(verdict: Verdict, why: str) -> Verdict:
 
 
 def _fails(check: Check) -> bool:
-    return not check.passed and not check.discarded
+    return not (check.passed or check.discarded or check.scores)
 
 
 def _is_reproduced(original: Check, replay: Replay) -> bool:

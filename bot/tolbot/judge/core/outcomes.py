@@ -99,6 +99,7 @@ class JudgedCheck(Struct, gc=False):
             suspects=suspects or None,
             repair=diagnosis.repair if diagnosis else None,
             against=Against(against.commit, against.same_math) if against else None,
+            failure_rate=check.failure_rate,
             metrics=self.test.metrics,
             **numbers,
             **fields,

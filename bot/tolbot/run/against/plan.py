@@ -38,7 +38,7 @@ class Plan:
         """Returns the checks to compare, by test. Diagnosis may add to them, since it runs on past a failure."""
         tolerances, wanted = load_tolerances(self._root / FILE_NAME), defaultdict[str, list[Check]](list)
         for item in findings_by_check(self._results, tolerances, self._base, self._settings):
-            if item.check and item.check.check not in wanted[item.test.test.id]:
+            if item.check and not item.check.check.scores and item.check.check not in wanted[item.test.test.id]:
                 wanted[item.test.test.id].append(item.check.check)
         return wanted
 
