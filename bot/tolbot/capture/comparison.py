@@ -11,6 +11,7 @@ from tolbot.capture.sites.differences import Subtraction
 from tolbot.capture.sites.locate import Claim
 from tolbot.capture.sites.metric_operands import MetricOperands
 from tolbot.model.entries import Tolerance
+from tolbot.model.scores import Score
 from tolbot.model.spans import SourceSpan
 from tolbot.numerics.formats import FORMATS
 from tolbot.numerics.scales import Scale
@@ -66,6 +67,8 @@ class Comparison:
     # If the operands were derived from a bound's metric: that metric's dtype, and its device (None for the CPU).
     metric_dtype_device: tuple[str, str | None] | None = None
     claim: Claim | None = None
+    # For an inequality that is no bound: the score, and the expression and value of the number to edit.
+    score: tuple[Score, tuple[ast.expr, float]] | None = None
     frame: FrameType | None = None
     # The parameters through which a project's own comparator takes its tolerance.
     parameters: Parameters | None = None

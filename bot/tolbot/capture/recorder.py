@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tolbot.capture.comparison import Comparison
 from tolbot.capture.loops import Loop, copy_of
+from tolbot.capture.scores import score_of
 from tolbot.capture.sites.arguments import numbers_at
 from tolbot.capture.sites.differences import scope_of
 from tolbot.capture.sites.expressions import without_conversions
@@ -20,6 +21,7 @@ from tolbot.capture.stored_values import StoredSummaries
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
+from tolbot.model.scores import MAX_SCORES_PER_CHECK
 from tolbot.model.stats import Stats, json_float
 from tolbot.numerics.criteria import criterion_of
 from tolbot.tensors import statistics
@@ -69,7 +71,9 @@ class Recorder:
         if self._hash_all or not check or check.calls < _CALLS_BEFORE_BATCHING or not outcome.passed or not check.stats:
             return
         counted = outcome.site.tally or (comparison.claim and comparison.claim.is_tally)
-        in_bulk = not (counted or comparison.ratio or comparison.bitwise)
+        in_bulk = not (
+            counted or 0 < len(check.scores) < MAX_SCORES_PER_CHECK or comparison.ratio or comparison.bitwise
+        )
         if in_bulk and (copy := copy_of(comparison.actual, comparison.expected)):
             key = outcome.key, copy[0]
             if key not in self._loops and len(self._loops) < _MAX_LOOPS:
@@ -127,9 +131,13 @@ class Recorder:
             check.numbers, check.leans_on = {criterion_of(check).component: number} if number else {}, list(leans_on)
         elif outcome.governed:
             check.numbers, check.leans_on = numbers_at(outcome.site, comparison.code, comparison.parameters)
-        if not comparison.mismatch and (self._hash_all or not (comparison.bitwise and check.passed)):
+        if not (comparison.mismatch or comparison.score) and (
+            self._hash_all or not (comparison.bitwise and check.passed)
+        ):
             with unobserved():
                 self._measure(check, comparison)
+        if score := score_of(outcome, check):
+            check.scores, check.digests = [score], None  # A score may differ from run to run.
         if check.stats and bound and bound.scale:
             check.stats.scale = bound.scale.name
         if comparison.claim and comparison.claim.is_tally:
@@ -259,6 +267,10 @@ def _merged(earlier: Check, later: Check) -> Check:
     worst = replace(max(earlier, later, key=_badness), calls=earlier.calls + later.calls)
     if earlier.stats and later.stats and worst.stats:
         worst.stats = _with_maxima(worst.stats, earlier.stats, later.stats)
+    has_room = len(earlier.scores) < MAX_SCORES_PER_CHECK or (earlier.passed and not later.passed)
+    # One call that is no score makes the whole check an ordinary one.
+    is_a_score = earlier.scores and (later.scores or not has_room)
+    worst.scores = earlier.scores + later.scores * has_room if is_a_score else []
     if not earlier.passed:
         worst.digests = earlier.digests
     elif later.passed and later.digests:

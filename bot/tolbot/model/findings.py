@@ -13,6 +13,7 @@ from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.failure_rates import FailureRate
 from tolbot.model.reasons import TOO_LARGE, Reason
 from tolbot.model.results import Metric, Run
+from tolbot.model.scores import ScoreEvidence
 from tolbot.model.spans import Edit, Parting, Remedy
 from tolbot.model.stats import JsonFloat, Stats
 from tolbot.model.suspects import Repair, Suspect
@@ -87,6 +88,7 @@ class Finding(Struct, kw_only=True):
     against: Against | None = None
     # Under `--seeds`: on how many inputs the check fails.
     failure_rate: FailureRate | None = None
+    score: ScoreEvidence | None = None
     # A shell command that repeats the failure on a similar machine.
     reproduce: str | None = None
     # Why there is no suggestion.

@@ -7,6 +7,7 @@ import ast
 import linecache
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
@@ -24,6 +25,7 @@ from tolbot.capture.sites.syntax import (
     callee,
     enclosing_function,
     inequality_at,
+    is_a_range,
     is_an_assertion,
     nodes_of,
     ordered_sides,
@@ -38,7 +40,9 @@ _OPERAND = "_tolbot_operand"
 _COMPILERS = re.compile(r"(?!(pytest\.)?mark\.)(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
 # Parsing takes time, so a module is taken to hold no bound unless one of its functions uses such a name.
 _MEASURES = re.compile(
-    r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum", re.I
+    r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum"
+    r"|acc|score|thresh|baseline",
+    re.I,
 )
 
 
@@ -55,8 +59,9 @@ class _Wanted(NamedTuple):
 def install(stack: ExitStack, listener: Function, call_listener: Function, *, replaying: bool) -> None:
     """Extends pytest's assertion rewriting to route inequalities through the listeners.
 
-    `listener` gets the operator's name, both operands and their position, and returns the result. `call_listener` gets
-    a function such as `torch.le`, the operator's name and the position, and returns a function to call instead.
+    `listener` gets the operator's name, both operands, their position and which link of a chain they are, and returns
+    the result. `call_listener` gets a function such as `torch.le`, the operator's name and the position, and returns a
+    function to call instead.
     """
 
     def wrap(original: Function) -> Function:
@@ -79,7 +84,7 @@ def install(stack: ExitStack, listener: Function, call_listener: Function, *, re
     replace(stack, rewrite, "rewrite_asserts", wrap)
     # Modules that were rewritten without the listener must not be taken from pytest's cache.
     stack.callback(setattr, rewrite, "PYC_TAIL", require(rewrite, "PYC_TAIL"))
-    vars(rewrite)["PYC_TAIL"] = f".tolbot4{'r' * replaying}{rewrite.PYC_TAIL}"
+    vars(rewrite)["PYC_TAIL"] = f".tolbot5{'r' * replaying}{rewrite.PYC_TAIL}"
 
 
 def listen_to_operands(stack: ExitStack, listener: Function) -> None:
@@ -139,7 +144,11 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _wanted(nodes: list[ast.AST], file: str) -> _Wanted:
     """Finds what to rewrite: each asserted inequality, others that may be a bound, and in a replay subtractions."""
     expressions = (node for node in nodes if isinstance(node, (ast.Compare, ast.Call)))
-    found = [position_of(node) for node in expressions if ordered_sides(node) and not is_an_assertion(node)]
+    found = [
+        position_of(node)
+        for node in expressions
+        if (ordered_sides(node) and not is_an_assertion(node)) or is_a_range(node)
+    ]
     inequalities = [
         node
         for node in filter(None, (inequality_at(file, position) for position in found))
@@ -200,6 +209,7 @@ class _Router(ast.NodeTransformer):
 
     def __init__(self, wanted: _Wanted, file: str) -> None:
         self._wanted, self._file = wanted, file
+        self._links: Counter[Position] = Counter()
         self._lines = {position[0] for positions in wanted for position in positions}
 
     def visit(self, node: ast.AST) -> Any:
@@ -230,9 +240,12 @@ class _Router(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if position_of(node) not in self._wanted.inequalities:
+        if position_of(node) not in self._wanted.inequalities or len(node.ops) > 1:
             return node
+        # pytest splits a chain into its links, and gives each the position of the whole.
+        link = ast.Constant(self._links[position_of(node)])
+        self._links[position_of(node)] += 1
         plain = ast.unparse(ast.Compare(ast.Name("left"), node.ops, [ast.Name("right")]))
         operator, position = ast.Constant(type(node.ops[0]).__name__), _constants(position_of(node))
-        operands = operator, node.left, *node.comparators, position
-        return _listener_call(_LISTENER, node, *operands, otherwise=f"lambda _, left, right, __: {plain}")
+        operands = operator, node.left, *node.comparators, position, link
+        return _listener_call(_LISTENER, node, *operands, otherwise=f"lambda _, left, right, *__: {plain}")

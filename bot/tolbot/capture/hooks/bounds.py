@@ -1,6 +1,6 @@
 """Hooks hand-written bounds: `assert err.max() < tol`, `if sqnr < 40: raise`, `assertLess(err, 2 * ref_err)`.
 
-They are recorded, but entries don't apply to them.
+They are recorded, as are the limits of scores, but entries don't apply to them.
 """
 
 import ast
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from tolbot.capture import bound_values
+from tolbot.capture import bound_values, scores
 from tolbot.capture.hooks import ast_rewrite
 from tolbot.capture.hooks.common import is_watching, observe_assertion
 from tolbot.capture.sites.inequalities import bound_skipped_by
@@ -29,10 +29,12 @@ _OPERATORS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": o
 
 
 def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
-    def listener(name: str, left: Any, right: Any, position: Position) -> Any:
+    def listener(name: str, left: Any, right: Any, position: Position, link: int) -> Any:
         __tracebackhide__ = True
         result = _OPERATORS[name](left, right)
-        return on_inequality(sys._getframe(1), name, left, right, position, result) if is_watching(watcher) else result
+        if not is_watching(watcher):
+            return result
+        return on_inequality(sys._getframe(1), name, left, right, position, result, link)
 
     def call_listener(function: Function, name: str, position: Position) -> Function:
         def call(*operands: Any) -> Any:
@@ -42,7 +44,9 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
 
         return call if is_watching(watcher) else function
 
-    def on_inequality(frame: FrameType, name: str, left: Any, right: Any, position: Position, result: Any) -> Any:
+    def on_inequality(
+        frame: FrameType, name: str, left: Any, right: Any, position: Position, result: Any, link: int = 0
+    ) -> Any:
         __tracebackhide__ = True
         iteration = _iteration(watcher, frame, left, right, result)
         if iteration and iteration.loop:
@@ -51,7 +55,7 @@ def install(watcher: Watcher, stack: ExitStack, *, replaying: bool) -> None:
         node = inequality_at(frame.f_code.co_filename, position)
         sides = (left, right) if name[0] == "L" else (right, left)
         less = operator.le if "E" in name else operator.lt
-        return _observe(watcher, frame, node, sides, less, result, (left, iteration))
+        return _observe(watcher, frame, node, sides, less, result, (left, iteration), link)
 
     ast_rewrite.install(stack, listener, call_listener, replaying=replaying)
     for name in ("assertLess", "assertLessEqual", "assertGreater", "assertGreaterEqual"):
@@ -89,8 +93,9 @@ def _observe(
     less: Callable[..., Any],
     result: Any,
     shortcut: tuple[Any, Iteration | None],
+    link: int,
 ) -> Any:
-    """Observes an inequality if it is a bound, and returns the result that the test should see.
+    """Observes an inequality if it is a bound or holds a score, and returns the result that the test should see.
 
     `shortcut` holds the operand that `_iteration` took as the metric, and what it returned.
     """
@@ -103,6 +108,7 @@ def _observe(
             watcher.observe(comparison, lambda _: True)
         return result
     comparison = bound_values.comparison_of(frame, node, sides, code_kinds)
+    comparison = comparison or scores.comparison_of(frame, node, sides, code_kinds, link)
     if comparison is None or comparison.claim is None:
         return result
     comparison.returns, wanted = "<", not comparison.claim.negated
@@ -143,7 +149,8 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
         if is_watching(watcher) and len(sides) == 2:
             frame = sys._getframe(1)
             node = _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
-            comparison = bound_values.comparison_of(frame, node, sides, watcher.locator.code_kinds)
+            inequality = frame, node, sides, watcher.locator.code_kinds
+            comparison = bound_values.comparison_of(*inequality) or scores.comparison_of(*inequality)
         if comparison is None:
             return original(*args, **kwargs)  # type: ignore[no-any-return]
 

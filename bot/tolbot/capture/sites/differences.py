@@ -275,7 +275,7 @@ def call_operands(call: ast.Call) -> list[ast.expr]:
 def _make_subtraction(node: ast.BinOp | ast.Call, context: Context, path: _Path) -> Subtraction:
     left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else call_operands(node)[:2]
     operands = _outermost(left, context), _outermost(right, context)
-    is_a_resource = any(_reads_a_clock(operand, context, set()) for operand in (left, right))
+    is_a_resource = any(reads_a_clock(operand, context, set()) for operand in (left, right))
     adjustments = tuple(step for step in path.adjustments if enclosing_function(step) is enclosing_function(node))
     signed = not path.magnitude
     return Subtraction(node, context.filename, operands, adjustments, signed, is_a_resource, path.selected, path.route)
@@ -287,7 +287,7 @@ def _outermost(operand: ast.expr, context: Context) -> ast.expr:
     return _outermost(*given) if given else operand
 
 
-def _reads_a_clock(node: ast.AST, context: Context, seen: set[ast.AST]) -> bool:
+def reads_a_clock(node: ast.AST, context: Context, seen: set[ast.AST]) -> bool:
     """Returns whether the expression is Python arithmetic on a clock or a memory counter."""
     if node in seen:
         return False
@@ -303,4 +303,4 @@ def _reads_a_clock(node: ast.AST, context: Context, seen: set[ast.AST]) -> bool:
             inner += _held_by(node, context)
         case ast.BinOp() | ast.Subscript() | ast.Attribute():
             inner = [(child, context) for child in ast.iter_child_nodes(node)]
-    return any(_reads_a_clock(*pair, seen) for pair in inner)
+    return any(reads_a_clock(*pair, seen) for pair in inner)

@@ -128,7 +128,7 @@ def _is_an_error(metric: ast.expr) -> bool:
 
 
 def is_worth_watching(node: ast.AST) -> bool:
-    """Returns whether the inequality may turn out at run time to be a bound, or an early return that skips one."""
+    """Returns whether the inequality may turn out to be a bound, a score's, or an early return that skips one."""
     sides = ordered_sides(node)
     if sides is None or not (_is_required(node, False) or _is_required(node, True) or _returns_early(node)):
         return False
@@ -138,6 +138,7 @@ def is_worth_watching(node: ast.AST) -> bool:
     )
     return (
         calls_with_two_values
+        or (isinstance(node, ast.Compare) and ResultUse.ASSERTED in (result_use(node), result_use(node, False)))
         or any(_is_an_error(s) or may_have_lower_bound(identifiers_of(s)) for s in sides)
         or _tally_at(node) is not None
     )

@@ -70,6 +70,12 @@ def ordered_sides(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
     return None
 
 
+def is_a_range(node: ast.AST | None) -> bool:
+    """Returns whether the node is a chain of two inequalities, as in `low <= x <= high`."""
+    kinds = [type(operator) for operator in node.ops] if isinstance(node, ast.Compare) else []
+    return len(kinds) == 2 and ({*kinds} <= {ast.Lt, ast.LtE} or {*kinds} <= {ast.Gt, ast.GtE})
+
+
 def is_an_assertion(inequality: ast.AST) -> bool:
     """Returns whether the inequality is a call that raises, such as `assertLess`, and not an expression."""
     return _INEQUALITY.fullmatch(callee(inequality)) is not None
@@ -117,7 +123,8 @@ def position_of(node: ast.expr) -> Position:
 @cache
 def inequality_at(filename: str, position: Position) -> ast.expr | None:
     nodes = _nodes_by_last_line(filename).get(position[2], [])
-    return next((n for n in nodes if isinstance(n, ast.expr) and position_of(n) == position and ordered_sides(n)), None)
+    here = (node for node in nodes if isinstance(node, ast.expr) and position_of(node) == position)
+    return next((node for node in here if ordered_sides(node) or is_a_range(node)), None)
 
 
 def running_node(frame: FrameType) -> ast.AST | None:

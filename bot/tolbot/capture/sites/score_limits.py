@@ -1,0 +1,109 @@
+"""Reads from the source whether an inequality holds a measured number against a constant limit."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tolbot.capture.sites.code_kinds import CodeKinds
+from tolbot.capture.sites.differences import Context, reads_a_clock
+from tolbot.capture.sites.expressions import expanded_nodes, last_value
+from tolbot.capture.sites.result_use import ResultUse, result_use
+from tolbot.capture.sites.stored_operands import StoredOperands
+from tolbot.capture.sites.syntax import callee, is_a_range, is_an_assertion, ordered_sides, position_of
+
+# Words for a duration, a rate or a size. Such a number depends on the runner, and may come from a server's report.
+_RESOURCES = re.compile(
+    r"(?<![a-z])(times?(?!_?step)|elapsed|duration|sec(ond)?s?|[mun]s|latenc(y|ies)|ttft|tpot|itl|throughput|speed(up)?"
+    r"|[qtf]ps|[gt]?flops|bandwidth|mem(ory)?|bytes|[gm]i?b)(?![a-z])"
+)
+_MAX_STEPS = 4
+
+
+class ScoreLimit(NamedTuple):
+    """An inequality, read as `measured + offset` against a constant."""
+
+    measured: ast.expr
+    limit: ast.expr
+    # A constant that is added on the measured side, as in `accuracy + MARGIN > 0.9`, and its sign.
+    offset: tuple[ast.expr, int] | None
+    # As in `Inequality`.
+    flipped: bool
+    negated: bool
+
+
+def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds: CodeKinds) -> ScoreLimit | None:
+    """Parses an inequality, or one `link` of a range. Returns None unless it is asserted and one side is constant."""
+    sides = ordered_sides(_link_of(node, link) if isinstance(node, ast.Compare) and is_a_range(node) else node)
+    if node is None or sides is None:
+        return None
+    required = (ResultUse.ASSERTED, ResultUse.RETURNED)
+    negated = not (is_an_assertion(node) or result_use(node) in required)
+    if negated and result_use(node, False) not in required:
+        return None
+
+    def is_constant(part: ast.expr) -> bool:
+        stored = StoredOperands(code_kinds, ast.Constant(None))
+        return all(stored.is_stored(term, context) for term in terms_of(part)) and not stored.loads_a_temporary_file
+
+    middle = node.comparators[0] if isinstance(node, ast.Compare) and is_a_range(node) else None
+    constants = [side for side in sides if side is not middle and is_constant(side)]
+    if not constants:
+        return None
+    limit = max(constants, key=lambda side: (plainness(side), position_of(side)))
+    flipped = limit is sides[0]
+    measured, offset = sides[flipped], None
+    if isinstance(measured, ast.BinOp) and isinstance(measured.op, ast.Add | ast.Sub) and is_constant(measured.right):
+        measured, offset = measured.left, (measured.right, 1 if isinstance(measured.op, ast.Add) else -1)
+    return None if is_a_resource(measured, context) else ScoreLimit(measured, limit, offset, flipped, negated)
+
+
+def plainness(constant: ast.expr) -> tuple[bool, ...]:
+    """Returns a key that is greater for the likelier limit. A score that is read from a file looks constant too."""
+    nodes = list(expanded_nodes(last_value(constant) or constant if isinstance(constant, ast.Name) else constant))
+    return isinstance(constant, ast.Constant), *(not any(isinstance(n, k) for n in nodes) for k in (ast.Call, ast.Div))
+
+
+def is_a_resource(measured: ast.expr, context: Context) -> bool:
+    """Returns whether the number is a duration, a rate or an amount of memory, by its arithmetic or its names."""
+    names = (_last_name(term) for term in (measured, *terms_of(measured)))
+    return reads_a_clock(measured, context, set()) or any(_RESOURCES.search(name.lower()) for name in names)
+
+
+def terms_of(node: ast.expr, steps: int = _MAX_STEPS) -> Iterator[ast.expr]:
+    """Yields the operands of a piece of arithmetic from left to right, through variables that hold more of it."""
+    if parts := parts_of(node, steps):
+        for part in parts:
+            yield from terms_of(part, steps - isinstance(node, ast.Name))
+    else:
+        yield node
+
+
+def parts_of(node: ast.expr, steps: int = _MAX_STEPS) -> list[ast.expr]:
+    """Returns the operands of one step of arithmetic, or the arithmetic that a variable holds."""
+    match node:
+        case ast.BinOp(left, _, right):
+            return [left, right]
+        case ast.UnaryOp(ast.USub(), operand):
+            return [operand]
+        case ast.Name() if steps and isinstance(value := last_value(node), ast.BinOp):
+            return [value]
+    return []
+
+
+def _link_of(chain: ast.Compare, link: int) -> ast.Compare:
+    operands = [chain.left, *chain.comparators]
+    return ast.Compare(operands[link], [chain.ops[link]], [operands[link + 1]])
+
+
+def _last_name(node: ast.expr) -> str:
+    """Returns the name that says what a value is: its variable, attribute, key or function."""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
+            held = last_value(node) if isinstance(node, ast.Name) else None
+            return f"{name} {_last_name(held) if isinstance(held, ast.Subscript | ast.Attribute) else ''}"
+        case ast.Subscript(container):
+            return _last_name(container)
+        case ast.Call(args=[first]) if callee(node) in ("float", "mean", "median", "max", "min", "sum"):
+            return _last_name(first)
+    return callee(node)
