@@ -12,6 +12,7 @@ from tolbot.cli.earlier_results import DEFAULT_OUT
 from tolbot.model.device_specs import DeviceName
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError, NothingMeasuredError
+from tolbot.model.failure_rates import MAX_SEEDS
 
 if TYPE_CHECKING:
     from tolbot.model.settings import Settings, Target
@@ -26,6 +27,13 @@ def run(
     target: Annotated[str | None, typer.Option(metavar="NAME", help="[default: named after the chip]")] = None,
     mode: Annotated[Mode | None, typer.Option(help="[default: the target's, or strict]")] = None,
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Tests are seeded from this.")] = 0,
+    seeds: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=MAX_SEEDS, help="Try each test on N inputs, to find flaky ones."),
+    ] = None,
+    input_index: Annotated[
+        int | None, typer.Option("--input", metavar="I", min=1, max=MAX_SEEDS, help="Try only this input of --seeds.")
+    ] = None,
     twice: Annotated[bool, typer.Option("--twice", help="Run the suite twice, and require equal bits.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only the Ith of N parts of the suite.")] = "1/1",
     base: Annotated[
@@ -57,6 +65,9 @@ def run(
     _refuse_to_overwrite(out, [project.tolerances, *(base or ())])
     if against is not None and no_diagnose:
         raise InputError("--against: replays tests, which --no-diagnose forbids. Leave one of them out.")
+    if seeds and input_index:
+        raise InputError("--input: tries one input, and --seeds tries many. Leave one of them out.")
+    seeds = seeds or (None if input_index else _nightly_seeds(project.settings))
     baseline = Baseline(bases, None if against is None else Revision.named(against))
     target_settings = _find_target(target, project.settings, device)
     mode = mode or target_settings.mode
@@ -69,10 +80,19 @@ def run(
         seed=seed,
         shard=shard_pair,
         hash_all=twice,
+        tracks_draws=bool(input_index) or (seeds or 1) > 1,
         base_tolerances=tolerances_by_test(bases),
     )
     run_info = Run(
-        target=target or "", mode=mode, seed=seed, shard=shard_pair, twice=twice, commit=current_commit(), args=args
+        target=target or "",
+        mode=mode,
+        seed=seed,
+        shard=shard_pair,
+        twice=twice,
+        commit=current_commit(),
+        args=args,
+        seeds=seeds,
+        input_index=input_index,
     )
     results = Results(complete=False, run=run_info, tests=[])
 
@@ -110,6 +130,12 @@ def _find_target(target: str | None, settings: "Settings", device: str | None) -
         choices = did_you_mean(target, settings.targets)
         raise InputError(f"--target {target}: is not in [tool.tolbot.targets]. {choices} For another, add --device.")
     return settings.targets.get(target or "", Target())
+
+
+def _nightly_seeds(settings: "Settings") -> int | None:
+    """Returns the `nightly-seeds` setting in a GitHub run that no commit started, as the nightly one is."""
+    is_nightly = os.environ.get("GITHUB_EVENT_NAME") in ("workflow_dispatch", "schedule")
+    return settings.nightly_seeds if is_nightly and settings.nightly_seeds > 1 else None
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -60,7 +60,9 @@ class Check(Struct, kw_only=True, omit_defaults=True):
     against: BaseComparison | None = None
     # Set if it holds a plain number against a constant limit: one for each call. Such a check is never replayed.
     scores: list[Score] = []
+    # Under `--seeds`: on how many inputs it fails, and the input that all the above is about. The run's own is 0.
     failure_rate: FailureRate | None = None
+    input_index: Count = 0
 
     @property
     def key(self) -> CheckKey:

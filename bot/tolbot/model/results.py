@@ -1,18 +1,23 @@
 """What one run of a suite measured."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tolbot.model.checks import Check
 from tolbot.model.collection import SuiteCollection
 from tolbot.model.entries import Amount, Mode, Scope
+from tolbot.model.failure_rates import FailureRate
 from tolbot.model.scores import ScoreHistory
 from tolbot.model.stats import Count, JsonFloat
 
 Flags = dict[str, bool | int | str | None]
 ShardNumber = Annotated[int, Meta(ge=1, le=4096)]
+# Whether a test that draws random numbers also sets a seed.
+Draws = Literal["unseeded", "seeded"]
 
 
 class Failure(Struct, kw_only=True, omit_defaults=True):
@@ -28,6 +33,9 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
     raised_at: str | None = None
     # An error of the run itself in set-up, teardown or a subtest, which a replay of the test alone may not meet.
     around: str | None = None
+    # Under `--seeds`, for an error that only other inputs cause: the first of them, and how many there are.
+    input_index: Count = 0
+    rate: FailureRate | None = None
 
     def add_error(self, error: str) -> None:
         """Records an error in set-up, teardown or a subtest: in `around`, and where earlier releases look for one."""
@@ -81,6 +89,14 @@ class TestResult(Struct, kw_only=True, omit_defaults=True):
     # Flags that differed from the run's while a check ran.
     flags: Flags = {}
     metrics: list[Metric] = []
+    # The rest is for `--seeds`: whether it draws random numbers, and on how many inputs it was tried.
+    draws: Draws | None = None
+    inputs: Count = 1
+    # Why other inputs say nothing of it, or of some of its checks: what it expects depends on its seed, or its outcome
+    # on state that a run leaves behind.
+    kept_input: Literal["seed", "state"] | None = None
+    # Set if it fails on other inputs: the result that it has without `--seeds`.
+    own_input: "TestResult | None" = None
 
     @property
     def only_misses_scores(self) -> bool:
@@ -113,6 +129,9 @@ class Run(Struct, kw_only=True):
     seed: int = 0
     shard: tuple[ShardNumber, ShardNumber] = (1, 1)
     twice: bool = False
+    # How many inputs each test is tried on, or else the one other input to try.
+    seeds: int | None = None
+    input_index: int | None = None
     commit: str | None = None
     args: list[str] = []
     # The path from the project's root to pytest's, which holds the `tolerances.json` in force. Usually empty.
@@ -123,6 +142,11 @@ class Run(Struct, kw_only=True):
     def __post_init__(self) -> None:
         if self.shard[0] > self.shard[1]:
             raise ValueError(f"shard {self.shard[0]}/{self.shard[1]} does not exist")
+
+    @property
+    def other_inputs(self) -> Sequence[int]:
+        """The inputs that tests are tried on besides their own, which is 0."""
+        return [self.input_index] if self.input_index else range(1, self.seeds or 1)
 
 
 class Results(Struct, kw_only=True):
@@ -139,6 +163,11 @@ class Results(Struct, kw_only=True):
     # The values that the target's scores had before this run. Each shard carries them all, in case another is lost.
     history: list[ScoreHistory] = []
     tests: list[TestResult]
+
+    @property
+    def on_own_inputs(self) -> "Results":
+        """These results as a run without `--seeds` gives them. Only so do they compare with another commit's."""
+        return replace(self, tests=[test.own_input or test for test in self.tests]) if self.run.other_inputs else self
 
     def scope(self, test: TestResult, check: Check | None = None) -> Scope:
         """Returns the scope that entries are matched against, for a check or for a whole test."""

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from tolbot.model.device_specs import DEVICES, DeviceName
 from tolbot.model.entries import Mode
+from tolbot.model.failure_rates import MAX_SEEDS
 from tolbot.model.results import ShardNumber
 
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
@@ -63,6 +64,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, re
     skip_drafts: bool = False
     # Measure the default branch every night.
     nightly: bool = True
+    # The `--seeds` of that run.
+    nightly_seeds: Annotated[int, Meta(ge=1, le=MAX_SEEDS)] = 1
     # An approval changes the number in test code where it can, in place of an entry.
     approve_in_code: bool = False
     # Who the bot comments as, where the token is a GitHub App's.

@@ -69,6 +69,7 @@ class SessionPlugin:
         self._failed_reports = 0
         self._tests_failed = False
         with abort_on_error(self._write_refusal), _gc_frozen():
+            from tolbot.plugin.seeding.draws import DrawTracker
             from tolbot.plugin.seeding.seeds import Seeder
 
             self._server = None
@@ -76,7 +77,7 @@ class SessionPlugin:
                 from tolbot.plugin.replay.server import ReplayPlugin
 
                 self._server = ReplayPlugin(job)
-            self.seeder = Seeder(job.seed, job)
+            self.seeder = DrawTracker(job) if job.tracks_draws and not self._server else Seeder(job.seed, job)
 
     def _write_refusal(self, error: TolbotError) -> None:
         self.journal.write(Refused(str(error), error.exit_code))
@@ -142,7 +143,7 @@ class SessionPlugin:
         job_plugin = (
             self._server.attach(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         )
-        listener = self._server or JournalPlugin(self.job, self.journal, watch)
+        listener = self._server or JournalPlugin(self.job, self.journal, watch, self.seeder)
         return [self.seeder, watch, listener.observer, listener, job_plugin]
 
     @pytest.hookimpl(trylast=True)

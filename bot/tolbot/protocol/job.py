@@ -16,6 +16,8 @@ class Job(Struct, kw_only=True):
     shard: tuple[int, int] = (1, 1)
     # Hash every operand, to compare two runs.
     hash_all: bool = False
+    # Note which tests draw random numbers, for `--seeds`.
+    tracks_draws: bool = False
     # For each test, the base's tolerances. Its checks are measured so that they can be judged against these too.
     base_tolerances: dict[str, list[Tolerance]] = {}
     # After a restart: the tests that are still to run, each with its position among its function's parameters.

@@ -15,6 +15,9 @@ from tolbot.numerics.sizing import size_without_replays
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.run.sampling import LARGEST_RATIO, Sampling
 
+# As many as a results file holds.
+_MAX_SPREAD = 256
+
 
 def conclude(
     check: Check, against: Tolerance, verdict: Verdict, sampling: Sampling | None, seconds: float
@@ -53,7 +56,8 @@ def _add_sizing(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     diagnosis.failing_inputs = sum(not sample.check.passed for sample in samples)
     diagnosis.faintest = _finite(samples[0].measured_requirement.min_peak)
     cap = LARGEST_RATIO if criterion is RATIO_RULE else math.inf
-    diagnosis.spread = [min(criterion.error(sample.stats) or 0.0, cap) for sample in samples]
+    own, *others = (min(criterion.error(sample.stats) or 0.0, cap) for sample in samples)
+    diagnosis.spread = [own, *(others if len(others) < _MAX_SPREAD else _evenly(others, _MAX_SPREAD - 1))]
     if len(samples) == 1 and sampling.confirmed:
         diagnosis.explanation += (
             " The tolerance was sized on the test's own input alone, since an operand doesn't change with the seed."
@@ -79,6 +83,12 @@ def _add_veto(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     elif not diagnosis.withheld and (veto := sensitivity_veto(sampling.samples[0].check, diagnosis, proposed)):
         diagnosis.withheld, diagnosis.reasons = True, [veto.reason.value]
         diagnosis.explanation = f"{veto.why} {diagnosis.explanation}"
+
+
+def _evenly(values: list[float], count: int) -> list[float]:
+    """Returns `count` of the values, evenly spread from the least to the greatest."""
+    ordered = sorted(values)
+    return [ordered[(len(ordered) - 1) * step // (count - 1)] for step in range(count)]
 
 
 def _finite(value: float | None) -> float | None:

@@ -22,8 +22,9 @@ from tolbot.run.investigation import Investigation, Steps
 from tolbot.run.priority import worst_first
 from tolbot.run.progress import progress
 from tolbot.run.replayer import Replayer
+from tolbot.run.seeds.investigation import WorstInputs
 
-Case = Investigation | BaseInvestigation
+Case = Investigation | WorstInputs | BaseInvestigation
 Pending = tuple[Case, Steps, ReplayRequest]
 # Allowed beyond the budget, to start a process that only restores the files that the suite writes.
 _SECONDS_TO_RESTART = 60
@@ -39,12 +40,14 @@ def diagnose(
     settings: Settings,
     scratch: Path,
     seconds_to_start: float,
+    flaky: Sequence[WorstInputs] = (),
 ) -> None:
     """Adds a diagnosis to each check that fails, or that passes only because its tolerance was widened.
 
-    It then makes the comparisons with the base's code that `against` plans.
+    The checks that fail on other inputs, in `flaky`, come next. It then makes the comparisons with the base's
+    code that `against` plans.
     """
-    before = {test.id: test for run in base if run.run.target == results.run.target for test in run.tests}
+    before = {test.id: test for run in base if run.run.target == results.run.target for test in run.on_own_inputs.tests}
     cases = []
     for test in sorted(results.tests, key=lambda test: test.outcome != "failed"):  # Failures get the budget first.
         base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
@@ -54,12 +57,12 @@ def diagnose(
             cases.append(Investigation(test, base_tolerances))
     compared = list(against.checks()) if against else []
     against = against if compared else None
-    if cases or compared:
+    if cases or flaky or compared:
         with progress("Diagnosing") as update:
-            job = replace(job, shard=(1, 1), only=list(dict.fromkeys([*(case.test.id for case in cases), *compared])))
-            total = len(cases) + len(compared)
+            tests = [*(case.test.id for case in cases), *(case.test.id for case in flaky), *compared]
+            job, total = replace(job, shard=(1, 1), only=list(dict.fromkeys(tests))), len(tests)
             driver = _Driver(job, settings, scratch, seconds_to_start, lambda done: update(min(done, total), total, ""))
-            driver.run(cases, against)
+            driver.run(cases, flaky, against)
 
 
 class _Driver:
@@ -85,10 +88,10 @@ class _Driver:
         # Searches for where a NaN or a difference between runs begins. They wait until every cause is known.
         self._origins: list[Pending] = []
 
-    def run(self, cases: Sequence[Investigation], against: Plan | None) -> None:
+    def run(self, cases: Sequence[Investigation], flaky: Sequence[WorstInputs], against: Plan | None) -> None:
         """Runs every investigation to its end, the worst failures first, and then stops the processes."""
         with closing(self._concurrency):
-            first = [self._plain, self._shadow] if cases else []
+            first = [self._plain, self._shadow] if cases or flaky else []
             for replayer in first:
                 replayer.start()
             if against and isinstance(against.code, BaseCode):
@@ -102,6 +105,9 @@ class _Driver:
             for case in worst_first(cases, self._plain.fixture_keys or self._shadow.fixture_keys):
                 self._advance(case, case.steps(), None)
             self._serve_batches()
+            for other in flaky:
+                self._advance(other, other.steps(), None)
+            self._serve_batches()
             reimported = [case.test.id for batch in self._from_import.values() for case, _, _ in batch]
             self._serve_from_import(reimported)
             for replayer in (self._shadow, self._plain):
@@ -111,6 +117,7 @@ class _Driver:
             self._serve_batches()
             for waiting, steps, request in self._origins:
                 self._advance(waiting, steps, self._answer(waiting, request, self._shadow))
+                self._serve_batches()
             if against:
                 self._compare(against.investigations())
         if reimported:

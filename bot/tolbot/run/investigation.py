@@ -192,7 +192,7 @@ class Investigation:
                 verdicts = dict.fromkeys(hashes, error.verdict)
             late = {key for key, verdict in verdicts.items() if input_index and verdict.reason is Reason.OUT_OF_TIME}
             for key in hashes.keys() - late:
-                self._add_verdict(key, input_index, verdicts.get(key) or _NOT_REACHED)
+                self._add_verdict(key, input_index, verdicts.get(key) or NOT_REACHED)
             if late:
                 raise OutOfBudgetError("diagnosis ran out of time (`diagnose-test-seconds` or `diagnose-seconds`)")
 
@@ -330,7 +330,7 @@ class Investigation:
                 if verdict and sampling and timed_out and not any(s.stats.nonfinite for s in sampling.samples):
                     # Only the test's own input is known to be rounding, so no other may set the size.
                     verdict, sampling = (
-                        _unsized(verdict, str(interruption)),
+                        unsized(verdict, str(interruption)),
                         Sampling(sampling.against, sampling.samples[:1]),
                     )
                 else:
@@ -349,7 +349,7 @@ def _settled(samplings: Iterable[Sampling]) -> bool:
     return all(sampling.settled for sampling in samplings if len(sampling.samples) > 1)
 
 
-def _unsized(verdict: Verdict, why: str) -> Verdict:
+def unsized(verdict: Verdict, why: str) -> Verdict:
     """Marks a verdict of rounding as one for which time ran out before sizing had finished."""
     opening = because(Reason.UNSIZED, f"{why} before one was sized and confirmed on other inputs")
     return replace(verdict, reason=Reason.UNSIZED, explanation=f"{opening.explanation} {verdict.explanation}")
@@ -386,7 +386,7 @@ def _why_stopped(replay: Replay) -> Verdict | None:
     return None
 
 
-_NOT_REACHED = because(Reason.NOT_REPRODUCED, "the float64 replay did not reach the check")
+NOT_REACHED = because(Reason.NOT_REPRODUCED, "the float64 replay did not reach the check")
 _UNREPEATABLE = because(
     Reason.UNREPEATABLE,
     "Two replays with the same seeds gave different bits. Look for a race, an unseeded generator, "

@@ -1,7 +1,7 @@
 """The inputs that one check was tried on, and the tolerance that they require."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 
 from tolbot.model.checks import Check, CheckKey
@@ -40,6 +40,9 @@ class Sample:
         if check is None or check.stats is None or key not in replay.required or key not in replay.operand_hashes:
             return None
         return cls(input_index, replay.operand_hashes[key], check, check.stats, replay.required[key])
+
+    def renumbered(self, input_index: int) -> "Sample":
+        return replace(self, input_index=input_index)
 
     @property
     def required(self) -> RequiredTolerance:

@@ -38,14 +38,14 @@ class ErrorGrowth(NamedTuple):
 
 def drift(judged: JudgedCheck, before: JudgedCheck | None) -> Finding | None:
     """Returns a `drift` finding if the error has grown beyond the base's, or else beyond its entry's evidence."""
-    if before and (grown := growth_from_base(judged, before)):
+    if before and (grown := growth_from_base(judged.on_own_input, before)):
         return judged.finding(
             Cause.DRIFT,
             f"Less accurate than on the base: {grown}.",
             error_growth=json_float(grown.factor),
             reasons=[Reason.DRIFT],
         )
-    if grown := growth_from_evidence(judged):
+    if grown := growth_from_evidence(judged.on_own_input):
         message = f"Less accurate than its entry's evidence: {grown}."
         finding = judged.finding(Cause.DRIFT, message, error_growth=json_float(grown.factor), reasons=[Reason.DRIFT])
         finding.on_base = before is not None and growth_from_evidence(before) is not None

@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tolbot.model.against import Against
 from tolbot.model.causes import Cause, Subject
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Scope, Tolerance
+from tolbot.model.failure_rates import FailureRate
 from tolbot.model.findings import Finding, finding_id
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
@@ -57,6 +59,14 @@ class JudgedCheck(Struct, gc=False):
         former = self.check.former
         return former if former and sum(check.former == former for check in self.test.checks) == 1 else self.check.name
 
+    @property
+    def on_own_input(self) -> "JudgedCheck":
+        """The check with the statistics of the test's own input, where `--seeds` gave it another's."""
+        if not (self.check.input_index and self.test.own_input):
+            return self
+        own = next((check.stats for check in self.test.own_input.checks if check.key == self.check.key), None)
+        return replace(self, check=replace(self.check, stats=own))
+
     def fails_on_other_inputs(self, tolerance: Tolerance) -> bool:
         """Returns whether diagnosis found inputs on which the check fails under this tolerance."""
         diagnosis = self.check.diagnosis
@@ -86,6 +96,11 @@ class JudgedCheck(Struct, gc=False):
             target=target,
             cause=cause,
             message=message
+            + (
+                _describe_rate(check.failure_rate, check.input_index)
+                if cause.traits.subject is Subject.COMPARISON
+                else ""
+            )
             + describe_measurement(self.tolerance, stats)
             + (f" {against.explanation}" if against else ""),
             file=check.file,
@@ -157,6 +172,9 @@ class JudgedTest(Struct, gc=False):
 
     def finding(self, reason: Reason, message: str) -> Finding:
         """Returns a finding about the test as a whole."""
+        failure = self.test.failure if reason is Reason.TEST_ERROR else None
+        if failure and failure.rate:
+            message = f"{_describe_rate(failure.rate, failure.input_index, 'first').lstrip()} {message}"
         return Finding(
             id=finding_id(reason.cause, *self.key),
             test=self.test.id,
@@ -166,8 +184,17 @@ class JudgedTest(Struct, gc=False):
             message=message,
             file=self.file,
             line=self.test.line,
+            failure_rate=failure.rate if failure else None,
             metrics=self.test.metrics,
         )
+
+
+def _describe_rate(rate: FailureRate | None, input_index: int, which: str = "worst") -> str:
+    """Says on how many inputs of `--seeds` something fails. Empty unless it was tried on several."""
+    if rate is None or rate.tried < 2:
+        return ""
+    where = f"input {input_index}" if input_index else "its own"
+    return f" It fails on {rate.failed:,} of {rate.tried:,} inputs{f', {which} on {where}' * bool(rate.failed)}."
 
 
 def judge_tests(runs: Iterable[Results], tolerances: Tolerances | None) -> list[JudgedTest]:
@@ -182,7 +209,7 @@ def judge_head_and_base(
 
     Most changes leave `tolerances.json` alone, and then the two share their look-ups.
     """
-    head_judge = _Judge(tolerances)
+    head_judge, base = _Judge(tolerances), [results.on_own_inputs for results in base]
     same_entries = base_tolerances is not None and base_tolerances.entries == tolerances.entries
     return head_judge.tests(runs), (head_judge if same_entries else _Judge(base_tolerances)).tests(base)
 
@@ -192,7 +219,9 @@ def passes_under(check: Check, tolerance: Tolerance) -> bool | None:
     diagnosis = check.diagnosis
     if diagnosis and diagnosis.confirmed and diagnosis.proposed and not diagnosis.proposed.looser_than(tolerance):
         return not (check.stats and check.stats.nonfinite)
-    return criteria.passes(check, tolerance)
+    passes = criteria.passes(check, tolerance)
+    # The statistics are of one input, and another may need more.
+    return None if passes and check.failure_rate and check.failure_rate.failed > 1 else passes
 
 
 class _Judge:

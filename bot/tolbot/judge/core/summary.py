@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,12 +13,17 @@ from tolbot.model.causes import Cause
 from tolbot.model.entries import Entry
 from tolbot.model.findings import Counts, Finding, Passing, Report, finding_id
 from tolbot.model.reasons import Reason
-from tolbot.model.results import Results, Run
+from tolbot.model.results import Results, Run, TestResult
 from tolbot.model.tolerances import FILE_NAME
 
 _SELECTS_BY_PAST_RUNS = re.compile(r"--(lf|last-failed|(sw|stepwise)(-skip|-reset)?|testmon(-forceselect)?)")
 # An option whose value may be the next argument. pytest's commonest flags take no value.
 _MAY_TAKE_A_VALUE = re.compile(r"--[^=]+|-(?![lqsvx]+$)[a-zA-Z]+")
+_KEPT_INPUT = {
+    "seed": "What these tests expect seems to depend on the seed that they set, so failures of that kind don't count",
+    "state": "These tests have another outcome when they run again in one process, so other inputs don't count",
+}
+_MAX_NAMED = 5
 
 
 def summarise(
@@ -44,10 +49,25 @@ def summarise(
             observed=sum(bool(judged.checks) for judged in tests),
         ),
         findings=ordered,
-        notes=list(notes),
+        notes=[*notes, *_seed_notes(runs)],
         unobserved=sorted({test.id for test in ran if not test.checks}),
         runs=[results.run for results in runs],
     )
+
+
+def _seed_notes(runs: Sequence[Results]) -> Iterator[str]:
+    """Yields notes on which tests `--seeds` tried on other inputs, and which it could not."""
+    ran = [t for r in runs if r.run.other_inputs for t in r.tests if t.outcome in ("passed", "failed")]
+    if tests := {test.id for test in ran}:
+        tried = len({test.id for test in ran if test.inputs > 1})
+        note = f"{tried:,} of {len(tests):,} tests were tried on other inputs."
+        if fixed := len({test.id for test in ran if not test.draws}):
+            note += f" {fixed:,} of the rest {'draws' if fixed == 1 else 'draw'} no random numbers."
+        yield note
+    for code, why in _KEPT_INPUT.items():
+        if kept := sorted({test.id for test in ran if test.kept_input == code}):
+            more = f", and {len(kept) - _MAX_NAMED:,} more" if len(kept) > _MAX_NAMED else ""
+            yield f"{why}: {', '.join(kept[:_MAX_NAMED])}{more}."
 
 
 def finding_about_entry(cause: Cause, entry: Entry, message: str, like: Finding | None = None) -> Finding:
@@ -106,16 +126,29 @@ def add_reproduce_commands(findings: Iterable[Finding], runs: Sequence[Results])
     any_about_entry = any(finding.target is None for finding in wanted)
     by_test = {test.id: results for results in reversed(runs) for test in results.tests} if any_about_entry else {}
     options = {id(results): _suite_options(results) for results in runs} if wanted else {}
+    flaky = {(results.run.target, test.id): test for results in runs for test in results.tests if test.own_input}
     for finding in wanted:
         results = by_target.get(finding.target) if finding.target else by_test.get(finding.test or "")
         # Moved values pass when they are run alone.
         if results and finding.test and Reason.EXPECTED_CHANGED not in finding.reasons:
-            finding.reproduce = _command(finding.test, results.run, options[id(results)])
+            input_index = _input_of(finding, flaky.get((finding.target or "", finding.test)))
+            finding.reproduce = _command(finding.test, results.run, input_index, options[id(results)])
 
 
-def _command(test: str, run: Run, suite_options: Sequence[str]) -> str:
+def _input_of(finding: Finding, test: TestResult | None) -> int:
+    """Returns the input of `--seeds` that a finding is about. The test's own is 0."""
+    if test is None or finding.failure_rate is None:
+        return 0
+    if finding.check is None:
+        return test.failure.input_index if test.failure else 0
+    same = (check for check in test.checks if (check.name, check.dtype) == (finding.check, finding.dtype))
+    return next((check.input_index for check in same if check.failure_rate is finding.failure_rate), 0)
+
+
+def _command(test: str, run: Run, input_index: int, suite_options: Sequence[str]) -> str:
     options = ["--out", "rerun.json", *(["--device", run.machine.device] if run.machine else [])]
     options += ["--mode", run.mode, "--seed", str(run.seed), *["--twice"] * run.twice]
+    options += ["--input", str(input_index)] if input_index else []
     # Ids start at pytest's root folder. One that starts like an option or an argument file must stay a path.
     path = f"{run.root}/{test}" if run.root else test
     # The path comes first, since an option such as `--cov` would take it for its value.

@@ -26,6 +26,7 @@ from tolbot.model.tolerances import Tolerances
 from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
+from tolbot.protocol.trials import continues_on_failure
 
 # One rank's failure ends the others, so the failing rank waits this long for their reports.
 _SECONDS_FOR_OTHER_RANKS = 3.0
@@ -82,7 +83,7 @@ class Child:
         assert watcher
         self._seed()
         test = WatchedTest(plan.test, marshal.loads(plan.code), plan.expects_failure, overrides=plan.overrides)
-        test.parameters, test.continue_on_failure = plan.parameters, plan.request is not None
+        test.parameters, test.continue_on_failure = plan.parameters, continues_on_failure(plan.request)
         test.names.known += plan.names
         watcher.tolerances = _ExpiringTolerances(plan)
         with ExitStack() as stack:

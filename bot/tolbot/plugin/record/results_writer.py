@@ -12,6 +12,8 @@ from tolbot.model.results import Failure, TestResult
 from tolbot.plugin.lifecycle import WatchPlugin
 from tolbot.plugin.record.observation import Observation, ObserverPlugin, describe_failure
 from tolbot.plugin.record.sharding import shard_of
+from tolbot.plugin.seeding.draws import DrawTracker
+from tolbot.plugin.seeding.seeds import Seeder
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import Began, Ended, JournalWriter
 
@@ -19,9 +21,12 @@ from tolbot.protocol.journal import Began, Ended, JournalWriter
 class JournalPlugin:
     """Journals collection errors, and the start and the result of each test."""
 
-    def __init__(self, job: Job, journal: JournalWriter, watch: WatchPlugin) -> None:
+    def __init__(self, job: Job, journal: JournalWriter, watch: WatchPlugin, seeder: Seeder) -> None:
         self.job, self.journal, self._device = job, journal, watch.watcher.device
         self._check_failed_before = False
+        self._tracker = tracker = seeder if isinstance(seeder, DrawTracker) else None
+        if tracker:
+            watch.children.on_start.append(lambda _: tracker.note_child())
         # This must run before the observer's listener, which discards the previous attempt.
         watch.on_test.append(self._note_attempt)
         self.observer = ObserverPlugin(
@@ -63,6 +68,7 @@ class JournalPlugin:
 
     def _result(self, item: pytest.Item) -> TestResult:
         result = self.observer.result(item)
+        result.draws = self._tracker.draws_of(item) if self._tracker else None
         if result.outcome == "passed" and self._check_failed_before:
             result.unrepeatable = "A check failed, then passed in a rerun with the same seed."
         return result

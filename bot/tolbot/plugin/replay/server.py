@@ -32,6 +32,7 @@ from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Entered, Release, Replay, ReplayRequest
 from tolbot.protocol.steps import StepsAnswer, StepsRequest
+from tolbot.protocol.trials import continues_on_failure, measures
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.inspector import Inspector, Operands
@@ -84,11 +85,13 @@ class ReplayPlugin:
 
     def _recorder(self, test: str) -> Recorder:
         return Recorder(
-            hash_all=True, pictures=self._request.pictures, extra_tolerances=self.job.base_tolerances.get(test, ())
+            hash_all=measures(self._request),
+            pictures=self._request.pictures,
+            extra_tolerances=self.job.base_tolerances.get(test, ()),
         )
 
     def _begin(self, test: WatchedTest) -> None:
-        test.overrides, test.continue_on_failure = self._request.overrides, True
+        test.overrides, test.continue_on_failure = self._request.overrides, continues_on_failure(self._request)
         test.listeners += self._listeners
         test.names.known += self._request.names
 
@@ -152,7 +155,7 @@ class ReplayPlugin:
     def _replay(self, item: pytest.Item, request: ReplayRequest, *listeners: Listener) -> Replay:
         """Runs the test once, with the request's input index and tolerances."""
         required, self._reports = RequiredTolerances(), []
-        self._request, self._listeners = request, [required, *listeners]
+        self._request, self._listeners = request, [required, *listeners] if measures(request) else []
         self.seeder.input_index = self._seed_offsets.input_index = request.input_index
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.

@@ -3,6 +3,7 @@
 import functools
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from numbers import Integral
@@ -21,21 +22,24 @@ class SeedOffsets:
     Create it before the project is imported, so that functions imported by name are patched too.
     """
 
-    def __init__(self, input_index: int) -> None:
-        self.input_index = input_index
+    def __init__(
+        self, input_index: int, around: Callable[[bool], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        """Each seed is set inside the context `around`, which is told whether the generator is a private one."""
+        self.input_index, self._around = input_index, around
         self.seeds_set = 0
         torch.manual_seed = torch.random.manual_seed = self._shifting(torch.manual_seed)
         for module in (getattr(torch, name) for name in DEVICES if name != CPU.name and hasattr(torch, name)):
             module.manual_seed = self._shifting(module.manual_seed)
             module.manual_seed_all = self._shifting(module.manual_seed_all)
         random.seed = self._shifting(random.seed)
-        _subclass(torch, "Generator", "manual_seed", self._shifting(torch.Generator.manual_seed, position=1))
+        _subclass(torch, "Generator", "manual_seed", self._shifting(torch.Generator.manual_seed, 1, private=True))
         if find_spec("numpy"):
             numpy: Any = import_module("numpy.random")
-            numpy.seed, numpy.default_rng = self._shifting(numpy.seed), self._shifting(numpy.default_rng)
-            _subclass(numpy, "RandomState", "__init__", self._shifting(numpy.RandomState.__init__, position=1))
+            numpy.seed, numpy.default_rng = self._shifting(numpy.seed), self._shifting(numpy.default_rng, private=True)
+            _subclass(numpy, "RandomState", "__init__", self._shifting(numpy.RandomState.__init__, 1, private=True))
 
-    def _shifting(self, original: Callable[..., Any], position: int = 0) -> Any:
+    def _shifting(self, original: Callable[..., Any], position: int = 0, *, private: bool = False) -> Any:
         """Wraps `original` to shift its seed, which is the argument at `position` or the keyword `seed`."""
 
         def shift(seed: Any) -> Any:
@@ -49,7 +53,8 @@ class SeedOffsets:
         def seeded(*args: Any, **kwargs: Any) -> Any:
             self.seeds_set += 1
             shifted = (shift(value) if index == position else value for index, value in enumerate(args))
-            return original(*shifted, **{name: shift(v) if name == "seed" else v for name, v in kwargs.items()})
+            with self._around(private):
+                return original(*shifted, **{name: shift(v) if name == "seed" else v for name, v in kwargs.items()})
 
         return seeded
 
