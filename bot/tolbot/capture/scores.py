@@ -98,7 +98,7 @@ def score_of(outcome: Outcome, check: Check) -> Score | None:
 
 def _of_a_metric(outcome: Outcome, check: Check) -> Score | None:
     """Returns the score in a bound on a metric that torch didn't compute here, such as a word error rate."""
-    claim, (value, limit) = outcome.comparison.claim, outcome.comparison.metric_and_limit or (None, None)
+    claim, (value, limit) = outcome.comparison.claim, outcome.comparison.metric_and_limit or (0, 0)
     if not (claim and _is_a_float(value) and _is_a_number(limit)) or may_be_from_torch(value):
         return None
     is_a_floor = claim.flipped != claim.negated

@@ -32,7 +32,7 @@ def apply(
     ] = False,
     base: Annotated[
         list[Path] | None,
-        typer.Option(metavar="RESULTS", help="Results from before a rename, to move entries too. May be repeated."),
+        typer.Option(metavar="RESULTS", help="The base's results, to move entries and judge scores. May be repeated."),
     ] = None,
     tolerances: options.TolerancesOption = None,
 ) -> None:
@@ -52,13 +52,13 @@ def apply(
     # Judged under the file's lock, so that what another `apply` has just written counts.
     def change(old: "Tolerances") -> "Tolerances":
         moved = _move_entries(old, runs, bases, root, project.settings, lines) if bases else old
-        report = judge(runs, moved, settings=project.settings, alone=True)
+        report = judge(runs, moved, settings=project.settings, alone=True, history=bases)
         if in_code:
             lines.extend(_edit_test_code(report, only or (), runs, root, moved))
             return moved
         entries = entries_for(select_findings(report, only or (), reason), reason)
         new = moved.with_changes(put=entries)
-        after = judge(runs, new, settings=project.settings, alone=True) if entries else report
+        after = judge(runs, new, settings=project.settings, alone=True, history=bases) if entries else report
         arguments = options.results_arguments(results, tolerances)
         lines.extend(_summary(entries, after, str(project.tolerances), arguments, unchanged=moved is old))
         return new

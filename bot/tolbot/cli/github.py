@@ -102,7 +102,7 @@ def base(
         str | None, typer.Option(metavar="T", help="The target whose results to fetch. Default: all, a folder each.")
     ] = None,
 ) -> None:
-    """Fetch the base branch's results for the pull request that is being tested."""
+    """Fetch the base branch's results for the pull request under test, or on a branch its scores' history."""
     from tolbot.github import jobs
     from tolbot.github.api import actions
 

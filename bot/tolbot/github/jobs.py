@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tolbot.github.api import actions
 from tolbot.github.api.names import HOSTED, SELF_HOSTED
+from tolbot.github.api.objects import BRANCH_EVENTS
 from tolbot.judge.edits.python_source import is_project_python
 from tolbot.judge.pipeline import judge
 from tolbot.model.causes import Subject
@@ -73,17 +74,19 @@ def is_skipped(client: "Client") -> bool:
 def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -> None:
     """Saves the base branch's results in `folder`, one file for each shard.
 
-    `merge` is the merge commit under test. Without `target`, each target gets a subfolder. The tests run with or
-    without a base, so an API error is only a warning.
+    `merge` is the merge commit under test. A run of a branch itself gets only its scores' history. Without `target`,
+    each target gets a subfolder. The tests run with or without a base, so an API error is only a warning.
     """
     from tolbot.github.api.connection import ApiError
     from tolbot.github.results.base import base_branch
     from tolbot.github.results.revisions import settings_at
 
     pull = actions.event().pull_request
-    if pull is None or pull.base is None:
-        raise InputError("GITHUB_EVENT_PATH: holds no pull request. Run this step on pull_request only.")
+    if not (pull.base if pull else os.environ.get("GITHUB_EVENT_NAME") in BRANCH_EVENTS):
+        raise InputError("GITHUB_EVENT_PATH: holds no pull request. Run this step on pull_request or push.")
     try:
+        if pull is None or pull.base is None:
+            return _fetch_history(client, merge, target, folder)
         commit = client.commit(merge)
         parent = commit.parents[0].sha if commit and len(commit.parents) == 2 else pull.base.sha
         targets = [target] if target else list(settings_at(client, parent)[0].targets)
@@ -94,6 +97,19 @@ def fetch_base(client: "Client", merge: str, target: str | None, folder: Path) -
         save_results(folder / ("" if target else results.run.target) / f"{results.run.shard[0]}.json", results)
     commits = ", ".join(sorted({sha[:7] for sha in base.commits.values()}))
     return print(f"Fetched the results of {commits}." if commits else "The base has no results yet.")
+
+
+def _fetch_history(client: "Client", commit: str, target: str | None, folder: Path) -> None:
+    """Saves the history of each target's scores, as results that hold no test."""
+    from tolbot.github.results.base import base_branch
+    from tolbot.github.results.revisions import settings_at
+    from tolbot.github.results.score_history import latest_history
+
+    branch = base_branch(client, actions.require("GITHUB_REF_NAME"))
+    for name in [target] if target else settings_at(client, commit)[0].targets:
+        if results := latest_history(branch, commit, name):
+            save_results(folder / ("" if target else name) / "1.json", results)
+            print(f"Fetched the history of {phrases.plural(len(results.history), 'score')} on {name}.")
 
 
 def annotate(results: Results, base: Sequence[Results], tolerances: Tolerances, settings: Settings) -> None:

@@ -15,6 +15,7 @@ from tolbot.judge.coverage import coverage
 from tolbot.judge.coverage.selection import may_hide_parameters, selection_notes, unseen_parameters
 from tolbot.judge.coverage.shard_consistency import why_mixed
 from tolbot.judge.policy.grant import grant
+from tolbot.judge.scores.findings import ScoreJudge
 from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding, Report
 from tolbot.model.patterns import is_pattern
@@ -36,12 +37,13 @@ def judge(
     settings: Settings = _DEFAULTS,
     alone: bool = False,
     expect_base: bool = True,
+    history: Sequence[Results] | None = None,
 ) -> Report:
     """Judges the runs under `tolerances`, compares them with the base, and returns the report.
 
     `targets` are those that must have reported; by default, those of the base. With `alone`, a runner judges only its
     own results, so other shards, targets and selections, and a base, are not required. Without `expect_base`, no note
-    says that the base is absent.
+    says that the base is absent. Scores are judged by the results in `history`, which are by default the base's.
     """
     tests, base_tests = judge_head_and_base(runs, tolerances, base or (), base_tolerances)
     baseline = {judged.key: judged for judged in base_tests}
@@ -51,9 +53,10 @@ def judge(
     if base_tolerances and base_tolerances.entries != tolerances.entries:
         moves = find_moves(base_tolerances, tests, base_tests, lambda judged: judged.key[0] in complete_targets)
         base_tolerances = base_after_moves(base_tolerances, tolerances, moves)
-    found = _compare(tests, base_tests, base_tolerances, settings)
+    scores = ScoreJudge(history or base or ())
+    found = _compare(tests, base_tests, base_tolerances, settings, scores)
     if not alone or {tuple(r.run.args) for r in runs} == {tuple(r.run.args) for r in base or ()}:
-        found += _lost_tests(tests, baseline, complete_targets, found, settings)
+        found += _lost_tests(tests, baseline, complete_targets, found, settings, scores)
     expected = set(targets or (results.run.target for results in base or ()))
     saw_all = (
         all(r.run.target in complete_targets and not may_hide_parameters(r) for r in runs)
@@ -90,12 +93,17 @@ def findings_by_check(
 ) -> list[JudgedFinding]:
     """Returns one run's failures, loosenings and drift, each with its check if it has one, and with no offers."""
     tests, base_tests = judge_head_and_base([results], tolerances, base, None)
-    found = _compare(tests, base_tests, None, settings)
-    return found + _lost_tests(tests, {test.key: test for test in base_tests}, {results.run.target}, found, settings)
+    scores, baseline = ScoreJudge(base), {test.key: test for test in base_tests}
+    found = _compare(tests, base_tests, None, settings, scores)
+    return found + _lost_tests(tests, baseline, {results.run.target}, found, settings, scores)
 
 
 def _compare(
-    tests: Sequence[JudgedTest], base: Sequence[JudgedTest], base_file: Tolerances | None, settings: Settings
+    tests: Sequence[JudgedTest],
+    base: Sequence[JudgedTest],
+    base_file: Tolerances | None,
+    settings: Settings,
+    scores: ScoreJudge,
 ) -> list[JudgedFinding]:
     """Returns the findings of each test, against the base's test of the same id or the same parameters."""
     base_by_key = match_by_id(tests, base)
@@ -105,7 +113,12 @@ def _compare(
         item
         for test, before in pairs
         for item in compare_with_base(
-            test, before, base_file, settings, test.key in moved_on and before is not None and before.key == test.key
+            test,
+            before,
+            base_file,
+            settings,
+            scores,
+            test.key in moved_on and before is not None and before.key == test.key,
         )
     ]
 
@@ -134,6 +147,7 @@ def _lost_tests(
     complete_targets: set[str],
     found: Sequence[JudgedFinding],
     settings: Settings,
+    scores: ScoreJudge,
 ) -> list[JudgedFinding]:
     """Finds the base's tests that are gone, and the loosenings that a renamed test would hide.
 
@@ -144,7 +158,8 @@ def _lost_tests(
     lost = [JudgedFinding(finding, judged) for judged in absent if (finding := lost_test(judged))]
     new = [judged for judged in tests if judged.key not in baseline] if lost else []
     known_ids = {item.finding.id for item in found}
-    renamed = loosened_by_renaming(new, [item.test for item in lost], [t for t in tests if t.key in baseline], settings)
+    stayed = [judged for judged in tests if judged.key in baseline]
+    renamed = loosened_by_renaming(new, [item.test for item in lost], stayed, settings, scores)
     moved = only_moved(new, [item.test for item in lost])
     return [item for item in lost if item.test.key not in moved] + [
         item for item in renamed if item.finding.id not in known_ids

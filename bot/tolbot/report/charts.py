@@ -186,6 +186,36 @@ def spread(finding: Finding, group: Sequence[Finding]) -> Chart | None:
     return Chart(boxes, lines, x_ticks, y_ticks, legend)
 
 
+def history(finding: Finding) -> Chart | None:
+    """Builds a plot of a score's values on the default branch, then this run's, against its limits."""
+    score = finding.score
+    if not (score and score.history and isinstance(score.value, float)):
+        return None
+    old, new = (score.previous, score.limits) if score.previous else (score.limits, score.proposed)
+    named = [("old", "before" if score.previous else "limit", old), ("new", "now" if score.previous else "edit", new)]
+    drawn = [(kind, at) for kind, _, each in named if each for at in (each.low, each.high) if at is not None]
+    values = [*(past.value for past in score.history), score.value]
+    low, high = (pick(*values, *(at for _, at in drawn)) for pick in (min, max))
+    if not _drawable(high - low):
+        return None
+    step = (RIGHT - LEFT) / len(values)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - 5 - (BOTTOM - TOP - 10) * (value - low) / (high - low), 1)
+
+    def dot(index: int, kind: str, title: str) -> Box:
+        return Box(kind, round(LEFT + step * (index + 0.5) - 2, 1), y(values[index]) - 2, 4, 4, title)
+
+    boxes = [dot(i, "bar", f"{past.value:.6g} at {(past.commit or '?')[:7]}") for i, past in enumerate(score.history)]
+    boxes.append(dot(len(score.history), "bar first", f"{score.value:.6g} in this run"))
+    lines = [Box(kind, LEFT, y(at), RIGHT - LEFT, 0) for kind, at in drawn]
+    commits = [past.commit for past in score.history]
+    marked = commits.index(score.step) if score.step and score.step in commits else 0
+    x_ticks = [(round(LEFT + step * (marked + 0.5), 1), (commits[marked] or "")[:7])]
+    legend = [("first", "this run"), *((kind, f"{label}: {each}") for kind, label, each in named if each)]
+    return Chart(boxes, lines, x_ticks, [(y(value), f"{value:.3g}") for value in (low, high)], legend)
+
+
 def mismatch_map(finding: Finding) -> Map | None:
     """Builds the heat map, where a cell's shade shows what fraction of its elements mismatch."""
     grid = finding.stats.picture.grid if finding.stats and finding.stats.picture else []

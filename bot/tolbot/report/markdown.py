@@ -188,6 +188,7 @@ class _Writer(NamedTuple):
             + self._status(finding),
             "" if finding.test else escape.markdown(escape.shorten(finding.message, 200)),
             *(self._linked(place, finding) for place in (*remedies, *edits)),
+            phrases.score(finding),
             _change(finding),
             _sufficient_for_all(row),
             # A line for each keeps the table narrow.

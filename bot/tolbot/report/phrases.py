@@ -13,6 +13,7 @@ from tolbot.model.findings import Finding, Report
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
 from tolbot.model.stats import JsonFloat
+from tolbot.report import scores
 from tolbot.report.groups import check_of, groups_of
 
 LARGE_GROWTH = 10
@@ -61,8 +62,13 @@ def _headline_labels(finding: Finding) -> tuple[str, str]:
         kind = "rounding failure to fix by hand", "rounding failures to fix by hand"
     elif Reason.EXPECTED_CHANGED in finding.reasons:
         kind = "change of expected values to review", "changes of expected values to review"
+    elif finding.score and finding.cause is Cause.DRIFT:
+        kind = "score that moved", "scores that moved"
+    elif finding.score and finding.cause is Cause.LOOSENED and not hides_a_failure(finding):
+        kind = Cause.NOISE.traits.headline_labels
     elif hides_a_failure(finding):
-        what = "an unverified failure" if finding.because is Cause.UNVERIFIED else "a failure that isn't rounding"
+        fault = "a change in a score" if finding.score else "a failure that isn't rounding"
+        what = "an unverified failure" if finding.because is Cause.UNVERIFIED else fault
         kind = f"loosening that hides {what}", f"loosenings that each hide {what}"
     if finding.waived:
         kind = "accepted finding", "accepted findings"
@@ -72,8 +78,8 @@ def _headline_labels(finding: Finding) -> tuple[str, str]:
 
 
 def hides_a_failure(finding: Finding) -> bool:
-    """Returns whether the finding is a loosening that covers a failure which is not known to be rounding."""
-    return finding.because is not None and not finding.because.is_rounding
+    """Returns whether the finding is a loosening that covers a failure which is not known to be rounding or noise."""
+    return finding.because not in (None, Cause.NOISE) and not (finding.because and finding.because.is_rounding)
 
 
 def tally(report: Report) -> str:
@@ -94,6 +100,8 @@ def unobserved_functions(report: Report, most: int) -> tuple[list[str], str]:
 
 def cause(finding: Finding) -> str:
     """Returns the finding's cause in a few words, for a table's cell or an annotation's title."""
+    if finding.score:
+        return scores.cause(finding)
     if because := finding.because:
         if Reason.EXPECTED_CHANGED in finding.reasons:
             covers = {Cause.ROUNDING: "by rounding", Cause.LOGIC: "with the mathematics"}
@@ -147,6 +155,11 @@ def greatest_difference(finding: Finding) -> str:
     )
 
 
+def score(finding: Finding) -> str:
+    """Returns a score's value with its history's mean and spread, or an empty string for any other finding."""
+    return scores.summary(finding.score) if finding.score else ""
+
+
 def in_force(finding: Finding) -> Tolerance | None:
     """Returns the tolerance that the check was held to, if the finding records it."""
     if finding.atol is None and finding.multiplier is None:
@@ -156,6 +169,8 @@ def in_force(finding: Finding) -> Tolerance | None:
 
 def changes(finding: Finding) -> list[tuple[str, str, str]]:
     """Returns (name, before, after) for each component that a loosening changed or that an offer would change."""
+    if finding.score:
+        return scores.changes(finding.score)
     offer = finding.suggestion or finding.candidate
     before, after = (in_force(finding), offer.tolerance) if offer else (finding.previous, in_force(finding))
     if after is None or Reason.EXPECTED_CHANGED in finding.reasons:
@@ -214,6 +229,8 @@ def remarks(finding: Finding) -> Iterator[str]:
         pattern = f"{entry.test}, " if entry.test != finding.test else ""
         emulated = " Measured with emulated TF32." if (entry.evidence or {}).get("emulated") else ""
         yield f"Scope: {pattern}{scope(entry)}.{emulated}"
+    if finding.score:
+        yield from scores.cost(finding.score)
     if finding.cost and all(math.isfinite(float(error)) for error in finding.cost):
         before, after = (f"{float(f'{float(error) * 100:.2g}'):g}%" for error in finding.cost)
         yield f"Smallest uniform relative error caught: {before} before, {after} after."

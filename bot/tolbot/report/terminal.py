@@ -133,6 +133,7 @@ def _finding(finding: Finding, width: int) -> Iterator[Line]:
         str(phrases.in_force(finding) or ""),
     )
     yield from _wrapped("; ".join(filter(None, difference)), width)
+    yield from _wrapped(phrases.score(finding), width)
     for line in escape.shorten(finding.message, 2000).splitlines()[:_MESSAGE_LINES]:
         command = _ENDS_IN_A_COMMAND.fullmatch(line)
         yield from _wrapped(command[1] if command else line, width)

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from tolbot.judge.scores.history import history_after
 from tolbot.model.errors import InputError, TolbotError
 from tolbot.model.files import write_atomically
 from tolbot.model.results import Results
@@ -34,6 +35,7 @@ def measure(
 
     However the run ends, `out` says what was measured, and never holds an earlier run's pass.
     """
+    _carry_history(results, base.results)
     save_results(out, results)
     log = out.with_name(f"{out.stem}.pytest.log")
     write_atomically(log, b"")
@@ -60,4 +62,10 @@ def measure(
         raise
     finally:
         results.run.target = results.run.target or default_target(results)
+        _carry_history(results, base.results)
         save_results(out, results)
+
+
+def _carry_history(results: Results, base: list[Results]) -> None:
+    """Copies the scores' history from the base's results for the same target, once the target's name is known."""
+    results.history = list(history_after([run for run in base if run.run.target == results.run.target]).values())

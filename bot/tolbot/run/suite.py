@@ -47,27 +47,34 @@ def measure_suite(
         code = hashlib.sha256(collection.code.encode() + edits).hexdigest()[:16]
         results.collection = replace(collection, code=code, unopened=len(first.tests.keys() - first.planned.keys()))
     results.problem = first.problem or _unused_device(job, first)
-    if results.run.twice:
+    # A score may differ from run to run, and can take an hour to measure.
+    repeated = [test for test in results.tests if not (test.checks and all(check.scores for check in test.checks))]
+    if results.run.twice and repeated:
+        if len(repeated) < len(results.tests):
+            job = replace(
+                job, remaining={test.id: first.planned[test.id] for test in repeated if test.id in first.planned}
+            )
         # A second process, since a second call in the first would see what the test did to shared inputs.
         second = Supervisor(job, scratch, log, timeout)
         with progress("Testing again") as update:
             second.run(lambda _: _show(update, second, ""))
-        for test in results.tests:
+        for test in repeated:
             test.unrepeatable = test.unrepeatable or _describe_difference(test, second.tests.get(test.id))
     return first.seconds_to_start
 
 
 def _describe_difference(test: TestResult, again: TestResult | None) -> str | None:
     """Says how two runs of a test differ. Returns None if they match bit for bit."""
-    if again is None or test.outcome != again.outcome:
+    missed_a_score = test.only_misses_scores or (again is not None and again.only_misses_scores)
+    if again is None or (test.outcome != again.outcome and not missed_a_score):
         return (
             f"The test {test.outcome} in one run, and {again.outcome if again else 'was missing'} in an identical one."
         )
     theirs = {check.key: check.digests for check in again.checks}
     for check in test.checks:
-        if theirs.pop(check.key, ()) != check.digests:
+        if theirs.pop(check.key, check.digests if missed_a_score else ()) != check.digests:
             return f"The operands of {check.name} differ between two identical runs."
-    return "Two identical runs made different comparisons." if theirs else None
+    return "Two identical runs made different comparisons." if theirs and not missed_a_score else None
 
 
 def tolerances_by_test(runs: Iterable[Results]) -> dict[str, list[Tolerance]]:

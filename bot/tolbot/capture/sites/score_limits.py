@@ -54,7 +54,7 @@ def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds
     flipped = limit is sides[0]
     measured, offset = sides[flipped], None
     if isinstance(measured, ast.BinOp) and isinstance(measured.op, ast.Add | ast.Sub) and is_constant(measured.right):
-        measured, offset = measured.left, (measured.right, 1 if isinstance(measured.op, ast.Add) else -1)
+        offset, measured = (measured.right, 1 if isinstance(measured.op, ast.Add) else -1), measured.left
     return None if is_a_resource(measured, context) else ScoreLimit(measured, limit, offset, flipped, negated)
 
 

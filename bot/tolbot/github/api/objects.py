@@ -5,6 +5,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
+BRANCH_EVENTS = "push", "workflow_dispatch", "schedule"
+
 
 class User(Struct, frozen=True):
     login: str
@@ -98,7 +100,7 @@ class WorkflowRun(Struct, frozen=True):
     @property
     def is_branch_run(self) -> bool:
         """Returns whether the run measures a commit of the repository itself, unmerged, and so can serve as a base."""
-        return self.event in ("push", "workflow_dispatch", "schedule")
+        return self.event in BRANCH_EVENTS
 
     def belongs_to(self, workflow_path: str) -> bool:
         """Returns whether the run is one of this workflow's. A run that has no path is taken to be."""

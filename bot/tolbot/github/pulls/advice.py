@@ -9,6 +9,7 @@ from tolbot.github.pulls.commands import APPROVE, HELP, RETEST
 from tolbot.github.pulls.selection import named_groups
 from tolbot.github.results.missing_results import is_missing_result
 from tolbot.judge.baseline.machines import MachineChange
+from tolbot.model.causes import Cause
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.report import escape
 from tolbot.report.phrases import headline, plural
@@ -58,7 +59,10 @@ def steps(assessment: Assessment) -> list[str]:
     if run and run.html_url and any(map(is_missing_result, blocking)):
         steps.append(f"Results are missing: see the jobs of [the run]({run.html_url})")
     if bulk:
-        steps.append(f"A maintainer accepts the changes that are due to rounding with `{command}`")
+        due_to = " or ".join(sorted({"noise" if finding.score else "rounding" for finding in bulk}, reverse=True))
+        steps.append(f"A maintainer accepts the changes that are due to {due_to} with `{command}`")
+    if any(finding.cause is Cause.NOISE and finding not in bulk for finding in blocking):
+        steps.append("Push the new limit of a noisy score, and a maintainer can then approve it with no reason")
     if len(bulk) < len(blocking):
         groups = named_groups(blocking, assessment.upgrades)
         if groups["machine"]:

@@ -5,6 +5,7 @@ An approval is stored as grants. A grant is a fingerprint of exact values, so it
 
 import base64
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -70,7 +71,7 @@ def in_code_grants(findings: Sequence[Finding], runs: Sequence[Results]) -> dict
     wanted = {
         (f.target, f.test, f.check, f.dtype, f.line): f.id
         for f in findings
-        if f.cause is Cause.LOOSENED and f.previous and not f.entry and not _unless_rounding(f.because)
+        if f.cause is Cause.LOOSENED and (f.previous or f.score) and not f.entry and not _unless_rounding(f.because)
     }
     return {
         wanted[key]: grant_for_numbers(test.id, check, {})
@@ -98,8 +99,8 @@ def digest(
 def approvable_in_bulk(findings: Sequence[Finding], *, edits: bool = False) -> list[Finding]:
     """Returns the blocking findings that the digest alone approves, with no ID or reason.
 
-    Those are changes that were diagnosed as rounding, on checks that did not drift and would still catch errors. With
-    `edits`, they include the edits of hand-written bounds.
+    Those are changes that were diagnosed as rounding or noise, on checks that did not drift and would still catch
+    errors. With `edits`, they include the edits of hand-written bounds.
     """
     drifted = {(f.test, f.check, f.dtype) for f in findings if f.cause is Cause.DRIFT}
     drifted_entry_keys = {f.suggestion.key for f in findings if f.suggestion and (f.test, f.check, f.dtype) in drifted}
@@ -170,7 +171,7 @@ def _needs_no_reason(finding: Finding, edits: bool) -> bool:
     """Returns whether a finding that has no suggestion can be approved in bulk."""
     if finding.edit and not finding.because:
         return edits
-    return finding.because is not None and finding.because.is_rounding and not is_too_wide(finding)
+    return finding.because is not None and not _unless_rounding(finding.because) and not is_too_wide(finding)
 
 
 def is_too_wide(finding: Finding) -> bool:
@@ -188,12 +189,12 @@ def _covered_by_offer(finding: Finding) -> Cause | None:
 
 
 def _unless_rounding(cause: Cause | None) -> Cause | None:
-    """Returns the cause, or None if it is rounding.
+    """Returns the cause, or None if it is rounding or a score's noise.
 
     It goes into the grant, so that a tolerance that was approved for rounding is not approved for a bug that it later
     hides.
     """
-    return None if cause is None or cause.is_rounding else cause
+    return None if cause in (None, Cause.NOISE) or (cause and cause.is_rounding) else cause
 
 
 def _grant_for_entry(entry: Entry, covers: Cause | None) -> str:
@@ -202,6 +203,11 @@ def _grant_for_entry(entry: Entry, covers: Cause | None) -> str:
 
 def _grant_for_finding(finding: Finding, code_commit: str, covers: Cause | None) -> str:
     """Returns the grant for a finding that offers no entry: a loosening, or a waived failure."""
+    if score := finding.score:
+        # A failing score may vary, but a waiver doesn't cover a miss of another size.
+        miss = -score.limits.margin(score.value) if isinstance(score.value, float) and not score.previous else 0.0
+        doublings = math.ceil(math.log2(miss)) if finding.cause.traits.steady_error and 0 < miss < math.inf else None
+        return _fingerprint(finding.id, score.limits, score.previous, doublings, covers)
     if finding.cause is Cause.LOOSENED:
         tolerances = finding.atol, finding.rtol, finding.multiplier, finding.previous
         return _fingerprint(finding.id, tolerances, _approved_values(finding.entry), covers)

@@ -99,6 +99,13 @@ class BaseBranch:
             base.pending_run = next((run for run in self._runs_of(commit) if run.under_way), None)
         return base
 
+    def earlier_results(self, commit: str, target: str) -> Iterator[list[Results]]:
+        """Yields the target's results from each run at or before the commit that has any, the nearest first."""
+        for position, run in enumerate(self._nearest_runs(commit)):
+            has_reported = position < NEAREST_RUNS or run.id in self._uploaders(target)
+            if has_reported and (results := self._collected(run, target).results):
+                yield results
+
     def _download_candidates(
         self, commit: str, target: str, head_results: Sequence[Results]
     ) -> list[tuple[WorkflowRun, RunArtifacts]]:

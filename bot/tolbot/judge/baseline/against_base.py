@@ -2,11 +2,12 @@
 
 from tolbot.judge.baseline.baseline import counterparts, lost_checks
 from tolbot.judge.baseline.drift import drift
-from tolbot.judge.baseline.expected_values import moved_expected_values
 from tolbot.judge.baseline.inherited import mark_inherited
-from tolbot.judge.baseline.loosening import find_loosening
+from tolbot.judge.baseline.loosening import loosenings_of
 from tolbot.judge.core.failures import JudgedFinding, cause_of, find_failures
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
+from tolbot.judge.scores.findings import ScoreJudge
+from tolbot.model.causes import Cause
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 
@@ -16,6 +17,7 @@ def compare_with_base(
     base: JudgedTest | None,
     base_file: Tolerances | None,
     settings: Settings,
+    scores: ScoreJudge,
     is_new_case: bool = False,
 ) -> list[JudgedFinding]:
     """Returns all findings of one test: its failures, lost checks, loosenings and drift.
@@ -24,10 +26,13 @@ def compare_with_base(
     """
     found = find_failures(judged_test)
     pairs = counterparts(judged_test, base)
-    if base:
-        counterpart = {id(judged): before for judged, before in pairs} if found else {}
-        for item in found:
+    counterpart = {id(judged): before for judged, before in pairs} if found else {}
+    for index, item in enumerate(found):
+        if item.check and item.check.check.scores and item.finding.cause is not Cause.MISSING:
+            found[index] = item._replace(finding=scores.failure(item.check, counterpart[id(item.check)]))
+        elif base:
             mark_inherited(item, base, counterpart.get(id(item.check)))
+    if base:
         found += [JudgedFinding(finding, judged_test) for finding in lost_checks(judged_test, base, pairs)]
     for judged, before in pairs:
         if (
@@ -36,13 +41,11 @@ def compare_with_base(
             and judged.tolerance == before.tolerance
             and judged.check.stats == before.check.stats
             and judged.check.stored == before.check.stored
+            and not judged.check.scores
         ):
             continue  # Runs are deterministic, so most checks are exactly as on the base.
-        loosenings = (
-            find_loosening(judged, before, base_file, settings),
-            moved_expected_values(judged, None if is_new_case else before),
-        )
-        found += [JudgedFinding(finding, judged_test, judged) for finding in loosenings if finding]
+        loosenings = loosenings_of(judged, before, base_file, settings, scores, is_new_case=is_new_case)
+        found += [JudgedFinding(finding, judged_test, judged) for finding in loosenings]
         if judged.asserted and _may_drift(judged, before) and (finding := drift(judged, before)):
             found.append(JudgedFinding(finding, judged_test, judged))
     return found
@@ -54,6 +57,8 @@ def _may_drift(judged: JudgedCheck, before: JudgedCheck | None) -> bool:
     A new failure counts too if an entry may be offered for it, so that accepting the entry doesn't silently accept the
     lost accuracy.
     """
+    if judged.check.scores:
+        return False
     # The errors against two sets of stored values say nothing of each other.
     if before and judged.check.stored and before.check.stored and judged.check.stored != before.check.stored:
         return False

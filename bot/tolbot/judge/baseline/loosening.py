@@ -1,15 +1,18 @@
 """Finds checks whose effective tolerance is wider than on the base, and the failure that each loosening covers."""
 
 import math
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from tolbot.judge.baseline.baseline import base_tolerances, has_reinterpreted_rtol
+from tolbot.judge.baseline.expected_values import moved_expected_values
 from tolbot.judge.core.failures import FailureCause, cause_of
 from tolbot.judge.core.outcomes import JudgedCheck, passes_under
 from tolbot.judge.policy.offers import record_cost
 from tolbot.judge.policy.sensitivity import why_too_wide
 from tolbot.judge.policy.vetoes import own_vetoes
+from tolbot.judge.scores.findings import ScoreJudge
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Tolerance
@@ -22,7 +25,27 @@ from tolbot.numerics.criteria import passes
 from tolbot.numerics.scales import lower_bound_of
 
 
-def find_loosening(
+def loosenings_of(
+    judged: JudgedCheck,
+    before: JudgedCheck | None,
+    base_file: Tolerances | None,
+    settings: Settings,
+    scores: ScoreJudge,
+    *,
+    is_new_case: bool = False,
+) -> Iterator[Finding]:
+    """Yields the ways in which a check is more lenient than on the base: its tolerance, limit or expected values."""
+    is_a_score = before is not None and judged.check.scores and before.check.scores
+    if before and is_a_score:
+        yield from scores.loosenings(judged, before)
+    elif loosening := _wider_tolerance(judged, before, base_file, settings):
+        yield loosening
+    is_a_baseline = is_a_score and judged.check.scores[0].side == "around"
+    if not (is_new_case or is_a_baseline) and (moved := moved_expected_values(judged, before)):
+        yield moved
+
+
+def _wider_tolerance(
     judged: JudgedCheck, before: JudgedCheck | None, base_file: Tolerances | None, settings: Settings
 ) -> Finding | None:
     """Returns a `loosened` finding if the check's tolerance is wider than on the base.
@@ -81,7 +104,10 @@ def widened_checks(test: TestResult, base: TestResult | None, *, has_base: bool)
     return {
         check.key: old[check.key]
         for check in test.checks
-        if check.passed and not check.discarded and check.key in old and not passes(check, old[check.key])
+        if check.passed
+        and not (check.discarded or check.scores)
+        and check.key in old
+        and not passes(check, old[check.key])
     }
 
 

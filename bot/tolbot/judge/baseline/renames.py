@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tolbot.judge.baseline.baseline import counterparts
-from tolbot.judge.baseline.expected_values import moved_expected_values
 from tolbot.judge.baseline.greedy_match import match_greedily
-from tolbot.judge.baseline.loosening import find_loosening
+from tolbot.judge.baseline.loosening import loosenings_of
 from tolbot.judge.core.failures import JudgedFinding
 from tolbot.judge.core.outcomes import JudgedTest
+from tolbot.judge.scores.findings import ScoreJudge
 from tolbot.model.node_id import NodeId
 from tolbot.model.results import TestResult
 from tolbot.model.setting_values import Settings
@@ -74,13 +74,16 @@ def match_renamed(
 
 
 def loosened_by_renaming(
-    new: Sequence[JudgedTest], gone: Sequence[JudgedTest], stayed: Sequence[JudgedTest], settings: Settings
+    new: Sequence[JudgedTest],
+    gone: Sequence[JudgedTest],
+    stayed: Sequence[JudgedTest],
+    settings: Settings,
+    scores: ScoreJudge,
 ) -> Iterator[JudgedFinding]:
     """Yields the loosenings in each new test, compared with the test that it seems to have been on the base."""
     for judged_test, base in match_renamed(new, gone, stayed):
         for judged, before in counterparts(judged_test, base):
-            loosening = find_loosening(judged, before, None, settings) if before else None
-            for finding in filter(None, (loosening, moved_expected_values(judged, before))):
+            for finding in loosenings_of(judged, before, None, settings, scores):
                 finding.message += f" On the base the test seems to be `{base.test.id}`."
                 yield JudgedFinding(finding, judged_test, judged)
 

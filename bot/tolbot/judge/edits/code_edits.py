@@ -299,7 +299,8 @@ def _new_literals(finding: Finding, judged: JudgedCheck) -> dict[str, str]:
     """Returns the new literal for each component of the tolerance that must grow, or raises `_BlockedError`."""
     check, texts = judged.check, {}
     if finding.edit:
-        texts[criterion_of(check).component] = finding.edit.new
+        edited = (part for part, number in check.numbers.items() if any(number == s.number for s in check.scores))
+        texts[next(edited, criterion_of(check).component)] = finding.edit.new
     for component, value in finding.suggestion.tolerance.fields().items() if finding.suggestion else ():
         if value > check.code_tolerance.fields().get(component, 0):
             number = check.numbers.get(component)

@@ -8,6 +8,7 @@ from tolbot.judge.policy.entries import entry_for
 from tolbot.judge.policy.merge import Pending, merge_edits, merge_parameters
 from tolbot.judge.policy.offers import EditSource, Offer, PutEntry, Veto, fill_offer
 from tolbot.judge.policy.scope_overlap import ScopeOverlap
+from tolbot.judge.policy.score_limits import offer_limits
 from tolbot.judge.policy.sensitivity import is_as_large_as_the_values, newly_blind
 from tolbot.judge.policy.vetoes import own_vetoes
 from tolbot.model.causes import Cause
@@ -25,7 +26,12 @@ def grant(found: Sequence[JudgedFinding], tests: Sequence[JudgedTest], settings:
 
     `saw_all` says that `tests` holds every parameter of each test, on every target.
     """
-    failing = [(item.finding, item.check) for item in found if item.check and item.finding.cause.traits.offer]
+    offer_limits(found)
+    failing = [
+        (item.finding, item.check)
+        for item in found
+        if item.check and item.finding.cause.traits.offer and not item.check.check.scores
+    ]
     if not failing:
         return
     overlap = ScopeOverlap(tests, settings)

@@ -27,7 +27,7 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
-      actions: read # the base branch's results
+      actions: read # the base branch's results, and the history of scores
       contents: read
       pull-requests: read # whether it is a draft
     outputs:
@@ -46,11 +46,11 @@ jobs:
           GITHUB_TOKEN: ${{ github.token }}
         run: tolbot github plan --filters
       - name: Fetch the base branch's results, once for all jobs
-        if: github.event_name == 'pull_request' && steps.plan.outputs.jobs != '[]'
+        if: github.event_name != 'merge_group' && steps.plan.outputs.jobs != '[]'
         env:
           GITHUB_TOKEN: ${{ github.token }}
         run: tolbot github base --out "$RUNNER_TEMP/tolbot-base"
-      << steps.upload("accuracy-base-${{ github.run_attempt }}", "${{ runner.temp }}/tolbot-base", "github.event_name == 'pull_request'", "ignore", "base") | step >>
+      << steps.upload("accuracy-base-${{ github.run_attempt }}", "${{ runner.temp }}/tolbot-base", "github.event_name != 'merge_group'", "ignore", "base") | step >>
 
   measure:
     name: measure (${{ matrix.target }}, ${{ matrix.shard }}/${{ matrix.shards }})

@@ -1,0 +1,1 @@
+"""Judges scores by their history on the default branch."""
