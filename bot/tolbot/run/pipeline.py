@@ -18,6 +18,7 @@ from tolbot.protocol.requirements import require_torch
 from tolbot.run import driver
 from tolbot.run.against.git import Revision
 from tolbot.run.against.plan import Plan
+from tolbot.run.seeds.trials import trying_other_inputs
 from tolbot.run.suite import default_target, measure_suite
 
 
@@ -42,12 +43,14 @@ def measure(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         require_torch()
-        with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as scratch:
-            seconds_to_start = measure_suite(job, results, root, out, Path(scratch), log, settings.timeout)
-            if diagnose:
-                folder = root / results.run.root
-                against = base.revision and Plan(results, base.results, base.revision, folder, settings, Path(scratch))
-                driver.diagnose(results, base.results, against, job, settings, Path(scratch), seconds_to_start)
+        with tempfile.TemporaryDirectory(prefix="tolbot-", ignore_cleanup_errors=True) as temporary:
+            scratch = Path(temporary)
+            seconds_to_start = measure_suite(job, results, root, out, scratch, log, settings.timeout)
+            with trying_other_inputs(results, job, scratch, settings.timeout) as flaky:
+                if diagnose:
+                    folder = root / results.run.root
+                    against = base.revision and Plan(results, base.results, base.revision, folder, settings, scratch)
+                    driver.diagnose(results, base.results, against, job, settings, scratch, seconds_to_start, flaky)
         results.complete = True
     except TolbotError as error:
         results.problem = str(error)

@@ -26,6 +26,9 @@ from tolbot.report.markdown import render_markdown
 
 _RECORD = re.compile(r"<!-- tolbot:issue (\{.*\}) -->")
 _MAX_ISSUES_READ, _MAX_COMMITS_READ = 200, 30
+# Opens the description of a status if the run has findings that only other inputs show.
+FLAKY = "Fails on other inputs. On the tests' own: "
+_UNTRIED = " It did not try other inputs, so the tests that failed on those may still fail."
 
 
 class CommitVerdict(NamedTuple):
@@ -36,6 +39,14 @@ class CommitVerdict(NamedTuple):
     results: Sequence[Results]
     # The names of the optional targets.
     optional: Collection[str]
+    # The report with the other inputs of `--seeds`, if any of them fails.
+    seeded: Report | None = None
+
+    @property
+    def flaky(self) -> bool:
+        """Whether other inputs show a failure that the tests' own don't."""
+        own = {finding.id for finding in self.report.findings}
+        return any(f.blocking and f.id not in own for f in self.seeded.findings) if self.seeded else False
 
     @property
     def state(self) -> str:
@@ -57,24 +68,38 @@ class IssueRecord(Struct, frozen=True, omit_defaults=True):
     shown: str = ""
     # The sentence on where the failure began, once no later verdict can change that.
     origin: str = ""
+    # Tests failed on other inputs, and no nightly run has passed since.
+    flaky: bool = False
+
+
+class Nightly(NamedTuple):
+    """The newest run that tried other inputs to the end, and whether they show failures."""
+
+    run: WorkflowRun
+    version: str
+    flaky: bool
 
 
 JudgeRun = Callable[[WorkflowRun], CommitVerdict]
 
 
-def update(client: Client, branch: BaseBranch, commits: Sequence[str], judge: JudgeRun) -> None:
+def update(
+    client: Client, branch: BaseBranch, commits: Sequence[str], nightlies: Sequence[WorkflowRun], judge: JudgeRun
+) -> None:
     """Opens, edits or closes the issue to match the branch's newest verdict.
 
-    `commits` are the newest that have a run, newest first. Their statuses must be up to date.
+    `commits` are the newest that have a run, and `nightlies` the runs that tried other inputs, both newest first. Their
+    statuses must be up to date.
     """
     if (latest := _latest_verdict(client, branch, commits)) is None:
         return
+    nightly = _latest_nightly(client, branch, nightlies)
     try:
-        _update(client, branch, *latest, judge)
+        _update(client, branch, *latest, nightly, judge)
     except ApiError as error:
         if error.status not in (403, 410):
             raise
-        if latest[0] != "success":
+        if latest[0] != "success" or (nightly and nightly.flaky):
             remedy = "Turn issues on, and let `tolbot init --update` give the workflow that permission."
             print(f"tolbot: no issue says that the branch is red: {error.detail}. {remedy}", file=sys.stderr)
 
@@ -98,8 +123,24 @@ def _latest_verdict(
     return None
 
 
+def _latest_nightly(client: Client, branch: BaseBranch, runs: Sequence[WorkflowRun]) -> Nightly | None:
+    """Reads the newest nightly verdict from the statuses. A run that only lacks results gives none."""
+    for run in runs:
+        for status in client.statuses(run.head_sha, client.project.branch_status(branch.name)):
+            inputs, flaky = inputs_of(status), (status.description or "").startswith(FLAKY)
+            if inputs and inputs.judged == run.id and (flaky or status.state in ("success", "failure")):
+                return Nightly(run, inputs.run, flaky)
+    return None
+
+
 def _update(
-    client: Client, branch: BaseBranch, state: str, inputs: StatusInputs, run: WorkflowRun, judge: JudgeRun
+    client: Client,
+    branch: BaseBranch,
+    state: str,
+    inputs: StatusInputs,
+    run: WorkflowRun,
+    nightly: Nightly | None,
+    judge: JudgeRun,
 ) -> None:
     listed = ((issue, _record_in(issue)) for issue in islice(client.own_issues(), _MAX_ISSUES_READ))
     issues = [(issue, record) for issue, record in listed if record and record.project == client.project.folder]
@@ -109,34 +150,52 @@ def _update(
     for duplicate, _ in issues[1:]:
         if duplicate.state == "open":
             client.edit_issue(replace(duplicate, state="closed"))
-    if state == "success":
+    flaky = nightly if nightly and nightly.flaky else None
+    if state == "success" and not flaky:
         if issue and (issue.state == "open" or record.shown):
             text = f"**Green again** at {run.head_sha}, in [this run]({run.html_url})."
+            text += _UNTRIED * (record.flaky and not nightly)
             client.edit_issue(replace(issue, state="closed", body=_body(IssueRecord(record.project), text)))
         return
-    if record.shown == inputs.run and (record.origin or state == "error"):
+    # A pass on the tests' own inputs says nothing of the others, so the nightly run's findings stay.
+    run, shown = (flaky.run, flaky.version) if flaky and state == "success" else (run, inputs.run)
+    shown += f" {flaky.run.id}" if flaky else ""
+    if record.shown == shown and (record.origin or state != "failure"):
         return
     verdict = judge(run)
-    if verdict.state not in ("failure", "error"):  # The run is being repeated.
+    if verdict.state == "pending" or (verdict.state == "success" and not verdict.flaky):  # The run is being repeated.
         return
     first_failure, certain = record.origin if state == "failure" else "", True
     if not first_failure and state == "failure":
         first_failure, certain = _find_first_failure(client, branch, verdict, judge)
+    report = verdict.seeded or verdict.report
     text = render_markdown(
-        verdict.report,
+        report,
         title=f"{client.project.title} on {branch.name}",
         commit=run.head_sha,
-        lead=[first_failure] if first_failure else [],
+        lead=list(filter(None, (first_failure, flaky and _describe_flaky(flaky.run)))),
         optional=verdict.optional,
-        link=source_links(client, verdict.report, run.head_sha),
+        link=source_links(client, report, run.head_sha),
         footer=f"From [this run]({run.html_url}). This issue is edited after each run, and closed once one passes.",
     )
     title = f"{client.project.title} fails on {branch.name}"
-    body = _body(IssueRecord(record.project, inputs.run, first_failure if certain else ""), text)
+    body = _body(
+        IssueRecord(
+            record.project, shown, first_failure if certain else "", flaky=nightly.flaky if nightly else record.flaky
+        ),
+        text,
+    )
     if issue is None:
         client.open_issue(title, body)
     elif body != issue.body:
         client.edit_issue(Issue(issue.number, title, body))
+
+
+def _describe_flaky(run: WorkflowRun) -> str:
+    return (
+        f"**Tests fail on other inputs**, in [the nightly run]({run.html_url}) of {run.head_sha}. A push tries only "
+        "each test's own input, so this issue stays open until a nightly run passes."
+    )
 
 
 def _find_first_failure(

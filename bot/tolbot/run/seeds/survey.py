@@ -17,6 +17,8 @@ from tolbot.run.sampling import Sample
 
 # Each crash costs a new process.
 _MAX_CRASHES = 3
+# Expected values depend on a test's seed if at least this many other inputs all fail, with this many times the error
+# of its own.
 PINNED_INPUTS, PINNED_ERROR_RATIO = 8, 10
 
 
