@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tolbot.judge.baseline.loosening import widened_checks
+from tolbot.model.equalities import is_untraced_equality
 from tolbot.model.results import Results
 from tolbot.model.settings import Settings
 from tolbot.protocol.job import Job
@@ -53,7 +54,8 @@ def diagnose(
         base_tolerances = widened_checks(test, before.get(test.id), has_base=bool(before))
         differs = test.unrepeatable and any(not check.scores for check in test.checks) and test.outcome != "skipped"
         stopped = test.failure and test.failure.kind == "check" and not test.only_misses_scores
-        if differs or base_tolerances or stopped:
+        unequal = test.outcome == "failed" and any(map(is_untraced_equality, test.checks))
+        if differs or base_tolerances or stopped or unequal:
             cases.append(Investigation(test, base_tolerances))
     compared = list(against.checks()) if against else []
     against = against if compared else None

@@ -51,7 +51,8 @@ class Investigation:
         The caller sends each `Replay` back, or throws its `ReplayError` in.
         """
         if not self.test.unrepeatable:
-            yield from self._diagnose()
+            if self._failing:
+                yield from self._diagnose()
             yield from seek_ties(self.test, self._names)
         yield from seek_origins(self.test, self._names)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tolbot.judge.scores.history import history_after
+from tolbot.model.equalities import drop_untraced_equalities
 from tolbot.model.errors import InputError, TolbotError
 from tolbot.model.files import write_atomically
 from tolbot.model.results import Results
@@ -66,6 +67,7 @@ def measure(
     finally:
         results.run.target = results.run.target or default_target(results)
         _carry_history(results, base.results)
+        drop_untraced_equalities(results)
         save_results(out, results)
 
 

@@ -7,6 +7,7 @@ from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
+from tolbot.model.equalities import EQUALITY
 from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
@@ -27,12 +28,17 @@ def pair_checks(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
     if [(check.key, check.discarded) for check in head] == [(check.key, False) for check in base]:
         return {index: index for index in range(len(head))}
     new, old = ({i: check for i, check in enumerate(checks) if not check.discarded} for checks in (head, base))
-    pairs = match_greedily(new, old, _MATCH_KEYS)
+    pairs = match_greedily(new, old, map(_equalities_apart, _MATCH_KEYS))
     # A loop is one check until its tolerances differ. Iterations that split off pair with the check that they left.
     if shrunk := [j for i, j in pairs.items() if head[i].calls < base[j].calls]:
         tightest = min(shrunk, key=lambda j: (base[j].tolerance.atol, base[j].tolerance.rtol))
         pairs |= {i: tightest for i, check in enumerate(head) if i not in pairs and not check.discarded}
     return pairs
+
+
+def _equalities_apart(key: Callable[[Check], Hashable]) -> Callable[[Check], Hashable]:
+    """Returns a key under which an `==` pairs only with another, since one is recorded only while it fails."""
+    return lambda check: (check.comparator == EQUALITY, key(check))
 
 
 def base_tolerances(test: TestResult, base: TestResult) -> dict[CheckKey, Tolerance]:
@@ -68,7 +74,8 @@ def lost_checks(
         kept = {id(before) for judged, before in pairs if judged.asserted}
         grown = [(judged, before) for judged, before in pairs if before and judged.check.calls > before.check.calls]
         for before in base.checks:
-            if before.asserted and id(before) not in kept and not _absorbed(before, grown):
+            is_kept = id(before) in kept or before.check.comparator == EQUALITY or _absorbed(before, grown)
+            if before.asserted and not is_kept:
                 finding = before.finding(Cause.MISSING, "The base asserts this check, and this change no longer does.")
                 yield Finding(
                     **{name: getattr(finding, name) for name in _IDENTIFYING_FIELDS},
