@@ -7,7 +7,9 @@ from tolbot.model.checks import Check
 from tolbot.model.diagnosis import Diagnosis
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.results import Failure, Machine, Results, Run, TestResult
-from tolbot.model.stats import Point, Stats
+from tolbot.model.scores import Score
+from tolbot.model.spans import SourceSpan
+from tolbot.model.stats import Point, Stats, json_float
 from tolbot.model.tolerances import Tolerances
 
 TEST = "tests/test_conv.py::test_conv3d[same]"
@@ -101,3 +103,12 @@ def entry(atol=0.05, *, test=TEST, **fields):
 
 def tolerances(*entries):
     return Tolerances(entries)
+
+
+def score(value, limit=0.93, *, side="at-least", name="accuracy", line=12, **fields):
+    """A check of `accuracy >= limit`, or `<= limit`."""
+    number = SourceSpan("tests/test_conv.py", (line, 23), (line, 27), repr(limit))
+    slope, passed = (-1.0, value >= limit) if side == "at-least" else (1.0, value <= limit)
+    one = Score(name=name, value=json_float(value), side=side, limit=limit, number=number, slope=slope)
+    defaults = {"comparator": "score", "stats": None, "governed": False, "passed": passed, "scores": [one]}
+    return check(0.0, atol=0.0, name=f"bound({name})", line=line, **defaults | fields)

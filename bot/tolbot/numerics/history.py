@@ -59,9 +59,9 @@ class Change(NamedTuple):
 def without_outliers(values: Sequence[PastValue]) -> list[PastValue]:
     """Returns the values without those that lie far from the rest, which may be up to a quarter."""
     centre = median(each.value for each in values)
-    deviations = [abs(each.value - centre) for each in values]
     # Three normal values in four lie within 1.15 standard deviations.
-    core = [each.value for each in values if abs(each.value - centre) <= 3 * quantiles(deviations, n=4)[2]]
+    reach = 3 * quantiles((abs(each.value - centre) for each in values), n=4)[2]
+    core = [each.value for each in values if abs(each.value - centre) <= reach]
     mean, std = fmean(core), stdev(core)
     return [each for each in values if each.value == centre or abs(each.value - mean) <= _OUTLIER_SIGMAS * std]
 
@@ -117,7 +117,8 @@ class _Levels:
     """Compares any stretch of values with the rest."""
 
     def __init__(self, numbers: Sequence[float]) -> None:
-        centred = [number - median(numbers) for number in numbers]
+        centre = median(numbers)
+        centred = [number - centre for number in numbers]
         self._count, self._sums = len(numbers), [0.0, *accumulate(centred)]
         self._squares = sum(number**2 for number in centred) - self._sums[-1] ** 2 / self._count
         self.starts = range(_SHORTEST_LEVEL, self._count)

@@ -161,6 +161,7 @@ class _Editor:
         files = {NodeId(judged_test.test.id).file for judged_test in tests} | {number.file for number in self._governed}
         self._sources = SourceIndex(read, paths, files)
         self._unseen = UnseenTests(runs, tests, self._sources)
+        self._unseen_for_scores = UnseenTests(runs, tests, self._sources, of_scores=True)
         self._uses = NumberUses(self._sources, self._unseen.by_function, {check.comparator for check in checks})
         self._limits = LimitUses(checks, self._sources, self._uses)
 
@@ -238,13 +239,13 @@ class _Editor:
             raise _stray_use_error(number, error.place) from None
         if not uses:  # The run saw it reach a check, so a call was resolved to the wrong function.
             raise _BlockedError(Obstacle.SHARED, f"{_describe(number)} can't be followed to its check. {_OWN_NUMBER}")
+        is_a_score = all(judged.check.scores for judged, _ in self._governed[number])
+        unseen = self._unseen_for_scores if is_a_score else self._unseen
         for module, node in (use.path[0] for use in uses):
             function = module.enclosing_function(node)
             assert isinstance(function, Function), "Any other use is stray"
             is_test = self._uses.is_test(function)
-            self._require_seen(
-                number, self._unseen.of_test(module, function) if is_test else self._unseen.of_fixture(module)
-            )
+            self._require_seen(number, unseen.of_test(module, function) if is_test else unseen.of_fixture(module))
         if stray := next((use for use in uses if not self._limits.is_limit(use)), None):
             raise _stray_use_error(number, stray.path[0])
 

@@ -16,14 +16,18 @@ from tolbot.model.results import Results, TestResult
 class UnseenTests:
     """An index of the tests that ran to their end, for finding those that did not."""
 
-    def __init__(self, runs: Sequence[Results], tests: Sequence[JudgedTest], sources: SourceIndex) -> None:
+    def __init__(
+        self, runs: Sequence[Results], tests: Sequence[JudgedTest], sources: SourceIndex, *, of_scores: bool = False
+    ) -> None:
+        """With `of_scores`, a test that a score stopped counts as ended. The policy knows its rest from the base."""
         self._sources = sources
         finished = {judged.test.id for judged in tests if judged.ran_to_end}
         # A test that one target skips counts as seen if another ran it.
         self._unfinished = {
             judged.test.id
             for judged in tests
-            if not judged.ran_to_end and (judged.test.outcome != "skipped" or judged.test.id not in finished)
+            if not (judged.ran_to_end or (of_scores and judged.test.only_misses_scores))
+            and (judged.test.outcome != "skipped" or judged.test.id not in finished)
         }
         # The results on every target, by the function's name and then by file.
         self.by_function: dict[str, dict[str, list[TestResult]]] = {}

@@ -11,7 +11,6 @@ from tolbot.judge.core.failures import JudgedFinding
 from tolbot.judge.core.outcomes import JudgedCheck
 from tolbot.judge.scores.findings import worst_score
 from tolbot.judge.scores.verdict import is_wider_than_noise, moved_outward, record_cost, shortfall
-from tolbot.model.causes import Cause
 from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.scores import Limits, Score, ScoreEvidence
@@ -50,7 +49,7 @@ def offer_limits(found: Sequence[JudgedFinding]) -> None:
     for item in found:
         evidence = item.finding.score
         if (
-            not (item.finding.cause is Cause.NOISE and item.check and evidence and evidence.std)
+            not (item.finding.reasons == [Reason.NOISE] and item.check and evidence and evidence.std)
             or evidence.mean is None
         ):
             continue
@@ -67,7 +66,7 @@ def offer_limits(found: Sequence[JudgedFinding]) -> None:
             where = "its entry" if item.check.entry else "where the test gets its limit"
             miss.propose(wanted)
             miss.refuse(Reason.OUT_OF_REACH, f"There is no one number to edit. Change {where} to allow {wanted}.")
-    others = [item.check for item in found if item.check and item.fatal and item.finding.cause is not Cause.NOISE]
+    others = [item.check for item in found if item.check and item.fatal and item.finding.reasons != [Reason.NOISE]]
     for number, misses in by_number.items():
         _offer(number, misses, next((judged for judged in others if _depends_on(judged, number)), None))
 
@@ -84,7 +83,7 @@ def _offer(number: SourceSpan, misses: Sequence[_Miss], fault: JudgedCheck | Non
     )
     for miss, limits in moved:
         if fault or not suits_all or new < 0:
-            other = f"{fault.test.id}, which fails for another cause" if fault else "a score that needs another limit"
+            other = f"{fault.test.id}, for which it must not change" if fault else "a score that needs another limit"
             miss.refuse(Reason.SHARED_BOUND, f"Its number is shared with {other}. Give this check one of its own.")
         else:
             miss.propose(limits)

@@ -49,6 +49,9 @@ class ScoreJudge:
         message = f"`{score.name}` is {value:.6g}, and must be {limits}. {why}".strip()
         finding = _finding(judged, cause, message, reasons)
         finding.score = track.evidence(score, limits)
+        if cause is Cause.NOISE and before and _limits_a_later_score(judged, before, index):
+            finding.reasons.append(Reason.SHARED_BOUND)
+            finding.message += " Its number also limits a score that the test didn't reach. Give it one of its own."
         if before and before.fails and before.check.scores:
             earlier_index, earlier = worst_score(before)
             finding.on_base = earlier_index == index and not _is_worse(value, float(earlier.value), limits, track)
@@ -98,6 +101,17 @@ def worst_score(judged: JudgedCheck) -> tuple[int, Score]:
 
 def _finding(judged: JudgedCheck, cause: Cause, message: str, reasons: list[Reason]) -> Finding:
     return replace(judged.finding(cause, "", reasons=reasons), message=message, **_NOT_FOR_SCORES)
+
+
+def _limits_a_later_score(judged: JudgedCheck, before: JudgedCheck, index: int) -> bool:
+    """Returns whether, on the base, the score's number also sets the limit of one that this run stopped short of."""
+    reached = sum(len(check.scores) for check in judged.test.checks)
+    later = [score for _, score, _ in scores_in(before.test)][reached:]
+    return any(
+        own.number and other.number == own.number and (other.side == own.side or other.name != own.name)
+        for own in before.check.scores[index : index + 1]
+        for other in later
+    )
 
 
 def _is_worse(value: float, on_base: float, limits: Limits, track: Track) -> bool:
