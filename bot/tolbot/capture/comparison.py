@@ -72,6 +72,8 @@ class Comparison:
     frame: FrameType | None = None
     # The parameters through which a project's own comparator takes its tolerance.
     parameters: Parameters | None = None
+    # For `==`: the operands as the test gave them, which may be nested lists.
+    written: tuple[Any, Any] | None = None
     # The tolerance to count mismatched elements with, if it failed by a rule that is stricter than `code`.
     mismatch_tolerance: Tolerance | None = None
 

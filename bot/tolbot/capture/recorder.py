@@ -28,6 +28,7 @@ from tolbot.tensors import statistics
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.conversion import as_tensor, dtype_name, is_numeric
 from tolbot.tensors.error_summary import make_picture
+from tolbot.tensors.integers import holds_integers
 from tolbot.tensors.internals.modes import unobserved
 
 Digests = tuple[str, str]
@@ -61,6 +62,11 @@ class Recorder:
         return self._checks
 
     def __call__(self, outcome: Outcome) -> None:
+        if outcome.comparison.written:
+            # Only diagnosis goes on past a failing `==`, and its replay must match the run.
+            if outcome.key not in self._checks:
+                self._record(outcome)
+            return
         self._record(outcome)
         self._batch_later_calls(outcome)
         self._stored(outcome)
@@ -119,7 +125,7 @@ class Recorder:
             origin="entry" if entry else "code",
             replaced=None if tolerance is comparison.code else _storable(comparison.code),
             calls=calls,
-            exact=_why_exact(comparison, tolerance),
+            exact=why_exact(comparison, tolerance),
             governed=outcome.governed,
             discarded=outcome.site.discarded,
         )
@@ -136,6 +142,10 @@ class Recorder:
         ):
             with unobserved():
                 self._measure(check, comparison)
+        elif comparison.mismatch and all(map(holds_integers, operands := (comparison.actual, comparison.expected))):
+            with unobserved():  # Sequences of tokens that part may also end at different lengths.
+                check.digests = digest(as_tensor(operands[0])), digest(as_tensor(operands[1]))
+            self.operand_hashes[check.key] = _chained(self.operand_hashes.get(check.key), check.digests)
         if score := score_of(outcome, check):
             check.scores, check.digests = [score], None  # A score may differ from run to run.
         if check.stats and bound and bound.scale:
@@ -232,7 +242,7 @@ def _plain(tensor: torch.Tensor, same_layout: bool) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
-def _why_exact(comparison: Comparison, tolerance: Tolerance) -> str | None:
+def why_exact(comparison: Comparison, tolerance: Tolerance) -> str | None:
     """Returns the reason why no tolerance applies to this comparison, or None if one does."""
     if comparison.mismatch:
         return comparison.mismatch

@@ -53,6 +53,8 @@ class Outcome:
     # The check has an entry for mode strict, which doesn't apply because a reduced-precision flag is on.
     strict_entry_skipped: bool = False
     former: str | None = None
+    # A listener may set this to let the test go on past a failing `==`.
+    goes_on: bool = False
 
     @property
     def key(self) -> CheckKey:
@@ -169,6 +171,8 @@ class Watcher:
             # The device may be inferred from allocations, so a later iteration of a CPU check may be another check.
             if outcome.loop and outcome.device == self.device.name and (copy := copy_of(*operands)):
                 test.loops.setdefault(site, {})[self._loop_key(comparison, copy)] = outcome.loop
+            if comparison.written:
+                return outcome.goes_on
             return outcome.passed or (
                 test.continue_on_failure and not (site.discarded or site.tally or comparison.mismatch)
             )
@@ -193,6 +197,8 @@ class Watcher:
         name, former = test.names.of(site, comparison)
         if comparison.sides or comparison.swapped:
             site = replace(site, sides=comparison.sides or (site.sides[1], site.sides[0]))
+        if comparison.written:  # See `model/equalities.py`.
+            site = replace(site, discarded=True)
         outcome = Outcome(comparison, site, name, dtype, device, mode, governed, Resolution(comparison.code))
         outcome.former = former
         if outcome.key in test.overrides:

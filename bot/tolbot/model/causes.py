@@ -96,7 +96,9 @@ TRAITS = {
     Cause.NONFINITE: _FAILS._replace(label="NaN or infinity"),
     Cause.NONDETERMINISTIC: _FAILS._replace(label="two identical runs differ", hidden_label="runs that differ"),
     Cause.EXACT: _FAILS._replace(label="an exact comparison", hidden_label="a failed exact comparison"),
-    Cause.TIE: CauseTraits(Subject.COMPARISON, ("near tie", "near ties"), label="a near tie"),
+    Cause.TIE: CauseTraits(
+        Subject.COMPARISON, ("near tie", "near ties"), label="a near tie", stored_as=Cause.UNVERIFIED
+    ),
     Cause.ERROR: CauseTraits(Subject.ERROR, ("error", "errors")),
     Cause.UNVERIFIED: _DIFFERS._replace(
         headline_labels=("unverified failure", "unverified failures"),

@@ -36,6 +36,8 @@ class ErrorAttribution(Struct, kw_only=True, omit_defaults=True):
     # Something else to do in place of a wider tolerance, or before one, such as a compiler fallback.
     advice: str | None = None
     fallbacks: list[str] = []
+    # The operands are tokens, indices or codes, and the diagnosis is of the values that they were chosen from.
+    of_choices: bool = False
 
 
 class Diagnosis(ErrorAttribution, kw_only=True, omit_defaults=True):

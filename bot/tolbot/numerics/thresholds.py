@@ -100,6 +100,23 @@ PIXELS_PER_ULP = 4
 # A whole Triton or compiled kernel may lose this many ulps when it is the reference for an opaque one.
 TRACED_KERNEL_ULPS = 4.0
 
+# --- Ties
+
+# For a tie, the ranked values must agree in float64 to this share of their rounding error. A bug far below the
+# rounding still decides a near tie now and then.
+TIE_AGREE_RATIO = 1e-3
+# Of each ranked row, the values nearest to the chosen one are compared: at most this many in all, and between these
+# counts for each row. A vocabulary may have 150,000.
+MAX_RANKED_VALUES, RANKED_VALUES_PER_ROW = 1 << 19, (16, 2048)
+# A ranked value this many times the chosen ones is a mask, such as `finfo.min`, whose rounding must excuse nothing.
+MASK_VALUE_RATIO = 100
+# Values are compared before a softmax or a temperature if that brings the two sides this many times closer.
+EARLIER_VALUES_RATIO = 2
+# A stored token is a tie up to the first multiple of its gap's expected rounding error, and a fault above the second.
+STORED_TIE_SIGMAS = (3.5, 7.0)
+# Integers that were copied outside torch are traced by value only if this many in a row match. Tokens repeat.
+MIN_MATCHING_INTEGERS = 3
+
 # --- How many random draws estimate an error. Fewer elements need more draws, as a scalar loss does.
 
 # For a side: pairs of (most elements, draws). A larger result gets the fewest draws. In a model with more than

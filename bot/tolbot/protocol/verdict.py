@@ -21,6 +21,7 @@ _OPENINGS = {
     Cause.LOGIC: "Not rounding: ",
     Cause.UNSTABLE: "An unstable formula: ",
     Cause.ROUNDING: "No tolerance is suggested: ",
+    Cause.TIE: "A near tie: ",
     Cause.EXCESS: "More error than rounding explains: ",
 }
 
@@ -36,7 +37,9 @@ def as_a_clause(verdict: Verdict) -> str:
 
 
 def more_severe(first: Verdict, second: Verdict) -> Verdict:
-    """Returns the more severe verdict, or `first` on a tie. Rounding with a reason outranks rounding without one."""
+    """Returns the more severe verdict, or else `first`. Rounding with a reason outranks rounding without one."""
     if first.cause.is_rounding and second.cause.is_rounding:
         return second if second.reason and not first.reason else first
+    if {first.cause, second.cause} == {Cause.TIE, Cause.UNVERIFIED}:  # A tie must not excuse what is unknown.
+        return first if second.cause is Cause.TIE else second
     return first if first.cause.rank <= second.cause.rank else second

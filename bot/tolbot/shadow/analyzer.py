@@ -5,10 +5,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
+from msgspec.structs import replace
 
+from tolbot.capture.watcher import Outcome
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
@@ -16,6 +19,7 @@ from tolbot.shadow.analysis import operands
 from tolbot.shadow.analysis.bound_differences import Difference
 from tolbot.shadow.analysis.bound_operands import CheckCall
 from tolbot.shadow.analysis.bound_tolerance import elementwise_tolerance, is_greatest_difference
+from tolbot.shadow.analysis.chosen_operands import ChosenOperands, read_choices
 from tolbot.shadow.analysis.interpreter import OutOfTimeError
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.analysis.op_names import OpNames
@@ -24,8 +28,10 @@ from tolbot.shadow.locating.locator import FaultLocator
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.input_boundary import InputBoundary, Question
 from tolbot.shadow.rules.order import verdict_of
+from tolbot.shadow.rules.ties import Ties
 from tolbot.shadow.tape import imported_values, weights
 from tolbot.shadow.tape.budget import OverBudgetError
+from tolbot.shadow.tape.exported_integers import ExportedIntegers
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Ref, in_order
 from tolbot.shadow.tape.recorder import OUT_OF_MEMORY, TapeRecorder
@@ -46,6 +52,8 @@ class Analyzer:
         self._recording, self._op_names, self.deadline = recording, op_names, time.monotonic() + seconds
         self._checker = OpChecker(recording.storages.budget)
         self._sampling_checker = OpChecker(recording.storages.budget, allow_sampled=True)
+        case_of = partial(self._case, self._checker)
+        self._ties = Ties(recording.storages, self._checker, op_names, self.deadline, case_of)
 
     def attempt(self, work: Callable[[], T]) -> T | Verdict:
         """Returns the result of `work`, or an unverified verdict if recording failed or `work` raises."""
@@ -67,6 +75,18 @@ class Analyzer:
         with unobserved(), in_float64():
             return self.attempt(lambda: self._analyse(call, difference))
 
+    def verdict_on_choices(self, outcome: Outcome) -> Verdict | None:
+        """Returns the verdict on a call that compares tokens, indices or codes, or None for any other."""
+        integers = self._recording.integers or ExportedIntegers(self._recording.storages.budget)
+        with unobserved(), in_float64():
+            chosen = self.attempt(lambda: read_choices(self._recording, integers, outcome))
+            if not isinstance(chosen, ChosenOperands):
+                return chosen
+            verdict = replace(self.attempt(lambda: self._ties.verdict(chosen, outcome.site.functions)), of_choices=True)
+            if case := self._ties.faulty_case:
+                self._note_fault(case, verdict)
+        return verdict
+
     def _analyse(self, call: CheckCall, difference: Difference) -> Verdict:
         refs = self.refs(difference)
         weights.link_weights(self._recording.storages, refs)
@@ -80,9 +100,12 @@ class Analyzer:
 
     def _verdict_of(self, case: Case) -> Verdict:
         verdict = verdict_of(case)
+        self._note_fault(case, verdict)
+        return verdict
+
+    def _note_fault(self, case: Case, verdict: Verdict) -> None:
         if isinstance(fault := self.attempt(lambda: Fault.of(case, verdict)), Fault):
             self.faults.append((verdict, fault))
-        return verdict
 
     def with_suspects(self, verdict: Verdict, fault: Fault, locator: FaultLocator) -> Verdict:
         """Adds the lines that may have caused a fault. A search that fails takes nothing from the verdict."""

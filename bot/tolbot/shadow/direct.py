@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tolbot.capture import hooks
-from tolbot.capture.hooks import ast_rewrite, bounds, modules
+from tolbot.capture.hooks import ast_rewrite, bounds, equal, modules
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.locate import Locator
 from tolbot.capture.watcher import WatchedTest, Watcher
@@ -44,6 +44,7 @@ def diagnose(
     inspector = Inspector(recording, code_kinds, None, math.inf, {})
     with hooks.install(watcher, settings.comparators) as stack:
         bounds.install(watcher, stack, replaying=True)
+        equal.install(watcher, stack)
         ast_rewrite.recompile(stack, modules.functions_of(inner.__globals__), inner.__globals__)
         with recording.running():
             watcher.begin(WatchedTest(code.co_name, inner.__code__, listeners=[inspector], continue_on_failure=True))

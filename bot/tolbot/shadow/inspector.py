@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from msgspec.structs import replace
 
+from tolbot.capture.recorder import why_exact
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.watcher import Outcome
 from tolbot.model.causes import Cause
@@ -21,6 +22,7 @@ from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analyzer import Analyzer
 from tolbot.shadow.locating.fault import Fault
 from tolbot.shadow.locating.locator import FaultLocator
+from tolbot.shadow.tape.exported_integers import ExportedIntegers
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.recorder import TapeRecorder
@@ -57,6 +59,8 @@ class Inspector:
         # The first call of each check and cause whose line can be sought. Later calls may only inherit the difference.
         self._faults: dict[tuple[CheckKey, Cause], Fault] = {}
         self._call_counts: Counter[CheckKey] = Counter()
+        if wanted is None or any(dtype is None for _, dtype, _, _ in wanted):
+            recording.integers = ExportedIntegers(recording.storages.budget)
 
     def __call__(self, outcome: Outcome) -> None:
         """Judges one call of a check if it failed. A call that compares two numbers is deferred to `finish`."""
@@ -68,6 +72,8 @@ class Inspector:
             return
         if not passed:
             self._recording.prepare_for_analysis()
+        if not comparison.bound and self._judges_choices(outcome, passed, true_operands):
+            return
         # A bound that is not wanted is still read, so that its subtractions aren't attributed to the next one.
         passed = passed or not self._wants(outcome.key)
         call = self.analyzer.attempt(lambda: CallReader(self._recording, outcome, passed).read(true_operands))
@@ -93,6 +99,26 @@ class Inspector:
                 self._recording.prepare_for_analysis()
                 counted = fault._replace(is_repeated=self._call_counts[key] > 1 and key not in self._deferred)
                 self.verdicts[key] = self.analyzer.with_suspects(self.verdicts[key], counted, locator)
+
+    def _judges_choices(self, outcome: Outcome, passed: bool, true_operands: Operands | None) -> bool:
+        """Judges a call by the values that its tokens, indices or codes were chosen from. Returns whether it is done.
+
+        A check that has a tolerance is done only if it is a tie, as one of float8 results after `.float()` may be.
+        """
+        is_exact = why_exact(outcome.comparison, outcome.resolution.tolerance) is not None
+        is_exact &= self._wanted is not None or not outcome.comparison.inexact
+        # The tape can't show the choices of a run whose bits differ.
+        verdict = None if passed or true_operands else self.analyzer.verdict_on_choices(outcome)
+        is_a_tie = verdict is not None and verdict.cause is Cause.TIE
+        if is_exact and not passed:
+            self.analyzer.used_earlier_data = True  # A cached fixture may have made the choice.
+            self._add_call(outcome.key, verdict or because(Reason.EXACT, "No ranking or rounding chose the values"))
+            # Later calls may have a fault that a tie in this one must not hide.
+            outcome.goes_on = self._wanted is None or self.verdicts[outcome.key].cause is Cause.TIE
+        elif verdict and is_a_tie:
+            self._add_call(outcome.key, verdict)
+        self.analyzer.faults.clear()
+        return is_exact or is_a_tie
 
     def _add_call(self, key: CheckKey, call: CheckCall | Verdict) -> None:
         verdict = self._judge(call) if isinstance(call, CheckCall) else call

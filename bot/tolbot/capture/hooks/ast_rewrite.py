@@ -1,4 +1,4 @@
-"""Rewrites the inequalities in test code to call a listener, which is how tolbot sees `<`.
+"""Rewrites the inequalities in test code to call a listener, which is how tolbot sees `<`, and likewise `==`.
 
 In a replay, the operands of the subtractions that a bound may measure pass through a second listener.
 """
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from _pytest.assertion import rewrite
 
 from tolbot.capture.sites.differences import subtractions_in
+from tolbot.capture.sites.equalities import asserted_equalities
 from tolbot.capture.sites.inequalities import STATIC_CONTEXT, is_worth_watching
 from tolbot.capture.sites.syntax import (
     OPERATOR_OF,
@@ -37,11 +38,13 @@ from tolbot.tensors.internals.monkeypatch import Function, never_compiled, repla
 _LISTENER, _CALL, _PYTEST = "_tolbot_compare", "_tolbot_call", "@pytest_ar"
 # This listener exists only in a replay, so a normal run's arithmetic is not rewritten.
 _OPERAND = "_tolbot_operand"
+_EQUALITY = "_tolbot_equal"
+_LISTENERS = _LISTENER, _CALL, _OPERAND, _EQUALITY
 _COMPILERS = re.compile(r"(?!(pytest\.)?mark\.)(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
 # Parsing takes time, so a module is taken to hold no bound unless one of its functions uses such a name.
 _MEASURES = re.compile(
     r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum"
-    r"|acc|score|thresh|baseline",
+    r"|acc|score|thresh|baseline|token|ids\b|ind(ex|ices)|codes|equal|same|match|output",
     re.I,
 )
 
@@ -51,6 +54,7 @@ class _Wanted(NamedTuple):
 
     inequalities: set[Position]
     subtractions: set[Position]
+    equalities: set[Position]
 
     def __bool__(self) -> bool:
         return any(self)
@@ -68,7 +72,7 @@ def install(stack: ExitStack, listener: Function, call_listener: Function, *, re
         def rewrite_asserts(
             tree: ast.Module, source: bytes, module_path: str | None = None, config: Any = None
         ) -> None:
-            wanted = _wanted(walk(tree), module_path) if module_path else _Wanted(set(), set())
+            wanted = _wanted(walk(tree), module_path) if module_path else _Wanted(set(), set(), set())
             original(tree, source, module_path, config)
             if any(
                 alias.asname == _PYTEST for node in tree.body if isinstance(node, ast.Import) for alias in node.names
@@ -84,7 +88,7 @@ def install(stack: ExitStack, listener: Function, call_listener: Function, *, re
     replace(stack, rewrite, "rewrite_asserts", wrap)
     # Modules that were rewritten without the listener must not be taken from pytest's cache.
     stack.callback(setattr, rewrite, "PYC_TAIL", require(rewrite, "PYC_TAIL"))
-    vars(rewrite)["PYC_TAIL"] = f".tolbot5{'r' * replaying}{rewrite.PYC_TAIL}"
+    vars(rewrite)["PYC_TAIL"] = f".tolbot6{'r' * replaying}{rewrite.PYC_TAIL}"
 
 
 def listen_to_operands(stack: ExitStack, listener: Function) -> None:
@@ -94,6 +98,12 @@ def listen_to_operands(stack: ExitStack, listener: Function) -> None:
     """
     if hasattr(rewrite, _OPERAND):
         replace(stack, rewrite, _OPERAND, lambda _: listener)
+
+
+def listen_to_equalities(stack: ExitStack, listener: Function) -> None:
+    """Installs the listener for an asserted `==`. It gets both operands, and returns the result."""
+    setattr(rewrite, _EQUALITY, never_compiled(listener))
+    stack.callback(delattr, rewrite, _EQUALITY)
 
 
 def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[str, Any]) -> None:
@@ -121,7 +131,7 @@ def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[s
     variables.setdefault(_PYTEST, rewrite)
     for function in functions:
         code = compiled.get(_identity(function.__code__))
-        if code and any(name in inner.co_consts for inner in _nested(code) for name in (_LISTENER, _OPERAND, _CALL)):
+        if code and any(name in inner.co_consts for inner in _nested(code) for name in _LISTENERS):
             stack.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = code
 
@@ -155,9 +165,11 @@ def _wanted(nodes: list[ast.AST], file: str) -> _Wanted:
         if not _is_compiled(node)
         and (any(isinstance(outer, ast.Assert) for outer, _ in ancestors(node)) or is_worth_watching(node))
     ]
-    return _Wanted(
-        set(map(position_of, inequalities)), _measured_subtractions(file) if hasattr(rewrite, _OPERAND) else set()
-    )
+    subtractions = _measured_subtractions(file) if hasattr(rewrite, _OPERAND) else set()
+    compiled = [node for node in nodes if isinstance(node, ast.FunctionDef) and _has_a_compiler(node)]
+    equalities = {position_of(node) for node in asserted_equalities(nodes)}
+    equalities -= {position_of(node) for function in compiled for node in asserted_equalities(walk(function))}
+    return _Wanted(set(map(position_of, inequalities)), subtractions, equalities)
 
 
 def _measured_subtractions(file: str) -> set[Position]:
@@ -177,7 +189,11 @@ def _measured_subtractions(file: str) -> set[Position]:
 
 def _is_compiled(node: ast.AST) -> bool:
     """Returns whether the node is in a JIT-compiled function. A compiler that reads bytecode must get the original."""
-    decorators = getattr(enclosing_function(node), "decorator_list", ())
+    return _has_a_compiler(enclosing_function(node))
+
+
+def _has_a_compiler(function: ast.AST) -> bool:
+    decorators = getattr(function, "decorator_list", ())
     return any(_COMPILERS.fullmatch(ast.unparse(getattr(decorator, "func", decorator))) for decorator in decorators)
 
 
@@ -240,6 +256,8 @@ class _Router(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
+        if position_of(node) in self._wanted.equalities:
+            return _listener_call(_EQUALITY, node, node.left, *node.comparators, otherwise="lambda a, b: a == b")
         if position_of(node) not in self._wanted.inequalities or len(node.ops) > 1:
             return node
         # pytest splits a chain into its links, and gives each the position of the whole.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.hooks import equality
 from tolbot.capture.hooks.common import shapes_differ
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
@@ -16,6 +17,7 @@ from tolbot.tensors.internals.monkeypatch import Function, never_compiled, requi
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
+    equality.install(watcher, stack)
     library = torch.library.Library("aten", "IMPL")
     stack.callback(require(library, "_destroy"))
     with warnings.catch_warnings(action="ignore"):

@@ -13,7 +13,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.monkeypatch import Function, replace, require
 
 # How torch words a difference in values. Every other failure is about shape, dtype, layout or indices.
-_VALUES_DIFFER = re.compile(r"(Tensor-likes|Scalars|Quantized \S+|Sparse \w+ values) are not (close|equal)!")
+_VALUES_DIFFER = re.compile(r"(Tensor-likes|Scalars|Quantized \S+|Sparse \w+ values) are not (close|equal|'equal')!")
 
 
 def _skip_isclose_hook(pair: Any) -> AbstractContextManager[None]:

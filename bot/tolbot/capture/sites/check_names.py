@@ -73,12 +73,14 @@ def parameters_filled(call: ast.Call, called: CodeType) -> list[str]:
     return [name for name in called.co_varnames[: called.co_argcount] if not (bound and name in ("self", "cls"))]
 
 
-def as_call(node: ast.AST | None, metric: ast.expr | None) -> ast.AST | None:
-    """Rewrites `x == approx(y, rel=r)` as `approx(x, y)`, and an inequality on `metric` as `bound(metric)`."""
+def as_call(node: ast.AST | None, metric: ast.expr | None, comparator: str | None = None) -> ast.AST | None:
+    """Rewrites an operator as a call: `approx(x, y)`, `eq(x, y)`, or for an inequality on `metric`, `bound(metric)`."""
     if node and metric:
         return ast.copy_location(ast.Call(ast.Name("bound"), [metric], []), node)
     if not isinstance(node, ast.Compare):
         return node
+    if comparator == "eq":
+        return ast.copy_location(ast.Call(ast.Name("eq"), [node.left, node.comparators[0]], []), node)
     operands = sorted((node.left, node.comparators[0]), key=lambda side: callee(side) == "approx")
     plain = [_ApproxUnwrapper().visit(deepcopy(operand)) for operand in operands]
     return ast.copy_location(ast.Call(ast.Name("approx"), plain, []), node)

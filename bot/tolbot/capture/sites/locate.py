@@ -145,7 +145,7 @@ class Locator:
         if use is ResultUse.OTHER and not tally:
             return None
         written = tuple((frame.f_code, node) for frame, node in steps)
-        steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.metric if claim else None)
+        steps[0] = steps[0][0], check_names.as_call(steps[0][1], claim.metric if claim else None, returns)
         unwrapped = self._without_wrappers(steps)
         outer, statement = unwrapped[-1]
         calls = [node for _, node in steps if isinstance(node, ast.Call)]
@@ -214,7 +214,7 @@ def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST
 
     TorchScript and C++ call it without a frame of their own.
     """
-    if comparator == "==":
+    if comparator in ("==", "eq"):
         return node if isinstance(node, ast.Compare) and all(type(op) is ast.Eq for op in node.ops) else None
     if isinstance(node, ast.Assert):  # Older pytest gives all of a rewritten assertion one position.
         calls = [inner for inner in ast.walk(node.test) if callee(inner) == comparator]

@@ -108,7 +108,7 @@ def cause_of(judged: JudgedCheck) -> FailureCause:
         return FailureCause.of(
             Reason.NONFINITE, f"One operand has {kind} in {stats.nonfinite:,} of {stats.total:,} elements."
         )
-    if check.exact:
+    if check.exact and not (check.diagnosis and check.diagnosis.of_choices):
         return FailureCause.of(Reason.EXACT, f"This is not a matter of tolerance: {sentence(check.exact)}")
     if judged.test.unrepeatable:
         return FailureCause.of(Reason.UNREPEATABLE, _unrepeatable_message(judged.test))
@@ -140,6 +140,8 @@ def _failure_finding(judged: JudgedCheck) -> Finding:
             f" Its entry is suspended: {entry.why_suspended(judged.check.code_tolerance, judged.test.parameters)}."
         )
     finding = judged.finding(cause, message, reasons=reasons)
+    if diagnosis and diagnosis.of_choices:  # The difference of two tokens means nothing.
+        finding.max_abs = finding.max_rel = finding.rmse = None
     if cause in (Cause.NONFINITE, Cause.NONDETERMINISTIC):
         finding.suspects = merged(finding.suspects or (), judged.check.suspects) or None
     return finding

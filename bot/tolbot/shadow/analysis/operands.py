@@ -119,7 +119,7 @@ def _explicit_casts(side: Side, computed_on: set[Op]) -> Iterator[tuple[Op, int,
     """Yields each cast outside autocast that is computed on, with its value's fewest bits so far, before and after."""
     coarsest: dict[Op, int] = {}
     for op in in_order(side.ops):
-        before = min((coarsest[version.op] for version in op.reads), default=64)
+        before = min((coarsest.get(version.op, 64) for version in op.reads), default=64)
         coarsest[op] = min(before, *(bits(ref.dtype) for ref in op.outputs), 64)
         if op.traits.casts and op in computed_on and not op.autocast and op.outputs:
             yield op, before, coarsest[op]

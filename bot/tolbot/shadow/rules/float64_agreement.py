@@ -85,6 +85,12 @@ def disagreement(evidence: Evidence, fully_traced: bool) -> Verdict:
     return because(Reason.TWINS_DIFFER, f"{message}. {why}")
 
 
+def faint_gap(evidence: Evidence, share_of_rounding: float) -> float | None:
+    """Returns the greatest gap between float64 results that `agree`, if it exceeds this smaller share of rounding."""
+    gap = norm_of(_gap(evidence))
+    return None if gap.within(_allowance(evidence, share_of_rounding)) else gap.worst
+
+
 def _agree_as_a_whole(evidence: Evidence) -> bool:
     """Returns whether the gap is small next to both the expected rounding error and the failure itself.
 

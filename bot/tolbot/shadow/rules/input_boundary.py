@@ -34,6 +34,8 @@ class Question(NamedTuple):
     overshoot: float | None
     # The side that the test's source shows to be typed in or loaded from a file.
     stored_side: int | None
+    # Operators whose real results count as input data in any case, such as the choice of an earlier token.
+    given: Collection[Op] = ()
 
 
 class InputBoundary:
@@ -139,11 +141,11 @@ class InputBoundary:
         return op.kind is Kind.COMPUTED and self._checker.check(op).runs
 
     def _evidence(self, inputs: set[Op], sides: list[Side] | None = None) -> Evidence:
-        tolerance = self._question.tolerance
+        tolerance, inputs = self._question.tolerance, inputs.union(self._question.given)
         return Evidence(sides or self._sides, tolerance, inputs, self._checker, self._deadline, self._adopted)
 
     def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, differs: bool = False) -> Case:
-        sides, test_code, _, overshoot, _ = self._question
+        sides, test_code, _, overshoot, *_ = self._question
         stored = self._stored
         reference = stored.side if stored else sides.index(operands.reference_of(sides))
         return Case(evidence, self._op_names, self._recording, test_code, reference, overshoot, opaque, differs, stored)

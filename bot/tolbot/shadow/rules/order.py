@@ -54,10 +54,16 @@ RULES: tuple[Rule, ...] = (
 _FIXABLE_BY_WIDER_DTYPE = {None, Reason.STRAY_CAST, Reason.NARROW_CONSTANT, Reason.LOST_INTEGERS, Reason.OVERFLOW}
 
 
+def objection_to(case: Case, excused: Reason | None = None) -> Verdict | None:
+    """Returns the verdict of the first rule that objects for a reason that is not `excused`, if any does."""
+    verdicts = filter(None, (rule(case) for rule in RULES))
+    return next((verdict for verdict in verdicts if not excused or verdict.reason is not excused), None)
+
+
 def verdict_of(case: Case) -> Verdict:
     """Applies the rules, then adds the error statistics, a note on opaque steps and any remedy to their verdict."""
     evidence = case.evidence
-    verdict = next(filter(None, (rule(case) for rule in RULES)), None)
+    verdict = objection_to(case)
     if verdict is None or verdict.cause.is_rounding:
         as_rounding = explanations.rounding_verdict(case)
         if case.stored:

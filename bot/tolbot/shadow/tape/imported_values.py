@@ -50,7 +50,7 @@ def stack_scalars(storages: Storages, exported: ExportedValues, numbers: Sequenc
     """Returns the scalars from the iterations of a loop as one vector on the tape."""
     refs = [number for number in numbers if isinstance(number, Ref) and number.dtype.is_floating_point]
     if len(refs) == len(numbers):
-        return _gather(storages, Selection(refs, torch.arange(len(refs))), None)
+        return gather(storages, Selection(refs, torch.arange(len(refs))), None)
     values = (number.real if isinstance(number, Ref) else as_tensor(number) for number in numbers)
     return to_tape(storages, exported, torch.cat([value.reshape(1) for value in values]))
 
@@ -61,8 +61,8 @@ def link_to_origin(storages: Storages, exported: ExportedValues, tensor: torch.T
     origins = exported.origins(tensor if fills_storage(tensor) and tensor.is_contiguous() else flat)
     if not origins:
         return None
-    other_origin = _gather(storages, origins[1], None) if origins[1:] else None
-    gathered = _gather(storages, origins[0], other_origin, flat)
+    other_origin = gather(storages, origins[1], None) if origins[1:] else None
+    gathered = gather(storages, origins[0], other_origin, flat)
     if gathered.dtype != flat.dtype:
         cast = storages.new_op(Kind.COMPUTED, "_to_copy")
         cast.arguments, cast.reads = {"self": gathered, "dtype": flat.dtype}, list(filter(None, [gathered.version]))
@@ -71,9 +71,7 @@ def link_to_origin(storages: Storages, exported: ExportedValues, tensor: torch.T
     return ref_to(tensor, storages.version(tensor))
 
 
-def _gather(
-    storages: Storages, selection: Selection, other_origin: Ref | None, flat: torch.Tensor | None = None
-) -> Ref:
+def gather(storages: Storages, selection: Selection, other_origin: Ref | None, flat: torch.Tensor | None = None) -> Ref:
     """Tapes a `Gather` of the selection. Its output is `flat` itself if that has the dtype of the sources."""
     selection = selection.merged()
     values = selection.take([ref.real for ref in selection.sources])

@@ -22,6 +22,8 @@ class Traits(NamedTuple):
     # It only moves values and computes nothing, though a cast may round them.
     moves: bool = False
     casts: bool = False
+    # Each element of its result comes from the elements at the same place in its broadcast operands.
+    pointwise: bool = False
     # Its results may be integers, such as positions, that their floating-point dtype rounds.
     may_round_integers: bool = False
     # Every implementation rounds its result correctly, and only once.

@@ -21,6 +21,7 @@ from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.tape import call_site, compiled, imported_values, schemas
 from tolbot.shadow.tape.budget import Budget, OverBudgetError
 from tolbot.shadow.tape.copy_on_write import BorrowedDataChangedError
+from tolbot.shadow.tape.exported_integers import INTEGER_EXPORTS, ExportedIntegers
 from tolbot.shadow.tape.exported_values import ExportedValues
 from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.aten import AtenKernel
@@ -32,6 +33,7 @@ from tolbot.shadow.tape.subtractions import Subtractions
 from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.dtypes import literal_precision
+from tolbot.tensors.integers import is_discrete
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import never_compiled
 
@@ -57,6 +59,8 @@ class TapeRecorder(TorchDispatchMode):
         # Why the tape cannot be used, if recording has failed.
         self.failure: Verdict | None = None
         self.exported, self.subtractions = ExportedValues(), Subtractions()
+        # Set before `running()` if the integers that leave torch are to be followed too.
+        self.integers: ExportedIntegers | None = None
         # Scalars that were read from tensors, also by PyTorch's own code. One may come back as an argument.
         self.numbers: dict[float | complex, Ref] = {}
         # The test has started child processes, so anything that it loads from now on may be their result.
@@ -81,7 +85,7 @@ class TapeRecorder(TorchDispatchMode):
         """Enters the mode, and hooks exports, subtractions in test code, Triton launches and compiled graphs."""
         with ExitStack() as stack:
             stack.callback(self.storages.close)
-            for name in _EXPORT_METHODS:
+            for name in (*_EXPORT_METHODS, "__int__") if self.integers else _EXPORT_METHODS:
                 stack.enter_context(patch.object(torch.Tensor, name, self._export_hook(name)))
             ast_rewrite.listen_to_operands(stack, self._operand_listener())
             fused_ops = FusedOps(self, self.storages, self._guarded)
@@ -298,7 +302,9 @@ class TapeRecorder(TorchDispatchMode):
             # PyTorch reads values for its own use: an optimizer its step count, and a comparator for its message.
             if self._is_listening() and not (name in ("item", "tolist") and call_site.is_torch_frame(sys._getframe(1))):
                 with unobserved(), self._guarded():
-                    if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
+                    if self.integers and is_plain(tensor) and is_discrete(tensor.dtype) and name in INTEGER_EXPORTS:
+                        result = self.integers.add(self.storages.read(tensor), result)
+                    if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and name != "__int__":
                         saved = flat_view(tensor) if name == "__reduce_ex__" else tensor
                         self.exported.add(self.storages.read(saved), result)
             return result

@@ -48,7 +48,7 @@ class AtenKernel:
     def __init__(self, func: Any, arguments: Mapping[str, Any]) -> None:
         self.name = str(func.overloadpacket)
         self._func, self._base = func, base_name(func)
-        self.traits = _traits(self._base, arguments)
+        self.traits = _traits(self._base, arguments, torch.Tag.pointwise in func.tags)
         self._saved_arguments: dict[str, Any] = {}
 
     def save_from_real_call(self, arguments: Mapping[str, Any], result: Any) -> None:
@@ -117,13 +117,14 @@ def ulps_of_a_sum(terms: float) -> float:
     return max(math.sqrt(min(terms, MAX_SUM_TERMS)) / SUM_ULPS_DIVISOR, 1.0)
 
 
-def _traits(name: str, arguments: Mapping[str, Any]) -> Traits:
+def _traits(name: str, arguments: Mapping[str, Any], pointwise: bool) -> Traits:
     real_sign = name == "sgn" and not arguments["self"].is_complex()
     overlapping = name.endswith("_backward") and ("pool" in name or "pad" in name)
     transposed = name == "convolution_backward" or bool(arguments.get("transposed"))
     return Traits(
         moves=name in _MOVES,
         casts=name in _CASTS,
+        pointwise=pointwise or name in _CASTS or name in ("masked_fill", "floor_divide"),
         may_round_integers=name in _CASTS or name == "arange",
         correctly_rounded=name in _CORRECTLY_ROUNDED,
         discrete=name in _DISCRETE or real_sign or arguments.get("rounding_mode") is not None,
