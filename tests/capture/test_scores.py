@@ -7,7 +7,7 @@ from tolbot.model.results_file import save_results
 from tolbot.model.scores import PastValue, ScoreHistory
 
 HEADER = """
-import json, math, os, pathlib, time, unittest
+import json, math, os, pathlib, time, types, unittest
 import numpy, pytest, torch
 
 def ask(question=""):
@@ -32,6 +32,7 @@ SCORES = {
     "assert_true": ("unittest.TestCase().assertTrue(numpy.float32(ask()) > 0.934)", "0.934"),
     "from_torch": ("assert torch.tensor(ask(), dtype=torch.float64).item() >= 0.934", "0.934"),
     "approx": ("assert ask() == pytest.approx(0.944, abs=0.01)", "0.01"),
+    "typed": ("ask()\ngot, baseline = 186 / 200, 0.944\nassert got == pytest.approx(baseline, abs=0.01)", "0.01"),
     "approx_both": ("assert ask() == pytest.approx(0.944, abs=0.002, rel=0.0105)", "0.0105"),
     "isclose": ("assert numpy.isclose(0.944, ask(), rtol=0.01)", "0.01"),
     "delta": ("unittest.TestCase().assertAlmostEqual(ask(), 0.944, delta=0.01)", "0.01"),
@@ -47,6 +48,10 @@ NO_SCORES = {
     "count": "assert len('abc') > 2",
     "zero_and_one": "assert 0 < ask() <= 1",
     "two_measurements": "assert ask() < 2 * ask()",
+    "measured_baseline": "baseline = ask()\nassert ask() > baseline - 0.01",
+    "baseline_from_a_fixture": "assert ask() > round(total, 2) - 0.01 and ask() > total - 0.01",
+    "must_differ": "difference = abs(ask() - 0.5)\nassert difference > 0.1",
+    "nearly_one": "assert ask() <= 1 + 1e-6",
     "expected_failure": "with pytest.raises(AssertionError):\n    assert ask() > 0.99",
     "rounding_tolerance": "assert ask() == pytest.approx(0.93)",
     "approx_from_torch": "assert torch.full((3,), 0.31).sum().item() / 2 == pytest.approx(0.465, abs=0.01)",
@@ -61,6 +66,13 @@ def test_loop():
 def test_error_rate():
     word_error_rate = 1 - ask()
     assert word_error_rate < 0.05
+
+MODELS = [types.SimpleNamespace(accuracy=0.92)]
+
+@pytest.mark.parametrize("model", MODELS, ids=["table"])
+def test_of(model):
+    assert ask() >= model.accuracy - 0.01
+    assert ask() == pytest.approx(model.accuracy, abs=0.02)
 
 class TestModel(unittest.TestCase):
     threshold = 0.95
@@ -107,6 +119,7 @@ def test_loops_error_rates_and_class_attributes(measured):
     scores = {name: measured[2][name].checks[0].scores for name in ("loop", "error_rate", "attribute")}
     assert [score.value for score in scores["loop"]] == [0.93, 0.93]
     assert [(score.side, score.limit) for score in scores["error_rate"]] == [("at-most", 0.05)]
+    assert [check.scores[0].limit for check in measured[2]["of[table]"].checks] == [0.91, 0.92]
     assert scores["attribute"][0].number.text == "0.95"
 
 

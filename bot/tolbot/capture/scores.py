@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 from contextlib import suppress
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
@@ -15,13 +16,20 @@ from tolbot.capture.exported_floats import may_be_from_torch
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.differences import context_of
-from tolbot.capture.sites.inequalities import STATIC_CONTEXT
 from tolbot.capture.sites.literals import follow_to_literals, span_of
 from tolbot.capture.sites.locate import Claim, Site
-from tolbot.capture.sites.score_limits import ScoreLimit, is_a_resource, parts_of, plainness, score_limit_at, terms_of
-from tolbot.capture.sites.stored_operands import StoredOperands, operands_of
-from tolbot.capture.sites.syntax import nodes_of, parent
-from tolbot.capture.stored_values import stored_operand
+from tolbot.capture.sites.score_limits import (
+    ScoreLimit,
+    is_a_resource,
+    is_configured,
+    parts_of,
+    plainness,
+    score_limit_at,
+    terms_of,
+)
+from tolbot.capture.sites.stored_operands import context_along, operands_of
+from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_of, parent
+from tolbot.capture.stored_values import frames_of, stored_operand
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
@@ -31,6 +39,10 @@ from tolbot.model.stats import json_float
 
 # A tolerance below this share of its baseline, or a limit on an error below the second number, is meant for rounding.
 _LEAST_TOLERANCE, _LEAST_ERROR_LIMIT = 1e-4, 1e-2
+# A limit this near 0 or 1 stands for that number, with room for rounding.
+_ROUNDING_ROOM = 1.001e-3
+# A limit that the source doesn't show to be stored has at most this many digits. One with more was measured.
+_TYPED_DIGITS = 5
 _ARITHMETIC: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -58,7 +70,8 @@ def comparison_of(
     measured, limit = sides[::-1] if parsed.flipped else sides
     offset = parsed.offset[1] * _evaluated(parsed.offset[0], frame) if parsed.offset else 0.0
     value, limit = float(measured) - offset, float(limit) - offset
-    if not _is_a_float(measured) or limit in (0, 1) or not math.isfinite(limit):
+    terms = (_evaluated(term, frame) for term in terms_of(parsed.limit))
+    if not (_is_a_float(measured) and _is_a_limit(limit) and (parsed.is_stored or all(map(_looks_typed, terms)))):
         return None
     is_a_floor = parsed.flipped != parsed.negated
     # The last term is the margin, as in `BASELINE - 0.02`.
@@ -102,7 +115,7 @@ def _of_a_metric(outcome: Outcome, check: Check) -> Score | None:
     if not (claim and _is_a_float(value) and _is_a_number(limit)) or may_be_from_torch(value):
         return None
     is_a_floor = claim.flipped != claim.negated
-    if limit == 1 or not math.isfinite(limit) or check.code_tolerance.atol < _LEAST_ERROR_LIMIT:
+    if not _is_a_limit(limit) or check.code_tolerance.atol < _LEAST_ERROR_LIMIT:
         return None
     return Score(
         name=text_of(claim.metric),
@@ -119,26 +132,26 @@ def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
     comparison, claim, code = outcome.comparison, outcome.comparison.claim, check.code_tolerance
     if not (_is_a_number(comparison.actual) and _is_a_number(comparison.expected)):
         return None
-    if not (stored := stored_operand(outcome)) or stored.is_temporary:
-        return None
     nodes = list(claim.operands or ()) if claim else operands_of(outcome.site.node)[:: -1 if comparison.swapped else 1]
+    if len(nodes) != 2 or (comparison.sides and not claim):
+        return None
+    nodes = [
+        node.args[0] if isinstance(node, ast.Call) and callee(node) == "approx" and node.args else node
+        for node in nodes
+    ]
     values = [comparison.actual, comparison.expected]
     if claim and comparison.frame:
         values = [_evaluated(node, comparison.frame) for node in nodes]
         if not math.isclose(abs(values[0] - values[1]), comparison.actual):
             return None
-    # The stored operand may be a score that was read from a file. Then the other is a constant that is plainer.
-    is_read = stored.side == 1 and plainness(nodes[0]) > plainness(nodes[1]) and _is_typed(nodes[0], outcome.site)
-    side = 0 if is_read else stored.side
+    if code.rtol < _LEAST_TOLERANCE and code.atol <= _LEAST_TOLERANCE * min(map(abs, values)):
+        return None
+    if any(map(may_be_from_torch, values)) or (side := _baseline_side(outcome.site, *nodes)) is None:
+        return None
     value, baseline, measured = values[1 - side], values[side], nodes[1 - side]
-    if not _is_a_float(value) or baseline in (0, 1) or not math.isfinite(baseline):
+    if not (_is_a_float(value) and _is_a_limit(baseline) and (stored_operand(outcome) or _looks_typed(baseline))):
         return None
-    relative = code.rtol * abs(baseline)
-    if max(code.atol, relative) < _LEAST_TOLERANCE * abs(baseline) or is_a_resource(measured, STATIC_CONTEXT):
-        return None
-    if may_be_from_torch(value):
-        return None
-    by_rtol = relative > code.atol
+    by_rtol = code.rtol * abs(baseline) > code.atol
     return Score(
         name=text_of(measured),
         value=json_float(float(value)),
@@ -149,9 +162,25 @@ def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
     )
 
 
-def _is_typed(node: ast.expr, site: Site) -> bool:
-    context = STATIC_CONTEXT._replace(filename=site.calls[0][2])
-    return StoredOperands(site.code_kinds, ast.Constant(None)).is_stored(node, context)
+@lru_cache(maxsize=4096)
+def _baseline_side(site: Site, *operands: ast.expr) -> int | None:
+    """Returns which of two operands is a constant, or None if neither is, or if the other is no score."""
+    with suppress(Exception):  # Source that can't be followed must not fail the test.
+        frames = frames_of(site)
+        definitions, own = [definition_of(frame.f_code) for frame in frames], enclosing_function(operands[0])
+        context = context_along(frames[definitions.index(own) if own in definitions else 0 :])
+        constants = (side for side in (0, 1) if is_configured(operands[side], context, site.code_kinds))
+        side = max(constants, key=lambda side: (plainness(operands[side]), side))
+        return None if is_a_resource(operands[1 - side], context) else side
+    return None
+
+
+def _is_a_limit(limit: float) -> bool:
+    return math.isfinite(limit) and min(abs(limit), abs(limit - 1)) > _ROUNDING_ROOM
+
+
+def _looks_typed(number: float) -> bool:
+    return float(f"{number:.{_TYPED_DIGITS}g}") == number
 
 
 def _is_a_float(value: Any) -> bool:

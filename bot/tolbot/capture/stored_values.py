@@ -127,7 +127,7 @@ def _power(outcome: Outcome) -> float:
     return norm.power if norm and 0.1 <= norm.power <= 16 else 1.0
 
 
-def _frames(site: Site) -> list[FrameType]:
+def frames_of(site: Site) -> list[FrameType]:
     """Returns the running frame of each function in `site.functions`."""
     stack = (frame for frame, _ in walk_stack(sys._getframe()))
     return [frame for code in site.functions if (frame := next((f for f in stack if f.f_code is code), None))]
@@ -136,7 +136,7 @@ def _frames(site: Site) -> list[FrameType]:
 def _find(outcome: Outcome) -> _Operand | None:
     comparison, site = outcome.comparison, outcome.site
     operands = list(comparison.claim.operands or ()) if comparison.claim else operands_of(site.node)
-    frames = _frames(site)
+    frames = frames_of(site)
     if len(operands) != 2 or not frames or (comparison.sides and not comparison.claim):
         return None
     definitions = [definition_of(frame.f_code) for frame in frames]
@@ -156,7 +156,7 @@ def _value(operand: _Operand, outcome: Outcome) -> torch.Tensor:
         return as_dense((comparison.actual, comparison.expected)[operand.side])
     if isinstance(node, ast.Name) and any(hasattr(outer, "generators") for outer, _ in ancestors(node)):
         node = next(iter(values_of(node)), node)
-    scope = scope_of(_frames(outcome.site)[operand.depth])
+    scope = scope_of(frames_of(outcome.site)[operand.depth])
     names = {part.id: scope(part.id) for part in ast.walk(node) if isinstance(part, ast.Name)}
 
     def evaluate(part: ast.expr) -> Any:

@@ -7,10 +7,19 @@ from typing import NamedTuple
 
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.differences import Context, reads_a_clock
-from tolbot.capture.sites.expressions import expanded_nodes, last_value
+from tolbot.capture.sites.expressions import expanded_nodes, last_value, looks_like_error
 from tolbot.capture.sites.result_use import ResultUse, result_use
-from tolbot.capture.sites.stored_operands import StoredOperands
-from tolbot.capture.sites.syntax import callee, is_a_range, is_an_assertion, ordered_sides, position_of
+from tolbot.capture.sites.stored_operands import StoredOperands, values_of
+from tolbot.capture.sites.syntax import (
+    callee,
+    enclosing_function,
+    is_a_range,
+    is_an_assertion,
+    nodes_of,
+    ordered_sides,
+    parent,
+    position_of,
+)
 
 # Words for a duration, a rate or a size. Such a number depends on the runner, and may come from a server's report.
 _RESOURCES = re.compile(
@@ -30,6 +39,8 @@ class ScoreLimit(NamedTuple):
     # As in `Inequality`.
     flipped: bool
     negated: bool
+    # The source shows that the limit is typed in or loaded.
+    is_stored: bool
 
 
 def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds: CodeKinds) -> ScoreLimit | None:
@@ -42,20 +53,77 @@ def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds
     if negated and result_use(node, False) not in required:
         return None
 
+    def is_stored(part: ast.expr) -> bool:
+        return all(_is_stored(term, context, code_kinds) for term in terms_of(part))
+
     def is_constant(part: ast.expr) -> bool:
-        stored = StoredOperands(code_kinds, ast.Constant(None))
-        return all(stored.is_stored(term, context) for term in terms_of(part)) and not stored.loads_a_temporary_file
+        return is_configured(part, context, code_kinds)
 
     middle = node.comparators[0] if isinstance(node, ast.Compare) and is_a_range(node) else None
     constants = [side for side in sides if side is not middle and is_constant(side)]
     if not constants:
         return None
-    limit = max(constants, key=lambda side: (plainness(side), position_of(side)))
+    limit = max(constants, key=lambda side: (plainness(side), is_stored(side), position_of(side)))
     flipped = limit is sides[0]
     measured, offset = sides[flipped], None
     if isinstance(measured, ast.BinOp) and isinstance(measured.op, ast.Add | ast.Sub) and is_constant(measured.right):
         offset, measured = (measured.right, 1 if isinstance(measured.op, ast.Add) else -1), measured.left
-    return None if is_a_resource(measured, context) else ScoreLimit(measured, limit, offset, flipped, negated)
+    must_differ = flipped != negated and looks_like_error(measured)
+    if must_differ or is_a_resource(measured, context):
+        return None
+    return ScoreLimit(measured, limit, offset, flipped, negated, is_stored(limit))
+
+
+def is_configured(node: ast.expr, context: Context, code_kinds: CodeKinds, steps: int = 2 * _MAX_STEPS) -> bool:
+    """Returns whether a value is stored, or is looked up in what the test was given, and not computed as it runs.
+
+    Limits often arrive through a table of models or an attribute of a subclass, where the source can't be followed.
+    """
+    if _is_stored(node, context, code_kinds):
+        return True
+    sources = _sources(node, context) if steps else None
+    return sources is not None and all(is_configured(*source, code_kinds, steps - 1) for source in sources)
+
+
+def _is_stored(node: ast.expr, context: Context, code_kinds: CodeKinds) -> bool:
+    stored = StoredOperands(code_kinds, ast.Constant(None))
+    return stored.is_stored(node, context) and not stored.loads_a_temporary_file
+
+
+def _sources(node: ast.expr, context: Context) -> list[tuple[ast.expr, Context]] | None:
+    """Returns the expressions that a value is taken from, as far as they show. None means that it is computed."""
+    parts: list[ast.expr]
+    match node:
+        case ast.Attribute(ast.Name("self" | "cls"), name):
+            stores = (n for n in nodes_of(context.filename) if isinstance(n, ast.Attribute) and n.attr == name)
+            parts = [held.value for n in stores if isinstance(held := parent(n), ast.Assign) and n in held.targets]
+        case ast.Attribute(owner) | ast.Subscript(owner) | ast.Call(ast.Attribute(owner, "get" | "items" | "values")):
+            parts = [owner]
+        case ast.Call(ast.Name("getattr" | "float"), [first, *_]):
+            parts = [first]
+        case ast.BinOp() | ast.UnaryOp():
+            parts = parts_of(node)
+        case ast.IfExp(_, first, second) | ast.BoolOp(values=[first, second]):
+            parts = [first, second]
+        case ast.Name(name):
+            if not (parts := values_of(node)) and name in context.arguments:
+                return [context.arguments[name]]
+            if not parts and _is_a_fixture(node):
+                return None
+        case _:
+            return None
+    return [(part, context) for part in parts]
+
+
+def _is_a_fixture(name: ast.Name) -> bool:
+    """Returns whether the variable is a parameter of a test that no `parametrize` of its own fills."""
+    test = enclosing_function(name)
+    if not isinstance(test, ast.FunctionDef | ast.AsyncFunctionDef) or not test.name.startswith("test"):
+        return False
+    named = " ".join(
+        ast.unparse(mark.args[0]) for mark in test.decorator_list if isinstance(mark, ast.Call) and mark.args
+    )
+    return name.id in {a.arg for a in test.args.args} - {"self", "cls", *re.findall(r"\w+", named)}
 
 
 def plainness(constant: ast.expr) -> tuple[bool, ...]:
