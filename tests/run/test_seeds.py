@@ -74,7 +74,20 @@ SUITE = """
         torch.manual_seed(0)
         x = torch.randn(3)
         assert_close(x, torch.tensor([1.5410, -0.2934, -2.1788]), atol=1e-4, rtol=0)
+        assert x.argsort().tolist() == [2, 1, 0]
         check_softplus(torch.randn(200) * 5.4)
+
+    def tokens(rows, bias):
+        x, w = torch.randn(rows, 64).bfloat16(), torch.randn(64, 50).bfloat16()
+        return (x @ w + bias).argmax(-1).tolist(), (x.float() @ w.float()).argmax(-1).tolist()
+
+    def test_tie():
+        ours, theirs = tokens(8, 0)
+        assert ours == theirs
+
+    def test_bug_behind_more_ties():
+        ours, theirs = tokens(1, torch.arange(50).bfloat16()) if random.randrange(10) == 0 else tokens(30, 0)
+        assert ours == theirs
 
     def test_nan():
         x = torch.randn(4) + 2
@@ -210,6 +223,8 @@ def test_each_flaky_test_has_its_cause_and_no_other_test_is_reported(suite):
         "test_bug_in_a_class": "logic",
         "test_bug_behind_stored_values": "logic",
         "test_small_bug_behind_larger_rounding": "logic",
+        "test_tie": "tie",
+        "test_bug_behind_more_ties": "logic",
         "test_nan": "nonfinite",
         "test_raises": "error",
         "test_crashes": "error",
@@ -241,7 +256,7 @@ def test_the_rate_and_the_worst_input_are_those_of_the_test_run_by_hand(suite):
 def test_a_test_runs_once_unless_other_inputs_can_show_something(suite):
     once = {"test_fixed", "test_seeded_and_fixed", "test_stored", "test_score", "test_expected_to_fail"}
     assert {test for test, runs in suite.runs.items() if runs == 1} == once
-    sized = {"test_small_bug_behind_larger_rounding", "test_rounding", "test_rounding_that_fails_on_its_own_input"}
+    sized = {test for test in suite.runs if re.search("rounding|tie", test)}
     assert all(N <= runs <= 1.3 * N for test, runs in suite.runs.items() if test not in once | sized)
 
 

@@ -24,6 +24,7 @@ from tolbot.model.reasons import Reason
 from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.plugin.lifecycle import WatchPlugin
 from tolbot.plugin.record.observation import ObserverPlugin
+from tolbot.plugin.replay.equalities import FailingEqualities
 from tolbot.plugin.replay.fixture_cache import FixtureCache, sharing_key
 from tolbot.plugin.replay.temp_files import TempFiles
 from tolbot.plugin.seeding.seed_offsets import SeedOffsets
@@ -32,7 +33,7 @@ from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.job import Job
 from tolbot.protocol.replays import Entered, Release, Replay, ReplayRequest
 from tolbot.protocol.steps import StepsAnswer, StepsRequest
-from tolbot.protocol.trials import continues_on_failure, measures
+from tolbot.protocol.trials import TrialRequest, continues_on_failure, measures
 from tolbot.protocol.verdict import Verdict, because
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.inspector import Inspector, Operands
@@ -154,8 +155,10 @@ class ReplayPlugin:
 
     def _replay(self, item: pytest.Item, request: ReplayRequest, *listeners: Listener) -> Replay:
         """Runs the test once, with the request's input index and tolerances."""
-        required, self._reports = RequiredTolerances(), []
+        required, equalities, self._reports = RequiredTolerances(), FailingEqualities(), []
         self._request, self._listeners = request, [required, *listeners] if measures(request) else []
+        if continues_on_failure(request) and (request.input_index or isinstance(request, TrialRequest)):
+            self._listeners.append(equalities)
         self.seeder.input_index = self._seed_offsets.input_index = request.input_index
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
@@ -177,7 +180,7 @@ class ReplayPlugin:
             required.add(key, tolerance)
         operand_hashes = self.observer.current.recorder.operand_hashes
         return Replay(
-            result=self.observer.result(item),
+            result=equalities.mark_stored(self.observer.result(item)),
             error=self.observer.current.message,
             operand_hashes=operand_hashes,
             required=required.by_check,

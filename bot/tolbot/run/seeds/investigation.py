@@ -16,6 +16,7 @@ from tolbot.run.conclusion import conclude
 from tolbot.run.investigation import NOT_REACHED, Investigation, Steps, unsized
 from tolbot.run.sampling import Sample
 from tolbot.run.seeds.survey import Survey, Trial
+from tolbot.run.ties import seek_ties
 
 # For each check, the verdict on each input that was shadowed.
 Verdicts = dict[CheckKey, dict[int, Verdict]]
@@ -32,6 +33,7 @@ class WorstInputs:
         self.test, self._survey = survey.test, survey
         # The time that its replays have taken so far.
         self.seconds = 0.0
+        self._names = [check.name for check in self.test.checks if check.former]
         self._failing = {key: _failing_trials(survey, key) for key in survey.failing}
         # Each check as it is on its worst input, as far as that is known.
         self.checks = {key: _check_of(trials[0], key) for key, trials in self._failing.items()}
@@ -76,7 +78,7 @@ class WorstInputs:
             request = ReplayRequest(
                 test=self.test.id,
                 input_index=index,
-                names=[check.name for check in self.test.checks if check.former],
+                names=self._names,
                 shadow={other: sample.operand_hashes for other, sample in samples.items()},
                 measured={other: sample.check for other, sample in samples.items()},
             )
@@ -106,7 +108,9 @@ class WorstInputs:
                 worst = trial
         return worst
 
-    def _diagnose(self, checks: list[Check]) -> Generator[ReplayRequest, Replay, list[Check]]:
+    def _diagnose(
+        self, checks: list[Check], *, only_ties: bool = False
+    ) -> Generator[ReplayRequest, Replay, list[Check]]:
         """Returns these checks of one input with their diagnoses. The investigation takes that input for its own."""
         index, keys = checks[0].input_index, {check.key for check in checks}
         test = TestResult(
@@ -117,7 +121,7 @@ class WorstInputs:
             failure=Failure(kind="check", message=""),
         )
         investigation = _SurveyedInvestigation(test, self._survey, index, self._verdicts)
-        yield from _renumbered(investigation.steps(), index, keys)
+        yield from _renumbered(seek_ties(test, self._names) if only_ties else investigation.steps(), index, keys)
         for check in test.checks:
             check.input_index = index
             if diagnosis := check.diagnosis:
@@ -132,8 +136,8 @@ class WorstInputs:
         for trial in self._failing[key][1:]:
             if cause_of(self.checks[key]) is not Cause.TIE:
                 return
-            (check,) = yield from self._diagnose([_check_of(trial, key)])
-            if cause_of(check) is not Cause.TIE:
+            (check,) = yield from self._diagnose([_check_of(trial, key)], only_ties=True)
+            if check.diagnosis and cause_of(check).rank < Cause.TIE.rank:
                 self.checks[key] = check
 
 

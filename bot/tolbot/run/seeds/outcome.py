@@ -5,6 +5,7 @@ from copy import deepcopy
 from msgspec.structs import replace
 
 from tolbot.model.checks import Check, CheckKey
+from tolbot.model.equalities import is_untraced_equality
 from tolbot.model.failure_rates import FailureRate
 from tolbot.model.results import Failure
 from tolbot.run.seeds.investigation import cause_of
@@ -17,6 +18,11 @@ def store(survey: Survey, worst: dict[CheckKey, Check]) -> None:
     So a reader that knows nothing of seeds sees a failure. The test's result on its own input is kept in `own_input`.
     """
     test = survey.test
+    # An `==` that stays an ordinary error on the own input has no check to carry its rate.
+    for check in filter(is_untraced_equality, test.checks):
+        if test.failure and test.failure.kind == "exception" and survey.trials and check.key not in survey.kept:
+            test.failure.rate, worst = survey.rate_of(check.key), {}
+    worst = {key: replace(check, discarded=False) for key, check in worst.items()}
     if worst or survey.errors:
         test.own_input = deepcopy(test)
         # The test caught these failures, which its outcome will no longer show.
@@ -55,7 +61,7 @@ def _lets_the_test_go_on(check: Check) -> bool:
 def _store_error(survey: Survey) -> None:
     """Records the first error on another input, unless the test has one on its own."""
     test = survey.test
-    if not survey.errors or (test.failure and test.failure.then):
+    if not survey.errors or (test.failure and (test.failure.then or test.failure.kind != "check")):
         return
     first = survey.errors[0]
     assert first.error

@@ -1,7 +1,7 @@
 """Tries one test on other inputs, as a generator that yields the replays it needs and does no I/O itself."""
 
-from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Sequence
+import math
+from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 from statistics import median
@@ -9,6 +9,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from tolbot.model.checks import Check, CheckKey
+from tolbot.model.equalities import is_untraced_equality
 from tolbot.model.failure_rates import FailureRate
 from tolbot.model.results import Failure, TestResult
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError
@@ -40,7 +41,8 @@ class Trial:
         checks = {check.key: check for check in result.checks}
         samples = {key: sample for key in checks if (sample := Sample.of(replay, key, input_index))}
         trial = cls(input_index, result.outcome == "passed", checks, samples)
-        stopped = any(_fails(check) and (check.stats is None or check.scores) for check in result.checks)
+        # Such a check raises the error itself, or the code after it can't be expected to work.
+        stopped = any(_fails(c) and (c.stats is None or is_untraced_equality(c)) for c in result.checks)
         if replay.error and result.failure and not stopped:
             trial.error = Failure(kind="exception", message=replay.error, raised_at=result.failure.raised_at)
         return trial
@@ -73,13 +75,21 @@ class Survey:
     def is_needed(self) -> bool:
         """Whether other inputs could show anything. A test that fails by no check is reported as it is."""
         test = self.test
-        ran = test.outcome == "passed" or (test.failure is not None and test.failure.kind == "check")
-        only_kept = bool(test.checks) and all(check.key in self.kept for check in test.checks)
-        may_hide_checks = test.outcome == "failed" and not any(check.scores for check in test.checks)
-        return bool(ran and test.draws and not test.unrepeatable and (not only_kept or may_hide_checks))
+        if not test.draws or test.unrepeatable:
+            return False
+        if test.outcome == "passed":
+            return not self._keeps_all(test.checks)
+        stopped = test.outcome == "failed" and any(map(_fails, test.checks))
+        return stopped and not (self._keeps_all(test.checks) and any(check.scores for check in test.checks))
+
+    def _keeps_all(self, checks: Collection[Check]) -> bool:
+        return bool(checks) and all(check.key in self.kept for check in checks)
 
     def steps(self) -> Generator[TrialRequest, Replay, None]:
         """Yields each request. The caller sends its `Replay` back, or throws its `ReplayError` in."""
+        # The failure may hide checks, and only a replay shows whether an `==` holds stored values.
+        if self.test.outcome == "failed" and self._keeps_all((yield from self._try(0)).checks.values()):
+            return
         others = yield from self._try_each(self.input_indices)
         self._batched = False
         # A few inputs can't show that expected values depend on the seed. These are not counted.
@@ -180,20 +190,19 @@ class Survey:
     def _pinned_checks(self, others: Sequence[Trial]) -> set[CheckKey]:
         """Returns the checks whose expected values depend on the seed that the test sets, by what they do elsewhere.
 
-        One operand stays the same and most inputs fail, or all of them fail with a far greater error than the own.
+        They are far off on all other inputs, or on most while one operand stays the same.
         """
-        seen: dict[CheckKey, list[Check]] = defaultdict(list)
+        own, pinned = {check.key: _error(check) for check in self.test.checks}, set()
         for key in self._failing_in(others) if self.test.draws == "seeded" else ():
-            seen[key] = [trial.checks[key] for trial in others if key in trial.checks]
-        own = {check.key: _error(check) for check in self.test.checks}
-        pinned = set()
-        for key, checks in seen.items():
-            failing = [check for check in checks if _fails(check)]
+            failing = [trial.checks[key] for trial in others if trial.fails(key)]
             tried = sum(key in trial.checks or trial.finished for trial in others)
-            sides = (Counter(check.digests and check.digests[side] for check in failing) for side in (0, 1))
-            one_sided = any(len(side) == 1 for side in sides)
-            far_off = median(map(_error, failing)) > PINNED_ERROR_RATIO * own.get(key, 0.0)
-            if (one_sided and 2 * len(failing) > tried) or (far_off and len(failing) == tried):
+            one_sided = any(len({check.digests and check.digests[side] for check in failing}) == 1 for side in (0, 1))
+            # The own input is no yardstick if it is far off too.
+            size = (failing[0].stats and failing[0].stats.expected_rms) or math.inf
+            far_off = median(map(_error, failing)) > min(
+                PINNED_ERROR_RATIO * own.get(key, 0.0), size / PINNED_ERROR_RATIO if one_sided else math.inf
+            )
+            if far_off and (2 * len(failing) > tried if one_sided else len(failing) == tried):
                 pinned.add(key)
         return pinned
 
@@ -204,7 +213,11 @@ class Survey:
 
 
 def _fails(check: Check) -> bool:
-    return not (check.passed or check.discarded)
+    return not (check.passed or _is_discarded(check))
+
+
+def _is_discarded(check: Check) -> bool:
+    return check.discarded and not is_untraced_equality(check)
 
 
 def _error(check: Check) -> float:
@@ -213,4 +226,4 @@ def _error(check: Check) -> float:
 
 def _keeps_its_input(check: Check, test: TestResult) -> bool:
     """Returns whether a check holds stored values or a score, or the test doesn't depend on its outcome."""
-    return bool(check.stored or check.scores or check.discarded or (test.outcome == "passed" and not check.passed))
+    return bool(check.stored or check.scores or _is_discarded(check) or (test.outcome == "passed" and not check.passed))
