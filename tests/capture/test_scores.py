@@ -15,6 +15,9 @@ def ask(question=""):
         print(os.environ["PYTEST_CURRENT_TEST"].split("::")[-1].split()[0], file=file)
     return sum([0.93])
 
+def in_double():
+    return float(torch.full((3,), 0.31, dtype=torch.float64).sum())
+
 @pytest.fixture(scope="module")
 def total():
     return torch.full((3,), 0.31).sum().item()
@@ -55,6 +58,7 @@ NO_SCORES = {
     "expected_failure": "with pytest.raises(AssertionError):\n    assert ask() > 0.99",
     "rounding_tolerance": "assert ask() == pytest.approx(0.93)",
     "approx_from_torch": "assert torch.full((3,), 0.31).sum().item() / 2 == pytest.approx(0.465, abs=0.01)",
+    "approx_from_a_helper": "assert in_double() == pytest.approx(0.93, abs=0.01)",
     "first_use_of_fixture": "assert total == pytest.approx(0.93, abs=0.01)",
     "later_use_of_fixture": "assert total == pytest.approx(0.93, abs=0.01)",
 }

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from tolbot.capture.bound_values import Sides, static_value
 from tolbot.capture.comparison import Comparison
-from tolbot.capture.exported_floats import may_be_from_torch
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.code_kinds import CodeKinds
 from tolbot.capture.sites.differences import context_of
@@ -30,6 +29,7 @@ from tolbot.capture.sites.score_limits import (
 from tolbot.capture.sites.stored_operands import context_along, operands_of
 from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_of, parent
 from tolbot.capture.stored_values import frames_of, stored_operand
+from tolbot.capture.torch_use import uses_torch, was_a_float32
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
@@ -112,10 +112,10 @@ def score_of(outcome: Outcome, check: Check) -> Score | None:
 def _of_a_metric(outcome: Outcome, check: Check) -> Score | None:
     """Returns the score in a bound on a metric that torch didn't compute here, such as a word error rate."""
     claim, (value, limit) = outcome.comparison.claim, outcome.comparison.metric_and_limit or (0, 0)
-    if not (claim and _is_a_float(value) and _is_a_number(limit)) or may_be_from_torch(value):
+    if not (claim and _is_a_float(value) and _is_a_number(limit)):
         return None
     is_a_floor = claim.flipped != claim.negated
-    if not _is_a_limit(limit) or check.code_tolerance.atol < _LEAST_ERROR_LIMIT:
+    if not _is_a_limit(limit) or check.code_tolerance.atol < _LEAST_ERROR_LIMIT or _is_from_torch(outcome.site, value):
         return None
     return Score(
         name=text_of(claim.metric),
@@ -146,7 +146,7 @@ def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
             return None
     if code.rtol < _LEAST_TOLERANCE and code.atol <= _LEAST_TOLERANCE * min(map(abs, values)):
         return None
-    if any(map(may_be_from_torch, values)) or (side := _baseline_side(outcome.site, *nodes)) is None:
+    if _is_from_torch(outcome.site, *values) or (side := _baseline_side(outcome.site, *nodes)) is None:
         return None
     value, baseline, measured = values[1 - side], values[side], nodes[1 - side]
     if not (_is_a_float(value) and _is_a_limit(baseline) and (stored_operand(outcome) or _looks_typed(baseline))):
@@ -160,6 +160,17 @@ def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
         number=check.numbers.get("rtol" if by_rtol else "atol"),
         slope=float(min(abs(baseline), abs(values[1]))) if by_rtol else 1.0,
     )
+
+
+def _is_from_torch(site: Site, *values: float) -> bool:
+    return any(map(was_a_float32, values)) or _uses_torch(site)
+
+
+@lru_cache(maxsize=4096)
+def _uses_torch(site: Site) -> bool:
+    with suppress(Exception):  # An object that can't be looked at must not fail the test.
+        return uses_torch(frames_of(site))
+    return True
 
 
 @lru_cache(maxsize=4096)

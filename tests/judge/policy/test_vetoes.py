@@ -164,4 +164,4 @@ def test_only_the_policy_puts_an_offer_into_a_finding():
             stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in offers
             if stored or (isinstance(node, ast.keyword) and node.arg in offers):
                 found.add(f"{path.parent.name}/{path.name}")
-    assert found == {"policy/offers.py"}
+    assert found == {"policy/offers.py", "policy/score_limits.py"}

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from types import FunctionType
 from typing import Any
 
-from tolbot.capture import current, exported_floats
+from tolbot.capture import current
 from tolbot.capture.hooks import (
     allclose,
     arrays,
@@ -41,8 +41,6 @@ def install(
         if recording:
             bounds.install(watcher, stack, replaying=replaying)
             equal.install(watcher, stack)
-        if recording and not replaying:
-            exported_floats.install(watcher, stack)
 
         def hook_module(functions: list[FunctionType], variables: dict[str, Any], rewritten: bool) -> None:
             if recording and not rewritten:

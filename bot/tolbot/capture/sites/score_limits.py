@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tolbot.capture.sites.code_kinds import CodeKinds
-from tolbot.capture.sites.differences import Context, reads_a_clock
+from tolbot.capture.sites.differences import Context, reads_a_clock, subtractions_in
 from tolbot.capture.sites.expressions import expanded_nodes, last_value, looks_like_error
 from tolbot.capture.sites.result_use import ResultUse, result_use
 from tolbot.capture.sites.stored_operands import StoredOperands, values_of
@@ -68,8 +68,9 @@ def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds
     measured, offset = sides[flipped], None
     if isinstance(measured, ast.BinOp) and isinstance(measured.op, ast.Add | ast.Sub) and is_constant(measured.right):
         offset, measured = (measured.right, 1 if isinstance(measured.op, ast.Add) else -1), measured.left
-    must_differ = flipped != negated and looks_like_error(measured)
-    if must_differ or is_a_resource(measured, context):
+    # An error that is no bound's is a difference that must be large, a training loss or a duration.
+    is_an_error = looks_like_error(measured) or any(s and not s.signed for s in subtractions_in(measured, context))
+    if is_an_error or is_a_resource(measured, context):
         return None
     return ScoreLimit(measured, limit, offset, flipped, negated, is_stored(limit))
 
