@@ -22,15 +22,22 @@ def mark_inherited(found: JudgedFinding, base: JudgedTest, before: JudgedCheck |
     elif before and before.fails:
         if not _same_kind(cause_of(found.check).cause, was := cause_of(before).cause):
             finding.message += f" It fails on the base too, but there the cause is {was}."
-        elif worse := growth_from_base(found.check, before) or _more_mismatches(found.check, before):
+        elif worse := _growth(found.check, before) or _more_mismatches(found.check, before):
             finding.message += f" It fails on the base too, but {worse}."
         else:
             finding.on_base = True
 
 
+def _growth(judged: JudgedCheck, before: JudgedCheck) -> str | None:
+    """Describes a growth in the error. Differences between token ids have no size."""
+    diagnosis = judged.check.diagnosis
+    return None if diagnosis and diagnosis.of_choices else growth_from_base(judged, before)
+
+
 def _same_kind(now: Cause, was: Cause) -> bool:
     """Returns whether two causes count as the same failure. An undiagnosed one cannot show that the kind changed."""
     undiagnosed = Cause.UNVERIFIED in (now, was) and now.traits.diagnosed and was.traits.diagnosed
+    was = Cause.TIE if (now, was) == (Cause.TIE, Cause.EXACT) else was  # Earlier releases call a tie `exact`.
     return now is was or (now.is_rounding and was.is_rounding) or undiagnosed
 
 
