@@ -110,7 +110,7 @@ def test_a_slide_too_slow_for_fifty_values_is_still_refused():
 
 def test_a_miss_much_worse_than_the_bases_blocks():
     base = branch([*steady(49), 0.925])
-    assert [only(base, score(value)).blocking for value in (0.92, 0.85)] == [False, True]
+    assert [only(base, score(value)).blocking for value in (0.92, 0.91, 0.85)] == [False, True, True]
 
 
 def test_the_pull_requests_own_history_counts_for_nothing():

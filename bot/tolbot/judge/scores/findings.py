@@ -119,7 +119,9 @@ def _is_worse(value: float, on_base: float, limits: Limits, track: Track) -> boo
     if not math.isfinite(value) or not math.isfinite(on_base):
         return math.isfinite(on_base) or math.isfinite(value)
     miss, base_miss = -limits.margin(value), -limits.margin(on_base)
-    return miss > (base_miss + NOISE_SIGMAS * track.noise.std if track.noise else _WORSE_MISS * base_miss)
+    if not (noise := track.noise):
+        return miss > _WORSE_MISS * base_miss
+    return miss > base_miss + NOISE_SIGMAS * noise.std or noise.sigmas(value) > NOISE_SIGMAS >= noise.sigmas(on_base)
 
 
 def _what_it_covers(track: Track, value: float, old: Limits, new: Limits) -> tuple[Cause | None, list[Reason], str]:
