@@ -116,7 +116,7 @@ def shared_axis_range(findings: Sequence[Finding]) -> tuple[int, int]:
 def distribution(finding: Finding, span: tuple[int, int]) -> Chart | None:
     """Builds a histogram of absolute differences, on two log axes so that one outlier shows beside a million others."""
     bins, shown, greatest = _bins(finding), _error_limits(finding), float(finding.max_abs or 0)
-    if not bins and not (shown and _drawable(greatest)):
+    if not phrases.has_differences(finding) or not (bins or (shown and _drawable(greatest))):
         return None
     low, high = span
     top = max((math.log10(count) for _, count in bins), default=0) + 0.5

@@ -146,8 +146,16 @@ def mismatched(finding: Finding) -> str:
     return "" if finding.mismatched is None or finding.total is None else f"{finding.mismatched:,} / {finding.total:,}"
 
 
+def has_differences(finding: Finding) -> bool:
+    """Returns False for tokens, indices and codes, whose differences mean nothing. Any integers may be such."""
+    are_integers = finding.cause is Cause.EXACT and finding.stats and not finding.dtype
+    return not (are_integers or (finding.diagnosis and finding.diagnosis.of_choices))
+
+
 def greatest_difference(finding: Finding) -> str:
     """Formats the greatest absolute difference, as in "0.0324 (expected value 33.4)"."""
+    if not has_differences(finding):
+        return ""
     point = finding.stats.abs_at if finding.stats and isinstance(finding.max_abs, float) else None
     against_zeros = finding.stats and not finding.stats.expected_max  # True of every hand-written bound.
     return number(finding.max_abs) + (

@@ -29,7 +29,8 @@ def seek_ties(test: TestResult, names: list[str]) -> Generator[ReplayRequest, Re
         verdicts = (yield replace(request, shadow=hashes)).verdicts if hashes else {}
         for check in wanted:
             if (verdict := verdicts.get(check.key)) and _is_news(verdict, check):
-                check.diagnosis = conclude(check, check.tolerance, verdict, None, 0.0)
+                # Without the statistics, since "in the last tile" says nothing of a sequence.
+                check.diagnosis = conclude(replace(check, stats=None), check.tolerance, verdict, None, 0.0)
                 if check.discarded and test.failure:
                     check.discarded, test.failure = False, _stopped_by_a_check(test.failure)
 

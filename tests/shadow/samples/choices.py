@@ -61,6 +61,12 @@ def scaled(dtype, levels=127):
     return x / (x.abs().amax(-1, keepdim=True) / levels)
 
 
+def argmax_in_chunks(logits, size=200):
+    best, where = logits.view(-1, 2, 200).max(-1)
+    chunk = best.argmax(-1, keepdim=True)
+    return (where.gather(1, chunk) + chunk * size)[:, 0]
+
+
 def tie_of_tensors():
     assert torch.equal(head(BF16).argmax(-1), head().argmax(-1))
 
@@ -79,6 +85,21 @@ def tie_of_arrays():
 
 def tie_of_a_mask_of_arrays():
     assert np.all(head(BF16).argmax(-1).numpy() == head().argmax(-1).numpy())
+
+
+def tie_by_array_equal():
+    assert np.array_equal(head(BF16).argmax(-1).numpy(), head().argmax(-1).numpy())
+
+
+def tie_by_the_eq_method():
+    assert head(BF16).argmax(-1).eq(head().argmax(-1)).all()
+
+
+def tie_of_a_buffer_filled_in_parts():
+    out = torch.zeros(96, dtype=torch.int32)
+    for start in range(0, 96, 32):
+        out[start : start + 32] = head(BF16)[start : start + 32].argmax(-1)
+    unittest.TestCase().assertTrue(torch.all(out == head().argmax(-1)))
 
 
 def tie_of_lists_through_numpy():
@@ -183,6 +204,20 @@ def tie_of_float8_codes_as_floats():
     assert torch.allclose(out.float(), ref.float(), rtol=0.05)
 
 
+def tie_with_labels():
+    assert torch.equal(head(BF16, 24).argmax(-1), torch.tensor(STORED))
+
+
+def tie_with_stored_codes():
+    assert torch.equal(torch.tensor([2.502, 7.2]).to(BF16).round().to(torch.int8), torch.tensor([3, 7]).to(torch.int8))
+
+
+def tie_behind_an_opaque_kernel():
+    out = torch.empty(96, 400, dtype=BF16)
+    out.view(torch.int16).numpy()[:] = head().to(BF16).view(torch.int16).numpy()
+    assert torch.equal(out.argmax(-1), head().argmax(-1))
+
+
 def logic_that_flips_only_near_ties():
     assert torch.equal(head(bias=0.02).argmax(-1), head().argmax(-1))
 
@@ -225,6 +260,14 @@ def logic_of_an_offset():
     assert torch.equal(head(BF16).argmax(-1) + 1, head().argmax(-1))
 
 
+def logic_of_a_chunks_offset():
+    assert torch.equal(argmax_in_chunks(head(BF16), size=199), head().argmax(-1))
+
+
+def unverified_for_an_argmax_in_chunks():
+    assert torch.equal(argmax_in_chunks(head(BF16)), head().argmax(-1))
+
+
 def logic_of_a_clamp_among_ties():
     assert torch.equal(head(BF16).argmax(-1).clamp(max=380), head().argmax(-1))
 
@@ -248,6 +291,11 @@ def logic_of_a_wrong_position_through_python():
 
 def logic_with_stored_tokens():
     assert head(BF16, 4).argmax(-1).tolist() == [5, 6, 7, 8]
+
+
+def logic_with_stored_tokens_in_a_late_prompt():
+    tokens = [Model().to(BF16)(torch.tensor(prompt)).argmax().item() for prompt in ([3, 1, 4, 29], [29, 5, 9])]
+    assert tokens == [51, 0]
 
 
 def logic_of_truncated_codes():

@@ -38,13 +38,13 @@ from tolbot.tensors.internals.monkeypatch import Function, never_compiled, repla
 _LISTENER, _CALL, _PYTEST = "_tolbot_compare", "_tolbot_call", "@pytest_ar"
 # This listener exists only in a replay, so a normal run's arithmetic is not rewritten.
 _OPERAND = "_tolbot_operand"
-_EQUALITY = "_tolbot_equal"
-_LISTENERS = _LISTENER, _CALL, _OPERAND, _EQUALITY
+_EQUALITY, _EQUALITY_CALL = "_tolbot_equal", "_tolbot_equal_call"
+_LISTENERS = _LISTENER, _CALL, _OPERAND, _EQUALITY, _EQUALITY_CALL
 _COMPILERS = re.compile(r"(?!(pytest\.)?mark\.)(.*\.)?(n?jit(\..*)?|script|script_method|(gu)?vectorize)")
 # Parsing takes time, so a module is taken to hold no bound unless one of its functions uses such a name.
 _MEASURES = re.compile(
     r"abs|norm|err|diff|delta|dist|square|pow|mse|mae|residual|ulp|nr\b|cos|sim|close|log10|tol|max|mean|sum"
-    r"|acc|score|thresh|baseline|token|ids\b|ind(ex|ices)|codes|equal|same|match|output",
+    r"|acc|score|thresh|baseline|token|ids\b|ind(ex|ices)|codes|equal|same|match|out|ref|expect",
     re.I,
 )
 
@@ -88,7 +88,7 @@ def install(stack: ExitStack, listener: Function, call_listener: Function, *, re
     replace(stack, rewrite, "rewrite_asserts", wrap)
     # Modules that were rewritten without the listener must not be taken from pytest's cache.
     stack.callback(setattr, rewrite, "PYC_TAIL", require(rewrite, "PYC_TAIL"))
-    vars(rewrite)["PYC_TAIL"] = f".tolbot6{'r' * replaying}{rewrite.PYC_TAIL}"
+    vars(rewrite)["PYC_TAIL"] = f".tolbot7{'r' * replaying}{rewrite.PYC_TAIL}"
 
 
 def listen_to_operands(stack: ExitStack, listener: Function) -> None:
@@ -100,10 +100,15 @@ def listen_to_operands(stack: ExitStack, listener: Function) -> None:
         replace(stack, rewrite, _OPERAND, lambda _: listener)
 
 
-def listen_to_equalities(stack: ExitStack, listener: Function) -> None:
-    """Installs the listener for an asserted `==`. It gets both operands, and returns the result."""
-    setattr(rewrite, _EQUALITY, never_compiled(listener))
-    stack.callback(delattr, rewrite, _EQUALITY)
+def listen_to_equalities(stack: ExitStack, listener: Function, call_listener: Function) -> None:
+    """Installs the listeners for an asserted `==`.
+
+    `listener` gets both operands, and returns the result. `call_listener` gets a function such as `torch.eq`, and
+    returns one to call instead.
+    """
+    for name, function in {_EQUALITY: listener, _EQUALITY_CALL: call_listener}.items():
+        setattr(rewrite, name, never_compiled(function))
+        stack.callback(delattr, rewrite, name)
 
 
 def recompile(stack: ExitStack, functions: list[FunctionType], variables: dict[str, Any]) -> None:
@@ -248,6 +253,8 @@ class _Router(ast.NodeTransformer):
         """Routes a call such as `torch.le`. pytest has put the function in a variable, so this reads the source."""
         self.generic_visit(node)
         position = position_of(node)
+        if position in self._wanted.equalities:
+            node.func = _listener_call(_EQUALITY_CALL, node, node.func)
         source = inequality_at(self._file, position) if position in self._wanted.inequalities else None
         if isinstance(source, ast.Call):
             name = ast.Constant(OPERATOR_OF[callee(source)])

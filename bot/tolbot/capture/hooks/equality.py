@@ -27,11 +27,21 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     def listener(left: Any, right: Any) -> Any:
         __tracebackhide__ = True
         result = left == right
-        if result is True or not is_watching(watcher) or not _goes_on(watcher, (left, right), result):
-            return result
-        return result is False or result | True
+        return result if result is True or not is_watching(watcher) else seen((left, right), result)
 
-    ast_rewrite.listen_to_equalities(stack, listener)
+    def call_listener(function: Function) -> Function:
+        def call(*given: Any) -> Any:
+            __tracebackhide__ = True
+            result, operands = function(*given), (getattr(function, "__self__", None), *given)[-2:]
+            return result if result is True or len(operands) < 2 else seen(operands, result)
+
+        return call if is_watching(watcher) else function
+
+    def seen(operands: tuple[Any, ...], result: Any) -> Any:
+        __tracebackhide__ = True
+        return (result is False or result | True) if _goes_on(watcher, operands, result) else result
+
+    ast_rewrite.listen_to_equalities(stack, listener, call_listener)
     for name in ("assertEqual", "assertListEqual", "assertTupleEqual", "assertSequenceEqual"):
         replace(stack, unittest.TestCase, name, lambda original: _wrap_assertion(watcher, original))
 
@@ -57,14 +67,24 @@ def _goes_on(watcher: Watcher, operands: tuple[Any, ...], result: Any) -> bool:
     """
     __tracebackhide__ = True
     comparison, returns = None, None if result is None else _RETURNS
-    # Reading a mask waits for the device, so that comes last. Odd operands must not fail the test.
-    with suppress(RuntimeError, ValueError, TypeError):
-        site = watcher.test and all(map(holds_integers, operands)) and watcher.locator.find(watcher.test.code, returns)
-        if site and not (site.discarded or site.tally) and all(map(may_be_chosen, operands_of(site.node))):
+    with suppress(RuntimeError, ValueError, TypeError, AttributeError):  # Odd operands must not fail the test.
+        # Reading a mask on an accelerator waits for the device, which only an assertion may do.
+        is_at_hand = getattr(result, "is_cpu", True)
+        if not (watcher.test and all(map(holds_integers, operands))) or (is_at_hand and _is_true(result)):
+            return False
+        site = watcher.locator.find(watcher.test.code, returns)
+        is_asserted = site and not (site.discarded or site.tally) and all(map(may_be_chosen, operands_of(site.node)))
+        if is_asserted and not _is_true(result):
             with unobserved():
-                if result is None or result is False or not result.all():
-                    comparison = _comparison((operands[0], operands[1]), returns)
+                comparison = _comparison((operands[0], operands[1]), returns)
     return comparison is not None and watcher.observe(comparison, lambda _: False)
+
+
+def _is_true(result: Any) -> bool:
+    if result is None or result is False:
+        return False
+    with unobserved() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction():
+        return bool(result.all())
 
 
 def _comparison(operands: tuple[Any, Any], returns: str | None) -> Comparison | None:

@@ -139,6 +139,8 @@ def _takes_a_label(call: ast.Call) -> bool:
 def receiver(call: ast.Call) -> list[ast.expr]:
     """Returns the tensor in `tensor.allclose(other)` as a list of one, or an empty list for any other call."""
     match call.func:
-        case ast.Attribute(owner, "allclose" | "isclose" | "equal") if not _MODULES.fullmatch(ast.unparse(owner)):
+        case ast.Attribute(owner, "allclose" | "isclose" | "equal" | "eq") if not _MODULES.fullmatch(
+            ast.unparse(owner)
+        ):
             return [owner]
     return []

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 
 from tolbot.capture.sites.syntax import callee, ordered_sides, walk
 
+# The functions and methods that mean `==`, other than `torch.equal`, which has a hook of its own.
+_FUNCTIONS = {"eq", "array_equal"}
 # Calls and attributes that give something else: a size, a count, a type or a tolerance.
 _OTHER_CALLS = {"len", "size", "numel", "dim", "stride", "sum", "count", "type", "str", "set", "approx", "float"}
 _OTHER_ATTRIBUTES = {"shape", "ndim", "dtype", "device", "layout", "call_count", "returncode", "status_code"}
 
 
-def asserted_equalities(nodes: Iterable[ast.AST]) -> Iterator[ast.Compare]:
+def asserted_equalities(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
     """Yields the candidates in the `assert`s and `assertTrue`s among the nodes. Values decide when one fails."""
     for node in nodes:
         if isinstance(node, ast.Assert):
@@ -19,12 +21,19 @@ def asserted_equalities(nodes: Iterable[ast.AST]) -> Iterator[ast.Compare]:
             yield from _equalities_in(node.args[0])
 
 
-def _equalities_in(claim: ast.expr) -> Iterator[ast.Compare]:
+def _equalities_in(claim: ast.expr) -> Iterator[ast.expr]:
     for node in walk(claim):
         match node:
             case ast.Compare(left, [ast.Eq()], [right]) if not ordered_sides(node):
                 if may_be_chosen(left) and may_be_chosen(right):
                     yield node
+            case ast.Call() if is_an_equality(node):
+                yield node
+
+
+def is_an_equality(node: ast.AST | None) -> bool:
+    """Returns whether it is a call such as `numpy.array_equal(a, b)` or `a.eq(b)`."""
+    return isinstance(node, ast.Call) and callee(node) in _FUNCTIONS and not node.keywords
 
 
 def may_be_chosen(operand: ast.expr) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tolbot.capture.sites import check_names
 from tolbot.capture.sites.code_kinds import CodeKind, CodeKinds, starts_test_body
+from tolbot.capture.sites.equalities import is_an_equality
 from tolbot.capture.sites.expressions import without_conversions
 from tolbot.capture.sites.literals import Calls, calls_of
 from tolbot.capture.sites.pass_rates import tally_of
@@ -214,6 +215,8 @@ def _call_to(comparator: str, node: ast.AST | None, frame: FrameType) -> ast.AST
 
     TorchScript and C++ call it without a frame of their own.
     """
+    if comparator == "eq" and is_an_equality(node):
+        return node
     if comparator in ("==", "eq"):
         return node if isinstance(node, ast.Compare) and all(type(op) is ast.Eq for op in node.ops) else None
     if isinstance(node, ast.Assert):  # Older pytest gives all of a rewritten assertion one position.

@@ -81,9 +81,12 @@ def read_choices(recording: TapeRecorder, integers: ExportedIntegers, outcome: O
     is_extra = (values[0] == MISSING) != (values[1] == MISSING)
     indices, stored = (differs | is_extra).reshape(-1).nonzero()[:, 0], stored_operand(outcome)
 
+    compared = {group[0] for origins in addresses for group in integers.by_version(origins.reshape(-1))}
+    decides_in_python = any(ref.version not in compared for ref in integers.refs)
+
     def side_of(index: int, origins: torch.Tensor) -> ChosenSide:
         starts = [Elements(*group) for group in integers.by_version(origins.reshape(-1)[indices])]
-        is_stored = stored.side == index if stored else _is_only_data(starts, recording, integers)
+        is_stored = stored.side == index if stored else not decides_in_python and _is_only_data(starts, recording)
         return ChosenSide(outcome.site.sides[index], values[index].reshape(-1)[indices], starts, is_stored)
 
     sides = [side_of(index, addresses[index]) for index in (0, 1)]
@@ -95,9 +98,9 @@ def read_choices(recording: TapeRecorder, integers: ExportedIntegers, outcome: O
     return ChosenOperands(sides, tuple(differs.shape), indices, is_extra.reshape(-1)[indices])
 
 
-def _is_only_data(starts: list[Elements], recording: TapeRecorder, integers: ExportedIntegers) -> bool:
+def _is_only_data(starts: list[Elements], recording: TapeRecorder) -> bool:
     """Returns whether a side is data, such as labels, that can't have been worked out from what left torch."""
     ops = ancestors(each.version for each in starts)
     is_data = all(op.kind is Kind.DATA or op.traits.moves for op in ops)
     is_older = all(op.code is None for op in ops if op.kind is Kind.DATA)
-    return bool(ops) and is_data and (is_older or not (integers.refs or recording.exported or recording.has_children))
+    return bool(ops) and is_data and (is_older or not (recording.exported or recording.has_children))

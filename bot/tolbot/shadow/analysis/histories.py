@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, reduce
+from itertools import islice
 from operator import or_
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Histories:
     def __init__(self, tape: Sequence[Op]) -> None:
         self._tape = tape
         self._of, self._given_to = cache(self._history), cache(_integers_given)
+        self._next_inputs = cache(self._inputs_after)
 
     def earlier_turns(self, ops: Collection[Op]) -> set[Op]:
         """Returns the rankings behind these that the same code made, as in earlier turns of a loop."""
@@ -48,11 +50,21 @@ class Histories:
     def is_given(self, later: Op, earlier: Pick) -> bool:
         """Returns whether a choice depends on an earlier one: on the tape, or by its value through Python."""
         rankings, numbers = self._of(later)
-        return earlier.op in rankings or any(at > earlier.op.index and earlier.value in given for at, given in numbers)
+        if earlier.op in rankings:
+            return True
+        # Another prompt may hold the token by chance, but seldom as the last of the very next input.
+        next_inputs = (given if earlier.rows > 1 else given[-1:] for given in self._next_inputs(earlier.op))
+        is_passed_on = any(earlier.value in given for given in next_inputs)
+        return is_passed_on and any(at > earlier.op.index and earlier.value in given for at, given in numbers)
+
+    def may_follow(self, later: Parting, earlier: Parting) -> bool:
+        """Returns False if no choice of the later operators can depend on one of the earlier ones."""
+        pairs = ((self._of(now.op), then.op) for now, then in _pairs(later, earlier))
+        return all(op in rankings or (numbers and numbers[-1][0] > op.index) for (rankings, numbers), op in pairs)
 
     def follows(self, later: Parting, earlier: Parting) -> bool:
         """Returns whether a difference is in the same sequence as an earlier one, and each side was given its own."""
-        pairs = [(now, then) for now, then in zip(later.picks, earlier.picks, strict=True) if now and then]
+        pairs = _pairs(later, earlier)
         if not pairs or not _in_one_sequence(later, earlier, pairs):
             return False
         if not all(self.is_given(now.op, then) for now, then in pairs):
@@ -75,11 +87,24 @@ class Histories:
         )
         return bool(mine - theirs and theirs - mine) or (mine == theirs and _longest(given[0]) != _longest(given[1]))
 
+    def _inputs_after(self, op: Op) -> list[tuple[int, ...]]:
+        """Returns the integers that came from Python in the next two turns of a loop, since two sides may alternate."""
+        found, turns = [], 0
+        for later in islice(self._tape, op.index + 1, None):
+            found.append(self._given_to(later))
+            if (turns := turns + (_site(later) == _site(op))) == 2:
+                break
+        return list(filter(None, found))
+
     def _history(self, op: Op) -> tuple[set[Op], list[tuple[int, tuple[int, ...]]]]:
         """Returns the rankings behind an operator, and the integers that came from Python, by their time."""
         behind = ancestors(op.reads)
         numbers = [(each.index, given) for each in in_order(behind) if (given := self._given_to(each))]
         return set(filter(is_ranking, behind)), numbers
+
+
+def _pairs(later: Parting, earlier: Parting) -> list[tuple[Pick, Pick]]:
+    return [(now, then) for now, then in zip(later.picks, earlier.picks, strict=True) if now and then]
 
 
 def _site(op: Op) -> object:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from msgspec.structs import replace
@@ -33,7 +34,9 @@ class OpNames:
             return verdict
         verdict = replace(verdict, operator=_operator(op), location=self._location(op), parts_at=None)
         if verdict.cause is Cause.EXCESS:
-            verdict.parts_at, verdict.suspects = self.divergence_at(op), self._kernel_call(op)
+            verdict.parts_at = self.divergence_at(op)
+            with suppress(Exception):  # It reads the project's source. A failure takes nothing from the verdict.
+                verdict.suspects = self._kernel_call(op)
         return verdict
 
     def divergence_at(self, op: Op | None) -> Parting | None:

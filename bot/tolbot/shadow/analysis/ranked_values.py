@@ -1,6 +1,6 @@
 """The values that two sides chose from: lined up for comparison, and run again to test what comes after the choice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from tolbot.shadow.analysis.interpreter import Interpreter, RoundingConfig
 from tolbot.shadow.analysis.op_check import OpChecker
 from tolbot.shadow.tape.imported_values import gather
 from tolbot.shadow.tape.kernels.gather import Selection
-from tolbot.shadow.tape.ops import Op, Ref, Version, ancestors, descendants, in_order
+from tolbot.shadow.tape.ops import Kind, Op, Ref, Version, ancestors, descendants, in_order
 from tolbot.shadow.tape.storages import Storages
 
 # These keep the order of a row, as long as any other operand is the same all along it.
@@ -142,11 +142,24 @@ class Tail:
             if rows.version not in given:
                 given[rows.version] = real_value(rows.version)
             given[rows.version][rows.offsets] = new
-        flats = self._interpreter.run(RoundingConfig("tail", frozen=False, given=given))
-        results = torch.zeros_like(self._side.values)
-        for each, flat in zip(self._side.starts, flats, strict=True):
-            results[each.places] = flat[each.offsets].double()
-        return results
+        return _at_places(self._side, self._interpreter.run(RoundingConfig("tail", frozen=False, given=given)))
+
+
+def chosen_in_float64(
+    side: ChosenSide, given: Collection[Op], checker: OpChecker, deadline: float
+) -> torch.Tensor | None:
+    """Returns the side's value at each place in a float64 run that makes its own choices, or None if it can't run."""
+    interpreter = Interpreter([_whole(each.version) for each in side.starts], given, checker, deadline)
+    if any(op.kind is Kind.OPAQUE or not checker.check(op).runs for op in interpreter.ops):
+        return None
+    return _at_places(side, interpreter.run(RoundingConfig("free", frozen=False)))
+
+
+def _at_places(side: ChosenSide, flats: Sequence[torch.Tensor]) -> torch.Tensor:
+    results = torch.zeros_like(side.values)
+    for each, flat in zip(side.starts, flats, strict=True):
+        results[each.places] = flat[each.offsets].double()
+    return results
 
 
 def without_ties(rows: Rows) -> torch.Tensor:

@@ -33,6 +33,8 @@ def tie(
         exact = evidence.float64_results[int(bool(evidence.opaque(0)))][among]
     where, name = operands.describe(int(group.places[0])), op_names.describe(op)
     agree = "The values agree in float64" if evidence else "Both sides start from the same values"
+    if evidence and any(map(evidence.opaque, (0, 1))):
+        agree = "One side comes from code that tolbot cannot see into, and is within rounding of the other in float64"
     if not is_ranking(op):
         steps = max(codes_apart(operands, each) for each in groups)
         given = " and ".join(dict.fromkeys(f"{float(values[0]):.6g}" for values in real))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import reduce
 from types import CodeType
@@ -20,7 +21,15 @@ from tolbot.shadow.analysis.histories import Histories, Parting
 from tolbot.shadow.analysis.op_check import OpChecker, OpStatus
 from tolbot.shadow.analysis.op_names import OpNames
 from tolbot.shadow.analysis.operands import Side
-from tolbot.shadow.analysis.ranked_values import Group, Tail, chooses_wrongly, groups_of, on_the_tape, without_ties
+from tolbot.shadow.analysis.ranked_values import (
+    Group,
+    Tail,
+    chooses_wrongly,
+    chosen_in_float64,
+    groups_of,
+    on_the_tape,
+    without_ties,
+)
 from tolbot.shadow.rules import downcasts, float64_agreement, tie_wording
 from tolbot.shadow.rules.case import Case
 from tolbot.shadow.rules.input_boundary import Question
@@ -77,12 +86,15 @@ class Ties:
             return places, [], []
         partings = {place: _parting(operands, place) for place in places.tolist()}
         first, followers, inherited = list[int](), list[int](), list[Verdict]()
-        seen: list[tuple[Parting, Verdict | None]] = [*self._earlier]
+        seen: dict[object, list[tuple[Parting, Verdict | None]]] = defaultdict(list)
+        for earlier in self._earlier:
+            seen[_ops_of(earlier[0])].append(earlier)
         for place, parting in sorted(partings.items(), key=lambda item: _time_of(item[1])):
-            leader = next((each for each in reversed(seen) if self._histories.follows(parting, each[0])), None)
+            turns_before = (turn for turn in reversed(seen.values()) if self._histories.may_follow(parting, turn[0][0]))
+            leader = next((e for turn in turns_before for e in turn if self._histories.follows(parting, e[0])), None)
             (followers if leader else first).append(place)
             inherited += [leader[1]] if leader and leader[1] else []
-            seen.append((parting, None))
+            seen[_ops_of(parting)].append((parting, None))
         return torch.tensor(sorted(first), dtype=torch.int64), followers, inherited
 
     def _explains_lengths(self, operands: ChosenOperands, places: torch.Tensor, is_a_generation: bool) -> bool:
@@ -141,10 +153,7 @@ class Ties:
         """Flags choices that can't be set side by side, and an operator that chooses wrongly."""
         (first, second), where = group.rows, operands.describe(int(group.places[0]))
         if is_ranking(first.op) != is_ranking(second.op) or first.offsets.shape != second.offsets.shape:
-            how = (f"{self._op_names.describe(rows.op)} takes {rows.offsets.shape[1]:,}" for rows in group.rows)
-            return because(
-                Reason.UNVERIFIED, f"{where}, and they are chosen from different numbers of values: {' and '.join(how)}"
-            )
+            return self._by_results(operands, group)
         for index, (side, rows) in enumerate(zip(operands.sides, group.rows, strict=True)):
             name, chosen = (
                 self._op_names.describe(rows.op),
@@ -158,6 +167,24 @@ class Ties:
                 )
                 return self._op_names.blame(verdict, rows.op)
         return None
+
+    def _by_results(self, operands: ChosenOperands, group: Group) -> Verdict:
+        """Judges sides that choose in different ways, as an argmax in chunks does, by their float64 results alone."""
+        places, given, checker = group.places, self._earlier_turns([group]), self._checker.without_measuring()
+        first, second = (chosen_in_float64(side, given, checker, self._deadline) for side in operands.sides)
+        ops = [rows.op for rows in group.rows]
+        if first is not None and second is not None and all(map(is_ranking, ops)):
+            # Of equal values, either side may choose any.
+            rows, columns = max(zip(group.rows, group.columns, strict=True), key=lambda pair: pair[0].offsets.shape[1])
+            values = rows.real[group.row_at]
+            is_unique = (values == values.gather(1, columns[:, None])).sum(1) == 1
+            wrong = places[is_unique & (first[places] != second[places])].tolist()
+            if wrong and not self._histories.have_parted(*ops):
+                exact = f"{float(first[wrong[0]]):.10g} and {float(second[wrong[0]]):.10g}"
+                return because(Reason.TWINS_DIFFER, f"{operands.describe(wrong[0])}. In float64 they have {exact}")
+        how = " and ".join(f"{self._op_names.describe(rows.op)} from {rows.offsets.shape[1]:,}" for rows in group.rows)
+        message = f"{operands.describe(int(places[0]))}, but they choose from different numbers of values: {how}"
+        return because(Reason.UNVERIFIED, message)
 
     def _judge_groups(
         self, operands: ChosenOperands, groups: list[Group], width: int, test_code: Collection[CodeType]
@@ -287,6 +314,10 @@ def _decides(op: Op) -> bool:
 def _parting(operands: ChosenOperands, place: int) -> Parting:
     index = tuple(at for at, size in zip(operands.position(place), operands.shape, strict=True) if size > 1)
     return Parting(index, [side.pick(place) for side in operands.sides])
+
+
+def _ops_of(parting: Parting) -> object:
+    return tuple(pick and pick.op for pick in parting.picks)
 
 
 def _time_of(parting: Parting) -> int:
