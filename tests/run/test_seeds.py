@@ -138,6 +138,11 @@ SUITE = """
         expected = torch.tensor([float(word) for word in "1.5410 -0.2934 -2.1788".split()])
         assert_close(torch.randn(3), expected, atol=1e-4, rtol=0)
 
+    def test_stored_values_that_most_inputs_fit():
+        torch.manual_seed(0)
+        expected = torch.tensor([float(word) for word in ["0.0291"]])
+        assert_close(torch.randn(100).mean(0, keepdim=True), expected, atol=0.15, rtol=0)
+
     def test_plain_assertion_on_a_seeded_value():
         torch.manual_seed(0)
         assert f"{torch.randn(1).item():.2f}" == "1.54"
@@ -265,6 +270,7 @@ def test_notes_name_what_kept_its_input(suite):
     assert re.findall(r"::(\w+)", pinned) == [
         "test_plain_assertion_on_a_seeded_value",
         "test_stored_in_a_form_that_the_source_hides",
+        "test_stored_values_that_most_inputs_fit",
     ]
     assert re.findall(r"::(\w+)", stateful) == ["test_module_with_state"]
 

@@ -47,6 +47,10 @@ class WorstInputs:
                 yield from self._shadow_each(key)
             except OutOfBudgetError as error:
                 unfinished[key] = error
+        for key in list(filter(self._holds_stored_values, self._failing)):
+            self._survey.kept.add(key)
+            self.test.kept_input = "seed"
+            del self._failing[key], self.checks[key]
         by_input = defaultdict(list)
         for key in self._failing:
             check = self.checks[key] = _check_of(self._worst(key), key)
@@ -92,6 +96,12 @@ class WorstInputs:
                 raise out_of_time("diagnose-test-seconds` or `diagnose-seconds")
             for other in samples:
                 self._verdicts[other][index] = verdicts.get(other) or NOT_REACHED
+
+    def _holds_stored_values(self, key: CheckKey) -> bool:
+        """Returns whether the tape shows stored values that the source didn't, and they are the same on each input."""
+        hashes = [trial.samples[key].operand_hashes for trial in self._survey.trials if key in trial.samples]
+        is_one_sided = any(len({pair[side] for pair in hashes}) == 1 for side in (0, 1))
+        return is_one_sided and any(verdict.has_stored_operand for verdict in self._verdicts[key].values())
 
     def _is_open(self, key: CheckKey) -> bool:
         """Returns whether a tolerance may still be the answer for a check."""
