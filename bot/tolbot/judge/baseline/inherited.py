@@ -2,7 +2,7 @@
 
 import re
 
-from tolbot.judge.baseline.drift import growth_from_base
+from tolbot.judge.baseline.drift import ErrorGrowth, growth_from_base
 from tolbot.judge.core.failures import JudgedFinding, cause_of, error_outside_checks
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
@@ -28,7 +28,7 @@ def mark_inherited(found: JudgedFinding, base: JudgedTest, before: JudgedCheck |
             finding.on_base = True
 
 
-def _growth(judged: JudgedCheck, before: JudgedCheck) -> str | None:
+def _growth(judged: JudgedCheck, before: JudgedCheck) -> ErrorGrowth | None:
     """Describes a growth in the error. Differences between token ids have no size."""
     diagnosis = judged.check.diagnosis
     return None if diagnosis and diagnosis.of_choices else growth_from_base(judged, before)
