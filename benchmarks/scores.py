@@ -11,11 +11,11 @@ import statistics
 import sys
 
 from tolbot.judge.pipeline import judge
-from tolbot.judge.scores.history import history_after
+from tolbot.judge.scores.history import history_after, listed
 from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
 from tolbot.model.results import Failure, Results, Run, TestResult
-from tolbot.model.scores import PastValue, Score, ScoreHistory
+from tolbot.model.scores import Limits, PastValue, Score, ScoreHistory
 from tolbot.model.spans import SourceSpan
 from tolbot.model.tolerances import Tolerances
 
@@ -28,7 +28,8 @@ def results(value, limit, history=(), commit=None):
     check = Check(
         name="bound(accuracy)", comparator="score", file="test_eval.py", line=3, dtype="float64", device="cpu",
         mode="strict", passed=value >= limit, tolerance=Tolerance(), origin="code", governed=False,
-        scores=[Score(name="accuracy", value=value, side="at-least", limit=limit, number=number, slope=-1.0)],
+        scores=[Score(name="accuracy", value=value, passed=value >= limit, side="at-least", limit=limit,
+                      number=number, slope=-1.0)],
     )  # fmt: skip
     failure = None if check.passed else Failure(kind="check", message="")
     test = TestResult(id=TEST, outcome="failed" if failure else "passed", checks=[check], failure=failure)
@@ -49,7 +50,8 @@ def share_edited(rng, trials, draw, drop=0.0, shape=lambda index: 0.0, length=50
         limit = round(statistics.fmean(values) - 2 * statistics.stdev(values), 4)
         # Each history gets its misses in proportion to how often its limit is missed.
         misses = [value for _ in range(1 if drop > 3 else 20) if (value := draw(rng, MEAN - drop * STD)) < limit]
-        history = [ScoreHistory(test=TEST, name="accuracy", values=[PastValue(None, value) for value in values])]
+        past = [PastValue(None, value) for value in values]
+        history = [ScoreHistory(test=TEST, name="accuracy", limits=Limits(limit, None), values=past)]
         edited += sum(finding(value, limit, history).edit is not None for value in misses)
         done += len(misses)
     return edited / done
@@ -63,7 +65,7 @@ def slide_excused(rng, per_commit):
         value = normal(rng, MEAN - slid * STD)
         if value < limit and (edit := finding(value, limit, history).edit):
             limit, excused = float(edit.new), slid
-        history = history_after([results(value, limit, history, str(commit))]).values()
+        history = listed(history_after([results(value, limit, history, str(commit))]))
     return excused
 
 
@@ -88,6 +90,7 @@ def main(trials=20_000, seed=0):
         "Misses by noise, 20 values": share_edited(rng, few, normal, length=20),
         "Drops of six, 20 values": share_edited(rng, few, normal, 6, length=20),
         "A step of three, 10 runs ago": share_edited(rng, few, normal, 3, lambda index: -3 * (index >= 40)),
+        "Drops of six, in 3 runs of 10 too": share_edited(rng, few, normal, 6, lambda i: -6 * (i % 10 in (1, 4, 8))),
         "Drops of six, after 5 broken runs": share_edited(rng, few, normal, 6, lambda i: -6 * (i % 10 == 4)),
     }
     for name, share in rows.items():

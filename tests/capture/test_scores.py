@@ -1,10 +1,16 @@
 """Which plain numbers are scores, through one real run."""
 
+import math
+import re
+import shutil
+
 import pytest
+from msgspec.structs import replace
 
 from support.project import Project
+from tolbot.judge.scores.history import history_after, listed
 from tolbot.model.results_file import save_results
-from tolbot.model.scores import PastValue, ScoreHistory
+from tolbot.model.scores import PastValue
 
 HEADER = """
 import json, math, os, pathlib, time, types, unittest
@@ -30,6 +36,8 @@ SCORES = {
     "factor": ("baseline = 0.944\nlimit = baseline * 0.99\nassert ask() >= limit", "0.99"),
     "range": ("baseline, margin = 0.944, 0.01\nassert baseline - margin <= ask() <= baseline + margin", "0.01"),
     "offset": ("got, margin = ask(), 0.01\nassert got - margin < 0.944 and got + margin > 0.944", "0.01"),
+    "drop": ("baseline = 0.944\naccuracy = ask()\nassert baseline - accuracy <= 0.01", "0.01"),
+    "ratio": ("baseline = 0.944\nkept = ask() / baseline\nassert kept >= 0.99", "0.99"),
     "branch": ("if ask() < 0.934:\n    pytest.fail('too low')", "0.934"),
     "unittest": ("metrics = {'f1': ask()}\nunittest.TestCase().assertGreater(metrics['f1'], 0.934)", "0.934"),
     "assert_true": ("unittest.TestCase().assertTrue(numpy.float32(ask()) > 0.934)", "0.934"),
@@ -66,6 +74,9 @@ OTHERS = """
 def test_loop():
     for task in "ab":
         assert ask(task) > 0.5
+
+def test_whole_number():
+    assert json.loads("100") >= 95.5
 
 def test_error_rate():
     word_error_rate = 1 - ask()
@@ -121,9 +132,10 @@ def test_these_are_no_scores(measured, name):
 
 def test_loops_error_rates_and_class_attributes(measured):
     scores = {name: measured[2][name].checks[0].scores for name in ("loop", "error_rate", "attribute")}
-    assert [score.value for score in scores["loop"]] == [0.93, 0.93]
+    assert [(score.label, score.value) for score in scores["loop"]] == [("a", 0.93), ("b", 0.93)]
     assert [(score.side, score.limit) for score in scores["error_rate"]] == [("at-most", 0.05)]
     assert [check.scores[0].limit for check in measured[2]["of[table]"].checks] == [0.91, 0.92]
+    assert measured[2]["whole_number"].checks[0].scores[0].value == 100
     assert scores["attribute"][0].number.text == "0.95"
 
 
@@ -137,14 +149,18 @@ def test_with_no_history_nothing_is_offered(measured):
 
 def test_every_edit_makes_its_test_pass_and_is_then_a_loosening_for_noise(measured, tmp_path):
     project, results, tests, _ = measured
-    values = [PastValue(None, 0.944 + 0.005 * (-1) ** index) for index in range(49)]
-    named = {(tests[name].id, s.name) for name in SCORES for check in tests[name].checks for s in check.scores}
-    results.history = [ScoreHistory(test=t, name=n, position=p, values=values) for t, n in named for p in (0, 1)]
+    values = [PastValue(None, 0.944 + 0.008 * math.sin(index)) for index in range(49)]
+    ids = {tests[name].id for name in SCORES}
+    results.history = [replace(h, values=values) for h in listed(history_after([results])) if h.test in ids]
     save_results(base := tmp_path / "base.json", results)
 
     findings = project.report("results.json", "--base", base)["findings"]
     edits = [finding["edit"] for finding in findings if finding["cause"] == "noise"]
     assert len(edits) == len(SCORES)
+    applied = Project(shutil.copytree(project.root, tmp_path / "applied"))
+    printed = applied.tolbot("apply", "results.json", "--in-code", "--base", base).stdout
+    written = {(int(line), new) for line, new in re.findall(r"test_scores.py:(\d+): \S+ is now (\S+)", printed)}
+    assert len(written) >= len(edits) - 3 and written <= {(edit["line"], edit["new"]) for edit in edits}
     lines = (project.root / "test_scores.py").read_text().splitlines()
     for edit in edits:
         lines[edit["line"] - 1] = edit["new"].join(lines[edit["line"] - 1].rsplit(edit["old"], 1))

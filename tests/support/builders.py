@@ -105,10 +105,19 @@ def tolerances(*entries):
     return Tolerances(entries)
 
 
-def score(value, limit=0.93, *, side="at-least", name="accuracy", line=12, **fields):
+def score(value, limit=0.93, *, side="at-least", name="accuracy", label="", line=12, **fields):
     """A check of `accuracy >= limit`, or `<= limit`."""
     number = SourceSpan("tests/test_conv.py", (line, 23), (line, 27), repr(limit))
     slope, passed = (-1.0, value >= limit) if side == "at-least" else (1.0, value <= limit)
-    one = Score(name=name, value=json_float(value), side=side, limit=limit, number=number, slope=slope)
+    one = Score(
+        name=name,
+        label=label,
+        value=json_float(value),
+        passed=passed,
+        side=side,
+        limit=limit,
+        number=number,
+        slope=slope,
+    )
     defaults = {"comparator": "score", "stats": None, "governed": False, "passed": passed, "scores": [one]}
     return check(0.0, atol=0.0, name=f"bound({name})", line=line, **defaults | fields)

@@ -1,39 +1,39 @@
 """Recognises scores: plain numbers, such as an accuracy, that a test holds against a constant limit."""
 
 import ast
+import inspect
 import math
-import operator
+import re
 from contextlib import suppress
 from functools import lru_cache
 from types import FrameType
-from typing import Any
 
 from msgspec.structs import replace
 
-from tolbot.capture.bound_values import Sides, static_value
+from tolbot.capture.bound_values import Sides
 from tolbot.capture.comparison import Comparison
+from tolbot.capture.score_arithmetic import Solved, evaluated, is_a_float, is_a_number, solve
 from tolbot.capture.sites.check_names import text_of
 from tolbot.capture.sites.code_kinds import CodeKinds
-from tolbot.capture.sites.differences import context_of
+from tolbot.capture.sites.differences import context_of, scope_of
 from tolbot.capture.sites.literals import follow_to_literals, span_of
 from tolbot.capture.sites.locate import Claim, Site
 from tolbot.capture.sites.score_limits import (
     ScoreLimit,
     is_a_resource,
     is_configured,
-    parts_of,
     plainness,
     score_limit_at,
     terms_of,
 )
 from tolbot.capture.sites.stored_operands import context_along, operands_of
-from tolbot.capture.sites.syntax import callee, definition_of, enclosing_function, nodes_of, parent
+from tolbot.capture.sites.syntax import ancestors, callee, definition_of, enclosing_function, nodes_in, nodes_of
 from tolbot.capture.stored_values import frames_of, stored_operand
 from tolbot.capture.torch_use import uses_torch, was_a_float32
 from tolbot.capture.watcher import Outcome
 from tolbot.model.checks import Check
 from tolbot.model.entries import Tolerance
-from tolbot.model.scores import Score
+from tolbot.model.scores import SCORE, Score
 from tolbot.model.spans import SourceSpan
 from tolbot.model.stats import json_float
 
@@ -43,13 +43,8 @@ _LEAST_TOLERANCE, _LEAST_ERROR_LIMIT = 1e-4, 1e-2
 _ROUNDING_ROOM = 1.001e-3
 # A limit that the source doesn't show to be stored has at most this many digits. One with more was measured.
 _TYPED_DIGITS = 5
-_ARITHMETIC: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.USub: operator.neg,
-}
+# The name of a task, a metric or a model, and not a prompt or a temporary path.
+_LABEL = re.compile(r"\w[\w./,@-]{0,79}")
 _limits: dict[object, ScoreLimit | None] = {}
 
 
@@ -57,91 +52,93 @@ def comparison_of(
     frame: FrameType, node: ast.AST | None, sides: Sides, code_kinds: CodeKinds, link: int = 0
 ) -> Comparison | None:
     """Returns the comparison for an inequality that is no bound, or None unless it holds a score."""
-    if not (node and any(map(_is_a_float, sides)) and all(map(_is_a_number, sides))):
+    if not (node and any(map(is_a_float, sides)) and all(map(is_a_number, sides))):
         return None
+    parsed = _parsed(frame, node, link, code_kinds)
+    if parsed is None or parsed.is_an_error:
+        return None
+    measured, limit = sides[::-1] if parsed.flipped else sides
+    if (solved := _solved(parsed, measured, limit, frame)) is None:
+        return None
+    names = text_of(solved.score), f"{solved.limit:g}"
+    comparison = Comparison(SCORE, solved.value, solved.limit, Tolerance(), governed=False, sides=names)
+    comparison.claim = Claim(node, solved.score, parsed.flipped, parsed.negated, None, is_tally=False)
+    comparison.score = _score(solved), (solved.term, solved.term_value)
+    return comparison
+
+
+def score_of(outcome: Outcome, check: Check) -> Score | None:
+    """Returns the score that one call of a check holds, if it holds one. Call it while the comparison is running."""
+    comparison, claim = outcome.comparison, outcome.comparison.claim
+    if comparison.score:
+        number = _literal_behind(*comparison.score[1], outcome.site)
+        score: Score | None = replace(comparison.score[0], number=number)
+        check.numbers = {"atol": number} if number else {}
+    elif comparison.ratio or comparison.mismatch or outcome.site.tally or (claim and claim.is_tally):
+        return None
+    else:
+        score = _around_a_baseline(outcome, check) or _in_a_bound(outcome, check)
+    return score and replace(score, label=_label(outcome.site), passed=outcome.passed)
+
+
+def _parsed(frame: FrameType, node: ast.AST, link: int, code_kinds: CodeKinds) -> ScoreLimit | None:
     # A helper's limit may be a constant for one caller only.
     key = node, link, frame.f_back and (frame.f_back.f_code, frame.f_back.f_lasti)
     if key not in _limits:
         _limits[key] = None
         with suppress(Exception):  # Source that can't be followed must not fail the test.
             _limits[key] = score_limit_at(node, link, context_of(frame), code_kinds)
-    if (parsed := _limits[key]) is None:
-        return None
-    measured, limit = sides[::-1] if parsed.flipped else sides
-    offset = parsed.offset[1] * _evaluated(parsed.offset[0], frame) if parsed.offset else 0.0
-    value, limit = float(measured) - offset, float(limit) - offset
-    terms = (_evaluated(term, frame) for term in terms_of(parsed.limit))
-    if not (_is_a_float(measured) and _is_a_limit(limit) and (parsed.is_stored or all(map(_looks_typed, terms)))):
-        return None
-    is_a_floor = parsed.flipped != parsed.negated
-    # The last term is the margin, as in `BASELINE - 0.02`.
-    term = [*terms_of(parsed.offset[0] if parsed.offset else parsed.limit)][-1]
-    part, sign = (parsed.offset[0], -parsed.offset[1]) if parsed.offset else (parsed.limit, 1)
-    slope = sign * _slope(part, term, frame) * (-1 if is_a_floor else 1)
-    score = Score(
-        name=text_of(parsed.measured),
-        value=json_float(value),
-        side="at-least" if is_a_floor else "at-most",
-        limit=limit,
-        slope=slope if math.isfinite(slope) else 0.0,
-    )
-    comparison = Comparison("score", value, limit, Tolerance(), governed=False, sides=(score.name, f"{limit:g}"))
-    comparison.claim = Claim(node, parsed.measured, parsed.flipped, parsed.negated, None, is_tally=False)
-    comparison.score = score, (term, limit if term is parsed.limit else _evaluated(term, frame))
-    return comparison
+    return _limits[key]
 
 
-def score_of(outcome: Outcome, check: Check) -> Score | None:
-    """Returns the score that one call of a check holds, if it holds one. Call it while the comparison is running."""
-    comparison = outcome.comparison
-    if comparison.score:
-        score, term = comparison.score
-        number = _literal_behind(*term, outcome.site) if score.slope else None
-        check.numbers = {"atol": number} if number else {}
-        return replace(score, number=number)
-    if (
-        comparison.ratio
-        or comparison.mismatch
-        or outcome.site.tally
-        or (comparison.claim and comparison.claim.is_tally)
-    ):
+def _solved(parsed: ScoreLimit, measured: float, limit: float, frame: FrameType) -> Solved | None:
+    """Solves the inequality for its score. Returns None if the values show a count, or a limit that was measured."""
+    terms = [evaluated(term, frame) for term in terms_of(parsed.limit)]
+    # JSON gives a perfect score as an integer, and nobody holds a count against a fraction.
+    is_a_count = not is_a_float(measured) and (len(terms) > 1 or float(limit).is_integer())
+    if is_a_count or not (parsed.is_stored or all(map(_looks_typed, terms))):
         return None
-    return _around_a_baseline(outcome, check) or _of_a_metric(outcome, check)
+    solved = solve(parsed, float(measured), float(limit), frame)
+    return solved if _is_a_limit(solved.limit) else None
 
 
-def _of_a_metric(outcome: Outcome, check: Check) -> Score | None:
-    """Returns the score in a bound on a metric that torch didn't compute here, such as a word error rate."""
-    claim, (value, limit) = outcome.comparison.claim, outcome.comparison.metric_and_limit or (0, 0)
-    if not (claim and _is_a_float(value) and _is_a_number(limit)):
-        return None
-    is_a_floor = claim.flipped != claim.negated
-    if not _is_a_limit(limit) or check.code_tolerance.atol < _LEAST_ERROR_LIMIT or _is_from_torch(outcome.site, value):
-        return None
+def _score(solved: Solved) -> Score:
     return Score(
-        name=text_of(claim.metric),
-        value=json_float(float(value)),
-        side="at-least" if is_a_floor else "at-most",
-        limit=float(limit),
-        number=check.numbers.get("atol"),
-        slope=-1.0 if is_a_floor else 1.0,
+        name=text_of(solved.score),
+        value=json_float(solved.value),
+        side="at-least" if solved.is_a_floor else "at-most",
+        limit=solved.limit,
+        slope=solved.slope,
     )
+
+
+def _in_a_bound(outcome: Outcome, check: Check) -> Score | None:
+    """Returns the score in a bound on a metric that torch didn't compute here, such as a word error rate."""
+    comparison, site = outcome.comparison, outcome.site
+    claim, frame, (value, limit) = comparison.claim, comparison.frame, comparison.metric_and_limit or (0, 0)
+    if not (claim and frame and is_a_float(value) and is_a_number(limit)) or _is_from_torch(site, value):
+        return None
+    parsed = _parsed(frame, claim.node, 0, site.code_kinds)
+    if not (parsed and parsed.measured is claim.metric and (solved := _solved(parsed, value, limit, frame))):
+        return None
+    if solved.score is claim.metric and check.code_tolerance.atol < _LEAST_ERROR_LIMIT:
+        return None
+    return replace(_score(solved), number=_literal_behind(solved.term, solved.term_value, site))
 
 
 def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
     """Returns the score in `x == approx(baseline)`, `abs(x - baseline) < margin` or the like."""
     comparison, claim, code = outcome.comparison, outcome.comparison.claim, check.code_tolerance
-    if not (_is_a_number(comparison.actual) and _is_a_number(comparison.expected)):
+    if not (is_a_number(comparison.actual) and is_a_number(comparison.expected)):
         return None
     nodes = list(claim.operands or ()) if claim else operands_of(outcome.site.node)[:: -1 if comparison.swapped else 1]
-    if len(nodes) != 2 or (comparison.sides and not claim):
+    is_signed = comparison.bound and any(found and found.signed for found in comparison.bound.subtractions)
+    if len(nodes) != 2 or (comparison.sides and not claim) or is_signed:
         return None
-    nodes = [
-        node.args[0] if isinstance(node, ast.Call) and callee(node) == "approx" and node.args else node
-        for node in nodes
-    ]
+    nodes = [n.args[0] if isinstance(n, ast.Call) and callee(n) == "approx" and n.args else n for n in nodes]
     values = [comparison.actual, comparison.expected]
     if claim and comparison.frame:
-        values = [_evaluated(node, comparison.frame) for node in nodes]
+        values = [evaluated(node, comparison.frame) for node in nodes]
         if not math.isclose(abs(values[0] - values[1]), comparison.actual):
             return None
     if code.rtol < _LEAST_TOLERANCE and code.atol <= _LEAST_TOLERANCE * min(map(abs, values)):
@@ -149,7 +146,7 @@ def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
     if _is_from_torch(outcome.site, *values) or (side := _baseline_side(outcome.site, *nodes)) is None:
         return None
     value, baseline, measured = values[1 - side], values[side], nodes[1 - side]
-    if not (_is_a_float(value) and _is_a_limit(baseline) and (stored_operand(outcome) or _looks_typed(baseline))):
+    if not (is_a_float(value) and _is_a_limit(baseline) and (stored_operand(outcome) or _looks_typed(baseline))):
         return None
     by_rtol = code.rtol * abs(baseline) > code.atol
     return Score(
@@ -160,17 +157,6 @@ def _around_a_baseline(outcome: Outcome, check: Check) -> Score | None:
         number=check.numbers.get("rtol" if by_rtol else "atol"),
         slope=float(min(abs(baseline), abs(values[1]))) if by_rtol else 1.0,
     )
-
-
-def _is_from_torch(site: Site, *values: float) -> bool:
-    return any(map(was_a_float32, values)) or _uses_torch(site)
-
-
-@lru_cache(maxsize=4096)
-def _uses_torch(site: Site) -> bool:
-    with suppress(Exception):  # An object that can't be looked at must not fail the test.
-        return uses_torch(frames_of(site))
-    return True
 
 
 @lru_cache(maxsize=4096)
@@ -186,49 +172,37 @@ def _baseline_side(site: Site, *operands: ast.expr) -> int | None:
     return None
 
 
+def _label(site: Site) -> str:
+    """Returns the names that the loops around the check are at, such as a task's. They tell its scores apart."""
+    names, running = [], {frame.f_code: frame for frame in frames_of(site)}
+    for code, node in reversed(site.steps):
+        loops = (
+            [outer for outer, _ in ancestors(node) if isinstance(outer, ast.For)] if node and code in running else []
+        )
+        for variable in (name for loop in reversed(loops) for name in nodes_in(loop.target, ast.Name)):
+            value = scope_of(running[code])(variable.id)
+            name = value.get("name") if type(value) is dict else inspect.getattr_static(value, "name", value)
+            names += [name] if type(name) is str and _LABEL.fullmatch(name) else []
+    return " ".join(names)
+
+
+def _is_from_torch(site: Site, *values: float) -> bool:
+    return any(map(was_a_float32, values)) or _uses_torch(site)
+
+
+@lru_cache(maxsize=4096)
+def _uses_torch(site: Site) -> bool:
+    with suppress(Exception):  # An object that can't be looked at must not fail the test.
+        return uses_torch(frames_of(site))
+    return True
+
+
 def _is_a_limit(limit: float) -> bool:
     return math.isfinite(limit) and min(abs(limit), abs(limit - 1)) > _ROUNDING_ROOM
 
 
 def _looks_typed(number: float) -> bool:
     return float(f"{number:.{_TYPED_DIGITS}g}") == number
-
-
-def _is_a_float(value: Any) -> bool:
-    """Returns whether the value is a float of Python's, or a floating-point scalar of numpy's."""
-    return isinstance(value, float) or (
-        type(value).__module__ == "numpy" and getattr(value, "shape", None) == () and value.dtype.kind == "f"
-    )
-
-
-def _is_a_number(value: Any) -> bool:
-    return _is_a_float(value) or (type(value) is int and abs(value) < 2**53)
-
-
-def _evaluated(node: ast.expr, frame: FrameType, raised: ast.expr | None = None) -> float:
-    """Returns the value of arithmetic on variables, with 1 added to the term `raised`. Runs no test code.
-
-    It is NaN where that can't be done.
-    """
-    parts = parts_of(node) if raised or not isinstance(node, ast.Name) else []
-    if not parts:
-        value = static_value(node, frame)
-        return float(value) + (node is raised) if _is_a_number(value) else math.nan
-    values = [_evaluated(part, frame, raised) for part in parts]
-    if isinstance(node, ast.Name):
-        return values[0]
-    with suppress(ZeroDivisionError, KeyError):
-        return float(_ARITHMETIC[type(getattr(node, "op", None))](*values))
-    return math.nan
-
-
-def _slope(part: ast.expr, term: ast.expr, frame: FrameType) -> float:
-    """Returns how much `part` grows with one of its terms. It is NaN for a divisor, whose effect is not linear."""
-    if part is term:
-        return 1.0
-    if any(isinstance(getattr(parent(node), "op", None), ast.Div) for node in (term, parent(term)) if node):
-        return math.nan
-    return _evaluated(part, frame, term) - _evaluated(part, frame)
 
 
 def _literal_behind(term: ast.expr, value: float, site: Site) -> SourceSpan | None:

@@ -29,8 +29,9 @@ def was_a_float32(number: float) -> bool:
 def uses_torch(frames: Sequence[FrameType]) -> bool:
     """Returns whether these running functions hold a tensor or a model, or they or what they name use torch."""
     level: list[Any] = []
+    conftests = [vars(module) for name, module in list(sys.modules.items()) if name.endswith("conftest")]
     for frame in frames:
-        level += (*map(scope_of(frame), frame.f_code.co_varnames), *_named_in(frame.f_code, frame.f_globals))
+        level += (*map(scope_of(frame), frame.f_code.co_varnames), *_named_in(frame.f_code, frame.f_globals, conftests))
     seen: set[CodeType] = set()
     for _ in range(_DEPTH + 1):
         if any(map(_is_of_torch, level)):
@@ -38,21 +39,24 @@ def uses_torch(frames: Sequence[FrameType]) -> bool:
         functions = {f.__code__: f for value in level for f in _functions_of(value) if f.__code__ not in seen}
         seen.update(functions)
         chosen = list(functions.values())[:_MOST_FUNCTIONS]
-        level = [value for function in chosen for value in _named_in(function.__code__, function.__globals__)]
+        level = [
+            value for function in chosen for value in _named_in(function.__code__, function.__globals__, conftests)
+        ]
     return False
 
 
-def _named_in(code: CodeType, variables: dict[str, Any]) -> Iterator[Any]:
+def _named_in(code: CodeType, variables: dict[str, Any], conftests: Sequence[dict[str, Any]]) -> Iterator[Any]:
     """Yields the globals that the code names, their attributes that it names, and the fixtures that it may take."""
     if any(name in _READS_A_TENSOR and name not in variables for name in code.co_names):
         yield torch
-    for name in (*code.co_names, *code.co_varnames[: code.co_argcount]):
+    yield from (holder.get(name) for name in code.co_varnames[: code.co_argcount] for holder in (variables, *conftests))
+    for name in code.co_names:
         yield (value := variables.get(name))
         if issubclass(type(value), ModuleType):
             yield from map(vars(value).get, code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _named_in(inner, variables)
+            yield from _named_in(inner, variables, conftests)
 
 
 def _is_of_torch(value: Any) -> bool:

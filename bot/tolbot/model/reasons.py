@@ -79,6 +79,7 @@ class Reason(StrEnum):
     SCORE_DROP = "score-drop", Cause.DRIFT
     SCORE_STEP = "score-step", Cause.DRIFT
     SCORE_SLIDE = "score-slide", Cause.DRIFT
+    TWO_LEVELS = "two-levels", Cause.DRIFT
     MEAN_MISSES = "mean-misses", Cause.DRIFT
 
     NOISE = "noise", Cause.NOISE

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 from statistics import NormalDist, fmean, linear_regression, median, quantiles, stdev
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tolbot.model.scores import PastValue
 
@@ -23,6 +23,10 @@ _STEP_T, _DIP_T, _SLOPE_T = 4.2, 5.0, 3.6
 # The mean has slid if it is this many standard deviations from an earlier full history's.
 SLIDE_SIGMAS = 1.0
 _SHORTEST_LEVEL = 3
+# Values lie at two levels if the variance between those is this many times that within them. Noise gives about two.
+_GAP = 6.0
+# Two values that differ by up to this share may be one answer apart, in a score that is nearly deterministic.
+_ONE_ANSWER = 0.04
 
 
 class Noise(NamedTuple):
@@ -53,14 +57,16 @@ class Change(NamedTuple):
     after: float
     # For a step, the first commit at the new level. For a slide, the last at the old one.
     commit: str | None
-    is_a_step: bool
+    kind: Literal["step", "slide", "levels"]
 
 
 def without_outliers(values: Sequence[PastValue]) -> list[PastValue]:
     """Returns the values without those that lie far from the rest, which may be up to a quarter."""
     centre = median(each.value for each in values)
     # Three normal values in four lie within 1.15 standard deviations.
-    reach = 3 * quantiles((abs(each.value - centre) for each in values), n=4)[2]
+    deviations = [abs(each.value - centre) for each in values]
+    one_answer = min(filter(None, deviations), default=0.0) * 1.01
+    reach = max(3 * quantiles(deviations, n=4)[2], one_answer * (one_answer <= _ONE_ANSWER * abs(centre)))
     core = [each.value for each in values if abs(each.value - centre) <= reach]
     mean, std = fmean(core), stdev(core)
     return [each for each in values if each.value == centre or abs(each.value - mean) <= _OUTLIER_SIGMAS * std]
@@ -72,14 +78,14 @@ def noise_of(values: Sequence[PastValue]) -> Noise:
 
 
 def change_in(values: Sequence[PastValue]) -> Change | None:
-    """Returns the step or the slide that fits the values best, or None if they are steady."""
+    """Returns the step, slide or pair of levels that fits the values best, or None if they are steady."""
     # A step in the last few values looks like outliers, and an outlier can hide a step.
     for series in (values, without_outliers(values)):
         numbers = [each.value for each in series]
         found = [_step(series, numbers), _slope(series, numbers)]
         if significant := [pair for pair in found if pair]:
             return max(significant, key=lambda pair: pair[0])[1]
-    return _dip(series, numbers)
+    return _dip(series, numbers) or _two_levels(numbers)
 
 
 def _step(series: Sequence[PastValue], numbers: Sequence[float]) -> tuple[float, Change] | None:
@@ -90,7 +96,7 @@ def _step(series: Sequence[PastValue], numbers: Sequence[float]) -> tuple[float,
         return None
     before, after = fmean(numbers[:start]), fmean(numbers[start:])
     holds = sum(abs(number - after) < abs(number - before) for number in numbers[start:]) * 2 > len(numbers) - start
-    return (t, Change(before, after, series[start].commit, is_a_step=True)) if holds else None
+    return (t, Change(before, after, series[start].commit, "step")) if holds else None
 
 
 def _dip(series: Sequence[PastValue], numbers: Sequence[float]) -> Change | None:
@@ -100,7 +106,17 @@ def _dip(series: Sequence[PastValue], numbers: Sequence[float]) -> Change | None
     t, start, end = max(((levels.t(*stretch), *stretch) for stretch in stretches), default=(0.0, 0, 0))
     if t < _DIP_T:
         return None
-    return Change(fmean([*numbers[:start], *numbers[end:]]), fmean(numbers[start:end]), series[start].commit, True)
+    return Change(fmean([*numbers[:start], *numbers[end:]]), fmean(numbers[start:end]), series[start].commit, "step")
+
+
+def _two_levels(numbers: Sequence[float]) -> Change | None:
+    """Returns the two levels that the values jump between, if they do. The gap would pass for a wide spread."""
+    ordered = sorted(numbers)
+    levels = _Levels(ordered)
+    t, split = max((levels.t(split, len(ordered)), split) for split in range(1, len(ordered)))
+    low, high = fmean(ordered[:split]), fmean(ordered[split:])
+    is_one_answer = len(set(ordered)) <= 2 and high - low <= _ONE_ANSWER * abs(high)
+    return Change(high, low, None, "levels") if t**2 >= _GAP * len(ordered) and not is_one_answer else None
 
 
 def _slope(series: Sequence[PastValue], numbers: Sequence[float]) -> tuple[float, Change] | None:
@@ -110,7 +126,7 @@ def _slope(series: Sequence[PastValue], numbers: Sequence[float]) -> tuple[float
     residual = sum((number - first - slope * index) ** 2 for index, number in enumerate(numbers))
     t = _ratio(abs(slope) * math.sqrt((count**3 - count) / 12), math.sqrt(residual / (count - 2)))
     is_a_slide = t >= _SLOPE_T and len(set(numbers)) > 1
-    return (t, Change(first, first + slope * (count - 1), series[0].commit, is_a_step=False)) if is_a_slide else None
+    return (t, Change(first, first + slope * (count - 1), series[0].commit, "slide")) if is_a_slide else None
 
 
 class _Levels:

@@ -191,6 +191,9 @@ class _Writer(NamedTuple):
             phrases.score(finding),
             _change(finding),
             _sufficient_for_all(row),
+            f"Fails on {rate.failed:,} of {rate.tried:,} inputs"
+            if (rate := finding.failure_rate) and rate.tried > 1
+            else "",
             # A line for each keeps the table narrow.
             f"Mismatched elements {phrases.mismatched(finding)}" if finding.mismatched and finding.total else "",
             (difference := phrases.greatest_difference(finding)) and f"Greatest absolute difference {difference}",

@@ -11,6 +11,7 @@ _LABELS = {
     Reason.SCORE_DROP: "a change beyond the score's noise",
     Reason.SCORE_STEP: "a step in the score's history",
     Reason.SCORE_SLIDE: "a slow slide of the score",
+    Reason.TWO_LEVELS: "a score that jumps between two levels",
     Reason.MEAN_MISSES: "a mean that misses the limit",
     Reason.SHORT_HISTORY: "a miss with too short a history to judge",
     Reason.OVERSIZED: "more than the score's noise",

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tolbot.judge.scores.history import history_after
+from tolbot.judge.scores.history import history_after, listed
 from tolbot.model.equalities import drop_untraced_equalities
 from tolbot.model.errors import InputError, TolbotError
 from tolbot.model.files import write_atomically
@@ -73,4 +73,4 @@ def measure(
 
 def _carry_history(results: Results, base: list[Results]) -> None:
     """Copies the scores' history from the base's results for the same target, once the target's name is known."""
-    results.history = list(history_after([run for run in base if run.run.target == results.run.target]).values())
+    results.history = listed(history_after([run for run in base if run.run.target == results.run.target]))

@@ -5,10 +5,11 @@ import random
 from statistics import NormalDist
 
 import pytest
+from msgspec.structs import replace
 
-from support.builders import TEST, case, results, score, tolerances
+from support.builders import TEST, case, check, results, score, tolerances
 from tolbot.judge.pipeline import judge
-from tolbot.judge.scores.history import history_after
+from tolbot.judge.scores.history import history_after, listed
 from tolbot.model.results import Failure
 from tolbot.model.results_file import dump_results, parse_results
 from tolbot.report.html import render_html
@@ -26,7 +27,7 @@ def steady(count=50, mean=MEAN, seed=0):
 
 def run_after(before, *tests, **fields):
     run = results(*tests, **fields)
-    run.history = list(history_after([before]).values()) if before else []
+    run.history = listed(history_after([before])) if before else []
     return run
 
 
@@ -42,8 +43,8 @@ def report(base, *tests):
     return judge([results(*tests)], tolerances(), base=[base] if base else None)
 
 
-def only(base, check):
-    (finding,) = report(base, case(check)).findings
+def only(base, scored):
+    (finding,) = report(base, case(scored)).findings
     return finding
 
 
@@ -81,6 +82,7 @@ def test_a_score_that_meets_an_unchanged_or_stricter_limit_is_no_finding():
         ([value + 0.015 - index * 0.0006 for index, value in enumerate(steady(49))], 0.925, "score-slide"),
         # Runs in which the server was broken don't widen the noise.
         ([0.0 if index % 10 == 4 else value for index, value in enumerate(steady(49))], 0.89, "score-drop"),
+        ([value - 0.15 * (index % 10 in (1, 4, 8)) for index, value in enumerate(steady(49))], 0.8, "two-levels"),
         (steady(49), math.nan, "nonfinite"),
     ],
 )
@@ -140,8 +142,8 @@ def test_a_lower_limit_is_a_loosening_that_the_history_explains_or_not(value, li
     assert (finding.score.previous.low, finding.score.limits.low, len(finding.score.history)) == (0.93, limit, 50)
 
 
-def test_a_new_name_hides_neither_the_loosening_nor_the_history():
-    assert only(STEADY, score(0.95, 0.916, name="top1")).because == "noise"
+def test_a_new_name_hides_no_loosening():
+    assert only(STEADY, score(0.925, 0.916, name="top1")).because == "unverified"
     findings = report(STEADY, case(score(0.89, 0.88), id=f"{TEST}_again")).findings
     assert [finding.because for finding in findings if finding.cause == "loosened"] == ["drift"]
 
@@ -162,14 +164,54 @@ def test_no_edit_of_a_number_that_also_limits_a_score_which_was_not_reached():
     assert (finding.edit, finding.reasons) == (None, ["noise", "shared-bound"])
 
 
+def loop(**values):
+    """A check that goes on past a miss, with one limit for all tasks."""
+    checks = [score(value, label=task) for task, value in values.items()]
+    scores = [check.scores[0] for check in checks]
+    return [case(replace(checks[0], scores=scores, calls=len(scores), passed=all(c.passed for c in checks)))]
+
+
+def test_each_score_of_a_loop_has_its_own_history_in_any_order():
+    base = branch([*steady(49), 0.925], lambda value: loop(mmlu=value, gsm8k=0.99 + (value - MEAN) / 10))
+    drop, noise = report(base, *loop(new=0.94, gsm8k=0.929, mmlu=0.92)).findings
+    assert (drop.reasons, drop.blocking, "for gsm8k" in drop.message) == (["score-drop"], True, True)
+    assert (noise.cause, noise.on_base, noise.edit) == ("noise", True, None)
+    (lost,) = report(base, *loop(gsm8k=0.99)).findings
+    assert (lost.reasons, "for mmlu" in lost.message) == (["dropped"], True)
+
+
+def test_a_new_score_above_an_old_one_of_that_name_is_no_loosening():
+    assert not report(STEADY, case(score(0.6, 0.55, line=9), replace(score(0.95), name="bound(accuracy) #2"))).findings
+
+
+def test_a_limit_is_compared_with_its_last_where_the_base_stopped_short_of_it():
+    stopped = case(failure=Failure(kind="exception", message="ConnectionError"))
+    assert only(run_after(STEADY, stopped), score(0.6, 0.5)).because == "drift"
+
+
+def test_a_score_does_not_stand_in_for_another_check():
+    (finding,) = report(results(case(check())), case(score(0.95))).findings
+    assert finding.reasons == ["dropped"]
+
+
+def test_a_miss_that_an_earlier_release_recorded_as_an_error_is_the_bases():
+    base = results(case(failure=Failure(kind="exception", message="assert 0.925 >= 0.93")))
+    assert only(base, score(0.925)).on_base
+
+
+def test_a_nearly_deterministic_score_has_noise_of_one_answer():
+    base = branch([0.95 + 0.005 * {3: -1, 7: 1}.get(index % 10, 0) for index in range(50)])
+    assert only(base, score(0.945, 0.95)).cause == "noise"
+
+
 def test_history_keeps_fifty_values_through_runs_that_measured_nothing():
     run = run_after(branch(values := steady(60)), complete=False, problem="The run was interrupted.")
     run = run_after(run, case(score(math.nan)))
-    (history,) = history_after([parse_results(dump_results(run), "results.json")]).values()
+    (history,) = listed(history_after([parse_results(dump_results(run), "results.json")]))
     assert [(past.commit[:7], past.value) for past in history.values] == [
         (f"{i:07d}", values[i]) for i in range(10, 60)
     ]
-    for _ in range(50):
+    for _ in range(52):
         run = run_after(run)
     assert run.history == []
 

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tolbot.capture.sites.code_kinds import CodeKinds
@@ -15,7 +15,7 @@ from tolbot.capture.sites.syntax import (
     enclosing_function,
     is_a_range,
     is_an_assertion,
-    nodes_of,
+    nodes_in,
     ordered_sides,
     parent,
     position_of,
@@ -23,24 +23,36 @@ from tolbot.capture.sites.syntax import (
 
 # Words for a duration, a rate or a size. Such a number depends on the runner, and may come from a server's report.
 _RESOURCES = re.compile(
-    r"(?<![a-z])(times?(?!_?step)|elapsed|duration|sec(ond)?s?|[mun]s|latenc(y|ies)|ttft|tpot|itl|throughput|speed(up)?"
+    r"(?<![a-z])(times?(?!_(?!(to|per|taken|cost|spent)(?![a-z]))[a-z]{3})|p(50|9\d)|elapsed|duration|sec(ond)?s?|[mun]s|latenc(y|ies)|ttft|tpot|itl|throughput|speed(up)?"
     r"|[qtf]ps|[gt]?flops|bandwidth|mem(ory)?|bytes|[gm]i?b)(?![a-z])"
 )
 _MAX_STEPS = 4
 
 
+class Step(NamedTuple):
+    """One step of arithmetic with a constant, on the measured side of an inequality."""
+
+    inner: ast.expr
+    operator: type[ast.operator]
+    constant: ast.expr
+    # It is `constant - inner`.
+    negates: bool
+
+
 class ScoreLimit(NamedTuple):
-    """An inequality, read as `measured + offset` against a constant."""
+    """An inequality between a measured number and a constant."""
 
     measured: ast.expr
     limit: ast.expr
-    # A constant that is added on the measured side, as in `accuracy + MARGIN > 0.9`, and its sign.
-    offset: tuple[ast.expr, int] | None
+    # What is done to the score on the measured side, as in `accuracy + MARGIN > 0.9`. The last step comes first.
+    steps: list[Step]
     # As in `Inequality`.
     flipped: bool
     negated: bool
     # The source shows that the limit is typed in or loaded.
     is_stored: bool
+    # Unless it is a bound, this is a difference that must be large, a training loss or a duration.
+    is_an_error: bool
 
 
 def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds: CodeKinds) -> ScoreLimit | None:
@@ -65,14 +77,26 @@ def score_limit_at(node: ast.AST | None, link: int, context: Context, code_kinds
         return None
     limit = max(constants, key=lambda side: (plainness(side), is_stored(side), position_of(side)))
     flipped = limit is sides[0]
-    measured, offset = sides[flipped], None
-    if isinstance(measured, ast.BinOp) and isinstance(measured.op, ast.Add | ast.Sub) and is_constant(measured.right):
-        offset, measured = (measured.right, 1 if isinstance(measured.op, ast.Add) else -1), measured.left
-    # An error that is no bound's is a difference that must be large, a training loss or a duration.
-    is_an_error = looks_like_error(measured) or any(s and not s.signed for s in subtractions_in(measured, context))
-    if is_an_error or is_a_resource(measured, context):
+    measured = sides[flipped]
+    steps = list(_steps_in(measured, is_constant))
+    if is_a_resource(measured, context) or is_a_resource(steps[-1].inner if steps else measured, context):
         return None
-    return ScoreLimit(measured, limit, offset, flipped, negated, is_stored(limit))
+    is_an_error = looks_like_error(measured) or any(s and not s.signed for s in subtractions_in(measured, context))
+    return ScoreLimit(measured, limit, steps, flipped, negated, is_stored(limit), is_an_error)
+
+
+def _steps_in(node: ast.expr, is_constant: Callable[[ast.expr], bool]) -> Iterator[Step]:
+    """Yields the steps of linear arithmetic with constants that lead to a value, the last one first."""
+    for _ in range(_MAX_STEPS):
+        step = parts[0] if isinstance(node, ast.Name) and (parts := parts_of(node)) else node
+        if not (isinstance(step, ast.BinOp) and isinstance(step.op, ast.Add | ast.Sub | ast.Mult | ast.Div)):
+            return
+        left, right = ((is_constant(side), plainness(side)) for side in (step.left, step.right))
+        constant_is_first = left > right
+        if left == right or not max(left, right)[0] or (constant_is_first and isinstance(step.op, ast.Div)):
+            return
+        node, constant = (step.right, step.left) if constant_is_first else (step.left, step.right)
+        yield Step(node, type(step.op), constant, constant_is_first and isinstance(step.op, ast.Sub))
 
 
 def is_configured(node: ast.expr, context: Context, code_kinds: CodeKinds, steps: int = 2 * _MAX_STEPS) -> bool:
@@ -96,7 +120,8 @@ def _sources(node: ast.expr, context: Context) -> list[tuple[ast.expr, Context]]
     parts: list[ast.expr]
     match node:
         case ast.Attribute(ast.Name("self" | "cls"), name):
-            stores = (n for n in nodes_of(context.filename) if isinstance(n, ast.Attribute) and n.attr == name)
+            own_class = parent(enclosing_function(node)) or node
+            stores = (n for n in nodes_in(own_class, ast.Attribute) if n.attr == name)
             parts = [held.value for n in stores if isinstance(held := parent(n), ast.Assign) and n in held.targets]
         case ast.Attribute(owner) | ast.Subscript(owner) | ast.Call(ast.Attribute(owner, "get" | "items" | "values")):
             parts = [owner]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tolbot.github.results.base import NEAREST_RUNS, BaseBranch
 from tolbot.judge.coverage.coverage import is_fully_reported
-from tolbot.judge.scores.history import Histories, carried_by, with_values_of
+from tolbot.judge.scores.history import Histories, carried_by, listed, with_values_of
 from tolbot.model.results import Results
 
 # How many runs may have been under way at once.
@@ -22,7 +22,7 @@ def latest_history(branch: BaseBranch, commit: str, target: str) -> Results | No
     histories: Histories = {}
     unrecorded: list[Results] = []
     for count, runs in enumerate(islice(branch.earlier_results(commit, target), _MOST_RUNS), 1):
-        if any(value.commit == runs[0].run.commit for history in histories.values() for value in history.values):
+        if any(value.commit == runs[0].run.commit for history in listed(histories) for value in history.values):
             break
         histories, unrecorded = histories or carried_by(runs), runs + unrecorded
         is_green = is_fully_reported(runs) and all(test.outcome != "failed" for run in runs for test in run.tests)
@@ -31,4 +31,4 @@ def latest_history(branch: BaseBranch, commit: str, target: str) -> Results | No
     if not (histories := with_values_of(histories, unrecorded)):
         return None
     run = replace(unrecorded[-1].run, shard=(1, 1))
-    return Results(complete=True, run=run, history=list(histories.values()), tests=[])
+    return Results(complete=True, run=run, history=listed(histories), tests=[])

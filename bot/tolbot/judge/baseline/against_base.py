@@ -7,7 +7,6 @@ from tolbot.judge.baseline.loosening import loosenings_of
 from tolbot.judge.core.failures import JudgedFinding, cause_of, find_failures
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.judge.scores.findings import ScoreJudge
-from tolbot.model.causes import Cause
 from tolbot.model.setting_values import Settings
 from tolbot.model.tolerances import Tolerances
 
@@ -24,15 +23,14 @@ def compare_with_base(
 
     A failure that the base has too is marked `on_base`. A new case only has the id of `base`, which has moved on.
     """
-    found = find_failures(judged_test)
+    of_scores = list(scores.findings(judged_test, base))
+    missed = {item.check.check.key for item in of_scores if item.check and item.fatal}
+    found = [item for item in find_failures(judged_test) if not (item.check and item.check.check.key in missed)]
     pairs = counterparts(judged_test, base)
-    counterpart = {id(judged): before for judged, before in pairs} if found else {}
-    for index, item in enumerate(found):
-        if item.check and item.check.check.scores and item.finding.cause is not Cause.MISSING:
-            found[index] = item._replace(finding=scores.failure(item.check, counterpart[id(item.check)]))
-        elif base:
-            mark_inherited(item, base, counterpart.get(id(item.check)))
     if base:
+        counterpart = {id(judged): before for judged, before in pairs} if found else {}
+        for item in found:
+            mark_inherited(item, base, counterpart.get(id(item.check)))
         found += [JudgedFinding(finding, judged_test) for finding in lost_checks(judged_test, base, pairs)]
     for judged, before in pairs:
         if (
@@ -41,14 +39,13 @@ def compare_with_base(
             and judged.tolerance == before.tolerance
             and judged.check.stats == before.check.stats
             and judged.check.stored == before.check.stored
-            and not judged.check.scores
         ):
             continue  # Runs are deterministic, so most checks are exactly as on the base.
-        loosenings = loosenings_of(judged, before, base_file, settings, scores, is_new_case=is_new_case)
+        loosenings = loosenings_of(judged, before, base_file, settings, is_new_case=is_new_case)
         found += [JudgedFinding(finding, judged_test, judged) for finding in loosenings]
         if judged.asserted and _may_drift(judged, before) and (finding := drift(judged, before)):
             found.append(JudgedFinding(finding, judged_test, judged))
-    return found
+    return found + of_scores
 
 
 def _may_drift(judged: JudgedCheck, before: JudgedCheck | None) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from tolbot.judge.baseline.greedy_match import match_greedily
+from tolbot.judge.core.greedy_match import match_greedily
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
 from tolbot.model.checks import Check, CheckKey
@@ -11,6 +11,7 @@ from tolbot.model.equalities import EQUALITY
 from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
+from tolbot.model.scores import SCORE
 
 # From the surest match to the weakest. Checks that are left at the end pair in order, so a rename hides nothing.
 _MATCH_KEYS: tuple[Callable[[Check], Hashable], ...] = (
@@ -28,17 +29,23 @@ def pair_checks(head: Sequence[Check], base: Sequence[Check]) -> dict[int, int]:
     if [(check.key, check.discarded) for check in head] == [(check.key, False) for check in base]:
         return {index: index for index in range(len(head))}
     new, old = ({i: check for i, check in enumerate(checks) if not check.discarded} for checks in (head, base))
-    pairs = match_greedily(new, old, map(_equalities_apart, _MATCH_KEYS))
+    pairs = match_greedily(new, old, map(_within_its_kind, _MATCH_KEYS))
     # A loop is one check until its tolerances differ. Iterations that split off pair with the check that they left.
-    if shrunk := [j for i, j in pairs.items() if head[i].calls < base[j].calls]:
+    if shrunk := [j for i, j in pairs.items() if head[i].calls < base[j].calls and not _kind(base[j])]:
         tightest = min(shrunk, key=lambda j: (base[j].tolerance.atol, base[j].tolerance.rtol))
-        pairs |= {i: tightest for i, check in enumerate(head) if i not in pairs and not check.discarded}
+        pairs |= {
+            i: tightest for i, check in enumerate(head) if i not in pairs and not (check.discarded or _kind(check))
+        }
     return pairs
 
 
-def _equalities_apart(key: Callable[[Check], Hashable]) -> Callable[[Check], Hashable]:
-    """Returns a key under which an `==` pairs only with another, since one is recorded only while it fails."""
-    return lambda check: (check.comparator == EQUALITY, key(check))
+def _within_its_kind(key: Callable[[Check], Hashable]) -> Callable[[Check], Hashable]:
+    """Returns a key under which an `==` or a score's limit pairs only with another. Neither has a tolerance."""
+    return lambda check: (_kind(check), key(check))
+
+
+def _kind(check: Check) -> str | None:
+    return check.comparator if check.comparator in (EQUALITY, SCORE) else None
 
 
 def base_tolerances(test: TestResult, base: TestResult) -> dict[CheckKey, Tolerance]:

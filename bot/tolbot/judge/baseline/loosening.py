@@ -12,7 +12,6 @@ from tolbot.judge.core.outcomes import JudgedCheck, passes_under
 from tolbot.judge.policy.offers import record_cost
 from tolbot.judge.policy.sensitivity import why_too_wide
 from tolbot.judge.policy.vetoes import own_vetoes
-from tolbot.judge.scores.findings import ScoreJudge
 from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Tolerance
@@ -30,17 +29,18 @@ def loosenings_of(
     before: JudgedCheck | None,
     base_file: Tolerances | None,
     settings: Settings,
-    scores: ScoreJudge,
     *,
     is_new_case: bool = False,
 ) -> Iterator[Finding]:
-    """Yields the ways in which a check is more lenient than on the base: its tolerance, limit or expected values."""
+    """Yields the ways in which a check is more lenient than on the base: its tolerance, or its expected values.
+
+    The limits of scores are compared elsewhere, one by one.
+    """
     is_a_score = before is not None and judged.check.scores and before.check.scores
-    if before and is_a_score:
-        yield from scores.loosenings(judged, before)
-    elif loosening := _wider_tolerance(judged, before, base_file, settings):
+    if not is_a_score and (loosening := _wider_tolerance(judged, before, base_file, settings)):
         yield loosening
-    is_a_baseline = is_a_score and judged.check.scores[0].side == "around"
+    # A baseline that is part of a score's expression, as in `abs(evaluate() - 0.9)`, is not in its limits.
+    is_a_baseline = is_a_score and judged.check.name != f"bound({judged.check.scores[0].name})"
     if not (is_new_case or is_a_baseline) and (moved := moved_expected_values(judged, before)):
         yield moved
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tolbot.judge.baseline.baseline import counterparts
-from tolbot.judge.baseline.greedy_match import match_greedily
 from tolbot.judge.baseline.loosening import loosenings_of
 from tolbot.judge.core.failures import JudgedFinding
+from tolbot.judge.core.greedy_match import match_greedily
 from tolbot.judge.core.outcomes import JudgedTest
 from tolbot.judge.scores.findings import ScoreJudge
+from tolbot.model.causes import Cause
 from tolbot.model.node_id import NodeId
 from tolbot.model.results import TestResult
 from tolbot.model.setting_values import Settings
@@ -82,10 +83,12 @@ def loosened_by_renaming(
 ) -> Iterator[JudgedFinding]:
     """Yields the loosenings in each new test, compared with the test that it seems to have been on the base."""
     for judged_test, base in match_renamed(new, gone, stayed):
+        found = [item for item in scores.findings(judged_test, base) if item.finding.cause is Cause.LOOSENED]
         for judged, before in counterparts(judged_test, base):
-            for finding in loosenings_of(judged, before, None, settings, scores):
-                finding.message += f" On the base the test seems to be `{base.test.id}`."
-                yield JudgedFinding(finding, judged_test, judged)
+            found += [JudgedFinding(f, judged_test, judged) for f in loosenings_of(judged, before, None, settings)]
+        for item in found:
+            item.finding.message += f" On the base the test seems to be `{base.test.id}`."
+            yield item
 
 
 def only_moved(new: Sequence[JudgedTest], gone: Sequence[JudgedTest]) -> set[tuple[str, str]]:

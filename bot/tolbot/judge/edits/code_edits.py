@@ -168,7 +168,7 @@ class _Editor:
     def request(self, finding: Finding) -> _EditRequest:
         """Returns the changes that a finding asks for, or raises `_BlockedError` if it cannot be fixed in the code."""
         alike = self._checks_by_name.get((finding.target, finding.test, finding.check, finding.dtype), ())
-        same = [judged for judged in alike if judged.check.stats == finding.stats]
+        same = [judged for judged in alike if judged.check.stats == finding.stats or finding.score]
         judged = next((judged for judged in same if judged.check.stats is finding.stats), same[0] if same else None)
         if judged is None or not (finding.edit or finding.suggestion):
             advice = "Only its candidate entry can be accepted." if finding.candidate else "Fix the test or the code."
@@ -239,8 +239,7 @@ class _Editor:
             raise _stray_use_error(number, error.place) from None
         if not uses:  # The run saw it reach a check, so a call was resolved to the wrong function.
             raise _BlockedError(Obstacle.SHARED, f"{_describe(number)} can't be followed to its check. {_OWN_NUMBER}")
-        is_a_score = all(judged.check.scores for judged, _ in self._governed[number])
-        unseen = self._unseen_for_scores if is_a_score else self._unseen
+        unseen = self._unseen_by(number)
         for module, node in (use.path[0] for use in uses):
             function = module.enclosing_function(node)
             assert isinstance(function, Function), "Any other use is stray"
@@ -261,7 +260,7 @@ class _Editor:
         for module, mark in self._uses.marks[node]:
             test = module.parents[mark]
             assert isinstance(mark, ast.Call) and isinstance(test, Function), "Any other mark is stray"
-            self._require_seen(number, self._unseen.of_test(module, test))
+            self._require_seen(number, self._unseen_by(number).of_test(module, test))
             ids = next((keyword.value for keyword in mark.keywords if keyword.arg == "ids"), None)
             is_computed = ids and not isinstance(ids, ast.List | ast.Tuple) and ast.unparse(ids) not in ("str", "repr")
             results = self._unseen.results_of(module, test)
@@ -284,6 +283,10 @@ class _Editor:
                     Obstacle.SHARED, f"{_describe(number)} {why}. Give the parameters a list of `ids=`."
                 )
 
+    def _unseen_by(self, number: SourceSpan) -> UnseenTests:
+        is_of_scores = all(judged.check.scores for judged, _ in self._governed[number])
+        return self._unseen_for_scores if is_of_scores else self._unseen
+
     def _require_seen(self, number: SourceSpan, unseen: str | None) -> None:
         if unseen:
             advice = "Run that too, or give the check a number of its own."
@@ -300,8 +303,7 @@ def _new_literals(finding: Finding, judged: JudgedCheck) -> dict[str, str]:
     """Returns the new literal for each component of the tolerance that must grow, or raises `_BlockedError`."""
     check, texts = judged.check, {}
     if finding.edit:
-        edited = (part for part, number in check.numbers.items() if any(number == s.number for s in check.scores))
-        texts[next(edited, criterion_of(check).component)] = finding.edit.new
+        texts[_edited_component(finding.edit, check)] = finding.edit.new
     for component, value in finding.suggestion.tolerance.fields().items() if finding.suggestion else ():
         if value > check.code_tolerance.fields().get(component, 0):
             number = check.numbers.get(component)
@@ -317,6 +319,15 @@ def _new_literals(finding: Finding, judged: JudgedCheck) -> dict[str, str]:
             f"or computes the value. Give it {wanted} by hand.",
         )
     return texts
+
+
+def _edited_component(edit: Edit, check: Check) -> str:
+    """Returns which of the check's numbers the edit is for. A loop over scores records only one call's."""
+    if not check.scores:
+        return criterion_of(check).component
+    own = (part for part, n in check.numbers.items() if (n.file, n.line, n.text) == (edit.file, edit.line, edit.old))
+    is_unique = len({s.number for s in check.scores if s.number and s.number.text == edit.old}) == 1
+    return next(own, "limit") if is_unique else "limit"
 
 
 def _assertion(judged: JudgedCheck) -> object:

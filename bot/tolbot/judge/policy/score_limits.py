@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tolbot.judge.core.failures import JudgedFinding
 from tolbot.judge.core.outcomes import JudgedCheck
-from tolbot.judge.scores.findings import worst_score
 from tolbot.judge.scores.verdict import is_wider_than_noise, moved_outward, record_cost, shortfall
 from tolbot.model.findings import Finding
 from tolbot.model.reasons import Reason
@@ -53,7 +52,7 @@ def offer_limits(found: Sequence[JudgedFinding]) -> None:
             or evidence.mean is None
         ):
             continue
-        score = worst_score(item.check)[1]
+        score = item.check.check.scores[0]
         miss = _Miss(item.finding, evidence, score, Noise(evidence.mean, evidence.std, len(evidence.history)))
         wanted = moved_outward(evidence.limits, needed := shortfall(miss.noise, evidence.limits))
         if needed < 0:
@@ -65,7 +64,9 @@ def offer_limits(found: Sequence[JudgedFinding]) -> None:
         else:
             where = "its entry" if item.check.entry else "where the test gets its limit"
             miss.propose(wanted)
-            miss.refuse(Reason.OUT_OF_REACH, f"There is no one number to edit. Change {where} to allow {wanted}.")
+            miss.refuse(
+                Reason.OUT_OF_REACH, f"There is no one number to edit. Change {where}, so that it must be {wanted}."
+            )
     others = [item.check for item in found if item.check and item.fatal and item.finding.reasons != [Reason.NOISE]]
     for number, misses in by_number.items():
         _offer(number, misses, next((judged for judged in others if _depends_on(judged, number)), None))
@@ -97,4 +98,5 @@ def _editable_number(score: Score) -> SourceSpan | None:
 
 def _depends_on(judged: JudgedCheck, number: SourceSpan) -> bool:
     check = judged.check
-    return number in (*check.numbers.values(), *check.leans_on, *(score.number for score in check.scores))
+    own = [score.number for score in check.scores if score.number]
+    return number in (*(own or check.numbers.values()), *check.leans_on)

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tolbot.judge.core.failures import FailureCause
-from tolbot.judge.core.outcomes import JudgedCheck
+from tolbot.judge.core.failures import FailureCause, JudgedFinding, error_outside_checks
+from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.judge.coverage.coverage import by_target
-from tolbot.judge.scores.history import Histories, history_after, scores_in
-from tolbot.judge.scores.verdict import Track, is_wider_than_noise, limits_of, outward_move, record_cost
+from tolbot.judge.scores.history import Histories, history_after, limits_of, paired
+from tolbot.judge.scores.verdict import Track, is_wider_than_noise, outward_move, record_cost
 from tolbot.model.causes import Cause
-from tolbot.model.findings import Finding
+from tolbot.model.findings import Finding, finding_id
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Results
 from tolbot.model.scores import Limits, Score, ScoreHistory
@@ -26,6 +27,25 @@ _NOT_FOR_SCORES: Mapping[str, None] = dict.fromkeys(
 )
 
 
+class Measured(NamedTuple):
+    """One score of a test, under the limits now in force. `judged` is its check, with that score alone."""
+
+    judged: JudgedCheck
+    score: Score
+    name: str
+    label: str
+    limits: Limits
+    misses: bool
+
+    @property
+    def title(self) -> str:
+        return f"`{self.name}`" + f" for {self.label}" * bool(self.label)
+
+    @property
+    def value(self) -> float:
+        return float(self.score.value)
+
+
 class ScoreJudge:
     """Judges scores by the history in the default branch's results. A pull request's own could say anything."""
 
@@ -37,81 +57,96 @@ class ScoreJudge:
 
         self._histories = cache(histories)
 
-    def failure(self, judged: JudgedCheck, before: JudgedCheck | None) -> Finding:
-        """Returns the finding for a check whose score misses its limit."""
-        index, score = worst_score(judged)
-        value, limits = float(score.value), limits_of(score, judged)
-        track = Track.of(self._history(judged, before, index), limits)
-        if math.isfinite(value):
-            cause, reasons, why = track.cause(value, limits)
-        else:
-            cause, reasons, why = FailureCause.of(Reason.NONFINITE, "")
-        message = f"`{score.name}` is {value:.6g}, and must be {limits}. {why}".strip()
-        finding = _finding(judged, cause, message, reasons)
-        finding.score = track.evidence(score, limits)
-        if cause is Cause.NOISE and before and _limits_a_later_score(judged, before, index):
-            finding.reasons.append(Reason.SHARED_BOUND)
-            finding.message += " Its number also limits a score that the test didn't reach. Give it one of its own."
-        if before and before.fails and before.check.scores:
-            earlier_index, earlier = worst_score(before)
-            finding.on_base = earlier_index == index and not _is_worse(value, float(earlier.value), limits, track)
-            finding.message += "" if finding.on_base else f" It fails on the base too, with {float(earlier.value):.6g}."
-        return finding
-
-    def loosenings(self, judged: JudgedCheck, before: JudgedCheck) -> Iterator[Finding]:
-        """Yields a finding for each limit of the check that is more lenient than on the base."""
-        seen = set()
-        for index, (score, earlier) in enumerate(zip(judged.check.scores, before.check.scores, strict=False)):
-            old, new = limits_of(earlier, before), limits_of(score, judged)
-            if judged.check.discarded or outward_move(old, new) <= 0:
-                continue
-            track = Track.of(self._history(judged, before, index), old)
-            because, reasons, why = _what_it_covers(track, float(score.value), old, new)
-            if (old, new, because) in seen:  # A loop.
-                continue
-            seen.add((old, new, because))
-            message = f"The limit of `{score.name}` went from {old} to {new}, and it is {float(score.value):.6g}. {why}"
-            finding = _finding(judged, Cause.LOOSENED, message, [Reason.LOOSENED, *reasons])
-            finding.because, finding.previous_entry = because, before.entry
-            finding.score = replace(track.evidence(score, new), previous=old)
-            if track.noise and track.noise.std and not track.change:
-                record_cost(finding.score, track.noise, old, new)
-            yield finding
-
-    def _history(self, judged: JudgedCheck, before: JudgedCheck | None, index: int) -> ScoreHistory | None:
-        """Returns the history of one of a check's scores. It is under the base's names, if those differ."""
-        histories = self._histories(judged.results.run.target)
-        keys = (
-            key
-            for each in filter(None, (judged, before))
-            for key in [key for check, _, key in scores_in(each.test) if check is each.check][index : index + 1]
-        )
-        return next((histories[key] for key in keys if key in histories), None)
+    def findings(self, test: JudgedTest, base: JudgedTest | None) -> Iterator[JudgedFinding]:
+        """Yields a finding for each of the test's scores that misses its limit, or whose limit is more lenient."""
+        if not (scores := _scores_of(test)):
+            return
+        target, test_id = (base or test).key
+        histories = dict(enumerate(self._histories(target).get(test_id, ())))
+        earlier = _scores_of(base) if base else {}
+        history_of = paired(scores, histories)
+        # Where the test ran to its end, the scores that are left pair in order, so a new name hides no loosening.
+        before_of = paired(scores, earlier, or_in_order=test.ran_to_end)
+        unreached = [] if test.ran_to_end else [s for index, s in earlier.items() if index not in before_of.values()]
+        for index, score in scores.items():
+            history, before = histories.get(history_of.get(index, -1)), earlier.get(before_of.get(index, -1))
+            if score.misses:
+                finding = _miss(score, Track.of(history, score.limits), before, unreached)
+                finding.on_base |= before is None and base is not None and _fails_unrecorded(base)
+                yield JudgedFinding(finding, test, score.judged, fatal=True)
+            # The base may have stopped short of the score, and the history has the limits that it last had.
+            stopped_short = history and base and not base.ran_to_end
+            old = before.limits if before else history.limits if history and stopped_short else None
+            if old and outward_move(old, score.limits) > 0:
+                yield JudgedFinding(_loosening(score, old, history, before), test, score.judged)
+        names = {score.name for score in scores.values()}
+        for index, lost in earlier.items():
+            if test.ran_to_end and lost.label and lost.name in names and index not in before_of.values():
+                message = f"The base holds {lost.title} to a limit, and this change no longer does."
+                finding = _finding(lost, Cause.MISSING, message, [Reason.DROPPED])
+                yield JudgedFinding(replace(finding, dropped=True, line=test.test.line), test)
 
 
-def worst_score(judged: JudgedCheck) -> tuple[int, Score]:
-    """Returns the check's score that is furthest outside its limits, with its index."""
-
-    def margin(score: Score) -> float:
-        value = float(score.value)
-        return limits_of(score, judged).margin(value) if math.isfinite(value) else -math.inf
-
-    return min(enumerate(judged.check.scores), key=lambda pair: margin(pair[1]))
-
-
-def _finding(judged: JudgedCheck, cause: Cause, message: str, reasons: list[Reason]) -> Finding:
-    return replace(judged.finding(cause, "", reasons=reasons), message=message, **_NOT_FOR_SCORES)
+def _scores_of(test: JudgedTest) -> dict[int, Measured]:
+    found = []
+    for judged in test.checks:
+        for score in () if judged.check.discarded else judged.check.scores:
+            limits, value = limits_of(score, judged.check, judged.tolerance), float(score.value)
+            passes = score.passed if judged.tolerance == judged.check.tolerance else limits.margin(value) >= 0
+            misses = judged.fails and not passes
+            alone = replace(judged, check=replace(judged.check, scores=[score]))
+            found.append(Measured(alone, score, score.name, score.label, limits, misses))
+    return dict(enumerate(found))
 
 
-def _limits_a_later_score(judged: JudgedCheck, before: JudgedCheck, index: int) -> bool:
-    """Returns whether, on the base, the score's number also sets the limit of one that this run stopped short of."""
-    reached = sum(len(check.scores) for check in judged.test.checks)
-    later = [score for _, score, _ in scores_in(before.test)][reached:]
-    return any(
-        own.number and other.number == own.number and (other.side == own.side or other.name != own.name)
-        for own in before.check.scores[index : index + 1]
-        for other in later
-    )
+def _miss(score: Measured, track: Track, before: Measured | None, unreached: Sequence[Measured]) -> Finding:
+    """Returns the finding for a score that misses its limit."""
+    if math.isfinite(score.value):
+        cause, reasons, why = track.cause(score.value, score.limits)
+        strictly = "" if score.limits.margin(score.value) else " That limit itself doesn't pass."
+        message = f"{score.title} is {score.value:.6g}, and must be {score.limits}.{strictly} {why}"
+    else:
+        cause, reasons, message = FailureCause.of(Reason.NONFINITE, f"{score.title} is NaN or infinite.")
+    finding = _finding(score, cause, message, reasons)
+    finding.score = track.evidence(score.score, score.limits)
+    if before and cause is Cause.NOISE and any(_shares_its_number(before, other) for other in unreached):
+        finding.reasons.append(Reason.SHARED_BOUND)
+        finding.message += " Its number also limits a score that the test didn't reach. Give it one of its own."
+    if before and before.misses:
+        finding.on_base = not _is_worse(score.value, before.value, score.limits, track)
+        finding.message += "" if finding.on_base else f" It fails on the base too, with {before.value:.6g}."
+    return finding
+
+
+def _loosening(score: Measured, old: Limits, history: ScoreHistory | None, before: Measured | None) -> Finding:
+    track, new = Track.of(history, old), score.limits
+    because, reasons, why = _what_it_covers(track, score.value, old, new)
+    message = f"{score.title} had to be {old}, and now must be {new}. It is {score.value:.6g}. {why}".strip()
+    finding = _finding(score, Cause.LOOSENED, message, [Reason.LOOSENED, *reasons])
+    finding.because, finding.previous_entry = because, before.judged.entry if before else None
+    finding.score = replace(track.evidence(score.score, new), previous=old)
+    if track.noise and track.noise.std and not track.change:
+        record_cost(finding.score, track.noise, old, new)
+    return finding
+
+
+def _finding(score: Measured, cause: Cause, message: str, reasons: list[Reason]) -> Finding:
+    finding = replace(score.judged.finding(cause, "", reasons=reasons), message=message, **_NOT_FOR_SCORES)
+    return replace(finding, id=finding_id(finding.id, score.label)) if score.label else finding
+
+
+def _fails_unrecorded(base: JudgedTest) -> bool:
+    """Returns whether the base fails an assertion and records no score, as an earlier release does for a miss."""
+    if any(judged.check.scores for judged in base.checks):
+        return False
+    is_an_assertion = (error_outside_checks(base) or "").startswith(("assert", "AssertionError"))
+    return is_an_assertion or any(c.fails and c.check.stats and c.check.stats.total == 1 for c in base.checks)
+
+
+def _shares_its_number(own: Measured, other: Measured) -> bool:
+    """Returns whether one number limits both scores. The two limits of one score may share theirs."""
+    is_its_other_side = (own.name, own.label) == (other.name, other.label) and own.limits.sides != other.limits.sides
+    return own.score.number is not None and own.score.number == other.score.number and not is_its_other_side
 
 
 def _is_worse(value: float, on_base: float, limits: Limits, track: Track) -> bool:

@@ -4,22 +4,11 @@ import math
 from typing import NamedTuple
 
 from tolbot.judge.core.failures import FailureCause
-from tolbot.judge.core.outcomes import JudgedCheck
 from tolbot.model.reasons import Reason
 from tolbot.model.scores import Limits, PastValue, Score, ScoreEvidence, ScoreHistory
 from tolbot.numerics.history import MIN_HISTORY, NOISE_SIGMAS, SLIDE_SIGMAS, Change, Noise, change_in, noise_of
 
-# These comparators allow the larger of their two tolerances, and not the sum.
-_TAKE_THE_LARGER = "approx", "math.isclose"
 _SOURCE = "`tolbot run --base` carries it from run to run, as the workflows of `tolbot init --update` do."
-
-
-def limits_of(score: Score, judged: JudgedCheck) -> Limits:
-    if score.side != "around":
-        return Limits(score.limit, None) if score.side == "at-least" else Limits(None, score.limit)
-    parts = judged.tolerance.atol, judged.tolerance.rtol * abs(score.limit)
-    allowed = max(parts) if judged.check.comparator in _TAKE_THE_LARGER and not judged.entry else sum(parts)
-    return Limits(score.limit - allowed, score.limit + allowed)
 
 
 class Track(NamedTuple):
@@ -36,7 +25,7 @@ class Track(NamedTuple):
         noise = noise_of(history.values)
         # An earlier mean that was further inside the limits shows a slide that was excused a step at a time.
         slides = (
-            Change(earlier.value, noise.mean, earlier.commit, is_a_step=False)
+            Change(earlier.value, noise.mean, earlier.commit, "slide")
             for earlier, limit in zip(history.extreme_means or (), (limits.high, limits.low), strict=False)
             if limit is not None and noise.sigmas(earlier.value) > SLIDE_SIGMAS
         )
@@ -46,7 +35,7 @@ class Track(NamedTuple):
         evidence = ScoreEvidence(value=score.value, limits=limits, history=self.values)
         if self.noise:
             evidence.mean, evidence.std = self.noise.mean, self.noise.std
-        evidence.step = self.change.commit if self.change and self.change.is_a_step else None
+        evidence.step = self.change.commit if self.change and self.change.kind == "step" else None
         return evidence
 
     def cause(self, value: float, limits: Limits) -> FailureCause:
@@ -55,15 +44,18 @@ class Track(NamedTuple):
         if noise is None:
             has = f"{len(self.values)} of the {MIN_HISTORY} values that it takes to tell noise from a drop"
             return FailureCause.of(Reason.SHORT_HISTORY, f"Its history on the default branch has {has}. {_SOURCE}")
+        if change and change.kind == "levels":
+            levels = f"jumps between {change.before:.4g} and {change.after:.4g}, as with a bug that comes and goes"
+            return FailureCause.of(Reason.TWO_LEVELS, f"On the default branch it {levels}.")
         if change:
             move, commit = f"from {change.before:.4g} to {change.after:.4g}", (change.commit or "")[:7]
-            if change.is_a_step:
+            if change.kind == "step":
                 where = f", first at commit {commit}" if commit else ""
                 return FailureCause.of(Reason.SCORE_STEP, f"On the default branch it stepped {move}{where}.")
             where = f" since commit {commit}" if commit else ""
             return FailureCause.of(Reason.SCORE_SLIDE, f"On the default branch it has slid {move}{where}.")
         if not noise.std and value != noise.mean:
-            return FailureCause.of(Reason.SCORE_DROP, f"On the default branch it is {noise.mean:.6g}, with no noise.")
+            return FailureCause.of(Reason.SCORE_DROP, f"On the default branch it is nearly always {noise.mean:.6g}.")
         away = f"{noise.sigmas(value):.1f} standard deviations from its mean on the default branch"
         if noise.sigmas(value) > NOISE_SIGMAS:
             return FailureCause.of(Reason.SCORE_DROP, f"It is {away}, which is more than noise.")
