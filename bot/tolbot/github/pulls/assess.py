@@ -166,10 +166,17 @@ def judge_targets(
     tolerances: Tolerances,
     base: Sequence[Results] = (),
     base_tolerances: Tolerances | None = None,
+    history: Sequence[Results] = (),
 ) -> Report:
     """Judges results against all the targets in `settings`. The findings of optional targets don't block."""
     report = judge(
-        runs, tolerances, base=base, base_tolerances=base_tolerances, targets=settings.targets, settings=settings
+        runs,
+        tolerances,
+        base=base,
+        base_tolerances=base_tolerances,
+        targets=settings.targets,
+        settings=settings,
+        history=history,
     )
     return unblock_optional_targets(report, settings)
 
