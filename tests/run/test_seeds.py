@@ -129,8 +129,11 @@ SUITE = """
         torch.manual_seed(0)
         assert_close(torch.randn(3), torch.tensor([1.5410, -0.2934, -2.1788]), atol=1e-4, rtol=0)
 
+    def evaluate():
+        return 0.9 + random.random() / 10
+
     def test_score():
-        accuracy = 0.9 + random.random() / 10
+        accuracy = evaluate()
         assert accuracy >= 0.9001
 
     def test_stored_in_a_form_that_the_source_hides():
