@@ -38,6 +38,7 @@ SCORES = {
     "offset": ("got, margin = ask(), 0.01\nassert got - margin < 0.944 and got + margin > 0.944", "0.01"),
     "drop": ("baseline = 0.944\naccuracy = ask()\nassert baseline - accuracy <= 0.01", "0.01"),
     "ratio": ("baseline = 0.944\nkept = ask() / baseline\nassert kept >= 0.99", "0.99"),
+    "sum": ("accuracy = 0.9 + (ask() - 0.9)\nassert accuracy >= 0.934", "0.934"),
     "branch": ("if ask() < 0.934:\n    pytest.fail('too low')", "0.934"),
     "unittest": ("metrics = {'f1': ask()}\nunittest.TestCase().assertGreater(metrics['f1'], 0.934)", "0.934"),
     "assert_true": ("unittest.TestCase().assertTrue(numpy.float32(ask()) > 0.934)", "0.934"),

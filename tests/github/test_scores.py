@@ -99,7 +99,9 @@ def test_an_approval_can_commit_the_new_limit(bare, hub):
 
 @pytest.fixture
 def like(bare):
-    first = builders.results(builders.case(builders.score(0.9, 0.5)), target="cpu")
+    first = builders.results(
+        builders.case(builders.score(0.9, 0.5)), target="cpu", mode="strict", machine=builders.machine(device="cpu")
+    )
     bare.install(first, settings=SETTINGS.format("false"))
     return first
 
@@ -120,6 +122,17 @@ def test_a_failed_or_missing_run_loses_only_its_own_value(bare, hub, like):
     bare.upload(run := start(bare, like, 0.3)[0], "cpu", zipped(b"{"))
     hub.finish(run)
     assert history_now(bare) == [0.9, 0.91, 0.92]
+
+
+def test_the_branchs_issue_names_the_commit_of_a_step(bare, hub, like):
+    for value in VALUES:
+        bare.finish(*start(bare, like, value))
+    runs = [bare.finish(*start(bare, like, value)) for value in (0.6, 0.61)]
+    run, results = start(bare, like, 0.49)
+    results.tests = [builders.case(builders.score(0.49, 0.5))]
+    bare.report(bare.finish(run, results))
+    (issue,) = hub.issues.values()
+    assert f"first at commit {runs[0].sha[:7]}" in issue["body"]
 
 
 def test_runs_that_overlap_lose_nothing(bare, like):

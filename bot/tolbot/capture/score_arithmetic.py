@@ -37,20 +37,26 @@ class Solved(NamedTuple):
 
 
 def solve(parsed: ScoreLimit, measured: float, limit: float, frame: FrameType) -> Solved:
-    """Moves the constants on the measured side over to the limit. An integer, as in `correct / 200`, stays."""
+    """Moves the baselines, margins and factors on the measured side over to the limit.
+
+    An integer stays, as in `correct / 200`. So does a constant far above what it is applied to, as in `0.9 + noise`.
+    """
     steps: list[Step] = []
-    for step in parsed.steps:
-        constants = [static_value(term, frame) for term in terms_of(step.constant)]
-        if not (any(map(is_a_float, constants)) and 0 < evaluated(step.constant, frame) < math.inf):
-            break
-        steps.append(step)
 
     def undone(value: float, raised: ast.expr | None = None) -> float:
         for step in steps:
-            constant = evaluated(step.constant, frame, raised)
-            value = constant - value if step.negates else _ARITHMETIC[_INVERSE[step.operator]](value, constant)
+            other = evaluated(step.constant, frame, raised)
+            value = other - value if step.negates else _ARITHMETIC[_INVERSE[step.operator]](value, other or math.nan)
         return float(f"{value:.{_DIGITS}g}") if steps else value
 
+    for step in parsed.steps:
+        constant = evaluated(step.constant, frame)
+        if not (0 < constant < math.inf and any(is_a_float(static_value(t, frame)) for t in terms_of(step.constant))):
+            break
+        steps.append(step)
+        if undone(limit) < constant / 2:
+            steps.pop()
+            break
     is_a_floor = (parsed.flipped != parsed.negated) != bool(sum(step.negates for step in steps) % 2)
     # The margin is the smaller constant, as in `accuracy + MARGIN > BASELINE`, or else the limit's last term.
     added = (step.constant for step in steps if step.operator in (ast.Add, ast.Sub))

@@ -218,6 +218,9 @@ EARLY_STOP_INPUTS, EARLY_STOP_ELEMENTS, EARLY_STOP_CONFIRMING_INPUTS = 5, 250_00
 # Errors are steady if the tolerance is this many standard deviations above their mean, on a log scale. GPT-2's worst
 # logit in bfloat16 varies by a fifth, and a tolerance from five inputs then fails about as seldom as one from sixteen.
 EARLY_STOP_SIGMAS = 3.5
+# Under `--seeds`, expected values depend on a test's seed if at least this many other inputs all fail, with this many
+# times the error of its own.
+PINNED_INPUTS, PINNED_ERROR_RATIO = 8, 10
 
 # --- Between runs
 

@@ -71,9 +71,11 @@ def _judge(client: Client, progress: Progress) -> CommitVerdict:
     tolerances, problem = revisions.tolerances_at(client, run.head_sha)
     collected = collect_results(client, run, settings)
 
+    history = [replace(results, tests=[]) for results in collected.results]
+
     def report_on(results: Sequence[Results]) -> Report:
         try:
-            report = judge_targets(replace(settings, require_base=False), results, tolerances)
+            report = judge_targets(replace(settings, require_base=False), results, tolerances, history=history)
         except InputError as error:  # Two entries tie.
             report = malformed_file_report(str(error))
         report = malformed_file_report(problem) if problem else report

@@ -12,15 +12,13 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.equalities import is_untraced_equality
 from tolbot.model.failure_rates import FailureRate
 from tolbot.model.results import Failure, TestResult
+from tolbot.numerics.thresholds import PINNED_ERROR_RATIO, PINNED_INPUTS
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError
 from tolbot.protocol.trials import TrialRequest
 from tolbot.run.sampling import Sample
 
 # Each crash costs a new process.
 _MAX_CRASHES = 3
-# Expected values depend on a test's seed if at least this many other inputs all fail, with this many times the error
-# of its own.
-PINNED_INPUTS, PINNED_ERROR_RATIO = 8, 10
 
 
 @dataclass
