@@ -59,6 +59,7 @@ def test_cause(name):
         ("unverified__float32_kernel_with_a_faint_fault", "kernel-in-doubt", "PyTorch's own float32 kernels"),
         ("unverified__broken_backend_of_a_coarse_kernel", "coarse-kernel", "in low precision"),
         ("unverified__opaque_kernel_with_a_half_buffer", "stray-cast", "passes through float16"),
+        ("unverified__input_through_half_on_one_side_of_a_line", "stray-cast", "passes through float16"),
         ("unverified__stray_half", "stray-cast", "passes through float16"),
         ("unverified__stray_cast_where_autocast_is_off", "stray-cast", "passes through bfloat16"),
         (

@@ -554,6 +554,20 @@ def test_unverified__stray_half():
     close((x @ w).half().float(), x @ w)
 
 
+def test_unverified__input_through_half_on_one_side_of_a_line():
+    x, w = randn(32, 32), randn(32, 32)
+    close((x.half().float() @ w).tanh(), (x @ w).tanh())
+
+
+def test_rounding__one_function_in_two_dtypes_and_then_in_float32():
+    x, w = randn(32, 32), randn(32, 32) / 8
+
+    def logits(dtype):
+        return (x.to(dtype) @ w.to(dtype)).float()
+
+    close(logits(BRAIN).log_softmax(-1), logits(torch.float32).log_softmax(-1))
+
+
 def test_unverified__stray_cast_where_autocast_is_off():
     x, w = randn(32, 32), randn(32, 32)
     with torch.autocast("cpu", BRAIN, enabled=False):

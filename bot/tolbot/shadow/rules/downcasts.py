@@ -98,7 +98,8 @@ def _dtype_name(op: Op) -> str:
 def _find_stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Collection[CodeType]) -> Op | None:
     """Finds a cast, outside autocast, to a lower precision than both the side's inputs and its result.
 
-    A test may cast its inputs down and its result up again: that is how it asks for the lower precision.
+    A test may cast its inputs down and its result up again: that is how it asks for the lower precision. It also does
+    if the line that casts them runs for both sides, and so takes the dtype as an argument.
     """
     inputs = evidence.inputs
     data = [op for op in side.ops if op in inputs] or [op for op in side.ops if evidence.kind(op) is Kind.DATA]
@@ -120,9 +121,19 @@ def _find_stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: 
         by_the_test = op.code in test_code and on_inputs
         if op.outputs[0].dtype.itemsize == 1 and (by_the_test or is_scaled_to_fit(op)):
             continue
-        if not (by_the_test and asked_for <= bits(op.outputs[0].dtype)):
+        if not (by_the_test and (asked_for <= bits(op.outputs[0].dtype) or _runs_for_both(op, side, evidence))):
             return op
     return None
+
+
+def _runs_for_both(op: Op, side: Side, evidence: Evidence) -> bool:
+    """Returns whether the arithmetic on a cast's line ran once for each side."""
+    own, other = set(side.ops), {o for each in evidence.sides if each is not side for o in each.ops}
+    here, there = (
+        {o.instruction for o in ops if o.is_arithmetic and (o.code, o.line) == (op.code, op.line)}
+        for ops in (own - other, other - own)
+    )
+    return bool(here) and here == there
 
 
 def _model_dtype(side: Side) -> torch.dtype:
