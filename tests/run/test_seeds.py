@@ -1,6 +1,7 @@
 """`tolbot run --seeds`, on one suite that holds every kind of test."""
 
 import hashlib
+import itertools
 import json
 import random
 import re
@@ -42,7 +43,7 @@ ROUNDING = """
         assert_close(x @ w, (x.double() @ w.double()).float(), atol=2e-6, rtol=0)
 """
 SUITE = """
-    import functools, os, random, unittest
+    import functools, itertools, os, random, unittest
     import numpy as np
     import pytest
     import torch
@@ -77,6 +78,26 @@ SUITE = """
         assert x.argsort().tolist() == [2, 1, 0]
         check_softplus(torch.randn(200) * 5.4)
 
+    def test_bug_behind_a_constant_that_needs_no_seed():
+        x = torch.randn(200) * 5.4
+        total = (x.clamp(max=17).exp() / x.exp().sum()).sum(0, keepdim=True)
+        assert_close(total, torch.tensor([float(word) for word in ["1"]]))
+
+    def test_bug_that_gives_zeros_on_most_inputs():
+        torch.manual_seed(0)
+        x = torch.randn(5)
+        assert_close(x * 2 if x[0] > 0.5 else torch.zeros(5), x + x)
+
+    CALLS = itertools.count()
+
+    def test_race():
+        x = torch.randn(4)
+        assert_close(x + (next(CALLS) == 30), x)
+
+    def test_flaky_but_for_its_entry():
+        x = torch.randn(100)
+        assert_close(x.clamp(max=3), x)
+
     def tokens(rows, bias):
         x, w = torch.randn(rows, 64).bfloat16(), torch.randn(64, 50).bfloat16()
         return (x @ w + bias).argmax(-1).tolist(), (x.float() @ w.float()).argmax(-1).tolist()
@@ -97,9 +118,11 @@ SUITE = """
         if np.random.randint(10) == 0:
             raise ValueError("an empty batch")
 
-    def test_crashes():
-        if random.randrange(40) == 1:
+    def test_crashes_and_asserts_a_seeded_value():
+        random.seed(0)
+        if (drawn := random.random()) < 0.02:
             os._exit(3)
+        assert f"{drawn:.2f}" == "0.84"
 
     @pytest.fixture(scope="module")
     def drawn():
@@ -207,10 +230,16 @@ def run(project, *args):
     return {f["test"].rpartition("::")[2]: f for f in report["findings"]}, report, runs
 
 
+def seed_of(test, input_index):
+    return int.from_bytes(hashlib.sha256(f"0 {input_index} {test}".encode()).digest()[:4])
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     files = {"conftest.py": CONFTEST, "test_it.py": SUITE, "test_rounding.py": ROUNDING}
-    return Project(tmp_path_factory.mktemp("seeds"), files)
+    project = Project(tmp_path_factory.mktemp("seeds"), files)
+    project.entries({"test": "test_it.py::test_flaky_but_for_its_entry", "atol": 3.0, "rtol": 1e-5})
+    return project
 
 
 @pytest.fixture(scope="module")
@@ -231,11 +260,14 @@ def test_each_flaky_test_has_its_cause_and_no_other_test_is_reported(suite):
         "test_bug_in_a_class": "logic",
         "test_bug_behind_stored_values": "logic",
         "test_small_bug_behind_larger_rounding": "logic",
+        "test_bug_behind_a_constant_that_needs_no_seed": "logic",
+        "test_bug_that_gives_zeros_on_most_inputs": "logic",
+        "test_race": "nondeterministic",
         "test_tie": "tie",
         "test_bug_behind_more_ties": "logic",
         "test_nan": "nonfinite",
         "test_raises": "error",
-        "test_crashes": "error",
+        "test_crashes_and_asserts_a_seeded_value": "error",
     }
     assert len(suite.report["findings"]) == len(suite.findings)
     assert {test for test, finding in suite.findings.items() if finding["suggestion"]} == {
@@ -253,8 +285,7 @@ def test_the_rate_is_in_the_field_and_the_message(suite):
 def test_the_rate_and_the_worst_input_are_those_of_the_test_run_by_hand(suite):
     errors = []
     for index in range(N):
-        seed = int.from_bytes(hashlib.sha256(f"0 {index} test_it.py::test_bug".encode()).digest()[:4])
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed_of("test_it.py::test_bug", index))
         errors.append(float((torch.randn(200, generator=generator) * 5.4).max()) - 17)
     finding = suite.findings["test_bug"]
     assert finding["failure_rate"]["failed"] == sum(error > 1e-3 for error in errors)
@@ -269,8 +300,10 @@ def test_a_test_runs_once_unless_other_inputs_can_show_something(suite):
 
 
 def test_notes_name_what_kept_its_input(suite):
-    _, pinned, stateful = suite.report["notes"]
+    counts, pinned, stateful = suite.report["notes"]
+    assert counts.endswith("2 of the rest draw no random numbers. 2 check only stored values or scores.")
     assert re.findall(r"::(\w+)", pinned) == [
+        "test_crashes_and_asserts_a_seeded_value",
         "test_plain_assertion_on_a_seeded_value",
         "test_stored_in_a_form_that_the_source_hides",
         "test_stored_values_that_most_inputs_fit",
@@ -279,7 +312,7 @@ def test_notes_name_what_kept_its_input(suite):
 
 
 def test_a_file_is_left_as_the_own_input_writes_it(project, suite):
-    seed = int.from_bytes(hashlib.sha256(b"0 0 test_it.py::test_writes_a_file").digest()[:4])
+    seed = seed_of("test_it.py::test_writes_a_file", 0)
     assert (project.root / "drawn.txt").read_text() == str(random.Random(seed).random())
 
 
@@ -318,12 +351,16 @@ def test_reproduce_repeats_that_input(project, suite):
     assert runs.total() < 10
 
 
-def test_a_suggestion_holds_for_all_inputs(project, suite, tmp_path):
-    copy = Project(tmp_path, {"conftest.py": CONFTEST, "test_rounding.py": ROUNDING})
+def test_a_suggestion_holds_for_all_inputs(suite, tmp_path):
+    copy = Project(tmp_path, {"test_rounding.py": ROUNDING})
     copy.tolbot("apply", suite.results)
     assert not [f for f in copy.report(suite.results)["findings"] if f["test"].startswith("test_rounding.py")]
-    findings, report, runs = run(copy, "--seeds", N)
-    assert (findings, report["verdict"], min(runs.values()) >= N) == ({}, "pass", True)
+    entries = json.loads((tmp_path / "tolerances.json").read_text())["entries"]
+    assert len(entries) == 2
+    for applied, index in itertools.product(entries, range(N)):
+        generator = torch.Generator().manual_seed(seed_of(applied["test"], index))
+        x, w = torch.randn(8, 256, generator=generator), torch.randn(256, 8, generator=generator)
+        assert torch.allclose(x @ w, (x.double() @ w.double()).float(), atol=applied["atol"], rtol=applied["rtol"])
 
 
 @pytest.mark.parametrize("words", ["--seeds 0", "--seeds -3", "--seeds many", "--seeds 10001", "--seeds 5 --input 2"])

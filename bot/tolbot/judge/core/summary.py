@@ -63,6 +63,9 @@ def _seed_notes(runs: Sequence[Results]) -> Iterator[str]:
         note = f"{tried:,} of {len(tests):,} tests were tried on other inputs."
         if fixed := len({test.id for test in ran if not test.draws}):
             note += f" {fixed:,} of the rest {'draws' if fixed == 1 else 'draw'} no random numbers."
+        untried = (test for test in ran if test.draws and test.inputs == 1 and test.checks)
+        if stored := len({test.id for test in untried if all(check.stored or check.scores for check in test.checks)}):
+            note += f" {stored:,} {'checks' if stored == 1 else 'check'} only stored values or scores."
         yield note
     for code, why in _KEPT_INPUT.items():
         if kept := sorted({test.id for test in ran if test.kept_input == code}):

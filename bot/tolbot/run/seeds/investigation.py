@@ -98,7 +98,12 @@ class WorstInputs:
                 self._verdicts[other][index] = verdicts.get(other) or NOT_REACHED
 
     def _holds_stored_values(self, key: CheckKey) -> bool:
-        """Returns whether the tape shows stored values that the source didn't, and they are the same on each input."""
+        """Returns whether the tape shows stored values that the source didn't, and they are the same on each input.
+
+        A test that sets no seed has other inputs under plain pytest too, so what it expects must fit them all.
+        """
+        if self.test.draws != "seeded":
+            return False
         hashes = [trial.samples[key].operand_hashes for trial in self._survey.trials if key in trial.samples]
         is_one_sided = any(len({pair[side] for pair in hashes}) == 1 for side in (0, 1))
         return is_one_sided and any(verdict.has_stored_operand for verdict in self._verdicts[key].values())

@@ -67,6 +67,7 @@ def _store_error(survey: Survey) -> None:
     assert first.error
     if test.failure:
         test.failure.then, test.failure.finished = first.error.message, False
+        test.failure.raised_at = first.error.raised_at
     else:
         test.failure = first.error
     test.failure.input_index = first.input_index

@@ -49,6 +49,10 @@ class Trial:
         return key in self.checks and _fails(self.checks[key])
 
     @property
+    def raised(self) -> bool:
+        return self.error is not None and self.error.kind == "exception"
+
+    @property
     def outcome(self) -> tuple[object, ...]:
         return {key: check.digests for key, check in self.checks.items() if _fails(check)}, self.error is None
 
@@ -58,7 +62,7 @@ class Survey:
 
     def __init__(self, test: TestResult, input_indices: Sequence[int]) -> None:
         self.test, self.input_indices = test, input_indices
-        # The trials to count, the test's own input first. Empty unless some other input fails.
+        # The trials to count, the test's own input first. Empty unless the test fails on some input.
         self.trials: list[Trial] = []
         # The checks that fail on other inputs, and the trials that end in an error.
         self.failing: list[CheckKey] = []
@@ -98,7 +102,7 @@ class Survey:
             more += yield from self._try_each([input_index])
         pinned, error_is_pinned = self._pinned_checks([*others, *more]), self._is_error_pinned([*others, *more])
         self.kept |= pinned
-        errors = [] if error_is_pinned else [trial for trial in others if trial.error]
+        errors = [trial for trial in others if trial.error and not (error_is_pinned and trial.raised)]
         for key in self._failing_in(others):
             if (yield from self._is_caught(key, next(trial for trial in others if trial.fails(key)))):
                 self.kept.add(key)
@@ -162,6 +166,8 @@ class Survey:
             first, trial = trial, Trial.of((yield again), input_index)
             self._compared_fixtures |= doubtful
             self._fresh_fixtures |= doubtful and first.outcome != trial.outcome
+            if not (doubtful or self._failing_in([trial])):
+                return first  # Nothing was changed, so the failure comes and goes, as a race does.
         return trial
 
     def _failing_in(self, trials: Iterable[Trial]) -> list[CheckKey]:
@@ -194,7 +200,9 @@ class Survey:
         for key in self._failing_in(others) if self.test.draws == "seeded" else ():
             failing = [trial.checks[key] for trial in others if trial.fails(key)]
             tried = sum(key in trial.checks or trial.finished for trial in others)
-            one_sided = any(len({check.digests and check.digests[side] for check in failing}) == 1 for side in (0, 1))
+            # Passing inputs count too: a bug may give one value, such as zeros, wherever it shows.
+            digests = [trial.checks[key].digests for trial in others if trial.fails(key) or key in trial.samples]
+            one_sided = any(len({pair and pair[side] for pair in digests}) == 1 for side in (0, 1))
             # The own input is no yardstick if it is far off too.
             size = (failing[0].stats and failing[0].stats.expected_rms) or math.inf
             far_off = median(map(_error, failing)) > min(
@@ -206,8 +214,7 @@ class Survey:
 
     def _is_error_pinned(self, others: Sequence[Trial]) -> bool:
         """Returns whether a test that sets its seed raises on most others, as an `assert` on a drawn value does."""
-        raised = sum(trial.error is not None and trial.error.kind == "exception" for trial in others)
-        return self.test.draws == "seeded" and 2 * raised > len(others)
+        return self.test.draws == "seeded" and 2 * sum(trial.raised for trial in others) > len(others)
 
 
 def _fails(check: Check) -> bool:
