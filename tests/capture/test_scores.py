@@ -63,6 +63,7 @@ NO_SCORES = {
     "measured_baseline": "baseline = ask()\nassert ask() > baseline - 0.01",
     "baseline_from_a_fixture": "assert ask() > round(total, 2) - 0.01 and ask() > total - 0.01",
     "must_differ": "difference = abs(ask() - 0.5)\nassert difference > 0.1",
+    "draw": "if numpy.random.random() < -0.5:\n    raise ValueError",
     "nearly_one": "assert ask() <= 1 + 1e-6",
     "expected_failure": "with pytest.raises(AssertionError):\n    assert ask() > 0.99",
     "rounding_tolerance": "assert ask() == pytest.approx(0.93)",

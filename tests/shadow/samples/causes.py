@@ -560,10 +560,11 @@ def test_unverified__input_through_half_on_one_side_of_a_line():
 
 
 def test_rounding__one_function_in_two_dtypes_and_then_in_float32():
-    x, w = randn(32, 32), randn(32, 32) / 8
+    x, w = randn(32, 32), randn(32, 32)
 
     def logits(dtype):
-        return (x.to(dtype) @ w.to(dtype)).float()
+        scaled = w / 8
+        return (x.to(dtype) @ scaled.to(dtype)).float()
 
     close(logits(BRAIN).log_softmax(-1), logits(torch.float32).log_softmax(-1))
 

@@ -21,10 +21,10 @@ from tolbot.capture.sites.syntax import (
     position_of,
 )
 
-# Words for a duration, a rate or a size. Such a number depends on the runner, and may come from a server's report.
+# Words for a duration, a rate or a size, which may come from a server's report, and calls that draw a random number.
 _RESOURCES = re.compile(
     r"(?<![a-z])(times?(?!_(?!(to|per|taken|cost|spent)(?![a-z]))[a-z]{3})|p(50|9\d)|elapsed|duration|sec(ond)?s?|[mun]s|latenc(y|ies)|ttft|tpot|itl|throughput|speed(up)?"
-    r"|[qtf]ps|[gt]?flops|bandwidth|mem(ory)?|bytes|[gm]i?b)(?![a-z])"
+    r"|[qtf]ps|[gt]?flops|bandwidth|mem(ory)?|bytes|[gm]i?b)(?![a-z])|^(randn?|random|uniform|gauss)$"
 )
 _MAX_STEPS = 4
 
@@ -159,7 +159,7 @@ def plainness(constant: ast.expr) -> tuple[bool, ...]:
 
 
 def is_a_resource(measured: ast.expr, context: Context) -> bool:
-    """Returns whether the number is a duration, a rate or an amount of memory, by its arithmetic or its names."""
+    """Returns whether the number is a duration, a rate, an amount of memory or a draw, by its arithmetic or names."""
     names = (_last_name(term) for term in (measured, *terms_of(measured)))
     return reads_a_clock(measured, context, set()) or any(_RESOURCES.search(name.lower()) for name in names)
 
