@@ -122,16 +122,15 @@ def _find_stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: 
         if op.outputs[0].dtype.itemsize == 1 and (by_the_test or is_scaled_to_fit(op)):
             continue
         # Each side may make its inputs for itself, as in `randn(n) / 16`.
-        if all(o in inputs or _scales_an_input(o, inputs) for o in before if o.is_arithmetic) and _runs_for_both(
-            op, side, evidence
-        ):
+        near_inputs = all(o in inputs or _maps_an_input(o, inputs) for o in before if o.is_arithmetic)
+        if near_inputs and _runs_for_both(op, side, evidence):
             continue
         if not (by_the_test and asked_for <= bits(op.outputs[0].dtype)):
             return op
     return None
 
 
-def _scales_an_input(op: Op, inputs: Collection[Op]) -> bool:
+def _maps_an_input(op: Op, inputs: Collection[Op]) -> bool:
     return len(op.reads) <= 1 and all(version.op in inputs for version in op.reads)
 
 
