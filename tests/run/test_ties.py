@@ -68,6 +68,15 @@ FILES = {
 
         def test_passes():
             assert head().argmax(-1).tolist() == head().argmax(-1).tolist()
+
+            class Column:
+                def __eq__(self, other):
+                    return self
+
+                def __getattr__(self, name):
+                    raise KeyError(name)
+
+            assert Column() == 1
     """,
 }
 TIES = ["list", "tensor", "shorter", "helper", "unittest", "float8"]
@@ -100,6 +109,13 @@ def test_an_earlier_release_reads_a_tie_as_unverified(project):
     assert '"cause":"tie"' not in (project.root / "results.json").read_text()
 
 
+def test_a_tie_that_an_undiagnosed_base_has_too_does_not_block(project):
+    project.run("--no-diagnose", out="base.json")
+    found = project.report("results.json", "--base", "base.json")["findings"]
+    ties = [finding for finding in found if finding["cause"] == "tie"]
+    assert len(ties) == len(TIES) and [finding["test"] for finding in ties if finding["blocking"]] == []
+
+
 def test_a_wrong_position_is_logic_with_its_line(findings):
     [finding] = findings["wrong_position"]
     assert finding["cause"] == "logic"
@@ -117,6 +133,7 @@ def test_other_integers_are_reported_as_ever(project, findings):
         assert finding["cause"] == "error" and message in finding["message"] and "Raised at" in finding["message"]
     without_checks = {test.id.rpartition("::test_")[2] for test in project.results.tests if not test.checks}
     assert without_checks == {"count", "text", "passes"}
+    assert "passes" not in findings
 
 
 def test_a_failing_equality_still_stops_a_replay(findings):

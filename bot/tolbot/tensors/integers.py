@@ -11,14 +11,23 @@ MISSING = -(1 << 52)
 Reader = Callable[[Any], torch.Tensor]
 
 
+class SmallInteger(int):
+    """Stands in for a small `int` in a replay, where it must be its own object and Python would share one."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
 def holds_integers(value: Any) -> bool:
     """Returns whether it is an integer, a tensor or array of integers or float8 codes, or nested lists of those."""
     if type(value) in (list, tuple):
         return all(map(holds_integers, value))
     if type(value) is torch.Tensor:
         return is_discrete(value.dtype) and value.layout == torch.strided and not (value.is_meta or value.is_quantized)
-    if type(value) is int:
-        return abs(value) < -MISSING
+    if _is_integer(value):
+        return abs(int(value)) < -MISSING
     return type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "iu"
 
 
@@ -54,12 +63,16 @@ def differing(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first != second) & (first != MISSING) & (second != MISSING)
 
 
+def _is_integer(value: Any) -> bool:
+    return type(value) in (int, SmallInteger)
+
+
 def _dense(value: Any, read: Reader) -> torch.Tensor:
-    if type(value) is int:
+    if _is_integer(value):
         return read([value])[0]
     if not isinstance(value, list | tuple):
         return read(value)
-    if all(type(item) is int for item in value):
+    if all(map(_is_integer, value)):
         return read(list(value))
     return _stacked([_dense(item, read) for item in value])
 

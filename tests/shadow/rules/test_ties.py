@@ -1,14 +1,17 @@
 """The verdicts on tokens, indices and codes, for each function of `samples/choices.py`."""
 
 import importlib.util
+import marshal
 import re
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tolbot.model.causes import Cause
 from tolbot.shadow.direct import diagnose
+from tolbot.shadow.tape import exported_integers
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "choices.py"
 spec = importlib.util.spec_from_file_location("choices", SAMPLES)
@@ -26,6 +29,13 @@ def verdict_of(name):
 @pytest.mark.parametrize("name", CASES)
 def test_cause(name):
     assert verdict_of(name).cause == name.partition("_")[0], verdict_of(name).explanation
+
+
+@pytest.mark.parametrize("name", ["tie_of_nested_lists_of_the_top_k", "tie_in_generations_through_python"])
+def test_small_integers_are_traced_where_python_always_shares_them(name, monkeypatch):
+    as_in_python_3_14 = SimpleNamespace(loads=lambda data: marshal.loads(data) + 0)
+    monkeypatch.setattr(exported_integers, "marshal", as_in_python_3_14)
+    assert [verdict.cause for verdict in diagnose(getattr(choices, name))] == [Cause.TIE]
 
 
 def test_a_tie_gives_the_position_both_choices_and_their_gap_in_float64():

@@ -45,10 +45,20 @@ def generate(model, steps=8, shift=0, end=None):
 
 
 @torch.no_grad()
-def generate_in_python(model, prompt, shift=0, stop=()):
+def generate_in_python(model, prompt, shift=0, stop=(), padding=()):
     tokens = list(prompt)
     while len(tokens) < 11 and tokens[-1] not in stop:
-        tokens.append(int(model(torch.tensor(tokens), shift).argmax()))
+        tokens.append(int(model(torch.tensor([*tokens, *padding])[: len(tokens)], shift).argmax()))
+    return tokens
+
+
+@torch.no_grad()
+def generate_with_a_cache(model, prompt, shift=0):
+    tokens, states = list(prompt), []
+    for at in range(10):
+        states.append(model.tokens.weight[tokens[at]] * model.positions.weight[at + shift * (at > 4)])
+        if at == len(tokens) - 1:
+            tokens.append(int((model.head(model.mix(torch.stack(states).mean(0) * 3).tanh()) + 12).argmax()))
     return tokens
 
 
@@ -59,6 +69,11 @@ def models():
 def scaled(dtype, levels=127):
     x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
     return x / (x.abs().amax(-1, keepdim=True) / levels)
+
+
+def packed(dtype):
+    codes = (scaled(dtype, 7).round() + 8).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4
 
 
 def argmax_in_chunks(logits, size=200):
@@ -160,6 +175,11 @@ def tie_in_a_batch_of_generations():
 def tie_in_generations_through_python():
     out, ref = ([generate_in_python(model, prompt) for prompt in PROMPTS] for model in models())
     unittest.TestCase().assertListEqual(out, ref)
+
+
+def tie_in_generations_with_and_without_a_cache():
+    narrow, wide = models()
+    assert generate_with_a_cache(narrow, PROMPTS[0]) == generate_in_python(wide, PROMPTS[0])
 
 
 def tie_in_generations_a_token_at_a_time():
@@ -289,6 +309,10 @@ def logic_of_a_wrong_position_through_python():
     assert generate_in_python(narrow, PROMPTS[0], shift=1) == generate_in_python(wide, PROMPTS[0])
 
 
+def logic_of_a_wrong_position_with_a_cache():
+    assert generate_with_a_cache(Model(), PROMPTS[0], shift=1) == generate_in_python(Model(), PROMPTS[0])
+
+
 def logic_with_stored_tokens():
     assert head(BF16, 4).argmax(-1).tolist() == [5, 6, 7, 8]
 
@@ -300,6 +324,16 @@ def logic_with_stored_tokens_in_a_late_prompt():
 
 def logic_of_truncated_codes():
     assert torch.equal(scaled(torch.float16).to(torch.int8), scaled(torch.float32).round().to(torch.int8))
+
+
+def logic_of_halves_rounded_up():
+    halves = torch.arange(8) / 2
+    assert torch.equal((halves + 0.5).floor().int(), halves.round().int())
+
+
+def rounding_to_another_float8():
+    values = scaled(torch.float32)
+    assert torch.equal(values.to(torch.float8_e5m2).float(), values.to(torch.float8_e4m3fn).float())
 
 
 def logic_of_a_wrong_scale():
@@ -326,6 +360,24 @@ def unverified_for_a_last_token_alone():
 def unverified_for_a_permuted_vocabulary():
     order = torch.arange(400).flip(0)
     assert torch.equal(order[head(BF16)[:, order].argmax(-1)], head().argmax(-1))
+
+
+def unverified_for_indices_kept_in_bfloat16():
+    assert torch.equal(head(BF16).argmax(-1).to(BF16).long(), head().argmax(-1))
+
+
+def unverified_after_a_sort_in_python():
+    out, ref = ([sorted(row) for row in logits.topk(4).indices.tolist()] for logits in (head(BF16), head()))
+    assert out == ref
+
+
+def unverified_for_packed_codes():
+    assert torch.equal(packed(BF16), packed(torch.float32))
+
+
+def unverified_for_generations_that_are_padded_in_python():
+    out, ref = (generate_in_python(model, PROMPTS[0], padding=[59]) for model in models())
+    assert out == ref
 
 
 def nonfinite_logits():

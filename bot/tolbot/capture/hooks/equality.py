@@ -68,9 +68,10 @@ def _goes_on(watcher: Watcher, operands: tuple[Any, ...], result: Any) -> bool:
     __tracebackhide__ = True
     comparison, returns = None, None if result is None else _RETURNS
     with suppress(RuntimeError, ValueError, TypeError, AttributeError):  # Odd operands must not fail the test.
+        if not (watcher.test and all(map(holds_integers, operands))):
+            return False
         # Reading a mask on an accelerator waits for the device, which only an assertion may do.
-        is_at_hand = getattr(result, "is_cpu", True)
-        if not (watcher.test and all(map(holds_integers, operands))) or (is_at_hand and _is_true(result)):
+        if getattr(result, "is_cpu", True) and _is_true(result):
             return False
         site = watcher.locator.find(watcher.test.code, returns)
         is_asserted = site and not (site.discarded or site.tally) and all(map(may_be_chosen, operands_of(site.node)))

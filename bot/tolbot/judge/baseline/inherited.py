@@ -6,6 +6,7 @@ from tolbot.judge.baseline.drift import ErrorGrowth, growth_from_base
 from tolbot.judge.core.failures import JudgedFinding, cause_of, error_outside_checks
 from tolbot.judge.core.outcomes import JudgedCheck, JudgedTest
 from tolbot.model.causes import Cause
+from tolbot.model.equalities import EQUALITY
 
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception|Warning)\b")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
@@ -26,6 +27,9 @@ def mark_inherited(found: JudgedFinding, base: JudgedTest, before: JudgedCheck |
             finding.message += f" It fails on the base too, but {worse}."
         else:
             finding.on_base = True
+    elif finding.cause is Cause.TIE and found.check.check.comparator == EQUALITY:
+        # A base that wasn't diagnosed, or was by an earlier release, has an ordinary error for a failing `==`.
+        finding.on_base = bool(error_outside_checks(base)) and _signature(found.test)[1] == _signature(base)[1]
 
 
 def _growth(judged: JudgedCheck, before: JudgedCheck) -> ErrorGrowth | None:
@@ -37,7 +41,8 @@ def _growth(judged: JudgedCheck, before: JudgedCheck) -> ErrorGrowth | None:
 def _same_kind(now: Cause, was: Cause) -> bool:
     """Returns whether two causes count as the same failure. An undiagnosed one cannot show that the kind changed."""
     undiagnosed = Cause.UNVERIFIED in (now, was) and now.traits.diagnosed and was.traits.diagnosed
-    was = Cause.TIE if (now, was) == (Cause.TIE, Cause.EXACT) else was  # Earlier releases call a tie `exact`.
+    if now is Cause.TIE and (was in (Cause.EXACT, Cause.UNVERIFIED) or was.is_rounding):
+        return True  # That is what a tie is called without diagnosis, or by an earlier release.
     return now is was or (now.is_rounding and was.is_rounding) or undiagnosed
 
 
@@ -61,6 +66,7 @@ def _same_error(judged: JudgedTest, base: JudgedTest) -> bool:
 
 def _signature(judged: JudgedTest) -> tuple[str | None, str]:
     """Returns the kind of failure and the exception's type, since messages hold addresses and numbers that vary."""
-    message, failure = (error_outside_checks(judged) or "")[:2000], judged.test.failure
+    failure = judged.test.failure
+    message = (error_outside_checks(judged) or (failure and failure.message) or "")[:2000]
     exception = _EXCEPTION.search(message)
     return failure.kind if failure else None, exception[0] if exception else _NUMBER.sub("", message.partition("\n")[0])

@@ -52,6 +52,8 @@ class ChosenOperands(NamedTuple):
     # For each place: its flat index in the operands, and whether only one of them has a value there.
     indices: torch.Tensor
     is_extra: torch.Tensor
+    # A side's rows are in order of value, and not in the order in which they left torch, as after `sorted(indices)`.
+    is_sorted_in_python: bool
 
     def position(self, place: int) -> tuple[int, ...]:
         return unravel(int(self.indices[place]), self.shape)
@@ -91,11 +93,19 @@ def read_choices(recording: TapeRecorder, integers: ExportedIntegers, outcome: O
 
     sides = [side_of(index, addresses[index]) for index in (0, 1)]
     for index, side in enumerate(sides):
-        if not (side.ops or side.is_stored):
-            sides[index] = side_of(index, integers.origins_by_value(values[index]))
+        if not side.is_stored and (lost := (side.op_at < 0) & (side.values != MISSING)).any():
+            origins, at = addresses[index].flatten().clone(), indices[lost]
+            origins[at] = integers.origins_by_value(values[index]).flatten()[at]
+            sides[index] = side_of(index, origins)
     if not any(side.ops for side in sides):
         return None
-    return ChosenOperands(sides, tuple(differs.shape), indices, is_extra.reshape(-1)[indices])
+    is_sorted = any(isinstance(x, list | tuple) and _is_sorted(values[i], addresses[i]) for i, x in enumerate(given))
+    return ChosenOperands(sides, tuple(differs.shape), indices, is_extra.reshape(-1)[indices], is_sorted)
+
+
+def _is_sorted(values: torch.Tensor, addresses: torch.Tensor) -> bool:
+    steps = values.diff()[values[..., 1:] != MISSING]
+    return bool(((steps >= 0).all() or (steps <= 0).all()) and (addresses.diff()[values[..., 1:] != MISSING] < 0).any())
 
 
 def _is_only_data(starts: list[Elements], recording: TapeRecorder) -> bool:

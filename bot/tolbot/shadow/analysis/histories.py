@@ -85,21 +85,23 @@ class Histories:
             Counter(_results(self.earlier_turns([op]))) | reduce(or_, map(Counter, own), Counter[int]())
             for op, own in zip((first, second), given, strict=True)
         )
-        return bool(mine - theirs and theirs - mine) or (mine == theirs and _longest(given[0]) != _longest(given[1]))
+        # A loop with a cache is given one token at a time, which shows no order.
+        orders = set(filter(None, map(_longest, given)))
+        return bool(mine - theirs and theirs - mine) or (mine == theirs and len(orders) > 1)
 
     def _inputs_after(self, op: Op) -> list[tuple[int, ...]]:
         """Returns the integers that came from Python in the next two turns of a loop, since two sides may alternate."""
         found, turns = [], 0
         for later in islice(self._tape, op.index + 1, None):
-            found.append(self._given_to(later))
+            found += self._given_to(later)
             if (turns := turns + (_site(later) == _site(op))) == 2:
                 break
-        return list(filter(None, found))
+        return found
 
     def _history(self, op: Op) -> tuple[set[Op], list[tuple[int, tuple[int, ...]]]]:
         """Returns the rankings behind an operator, and the integers that came from Python, by their time."""
         behind = ancestors(op.reads)
-        numbers = [(each.index, given) for each in in_order(behind) if (given := self._given_to(each))]
+        numbers = [(each.index, given) for each in in_order(behind) for given in self._given_to(each)]
         return set(filter(is_ranking, behind)), numbers
 
 
@@ -119,19 +121,19 @@ def _longest(given: list[tuple[int, ...]]) -> tuple[int, ...]:
     return max((numbers for numbers in given if numbers[1:]), key=len, default=())
 
 
-def _integers_given(op: Op) -> tuple[int, ...]:
-    """Returns the integers of a new tensor, or the rows that an operator reads of a table, as in `table[token]`."""
+def _integers_given(op: Op) -> list[tuple[int, ...]]:
+    """Returns the integers of a new tensor, or each row that an operator reads of a table, as in `table[token]`."""
     if op.kind is Kind.DATA:
         typed = (ref for ref in op.outputs if ref.dtype in _TOKEN_DTYPES and op.code and not (op.kernel or op.weight))
-        return tuple(value for ref in typed for value in ref.real.reshape(-1).tolist())
+        return [numbers for ref in typed if (numbers := tuple(ref.real.reshape(-1).tolist()))]
     if op.name in ("full", "fill", "scalar_tensor") and not op.outputs[0].inexact:
-        return tuple(value for value in op.arguments.values() if type(value) is int)
+        return [(value,) for value in op.arguments.values() if type(value) is int]
     rows = ((ref, math.prod(ref.size)) for ref in op.inputs if ref.inexact)
-    return tuple(
-        ref.offset // size
+    return [
+        (ref.offset // size,)
         for ref, size in rows
         if ref.version and 1 < size < ref.version.length and not ref.offset % size and not ref.version.op.modules
-    )
+    ]
 
 
 def _in_one_sequence(later: Parting, earlier: Parting, pairs: list[tuple[Pick, Pick]]) -> bool:

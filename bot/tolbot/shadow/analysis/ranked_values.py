@@ -133,14 +133,21 @@ class Tail:
         inputs = sources | ({version.op for op in steps for version in op.reads} - steps)
         inputs |= {each.version.op for each in side.starts} - steps
         self._interpreter = Interpreter(targets, inputs, checker.without_measuring(), deadline)
+        self._after_choosing = Interpreter(targets, inputs | own, checker.without_measuring(), deadline)
         self.others = inputs - sources
 
-    def results(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Returns the side's value at each place, had its rows held these values."""
+    def from_real_choices(self) -> torch.Tensor:
+        """Returns the side's value at each place, had no step after its choices rounded."""
+        return _at_places(self._side, self._after_choosing.run(RoundingConfig("tail", frozen=False)))
+
+    def results(self, values: Sequence[torch.Tensor], around: Sequence[Rows]) -> torch.Tensor:
+        """Returns the side's value at each place, had its rows held these values, and lain in `around`'s tensors."""
         given: Buffers = {}
-        for rows, new in zip(self._rows, values, strict=True):
+        for rows, new, other in zip(self._rows, values, around, strict=True):
             if rows.version not in given:
-                given[rows.version] = real_value(rows.version)
+                given[rows.version] = real_value(
+                    (other if other.version.length == rows.version.length else rows).version
+                )
             given[rows.version][rows.offsets] = new
         return _at_places(self._side, self._interpreter.run(RoundingConfig("tail", frozen=False, given=given)))
 
@@ -162,10 +169,15 @@ def _at_places(side: ChosenSide, flats: Sequence[torch.Tensor]) -> torch.Tensor:
     return results
 
 
-def without_ties(rows: Rows) -> torch.Tensor:
-    """Returns the real values, moved so slightly that only equal ones change order, and exact halves their code."""
+def without_ties(group: Group, index: int) -> torch.Tensor:
+    """Returns a side's real values, moved so slightly that only equal ones change order, and exact halves their code.
+
+    A half that both sides have stays: if their codes differ, their rounding modes do.
+    """
+    rows = group.rows[index]
     real = rows.real.clamp(-1e300, 1e300)
-    return real + (real.abs() + 1e-30) * 1e-8 * torch.linspace(1, 0.1, real.shape[1])
+    moved = real + (real.abs() + 1e-30) * 1e-8 * torch.linspace(1, 0.1, real.shape[1])
+    return moved if is_ranking(rows.op) else moved.where(rows.real != group.rows[1 - index].real, real)
 
 
 def _whole(version: Version) -> Ref:

@@ -38,6 +38,7 @@ from tolbot.shadow.rules.stored_choices import StoredChoices
 from tolbot.shadow.tape import weights
 from tolbot.shadow.tape.ops import Kind, Op, ancestors
 from tolbot.shadow.tape.storages import Storages
+from tolbot.tensors.dtypes import name_of
 from tolbot.tensors.integers import MISSING
 
 # Of one call's differences, this many are kept for the calls after it.
@@ -137,23 +138,34 @@ class Ties:
         groups = [group.lined_up(width) for group in groups]
         verdict = self._judge_groups(operands, groups[:1], width, test_code)
         if verdict.cause is Cause.LOGIC and self._histories.have_parted(*(rows.op for rows in groups[0].rows)):
-            self.faulty_case, where = None, operands.describe(int(groups[0].places[0]))
-            return because(
-                Reason.FLIPPED_MASK,
-                f"{where}, but the sides had already parted at a choice that this check doesn't compare",
-            )
+            self.faulty_case = None
+            return _parted(operands, groups[0], "a choice that this check doesn't compare")
         if verdict.cause.rank < Cause.TIE.rank or not groups[1:]:
             return verdict
-        verdict = more_severe(verdict, self._judge_groups(operands, groups[1:], width, test_code))
+        later = self._judge_groups(operands, groups[1:], width, test_code)
+        if later.cause is Cause.LOGIC and any(parted := [self._has_parted(operands, group) for group in groups[1:]]):
+            self.faulty_case, later = None, _parted(operands, groups[1 + parted.index(True)], "an earlier choice")
+            if rest := [group for group, has_parted in zip(groups[1:], parted, strict=True) if not has_parted]:
+                later = more_severe(later, self._judge_groups(operands, rest, width, test_code))
+        verdict = more_severe(verdict, later)
         if self.faulty_case and self._histories.have_parted(*(rows.op for rows in groups[-1].rows)):
             self.faulty_case = None  # The search would point at the first step that reads the other rows' tokens.
         return verdict
+
+    def _has_parted(self, operands: ChosenOperands, group: Group) -> bool:
+        """Returns whether a single sequence was given different tokens. In a batch, they may be another row's."""
+        picks = (side.pick(int(group.places[0])) for side in operands.sides)
+        is_single = all(pick and pick.rows == 1 for pick in picks)
+        return is_single and self._histories.have_parted(*(rows.op for rows in group.rows))
 
     def _unlike(self, operands: ChosenOperands, group: Group) -> Verdict | None:
         """Flags choices that can't be set side by side, and an operator that chooses wrongly."""
         (first, second), where = group.rows, operands.describe(int(group.places[0]))
         if is_ranking(first.op) != is_ranking(second.op) or first.offsets.shape != second.offsets.shape:
             return self._by_results(operands, group)
+        formats = [rows.op.outputs[0].dtype for rows in group.rows if _rounds_to_float8(rows.op)]
+        if len(set(formats)) > 1:
+            return because(Reason.TWINS_DIFFER, f"{where}, since they round to {' and '.join(map(name_of, formats))}")
         for index, (side, rows) in enumerate(zip(operands.sides, group.rows, strict=True)):
             name, chosen = (
                 self._op_names.describe(rows.op),
@@ -264,11 +276,13 @@ class Ties:
     def _differs_after_choosing(self, operands: ChosenOperands, groups: list[Group]) -> Verdict | None:
         """Gives both sides the same values to choose from, and flags results that differ even then."""
         sides, places = operands.sides, torch.cat([group.places for group in groups])
-        tails = [Tail(sides[i], [group.rows[i] for group in groups], self._checker, self._deadline) for i in (0, 1)]
+        rows_of = [[group.rows[index] for group in groups] for index in (0, 1)]
+        tails = [Tail(side, own, self._checker, self._deadline) for side, own in zip(sides, rows_of, strict=True)]
         # The float64 run doesn't round to float8.
-        rtol = 1e-3 * any(rows.op.traits.casts and rows.op.outputs[0].inexact for rows in groups[0].rows)
+        rtol = 1e-3 * any(_rounds_to_float8(rows.op) for rows in groups[0].rows)
         for index in (0, 1):
-            first, second = (tail.results([without_ties(g.rows[index]) for g in groups])[places] for tail in tails)
+            values = [without_ties(group, index) for group in groups]
+            first, second = (tail.results(values, own)[places] for tail, own in zip(tails, rows_of, strict=True))
             if len(wrong := (~first.isclose(second, rtol, 0)).nonzero()[:, 0]):
                 at, names = int(wrong[0]), dict.fromkeys(self._op_names.describe(rows.op) for rows in groups[0].rows)
                 message = (
@@ -276,10 +290,20 @@ class Ties:
                     f"have {float(first[at]):.10g} and {float(second[at]):.10g}"
                 )
                 if other := self._other_decision(tails, groups):
-                    return because(
-                        Reason.FLIPPED_MASK, f"{message}, but both also depend on {self._op_names.describe(other)}"
-                    )
-                return because(Reason.TWINS_DIFFER, f"{message}. So the fault is in or after {' or '.join(names)}")
+                    doubt = f"both also depend on {self._op_names.describe(other)}"
+                elif operands.is_sorted_in_python:
+                    doubt = "a sort in Python can't be followed. Sort the tensors instead"
+                elif torch.equal(*(tail.results(values, rows_of[index])[places] for tail in tails)):
+                    doubt = "each also holds other choices, as packed codes do. Compare them one by one"
+                else:
+                    return because(Reason.TWINS_DIFFER, f"{message}. So the fault is in or after {' or '.join(names)}")
+                return because(Reason.FLIPPED_MASK, f"{message}, but {doubt}")
+        for side, tail, own in zip(sides, tails, rows_of, strict=True):
+            exact = tail.from_real_choices()[places]
+            if len(wrong := (~exact.isclose(side.values[places], rtol, 0)).nonzero()[:, 0]):
+                at, name = int(wrong[0]), self._op_names.describe(own[0].op)
+                message = f"`{side.text}` would have {float(exact[at]):.10g}, but is rounded after {name} has chosen"
+                return because(Reason.UNVERIFIED, f"{operands.describe(int(places[at]))}. {message}")
         return None
 
     def _other_decision(self, tails: list[Tail], groups: list[Group]) -> Op | None:
@@ -288,6 +312,15 @@ class Ties:
         own = ancestors((v for op in tails[0].others ^ tails[1].others for v in op.output_versions), stop=given) - given
         shared = ancestors(v for op in tails[0].others & tails[1].others for v in op.output_versions)
         return min(filter(_decides, own - shared), key=lambda op: -op.index, default=None)
+
+
+def _parted(operands: ChosenOperands, group: Group, choice: str) -> Verdict:
+    where = operands.describe(int(group.places[0]))
+    return because(Reason.FLIPPED_MASK, f"{where}, but the sides had already parted at {choice}")
+
+
+def _rounds_to_float8(op: Op) -> bool:
+    return op.traits.casts and op.outputs[0].inexact
 
 
 def _furthest_apart(groups: list[Group], masks: list[torch.Tensor]) -> int:

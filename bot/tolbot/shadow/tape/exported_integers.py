@@ -14,7 +14,7 @@ from tolbot.numerics.thresholds import MIN_MATCHING_INTEGERS
 from tolbot.shadow.tape.budget import Budget
 from tolbot.shadow.tape.ops import Ref, Version
 from tolbot.shadow.tape.storages import Storages, is_plain
-from tolbot.tensors.integers import MISSING
+from tolbot.tensors.integers import MISSING, SmallInteger
 
 INTEGER_EXPORTS = "item", "__int__", "tolist", "numpy"
 UNKNOWN = -1
@@ -35,8 +35,8 @@ class ExportedIntegers:
         self._numbers: dict[int, tuple[int, int]] = {}
         self._arrays: list[tuple[Any, Ref]] = []
 
-    def add(self, ref: Ref, result: Any) -> Any:
-        """Records that `ref` was exported as `result`. Returns an equal one whose integers are all distinct objects."""
+    def add(self, ref: Ref, result: Any, method: str) -> Any:
+        """Records that `method` exported `ref` as `result`. Returns an equal one whose integers are all distinct."""
         if ref.inexact or not ref.version:
             return result
         self.refs.append(ref)
@@ -45,7 +45,9 @@ class ExportedIntegers:
             return result
         addresses = self.addresses(ref)
         self._budget.spend(addresses.numel() * _BYTES_PER_NUMBER)
-        return self._noted(result, addresses.tolist())
+        noted = self._noted(result, addresses.tolist())
+        # `int()` takes no subclass.
+        return result if method == "__int__" and type(noted) is not int else noted
 
     def addresses(self, ref: Ref) -> torch.Tensor:
         """Returns the address of each element of a tensor on the tape."""
@@ -108,9 +110,9 @@ class ExportedIntegers:
     def _noted(self, value: Any, address: Any) -> Any:
         if isinstance(value, list):
             return [self._noted(*pair) for pair in zip(value, address, strict=True)]
-        if (own := _own_object(value)) is not None:
-            self._numbers[id(own)] = own, address
-        return value if own is None else own
+        own = _own_object(value)
+        self._numbers[id(own)] = own, address
+        return own
 
 
 def offsets_of(ref: Ref) -> torch.Tensor:
@@ -121,13 +123,13 @@ def offsets_of(ref: Ref) -> torch.Tensor:
     return offsets
 
 
-def _own_object(number: int) -> int | None:
-    """Returns a plain `int` that nothing else is, or None if this Python can't make one.
+def _own_object(number: int) -> int:
+    """Returns an equal integer that nothing else is: a plain `int`, if this Python can make one.
 
-    Python shares one object for each small integer, except where `marshal` reads one in its form for long ones.
+    Python shares one object for each small integer. Up to 3.13, `marshal` doesn't when it reads the form for long ones.
     """
     if number is not int(str(number)):
         return number
     digits = struct.pack("<iH", 1 if number > 0 else -1, abs(number)) if number else struct.pack("<i", 0)
     own: int = marshal.loads(b"l" + digits)
-    return None if own is number else own
+    return SmallInteger(number) if own is number else own

@@ -303,7 +303,7 @@ class TapeRecorder(TorchDispatchMode):
             if self._is_listening() and not (name in ("item", "tolist") and call_site.is_torch_frame(sys._getframe(1))):
                 with unobserved(), self._guarded():
                     if self.integers and is_plain(tensor) and is_discrete(tensor.dtype) and name in INTEGER_EXPORTS:
-                        result = self.integers.add(self.storages.read(tensor), result)
+                        result = self.integers.add(self.storages.read(tensor), result, name)
                     if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and name != "__int__":
                         saved = flat_view(tensor) if name == "__reduce_ex__" else tensor
                         self.exported.add(self.storages.read(saved), result)
