@@ -85,7 +85,8 @@ def error_outside_checks(judged: JudgedTest) -> str | None:
     if judged.test.outcome != "failed":
         return None
     if failure and judged.stopped_by_check:
-        return failure.then and f"Past its failing checks, the test stops with: {failure.then}"
+        opening = "The test also stops with" if failure.input_index else "Past its failing checks, the test stops with"
+        return failure.then and f"{opening}: {failure.then}"
     return (failure and failure.message) or "The test failed, and the run did not record how."
 
 
