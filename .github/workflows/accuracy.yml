@@ -1,4 +1,4 @@
-# `tolbot init --update` keeps this file up to date, unless you edit it. e1fede2a2e32
+# `tolbot init --update` keeps this file up to date, unless you edit it. 98328511a05c
 # Measures. This workflow runs the pull request's code, so it has no secrets and cannot write.
 # tolbot finds the results by the names of this file, the `measure` jobs and their artifacts: keep them.
 name: accuracy
@@ -27,7 +27,7 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
-      actions: read # the base branch's results
+      actions: read # the base branch's results, and the history of scores
       contents: read
       pull-requests: read # whether it is a draft
     outputs:
@@ -48,13 +48,13 @@ jobs:
           GITHUB_TOKEN: ${{ github.token }}
         run: tolbot github plan --filters
       - name: Fetch the base branch's results, once for all jobs
-        if: github.event_name == 'pull_request' && steps.plan.outputs.jobs != '[]'
+        if: github.event_name != 'merge_group' && steps.plan.outputs.jobs != '[]'
         env:
           GITHUB_TOKEN: ${{ github.token }}
         run: tolbot github base --out "$RUNNER_TEMP/tolbot-base"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         id: base
-        if: ${{ github.event_name == 'pull_request' }}
+        if: ${{ github.event_name != 'merge_group' }}
         with:
           name: accuracy-base-${{ github.run_attempt }}
           path: ${{ runner.temp }}/tolbot-base
