@@ -24,11 +24,14 @@ from tolbot.tensors.dtypes import bits, looks_rounded, name_of
 _LOWER_PRECISION = "a lower precision than both its inputs and its result"
 
 
-def stray_cast(case: Case) -> Verdict | None:
-    """Flags a downcast, or a 16-bit step inside a kernel, that neither the test nor autocast asked for."""
+def stray_cast(case: Case, *, strict: bool = False) -> Verdict | None:
+    """Flags a downcast, or a 16-bit step inside a kernel, that neither the test nor autocast asked for.
+
+    With `strict`, for an error that is far above the unavoidable, passing a dtype to a function doesn't ask for it.
+    """
     for index in case.float64_sides:
         side = case.evidence.sides[index]
-        if op := _find_stray_cast(side, case.evidence, case.recording.storages.ops, case.test_code):
+        if op := _find_stray_cast(side, case.evidence, case.recording.storages.ops, case.test_code, strict):
             return _stray_cast_verdict(case, side, op)
         for op in filter(case.evidence.interpreter.computes, case.evidence.ops[index]):
             if (
@@ -95,7 +98,9 @@ def _dtype_name(op: Op) -> str:
     return name_of(op.outputs[0].dtype)
 
 
-def _find_stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: Collection[CodeType]) -> Op | None:
+def _find_stray_cast(
+    side: Side, evidence: Evidence, tape: list[Op], test_code: Collection[CodeType], strict: bool
+) -> Op | None:
     """Finds a cast, outside autocast, to a lower precision than both the side's inputs and its result.
 
     A test may cast its inputs down and its result up again: that is how it asks for the lower precision. It also does
@@ -123,7 +128,7 @@ def _find_stray_cast(side: Side, evidence: Evidence, tape: list[Op], test_code: 
             continue
         # Each side may make its inputs for itself, as in `randn(n) / 16`.
         near_inputs = all(o in inputs or _maps_an_input(o, inputs) for o in before if o.is_arithmetic)
-        if near_inputs and _runs_for_both(op, side, evidence):
+        if near_inputs and not strict and _runs_for_both(op, side, evidence):
             continue
         if not (by_the_test and asked_for <= bits(op.outputs[0].dtype)):
             return op

@@ -26,7 +26,9 @@ def unstable_formula(case: Case) -> Verdict | None:
         stability = case.stability[index]
         if loss := stability.excessive_ratio():
             reason, why = _classify(case, stability, loss)
-            if reason is Reason.UNSTABLE_FORMULA and (downcast := stray_cast(case) or narrow_constant(case)):
+            if reason is Reason.UNSTABLE_FORMULA and (
+                downcast := stray_cast(case, strict=True) or narrow_constant(case)
+            ):
                 return downcast
             where = "" if loss.weights is None else " in its small elements"
             message = (
