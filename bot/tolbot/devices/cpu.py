@@ -9,6 +9,7 @@ import torch
 
 from tolbot.devices import flags, tf32
 from tolbot.devices.base import Device
+from tolbot.devices.unsupported import hide_unsupported
 from tolbot.model.device_specs import CPU
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError
@@ -32,6 +33,7 @@ class CpuDevice(Device):
                 "--mode tf32: the device is a CPU, which has no TF32. "
                 "Use --mode emulated-tf32 to imitate an A100, or run with --device cuda or --device npu."
             )
+        hide_unsupported()
         flags.make_deterministic()
         flags.allow_tf32(mode == "emulated-tf32")
         tf32.emulate(mode == "emulated-tf32")

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs."""
+"""NVIDIA GPUs, and AMD's under ROCm, which torch also calls `cuda`."""
 
 import itertools
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +21,16 @@ from tolbot.model.errors import InputError
 from tolbot.model.results import Flags, Machine
 
 _BRANDING = {"nvidia", "tesla", "geforce", "quadro", "grid", "generation", "gpu", "amd", "instinct"}
+# Only AMD's own package of the driver has a version. The one in the kernel has none.
+_AMD_DRIVER = Path("/sys/module/amdgpu/version")
 
 
 class CudaDevice(Accelerator):
-    spec, _tool = CUDA, "nvidia-smi"
+    spec = CUDA
     _readings = itertools.count(1)
+
+    def __init__(self) -> None:
+        self._tool = "amd-smi list" if torch.version.hip else "nvidia-smi"
 
     def why_unavailable(self) -> str | None:
         if "torch_npu.contrib.transfer_to_npu" in sys.modules:
@@ -33,8 +39,11 @@ class CudaDevice(Accelerator):
             return f"torch {torch.__version__} was built without CUDA. Install a CUDA build, or use --device cpu."
         if torch.cuda.is_initialized() or probe_in_subprocess(torch.cuda.is_available, bool):
             return None
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-            return f"no GPU is visible with CUDA_VISIBLE_DEVICES={visible!r}. Unset it, or name a GPU that exists."
+        for name in CUDA.visibility if torch.version.hip else CUDA.visibility[:1]:
+            if (visible := os.environ.get(name)) is not None:
+                return f"no GPU is visible with {name}={visible!r}. Unset it, or name a GPU that exists."
+        if torch.version.hip:
+            return f"torch finds no GPU. Check that `{self._tool}` shows one, and that a container has /dev/kfd."
         return (
             f"torch finds no GPU. Check that `nvidia-smi` lists one, that its driver supports CUDA "
             f"{torch.version.cuda}, and that a container was started with --gpus."
@@ -98,6 +107,8 @@ class CudaDevice(Accelerator):
 
     @cached_property
     def _driver(self) -> str | None:
+        if torch.version.hip:
+            return _AMD_DRIVER.read_text().strip() if _AMD_DRIVER.exists() else None
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         try:
             versions = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()

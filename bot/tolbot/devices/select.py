@@ -1,7 +1,7 @@
 """Finds the device that a run uses."""
 
 from tolbot.devices.base import Device
-from tolbot.model.device_specs import DEVICES
+from tolbot.model.device_specs import CPU, DEVICES
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError, NothingMeasuredError
 from tolbot.model.schema import did_you_mean
@@ -9,15 +9,25 @@ from tolbot.tensors.internals.compatibility import using_private_apis
 
 
 def select_device(name: str) -> Device:
-    """Returns the named device, or for `auto` the first available of CUDA, NPU and CPU. Changes no flag."""
-    devices = _devices()
+    """Returns the named device, or for `auto` the one that the tests would pick. Changes no flag."""
     if name == "auto":
-        return next(device for device in devices.values() if device.why_unavailable() is None)
+        device = first_available()
+        if device.name == CPU.name:
+            from tolbot.devices.unsupported import refuse_unsupported
+
+            refuse_unsupported()
+        return device
+    devices = _devices()
     if name not in devices:
         raise InputError(f"--device {name}: is not a device. {did_you_mean(name, ['auto', *devices])}")
     if reason := devices[name].why_unavailable():
         raise NothingMeasuredError(f"--device {name}: {reason}")
     return devices[name]
+
+
+def first_available() -> Device:
+    """Returns the first available of CUDA, NPU and CPU, whatever other accelerator is present."""
+    return next(device for device in _devices().values() if device.why_unavailable() is None)
 
 
 def mode_in_force(device: Device) -> Mode:

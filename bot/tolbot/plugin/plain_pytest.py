@@ -44,9 +44,9 @@ class ApplyPlugin:
         if not any(self._tolerances.for_test(item.nodeid) for item in session.items) or not find_spec("torch"):
             return
         with abort_on_error():
-            from tolbot.devices.select import select_device
+            from tolbot.devices.select import first_available
 
-            device = select_device("auto")
+            device = first_available()
             from tolbot.plugin.lifecycle import WatchPlugin
 
             settings = load_settings(session.config.rootpath)

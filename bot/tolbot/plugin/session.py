@@ -10,6 +10,7 @@ import pytest
 
 from tolbot.devices.base import Device
 from tolbot.devices.select import select_device
+from tolbot.model.device_specs import CPU
 from tolbot.model.errors import TolbotError
 from tolbot.model.settings import Settings, load_settings
 from tolbot.model.tolerances import FILE_NAME
@@ -72,6 +73,10 @@ class SessionPlugin:
             from tolbot.plugin.seeding.draws import DrawTracker
             from tolbot.plugin.seeding.seeds import Seeder
 
+            if job.device == CPU.name:  # A conftest file may pick the device as it is imported.
+                from tolbot.devices.unsupported import hide_unsupported
+
+                hide_unsupported()
             self._server = None
             if job.serves_replays:
                 from tolbot.plugin.replay.server import ReplayPlugin

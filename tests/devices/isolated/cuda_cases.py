@@ -170,3 +170,21 @@ def test_an_absent_gpu_is_never_replaced_by_the_cpu(monkeypatch, built, visible,
 
     with pytest.raises(NothingMeasuredError, match=remedy):
         select_device("cuda")
+
+
+def test_under_rocm_the_driver_and_the_advice_are_amds(gpu, monkeypatch, tmp_path):
+    install_nvidia_smi(tmp_path, "echo 580.1")
+    (tmp_path / "version").write_text("6.14.14\n")
+    monkeypatch.setattr("tolbot.devices.cuda._AMD_DRIVER", tmp_path / "version")
+    monkeypatch.setattr(torch.version, "hip", "7.1.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
+    gpu.name, gpu.gcnArchName = "AMD Instinct MI300X", "gfx942:sramecc+:xnack-"
+
+    machine = CudaDevice().describe()
+    assert (machine.device, machine.chip, machine.driver) == ("cuda", "mi300x", "6.14.14")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "`amd-smi list`" in CudaDevice().why_unavailable()
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "7")
+    assert "HIP_VISIBLE_DEVICES='7'" in CudaDevice().why_unavailable()
