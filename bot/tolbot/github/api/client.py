@@ -170,13 +170,21 @@ class Client:
         with suppress(ApiError):
             self._send("POST", f"/issues/comments/{comment}/reactions", {"content": content}, once=True)
 
-    def statuses(self, commit: str, context: str) -> list[Status]:
-        """Returns the commit's statuses with this context, newest first."""
-        newest = self._find(f"/commits/{commit}/statuses", list[Status], per_page=PAGE) or []
-        return [status for status in newest if status.context == context]
+    def statuses(self, commit: str, context: str) -> Iterator[Status]:
+        """Yields the commit's statuses with this context, newest first.
+
+        GitHub lists every context's history together, so a page is fetched only when the caller reads that far.
+        """
+        try:
+            yield from (
+                found for found in self._list(f"/commits/{commit}/statuses", Status) if found.context == context
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
 
     def status(self, commit: str, context: str) -> Status | None:
-        return next(iter(self.statuses(commit, context)), None)
+        return next(self.statuses(commit, context), None)
 
     def post_status(self, commit: str, status: Status) -> None:
         self._send("POST", f"/statuses/{commit}", msgspec.to_builtins(status))

@@ -209,7 +209,7 @@ def _find_first_failure(
     bad, bad_run_id, certain = verdict.progress.run.head_sha, verdict.progress.run.id, True
     between: list[str] = []
     for sha in islice(branch.first_parents(bad), _MAX_COMMITS_READ):
-        statuses = client.statuses(sha, client.project.branch_status(branch.name))
+        statuses = list(client.statuses(sha, client.project.branch_status(branch.name)))
         for status in statuses:
             inputs = inputs_of(status)
             if inputs and status.state == "failure":
