@@ -1,6 +1,7 @@
-# `tolbot init --update` keeps this file up to date, unless you edit it. fc371118255a
+# `tolbot init --update` keeps this file up to date, unless you edit it. c46c28bd6142
 # All that runs on a timer. After 60 quiet days GitHub disables a public repository's files that have a schedule,
 # with all their triggers, so this one has no others.
+# In a private repository, each hourly job is billed as a minute or more: at least 720 a month.
 name: accuracy-sweep
 
 on:

@@ -1,4 +1,4 @@
-# `tolbot init --update` keeps this file up to date, unless you edit it. 98328511a05c
+# `tolbot init --update` keeps this file up to date, unless you edit it. 011e05d9d2e6
 # Measures. This workflow runs the pull request's code, so it has no secrets and cannot write.
 # tolbot finds the results by the names of this file, the `measure` jobs and their artifacts: keep them.
 name: accuracy
@@ -84,12 +84,31 @@ jobs:
         if: matrix.hosted
         with:
           python-version: "3.11"
-      - name: Install the project
+      - name: Take torch from PyTorch's CPU index
+        if: matrix.hosted && matrix.device == 'cpu'
+        # The index stays in use, so that the project's own pin of torch, or its torchvision, is a CPU build too.
         run: |
-          python -m pip install --quiet --requirement requirements-dev.txt
-      - name: Install torch, where the runner brings none
+          python -m pip install --quiet --no-deps --index-url https://download.pytorch.org/whl/cpu "torch>=2.9,<2.17"
+          echo "PIP_EXTRA_INDEX_URL=${PIP_EXTRA_INDEX_URL:-} https://download.pytorch.org/whl/cpu" >>"$GITHUB_ENV"
+      - name: Install a torch that tolbot supports, which the project's own pins may replace
         if: matrix.hosted
-        run: python -m pip install --quiet torch numpy
+        run: |
+          python -m pip install --quiet "torch>=2.9,<2.17" numpy
+          echo "torch<2.17" >"$RUNNER_TEMP/torch-cap.txt"
+      - name: Install Triton, which a CPU build of torch lacks
+        if: matrix.hosted && matrix.device == 'cpu' && runner.os == 'Linux'
+        run: python -m pip install --quiet "triton>=3.5,<3.10"
+      - name: Install the project
+        env:
+          INSTALL: |
+            python -m pip install --quiet --requirement requirements-dev.txt
+        # Without the cap, a package such as the newest torchvision would bring a newer torch.
+        run: |
+          if [ -f "$RUNNER_TEMP/torch-cap.txt" ]; then
+            PIP_CONSTRAINT="${PIP_CONSTRAINT:-} $RUNNER_TEMP/torch-cap.txt" bash -eo pipefail -c "$INSTALL" && exit
+            echo "Trying again without the cap on torch, in case the project needs a newer one."
+          fi
+          bash -eo pipefail -c "$INSTALL"
       - name: Install tolbot
         uses: ./ # zizmor: ignore[self-repository] act and actionlint do not read `$/`
       - name: Take the base branch's results

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tolbot.github.api.names import ProjectNames
 from tolbot.github.init import scaffold
+from tolbot.github.init.install import guess_install
 from tolbot.github.init.source import Source
 from tolbot.github.init.workflows import Choices, render
 
@@ -23,7 +24,7 @@ for index, source in enumerate(sources):
     root = Path(sys.argv[1], str(index))
     (root / ".git").mkdir(parents=True)
     for project in (ProjectNames(), ProjectNames("packages/vision")):
-        written = render(Choices(source, "main", scaffold.install_command(root), project=project))
+        written = render(Choices(source, "main", guess_install(root).command, project=project, triton=bool(index)))
         list(scaffold.set_up(root, project, targets, written))
 PYTHON
 for project in "$scratch"/*; do

@@ -29,9 +29,23 @@ def test_targets_and_shards_form_the_matrix(bare, root):
     bare.env["GITHUB_OUTPUT"] = str(root / "output")
     bare.succeed(["plan"], {}, {})
     ascend = {"target": "ascend-910b", "shards": 2, "labels": ["self-hosted", "ascend-910b"], "hosted": False}
-    cpu = {"target": "cpu", "shards": 1, "shard": 1, "labels": ["ubuntu-latest"], "hosted": True}
+    ascend["device"] = "npu"
+    cpu = {"target": "cpu", "device": "cpu", "shards": 1, "shard": 1, "labels": ["ubuntu-latest"], "hosted": True}
     jobs = json.loads((root / "output").read_text().removeprefix("jobs="))
     assert jobs == [ascend | {"shard": 1}, ascend | {"shard": 2}, cpu]
+
+
+@pytest.mark.parametrize(
+    ("settings", "hosted"),
+    [
+        ('runs-on = ["gpu-t4-4-core"]', False),
+        ('runs-on = ["gpu-t4-4-core"]\nhosted = true', True),
+        ('runs-on = ["ubuntu-of-our-own"]\nhosted = false', False),
+    ],
+)
+def test_the_hosted_setting_overrides_the_label(bare, root, settings, hosted):
+    (root / "pyproject.toml").write_text(f'[tool.tolbot.targets.t4]\ndevice = "cuda"\n{settings}\n')
+    assert json.loads(bare.succeed(["plan"], {}, {}).stdout.splitlines()[-1])[0]["hosted"] is hosted
 
 
 @pytest.mark.parametrize(("settings", "words"), [("", "tolbot init"), (f"{ASCEND}shards = 257", "GitHub runs 256")])

@@ -8,14 +8,6 @@ import typer
 from tolbot.cli import options
 from tolbot.model.errors import InputError
 
-_UNKNOWN_SOURCE = """
-This copy of tolbot doesn't know which repository it came from, and tolbot isn't on PyPI. The workflows install it from
-the Actions variable TOLBOT_SOURCE, which you must set to URL@COMMIT. To pin it in the workflows instead, run
-`tolbot init --update` with --repository and --commit."""
-_NEXT = """
-Next: commit these files to {branch}, then require the status "{status}" there.
-The bot starts with the first pull request after that."""
-
 
 def init(
     pytest_args: Annotated[
@@ -47,7 +39,8 @@ def init(
 ) -> None:
     """Write the GitHub workflows, the targets and an empty tolerances.json. Without --update, overwrites nothing."""
     from tolbot.github.api.names import ProjectNames
-    from tolbot.github.init import scaffold, workflows
+    from tolbot.github.init import guesses, scaffold, summary, workflows
+    from tolbot.github.init.install import guess_install
     from tolbot.github.init.source import Source, ask_git, find_source
     from tolbot.github.init.update import previous_choices, update_workflows
     from tolbot.model.settings import load_settings
@@ -68,20 +61,22 @@ def init(
     settings = load_settings(folder)
     names = target or list(settings.targets) or ["cpu"]
     targets = {name: settings.targets.get(name) or scaffold.target_from(name, shards) for name in names}
+    install_guess = guess_install(folder)
     guess = workflows.Choices(
         Source(),
-        scaffold.default_branch(root),
-        scaffold.install_command(folder),
+        guesses.default_branch(root),
+        install_guess.command,
         (),
         project_names,
-        scaffold.python_for(folder),
+        guesses.python_for(folder),
+        guesses.imports_triton(folder),
     )
     before = previous_choices(root, guess) if update else guess
     arguments = pytest_args or before.pytest_args
     # pytest would otherwise take a folder further up, whose configuration it finds, for its root.
     has_rootdir = not project_names.folder or any(argument.startswith("--rootdir") for argument in arguments)
     choices = before._replace(
-        source=(source := find_source(repository or before.source.repository, commit)),
+        source=find_source(repository or before.source.repository, commit),
         branch=branch or before.branch,
         install=install or before.install,
         pytest_args=arguments if has_rootdir else ["--rootdir=.", *arguments],
@@ -92,14 +87,12 @@ def init(
     if target or not update:
         for line in scaffold.set_up(root, project_names, targets, {} if update else written):
             print(line)
-    for name, known in load_settings(folder).targets.items():
-        if name in targets and known.device == "auto":
-            print(f"Set `device` for {name} in pyproject.toml, or a runner with no accelerator will test on its CPU.")
-    if not all(scaffold.has_content(root / name, text) for name, text in written.items()):
-        print("\nThe workflows that were kept still install tolbot as they did.")
-    elif source.commit:
-        print(f"\nThe workflows install tolbot from {source.repository} at {source.commit}.")
-    elif not source.is_here:
-        print(_UNKNOWN_SOURCE)
-    if not update:
-        print(_NEXT.format(branch=choices.branch, status=project_names.status))
+    # Targets that could not be appended to pyproject.toml are described too.
+    targets |= load_settings(folder).targets
+    is_current = all(scaffold.has_content(root / name, text) for name, text in written.items())
+    options.print_lines(summary.describe_targets(targets))
+    if is_current:
+        options.print_lines(summary.describe_workflows(choices, targets, None if install else install_guess))
+    else:
+        print("\nThe workflows that were kept still install tolbot and the project as they did.")
+    options.print_lines(summary.remaining_steps(choices, targets, is_current=is_current, is_update=update))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tolbot.github.api import actions
-from tolbot.github.api.names import HOSTED, SELF_HOSTED
+from tolbot.github.api.names import runner_of
 from tolbot.github.api.objects import BRANCH_EVENTS
 from tolbot.judge.edits.python_source import is_project_python
 from tolbot.judge.pipeline import judge
@@ -30,16 +30,10 @@ MAX_ANNOTATIONS = 10
 
 
 def plan(settings: Settings) -> str:
-    """Returns the job matrix as JSON: one job for each target and shard.
-
-    Unless `runs-on` says otherwise, a CPU target gets a hosted runner, and any other a self-hosted runner that has the
-    target's name as a label.
-    """
+    """Returns the job matrix as JSON: one job for each target and shard."""
     jobs = []
     for name, target in settings.targets.items():
-        labels = target.runs_on or ((HOSTED,) if target.device == "cpu" else (SELF_HOSTED, name))
-        hosted = len(labels) == 1 and labels[0].startswith(("ubuntu-", "macos-", "windows-"))
-        common = {"target": name, "shards": target.shards, "labels": labels, "hosted": hosted}
+        common = {"target": name, "device": target.device, "shards": target.shards, **runner_of(name, target)._asdict()}
         jobs += [{**common, "shard": index + 1} for index in range(target.shards)]
     if not jobs:
         raise InputError("pyproject.toml: has no [tool.tolbot.targets]. Add one with `tolbot init --target cpu`.")

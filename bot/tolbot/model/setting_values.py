@@ -22,6 +22,8 @@ class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rena
     mode: Mode = "strict"
     shards: ShardNumber = 1
     runs_on: tuple[str, ...] = ()
+    # On GitHub: the runner brings no Python and torch, so the workflow sets them up. By default its label tells.
+    hosted: bool | None = None
     # On GitHub: it is reported, and nothing waits for it or is blocked by it.
     optional: bool = False
 

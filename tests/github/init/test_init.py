@@ -175,6 +175,7 @@ def test_jobs_that_can_write_never_meet_the_pull_requests_code(origin):
 def test_our_own_workflows_are_what_init_writes(root):
     """`make own-workflows` writes them again."""
     recipe = re.search(r"(?m)^\t\$\(BIN\)/tolbot (init .*)$", (REPOSITORY / ".ci" / "extras.mk").read_text())[1]
+    (root / "kernels.py").write_text("import triton\n")
     subprocess.run(["sh", "-c", f'"$0" -m tolbot {recipe}', sys.executable], check=True)
     written = {name: data for name, data in contents(root).items() if "/workflows/" in name}
     assert len(written) == 4

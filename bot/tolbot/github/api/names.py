@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tolbot.model.errors import InputError
+from tolbot.model.setting_values import Target
 
 HOSTED = "ubuntu-latest"
 SELF_HOSTED = "self-hosted"
@@ -12,6 +13,23 @@ REPORT_MARKER = "<!-- tolbot:report"
 # Which of a project's four workflows. The empty string is the one that measures.
 WorkflowKind = Literal["", "report", "command", "sweep"]
 _FOLDER = re.compile(r"\w+([.-]\w+)*(/\w+([.-]\w+)*)*", re.ASCII)
+
+
+class Runner(NamedTuple):
+    labels: tuple[str, ...]
+    # Whether the workflow sets up Python and torch.
+    hosted: bool
+
+
+def runner_of(name: str, target: Target) -> Runner:
+    """Returns the runner that a target's jobs ask for.
+
+    Unless `runs-on` says otherwise, a CPU target gets a hosted runner, and any other a self-hosted runner that has the
+    target's name as a label.
+    """
+    labels = target.runs_on or ((HOSTED,) if target.device == "cpu" else (SELF_HOSTED, name))
+    is_standard = len(labels) == 1 and labels[0].startswith(("ubuntu-", "macos-", "windows-"))
+    return Runner(labels, is_standard if target.hosted is None else target.hosted)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,12 @@
 """Writes the files that set a repository up."""
 
 import json
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from tolbot.github.api.names import HOSTED, SELF_HOSTED, ProjectNames
-from tolbot.github.init.source import ask_git
-from tolbot.github.init.workflows import OLDEST_PYTHON
 from tolbot.model import files, settings
 from tolbot.model.errors import InputError
 from tolbot.model.setting_values import MODE_SUFFIXES, implied_device_and_mode
@@ -18,7 +14,6 @@ from tolbot.model.settings import Target, TargetName
 from tolbot.model.tolerances import FILE_NAME, Tolerances
 from tolbot.model.tolerances_file import dump_tolerances
 
-PYTHONS = (OLDEST_PYTHON, "3.12", "3.13", "3.14", "3.15")
 CODEOWNERS_HINT = """\
 # Anyone with write access can change what tolbot trusts. To have these files reviewed, put a team in place of
 # OWNER, remove the # signs, and require review from code owners on the default branch.
@@ -42,42 +37,6 @@ def target_from(name: str, shards: int) -> Target:
     labels = [HOSTED] if device == "cpu" else [SELF_HOSTED, name.removesuffix(suffix)]
     fields = {"device": device, "mode": mode or "strict", "shards": shards, "runs-on": labels}
     return msgspec.convert(fields, Target)
-
-
-def default_branch(root: Path) -> str:
-    """Returns the remote's default branch if git knows it, or else main, master or the current branch."""
-    if remote := ask_git(str(root), "symbolic-ref", "--short", "refs/remotes/origin/HEAD"):
-        return remote.removeprefix("origin/")
-    usual = (name for name in ("main", "master") if ask_git(str(root), "rev-parse", "--verify", f"refs/heads/{name}"))
-    return next(usual, None) or ask_git(str(root), "symbolic-ref", "--short", "HEAD") or "main"
-
-
-def install_command(root: Path) -> str:
-    """Guesses from the project's files how to install it. `--install` replaces the guess."""
-    arguments = ["--requirement requirements.txt"] if (root / "requirements.txt").is_file() else []
-    if _load_pyproject(root).keys() & {"project", "build-system"} or (root / "setup.py").is_file():
-        arguments.append("--editable .")
-    return f"python -m pip install --quiet {' '.join(arguments)}" if arguments else 'echo "Nothing to install"'
-
-
-def python_for(root: Path) -> str:
-    """Returns the oldest Python that both tolbot and the project's `requires-python` allow.
-
-    It takes the oldest because torch supports a new Python late.
-    """
-    table = _load_pyproject(root).get("project")
-    wanted = str(table.get("requires-python", "")) if isinstance(table, dict) else ""
-    place = f"{root / 'pyproject.toml'} ([project] requires-python)"
-    try:
-        allowed = SpecifierSet(wanted)
-    except InvalidSpecifier:
-        raise InputError(f"{place}: {wanted[:80]!r} is not a range of versions. Correct it.") from None
-    for minor in PYTHONS:
-        if f"{minor}.99" in allowed:  # setup-python takes the newest patch.
-            return minor
-        if exact := next((f"{minor}.{patch}" for patch in range(99) if f"{minor}.{patch}" in allowed), None):
-            return exact
-    raise InputError(f"{place}: allows none of {', '.join(PYTHONS)}, and tolbot runs in the tests' Python. Widen it.")
 
 
 def set_up(
@@ -139,12 +98,6 @@ def _add_targets(root: Path, file: str, targets: Mapping[str, Target]) -> str:
 def _target_table(name: str, target: Target) -> str:
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in msgspec.to_builtins(target).items() if value)
     return f"[tool.tolbot.targets.{json.dumps(name) if '.' in name else name}]\n{''.join(lines)}"
-
-
-def _load_pyproject(root: Path) -> dict[str, object]:
-    """Returns the parsed pyproject.toml, or nothing if there is none."""
-    path = root / "pyproject.toml"
-    return tomllib.loads(read(path)) if path.is_file() else {}
 
 
 def read(path: Path) -> str:

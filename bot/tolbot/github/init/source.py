@@ -41,7 +41,7 @@ def find_source(repository: str | None, commit: str | None) -> Source:
         raise InputError(f"--repository: {repository!r} is not OWNER/NAME or an https address without a password.")
     if commit and not re.fullmatch(r"[0-9a-f]{40}", commit):
         raise InputError(f"--commit: {commit!r} is not a full commit hash. Give all 40 digits, from `git rev-parse`.")
-    installed = Source() if repository and commit else _installed()
+    installed = Source() if repository and commit else _installed()[0]
     source = Source(repository or installed.repository, commit or installed.commit)
     if source.repository and source.commit:
         return source
@@ -51,21 +51,51 @@ def find_source(repository: str | None, commit: str | None) -> Source:
     return Source()
 
 
-def _installed() -> Source:
-    """Returns the repository and commit that this copy was installed from, as far as they are known."""
+def is_pushed(source: Source) -> bool | None:
+    """Returns whether the repository is known to have the commit, without asking it. None means that nothing tells.
+
+    A clone tells by its remote-tracking branches, which are as old as its last fetch or push.
+    """
+    installed, clone = _installed()
+    if clone is None:
+        return True if installed.commit == source.commit and _is_same(installed.repository, source) else None
+    names = (ask_git(clone, "remote") or "").split()
+    branches = [f"refs/remotes/{name}" for name in names if _is_same(_remote(clone, name), source)]
+    # git fails on a commit that the clone lacks.
+    found = ask_git(clone, "for-each-ref", f"--contains={source.commit}", *branches) if branches else None
+    return None if found is None else bool(found)
+
+
+def _is_same(repository: str | None, source: Source) -> bool:
+    """Returns whether an address names the source's repository, in any of the spellings that GitHub takes."""
+    action = source._replace(repository=repository).action
+    return repository == source.repository or bool(action and action.lower() == (source.action or "").lower())
+
+
+def _installed() -> tuple[Source, str | None]:
+    """Returns the repository and commit that this copy was installed from, as far as they are known, and any clone."""
     try:
         direct_url = json.loads(metadata.distribution("tolbot").read_text("direct_url.json") or "{}")
     except (metadata.PackageNotFoundError, ValueError):
-        return Source()
+        return Source(), None
     url, commit = direct_url.get("url", ""), direct_url.get("vcs_info", {}).get("commit_id")
-    if url.startswith("file:") and "archive_info" not in direct_url:
-        clone = url2pathname(urlsplit(url).path)
-        # Anything but an empty prefix means that it is no clone of tolbot, though it may lie inside another clone.
-        if ask_git(clone, "rev-parse", "--show-prefix") != "":
-            return Source()
-        url, commit = ask_git(clone, "remote", "get-url", "origin") or "", commit or ask_git(clone, "rev-parse", "HEAD")
+    if not url.startswith("file:") or "archive_info" in direct_url:
+        return Source(_address(url), commit), None
+    clone = url2pathname(urlsplit(url).path)
+    # Anything but an empty prefix means that it is no clone of tolbot, though it may lie inside another clone.
+    if ask_git(clone, "rev-parse", "--show-prefix") != "":
+        return Source(), None
+    return Source(_remote(clone, "origin"), commit or ask_git(clone, "rev-parse", "HEAD")), clone
+
+
+def _remote(clone: str, name: str) -> str | None:
+    return _address(ask_git(clone, "remote", "get-url", name) or "")
+
+
+def _address(url: str) -> str | None:
+    """Returns the URL without its credentials, or None if a workflow could not install from it."""
     url = re.sub(r"^https://[^/]*@", "https://", url)
-    return Source(url if ":" in url and _reachable(url) else None, commit)
+    return url if ":" in url and _reachable(url) else None
 
 
 def _reachable(repository: str) -> bool:

@@ -13,12 +13,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tolbot.github.api.names import ProjectNames, WorkflowKind
 from tolbot.github.init.source import HERE, Source
 from tolbot.model.errors import InputError
+from tolbot.protocol.requirements import SUPPORTED_TORCH, SUPPORTED_TRITON
 
 OLDEST_PYTHON = "3.11"
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _STAMP = "# `tolbot init --update` keeps this file up to date, unless you edit it. {}\n"
 _SOURCE = re.compile(r'- name: Install tolbot\n +(?:uses: (\./)|(?:uses: |run: .*"git\+)(\S+)@([0-9a-f]{40}))')
 _BRANCH = re.compile(r'^    branches: \[("(?:[^"\\]|\\.)*")[],]', re.MULTILINE)
-_INSTALL = re.compile(r"- name: Install the project\n(?: +working-directory: .*\n)? +run: \|\n {10}(.*)\n")
+# Earlier releases had the command in `run`.
+_INSTALL = re.compile(
+    r"- name: Install the project\n(?: +working-directory: .*\n)? +(?:run|env:\n +INSTALL): \|\n +(.*)\n"
+)
 _ARGUMENTS = re.compile(r"^ +--(.*) \|\| \[ \$\? = 1 \]$", re.MULTILINE)
 
 
@@ -31,6 +36,8 @@ class Choices(NamedTuple):
     pytest_args: Sequence[str] = ()
     project: ProjectNames = ProjectNames()
     python: str = OLDEST_PYTHON
+    # Whether to install Triton beside a CPU build of torch.
+    triton: bool = False
 
 
 def render(choices: Choices) -> dict[str, str]:
@@ -81,6 +88,8 @@ def _render(choices: Choices, kind: WorkflowKind, folder: str = "templates") -> 
         loader=PackageLoader("tolbot.github.init", folder),
         undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True,
     )  # fmt: skip
+    environment.globals.update(cpu_index=CPU_INDEX, torch_range=SUPPORTED_TORCH, triton_range=SUPPORTED_TRITON)
+    environment.globals["torch_cap"] = next(bound for bound in SUPPORTED_TORCH.split(",") if bound.startswith("<"))
     environment.filters["quoted"] = json.dumps
     environment.filters["step"] = lambda text: text.strip().replace("\n", "\n      ")
     arguments = "".join(f" {shlex.quote(argument)}" for argument in choices.pytest_args)

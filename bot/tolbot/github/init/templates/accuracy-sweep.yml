@@ -1,6 +1,7 @@
 <% import "steps.yml" as steps %>
 # All that runs on a timer. After 60 quiet days GitHub disables a public repository's files that have a schedule,
 # with all their triggers, so this one has no others.
+# In a private repository, each hourly job is billed as a minute or more: at least 720 a month.
 name: << project.name >>-sweep
 
 on:

@@ -70,15 +70,36 @@ jobs:
     steps:
       << steps.checkout(20) | step >>
       << steps.python(python, "matrix.hosted") | step >>
+      - name: Take torch from PyTorch's CPU index
+        if: matrix.hosted && matrix.device == 'cpu'
+        # The index stays in use, so that the project's own pin of torch, or its torchvision, is a CPU build too.
+        run: |
+          python -m pip install --quiet --no-deps --index-url << cpu_index >> "torch<< torch_range >>"
+          echo "PIP_EXTRA_INDEX_URL=${PIP_EXTRA_INDEX_URL:-} << cpu_index >>" >>"$GITHUB_ENV"
+      - name: Install a torch that tolbot supports, which the project's own pins may replace
+        if: matrix.hosted
+        run: |
+          python -m pip install --quiet "torch<< torch_range >>" numpy
+          echo "torch<< torch_cap >>" >"$RUNNER_TEMP/torch-cap.txt"
+<% if triton %>
+      - name: Install Triton, which a CPU build of torch lacks
+        if: matrix.hosted && matrix.device == 'cpu' && runner.os == 'Linux'
+        run: python -m pip install --quiet "triton<< triton_range >>"
+<% endif %>
       - name: Install the project
 <% if project.folder %>
         working-directory: << project.folder | quoted >>
 <% endif %>
+        env:
+          INSTALL: |
+            << install | indent(12) >>
+        # Without the cap, a package such as the newest torchvision would bring a newer torch.
         run: |
-          << install | indent(10) >>
-      - name: Install torch, where the runner brings none
-        if: matrix.hosted
-        run: python -m pip install --quiet torch numpy
+          if [ -f "$RUNNER_TEMP/torch-cap.txt" ]; then
+            PIP_CONSTRAINT="${PIP_CONSTRAINT:-} $RUNNER_TEMP/torch-cap.txt" bash -eo pipefail -c "$INSTALL" && exit
+            echo "Trying again without the cap on torch, in case the project needs a newer one."
+          fi
+          bash -eo pipefail -c "$INSTALL"
       << steps.tolbot(source) | step >>
       - name: Take the base branch's results
         if: needs.plan.outputs.base
