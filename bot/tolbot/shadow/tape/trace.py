@@ -39,6 +39,8 @@ class Node:
     # How many of its leading operands are multiplicands, and whether they are truncated to TF32.
     multiplicands: int = 0
     tf32: bool = False
+    # What a correct chip computes in place of `function`, if it keeps fewer digits than its dtype has.
+    on_chip: Callable[..., Any] | None = None
     casts: bool = False
     # It rounded integers, such as positions.
     lost_integers: bool = False
@@ -67,7 +69,7 @@ def evaluate_as_declared(node: Node, operands: Sequence[Any]) -> Any:
     """Evaluates a node and rounds the result correctly to its declared dtype, truncating TF32 operands first."""
     if node.tf32:
         operands = [truncate(x.float()).double() if i < node.multiplicands else x for i, x in enumerate(operands)]
-    value = evaluate_exactly(node, operands)
+    value = node.on_chip(*operands) if node.on_chip else evaluate_exactly(node, operands)
     return round_to_dtype(value, node.dtype) if node.dtype else value
 
 

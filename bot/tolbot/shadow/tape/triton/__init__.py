@@ -1,1 +1,1 @@
-"""Triton launches as kernels. Of these modules, only `launches` and `arguments` import without Triton."""
+"""Triton launches as kernels. Of these modules, only `launches`, `arguments` and `targets` import without Triton."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tolbot.shadow.tape.triton.targets import Target
 from tolbot.tensors.internals.monkeypatch import Function
 
 
@@ -26,6 +27,7 @@ class Descriptor(NamedTuple):
     strides: Sequence[int]
     block_shape: Sequence[int]
     padding: str
+    rounds_to_tf32: bool
 
 
 @dataclass
@@ -36,3 +38,8 @@ class Launch:
     arguments: dict[str, Any]
     grid: tuple[int, ...]
     interpreted: bool
+    target: Target
+    # The `JITFunction`'s `params`, which say how the compiler types each argument. Empty if it was interpreted.
+    parameters: Sequence[Any]
+    # The real address of each storage, for a kernel that is given addresses as integers.
+    addresses: Sequence[int]

@@ -13,13 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tolbot.shadow.tape.call_site import user_frame
 from tolbot.shadow.tape.kernels.aten import ulps_of_a_sum
 from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, evaluate_as_declared
+from tolbot.shadow.tape.triton.targets import Target
 
 Function = Callable[..., Any]
+# Triton's front end. `tracing` gives it its builder.
+SEMANTIC = TritonSemantic(None)
 FLOATS = {
     "fp64": torch.float64,
     "fp32": torch.float32,
@@ -33,7 +37,7 @@ FLOATS = {
 # Keyed by the name of numpy's function. These are correctly rounded; a GPU's division is not.
 _CORRECTLY_ROUNDED = {"add", "subtract", "multiply", "fmod"}
 _EXACT = {"negative", "minimum", "maximum", "fmin", "fmax", "absolute"}
-_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "not_equal", "equal"}
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "not_equal", "equal", "isnan", "isinf", "isfinite"}
 _DISCRETE = {"floor", "ceil", "round", "trunc"}
 _IN_ATEN = {"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "absolute": "abs"}
 _IN_TORCH = {
@@ -67,18 +71,24 @@ def one_ulp(dtype: torch.dtype | None) -> float:
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
 
 
-# The relative error that remains when a matmul splits its operands into several narrower terms.
-_MULTI_PASS_ERRORS = {"TF32x3": 2.0**-21, "BF16x3": 2.0**-16, "BF16x6": 2.0**-22}
+def unwrap(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
 
 
 class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
-    """The half of the tracing builder that handles arithmetic, casts and reshaping."""
+    """The part of the tracing builder that handles arithmetic, casts and reshaping."""
 
-    def __init__(self, trace: Trace, *, has_tf32: bool, most_work: float) -> None:
+    def __init__(self, trace: Trace, target: Target, most_work: float) -> None:
         super().__init__()
-        precisions = ("ieee", "tf32", *map(str.lower, _MULTI_PASS_ERRORS))
-        self.options: Any = dataclasses.replace(self.options, allowed_dot_input_precisions=precisions)
-        self.trace, self._has_tf32, self._most_work = trace, has_tf32, most_work
+        self.options: Any = dataclasses.replace(
+            self.options, sanitize_overflow=False, max_num_imprecise_acc_default=target.max_num_imprecise_acc
+        )
+        self.trace, self.target, self._most_work = trace, target, most_work
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("create_"):
+            raise NoFloat64Error(f"it uses Triton's `{name.removeprefix('create_')}` operation")
+        raise AttributeError(name)
 
     def spend(self, elements: int) -> None:
         """Counts the work of one step, and raises `NoFloat64Error` beyond the limit.
@@ -164,7 +174,10 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
             if lhs.data.dtype.kind == "f" or (not both_masks and name in _CORRECTLY_ROUNDED | _EXACT | _COMPARISONS):
                 return self.elementwise(name, lhs, rhs)
             self.steer(lhs, rhs)
-        return super().binary_op(lhs, rhs, op)
+        result = super().binary_op(lhs, rhs, op)
+        return TensorHandle(result.data, tl.int1) if name in _COMPARISONS else result
+
+    create_minnumf, create_maxnumf = partialmethod(elementwise, "fmin"), partialmethod(elementwise, "fmax")
 
     def unary_op(self, arg: Any, op: Any) -> Any:
         return self.elementwise(op.__name__, arg) if is_traced(arg) else super().unary_op(arg, op)
@@ -180,16 +193,6 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
 
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         return self.emit(lambda a, b, c: a * b + c, (x, y, z), z.dtype, adds=True, name="fma")
-
-    def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
-        if not is_traced(a, b, total):
-            return super().create_dot(a, b, total, precision, *_)
-        tf32 = self._has_tf32 and a.dtype.is_fp32() and precision.name == "TF32"
-        jitter = self.summing_jitter(total.dtype, a.data.shape[-1])
-        if self._has_tf32 and a.dtype.is_fp32():
-            jitter = max(jitter, _MULTI_PASS_ERRORS.get(precision.name, 0.0))
-        traits: dict[str, Any] = {"multiplicands": 2, "tf32": tf32, "jitter": jitter, "adds": True}
-        return self.emit(lambda x, y, z: x @ y + z, (a, b, total), total.dtype, name="dot", **traits)
 
     def summing_jitter(self, declared: Any, terms: int) -> float:
         """Returns the relative error that a correct sum of this many terms may have in the declared type."""
@@ -246,7 +249,7 @@ def numpy_dtype(declared: Any) -> Any:
 
 def _ints(sizes: Any) -> tuple[int, ...]:
     """Converts sizes, which may be `constexpr`s, to ints."""
-    return tuple(int(getattr(size, "value", size)) for size in sizes)
+    return tuple(int(unwrap(size)) for size in sizes)
 
 
 def _is_rounding_constant(handle: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -16,12 +17,13 @@ from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
 from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, TraceOptions
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
+from tolbot.shadow.tape.triton.targets import INTERPRETER, current_target
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # Other Triton releases are refused: a hook that misses there could give wrong numbers without any error.
-TESTED_VERSIONS = ("3.7", "3.8", "3.9")
+TESTED_VERSIONS = ("3.5", "3.6", "3.7", "3.8", "3.9")
 
 
 def install(fused_ops: FusedOps, stack: ExitStack) -> None:
@@ -31,8 +33,19 @@ def install(fused_ops: FusedOps, stack: ExitStack) -> None:
         if hasattr(getattr(module, owner, None), name):
             replace(stack, getattr(module, owner), name, partial(wrap, fused_ops))
 
+    def hook_interpreter(module: Any) -> None:
+        kind = getattr(module, "InterpretedFunction", None)
+        if kind is None or hasattr(kind, "run"):
+            hook("InterpretedFunction", "run", _recorded, module)
+            return
+        # Before 3.6, `run` is an attribute of each kernel, and `kernel[grid]` bypasses it.
+        run = _recorded(fused_ops, lambda kernel, *args, **kwargs: vars(kernel)["run"](*args, **kwargs))
+        shadowing = property(lambda kernel: partial(run, kernel), lambda kernel, own: vars(kernel).update(run=own))
+        stack.enter_context(patch.object(kind, "run", shadowing, create=True))
+        replace(stack, kind, "__getitem__", lambda _: lambda kernel, grid: partial(kernel.run, grid=grid, warmup=False))
+
     when_imported(stack, "triton.runtime.jit", partial(hook, "JITFunction", "run", _recorded))
-    when_imported(stack, "triton.runtime.interpreter", partial(hook, "InterpretedFunction", "run", _recorded))
+    when_imported(stack, "triton.runtime.interpreter", hook_interpreter)
     when_imported(stack, "triton.runtime.autotuner", partial(hook, "Autotuner", "_bench", _restoring_arguments))
 
 
@@ -146,7 +159,8 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
             items = [detach(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         if hasattr(value, "block_shape") and hasattr(value, "base"):
-            return Descriptor(detach(value.base), value.shape, value.strides, value.block_shape, value.padding)
+            rounds = getattr(value, "round_f32_to_tf32", False)
+            return Descriptor(detach(value.base), value.shape, value.strides, value.block_shape, value.padding, rounds)
         if (tensor := next(_tensors([value]), None)) is None:
             return value
         storages.setdefault(tensor.untyped_storage(), flat_view(tensor))
@@ -165,7 +179,9 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
     flats = [
         storages.pop(key) for key in list(storages)
     ]  # Empty the dict: `detach` is recursive, so its closure outlives this call.
-    return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted), flats
+    target, parameters = (INTERPRETER, ()) if interpreted else (current_target(kwargs), kernel.params)
+    addresses = [torch._C._data_address(flat) for flat in flats]
+    return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted, target, parameters, addresses), flats
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

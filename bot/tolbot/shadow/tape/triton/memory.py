@@ -1,7 +1,8 @@
 """Traces loads, stores and atomics. No address is dereferenced: each is looked up in the launch's storages."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,11 +10,13 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace
-from tolbot.shadow.tape.triton.builder import ArithmeticBuilder, dtype_of, is_traced, numpy_dtype, to_numpy
+from tolbot.shadow.tape.triton.arguments import Launch
+from tolbot.shadow.tape.triton.builder import dtype_of, is_traced, numpy_dtype, to_numpy, unwrap
+from tolbot.shadow.tape.triton.products import ProductBuilder
 from tolbot.tensors.dtypes import name_of, widened
 
-# Each storage gets an address range of its own, with this many bits.
-ADDRESS_BITS = 44
+# Each storage gets an address range of its own, with this many bits. Real addresses lie below the first.
+ADDRESS_BITS = 48
 ATOMICS = {
     "add": np.add,
     "max": np.maximum,
@@ -25,11 +28,23 @@ ATOMICS = {
 }
 
 
-class TracingBuilder(ArithmeticBuilder):
+class TiledTensor(NamedTuple):
+    """What a tensor descriptor stands for."""
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: float
+    rounds_to_tf32: bool = False
+
+
+class TracingBuilder(ProductBuilder):
     """The complete tracing builder, which adds memory operations on copies of the launch's storages."""
 
-    def __init__(self, storages: Sequence[torch.Tensor], *, has_tf32: bool, most_work: float) -> None:
-        super().__init__(Trace([Node(None) for _ in storages]), has_tf32=has_tf32, most_work=most_work)
+    def __init__(self, call: Launch, storages: Sequence[torch.Tensor], most_work: float) -> None:
+        super().__init__(Trace([Node(None) for _ in storages]), call.target, most_work)
+        self._real_ranges = [(start, start + flat.nbytes) for start, flat in zip(call.addresses, storages, strict=True)]
         self._dtypes = [storage.dtype for storage in storages]
         self._contents = [widened(storage) for storage in storages]
         # For each storage, a mask of the elements that were stored to.
@@ -38,6 +53,7 @@ class TracingBuilder(ArithmeticBuilder):
         self._stores: dict[tuple[int, int], Node] = {}
         # Whether programs share an output through atomics, which makes any sample of them meaningless.
         self.shares_output = False
+        self._made_pointers = False
 
     def _locate(self, pointers: Any, mask: Any) -> tuple[int, Any]:
         """Returns the index of the storage, and the index in it of each unmasked element."""
@@ -53,7 +69,8 @@ class TracingBuilder(ArithmeticBuilder):
             not 0 <= storage_index < len(self._dtypes)
             or high - start >= len(self._contents[storage_index]) * self._dtypes[storage_index].itemsize
         ):
-            raise NoFloat64Error("it accesses memory outside its arguments")
+            how = ", through a table of pointers" if storage_index == -1 and self._made_pointers else ""
+            raise NoFloat64Error(f"it accesses memory outside its arguments{how}")
         held, wanted = self._dtypes[storage_index], dtype_of(declared)
         if (
             held != wanted
@@ -74,7 +91,7 @@ class TracingBuilder(ArithmeticBuilder):
             values = np.full(shape, 0 if other is None else other.data, numpy_dtype(declared))
             values[active] = self._integers(storage_index, declared)[indices] if indices.size else 0
             return TensorHandle(values, declared)
-        if other is None or "node" not in other.attr:  # A descriptor pads with zeros or NaN.
+        if other is None or "node" not in other.attr:  # A block pointer pads with zeros or NaN.
             other = self.constant(declared, 0.0 if other is None else other.data.flat[0])
         if not indices.size:
             return self.move(lambda x: x.expand(shape), other)
@@ -129,15 +146,63 @@ class TracingBuilder(ArithmeticBuilder):
         self.create_masked_store(pointer, value, self.binary_op(old, expected, np.equal))
         return old
 
+    def create_int_to_ptr(self, source: Any, to: Any) -> Any:
+        """Makes pointers of integers. A real address in one of the storages becomes a synthetic one."""
+        self.steer(source)
+        self._made_pointers, real = True, source.data.astype(np.uint64)
+        addresses = real.copy()
+        for index, (start, end) in enumerate(self._real_ranges):
+            addresses[(start <= real) & (real < end)] += np.uint64(((index + 1) << ADDRESS_BITS) - start)
+        return TensorHandle(addresses, to.scalar)
+
+    def create_make_tensor_descriptor(
+        self, base: Any, shape: Any, strides: Any, block_shape: Any, _: bool, padding: Any
+    ) -> TiledTensor:
+        self.steer(*shape, *strides)
+        shape, strides = ([size.data.item() for size in sizes] for sizes in (shape, strides))
+        fill = np.nan if padding.name == "PAD_NAN" else 0.0
+        return TiledTensor(base, shape, strides, [unwrap(size) for size in block_shape], fill)
+
+    def _tile(self, tensor: TiledTensor, offsets: Sequence[Any]) -> tuple[Any, Any]:
+        """Returns the pointers to a descriptor's tile, and their mask. The first offset may be a block of rows."""
+        self.steer(*offsets)
+        spans = zip(offsets, tensor.block_shape, strict=True)
+        axes = np.ix_(*(np.add.outer(offset.data, np.arange(size)).ravel() for offset, size in spans))
+        elements = sum(axis * stride for axis, stride in zip(axes, tensor.strides, strict=True))
+        inside = reduce(np.logical_and, ((x >= 0) & (x < size) for x, size in zip(axes, tensor.shape, strict=True)))
+        return self.create_addptr(tensor.base, TensorHandle(elements, tl.int64)), TensorHandle(inside, tl.int1)
+
+    def create_descriptor_load(self, tensor: TiledTensor, offsets: Sequence[Any], *_: Any) -> Any:
+        declared = tensor.base.get_element_ty()
+        padding = self.constant(declared, tensor.padding) if declared.is_floating() else None
+        tile = self.create_masked_load(*self._tile(tensor, offsets), padding)
+        if tensor.rounds_to_tf32 and declared.is_fp32():
+            return self.emit(torch.clone, [tile], declared, multiplicands=1, tf32=True)
+        return tile
+
+    def create_descriptor_store(self, tensor: TiledTensor, value: Any, offsets: Sequence[Any]) -> None:
+        pointers, mask = self._tile(tensor, offsets)
+        self.create_masked_store(pointers, value, mask)
+
+    def create_descriptor_gather(self, tensor: TiledTensor, rows: Any, column: Any, _: Any) -> Any:
+        return self.create_descriptor_load(tensor, [rows, column])
+
+    def create_descriptor_scatter(self, tensor: TiledTensor, value: Any, rows: Any, column: Any) -> None:
+        self.create_descriptor_store(tensor, value, [rows, column])
+
+    def create_descriptor_reduce(self, kind: Any, tensor: TiledTensor, value: Any, offsets: Sequence[Any]) -> None:
+        pointers, mask = self._tile(tensor, offsets)
+        self.atomic(kind.name.lower(), pointers, value, mask)
+
+    def create_extern_elementwise(self, _library: str, _path: str, symbol: str, *_: Any) -> None:
+        raise NoFloat64Error(f"it calls the external function `{symbol}`")
+
     def create_inline_asm(self, *_: Any) -> None:
         raise NoFloat64Error("it has inline assembly")
 
 
 def _as_mask(mask: Any) -> Any:
-    """Returns a mask as a handle of booleans.
-
-    The interpreter gives a comparison of integers their type, so a splat of it holds integers.
-    """
-    if isinstance(mask, np.ndarray):  # A descriptor's mask, before Triton 3.9.
+    """Returns a mask as a handle of booleans."""
+    if isinstance(mask, np.ndarray):  # A block pointer's mask.
         return TensorHandle(mask, tl.int1)
     return mask if mask.data.dtype == bool else TensorHandle(mask.data.astype(bool), tl.int1, mask.attr)

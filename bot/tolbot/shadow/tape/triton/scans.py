@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,28 +10,37 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from tolbot.shadow.tape.triton.builder import is_traced
+from tolbot.shadow.tape.trace import NoFloat64Error
+from tolbot.shadow.tape.triton.builder import SEMANTIC, Function, is_traced, unwrap
 from tolbot.shadow.tape.triton.memory import TracingBuilder
 
-Function = Callable[..., Any]
 _REDUCTIONS = {"_sum_combine": torch.sum, "_elementwise_max": torch.amax, "_elementwise_min": torch.amin}
 _SCANS = {"_sum_combine": torch.cumsum, "_prod_combine": torch.cumprod}
+_SEVERAL = (tuple, list, tl.tuple)
+
+
+class DivergenceError(NoFloat64Error):
+    """Raised when the elements of a block take different branches. `taken` is the condition's value for each."""
+
+    def __init__(self, taken: Any) -> None:
+        super().__init__("it branches on a block")
+        self.taken = taken
 
 
 class Scans:
-    """Traced replacements for `tl.reduce`, `tl.associative_scan`, `tl.flip` and `tl.sort`."""
+    """Traced replacements for `tl.reduce`, `tl.associative_scan`, `tl.map_elementwise`, and flips and sorts."""
 
     def __init__(self, builder: TracingBuilder, *, interpreted: bool) -> None:
         self._builder, self._interpreted = builder, interpreted
 
     def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
-        blocks, axis = list(input) if isinstance(input, tuple) else [input], _unwrap(axis)
+        blocks, axis = list(input) if isinstance(input, _SEVERAL) else [input], unwrap(axis)
         shape = blocks[0].handle.data.shape
         reduced_axes = range(len(shape)) if axis is None else [axis % len(shape)]
         final = [
             1 if i in reduced_axes else size
             for i, size in enumerate(shape)
-            if _unwrap(keep_dims) or i not in reduced_axes
+            if unwrap(keep_dims) or i not in reduced_axes
         ]
         if axis is None:
             blocks = [self._rearrange(block, lambda x: x.reshape(-1)) for block in blocks]
@@ -49,40 +58,71 @@ class Scans:
         while blocks[0].handle.data.shape[along] > 1:
             left = [self._rearrange(block, lambda x: x[(*before, slice(0, None, 2))]) for block in blocks]
             right = [self._rearrange(block, lambda x: x[(*before, slice(1, None, 2))]) for block in blocks]
-            blocks = _combined(combine_fn, left, right)
+            blocks = self._each(combine_fn, [*left, *right])
         results = [self._rearrange(block, lambda x: x.reshape(final or [1]), scalar=not final) for block in blocks]
-        return tuple(results) if isinstance(input, tuple) else results[0]
+        return tuple(results) if isinstance(input, _SEVERAL) else results[0]
 
     def scan(self, input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
-        blocks = list(input) if isinstance(input, tuple) else [input]
+        blocks = list(input) if isinstance(input, _SEVERAL) else [input]
         shape = blocks[0].handle.data.shape
-        along = _unwrap(axis) % len(shape)
-        blocks = [self.flip(block, along) if _unwrap(reverse) else block for block in blocks]
+        along = unwrap(axis) % len(shape)
+        blocks = [self.flip(block, along) if unwrap(reverse) else block for block in blocks]
         if len(blocks) == 1 and (function := self._torch_equivalent(combine_fn, _SCANS, blocks[0])):
             blocks = [self._single_step(blocks[0], functools.partial(function, dim=along), along, rounds=True)]
         else:
             for step in range(shape[along].bit_length() - 1):
                 blocks = self._scan_round(blocks, combine_fn, along, 1 << step)
-        results = [self.flip(block, along) if _unwrap(reverse) else block for block in blocks]
-        return tuple(results) if isinstance(input, tuple) else results[0]
+        results = [self.flip(block, along) if unwrap(reverse) else block for block in blocks]
+        return tuple(results) if isinstance(input, _SEVERAL) else results[0]
 
     def flip(self, x: Any, dim: Any = None) -> Any:
         """Implements `tl.flip`. Triton's own version works on the bits, as its sort does, and so can't be traced."""
         shape = x.handle.data.shape
-        along = (-1 if _unwrap(dim) is None else _unwrap(dim)) % len(shape)
+        along = (-1 if unwrap(dim) is None else unwrap(dim)) % len(shape)
         return self._select(x, along, np.arange(shape[along])[::-1])
 
     def sort(self, x: Any, dim: Any = None, descending: Any = False) -> Any:
         if not is_traced(x.handle):
             ordered = self._rearrange(x, np.sort)
-            return self.flip(ordered) if _unwrap(descending) else ordered
-        return self._rearrange(x, lambda values: values.sort(descending=bool(_unwrap(descending))).values)
+            return self.flip(ordered) if unwrap(descending) else ordered
+        return self._rearrange(x, lambda values: values.sort(descending=bool(unwrap(descending))).values)
+
+    def topk(self, x: Any, k: int, dim: Any = None, descending: Any = True) -> Any:
+        return self._rearrange(self.sort(x, dim, descending), lambda values: values[..., :k])
+
+    def map_elementwise(self, scalar_fn: Any, *args: Any, pack: Any = 1) -> Any:
+        if unwrap(pack) != 1:
+            raise NoFloat64Error("it calls `tl.map_elementwise` with `pack`")
+        shape = np.broadcast_shapes(*(block.handle.data.shape for block in args))
+        results = self._each(scalar_fn, [_broadcast(block, shape) for block in args])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _each(self, function: Any, blocks: Sequence[Any]) -> list[Any]:
+        """Applies a function of scalars to blocks of one shape. Where it branches, each side gets its own elements."""
+        shape = blocks[0].handle.data.shape
+        try:
+            result = function(*blocks)
+            return [_broadcast(x, shape) for x in (result if isinstance(result, _SEVERAL) else [result])]
+        except DivergenceError as divergence:
+            taken = divergence.taken.ravel()
+        parts = np.flatnonzero(taken), np.flatnonzero(~taken)
+        # Blocks are a power of two long, so each side repeats its elements to fill one.
+        sides = [
+            self._each(function, [self._take(block, np.resize(part, shape)) for block in blocks]) for part in parts
+        ]
+        places = np.where(taken, taken.cumsum(), (~taken).cumsum()).reshape(shape) - 1
+        mask = _block(TensorHandle(taken.reshape(shape), tl.int1), tl.int1)
+        return [SEMANTIC.where(mask, *(self._take(x, places) for x in pair)) for pair in zip(*sides, strict=True)]
+
+    def _take(self, block: Any, indices: Any) -> Any:
+        """Selects elements of a block by their flat indices."""
+        return self._rearrange(block, lambda x: x.reshape(-1)[indices])
 
     def _scan_round(self, blocks: Sequence[Any], combine_fn: Any, along: int, distance: int) -> list[Any]:
         """Runs one round of a parallel prefix scan, combining each element with the one `distance` before it."""
         shape = blocks[0].handle.data.shape
         indices = np.arange(shape[along]) - distance
-        joined = _combined(combine_fn, [self._select(block, along, indices.clip(0)) for block in blocks], blocks)
+        joined = self._each(combine_fn, [*(self._select(block, along, indices.clip(0)) for block in blocks), *blocks])
         far = np.broadcast_to((indices >= 0).reshape(-1, *[1] * (len(shape) - along - 1)), shape)
         mask, select = TensorHandle(far, tl.int1), self._builder.create_select
         return [
@@ -116,14 +156,10 @@ class Scans:
         return tl.tensor(moved, block.dtype) if scalar else _block(moved, block.dtype)
 
 
-def _combined(combine_fn: Any, left: Sequence[Any], right: Sequence[Any]) -> list[Any]:
-    result = combine_fn(*left, *right)
-    return list(result) if isinstance(result, tuple | tl.tuple) else [result]
+def _broadcast(value: Any, shape: Sequence[int]) -> Any:
+    block = SEMANTIC.to_tensor(value)
+    return SEMANTIC.broadcast_impl_value(block, _block(TensorHandle(np.zeros(shape, bool), tl.int1), tl.int1))[0]
 
 
 def _block(handle: Any, dtype: Any) -> Any:
     return tl.tensor(handle, tl.block_type(dtype, list(handle.data.shape)))
-
-
-def _unwrap(value: Any) -> Any:
-    return value.value if isinstance(value, tl.constexpr) else value

@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+from triton.runtime.jit import mangle_type
 
 from tolbot.shadow.tape.trace import NoFloat64Error, Trace
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
-from tolbot.shadow.tape.triton.language import SEMANTIC, tracing
+from tolbot.shadow.tape.triton.builder import SEMANTIC
+from tolbot.shadow.tape.triton.language import tracing
 from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, TracingBuilder
 
 # Limits in steps, which take about 0.1 ms each to trace: for a whole launch, and for a sample of a larger one.
@@ -23,21 +26,17 @@ WHOLE, SAMPLE = 40_000, 6_000
 
 def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace, list[torch.Tensor]]:
     """Returns the trace of a launch and, for each storage, a mask of the elements that the traced programs stored."""
-    builder, total, done = (
-        TracingBuilder(storages, has_tf32=not call.interpreted, most_work=3 * WHOLE),
-        math.prod(call.grid),
-        0,
-    )
+    builder, total, done = TracingBuilder(call, storages, most_work=3 * WHOLE), math.prod(call.grid), 0
     builder.set_grid_dim(*call.grid)
-    with tracing(builder, interpreted=call.interpreted) as run, np.errstate(all="ignore"):
-        parameters = inspect.signature(call.function).parameters
-        arguments = {
-            name: value if "constexpr" in str(parameters[name].annotation) else _argument(value, call.interpreted)
-            for name, value in call.arguments.items()
-        }
+    with (
+        tracing(builder, interpreted=call.interpreted) as run,
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
+        arguments = _arguments(call)
         for program in _programs(total, builder):
             builder.set_grid_idx(*map(int, np.unravel_index(program, call.grid)))
-            run(call.function, **arguments)
+            run(call.function, *arguments.args, **arguments.kwargs)
             done += 1
     if done < total:
         if builder.shares_output:
@@ -62,19 +61,42 @@ def _programs(total: int, builder: TracingBuilder) -> Iterator[int]:
         yield from takewhile(lambda _: builder.trace.work < SAMPLE, others)
 
 
-def _argument(value: Any, interpreted: bool) -> Any:
-    """Converts a launch argument to the interpreter's value for it. A pointer gets a synthetic address."""
+def _arguments(call: Launch) -> inspect.BoundArguments:
+    """Returns a launch's arguments with the types that they really had.
+
+    The compiler follows annotations, and makes a constant of an integer that is 1. The interpreter does neither.
+    """
+    signature, compiled = inspect.signature(call.function), {p.name: p for p in call.parameters}
+    arguments = signature.bind_partial()
+    for name, value in call.arguments.items():
+        if "constexpr" in str(signature.parameters[name].annotation):
+            arguments.arguments[name] = value
+        else:
+            annotated = compiled[name].annotation_type if compiled else ""
+            specialized = bool(compiled) and not compiled[name].do_not_specialize
+            arguments.arguments[name] = _argument(value, call.interpreted, annotated, specialized)
+    return arguments
+
+
+def _argument(value: Any, interpreted: bool, annotated: str = "", specialized: bool = False) -> Any:
+    """Converts a launch argument to the tracer's value for it. A pointer gets a synthetic address."""
     if isinstance(value, Pointer):
-        declared, address = tl.str_to_ty(value.type, None), ((value.storage + 1) << ADDRESS_BITS) + value.offset
-        return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), declared), declared)
+        declared = tl.str_to_ty(annotated or value.type, None)
+        address = ((value.storage + 1) << ADDRESS_BITS) + value.offset
+        return tl.tensor(TensorHandle(np.array([address], np.uint64), declared), declared)
     if isinstance(value, Descriptor):
         shape, strides = ([_argument(size, interpreted) for size in sizes] for sizes in (value.shape, value.strides))
-        block = [tl.constexpr(size) for size in value.block_shape]
-        base = _argument(value.base, interpreted)
-        return SEMANTIC.make_tensor_descriptor(base, shape, [*strides[:-1], tl.constexpr(1)], block, value.padding)
+        block, base = [tl.constexpr(size) for size in value.block_shape], _argument(value.base, interpreted)
+        made = SEMANTIC.make_tensor_descriptor(base, shape, [*strides[:-1], tl.constexpr(1)], block, value.padding)
+        made.handle = made.handle._replace(rounds_to_tf32=value.rounds_to_tf32)
+        return made
     if isinstance(value, tuple):
-        items = [_argument(item, interpreted) for item in value]
+        items = [_argument(item, interpreted, specialized=not interpreted) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if isinstance(value, float) and not interpreted:
-        return SEMANTIC.scalar_constant(value, tl.float32)
-    return interpreter._implicit_cvt(value)
+    if not isinstance(value, int if interpreted else int | float):
+        return value
+    if annotated.startswith("*"):
+        return SEMANTIC.cast(SEMANTIC.scalar_constant(value, tl.uint64), tl.str_to_ty(annotated, None))
+    if specialized and not annotated and type(value) is int and value == 1:
+        return value
+    return SEMANTIC.scalar_constant(value, tl.str_to_ty(annotated or mangle_type(value), None))
