@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,7 @@ from tolbot.model.failure_rates import MAX_SEEDS
 if TYPE_CHECKING:
     from tolbot.model.settings import Settings, Target
 
+MAX_RANKS = 256
 _NO_CHECK_HINT = "If the tests compare in code of their own, name it under `helpers` or `comparators` in [tool.tolbot]."
 
 
@@ -36,6 +38,9 @@ def run(
     ] = None,
     twice: Annotated[bool, typer.Option("--twice", help="Run the suite twice, and require equal bits.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only the Ith of N parts of the suite.")] = "1/1",
+    ranks: Annotated[
+        int, typer.Option(metavar="N", min=1, max=MAX_RANKS, help="Run each test on N ranks, as torchrun would.")
+    ] = 1,
     base: Annotated[
         list[Path] | None, typer.Option(metavar="RESULTS", help="The base branch's results. Repeat for each file.")
     ] = None,
@@ -56,9 +61,11 @@ def run(
     from tolbot.model.tolerances_file import load_tolerances
     from tolbot.protocol.job import Job
     from tolbot.run.against.git import Revision
+    from tolbot.run.launchers import refuse_launcher
     from tolbot.run.pipeline import Baseline, measure
     from tolbot.run.suite import current_commit, tolerances_by_test
 
+    refuse_launcher(os.environ, sys.argv[1:], is_a_shard=_parse_shard(shard) != (1, 1))
     project = options.find_project(None)
     tolerances = load_tolerances(project.tolerances)
     bases = [load_results(path) for path in base or ()]
@@ -79,6 +86,7 @@ def run(
         mode=mode,
         seed=seed,
         shard=shard_pair,
+        ranks=ranks,
         hash_all=twice,
         tracks_draws=bool(input_index) or (seeds or 1) > 1,
         base_tolerances=tolerances_by_test(bases),
@@ -88,6 +96,7 @@ def run(
         mode=mode,
         seed=seed,
         shard=shard_pair,
+        ranks=ranks,
         twice=twice,
         commit=current_commit(),
         args=args,

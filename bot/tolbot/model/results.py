@@ -128,6 +128,8 @@ class Run(Struct, kw_only=True):
     mode: Mode
     seed: int = 0
     shard: tuple[ShardNumber, ShardNumber] = (1, 1)
+    # How many ranks ran each test, as under `torchrun`.
+    ranks: ShardNumber = 1
     twice: bool = False
     # How many inputs each test is tried on, or else the one other input to try.
     seeds: int | None = None

@@ -58,6 +58,7 @@ class WatchPlugin:
         self._notes.clear()
         test = WatchedTest(item.nodeid, _code_of(item), _expects_failure(item), [self._note_entry])
         test.parameters = self._parameters.get(test.id)
+        self.children.test = test
         for listener in self.on_test:
             listener(test)
         if self._recording or self.watcher.tolerances.for_test(test.id):
@@ -66,6 +67,7 @@ class WatchPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        self.children.post_plans(getattr(item, "cls", None))
         try:
             return (yield)
         finally:

@@ -11,11 +11,12 @@ import pytest
 from tolbot.devices.base import Device
 from tolbot.devices.select import select_device
 from tolbot.model.device_specs import CPU
-from tolbot.model.errors import TolbotError
+from tolbot.model.errors import InputError, TolbotError
 from tolbot.model.settings import Settings, load_settings
 from tolbot.model.tolerances import FILE_NAME
 from tolbot.model.tolerances_file import load_tolerances
 from tolbot.plugin.abort import abort_on_error
+from tolbot.plugin.record.ranks import Ranks
 from tolbot.plugin.record.sharding import SelectionPlugin, ignore_last_run
 from tolbot.protocol.job import Job, read_job
 from tolbot.protocol.journal import Broke, Finished, JournalWriter, Refused, Started, WorkerDied
@@ -67,6 +68,7 @@ class SessionPlugin:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.journal = JournalWriter(job.folder)
+        self._ranks = Ranks(job)
         self._failed_reports = 0
         self._tests_failed = False
         with abort_on_error(self._write_refusal), _gc_frozen():
@@ -81,7 +83,7 @@ class SessionPlugin:
             if job.serves_replays:
                 from tolbot.plugin.replay.server import ReplayPlugin
 
-                self._server = ReplayPlugin(job)
+                self._server = ReplayPlugin(job, self._ranks, self.journal)
             self.seeder = DrawTracker(job) if job.tracks_draws and not self._server else Seeder(job.seed, job)
 
     def _write_refusal(self, error: TolbotError) -> None:
@@ -97,6 +99,11 @@ class SessionPlugin:
             for name, value in _REPLAY_OPTIONS.items():
                 if hasattr(config.option, name):
                     setattr(config.option, name, value)
+        elif self.job.ranks > 1 and getattr(config.option, "numprocesses", None):
+            with abort_on_error(self._write_refusal):
+                raise InputError("--ranks: can't be combined with pytest-xdist. Pass `-n 0` to pytest.")
+        if self.job.rank:
+            config.option.maxfail = 0  # Rank 0 says when to stop.
         ignore_last_run(config, () if self.job.serves_replays else self.job.args)
         self.seeder.pytest_cmdline_main(config)
         try:
@@ -148,7 +155,7 @@ class SessionPlugin:
         job_plugin = (
             self._server.attach(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
         )
-        listener = self._server or JournalPlugin(self.job, self.journal, watch, self.seeder)
+        listener = self._server or JournalPlugin(self.job, self.journal, watch, self.seeder, self._ranks)
         return [self.seeder, watch, listener.observer, listener, job_plugin]
 
     @pytest.hookimpl(trylast=True)
@@ -161,9 +168,15 @@ class SessionPlugin:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if hasattr(session.config, "workerinput"):
             return
-        if session.testsfailed > self._failed_reports or (session.shouldfail and not session.config.option.maxfail):
+        added = session.testsfailed > self._failed_reports or (session.shouldfail and not session.config.option.maxfail)
+        if added:
             self.journal.write(Broke("a failure that a plugin or a conftest file added to the session"))
         self._tests_failed = exitstatus == pytest.ExitCode.TESTS_FAILED
+        if self.job.rank:  # Nobody reads its journal, so its exit code must tell.
+            self._tests_failed &= bool(self._failed_reports) and not added
+        stopped = exitstatus > pytest.ExitCode.TESTS_FAILED or session.shouldfail
+        if not stopped and (failure := self._ranks.failure_at_exit()):
+            self.journal.write(Broke(failure))
         self.journal.write(Finished(int(exitstatus)))
 
 

@@ -14,6 +14,10 @@ class Job(Struct, kw_only=True):
     mode: Mode
     seed: int
     shard: tuple[int, int] = (1, 1)
+    # How many ranks run each test, which of them this process is, and its socket to rank 0 if it is another.
+    ranks: int = 1
+    rank: int = 0
+    link: int | None = None
     # Hash every operand, to compare two runs.
     hash_all: bool = False
     # Note which tests draw random numbers, for `--seeds`.

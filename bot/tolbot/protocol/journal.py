@@ -44,6 +44,8 @@ class Ended(Struct, tag=True):
 
     result: TestResult
     used_device: bool = False
+    # The process exits without running the other tests, since a rank is still waiting in this one.
+    ends_process: bool = False
 
 
 class WorkerDied(Struct, tag=True):

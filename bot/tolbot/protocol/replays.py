@@ -93,6 +93,8 @@ class Replay(Struct, kw_only=True):
     redraws_fixtures: bool = False
     # The hashes of each child process's checks. In the run, the first rank to fail may have ended the others.
     child_hashes: set[tuple[str, str]] = set()
+    # How long the slowest child process took to start. That doesn't count against the test's budget.
+    seconds_to_start: float = 0.0
     # The device no longer works in that process.
     device_lost: bool = False
 

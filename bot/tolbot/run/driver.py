@@ -243,7 +243,9 @@ class _Driver:
         # Many faults must not use up the time that the other failures need.
         tries_edits = self._deadline - began > self._settings.diagnose_seconds / 2
         try:
-            return replayer.replay(replace(request, seconds=seconds, tries_edits=tries_edits), setting)
+            replay = replayer.replay(replace(request, seconds=seconds, tries_edits=tries_edits), setting)
+            began = min(began + max(replay.seconds_to_start, 0), time.monotonic())
+            return replay
         finally:
             case.seconds += time.monotonic() - began
 

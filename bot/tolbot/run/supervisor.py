@@ -50,7 +50,7 @@ class Supervisor:
         self._running: dict[str, tuple[int, float]] = {}
         self._renamed: dict[str, str] = {}
         self._status: int | None = None
-        self._hung_at_exit = False
+        self._hung_at_exit = self._left_early = False
         self._session_error: str | None = None
         self._unreported: list[TestResult] = []
 
@@ -64,7 +64,7 @@ class Supervisor:
             known = len(self.tests)
             code = self._run_process(job, on_results)
             left = {test: place for test, place in self.planned.items() if test not in self.tests}
-            lost_a_test = any(_is_lost(test) for test in list(self.tests.values())[known:])
+            lost_a_test = self._left_early or any(_is_lost(test) for test in list(self.tests.values())[known:])
             if not (left and lost_a_test) or left == job.remaining:
                 break
             job = replace(job, remaining=left)
@@ -74,7 +74,7 @@ class Supervisor:
     def _run_process(self, job: Job, on_results: Callable[[list[TestResult]], None]) -> int:
         """Runs one pytest process to its end. Returns its exit code, or 0 if it finished and then hung at exit."""
         process, folder = launch(job, self._scratch, self._log)
-        self._hung_at_exit = False
+        self._hung_at_exit = self._left_early = False
         reader, last_event, self._status = journal.JournalReader(folder), time.monotonic(), None
         code = None
         # `wait` with a time-out wakes every few milliseconds, and each time stalls the test's threads.
@@ -111,8 +111,9 @@ class Supervisor:
                 self._renamed = renamed
             case journal.Began(test, pid):
                 self._running[self._renamed.get(test, test)] = pid, time.monotonic()
-            case journal.Ended(result, used_device):
+            case journal.Ended(result, used_device, ends_process):
                 self.used_device |= used_device
+                self._left_early |= ends_process
                 result.id = self._renamed.get(result.id, result.id)
                 self._record(result)
             case journal.WorkerDied(test):

@@ -151,6 +151,7 @@ def _input_of(finding: Finding, test: TestResult | None) -> int:
 def _command(test: str, run: Run, input_index: int, suite_options: Sequence[str]) -> str:
     options = ["--out", "rerun.json", *(["--device", run.machine.device] if run.machine else [])]
     options += ["--mode", run.mode, "--seed", str(run.seed), *["--twice"] * run.twice]
+    options += ["--ranks", str(run.ranks)] if run.ranks > 1 else []
     options += ["--input", str(input_index)] if input_index else []
     # Ids start at pytest's root folder. One that starts like an option or an argument file must stay a path.
     path = f"{run.root}/{test}" if run.root else test

@@ -5,8 +5,9 @@ import pickle
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from tolbot.model import files
 from tolbot.model.entries import Entry
 from tolbot.model.errors import TolbotError
 from tolbot.model.tolerances import Tolerances
+from tolbot.plugin.children import continuous
 from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
@@ -38,14 +40,18 @@ class Child:
     A forked process inherits the hooks. A spawned one installs its own when it unpickles this object.
     """
 
-    def __init__(self, plan: ChildPlan) -> None:
-        self._plan = plan
-        self._input_index = plan.request.input_index if plan.request else 0
+    def __init__(self, plan: ChildPlan, plan_file: Path | None = None) -> None:
+        """Takes the plan for the running test. A worker that outlives it finds each test's plan in `plan_file`."""
+        self._plan, self._plan_file = plan, plan_file
         self._seeder: Seeder | None = None
         self._seed_offsets: SeedOffsets | None = None
 
-    def __reduce__(self) -> tuple[Callable[[ChildPlan], "Child"], tuple[ChildPlan]]:
-        return _unpickle_child, (self._plan,)
+    @property
+    def _input_index(self) -> int:
+        return self._plan.request.input_index if self._plan.request else 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_child, (self._plan, self._plan_file)
 
     def pickled(self, process: BaseProcess, protocol: int) -> tuple[Any, ...]:
         """Replaces the process's `__reduce_ex__`, so that this object is unpickled before the process is.
@@ -69,8 +75,7 @@ class Child:
             if not plan.settings.deterministic_algorithms:
                 allow_nondeterministic_algorithms()
             # Seed before the project is imported, so that a seed which it sets at import still holds.
-            self._seeder.input_index = self._input_index
-            self._seeder.reseed(f"child {plan.number} of {plan.test}")
+            self._reseed()
         watcher = Watcher(Tolerances(), Locator(code_kinds), device)
         hooks.install(
             watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.serves_replays)
@@ -79,6 +84,35 @@ class Child:
     def run(self, process: BaseProcess) -> None:
         """Runs the process's own `run` method with its checks watched."""
         __tracebackhide__ = True
+        if self._plan_file:
+            self._watch_each_test(continuous.owner_of(process), self._plan_file)
+        with nullcontext() if self._plan_file else self._watching():
+            type(process).run(process)
+
+    def _watch_each_test(self, owner: Any, plan_file: Path) -> None:
+        """Makes a worker of this test class follow a new plan for each test."""
+        original = getattr(owner, continuous.RUN_TEST)
+
+        def run_test(*args: Any, **kwargs: Any) -> None:
+            assert current.watcher
+            self._plan = pickle.loads(plan_file.read_bytes())
+            self._reseed()
+            try:
+                with self._watching():
+                    original(*args, **kwargs)
+            finally:
+                current.watcher.end()
+
+        setattr(owner, continuous.RUN_TEST, staticmethod(run_test))
+
+    def _reseed(self) -> None:
+        if self._seeder:
+            self._seeder.input_index = self._input_index
+            self._seeder.reseed(f"child {self._plan.number} of {self._plan.test}")
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Watches the checks that are made inside this context as those of the plan's test."""
         plan, watcher = self._plan, current.watcher
         assert watcher
         self._seed()
@@ -90,7 +124,7 @@ class Child:
             if plan.recorder:
                 self._record(test, watcher, stack)
             watcher.begin(test)
-            type(process).run(process)
+            yield
 
     def _seed(self) -> None:
         """Applies the input index to the seed offsets, and seeds Python's `random` in a forked process.
@@ -108,6 +142,7 @@ class Child:
         plan, recorder, required = self._plan, self._plan.recorder, RequiredTolerances()
         assert recorder
         report = ChildReport([], recorder.operand_hashes, test.metrics, required=required.by_check)
+        report.seconds_to_start = time.monotonic() - plan.made_at
 
         def write() -> None:
             report.checks, report.places = list(recorder.checks.values()), test.names.places()
@@ -171,7 +206,7 @@ def _unpickle_process(child: Child, make: Callable[..., BaseProcess], args: tupl
     return make(*args)
 
 
-def _unpickle_child(plan: ChildPlan) -> Any:
-    child = Child(plan)
+def _unpickle_child(plan: ChildPlan, plan_file: Path | None) -> Any:
+    child = Child(plan, plan_file)
     child.install()
     return child

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess, current_process
 from pathlib import Path
@@ -20,6 +20,7 @@ from tolbot.capture.sites.result_use import failure_is_caught
 from tolbot.capture.sites.syntax import running_node
 from tolbot.capture.watcher import WatchedTest, Watcher
 from tolbot.model.setting_values import Settings
+from tolbot.plugin.children import continuous
 from tolbot.plugin.children.child import Child
 from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.tensors.internals.monkeypatch import Function, replace
@@ -37,7 +38,11 @@ class ChildProcesses:
         # Listeners, called in order: to complete a child's plan, and with the reports of a test's children.
         self.on_start: list[Callable[[ChildPlan], None]] = []
         self.on_report: list[Callable[[list[ChildReport]], None]] = []
+        # The running test, even if it is not watched, and the file that it was collected from.
+        self.test: WatchedTest | None = None
         self.test_file = ""
+        # The context in which each watched child is started.
+        self.starting: Callable[[], AbstractContextManager[None]] = nullcontext
         # Under `tolbot run`, a folder that is removed however the run ends.
         self.folder: str | None = None
         self._watcher, self._settings = watcher, settings
@@ -46,7 +51,24 @@ class ChildProcesses:
         self._started: list[tuple[weakref.ref[BaseProcess], ChildPlan]] = []
         self._reports: list[ChildReport] = []
         self._count, self._gathered, self._pid = 0, 0, os.getpid()
+        self._workers: list[continuous.Worker] = []
+        self._stack = stack
         replace(stack, BaseProcess, "start", self._wrap_start)
+
+    def post_plans(self, test_class: type | None) -> None:
+        """Gives a plan for the running test to each worker that its class started for an earlier test."""
+        planned = [process() for process, _ in self._started]
+        for worker in self._workers:
+            is_wanted = test_class and issubclass(test_class, worker.owner) and worker.process not in planned
+            if self.test and is_wanted and not _has_ended(worker.process):
+                worker.post(self._make_plan(worker.process, self.test))
+
+    def reset_finished_classes(self) -> None:
+        """Lets each test class whose workers have all ended run its tests again."""
+        alive = {worker.owner for worker in self._workers if not _has_ended(worker.process)}
+        for owner in {worker.owner for worker in self._workers} - alive:
+            continuous.reset(owner)
+        self._workers = [worker for worker in self._workers if worker.owner in alive]
 
     def gather(self) -> None:
         """Passes the reports that are new since the last call to the `on_report` listeners."""
@@ -83,18 +105,29 @@ class ChildProcesses:
 
     def _wrap_start(self, original: Function) -> Function:
         def start(process: BaseProcess) -> None:
-            test = self._watcher.test
-            if not (test and self._runs_test_code(process)) or self._failure_is_expected():
+            owner = continuous.owner_of(process)
+            test = self.test if owner else self._watcher.test  # A worker may go on to a test that is watched.
+            if not (test and (owner or self._runs_test_code(process))) or self._failure_is_expected():
                 original(process)
                 return
-            child = Child(self._make_plan(process, test))
+            plan = self._make_plan(process, test)
+            child = Child(plan, self._add_worker(process, owner, plan) if owner else None)
             vars(process).update(run=partial(child.run, process), __reduce_ex__=partial(child.pickled, process))
             try:
-                original(process)
+                with self.starting():
+                    original(process)
             finally:
                 del vars(process)["run"], vars(process)["__reduce_ex__"]
 
         return start
+
+    def _add_worker(self, process: BaseProcess, owner: type, plan: ChildPlan) -> Path:
+        """Notes a worker that will outlive the running test. Returns the file for its plans."""
+        folder = tempfile.mkdtemp(prefix="tolbot-", dir=self.folder)
+        self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._workers.append(continuous.Worker(process, owner, Path(folder, "plan")))
+        self._workers[-1].post(plan)
+        return self._workers[-1].plan_file
 
     def _runs_test_code(self, process: Any) -> bool:
         """Returns whether the target, `run` method or an argument is test code. Workers of pools never count."""

@@ -1,5 +1,6 @@
 """The instructions that a child process receives, and the report that it sends back."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,6 +40,7 @@ class ChildPlan:
     recorder: Recorder | None = None
     request: ReplayRequest | None = None
     shadowed: bool = False
+    made_at: float = field(default_factory=time.monotonic)
 
     @property
     def report_file(self) -> Path:
@@ -59,3 +61,4 @@ class ChildReport:
     places: dict[str, NameSite] = field(default_factory=dict)
     required: dict[CheckKey, RequiredTolerance] = field(default_factory=dict)
     verdicts: dict[CheckKey, Verdict] = field(default_factory=dict)
+    seconds_to_start: float = 0.0

@@ -19,9 +19,12 @@ from tolbot.model.results import Failure, Flags, TestResult
 from tolbot.model.text import without_colour
 from tolbot.plugin.children.plans import ChildReport
 from tolbot.plugin.lifecycle import WatchPlugin
+from tolbot.plugin.record.ranks import RankReport, Ranks
 
 MAX_MESSAGE = 2000
 NO_DETERMINISTIC_KERNEL = r"(?s)(\S+) does not have a deterministic implementation|(.*?) defaults to a non-determinis"
+# All but the innermost frame of a traceback that a child process put in the message. They would hide its error.
+_CHILD_FRAMES = re.compile(r'^Traceback \(most recent call last\):\n(?: .*\n)*(?=  File ")', re.MULTILINE)
 
 
 @dataclass
@@ -62,6 +65,27 @@ class Observation:
             self.recorder.merge(renamed(child.checks, names), child.operand_hashes)
             self._failed_since_report += sum(not (check.passed or check.discarded) for check in child.checks)
             self.watched.metrics += child.metrics
+
+    def merge_ranks(self, reports: list[RankReport]) -> None:
+        """Merges in how the test went on the other ranks. It fails if it fails on any, and skips if it does on all.
+
+        Where a check fails, another rank's exception may only follow from that. A replay shows whether it does.
+        """
+        failures = [(report, failure) for report in reports if (failure := report.result.failure)]
+        by_check = [report for report, failure in failures if failure.kind == "check"]
+        if by_check and all(check.passed or check.discarded for check in self.recorder.checks.values()):
+            self.message = self._body_error = None
+        for report, failure in sorted(failures, key=lambda pair: pair[1].kind != "check"):
+            self.message = self.message or f"On rank {report.rank}: {report.message or failure.message}"
+            self.raised_at = self.raised_at or failure.raised_at
+            self._fixture_error = self._fixture_error or (failure.around and f"On rank {report.rank}: {failure.around}")
+        outcomes = {self.outcome, *(report.result.outcome for report in reports)}
+        self.outcome = "failed" if failures or "failed" in outcomes else "passed" if "passed" in outcomes else "skipped"
+        self.nondeterministic_ops.update(*(report.result.nondeterministic_ops for report in reports))
+        if self.watched and reports:
+            self.merge_children([report.details for report in reports if report.details])
+            for report in reports:
+                self.watched.unrepeatable = self.watched.unrepeatable or report.result.unrepeatable
 
     def note_report(self, report: pytest.TestReport, raised: BaseException | None = None) -> None:
         """Updates the outcome from one of pytest's reports.
@@ -139,13 +163,15 @@ def describe_failure(report: pytest.TestReport | pytest.CollectReport) -> str:
     text = without_colour(getattr(getattr(details, "reprcrash", None), "message", None) or str(details))
     if report.when == "collect":
         text = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E ")) or text
+    text = _CHILD_FRAMES.sub("", text)
     return text[:MAX_MESSAGE].encode(errors="replace").decode()
 
 
 class ObserverPlugin:
     """Keeps an `Observation` of the running test up to date."""
 
-    def __init__(self, watch: WatchPlugin, recorder_for: Callable[[str], Recorder]) -> None:
+    def __init__(self, watch: WatchPlugin, ranks: Ranks, recorder_for: Callable[[str], Recorder]) -> None:
+        self._ranks = ranks
         self.current = Observation("", Recorder())
         self.watcher, self._recorder_for = watch.watcher, recorder_for
         self._hint = ""
@@ -169,14 +195,22 @@ class ObserverPlugin:
             result.file = None if path == str(item.path) else self.watcher.locator.code_kinds.relative(path)
         return result
 
+    def rank_report(self, result: TestResult) -> RankReport:
+        """Returns the report with which another rank tells rank 0 of this result."""
+        places = self.current.watched.names.places() if self.current.watched else {}
+        details = ChildReport(result.checks, self.current.recorder.operand_hashes, result.metrics, places)
+        return RankReport(self._ranks.rank, result, details, self.current.message)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, call: pytest.CallInfo[None]
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed and call.excinfo and not self.current.message:
             self._hint = hint(self.watcher, call.excinfo.value)
         self.current.note_report(report, call.excinfo.value if call.excinfo else None)
+        if report.failed and self._ranks.rank:
+            self._ranks.report(self.rank_report(self.result(item))._replace(is_final=False))
         return report
 
     def _note_flags(self, _: Outcome) -> None:

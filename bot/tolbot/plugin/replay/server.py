@@ -1,12 +1,16 @@
 """The pytest plugin of a replay process: collects the failing tests, then runs them on request."""
 
 import os
+import shutil
 import sys
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -21,16 +25,21 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import CheckKey
 from tolbot.model.node_id import NodeId
 from tolbot.model.reasons import Reason
+from tolbot.plugin.children import continuous
+from tolbot.plugin.children.fork_server import ForkServers
 from tolbot.plugin.children.plans import ChildPlan, ChildReport
 from tolbot.plugin.lifecycle import WatchPlugin
-from tolbot.plugin.record.observation import ObserverPlugin
+from tolbot.plugin.record.observation import Observation, ObserverPlugin
+from tolbot.plugin.record.ranks import RankReport, Ranks
 from tolbot.plugin.replay.equalities import FailingEqualities
 from tolbot.plugin.replay.fixture_cache import FixtureCache, sharing_key
+from tolbot.plugin.replay.programs import notice_programs
 from tolbot.plugin.replay.temp_files import TempFiles
 from tolbot.plugin.seeding.seed_offsets import SeedOffsets
 from tolbot.plugin.seeding.seeds import Seeder
 from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.job import Job
+from tolbot.protocol.journal import Broke, JournalWriter
 from tolbot.protocol.replays import Entered, Release, Replay, ReplayRequest
 from tolbot.protocol.steps import StepsAnswer, StepsRequest
 from tolbot.protocol.trials import TrialRequest, continues_on_failure, measures
@@ -55,29 +64,39 @@ class ReplayPlugin:
     _channel: Connection
     observer: ObserverPlugin
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, ranks: Ranks, journal: JournalWriter) -> None:
         """Patches the seeding functions, so it must run before any of the project's code is imported."""
-        self.job = job
+        self.job, self._ranks, self._journal = job, ranks, journal
         self._seed_offsets, self._inductor = SeedOffsets(job.input_index), InductorRuns()
         self._scanned = False
         self._reports: list[ChildReport] = []
         self._recording: TapeRecorder | None = None
+        # While the ranks of `--ranks` are taped: the folder through which they exchange their tapes.
+        self._tapes: Path | None = None
+        # Whether a fixture that is still cached may hold the results of a process that it started.
+        self._started_a_process = False
 
     def attach(self, watch: WatchPlugin, seeder: Seeder) -> FixtureCache:
         """Attaches to the watcher and the seeder. Returns the fixture cache, which must be registered as a plugin."""
         self.watcher, self.settings, self.seeder = watch.watcher, watch.settings, seeder
-        self.observer = ObserverPlugin(watch, self._recorder)
+        self.observer = ObserverPlugin(watch, self._ranks, self._recorder)
         self._temp_files = TempFiles(self.watcher.locator.code_kinds, self.job.folder)
         self._fixtures = FixtureCache(
             self._seed_offsets, self._temp_files, self.watcher.device.name, self._count_taped_ops
         )
         watch.on_test.append(self._begin)
+        self._children, watch.children.starting = watch.children, ForkServers(self.watcher.device.name).serving
+        notice_programs(ExitStack(), self.watcher.locator.code_kinds, self._note_process)
         watch.children.on_start.append(self._complete_plan)
         watch.children.on_report.append(lambda reports: self._reports.extend(reports))
         return self._fixtures
 
     def _complete_plan(self, plan: ChildPlan) -> None:
         plan.request, plan.shadowed = self._request, self._recording is not None and bool(self._request.shadow)
+        self._note_process()
+
+    def _note_process(self) -> None:
+        self._started_a_process = True
         if self._recording:
             self._recording.has_children = True
 
@@ -109,13 +128,18 @@ class ReplayPlugin:
         """Sends each wanted test's sharing key, then answers requests until the channel closes, and exits."""
         assert self.job.channel is not None
         items = {item.nodeid: item for item in session.items}
+        if self._ranks.rank:
+            self._follow(session, items)
+        self._ranks.gather()
         channel = self._channel = Connection(self.job.channel)
         channel.send({test: sharing_key(items[test]) for test in self.job.only if test in items})
         with suppress(EOFError, ConnectionError):
             while True:
                 request: ReplayRequest | Release = channel.recv()
                 if isinstance(request, Release):
+                    self._ranks.order(request)
                     self._fixtures.release(session)
+                    self._fixtures.teardown_failures.update(*filter(None, self._ranks.gather()))
                     channel.send(self._fixtures.teardown_failures)
                 else:
                     item = items.get(request.test)
@@ -124,16 +148,39 @@ class ReplayPlugin:
         sys.stdout.flush()
         os._exit(0)
 
+    def _follow(self, session: pytest.Session, items: dict[str, pytest.Item]) -> NoReturn:
+        """Makes each replay that rank 0 makes, and reports to it."""
+        self._ranks.report(None)
+        while True:
+            if isinstance(order := self._ranks.next_order(), Release):
+                self._fixtures.release(session)
+                self._ranks.report(self._fixtures.teardown_failures)
+                continue
+            request, self._tapes = order
+            item = items[request.test]
+            replay = self._record(item, request, {}, borrows=False) if self._tapes else self._replay(item, request)
+            report = self.observer.rank_report(self._release_device(replay).result)
+            assert report.details
+            report.details.required, report.details.verdicts = replay.required, replay.verdicts
+            self._ranks.report(report)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
-        self._channel.send(Entered())
+        if not self._ranks.rank:
+            self._channel.send(Entered())
+
+    def _give_up(self, reports: list[RankReport]) -> None:
+        """Reports a replay that failed on one rank and doesn't end on another."""
+        self.observer.current.merge_ranks(reports)
+        error = " ".join(str(self.observer.current.message).split())[:300]
+        self._journal.write(Broke(f"a rank that was left waiting by another's error: {error}"))
 
     def _release_device(self, replay: Replay) -> Replay:
         """Notes in `replay` whether the device still works, and frees its cached memory if so.
 
         Replay processes take turns on the device, and each may need all of its memory.
         """
-        replay.device_lost = self.watcher.device.failure() is not None
+        replay.device_lost |= self.watcher.device.failure() is not None
         if not replay.device_lost:
             self.watcher.device.release_memory()
         return replay
@@ -163,16 +210,28 @@ class ReplayPlugin:
         if isinstance(item, pytest.Function) and item.cls and "_instance" in vars(item):
             del item._instance  # pytest gives each run of a method its own instance.
             item._obj = None
+        if continuous.is_poisoned(getattr(item, "cls", None)):
+            self._fixtures.release(item.session)
+        if not self._ranks.rank:
+            self._ranks.order((request, self._tapes))
         if request.fresh_fixtures:
             self._fixtures.release(item.session)
         nextitem = None if request.fresh_fixtures else self._fixtures.prepare(item)
         reused = self._fixtures.holds_computed if self._recording else self._fixtures.holds_any
+        self._started_a_process &= self._fixtures.holds_any
+        self._children.reset_finished_classes()
+        self.observer.current = Observation(item.nodeid, Recorder())
         with (
+            self._ranks.gathering(
+                item.nodeid, lambda: self.observer.current.outcome == "failed", self._give_up
+            ) as ranks,
             ExitStack() as cleanup,
             self._temp_files.tracking(item.config, cleanup),
             warnings.catch_warnings(record=True) as caught,
         ):
             runtestprotocol(item, log=False, nextitem=nextitem)
+        self.observer.current.merge_ranks(ranks)
+        self._reports += [report.details for report in ranks if report.details]
         for warning in caught:
             self.observer.current.note_warning(str(warning.message))
         item._report_sections.clear()
@@ -187,6 +246,8 @@ class ReplayPlugin:
             reused_fixtures=reused,
             child_hashes={check.digests for report in self._reports for check in report.checks if check.digests},
             redraws_fixtures=self._fixtures.uses_random_fixture(item),
+            seconds_to_start=max((report.seconds_to_start for report in self._reports), default=0.0),
+            device_lost=any(not report.details for report in ranks),
         )
 
     def _shadow(self, item: pytest.Item, request: ReplayRequest) -> Replay:
@@ -195,6 +256,9 @@ class ReplayPlugin:
         A replay counts only if its operands match the failing ones bit for bit. If taping changes a side's bits, that
         side is treated as opaque, with its values taken from a plain replay.
         """
+        if self._started_a_process or (self._ranks.count > 1 and self._fixtures.holds_computed):
+            # Another process's work in a cached fixture would look like input data.
+            request = replace(request, fresh_fixtures=True)
         uses_cache = self._fixtures.holds_any and not request.fresh_fixtures
         replay = self._record(item, request, {})
         # This tape sees what a cached fixture computed only as input data. That can make a verdict inconclusive,
@@ -222,6 +286,7 @@ class ReplayPlugin:
                     and call_counts[0] == call_counts[1]
                     and key in opaque_replay.verdicts
                     and key in calls
+                    and self._ranks.count == 1
                 ):
                     replay.verdicts[key] = _combine_verdicts(opaque_replay.verdicts[key], replay.verdicts.get(key))
                 else:
@@ -241,6 +306,8 @@ class ReplayPlugin:
 
         `calls` holds operands from a plain replay. If borrowed data changed, the test is taped again with copies.
         """
+        if self._ranks.count > 1 and not self._ranks.rank:
+            self._tapes = Path(tempfile.mkdtemp(dir=self.job.folder))
         recording = self._new_tape(borrows)
         inspector = Inspector(recording, self.watcher.locator.code_kinds, request.shadow, request.seconds, calls)
         with recording.running():
@@ -248,7 +315,9 @@ class ReplayPlugin:
             inspector.finish(request.tries_edits)
         for key, verdict in (item for report in self._reports for item in report.verdicts.items()):
             inspector.add_verdict(key, verdict)
-        replay.verdicts, self._recording = inspector.verdicts, None
+        if self._tapes and not self._ranks.rank:
+            shutil.rmtree(self._tapes, ignore_errors=True)
+        replay.verdicts, self._recording, self._tapes = inspector.verdicts, None, None
         replay.reused_fixtures &= inspector.analyzer.used_earlier_data
         return (
             self._record(item, request, calls, borrows=False) if recording.failure is BORROWED_DATA_CHANGED else replay
@@ -282,7 +351,8 @@ class ReplayPlugin:
         if not self._scanned:
             note_existing_tensors()
             self._scanned = True
-        self._recording = TapeRecorder(self.watcher.device, self.settings.diagnose_memory * 2**20, borrows=borrows)
+        budget = self.settings.diagnose_memory * 2**20
+        self._recording = TapeRecorder(self.watcher.device, budget, borrows=borrows, ranks=self._tapes)
         return self._recording
 
 

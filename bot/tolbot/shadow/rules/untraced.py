@@ -10,7 +10,7 @@ from tolbot.shadow.rules.case import Case, has_float64_side
 from tolbot.shadow.tape.kernels.aten import AtenKernel
 from tolbot.shadow.tape.kernels.gather import Gather
 from tolbot.shadow.tape.ops import Kind, Op
-from tolbot.shadow.tape.ranks.collective_recorder import is_from_another_rank
+from tolbot.shadow.tape.ranks.collective_recorder import has_peers, is_from_another_rank
 from tolbot.tensors.dtypes import widened
 
 
@@ -55,12 +55,22 @@ def two_origins(case: Case) -> Verdict | None:
 def unseen_rank(case: Case) -> Verdict | None:
     """Flags a side that depends on another rank's unrecorded work.
 
-    Its error may be within the expected rounding error, but nothing shows what the other ranks did.
+    Its error may be within the expected rounding error, but nothing shows what the other ranks did. Among ranks, any
+    opaque kernel may read from the others, as a custom all-reduce does. So may any unseen write in a test that has
+    started a process.
     """
+    among_ranks, evidence = has_peers(), case.evidence
     for index in (0, 1):
-        if op := next(filter(is_from_another_rank, case.evidence.opaque(index)), None):
+        if op := next(filter(is_from_another_rank, evidence.opaque(index)), None):
             message = f"{case.text(index)} depends on the work of another process, which was not recorded"
             return case.blame(op, Reason.UNSEEN_RANK, message)
+    for index in (0, 1):
+        # An array that the source shows to be loaded counts as data elsewhere, but another process may have saved it.
+        loaded = case.stored is not None and case.stored.side == index
+        for op in evidence.ops[index] if loaded else evidence.opaque(index):
+            if op.kind is Kind.OPAQUE and (among_ranks or (case.recording.has_children and not op.kernel)):
+                source = f"{case.text(index)} comes from {case.op_names.describe(op)}"
+                return case.blame(op, Reason.UNSEEN_RANK, f"{source}, which may hold another process's unrecorded work")
     return None
 
 

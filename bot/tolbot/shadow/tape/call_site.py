@@ -1,6 +1,7 @@
 """Finds where the running operator was called from, and in what context: module, backward pass or autocast."""
 
 import ast
+import contextlib
 import os
 import sys
 import threading
@@ -46,7 +47,7 @@ def _function_of(frame: FrameType) -> CodeType:
 @cache
 def is_user_file(filename: str) -> bool:
     """Returns whether a file lies outside torch, torch_npu, Triton and tolbot. An FX graph's code is torch's."""
-    return not filename.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>"))
+    return not filename.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>", contextlib.__file__))
 
 
 @cache
@@ -98,13 +99,26 @@ def is_torch_frame(frame: FrameType) -> bool:
 
 
 def under_autocast(device: str) -> bool:
-    """Returns whether autocast is enabled for this device type.
+    """Returns whether autocast is enabled for this device type, or FSDP is applying its mixed precision policy.
 
     Inside the dispatcher autocast reads as off, so this looks at the state in which the dispatcher was entered.
     """
+    if _is_called_by_fsdp():
+        return True
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     if not depth:
         return False
     with torch.overrides.enable_reentrant_dispatch():
         return torch.is_autocast_enabled(device)
+
+
+def _is_called_by_fsdp() -> bool:
+    """Returns whether FSDP's own code calls the running operator, and not a module that it wraps."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not _MODULE_CALL and not is_user_file(frame.f_code.co_filename):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(("torch.distributed.fsdp.", "torch.nn.modules.")):
+            return module.startswith("torch.distributed.")
+        frame = frame.f_back
+    return False

@@ -8,7 +8,7 @@ import io
 import marshal
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import CodeType
@@ -28,6 +28,8 @@ class _SerializedOp(NamedTuple):
     op: Op
     # For each version that it made: its ID, its values, and the ID of the version that it modified.
     made: list[tuple[int, torch.Tensor, int | None]]
+    # The ID of a version that its forward operator made. If that was not published, `op.forward` is only its place.
+    made_forward: int | None
 
 
 class _Message(NamedTuple):
@@ -35,6 +37,7 @@ class _Message(NamedTuple):
 
     key: tuple[object, ...]
     given: list[Ref]
+    factors: Sequence[float]
     steps: list[_SerializedOp]
 
 
@@ -46,6 +49,7 @@ class TapeExchange:
         self._published: set[Op] = set()
         self._version_ids: dict[Version, int] = {}
         self._inputs: dict[tuple[object, ...], list[Ref]] = {}
+        self._factors: dict[tuple[object, ...], Sequence[float]] = {}
         # For each other rank's file: how many bytes have been read, and its versions by ID.
         self._read: dict[Path, tuple[int, dict[Any, Version]]] = {}
         self._foreign: list[Op] = []
@@ -55,12 +59,12 @@ class TapeExchange:
     def publish(self, call: Collective, given: list[Ref]) -> None:
         """Appends this rank's inputs to a collective, and the ops that made them, to its file."""
         key = (*call.call_id, call.group_rank)
-        self._inputs[key] = given
+        self._inputs[key], self._factors[key] = given, call.factors
         steps = [self._serialize(op) for op in in_order(self._unpublished(given))]
         data = io.BytesIO()
         pickler = pickle.Pickler(data)
         pickler.dispatch_table = copyreg.dispatch_table | _REDUCERS
-        pickler.dump(_Message(key, [_map_version(ref, self._version_ids) for ref in given], steps))
+        pickler.dump(_Message(key, [_map_version(ref, self._version_ids) for ref in given], call.factors, steps))
         with self._own_file.open("ab") as file:
             file.write(len(data.getbuffer()).to_bytes(8) + data.getbuffer())
 
@@ -77,11 +81,13 @@ class TapeExchange:
                 for step in message.steps:
                     self._import_op(step, versions)
                 self._inputs[message.key] = [_map_version(ref, versions) for ref in message.given]
+                self._factors[message.key] = message.factors
         for op in (*ops, *self._foreign):
             if isinstance(call := op.kernel, Collective) and op.kind is Kind.OPAQUE:
-                given = [self._inputs.get((*call.call_id, sender)) for sender in call.senders]
-                if all(given):
-                    call.infer_reduction(list(filter(None, given)), op.written)
+                keys = [(*call.call_id, sender) for sender in call.senders]
+                given = [self._inputs.get(key, []) for key in keys]
+                if all(given) and call.infer_reduction(given, op.written):
+                    call.factors = [factor for key in keys for factor in self._factors[key]]
                     op.kind, op.arguments = Kind.COMPUTED, {**op.arguments, "given": given}
                     op.reads = op.reads + [ref.version for ref in refs_in(given) if ref.version]
         _renumber(ops)
@@ -114,7 +120,13 @@ class TapeExchange:
             (self._version_ids[v], v.real.clone(), self._version_ids.get(v.before) if v.before else None)
             for v in versions
         ]
-        return _SerializedOp(replace(_with_versions(op, self._version_ids), modules=None), made)
+        forward, made_forward = op.forward, None
+        if forward:
+            made_forward = next((self._version_ids[v] for v in forward.output_versions if v in self._version_ids), None)
+            forward = replace(forward, kernel=None, arguments={}, reads=[], written=[], returned=[], modules=None)
+        return _SerializedOp(
+            replace(_with_versions(op, self._version_ids), modules=None, forward=forward), made, made_forward
+        )
 
     def _read_messages(self, path: Path) -> Iterator[tuple[_Message, dict[Any, Version]]]:
         """Yields each complete, unread message in another rank's file, with that rank's versions by ID."""
@@ -133,6 +145,8 @@ class TapeExchange:
         for version_id, flat, before in step.made:
             versions[version_id] = Version.of(step.op, flat, versions.get(before))
         op, own = _with_versions(step.op, versions), [versions[version_id] for version_id, *_ in step.made]
+        if step.made_forward is not None:
+            op.forward = versions[step.made_forward].op
         for version in own:
             version.op = op
         same_key = self._ops_by_key.setdefault(_op_key(op), [])
