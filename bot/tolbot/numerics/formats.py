@@ -36,6 +36,8 @@ _EXTENDED = NumberFormat("float128", 64, 0.0)
 # The formats to which accelerators truncate float32 multiplicands.
 TF32 = NumberFormat("TF32", 11, FLOAT32.tiny)
 HF32 = NumberFormat("HF32", 12, FLOAT32.tiny)
+# The accumulator in which Hopper sums fp8 products.
+FP8_SUM = NumberFormat("14-bit", 14, FLOAT32.tiny)
 
 _REAL = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64, _EXTENDED)
 _COMPLEX = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64, "complex256": _EXTENDED}

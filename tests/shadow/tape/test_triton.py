@@ -12,7 +12,9 @@ from tolbot.shadow.tape.triton.launches import TESTED_VERSIONS
 @pytest.mark.skipif(
     not version("triton").startswith(TESTED_VERSIONS), reason="this torch brings a Triton that tolbot cannot trace"
 )
-@pytest.mark.parametrize(("cases", "interpret"), [("interpreted_cases.py", "1"), ("compiled_cases.py", "0")])
+@pytest.mark.parametrize(
+    ("cases", "interpret"), [("interpreted_cases.py", "1"), ("compiled_cases.py", "0"), ("language_cases.py", "0")]
+)
 def test_cases(cases, interpret, tmp_path):
     path = Path(__file__).parent / "isolated" / cases
     options = ("-q", "-p", "no:tolbot", "-c", REPOSITORY / "pyproject.toml", "--tb=short")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tolbot.model.causes import Cause
 from tolbot.model.device_specs import has_float64
-from tolbot.numerics.formats import TF32
+from tolbot.numerics.formats import FP8_SUM, TF32
 from tolbot.numerics.thresholds import REFERENCE_ERROR_RATIO, ZERO_RESULT_SHARE
 from tolbot.protocol.verdict import Verdict
 from tolbot.shadow.analysis.error_norms import norm_of
@@ -147,4 +147,6 @@ def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
     dtype = min([torch.float64, *dtypes, *{node.dtype for node in inside if node.dtype}], key=bits)
     if bits(dtype) > TF32.bits and any(step.tf32 for steps in (ops, inside) for step in steps):
         return TF32.name, TF32.bits
+    if bits(dtype) > FP8_SUM.bits and any(node.on_chip for node in inside):
+        return FP8_SUM.name, FP8_SUM.bits
     return name_of(dtype.to_real()), bits(dtype)

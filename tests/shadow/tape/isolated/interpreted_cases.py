@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import randn
+from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from support.project import REPOSITORY
@@ -22,6 +23,19 @@ FIELD = {
     for name, case in vars(load_module(path)).items()
     if name.startswith("test_")
 }
+
+
+@pytest.fixture(autouse=True)
+def loops_that_work_with_any_numpy(monkeypatch):
+    """Before 3.7, Triton's interpreter takes `int` of a 1-D array for a loop's bound, which numpy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def mended(tensor, *scope):
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda block: int(block.handle.data.item())
+
+    if triton.__version__.startswith(("3.5.", "3.6.")):
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
 
 
 def verdict_on(case):
@@ -246,8 +260,6 @@ def test_angles_belong_in_float32(angles, reason):
 
 def test_a_result_that_the_source_does_not_explain_is_excess(monkeypatch):
     """The interpreter stands in for a compiler that gets `exp` wrong."""
-    from triton.runtime import interpreter
-
     real = interpreter.interpreter_builder
     monkeypatch.setattr(real, "create_exp", lambda x: real.unary_op(x, lambda a: 2.7185**a), raising=False)
     verdict = verdict_on(lambda: close(by_rows("exp", x := randn(4, 64)), x.double().exp() / 3))

@@ -80,6 +80,7 @@ def tracing(builder: TracingBuilder, *, interpreted: bool) -> Iterator[Callable[
             (tl.dtype, "to_ir", lambda dtype, _: dtype),
             *((kind, "__call__", call_kernel) for kind in _KERNELS),
             *((tl.tensor, name, _as_method(_with_semantic(operator))) for name, operator in operators),
+            (tl.core, "reduce", scans.reduce),  # `tl.argmax` calls it from Python.
             (tl.tensor, "reduce", _as_method(scans.reduce)),
             (tl.tensor, "associative_scan", _as_method(scans.scan)),
             (tl.tensor, "T", property(lambda block: SEMANTIC.permute(block, (1, 0)))),

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from tolbot.numerics.formats import FP8_SUM
 from tolbot.shadow.tape.trace import NoFloat64Error
 from tolbot.shadow.tape.triton.builder import ArithmeticBuilder, is_traced
 from tolbot.shadow.tape.triton.targets import WGMMA_DEPTH
 
 # The relative error that remains when a matmul splits its operands into several narrower terms.
 _MULTI_PASS_ERRORS = {"tf32x3": 2.0**-21, "bf16x3": 2.0**-16, "bf16x6": 2.0**-22}
-# The significand bits that Hopper keeps when it sums fp8 products.
-_WGMMA_BITS = 14
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan)
 
@@ -82,5 +81,5 @@ def _as_on_hopper(span: int, a: torch.Tensor, b: torch.Tensor, total: torch.Tens
 
 
 def _truncated(values: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
-    unit = torch.exp2((largest.frexp().exponent - _WGMMA_BITS).clamp(min=-126).float())
+    unit = torch.exp2((largest.frexp().exponent - FP8_SUM.bits).clamp(min=-126).float())
     return (values / unit).trunc_().mul_(unit)
