@@ -14,7 +14,7 @@ def test_each_accelerator_gets_its_switches_and_stays_visible(device, cuda, asce
     assert (variables.get("HCCL_DETERMINISTIC") == "true") == ascend
     assert (variables.get("CLOSE_MATMUL_K_SHIFT") == "1") == ascend
     assert (variables.get("ATB_MATMUL_SHUFFLE_K_ENABLE") == "0") == ascend
-    assert variables["TRITON_CACHE_AUTOTUNING"] == "1"
+    assert "TRITON_CACHE_AUTOTUNING" not in variables
     assert not [name for name in variables if "VISIBLE" in name]
 
 

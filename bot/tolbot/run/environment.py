@@ -8,8 +8,7 @@ from tolbot.model.entries import Mode
 
 def environment(device: str, mode: Mode, seed: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables to set on top of `inherited`. A value that already gives repeatable runs is kept."""
-    # Triton then caches its autotuning on disk, so that a replay picks the same kernels as the run.
-    variables = {"TORCHINDUCTOR_DETERMINISTIC": "1", "TRITON_CACHE_AUTOTUNING": "1"}
+    variables = {"TORCHINDUCTOR_DETERMINISTIC": "1"}
     if not inherited.get("PYTHONHASHSEED", "").isdigit():
         variables["PYTHONHASHSEED"] = str(seed % 2**32)
     if "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE" in inherited:

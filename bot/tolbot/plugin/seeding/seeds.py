@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tolbot.devices.base import Device
+from tolbot.plugin.seeding.autotuning import AutotunerChoices
 from tolbot.plugin.seeding.generators import UnseededGenerators
 from tolbot.plugin.seeding.hypothesis_seeds import HypothesisSeeds
 from tolbot.protocol.job import Job
@@ -24,8 +25,11 @@ class Seeder:
         # Replays draw other inputs by increasing this index.
         self.input_index = job.input_index if job else 0
         self.device: Device | None = None
+        # Ranks that set no seed draw different numbers, as under `torchrun`.
+        self._rank = f" on rank {job.rank}" if job and job.rank else ""
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
         self._hypothesis = HypothesisSeeds(job)
+        self._autotuner = job and AutotunerChoices(job)
         self._test, self._generators = "", UnseededGenerators()
         self.reseed("conftest")
 
@@ -60,8 +64,11 @@ class Seeder:
 
     def reseed(self, name: str) -> int:
         """Seeds all generators from the run's seed, the input index and `name`. Returns the derived seed."""
+        name += self._rank
         text = f"{self.seed} {self.input_index} {name}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
+        if self._autotuner:
+            self._autotuner.scope = name
         random.seed(seed)
         self._generators.seed(seed)
         if self._numpy:
