@@ -18,7 +18,6 @@ from tolbot.model.failure_rates import MAX_SEEDS
 if TYPE_CHECKING:
     from tolbot.model.settings import Settings, Target
 
-MAX_RANKS = 256
 _NO_CHECK_HINT = "If the tests compare in code of their own, name it under `helpers` or `comparators` in [tool.tolbot]."
 
 
@@ -39,8 +38,8 @@ def run(
     twice: Annotated[bool, typer.Option("--twice", help="Run the suite twice, and require equal bits.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only the Ith of N parts of the suite.")] = "1/1",
     ranks: Annotated[
-        int, typer.Option(metavar="N", min=1, max=MAX_RANKS, help="Run each test on N ranks, as torchrun would.")
-    ] = 1,
+        int | None, typer.Option(metavar="N", min=1, max=4096, help="Run each test on N ranks, as torchrun would.")
+    ] = None,
     base: Annotated[
         list[Path] | None, typer.Option(metavar="RESULTS", help="The base branch's results. Repeat for each file.")
     ] = None,
@@ -77,7 +76,7 @@ def run(
     seeds = seeds or (None if input_index else _nightly_seeds(project.settings))
     baseline = Baseline(bases, None if against is None else Revision.named(against))
     target_settings = _find_target(target, project.settings, device)
-    mode = mode or target_settings.mode
+    mode, ranks = mode or target_settings.mode, ranks or target_settings.ranks
     device = device or ("cpu" if mode == "emulated-tf32" else target_settings.device)
     args, shard_pair = pytest_args or [], _parse_shard(shard)
     job = Job(

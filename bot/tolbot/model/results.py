@@ -16,6 +16,7 @@ from tolbot.model.stats import Count, JsonFloat
 
 Flags = dict[str, bool | int | str | None]
 ShardNumber = Annotated[int, Meta(ge=1, le=4096)]
+RankCount = Annotated[int, Meta(ge=1, le=4096)]
 # Whether a test that draws random numbers also sets a seed.
 Draws = Literal["unseeded", "seeded"]
 
@@ -129,7 +130,7 @@ class Run(Struct, kw_only=True):
     seed: int = 0
     shard: tuple[ShardNumber, ShardNumber] = (1, 1)
     # How many ranks ran each test, as under `torchrun`.
-    ranks: ShardNumber = 1
+    ranks: RankCount = 1
     twice: bool = False
     # How many inputs each test is tried on, or else the one other input to try.
     seeds: int | None = None

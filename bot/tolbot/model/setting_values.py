@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from tolbot.model.device_specs import DEVICES, DeviceName
 from tolbot.model.entries import Mode
 from tolbot.model.failure_rates import MAX_SEEDS
-from tolbot.model.results import ShardNumber
+from tolbot.model.results import RankCount, ShardNumber
 
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 TargetName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}\Z")]
@@ -21,6 +21,8 @@ class Target(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rena
     device: DeviceName = "auto"
     mode: Mode = "strict"
     shards: ShardNumber = 1
+    # For a suite that expects `torchrun`: how many ranks run each test.
+    ranks: RankCount = 1
     runs_on: tuple[str, ...] = ()
     # On GitHub: the runner brings no Python and torch, so the workflow sets them up. By default its label tells.
     hosted: bool | None = None
