@@ -21,6 +21,7 @@ from tolbot.model.entries import Mode, Scope, Tolerance
 from tolbot.model.errors import TolbotError
 from tolbot.model.results import Metric
 from tolbot.model.tolerances import Resolution, Tolerances
+from tolbot.tensors.internals.graph_capture import is_capturing
 
 
 @dataclass(slots=True)
@@ -121,8 +122,8 @@ class Watcher:
 
     @property
     def active(self) -> bool:
-        """Whether hooks should report comparisons. False between tests, and inside a watched comparator."""
-        return self.test is not None and not self._thread.busy
+        """Whether hooks should report comparisons. Not between tests, in a watched comparator or in graph capture."""
+        return self.test is not None and not self._thread.busy and not is_capturing()
 
     def iteration(self, caller: FrameType | None, settings: object, actual: Any, expected: Any) -> Iteration | None:
         """Looks up the fast path for a repeated check. A cheap comparator's hook does so before it builds a comparison.

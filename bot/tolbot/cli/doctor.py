@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tolbot.self_test.trials import Trial
 
 _REPORT = Path("tolbot-self-test.json")
-_PACKAGES = ("tolbot", "torch", "torch_npu", "triton", "triton-ascend", "numpy")
+_PACKAGES = ("tolbot", "torch", "torch_npu", "numpy")
 
 
 def doctor(
@@ -35,7 +35,7 @@ def doctor(
         Path | None, typer.Option(metavar="FILE", help=f"Where --self-test writes its report, if not {_REPORT}.")
     ] = None,
 ) -> None:
-    """Check a runner: device, driver, flags, repeatability, a known answer, and TF32 or HF32 off and on."""
+    """Check a runner: device, driver, flags, repeatability, a known answer, Triton, and TF32 or HF32 off and on."""
     from tolbot.devices.select import select_device
     from tolbot.run.environment import environment
 
@@ -44,7 +44,7 @@ def doctor(
     # The variables come first: torch reads some of them as it loads.
     os.environ.update(environment(device, mode, 0, os.environ))
     selected = select_device(device)
-    from tolbot.devices.doctor import run_checkup
+    from tolbot.devices.doctor import run_checkup, triton_distributions
 
     checkup = run_checkup(selected, mode, chip)
     report: dict[str, Any] = msgspec.structs.asdict(checkup)
@@ -56,7 +56,7 @@ def doctor(
         path = out or _REPORT
         trials: list[Trial] = []
         versions = {name: found.version for name in _PACKAGES for found in distributions(name=name)}
-        report |= {"verdict": "unfinished", "versions": versions, "trials": trials}
+        report |= {"verdict": "unfinished", "versions": versions | triton_distributions(), "trials": trials}
         # The file is rewritten after each trial, since a kernel may take the process down.
         files.write_atomically(path, _encoded(report))
         for trial in run_trials(selected):

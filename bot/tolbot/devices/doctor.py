@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.metadata import distributions
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -9,13 +12,14 @@ from msgspec import Struct
 
 from tolbot.devices import probes
 from tolbot.devices.base import Device
-from tolbot.devices.subprocess_probe import first_line
+from tolbot.devices.subprocess_probe import first_line, probe_in_subprocess
 from tolbot.model import patterns
-from tolbot.model.device_specs import CPU, DEVICES
+from tolbot.model.device_specs import CPU, CUDA, DEVICES
 from tolbot.model.entries import Mode
 from tolbot.model.errors import InputError
 from tolbot.model.results import Machine
 from tolbot.numerics.formats import HF32, TF32
+from tolbot.protocol.requirements import why_triton_is_opaque
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 Outcome = tuple[Status, str]
@@ -59,6 +63,7 @@ def run_checkup(device: Device, mode: Mode = "strict", chip: str | None = None) 
         _probe("known answer", partial(_known_answer, device)),
         _probe("flags", partial(_flags, device, mode)),
         _probe("compiler", partial(_compiler, device)),
+        _probe("Triton kernels", _triton),
     ]
     reduced = _reduced_format(device)
     found += [_probe(f"{reduced} off: {name}", partial(_full_precision, device, name)) for name in _OPERATORS]
@@ -92,6 +97,8 @@ def _driver(machine: Machine) -> Outcome:
     spec = DEVICES[machine.device]
     if spec.toolkit is None:
         return "skipped", "a CPU needs none"
+    if spec is CUDA and torch.version.hip:  # The kernel's own AMD driver has no version.
+        return "ok", f"{machine.driver or 'amdgpu'}, ROCm {torch.version.hip}"
     toolkit = f"{spec.toolkit.upper()} {getattr(machine, spec.toolkit) or 'unknown'}"
     if machine.driver is None:
         return "warning", f"version unknown, {toolkit}. {spec.driver_remedy}, so that results record it."
@@ -127,6 +134,40 @@ def _compiler(device: Device) -> Outcome:
     if reason := device.why_cannot_compile():
         return "warning", f"torch.compile will fail: {reason}"
     return "ok", "what torch.compile needs is installed"
+
+
+def triton_distributions() -> dict[str, str]:
+    """Returns the version of each installed distribution of Triton, such as triton-ascend or flagtree."""
+    return {
+        found.name: found.version
+        for found in distributions()
+        if any(line.startswith("triton/__init__.py,") for line in (found.read_text("RECORD") or "").splitlines())
+    }
+
+
+def _triton() -> Outcome:
+    """Goes by the version that Triton itself gives, as diagnosis does. A fork's distribution may have another."""
+    if find_spec("triton") is None:
+        return "skipped", "Triton is not installed"
+    # The self-test must be the first to import it in this process, since that fixes whether it is interpreted.
+    version, error = probe_in_subprocess(_import_triton, tuple[str, str])
+    if error:
+        return "warning", f"Triton is installed, but `import triton` fails: {error}. Reinstall it."
+    if why := why_triton_is_opaque(version):
+        names = ", ".join(" ".join(found) for found in triton_distributions().items())
+        return "warning", (
+            f"will be opaque, since {why}{f' (from {names})' * bool(names)}. A bug in one that is below about ten "
+            "times its rounding error may pass for rounding. Use a supported release if your device has one."
+        )
+    return "ok", f"are traced under Triton {version}"
+
+
+def _import_triton() -> tuple[str, str]:
+    """Returns Triton's version, and the error if importing it fails."""
+    try:
+        return str(import_module("triton").__version__), ""
+    except Exception as error:
+        return "", f"{type(error).__name__}: {first_line(error)}"
 
 
 def _full_precision(device: Device, operator: str) -> Outcome:

@@ -143,3 +143,45 @@ def test_the_chip_and_the_driver(chip, driver, expected):
             return msgspec.structs.replace(super().describe(), device="cuda", chip="a100", driver=driver)
 
     assert troubles(run_checkup(Labelled(), chip=chip)) == expected
+
+
+def detail_of(checkup, name):
+    return next(probe.detail for probe in checkup.probes if probe.name == name)
+
+
+def test_rocm_is_not_told_to_find_nvidia_smi(monkeypatch):
+    class Amd(CpuDevice):
+        def describe(self):
+            return msgspec.structs.replace(super().describe(), device="cuda", chip="mi300x")
+
+    monkeypatch.setattr(torch.version, "hip", "7.0.2")
+
+    checkup = run_checkup(Amd())
+
+    assert (troubles(checkup), detail_of(checkup, "driver")) == ({}, "amdgpu, ROCm 7.0.2")
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        ("__version__ = '3.2.0'", "warning", "opaque, since tolbot is not tested with Triton 3.2.0, only with 3.5 to"),
+        ("__version__ = '3.50.0'", "warning", "(from flagtree 0.4.1"),
+        ("__version__ = '3.6.0+git1'", None, "are traced under Triton 3.6.0+git1"),
+        ("import libcann", "warning", "`import triton` fails: ModuleNotFoundError: No module named 'libcann'"),
+    ],
+)
+def test_a_triton_under_another_name_is_judged_by_its_own_version(monkeypatch, tmp_path, source, status, words):
+    for name, text in {
+        "triton/__init__.py": source,
+        "flagtree-0.4.1.dist-info/METADATA": "Name: flagtree\nVersion: 0.4.1\n",
+        "flagtree-0.4.1.dist-info/RECORD": "triton/__init__.py,,\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
+
+    checkup = run_checkup(CpuDevice())
+
+    assert troubles(checkup).get("Triton kernels") == status
+    assert words in detail_of(checkup, "Triton kernels")

@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 
 from support.project import REPOSITORY, Project
-from tolbot.shadow.tape.triton.launches import TESTED_VERSIONS
+from tolbot.protocol.requirements import why_triton_is_opaque
 
 
 @pytest.mark.skipif(
-    not version("triton").startswith(TESTED_VERSIONS), reason="this torch brings a Triton that tolbot cannot trace"
+    bool(why_triton_is_opaque(version("triton"))), reason="this torch brings a Triton that tolbot cannot trace"
 )
 @pytest.mark.parametrize(
-    ("cases", "interpret"), [("interpreted_cases.py", "1"), ("compiled_cases.py", "0"), ("language_cases.py", "0")]
+    ("cases", "interpret"),
+    [("interpreted_cases.py", "1"), ("compiled_cases.py", "0"), ("language_cases.py", "0"), ("launch_cases.py", "0")],
 )
 def test_cases(cases, interpret, tmp_path):
     path = Path(__file__).parent / "isolated" / cases

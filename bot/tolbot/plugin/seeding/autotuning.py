@@ -33,7 +33,7 @@ class AutotunerChoices:
         )
 
     def _wrap(self, original: Function) -> Function:
-        def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             keys, chosen = list[str](), None
             with suppress(Exception):  # These are private parts of Triton, and the user's own objects.

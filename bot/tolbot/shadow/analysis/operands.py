@@ -9,6 +9,7 @@ import torch
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Kind, Op, Ref, ancestors, in_order
 from tolbot.shadow.tape.recorder import TapeRecorder
+from tolbot.shadow.tape.storages import REINTERPRETED
 from tolbot.tensors.chunks import digest
 from tolbot.tensors.dtypes import bits
 
@@ -71,11 +72,30 @@ def _quantizes(op: Op) -> bool:
 
 
 def shared_inputs(first: Side, second: Side) -> set[Op]:
-    """Returns the operators that count as input data: those behind both sides, and equal tensors that each made."""
+    """Returns the operators that count as input data: those behind both sides, and equal tensors that each made.
+
+    So do views of them as another dtype, which round nothing.
+    """
     own = first.ops - second.ops, second.ops - first.ops
     contents = [{op: _content_hashes(op) for op in ops if op.kind in (Kind.DATA, Kind.OPAQUE)} for ops in own]
     twice = set(contents[0].values()) & set(contents[1].values())
-    return (first.ops & second.ops) | {op for found in contents for op, key in found.items() if key in twice}
+    inputs = (first.ops & second.ops) | {op for found in contents for op, key in found.items() if key in twice}
+    for op in in_order(op for op in own[0] | own[1] if op.name == REINTERPRETED):
+        inputs |= {op} if _has_only_bits_of(inputs, op) else set()
+    return inputs
+
+
+def _has_only_bits_of(inputs: set[Op], view: Op) -> bool:
+    """Returns whether a view holds the inputs' bits, copied or unpacked from integers, and no result of rounding."""
+    behind = ancestors(view.reads, inputs)
+    between, given = behind - inputs, behind & inputs
+    opaque = {op for op in between if op.kind is Kind.OPAQUE or isinstance(op.kernel, TracedKernel)}
+    copied = all(op.kind is Kind.COMPUTED and op.traits.moves and not op.traits.casts for op in between)
+    # Arithmetic on the bits of a float may round it.
+    unpacked = all(
+        not any(ref.inexact for ref in op.outputs) and op.name != REINTERPRETED and op not in opaque for op in behind
+    )
+    return bool(given) and (copied or unpacked)
 
 
 def are_numpy_inputs(side: Side, opaque: list[Op]) -> bool:

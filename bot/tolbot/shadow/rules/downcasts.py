@@ -217,7 +217,8 @@ def _find_narrow_buffer(side: Side, other: Side, evidence: Evidence, test_code: 
     """Finds an opaque kernel's output in a precision that neither its side's result nor the other side ever has."""
     coarsest = min((bits(ref.dtype) for op in other.ops for ref in op.outputs), default=64)
     min_bits = min(coarsest, bits(dtype_before_final_casts(side, test_code)))
-    opaque_ops = (op for op in in_order(side.ops - other.ops) if evidence.kind(op) is Kind.OPAQUE)
+    own = side.ops.difference(other.ops, evidence.inputs)
+    opaque_ops = (op for op in in_order(own) if evidence.kind(op) is Kind.OPAQUE)
     return next((op for op in opaque_ops if any(bits(ref.dtype) < min_bits for ref in op.outputs)), None)
 
 

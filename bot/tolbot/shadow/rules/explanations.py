@@ -142,7 +142,7 @@ def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
         for op in filter(evidence.interpreter.computes, ops)
         if op.trace
         for node in op.trace.nodes
-        if node.literal is None
+        if node.literal is None and node.operands
     ]
     dtype = min([torch.float64, *dtypes, *{node.dtype for node in inside if node.dtype}], key=bits)
     if bits(dtype) > TF32.bits and any(step.tf32 for steps in (ops, inside) for step in steps):

@@ -17,6 +17,7 @@ from tolbot.shadow.rules.float64_mismatch import carried_rounding
 from tolbot.shadow.rules.inconclusive import NONFINITE_IN_FLOAT64
 from tolbot.shadow.tape.imported_values import OUTSIDE
 from tolbot.shadow.tape.ops import Op
+from tolbot.shadow.tape.storages import DEVICE_GRAPH
 from tolbot.tensors.dtypes import bits, name_of
 
 
@@ -88,6 +89,18 @@ def kernel_at_fault(case: Case) -> Verdict | None:
     else:
         return case.blame(op, Reason.KERNEL_AT_FAULT, message)
     return case.blame(op, Reason.KERNEL_IN_DOUBT, f"{message}, {qualifier}")
+
+
+def device_graph(case: Case) -> Verdict | None:
+    """Flags a side that a CUDA or NPU graph may have written. That can hold a whole model, and so hide any bug."""
+    for index in (0, 1):
+        if any(op.name == DEVICE_GRAPH for op in case.evidence.ops[index]):
+            return because(
+                Reason.NO_TWIN,
+                f"{case.text(index)} may come from {DEVICE_GRAPH}, whose kernels tolbot cannot see. To diagnose "
+                "them, run them without the graph",
+            )
+    return None
 
 
 def describe_opaque_steps(case: Case, verdict: Verdict) -> str:

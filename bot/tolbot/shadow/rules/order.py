@@ -35,6 +35,7 @@ RULES: tuple[Rule, ...] = (
     kernels.kernel_at_fault,
     stored_values.unlike_a_rounded_run,
     untraced.unseen_rank,
+    kernels.device_graph,
     kernels.coarse_kernel,
     downcasts.narrow_buffer,
     inconclusive.nonfinite_in_float64,

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from tolbot.shadow.tape import call_site
 from tolbot.shadow.tape.ops import Kernel, Kind, Op, Ref, refs_in
 from tolbot.shadow.tape.storages import Storages, is_plain
+from tolbot.tensors.internals.graph_capture import is_capturing
 from tolbot.tensors.internals.modes import unobserved
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ class FusedOps:
     def __init__(
         self, mode: TorchDispatchMode, storages: Storages, guarded: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._mode, self._storages, self._guarded = mode, storages, guarded
+        self._mode, self.storages, self._guarded = mode, storages, guarded
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -35,10 +36,10 @@ class FusedOps:
     def run_guarded(self, work: Callable[[], T]) -> T | None:
         """Returns the result of `work`, which runs without being taped.
 
-        Returns None if it fails, or if the recorder is inactive, as it is in another thread or inside an opaque
-        operator.
+        Returns None if it fails, or if the recorder is inactive, as it is in another thread, inside an opaque
+        operator, and while a stream captures.
         """
-        if self._mode in _get_current_dispatch_mode_stack():
+        if self._mode in _get_current_dispatch_mode_stack() and not is_capturing():
             with unobserved(), self._guarded():
                 return work()
         return None
@@ -61,17 +62,17 @@ class FusedOps:
 
     def _read(self, inputs: Sequence[Any], writes: Collection[int] | None) -> list[Any]:
         """Returns the inputs with a `Ref` for each tensor, and copies any borrowed data that may be overwritten."""
-        refs = [self._storages.read(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        refs = [self.storages.read(x) if isinstance(x, torch.Tensor) else x for x in inputs]
         for index, value in enumerate(inputs):
             if isinstance(value, torch.Tensor) and (writes is None or index in writes):
-                self._storages.will_change(value)
+                self.storages.will_change(value)
         return refs
 
     def _finish(
         self, inputs: Sequence[Any], before: list[Any], result: Any, kernel: MakeKernel, writes: Collection[int] | None
     ) -> None:
         """Adds the finished call to the tape. It finds the written inputs by comparing their contents."""
-        storages, after, input_storages = self._storages, list(before), set()
+        storages, after, input_storages = self.storages, list(before), set()
         op = storages.new_op(Kind.COMPUTED, "a fused operator")
         op.arguments, op.reads = {"inputs": after}, [ref.version for ref in refs_in(before) if ref.version]
         tensors = [(index, x) for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
@@ -93,4 +94,4 @@ class FusedOps:
     def _write_result(self, value: Any, op: Op, input_storages: Collection[torch.UntypedStorage]) -> Ref | None:
         """Tapes a returned tensor as an output of `op`. Returns None for a non-tensor or a view of an input."""
         fresh = isinstance(value, torch.Tensor) and is_plain(value) and value.untyped_storage() not in input_storages
-        return self._storages.write(value, op) if fresh else None
+        return self.storages.write(value, op) if fresh else None

@@ -18,7 +18,7 @@ from tolbot.capture.sites.syntax import Position
 from tolbot.devices.base import Device
 from tolbot.model.reasons import Reason
 from tolbot.protocol.verdict import Verdict, because
-from tolbot.shadow.tape import call_site, compiled, imported_values, schemas
+from tolbot.shadow.tape import call_site, compiled, device_graphs, imported_values, schemas
 from tolbot.shadow.tape.budget import Budget, OverBudgetError
 from tolbot.shadow.tape.copy_on_write import BorrowedDataChangedError
 from tolbot.shadow.tape.exported_integers import INTEGER_EXPORTS, ExportedIntegers
@@ -34,6 +34,7 @@ from tolbot.shadow.tape.triton import launches
 from tolbot.tensors.conversion import is_numeric
 from tolbot.tensors.dtypes import literal_precision
 from tolbot.tensors.integers import is_discrete
+from tolbot.tensors.internals.graph_capture import is_capturing
 from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import never_compiled
 
@@ -63,12 +64,12 @@ class TapeRecorder(TorchDispatchMode):
         self.integers: ExportedIntegers | None = None
         # Scalars that were read from tensors, also by PyTorch's own code. One may come back as an argument.
         self.numbers: dict[float | complex, Ref] = {}
-        # The test has started child processes, so anything that it loads from now on may be their result.
+        # The test has started processes or talked to other ranks, so what it loads from now on may be their result.
         self.has_children = False
         self._device = device
         self._node_makers: dict[int, Op] = {}
-        self._exchange = ranks and TapeExchange(self.storages, ranks)
-        self._collectives = self._exchange and collective_recorder.CollectiveRecorder(self.storages, self._exchange)
+        self._exchange = TapeExchange(self.storages, ranks) if ranks else None
+        self._collectives = collective_recorder.CollectiveRecorder(self.storages, self._exchange)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -82,7 +83,7 @@ class TapeRecorder(TorchDispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Enters the mode, and hooks exports, subtractions in test code, Triton launches and compiled graphs."""
+        """Enters the mode, and hooks exports, subtractions in test code, Triton launches and graphs."""
         with ExitStack() as stack:
             stack.callback(self.storages.close)
             for name in (*_EXPORT_METHODS, "__int__") if self.integers else _EXPORT_METHODS:
@@ -91,6 +92,7 @@ class TapeRecorder(TorchDispatchMode):
             fused_ops = FusedOps(self, self.storages, self._guarded)
             launches.install(fused_ops, stack)
             compiled.install(fused_ops, stack)
+            device_graphs.install(fused_ops, stack)
             stack.enter_context(self)
             yield
 
@@ -98,6 +100,9 @@ class TapeRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.failure or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if is_capturing():
+            self.storages.note_device_graph()
             return func(*args, **kwargs)
         if any(map(_wraps_tensors, types)):
             return NotImplemented  # The subclass then dispatches on its inner tensors, and that is recorded.
@@ -151,9 +156,10 @@ class TapeRecorder(TorchDispatchMode):
     def _begin(self, func: Any, given: dict[str, Any]) -> Callable[[Any], None] | None:
         """Tapes the inputs before an operator runs. Returns the function that tapes its result, if one is needed."""
         name = schemas.base_name(func)
-        if self._collectives and func.namespace in collective_recorder.NAMESPACES:
+        if func.namespace in collective_recorder.NAMESPACES:
+            self.has_children = True
             return self._collectives.begin(func, given)
-        if self._collectives and name == "copy" and self._collectives.is_repeated_copy(given["self"], given["src"]):
+        if name == "copy" and self.has_children and self._collectives.is_repeated_copy(given["self"], given["src"]):
             return None
         if name in schemas.EMPTY:
             return self._note_empty
@@ -325,8 +331,13 @@ class TapeRecorder(TorchDispatchMode):
         return listener
 
     def _is_listening(self) -> bool:
-        """Returns False while a compiler traces, in tolbot's own arithmetic, and after recording has failed."""
-        return not (torch.compiler.is_compiling() or self.failure or torch._C._is_torch_function_all_disabled())
+        """Returns False while a compiler traces or a stream captures, in tolbot's arithmetic, and after a failure."""
+        return not (
+            torch.compiler.is_compiling()
+            or self.failure
+            or torch._C._is_torch_function_all_disabled()
+            or is_capturing()
+        )
 
     def _locate(self, ref: Ref) -> None:
         if ref.version:

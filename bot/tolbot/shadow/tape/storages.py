@@ -2,6 +2,7 @@
 
 import gc
 import math
+from bisect import bisect_left
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,7 +18,10 @@ from tolbot.shadow.tape.tf32 import ReducedPrecision
 _BYTES_PER_OPERATOR = 4000
 # An uninitialised floating-point storage of this many bytes is not copied.
 _MIN_BLANK_BYTES = 1 << 20
+# Smaller integers are taken for sizes and indices.
+_LOWEST_ADDRESS = 1 << 22
 REINTERPRETED = "a reinterpretation of bits"
+DEVICE_GRAPH = "a CUDA or NPU graph"
 _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Storages made before the test now running: at import, or by an earlier test into a cache.
 _preexisting: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -49,10 +53,23 @@ class Storages:
         self.ops: list[Op] = []
         self.budget, self.borrowed = budget, CopyOnWrite(budget, allowed=borrows)
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
+        # How many operators had been taped when a device graph last ran or was captured.
+        self._ops_before_graph: int | None = None
 
     def close(self) -> None:
         """Marks this test's surviving storages as input data for later tests."""
         _preexisting.update(self._current.keys())
+
+    def note_device_graph(self) -> None:
+        """Notes that a device graph may have written anywhere. Tensors older than the test are no longer input data.
+
+        One of them may be the graph's output, and already hold the same result from an earlier replay.
+        """
+        if self._ops_before_graph != len(self.ops):
+            for storage, version in list(self._current.items()):
+                if version.op.kind is Kind.DATA and storage in _preexisting:
+                    del self._current[storage]
+        self._ops_before_graph = len(self.ops)
 
     def new_op(self, kind: Kind, name: str) -> Op:
         self.budget.spend(_BYTES_PER_OPERATOR)
@@ -69,6 +86,16 @@ class Storages:
     def version(self, tensor: torch.Tensor) -> Version | None:
         """Returns the current version of the tensor's storage, or None if it is not on the tape."""
         return self._current.get(tensor.untyped_storage())
+
+    def pointed_to(self, table: torch.Tensor) -> list[torch.Tensor]:
+        """Returns a flat view of each taped storage that a value in this table of addresses points into."""
+        addresses = sorted(value for value in table.tolist() if value >= _LOWEST_ADDRESS)
+        found = []
+        for storage, version in self._current.items() if addresses else ():
+            start = storage.data_ptr()
+            if bisect_left(addresses, start) < bisect_left(addresses, start + storage.nbytes()):
+                found.append(flat_view(torch.empty(0, device=storage.device).set_(storage), version.dtype))
+        return found
 
     def alias(self, tensor: torch.Tensor, version: Version) -> None:
         """Makes an existing version the current one of the tensor's storage, which has the same contents."""
@@ -87,9 +114,11 @@ class Storages:
         """Returns a `Ref` to the tensor's current values, taping them as a source if no operator explains them."""
         version = self.version(tensor)
         if version is None:
-            older = tensor.untyped_storage() in _preexisting or not tensor.numel()
+            older = (tensor.untyped_storage() in _preexisting and self._ops_before_graph is None) or not tensor.numel()
             ref = self.add_source(tensor, Kind.DATA, "data") if older else self._unseen_write(tensor, None)
         elif _storage_dtype(tensor) != version.dtype:
+            version = self.read(flat_view(tensor, version.dtype)).version  # An unseen kernel may have written to it.
+            assert version
             ref = self.add_source(tensor, Kind.OPAQUE, REINTERPRETED, version)
             self.alias(tensor, version)
         elif not self.is_up_to_date(tensor):
@@ -102,7 +131,8 @@ class Storages:
 
     def _unseen_write(self, tensor: torch.Tensor, before: Version | None) -> Ref:
         """Tapes the tensor's contents as written by a kernel that bypassed the dispatcher."""
-        ref = self.add_source(tensor, Kind.OPAQUE, "an unseen kernel", before)
+        by_graph = self._ops_before_graph is not None and (not before or before.op.index < self._ops_before_graph)
+        ref = self.add_source(tensor, Kind.OPAQUE, DEVICE_GRAPH if by_graph else "an unseen kernel", before)
         self.ops[-1].reduced_precision = self.reduced_precision([tensor])
         return ref
 
@@ -211,9 +241,9 @@ def poison(tensor: torch.Tensor) -> None:
         flat_view(tensor).fill_(math.nan)
 
 
-def flat_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a 1-D view of the tensor's whole storage, with complex numbers as pairs of reals."""
-    dtype, storage = _storage_dtype(tensor), tensor.untyped_storage()
+def flat_view(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Returns a 1-D view of the tensor's whole storage, as `dtype` or else with complex numbers as pairs of reals."""
+    dtype, storage = dtype or _storage_dtype(tensor), tensor.untyped_storage()
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(
         storage, 0, (storage.nbytes() // dtype.itemsize,), (1,)
     )

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from tolbot.protocol.requirements import why_triton_is_opaque
 from tolbot.shadow.tape.fused_ops import FusedOps
 from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
@@ -19,11 +20,12 @@ from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, TraceOptions
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.shadow.tape.triton.targets import INTERPRETER, current_target
 from tolbot.tensors.internals.import_hooks import when_imported
-from tolbot.tensors.internals.modes import unobserved
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
-# Other Triton releases are refused: a hook that misses there could give wrong numbers without any error.
-TESTED_VERSIONS = ("3.5", "3.6", "3.7", "3.8", "3.9")
+# A launcher takes the grid, the stream, the function, two kinds of metadata and two hooks, then the kernel's arguments.
+_LAUNCHER_ARGUMENTS = 9
+_LARGEST_POINTER_TABLE = 4096
+_Described = tuple[Launch, list[torch.Tensor]]
 
 
 def install(fused_ops: FusedOps, stack: ExitStack) -> None:
@@ -39,11 +41,20 @@ def install(fused_ops: FusedOps, stack: ExitStack) -> None:
             hook("InterpretedFunction", "run", _recorded, module)
             return
         # Before 3.6, `run` is an attribute of each kernel, and `kernel[grid]` bypasses it.
-        run = _recorded(fused_ops, lambda kernel, *args, **kwargs: vars(kernel)["run"](*args, **kwargs))
+        run = _recorded(fused_ops, lambda kernel, /, *args, **kwargs: vars(kernel)["run"](*args, **kwargs))
         shadowing = property(lambda kernel: partial(run, kernel), lambda kernel, own: vars(kernel).update(run=own))
         stack.enter_context(patch.object(kind, "run", shadowing, create=True))
         replace(stack, kind, "__getitem__", lambda _: lambda kernel, grid: partial(kernel.run, grid=grid, warmup=False))
 
+    def hook_compiled(module: Any) -> None:
+        kind = getattr(module, "CompiledKernel", None)
+        if kind and (own := vars(kind).get("run")):
+            active = [fused_ops]
+            stack.callback(active.clear)  # Inductor keeps launchers, which must not keep the tape.
+            launcher = property(lambda kernel: _Launcher(own.__get__(kernel), kernel, active))
+            stack.enter_context(patch.object(kind, "run", launcher))
+
+    when_imported(stack, "triton.compiler.compiler", hook_compiled)
     when_imported(stack, "triton.runtime.jit", partial(hook, "JITFunction", "run", _recorded))
     when_imported(stack, "triton.runtime.interpreter", hook_interpreter)
     when_imported(stack, "triton.runtime.autotuner", partial(hook, "Autotuner", "_bench", _restoring_arguments))
@@ -94,11 +105,8 @@ class TritonLaunch(TracedKernel):
         return ()
 
     def _build_trace(self) -> Trace:
-        version = sys.modules["triton"].__version__
-        if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
-            raise NoFloat64Error(
-                f"tolbot is not tested with Triton {version}, only with {TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}"
-            )
+        if why := why_triton_is_opaque(sys.modules["triton"].__version__):
+            raise NoFloat64Error(why)
         from tolbot.shadow.tape.triton.tracer import trace_launch
 
         trace, stored = trace_launch(self._call, [ref.real for ref in self._before])
@@ -115,9 +123,9 @@ class TritonLaunch(TracedKernel):
 def _recorded(fused_ops: FusedOps, original: Function) -> Function:
     """Wraps a Triton kernel's `run` method to tape each launch, other than a warm-up."""
 
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launch = partial(original, kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        described = None if warmup else fused_ops.run_guarded(lambda: _describe(kernel, grid, args, kwargs))
+        described = None if warmup else fused_ops.run_guarded(lambda: _describe(fused_ops, kernel, grid, args, kwargs))
         if described is None:
             return launch()
         call, storages = described
@@ -126,12 +134,60 @@ def _recorded(fused_ops: FusedOps, original: Function) -> Function:
     return run
 
 
+class _Launcher:
+    """Stands in for `CompiledKernel.run`, which `compiled[grid](...)` calls, and tapes each launch.
+
+    The recorder is paused inside `JITFunction.run` and Inductor's code, so their launches are not taped again.
+    """
+
+    def __init__(self, launcher: Function, compiled: Any, active: list[FusedOps]) -> None:
+        self._launcher, self._compiled, self._active = launcher, compiled, active
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_launcher"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        launch = partial(self._launcher, *args, **kwargs)
+        for fused_ops in self._active:
+            if described := fused_ops.run_guarded(partial(_describe_compiled, fused_ops, self._compiled, args)):
+                return fused_ops.record(launch, described[1], partial(TritonLaunch, described[0]))
+        return launch()
+
+
+def _describe_compiled(fused_ops: FusedOps, compiled: Any, args: Sequence[Any]) -> _Described | None:
+    """Describes a call of a compiled kernel's launcher. Returns None if it has no source, or other arguments.
+
+    A value that was compiled in, such as a `constexpr` or an integer that was 1, wins over the one that is passed.
+    """
+    source, values = compiled.src, args[_LAUNCHER_ARGUMENTS:]
+    if not hasattr(source, "fn") or len(values) != len(source.signature):
+        return None
+    names, constants = source.fn.arg_names, source.constants
+
+    def in_force(path: tuple[int, ...], value: Any) -> Any:
+        if path in constants or not isinstance(value, tuple):
+            return constants.get(path, value)
+        return _like(value, [in_force((*path, index), item) for index, item in enumerate(value)])
+
+    given = dict(zip(source.signature, values, strict=True))
+    arguments = {
+        name: in_force((index,), given.get(name))
+        for index, name in enumerate(names)
+        if name in given or (index,) in constants
+    }
+    return _describe(fused_ops, source.fn, args[:3], (), {"num_warps": compiled.metadata.num_warps} | arguments)
+
+
+def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
 def _restoring_arguments(fused_ops: FusedOps, original: Function) -> Function:
     """Wraps the autotuner's benchmark to restore what its timing runs write, since those are not taped."""
 
-    def bench(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        with unobserved():
-            saved = [(flat, flat.clone()) for flat in map(flat_view, _tensors((*args, *kwargs.values())))]
+    def bench(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        flats = map(flat_view, _tensors((*args, *kwargs.values())))
+        saved = fused_ops.run_guarded(lambda: [(flat, flat.clone()) for flat in flats]) or []
         with fused_ops.paused():
             try:
                 return original(tuner, *args, **kwargs)
@@ -142,7 +198,7 @@ def _restoring_arguments(fused_ops: FusedOps, original: Function) -> Function:
     return bench
 
 
-def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Launch, list[torch.Tensor]] | None:
+def _describe(fused_ops: FusedOps, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> _Described | None:
     """Returns a launch's description and a flat view of each of its storages, or None if the arguments don't bind."""
     from triton.runtime.jit import mangle_type
 
@@ -156,8 +212,7 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
 
     def detach(value: Any) -> Any:
         if isinstance(value, tuple):
-            items = [detach(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+            return _like(value, [detach(item) for item in value])
         if hasattr(value, "block_shape") and hasattr(value, "base"):
             rounds = getattr(value, "round_f32_to_tf32", False)
             return Descriptor(detach(value.base), value.shape, value.strides, value.block_shape, value.padding, rounds)
@@ -174,13 +229,17 @@ def _describe(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> tupl
         )
 
     arguments = {name: detach(value) for name, value in bound.arguments.items()}
+    for table in list(storages.values()):
+        if table.dtype in (torch.int64, torch.uint64) and len(table) <= _LARGEST_POINTER_TABLE:
+            for flat in fused_ops.storages.pointed_to(table):
+                storages.setdefault(flat.untyped_storage(), flat)
     size = tuple(map(int, grid(dict(bound.arguments)) if callable(grid) else grid))
     interpreted = type(kernel).__name__ == "InterpretedFunction"
     flats = [
         storages.pop(key) for key in list(storages)
     ]  # Empty the dict: `detach` is recursive, so its closure outlives this call.
     target, parameters = (INTERPRETER, ()) if interpreted else (current_target(kwargs), kernel.params)
-    addresses = [torch._C._data_address(flat) for flat in flats]
+    addresses = [flat.untyped_storage().data_ptr() for flat in flats]
     return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted, target, parameters, addresses), flats
 
 
