@@ -108,6 +108,11 @@ def test_it_prints_its_guesses_and_then_the_steps_in_order(root):
     assert re.search(".*".join(map(re.escape, expected)), output), output
 
 
+def test_a_file_that_cannot_be_parsed_is_named(root):
+    write(root, {"setup.py": "print 'old'", "setup.cfg": "[options.extras_require]\rtest =\r  scipy\r"})
+    assert "the extra `test` setup.py can't be parsed" in init(*PINNED)
+
+
 def test_an_update_keeps_the_install_command_and_shows_the_guess(root):
     init(*PINNED)
     write(root, {"pyproject.toml": (root / "pyproject.toml").read_text() + "[dependency-groups]\ntest = []"})

@@ -90,9 +90,14 @@ def test_settings_that_cannot_be_appended_to_are_printed(root):
     assert (root / "pyproject.toml").read_text() == "[tool]\ntolbot = { timeout = 5 }\n"
 
 
+def test_a_new_target_has_only_settings_that_older_releases_know(root):
+    init(*PINNED)
+    assert re.findall(r"(?m)^(\S+) =", (root / "pyproject.toml").read_text()) == ["device", "mode", "shards", "runs-on"]
+
+
 def test_a_target_of_unknown_hardware_is_pointed_out(root):
-    assert "Set `device` for mi300.x" in init("--target", "mi300.x", *PINNED).output
-    assert list(load_settings(root).targets) == ["mi300.x"]
+    assert "Set `device` for rack.7" in init("--target", "rack.7", *PINNED).output
+    assert list(load_settings(root).targets) == ["rack.7"]
 
 
 @pytest.mark.parametrize(

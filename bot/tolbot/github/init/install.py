@@ -2,6 +2,7 @@
 
 import ast
 import configparser
+import io
 import re
 import shlex
 import tomllib
@@ -26,12 +27,15 @@ class Install(NamedTuple):
     command: str
     # Where the tests' dependencies were found, such as "the extra `test`".
     found: list[str]
+    # Files that could not be parsed.
+    unread: list[str]
 
 
 def guess_install(root: Path) -> Install:
-    pyproject, setup = load_pyproject(root), _load_setup(root)
+    pyproject = load_pyproject(root)
+    config, setup, unread = _load_setup(root)
     is_package = bool(pyproject.keys() & {"project", "build-system"}) or (root / "setup.py").is_file()
-    all_extras = sorted(set(_extras(root, pyproject, setup))) if is_package else []
+    all_extras = sorted(set(_extras(pyproject, config, setup))) if is_package else []
     all_files = _requirements_files(root)
     for names in _NAMES:
         extras = [name for name in all_extras if name.lower() in names]
@@ -55,7 +59,7 @@ def guess_install(root: Path) -> Install:
         arguments.append("--editable " + shlex.quote(f".[{','.join(extras)}]" if extras else "."))
     commands = [f"{_PIP} {words}" for words in (shlex.join(first), " ".join(arguments)) if words]
     found = [*(f"the extra `{name}`" for name in extras), *(f"the group `{name}`" for name in groups), *files, *lists]
-    return Install(" && ".join(commands) or 'echo "Nothing to install"', found)
+    return Install(" && ".join(commands) or 'echo "Nothing to install"', found, unread)
 
 
 def load_pyproject(root: Path) -> dict[str, Any]:
@@ -95,17 +99,11 @@ def _packages(listed: object) -> list[str]:
     return packages
 
 
-def _extras(root: Path, pyproject: dict[str, Any], setup: ast.Module) -> Iterator[str]:
+def _extras(pyproject: dict[str, Any], config: configparser.RawConfigParser, setup: ast.Module) -> Iterator[str]:
     yield from table(pyproject, "project", "optional-dependencies")
     yield from table(pyproject, "tool", "setuptools", "dynamic", "optional-dependencies")
     yield from table(pyproject, "tool", "poetry", "extras")
-    if (path := root / "setup.cfg").is_file():
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read_string(read(path))
-        except (InputError, configparser.Error):
-            parser.clear()
-        yield from parser.options("options.extras_require") if parser.has_section("options.extras_require") else ()
+    yield from config.options("options.extras_require") if config.has_section("options.extras_require") else ()
     for node in ast.walk(setup):
         if isinstance(node, ast.keyword) and node.arg == "extras_require":
             yield from _keys(node.value, setup, set())
@@ -132,13 +130,22 @@ def _keys(value: ast.AST, module: ast.Module, seen: set[str]) -> Iterator[str]:
                         yield key
 
 
-def _load_setup(root: Path) -> ast.Module:
-    """Returns the parsed setup.py, or an empty module if there is none that this Python can parse."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Of invalid escapes.
-            return ast.parse(read(root / "setup.py"))
-    except (InputError, SyntaxError, ValueError, RecursionError, MemoryError):
-        return ast.Module([], [])
+def _load_setup(root: Path) -> tuple[configparser.RawConfigParser, ast.Module, list[str]]:
+    """Returns setup.cfg, setup.py, and the names of those that can't be parsed, which count as empty."""
+    config, setup, unread = configparser.RawConfigParser(strict=False), ast.Module([], []), []
+    if (root / "setup.cfg").is_file():
+        try:
+            config.read_file(io.StringIO(read(root / "setup.cfg"), newline=None))
+        except (InputError, configparser.Error):
+            config.clear()
+            unread.append("setup.cfg")
+    if (root / "setup.py").is_file():
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Of invalid escapes.
+                setup = ast.parse(read(root / "setup.py"))
+        except (InputError, SyntaxError, ValueError, RecursionError, MemoryError):
+            unread.append("setup.py")
+    return config, setup, unread
 
 
 def _imports_torch(setup: ast.Module) -> bool:

@@ -96,7 +96,9 @@ def _add_targets(root: Path, file: str, targets: Mapping[str, Target]) -> str:
 
 
 def _target_table(name: str, target: Target) -> str:
-    lines = (f"{key} = {json.dumps(value)}\n" for key, value in msgspec.to_builtins(target).items() if value)
+    # Only the settings that every release knows, since the workflows may pin an older one, which refuses others.
+    fields = msgspec.to_builtins(target)
+    lines = (f"{key} = {json.dumps(fields[key])}\n" for key in ("device", "mode", "shards", "runs-on"))
     return f"[tool.tolbot.targets.{json.dumps(name) if '.' in name else name}]\n{''.join(lines)}"
 
 

@@ -44,6 +44,8 @@ def describe_workflows(choices: Choices, targets: Mapping[str, Target], guess: I
         yield f"  That command was kept. The project's files suggest: {guess.command}"
     elif guess:
         yield f"  Test dependencies: {', '.join(guess.found) or 'none found. If there are any, give --install'}"
+    for name in guess.unread if guess else ():
+        yield f"  {name} can't be parsed, so the guess lacks any extras in it."
     if choices.source.commit:
         yield f"  tolbot: from {choices.source.repository} at {choices.source.commit}"
 
