@@ -13,9 +13,14 @@ RUN apt-get update \
 USER 1001
 ENV PATH=/opt/venv/bin:$PATH
 # torch's wheel brings the CUDA libraries. The driver and nvidia-smi come from the host.
+# PyPI's is built for CUDA 13.0, which needs driver 580 or newer. For drivers from 525 on, take the CUDA 12.6 build:
+#   --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
+# torch 2.14 is the last release to have one.
 ARG TORCH_VERSION=2.13.0
+ARG TORCH_INDEX=https://pypi.org/simple
 RUN python3 -m venv /opt/venv \
-    && pip install --no-cache-dir "torch==${TORCH_VERSION}" numpy==2.4.6
+    && pip install --no-cache-dir --index-url "${TORCH_INDEX}" "torch==${TORCH_VERSION}" \
+    && pip install --no-cache-dir numpy==2.4.6
 
 # A copy for `tolbot doctor` alone. Each workflow installs the version that it pins.
 COPY pyproject.toml README.md /opt/tolbot-source/

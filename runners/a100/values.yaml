@@ -38,6 +38,7 @@ template:
           limits:
             memory: 64Gi
             # A MIG slice has a name of its own, such as nvidia.com/mig-3g.20gb.
+            # Tests that need two GPUs skip unless this is 2.
             nvidia.com/gpu: 1
         volumeMounts:
           - {name: shm, mountPath: /dev/shm}

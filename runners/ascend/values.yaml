@@ -35,6 +35,7 @@ template:
           limits:
             memory: 64Gi
             # The name depends on the device plugin: see `kubectl describe node`.
+            # Tests that need two NPUs skip unless this is 2.
             huawei.com/Ascend910: 1
         volumeMounts:
           - {name: shm, mountPath: /dev/shm}
