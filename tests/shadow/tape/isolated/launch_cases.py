@@ -1,5 +1,6 @@
 """How launches reach the tape. Triton really compiles each kernel, and PyTorch stands in for the driver's launcher."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -113,6 +114,21 @@ def test_an_argument_may_be_named_kernel():
         pool[(1,)](x, y, kernel=1, SCALE=1 / 3)
 
     assert_cause(launch, "rounding")
+
+
+def test_a_launch_under_another_release_is_recorded_as_opaque(monkeypatch):
+    runner = compiled_by("warmup", 0.3333)[(1, 1, 1)]
+    monkeypatch.setattr(triton, "__version__", "3.2.0")
+    monkeypatch.delattr(triton, "knobs")
+    monkeypatch.setitem(sys.modules, "triton.knobs", None)
+
+    def case():
+        x, y = torch.randn(1024), torch.empty(1024)
+        runner(x, y, 1, 0.3333, tl.float32)
+        torch.testing.assert_close(y, x / 3, atol=1e-9, rtol=0)
+
+    (verdict,) = diagnose(case)
+    assert verdict.cause == "excess" and "not tested with Triton 3.2.0" in verdict.explanation, verdict.explanation
 
 
 def test_each_launch_is_taped_once(monkeypatch):

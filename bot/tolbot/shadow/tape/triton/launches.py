@@ -105,7 +105,7 @@ class TritonLaunch(TracedKernel):
         return ()
 
     def _build_trace(self) -> Trace:
-        if why := why_triton_is_opaque(sys.modules["triton"].__version__):
+        if why := _why_opaque():
             raise NoFloat64Error(why)
         from tolbot.shadow.tape.triton.tracer import trace_launch
 
@@ -118,6 +118,10 @@ class TritonLaunch(TracedKernel):
             for before, after, mask in zip(self._before, self._after, stored, strict=True)
         ]
         return trace
+
+
+def _why_opaque() -> str | None:
+    return why_triton_is_opaque(sys.modules["triton"].__version__)
 
 
 def _recorded(fused_ops: FusedOps, original: Function) -> Function:
@@ -238,7 +242,8 @@ def _describe(fused_ops: FusedOps, kernel: Any, grid: Any, args: Any, kwargs: di
     flats = [
         storages.pop(key) for key in list(storages)
     ]  # Empty the dict: `detach` is recursive, so its closure outlives this call.
-    target, parameters = (INTERPRETER, ()) if interpreted else (current_target(kwargs), kernel.params)
+    is_typed = not (interpreted or _why_opaque())  # Another release may lack what `current_target` asks for.
+    target, parameters = (current_target(kwargs), kernel.params) if is_typed else (INTERPRETER, ())
     addresses = [flat.untyped_storage().data_ptr() for flat in flats]
     return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted, target, parameters, addresses), flats
 
