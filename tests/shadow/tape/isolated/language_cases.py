@@ -62,8 +62,8 @@ class Line:
     slope: tl.tensor
     shift: tl.constexpr
 
-    @triton.constexpr_function
-    def __init__(self, slope, shift):
+    @tl.core.builtin
+    def __init__(self, slope, shift, _semantic=None):
         self.slope = slope
         self.shift = tl.constexpr(shift)
 
@@ -76,8 +76,7 @@ class Line:
 def leaky(x, y):
     if x > 0:
         return x * y
-    else:
-        return x / 8
+    return x / 8
 
 
 @triton.jit
@@ -118,6 +117,10 @@ def constructs(X, Y, WORK: tl.constexpr, SHIFT: tl.constexpr):
         y = x / x.reduce(0, further_from_zero)
     elif WORK == "address":
         y = tl.load(X.to(tl.int64).to(tl.pointer_type(tl.float32)) + at) * x
+    elif WORK == "methods":
+        y = x.exp().sqrt() * x.argmax(0)
+    elif WORK == "warps":
+        y = x * tl.extra.cuda.num_warps()
     elif WORK == "j0":
         y = libdevice.j0(x)
     else:
@@ -125,10 +128,10 @@ def constructs(X, Y, WORK: tl.constexpr, SHIFT: tl.constexpr):
     tl.store(Y + at, y / 3)
 
 
-HALVES = torch.tensor([math.copysign(math.floor(abs(i / 2 - 8) + 0.5), i - 16) for i in range(32)])
+HALVES = [math.copysign(math.floor(abs(i / 2 - 8) + 0.5), i - 16) for i in range(32)]
 FORMULAS = {
     "libdevice": lambda x: x / (x * x + 1) + 10**x + x.clamp(0, 1),
-    "whole numbers": lambda x: HALVES + (x * 4).round() * x + x.floor(),
+    "whole numbers": lambda x: torch.tensor(HALVES) + (x * 4).round() * x + x.floor(),
     "isnan": lambda x: torch.where(x < 0, x, x.exp()),
     "max": lambda x: x.clamp(-0.5, 1).minimum(x * x),
     "value": lambda x: x + 34,
@@ -138,6 +141,7 @@ FORMULAS = {
     "map": lambda x: torch.where(x > 0, x * x.exp(), x / 8),
     "branching reduction": lambda x: x / x[x.abs().argmax()],
     "address": lambda x: x * x,
+    "methods": lambda x: x.exp().sqrt() * x.argmax(),
 }
 
 
@@ -147,7 +151,9 @@ def test_a_construct_is_followed(verdict_on, work):
     assert_followed(verdict_on(launch, [torch.randn(32)], lambda x: formula(x) / 3))
 
 
-@pytest.mark.parametrize(("work", "reason"), [("j0", "libdevice's `j0`"), ("assembly", "inline assembly")])
+@pytest.mark.parametrize(
+    ("work", "reason"), [("j0", "libdevice's `j0`"), ("assembly", "inline assembly"), ("warps", "num_warps()`")]
+)
 def test_any_other_is_named(verdict_on, work, reason):
     verdict = verdict_on(lambda x, y: constructs[(1,)](x, y, work, 2), [torch.randn(32)], lambda x: x.tanh() / 3)
     assert reason in verdict.explanation

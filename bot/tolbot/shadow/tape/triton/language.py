@@ -19,6 +19,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from tolbot.shadow.tape.trace import NoFloat64Error
 from tolbot.shadow.tape.triton.builder import SEMANTIC, Function, unwrap
 from tolbot.shadow.tape.triton.libdevice import call_libdevice, is_libdevice
 from tolbot.shadow.tape.triton.memory import ATOMICS, TracingBuilder
@@ -43,6 +44,8 @@ def tracing(builder: TracingBuilder, *, interpreted: bool) -> Iterator[Callable[
     def callee(function: Any) -> Any:
         if replacement := replacements.get(id(function := unwrap(function))):
             return replacement
+        if str(getattr(function, "__module__", "")).startswith("triton.experimental.gluon"):
+            raise NoFloat64Error("it is written in Gluon")
         if is_libdevice(function):
             return partial(call_libdevice, builder, function.__name__)
         if getattr(function, "__triton_aggregate__", False):
@@ -62,14 +65,13 @@ def tracing(builder: TracingBuilder, *, interpreted: bool) -> Iterator[Callable[
         if function not in bodies:
             names = function.__globals__ | inspect.getclosurevars(function).nonlocals
             names = {name: unwrap(value) for name, value in names.items()} | helpers
-            body = types.FunctionType(rewritten(function.__code__), names, function.__name__, function.__defaults__)
+            body = types.FunctionType(rewritten(function), names, function.__name__, function.__defaults__)
             body.__kwdefaults__, bodies[function] = function.__kwdefaults__, body
         return bodies[function](*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
 
     def call_kernel(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(kernel.fn, *args, **kwargs)
 
-    operators = [(name, value) for name, value in vars(tl.tensor).items() if tl.core.is_builtin(value)]
     with ExitStack() as stack:
         for owner, name, value in [
             # On the class, since the interpreter leaves functions behind that are bound to other instances.
@@ -79,7 +81,10 @@ def tracing(builder: TracingBuilder, *, interpreted: bool) -> Iterator[Callable[
             (TensorHandle, "__post_init__", lambda _: None),  # It refuses float64 data for a narrower type.
             (tl.dtype, "to_ir", lambda dtype, _: dtype),
             *((kind, "__call__", call_kernel) for kind in _KERNELS),
-            *((tl.tensor, name, _as_method(_with_semantic(operator))) for name, operator in operators),
+            *(
+                (tl.tensor, name, _as_method(partial(method, _semantic=SEMANTIC)))
+                for name, method in _builtin_methods()
+            ),
             (tl.core, "reduce", scans.reduce),  # `tl.argmax` calls it from Python.
             (tl.tensor, "reduce", _as_method(scans.reduce)),
             (tl.tensor, "associative_scan", _as_method(scans.scan)),
@@ -113,6 +118,15 @@ def _replacements(builder: TracingBuilder, scans: Scans, *, interpreted: bool) -
         for name, replacement in by_name.items()
         if hasattr(module, name)
     }
+
+
+def _builtin_methods() -> list[tuple[str, Function]]:
+    """Returns a block's operators and methods that need `_semantic`. Before 3.9, those of `tl.math` are unmarked."""
+    return [
+        (name, value)
+        for name, value in vars(tl.tensor).items()
+        if tl.core.is_builtin(value) or (inspect.isfunction(value) and name in vars(tl.math))
+    ]
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -218,7 +232,8 @@ def _extreme(name: str, *values: Any) -> Any:
 
 def _static_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> range:
     start, end, step = map(unwrap, (arg1, arg2, step))
-    return range(*((0, start) if end is None else (start, end)), 1 if step is None else step)
+    start, end = (0, start) if end is None else (start, end)
+    return range(start, end, 1 if step is None else step)
 
 
 def _range(*args: Any, **kwargs: Any) -> Iterator[Any]:

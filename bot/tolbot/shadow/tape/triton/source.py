@@ -6,16 +6,17 @@ import textwrap
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, FunctionType
 
 
 @cache
-def rewritten(code: CodeType) -> CodeType:
+def rewritten(kernel: FunctionType) -> CodeType:
     """Returns a kernel function's code, with its own line numbers, and with calls where the two languages differ.
 
     Those go to the globals `_callee`, `_attribute`, `_assigned`, `_unpacked`, `_joined` and `_negated`. What it took
     from a closure is now global too.
     """
+    code = kernel.__code__
     lines, first = inspect.getsourcelines(code)
     tree = ast.parse(textwrap.dedent("".join(lines)))
     function = tree.body[0]

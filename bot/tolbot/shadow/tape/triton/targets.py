@@ -31,7 +31,7 @@ class Target(NamedTuple):
     def sums_fp8_imprecisely(self, shape: Sequence[int], max_num_imprecise_acc: int) -> bool:
         """Returns whether an fp8 product with a left operand of this shape is compiled to `wgmma`.
 
-        Any other is promoted to float16 and summed in float32.
+        On Hopper any other is promoted to float16 and summed in float32.
         """
         fits = len(shape) == 2 and shape[0] >= _WGMMA_ROWS and shape[1] >= WGMMA_DEPTH
         return self.has_wgmma and fits and max_num_imprecise_acc >= WGMMA_DEPTH

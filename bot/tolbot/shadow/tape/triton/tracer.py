@@ -3,8 +3,10 @@
 import inspect
 import math
 import random
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +16,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import mangle_type
 
+from tolbot.shadow.tape.call_site import is_user_file
 from tolbot.shadow.tape.trace import NoFloat64Error, Trace
 from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
 from tolbot.shadow.tape.triton.builder import SEMANTIC
@@ -36,13 +39,27 @@ def trace_launch(call: Launch, storages: Sequence[torch.Tensor]) -> tuple[Trace,
         arguments = _arguments(call)
         for program in _programs(total, builder):
             builder.set_grid_idx(*map(int, np.unravel_index(program, call.grid)))
-            run(call.function, *arguments.args, **arguments.kwargs)
+            with _naming_the_line():
+                run(call.function, *arguments.args, **arguments.kwargs)
             done += 1
     if done < total:
         if builder.shares_output:
             raise NoFloat64Error("it is too large to trace in full, and its programs share an output")
         builder.trace.sample = f"{done:,} of its {total:,} programs"
     return builder.trace, builder.stored
+
+
+@contextmanager
+def _naming_the_line() -> Iterator[None]:
+    """Turns an unforeseen error into a reason that quotes the kernel's line."""
+    try:
+        yield
+    except NoFloat64Error:
+        raise
+    except Exception as error:  # It runs the user's code, and private parts of a compiler.
+        lines = [frame.line for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
+        place = f" at `{lines[-1]}`" if lines else ""
+        raise NoFloat64Error(f"tracing it failed{place} ({type(error).__name__}: {str(error)[:120]})") from error
 
 
 def _programs(total: int, builder: TracingBuilder) -> Iterator[int]:
