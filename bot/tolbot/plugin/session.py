@@ -150,7 +150,7 @@ class SessionPlugin:
             config, tolerances, settings, device, recording=True, replaying=bool(self.job.serves_replays)
         )
         watch.on_error.append(self._write_refusal)
-        watch.children.folder = self.job.folder
+        watch.children.folder, watch.children.seeder = self.job.folder, self.seeder
         watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
         job_plugin = (
             self._server.attach(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)

@@ -13,9 +13,9 @@ _TRIES_ALONE = 3
 class Concurrency:
     """The replay processes of one diagnosis, and whether they must take turns."""
 
-    def __init__(self, deadline: float) -> None:
-        # Whether the processes must take turns: a replay failed beside others and then worked alone.
-        self.takes_turns = False
+    def __init__(self, deadline: float, *, takes_turns: bool) -> None:
+        # Whether the processes must take turns. It is also set once a replay fails beside others and then works alone.
+        self.takes_turns = takes_turns
         self._deadline, self._tries = deadline, _TRIES_ALONE
         self._replayers: list[Replayer] = []
 

@@ -77,7 +77,8 @@ class _Driver:
         self._deadline = time.monotonic() + settings.diagnose_seconds
         self._seconds_to_start = _START_TIME_FACTOR * seconds_to_start + settings.diagnose_test_seconds
         self._done: set[Case] = set()
-        self._concurrency = Concurrency(self._deadline)
+        # A suite may fix its ranks' port, and then one process's ranks could join another's.
+        self._concurrency = Concurrency(self._deadline, takes_turns=job.ranks > 1)
         # Shadow execution disturbs torch.compile for the rest of its process, so sizing uses another.
         self._plain, self._shadow = self._replayer(job), self._replayer(job)
         # For `--against`: a process for each version of the base's code.
@@ -93,11 +94,13 @@ class _Driver:
     def run(self, cases: Sequence[Investigation], flaky: Sequence[WorstInputs], against: Plan | None) -> None:
         """Runs every investigation to its end, the worst failures first, and then stops the processes."""
         with closing(self._concurrency):
-            first = [self._plain, self._shadow] if cases or flaky else []
+            alone = self._concurrency.takes_turns
+            first = [self._plain, self._shadow][: 1 if alone else 2] if cases or flaky else []
             for replayer in first:
                 replayer.start()
             if against and isinstance(against.code, BaseCode):
                 self._base_code = against.code
+            if self._base_code and not alone:
                 self._shadow.start()
                 with suppress(ReplayError):
                     self._base(TestCode.MERGED.value).start()

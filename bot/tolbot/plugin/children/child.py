@@ -43,8 +43,13 @@ class Child:
     def __init__(self, plan: ChildPlan, plan_file: Path | None = None) -> None:
         """Takes the plan for the running test. A worker that outlives it finds each test's plan in `plan_file`."""
         self._plan, self._plan_file = plan, plan_file
+        self._is_spawned = False
         self._seeder: Seeder | None = None
         self._seed_offsets: SeedOffsets | None = None
+
+    def seed_with(self, seeder: Seeder | None, seed_offsets: SeedOffsets | None) -> None:
+        """Lets a worker that is forked seed each test with its copies of these. A spawned one makes its own."""
+        self._seeder, self._seed_offsets = seeder, seed_offsets
 
     @property
     def _input_index(self) -> int:
@@ -64,7 +69,7 @@ class Child:
 
     def install(self) -> None:
         """Sets up the device, the seeds and the hooks in a spawned process."""
-        plan, job = self._plan, self._plan.job
+        plan, job, self._is_spawned = self._plan, self._plan.job, True
         self._seed_offsets = SeedOffsets(job.input_index) if job and job.serves_replays else None
         device, code_kinds = select_device(plan.device), CodeKinds(plan.root, plan.settings.helpers)
         code_kinds.add_test_file(plan.file)
@@ -181,7 +186,7 @@ class Child:
         def in_one_thread() -> Iterator[None]:
             """Limits a forked process to one thread, since OpenMP's threads don't survive a fork."""
             threads = torch.get_num_threads()
-            torch.set_num_threads(threads if self._seeder else 1)
+            torch.set_num_threads(threads if self._is_spawned else 1)
             yield
             torch.set_num_threads(threads)
 

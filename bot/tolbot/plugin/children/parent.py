@@ -23,6 +23,8 @@ from tolbot.model.setting_values import Settings
 from tolbot.plugin.children import continuous
 from tolbot.plugin.children.child import Child
 from tolbot.plugin.children.plans import ChildPlan, ChildReport
+from tolbot.plugin.seeding.seed_offsets import SeedOffsets
+from tolbot.plugin.seeding.seeds import Seeder
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
 # Tasks reach the workers of a pool or a data loader in no fixed order.
@@ -41,6 +43,9 @@ class ChildProcesses:
         # The running test, even if it is not watched, and the file that it was collected from.
         self.test: WatchedTest | None = None
         self.test_file = ""
+        # This process's own, under `tolbot run`.
+        self.seeder: Seeder | None = None
+        self.seed_offsets: SeedOffsets | None = None
         # The context in which each watched child is started.
         self.starting: Callable[[], AbstractContextManager[None]] = nullcontext
         # Under `tolbot run`, a folder that is removed however the run ends.
@@ -112,6 +117,8 @@ class ChildProcesses:
                 return
             plan = self._make_plan(process, test)
             child = Child(plan, self._add_worker(process, owner, plan) if owner else None)
+            if owner:
+                child.seed_with(self.seeder, self.seed_offsets)
             vars(process).update(run=partial(child.run, process), __reduce_ex__=partial(child.pickled, process))
             try:
                 with self.starting():

@@ -86,6 +86,7 @@ class ReplayPlugin:
         )
         watch.on_test.append(self._begin)
         self._children, watch.children.starting = watch.children, ForkServers(self.watcher.device.name).serving
+        watch.children.seed_offsets = self._seed_offsets
         notice_programs(ExitStack(), self.watcher.locator.code_kinds, self._note_process)
         watch.children.on_start.append(self._complete_plan)
         watch.children.on_report.append(lambda reports: self._reports.extend(reports))

@@ -21,6 +21,8 @@ class StoredSide(NamedTuple):
     side: int
     # Set if the values differ from the other side's float64 result by more than their printing explains.
     measured: OpaqueMeasurement | None = None
+    # The test's source shows that the values are typed in or loaded.
+    in_source: bool = False
 
 
 def stored_sources(sides: Sequence[Side], index: int, in_source: int | None) -> list[Op]:

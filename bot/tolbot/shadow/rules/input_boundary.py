@@ -83,7 +83,8 @@ class InputBoundary:
         for index in (0, 1):
             sources = stored_sources(self._sides, index, self._question.stored_side)
             if sources and any(op.is_arithmetic for op in self._sides[1 - index].ops):
-                self._stored, self._adopted = StoredSide(index), [op for op in sources if op.kind is Kind.OPAQUE]
+                self._stored = StoredSide(index, in_source=index == self._question.stored_side)
+                self._adopted = [op for op in sources if op.kind is Kind.OPAQUE]
 
     def _as_a_rounded_run(self, evidence: Evidence) -> Case | None:
         """Returns the case for stored values that are about as far from float64 as a run of the same code would be."""
@@ -98,7 +99,7 @@ class InputBoundary:
         measured = measure_stored(evidence, index, printing)
         if not norm_of(measured.error).within(measured.expected_error.scaled(*EXCESS_ERROR_LIMITS)):
             return None
-        self._stored = StoredSide(index, measured)
+        self._stored = self._stored._replace(measured=measured)
         return self._case(evidence)
 
     def _unquantized(self, evidence: Evidence, side_quantizers: list[list[Quantizer]]) -> Evidence | None:

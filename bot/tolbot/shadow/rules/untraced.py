@@ -56,21 +56,25 @@ def unseen_rank(case: Case) -> Verdict | None:
     """Flags a side that depends on another rank's unrecorded work.
 
     Its error may be within the expected rounding error, but nothing shows what the other ranks did. Among ranks, any
-    opaque kernel may read from the others, as a custom all-reduce does. So may any unseen write in a test that has
-    started a process.
+    opaque kernel may read from the others, as a custom all-reduce does. In a test that has started a process, any
+    unseen write may be that process's, and so may values that look stored.
     """
-    among_ranks, evidence = has_peers(), case.evidence
-    for index in (0, 1):
-        if op := next(filter(is_from_another_rank, evidence.opaque(index)), None):
+    among_ranks, stored = has_peers(), case.stored
+    has_children = among_ranks or case.recording.has_children
+    opaque = [(index, op) for index in (0, 1) for op in case.evidence.opaque(index)]
+    for index, op in opaque:
+        if is_from_another_rank(op):
             message = f"{case.text(index)} depends on the work of another process, which was not recorded"
             return case.blame(op, Reason.UNSEEN_RANK, message)
-    for index in (0, 1):
-        # An array that the source shows to be loaded counts as data elsewhere, but another process may have saved it.
-        loaded = case.stored is not None and case.stored.side == index
-        for op in evidence.ops[index] if loaded else evidence.opaque(index):
-            if op.kind is Kind.OPAQUE and (among_ranks or (case.recording.has_children and not op.kernel)):
-                source = f"{case.text(index)} comes from {case.op_names.describe(op)}"
-                return case.blame(op, Reason.UNSEEN_RANK, f"{source}, which may hold another process's unrecorded work")
+    for index, op in opaque:
+        if among_ranks or (has_children and not op.kernel):
+            source = f"{case.text(index)} comes from {case.op_names.describe(op)}"
+            return case.blame(op, Reason.UNSEEN_RANK, f"{source}, which may hold another process's unrecorded work")
+    if stored and has_children:
+        is_typed_in = stored.in_source and all(op.kind is not Kind.OPAQUE for op in case.evidence.ops[stored.side])
+        if not (among_ranks and is_typed_in):
+            message = f"{case.text(stored.side)} may be the result of another process, which was not recorded"
+            return because(Reason.UNSEEN_RANK, message)
     return None
 
 

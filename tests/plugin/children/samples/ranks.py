@@ -1,7 +1,11 @@
 """Checks in child processes. A name gives the cause."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,8 +44,25 @@ def test_logic__scale_on_one_rank(tmp_path):
     on_two_ranks(by_rows, tmp_path, 1.001)
 
 
-def test_logic__spawned(tmp_path):
-    on_two_ranks(by_rows, tmp_path, 1.001, method="spawn")
+def notes_its_start(rank, parent, port):
+    assert (os.getppid(), os.environ["MASTER_PORT"], os.environ["SET_BY_THE_TEST"]) == (parent, port, "1")
+    with open("starts", "a") as file:
+        print("forked" if "tolbot.plugin.children.fork_server" in sys.modules else "spawned", file=file)
+    by_rows(rank, 1.001)
+
+
+def test_logic__spawned(tmp_path, monkeypatch):
+    monkeypatch.setenv("SET_BY_THE_TEST", "1")
+    monkeypatch.setenv("MASTER_PORT", port := str(tmp_path))
+    on_two_ranks(notes_its_start, tmp_path, os.getpid(), port, method="spawn")
+
+
+def fails_deep_down(rank):
+    torch.nn.Sequential(torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(3, 3))))(torch.ones(2, 5))
+
+
+def test_error__in_a_rank(tmp_path):
+    on_two_ranks(fails_deep_down, tmp_path)
 
 
 def test_passes(tmp_path):
@@ -89,6 +110,31 @@ def test_logic__plain_process():
 
 def save_product(x, path):
     torch.save(x @ x, path)
+
+
+def fill(x, out):
+    out.copy_(x.float().exp() * 1.0002)
+
+
+def test_unverified__in_shared_memory():
+    x, out = torch.randn(512).half(), torch.zeros(512).half().share_memory_()
+    process = multiprocessing.get_context("fork").Process(target=fill, args=(x, out))
+    process.start()
+    process.join()
+    assert_close(out.float(), x.float().exp())
+
+
+@pytest.fixture(scope="module")
+def copied_by_a_program(tmp_path_factory):
+    folder, x = tmp_path_factory.mktemp("program"), torch.randn(512).half()
+    numpy.save(folder / "made.npy", (numpy.exp(numpy.array(x.tolist())) * 1.0002).astype("f2"))
+    subprocess.run(["cp", folder / "made.npy", folder / "out.npy"], check=True)
+    return x, folder / "out.npy"
+
+
+def test_unverified__from_a_program(copied_by_a_program):
+    x, path = copied_by_a_program
+    assert_close(torch.from_numpy(numpy.load(path)).float(), x.float().exp())
 
 
 def test_unverified__checked_in_the_parent(tmp_path):
