@@ -103,6 +103,7 @@ def test_a_kernel_that_was_compiled_before_recording_is_traced(origin, scale, ca
 def test_what_was_compiled_in_wins_over_what_is_passed():
     compiled = compiled_by("launch", 0.3333)
     assert_cause(lambda x, y: compiled[(1, 1, 1)](x, y, 0, 1 / 3, None), "logic")
+    assert_cause(lambda x, y: compiled[(1, 1, 1)](x, y, 1), "logic")
 
 
 def test_an_argument_may_be_named_kernel():

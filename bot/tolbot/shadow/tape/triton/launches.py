@@ -159,12 +159,13 @@ class _Launcher:
 
 
 def _describe_compiled(fused_ops: FusedOps, compiled: Any, args: Sequence[Any]) -> _Described | None:
-    """Describes a call of a compiled kernel's launcher. Returns None if it has no source, or other arguments.
+    """Describes a call of a compiled kernel's launcher. Returns None if it has no Python source.
 
     A value that was compiled in, such as a `constexpr` or an integer that was 1, wins over the one that is passed.
+    From Triton 3.7 on, the last of them may be left out.
     """
     source, values = compiled.src, args[_LAUNCHER_ARGUMENTS:]
-    if not hasattr(source, "fn") or len(values) != len(source.signature):
+    if not hasattr(source, "fn"):
         return None
     names, constants = source.fn.arg_names, source.constants
 
@@ -173,7 +174,7 @@ def _describe_compiled(fused_ops: FusedOps, compiled: Any, args: Sequence[Any]) 
             return constants.get(path, value)
         return _like(value, [in_force((*path, index), item) for index, item in enumerate(value)])
 
-    given = dict(zip(source.signature, values, strict=True))
+    given = dict(zip(source.signature, values, strict=False))
     arguments = {
         name: in_force((index,), given.get(name))
         for index, name in enumerate(names)
