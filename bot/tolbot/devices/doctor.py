@@ -140,7 +140,7 @@ def triton_distributions() -> dict[str, str]:
     """Returns the version of each installed distribution of Triton, such as triton-ascend or flagtree."""
     return {
         found.name: found.version
-        for found in distributions()
+        for found in reversed(list(distributions()))  # Of two with one name, the first on the path is imported.
         if any(line.startswith("triton/__init__.py,") for line in (found.read_text("RECORD") or "").splitlines())
     }
 

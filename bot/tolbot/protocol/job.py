@@ -20,6 +20,8 @@ class Job(Struct, kw_only=True):
     link: int | None = None
     # Hash every operand, to compare two runs.
     hash_all: bool = False
+    # This is the second pass of `--twice`.
+    is_second_pass: bool = False
     # Note which tests draw random numbers, for `--seeds`.
     tracks_draws: bool = False
     # For each test, the base's tolerances. Its checks are measured so that they can be judged against these too.

@@ -55,7 +55,7 @@ def measure_suite(
                 job, remaining={test.id: first.planned[test.id] for test in repeated if test.id in first.planned}
             )
         # A second process, since a second call in the first would see what the test did to shared inputs.
-        second = Supervisor(job, scratch, log, timeout)
+        second = Supervisor(replace(job, is_second_pass=True), scratch, log, timeout)
         with progress("Testing again") as update:
             second.run(lambda _: _show(update, second, ""))
         for test in repeated:

@@ -24,7 +24,7 @@ class AutotunerChoices:
         # The running test, fixture or child process. With xdist or ranks, each process chooses for itself.
         self.scope = _ANY_SCOPE
         self._file = Path(job.folder).parent / "autotuner-choices"
-        self._follows = job.serves_replays or job.hash_all
+        self._follows = job.serves_replays or job.is_second_pass
         self._choices: dict[str, str] = {}
         self._bytes_read = 0
         stack = ExitStack()
