@@ -137,11 +137,14 @@ def _compiler(device: Device) -> Outcome:
 
 
 def triton_distributions() -> dict[str, str]:
-    """Returns the version of each installed distribution of Triton, such as triton-ascend or flagtree."""
+    """Returns the version of each distribution that wrote the `triton` in use, such as triton-ascend or flagtree."""
+    spec = find_spec("triton")
     return {
         found.name: found.version
-        for found in reversed(list(distributions()))  # Of two with one name, the first on the path is imported.
-        if any(line.startswith("triton/__init__.py,") for line in (found.read_text("RECORD") or "").splitlines())
+        for found in distributions()
+        if spec
+        and str(found.locate_file("triton/__init__.py")) == spec.origin
+        and any(line.startswith("triton/__init__.py,") for line in (found.read_text("RECORD") or "").splitlines())
     }
 
 

@@ -165,7 +165,7 @@ def test_rocm_is_not_told_to_find_nvidia_smi(monkeypatch):
     ("source", "status", "words"),
     [
         ("__version__ = '3.2.0'", "warning", "opaque, since tolbot is not tested with Triton 3.2.0, only with 3.5 to"),
-        ("__version__ = '3.50.0'", "warning", "(from flagtree 0.4.1"),
+        ("__version__ = '3.50.0'", "warning", "(from flagtree 0.4.1)"),
         ("__version__ = '3.6.0+git1'", None, "are traced under Triton 3.6.0+git1"),
         ("import libcann", "warning", "`import triton` fails: ModuleNotFoundError: No module named 'libcann'"),
     ],
