@@ -9,7 +9,7 @@ class TestSums(MultiProcContinuousTest):
     world_size = 2
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, *_):
         return "gloo"
 
     def by_rows(self, scale=1.0, atol=1e-4):
