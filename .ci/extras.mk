@@ -62,23 +62,32 @@ own-workflows: $(READY)
 	rm -f .github/workflows/accuracy*.yml
 	$(BIN)/tolbot init --repository . --branch main --install "python -m pip install --quiet --requirement requirements-dev.txt" -- tests/accuracy
 
-# The tests that lean on private APIs, on other releases. Each TORCH_PYTEST pair gets a venv of several GB.
-VERSIONS ?= 2.9.0_8.3.4 2.14.1_9.2.0
+# The tests that lean on private APIs, and the Triton cases, on each supported torch with the Triton that it pins.
+# Each TORCH_TRITON_PYTEST gets a venv of several GB. pip refuses a Triton that PyPI's build of that torch doesn't pin.
+VERSIONS ?= 2.9.0_3.5.0_8.3.4 2.9.1_3.5.1_8.3.4 2.10.0_3.6.0_8.4.2 2.11.0_3.6.0_9.2.0 2.12.1_3.7.1_9.2.0 \
+	2.13.0_3.7.1_9.2.0 2.14.1_3.8.0_9.2.0 2.15.0_3.9.0_9.2.0 2.16.0_3.9.0_9.2.0
 VERSION_TESTS ?= tests/capture tests/compiler tests/devices tests/plugin tests/run tests/shadow tests/tensors tests/testing
+VERSION_CASES ?= benchmarks/field/triton
 VERSION_VENVS := $(VERSIONS:%=.venv-%/.ready)
 
 .PHONY: test-versions clean-versions
 test-versions: $(VERSION_VENVS)
-	@failed=; for pair in $(VERSIONS); do \
-		echo "torch and pytest: $$pair"; \
-		PATH="$(CURDIR)/.venv-$$pair/bin:$$PATH" TOLBOT_DEVICE=cpu pytest -q $(VERSION_TESTS) || failed="$$failed $$pair"; \
-	done; test -z "$$failed" || { echo "Failed on:$$failed"; exit 1; }
+	@export PYTHONDONTWRITEBYTECODE= TOLBOT_DEVICE=cpu OMP_NUM_THREADS=1; failed=; for set in $(VERSIONS); do \
+		echo "torch, Triton and pytest: $$set"; \
+		path="$(CURDIR)/.venv-$$set/bin:$$PATH"; \
+		PATH="$$path" pytest -q $(VERSION_TESTS) || failed="$$failed $$set:tests"; \
+		for cases in $(VERSION_CASES); do \
+			PATH="$$path" python benchmarks/field/score.py $$cases || failed="$$failed $$set:$$cases"; \
+		done; \
+	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
+# Under a newer numpy, the interpreter of Triton 3.5 and 3.6 raises on a loop over an argument.
 $(VERSION_VENVS): .venv-%/.ready: requirements-dev.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	grep -Ev '^(torch|triton|pytest)==' $< >$(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[torch]' \
-		torch==$(word 1,$(subst _, ,$*)) pytest==$(word 2,$(subst _, ,$*)) expecttest hypothesis pytest-xdist PyYAML
+	grep -Ev '^(torch|triton|pytest|numpy)==' $< >$(@D)/constraints.txt
+	echo 'numpy<2.4' >>$(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --no-compile --constraint $(@D)/constraints.txt --editable '.[torch,triton]' \
+		$(join torch== triton== pytest==,$(subst _, ,$*)) expecttest hypothesis pytest-xdist PyYAML
 	touch $@
 
 clean-versions:

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 
 from tolbot.model.errors import NothingMeasuredError
-from tolbot.protocol.requirements import require_torch
+from tolbot.protocol.requirements import SUPPORTED_TORCH, require_torch
 
-SUPPORTED = "torch 2.9 to 2.14, and pytest 8.3.4 to 9"
+SUPPORTED = f"torch{SUPPORTED_TORCH} and pytest 8.3.4 to 9"
 
 
 @contextmanager
