@@ -94,6 +94,15 @@ def test_an_unstable_reference_gets_a_remedy_and_no_suggestion():
     assert "The fix belongs in the reference" in verdict.explanation
 
 
+def test_a_gram_matrix_is_unstable_however_its_roundings_fall():
+    def case():
+        a = torch.linalg.qr(randn(96, 10))[0] * torch.logspace(0, -2.7, 10) @ torch.linalg.qr(randn(10, 10))[0]
+        close(torch.linalg.eigvalsh(a.T @ a).flip(0).sqrt(), torch.linalg.svdvals(a.double()), atol=1e-9)
+
+    torch.manual_seed(0)
+    assert {verdict.cause for _ in range(20) for verdict in diagnose(case)} == {"unstable"}
+
+
 @pytest.mark.parametrize(
     ("reference", "reason"),
     [

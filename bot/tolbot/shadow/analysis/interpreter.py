@@ -55,6 +55,8 @@ class RoundingConfig:
     # see `trace_evaluators.by_plan`.
     plan: trace_evaluators.DtypePlan | None = None
     narrow_inputs: bool = False
+    # Outside traced kernels, the plan rounds stochastically.
+    stochastic_plan: bool = False
     # Called with each step inside a traced kernel, and its value.
     watch_nodes: Callable[[Node, Any], None] | None = None
     intercept: Intercept | None = None
@@ -256,7 +258,10 @@ def _round_output(
 ) -> torch.Tensor:
     assert ref.version
     if config.plan and not op.trace:
-        return trace_evaluators.round_to_planned(flat, ref.version.dtype, config.plan(op, ref.version.dtype))
+        dtype = config.plan(op, ref.version.dtype)
+        if config.stochastic_plan and bits(dtype) < bits(torch.float64):
+            return rounder.round(flat, bits(dtype))
+        return trace_evaluators.round_to_planned(flat, ref.version.dtype, dtype)
     if config.rounding == "none" or (config.only_float64 and bits(ref.dtype) < 53):
         return flat
     if bits(config.recast.get(op, ref.dtype)) >= 53 and not op.is_arithmetic:

@@ -33,6 +33,8 @@ from tolbot.shadow.analysis.dataflow import Dataflow, OpRole
 from tolbot.shadow.analysis.error_norms import elementwise_rms, norm_of
 from tolbot.shadow.analysis.evidence import Evidence
 from tolbot.shadow.analysis.interpreter import RoundingConfig
+from tolbot.shadow.analysis.stochastic_rounding import STOCHASTIC_ERROR_RATIO
+from tolbot.shadow.analysis.trace_evaluators import DtypePlan
 from tolbot.shadow.tape.ops import Kind
 from tolbot.tensors.dtypes import bits, looks_rounded, ulp
 
@@ -99,12 +101,8 @@ class Stability:
             error = min(_rms(self._formula_error, weights), MAX_EMULATED_ERROR_RATIO * _rms(real, weights))
             ratio = ErrorRatio(error / _rms(self._unavoidable, weights), plain if weights is None else limit, weights)
             yield ratio
-            if (
-                weights is None
-                and self._builds_a_system
-                and error > BETTER_FORMULA_RATIO * _rms(self._unavoidable_without_conventions, None)
-            ):
-                yield from self._ratios_to_other_side(error)
+            if weights is None and self._builds_a_system:
+                yield from self._ratios_to_other_side()
 
     @property
     def _builds_a_system(self) -> bool:
@@ -116,11 +114,17 @@ class Stability:
             and any(role.operand for role in self.dataflow.rounding_steps)
         )
 
-    def _ratios_to_other_side(self, error: float) -> Iterator[ErrorRatio]:
-        """Yields a ratio in which rounding a solver's operand is excused only as far as the other side needs it."""
+    def _ratios_to_other_side(self) -> Iterator[ErrorRatio]:
+        """Yields a ratio in which rounding a solver's operand is excused only as far as the other side needs it.
+
+        It compares expected errors. A solver's error lies along its worst direction, so one run's is often tiny.
+        """
         evidence, other = self.evidence, 1 - self.index
+        error = _rms(self._expected_error(self.index, self.dataflow, self._as_written), None)
+        if error <= BETTER_FORMULA_RATIO * _rms(self._unavoidable_without_conventions, None):
+            return
         if self._other_computes:
-            theirs = emulated_error(evidence, other, self._other_dataflow, self._at_same_precision)
+            theirs = self._expected_error(other, self._other_dataflow, self._at_same_precision)
         elif any(op.traits.multiplicands for op in evidence.ops[self.index]):
             theirs = evidence.minus(evidence.real[other], evidence.float64_results[self.index])
         else:
@@ -229,6 +233,16 @@ class Stability:
     def _error(self, choice: _DtypeChoice) -> torch.Tensor:
         return emulated_error(self.evidence, self.index, self.dataflow, choice)
 
+    def _expected_error(self, index: int, dataflow: Dataflow, choice: _DtypeChoice) -> torch.Tensor:
+        """Returns the RMS of `emulated_error` over several ways for the roundings to fall."""
+        config = RoundingConfig("expected formula", plan=_plan(dataflow, choice), stochastic_plan=True)
+        draws = (self.evidence.deviation(index, config, draw) for draw in range(self._draw_count))
+        return elementwise_rms(draws).nan_to_num(0.0, 0.0, 0.0) / STOCHASTIC_ERROR_RATIO
+
+    @property
+    def _draw_count(self) -> int:
+        return INPUT_DRAWS[self.evidence.real[0].numel() > SMALL_RESULT_ELEMENTS]
+
     @cached_property
     def _formula_error(self) -> torch.Tensor:
         return self._error(self._as_written)
@@ -251,11 +265,8 @@ class Stability:
             for op in interpreter.ops
             if op in self._side.ops and not interpreter.computes(op) and op.kind is not Kind.EMPTY
         }
-        config, count = (
-            RoundingConfig("inputs", perturbed_constants=given),
-            INPUT_DRAWS[self.evidence.real[0].numel() > SMALL_RESULT_ELEMENTS],
-        )
-        return elementwise_rms(self.evidence.deviation(self.index, config, draw) for draw in range(count))
+        config = RoundingConfig("inputs", perturbed_constants=given)
+        return elementwise_rms(self.evidence.deviation(self.index, config, draw) for draw in range(self._draw_count))
 
     @cached_property
     def _unavoidable(self) -> torch.Tensor:
@@ -282,10 +293,12 @@ class Stability:
 
 def emulated_error(evidence: Evidence, index: int, dataflow: Dataflow, choice: _DtypeChoice) -> torch.Tensor:
     """Returns a side's error when each of its steps rounds to the dtype chosen for it."""
-    config = RoundingConfig(
-        "formula", plan=lambda step, own: choice(dataflow.roles[step], own) if step in dataflow.roles else EXACT
-    )
+    config = RoundingConfig("formula", plan=_plan(dataflow, choice))
     return evidence.minus(evidence.run_side(index, config), evidence.float64_results[index]).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _plan(dataflow: Dataflow, choice: _DtypeChoice) -> DtypePlan:
+    return lambda step, own: choice(dataflow.roles[step], own) if step in dataflow.roles else EXACT
 
 
 def _rms(error: torch.Tensor, weights: torch.Tensor | None) -> float:
