@@ -77,7 +77,7 @@ def test_the_self_test_passes_on_a_sound_machine(tmp_path, device):
     ran = [trial for trial in report["trials"] if trial["status"] == "ok"]
     assert {"LSTM", "dropout", "Triton dot"} <= {trial["name"] for trial in ran}
     assert {trial["detail"] for trial in ran if trial["kernel"] == "wrong"} <= {"logic", "excess"}
-    assert report["versions"]["torch"] == report["machine"]["torch"]
+    assert report["versions"]["torch"].partition("+")[0] == report["machine"]["torch"].partition("+")[0]
 
 
 @needs_the_device

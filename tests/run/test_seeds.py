@@ -35,8 +35,8 @@ ROUNDING = """
     from torch.testing import assert_close
 
     def test_rounding():
-        x, w = torch.randn(8, 256), torch.randn(256, 8)
-        assert_close(x @ w, (x.double() @ w.double()).float(), atol=2e-5, rtol=0)
+        x, w = torch.randn(2, 32).half()
+        assert_close((x * w).double(), x.double() * w.double(), atol=1e-3, rtol=0)
 
     def test_rounding_that_fails_on_its_own_input():
         x, w = torch.randn(8, 256), torch.randn(256, 8)

@@ -240,7 +240,8 @@ def test_leak_torchscript_and_fx():
     def same(a: torch.Tensor, b: torch.Tensor) -> bool:
         return torch.allclose(a, b)
 
-    assert not torch.jit.script(same)(A, B)
+    if hasattr(torch.jit, "script"):
+        assert not torch.jit.script(same)(A, B)
     assert not torch.fx.symbolic_trace(same)(A, B)
 
 

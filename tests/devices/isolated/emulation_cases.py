@@ -126,6 +126,7 @@ def test_torch_compile_still_compiles_and_is_emulated():
     assert len(graphs) == 1
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("name", ["linear", "conv2d"])
 def test_a_traced_function_is_emulated_on_new_inputs(name):

@@ -230,7 +230,7 @@ OPS = """
 
     def through_python(x):
     -    return x / x.norm().item()
-    +    return x / x.square().sum().item() ** 0.5
+    +    return x * (1 / x.square().sum().item() ** 0.5)
 
 
     def late_in_a_loop(x):

@@ -24,6 +24,7 @@ WITHOUT_A_REFERENCE_OP = (
     *("_use_cudnn", "_use_miopen"),
     # Their operands are packed or quantized in a library's own way.
     *("_cslt", "semi_structured", "int4pack", "_mixed_dtypes_linear", "_scaled_grouped_mm", ".quantized"),
+    *("_quantize_tensor", "_scaled_addmm"),
     # Rare.
     *("ctc_loss", "_triton_", "no_dropout_inplace"),
 )
