@@ -125,6 +125,26 @@ def test_the_output_of_an_older_graph_is_not_input_data(device, reads_first):
     assert verdict.cause == "unverified" and "CUDA or NPU graph" in verdict.explanation, verdict.explanation
 
 
+def test_a_custom_operator_does_not_hide_a_graph(device):
+    x = torch.zeros(4096, dtype=torch.bfloat16, device=device)
+    replay, out = captured(x, 0.3336)
+
+    @torch.library.custom_op("tolbot_tests::graphed", mutates_args=())
+    def graphed(value: torch.Tensor) -> torch.Tensor:
+        x.copy_(value)
+        replay()
+        return out.clone()
+
+    def case():
+        value = torch.randn(4096, device=device).bfloat16()
+        close(graphed(value), value)
+
+    note_existing_tensors()
+    (verdict,) = verdicts_on(case, device)
+
+    assert verdict.cause == "unverified" and "CUDA or NPU graph" in verdict.explanation, verdict.explanation
+
+
 def test_eager_code_beside_a_graph_is_diagnosed_as_usual(device):
     def case():
         x = torch.randn(4096, device=device).bfloat16()

@@ -114,11 +114,13 @@ class TapeRecorder(TorchDispatchMode):
         with self._guarded():
             finish = self._begin(func, given)
         if not types and (key := schemas.python_kernel_key(func, self._device.spec.dispatch_key, given)):
-            ops_before = len(self.storages.ops)
+            ops_before, graphs_before = len(self.storages.ops), self.storages.device_graphs
             with self:  # A custom operator often only wraps a Triton launch.
                 result = func._op_dk(key, *args, **kwargs)
             with self._guarded():
-                finish = None if self._saw_all(ops_before, [result, given]) else finish
+                # Taped as one opaque kernel, a graph's result could pass for rounding.
+                if self.storages.device_graphs > graphs_before or self._saw_all(ops_before, [result, given]):
+                    finish = None
         else:
             result = func(*args, **kwargs)
         if finish:

@@ -55,6 +55,8 @@ class Storages:
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
         # How many operators had been taped when a device graph last ran or was captured.
         self._ops_before_graph: int | None = None
+        # Grows each time that happens.
+        self.device_graphs = 0
 
     def close(self) -> None:
         """Marks this test's surviving storages as input data for later tests."""
@@ -70,6 +72,7 @@ class Storages:
                 if version.op.kind is Kind.DATA and storage in _preexisting:
                     del self._current[storage]
         self._ops_before_graph = len(self.ops)
+        self.device_graphs += 1
 
     def new_op(self, kind: Kind, name: str) -> Op:
         self.budget.spend(_BYTES_PER_OPERATOR)
