@@ -85,7 +85,7 @@ def truncation_errors(op: Op, truncation: Truncation) -> dict[Ref, torch.Tensor]
 def is_possible(op: Op) -> bool:
     """Returns whether the operator may have used TF32 or HF32. `tl.dot` does by default, whatever the flags say."""
     return any(_reduced_precision(op)) or (
-        isinstance(op.kernel, TritonLaunch) and op.device != "cpu" and not _is_traced(op)
+        isinstance(op.kernel, TritonLaunch) and op.device != "cpu" and op.kernel.target.has_tf32 and not _is_traced(op)
     )
 
 

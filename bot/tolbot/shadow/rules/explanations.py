@@ -137,6 +137,9 @@ def _precision(evidence: Evidence, source: Op | None) -> tuple[str, int]:
         return "float64", bits(torch.float64)
     ops = [source] if source else [op for ops in evidence.ops for op in ops]
     dtypes = [ref.dtype for op in ops for ref in op.outputs] or [side.ref.dtype for side in evidence.sides]
+    for index, side in enumerate(evidence.sides):
+        if source in (opaque := evidence.opaque(index)) and not any(dtype.is_floating_point for dtype in dtypes):
+            dtypes.append(kernel_dtype(opaque, side.working_dtype))  # It gave integers, such as the bits of floats.
     inside = [
         node
         for op in filter(evidence.interpreter.computes, ops)

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from tolbot.shadow.direct import diagnose
 from tolbot.shadow.tape.storages import note_existing_tensors
@@ -38,6 +40,24 @@ def by_table(Table, SCALE: tl.constexpr):
     tl.store(Y + tl.arange(0, N), tl.load(X + tl.arange(0, N)) * SCALE)
 
 
+@triton.jit
+def by_cast_pointer(X, Y, SCALE: tl.constexpr, TYPE: tl.constexpr):
+    offsets = tl.arange(0, N)
+    x = tl.load(X.to(tl.pointer_type(TYPE)) + offsets, offsets < N - 1, 0.0)
+    tl.store(Y + offsets, x.to(tl.float32) * SCALE)
+
+
+@triton.jit
+def widely(X, Y, size, SCALE, TYPE: tl.constexpr):
+    scaled(X, Y, size * size >> 40, SCALE)
+
+
+@gluon.jit
+def in_gluon(X, Y, SCALE: gl.constexpr, TYPE: gl.constexpr):
+    offsets = gl.arange(0, N, gl.BlockedLayout([1], [32], [4], [0]))
+    gl.store(Y + offsets, gl.load(X + offsets) * SCALE)
+
+
 class Launcher:
     """Like the real one, it writes behind the dispatcher's back, and ignores the values that were compiled in."""
 
@@ -47,7 +67,7 @@ class Launcher:
     def __call__(self, _x, _y, _z, _stream, _function, _packed, _metadata, _enter, _exit, *args):
         x, y = args[:2] if "TYPE" in self.constants else map(BY_ADDRESS.get, args[0].tolist())
         with _disable_current_modes():
-            x = x.view(TORCH_TYPES[self.constants.get("TYPE", tl.float32)])
+            x = getattr(x, "base", x).view(TORCH_TYPES[self.constants.get("TYPE", tl.float32)])
             y.copy_(x.float() * self.constants["SCALE"])
 
 
@@ -104,6 +124,34 @@ def test_what_was_compiled_in_wins_over_what_is_passed():
     compiled = compiled_by("launch", 0.3333)
     assert_cause(lambda x, y: compiled[(1, 1, 1)](x, y, 0, 1 / 3, None), "logic")
     assert_cause(lambda x, y: compiled[(1, 1, 1)](x, y, 1), "logic")
+
+
+def test_a_compiled_kernels_arguments_have_the_types_of_its_signature():
+    types = {"X": "*fp32", "Y": "*fp32", "size": "i64", "SCALE": "constexpr", "TYPE": "constexpr"}
+    runner = triton.compile(ASTSource(widely, types, {"SCALE": 1 / 3, "TYPE": tl.float32}))[(1, 1, 1)]
+    assert_cause(lambda x, y: runner(x, y, 1 << 20, 1 / 3, tl.float32), "rounding")
+
+
+@pytest.mark.parametrize(("capability", "cause"), [(90, "unverified"), (70, "excess")])
+def test_an_opaque_kernel_may_use_tf32_only_where_the_chip_has_it(monkeypatch, capability, cause):
+    runner, original = (
+        in_gluon.warmup(*torch.zeros(2, 1024), 0.3333, tl.float32, grid=(1,))[(1, 1, 1)],
+        launches.TritonLaunch,
+    )
+    monkeypatch.setattr(triton.runtime.driver.active, "get_current_target", lambda: GPUTarget("cuda", capability, 32))
+
+    def on_the_gpu(call, op, before):
+        op.device = "cuda"
+        return original(call, op, before)
+
+    def case():
+        x, y = torch.randn(1024), torch.empty(1024)
+        runner(x, y, 0.3333, tl.float32)
+        torch.testing.assert_close(y, x / 3, atol=1e-9, rtol=0)
+
+    monkeypatch.setattr(launches, "TritonLaunch", on_the_gpu)
+    (verdict,) = diagnose(case)
+    assert verdict.cause == cause and "it is written in Gluon" in verdict.explanation, verdict.explanation
 
 
 def test_an_argument_may_be_named_kernel():
@@ -172,6 +220,28 @@ def test_a_view_as_another_dtype_changes_no_verdict(how, dtype, scale, cause):
         return bits.view(dtype) if how == "kept as integers" else x
 
     assert_cause(viewed, cause, lambda: older if how == "older than the test" else torch.randn(1024).to(dtype))
+
+
+@pytest.mark.parametrize(("scale", "cause"), SCALES)
+@pytest.mark.parametrize("how", ["reinterpret", "cast of the pointer"])
+def test_integers_may_be_loaded_as_floats(how, scale, cause):
+    def launch(x, y):
+        if how == "reinterpret":
+            scaled[(1,)](triton.reinterpret(x.view(torch.int16), tl.float16), y, 1, scale, tl.float16)
+        else:
+            by_cast_pointer[(1,)](x.view(torch.int16), y, scale, tl.float16)
+
+    assert_cause(launch, cause, lambda: torch.randn(1024).half().index_fill(0, torch.tensor(1023), 0))
+
+
+def test_a_view_of_a_result_is_opaque_and_has_its_sides_precision():
+    def case():
+        x, y = torch.randn(1024).half(), torch.empty(1024)
+        scaled[(1,)](x.relu().view(torch.int16), y, 1, 1 / 3, tl.float16)
+        torch.testing.assert_close(y, x.relu().float() / 3, atol=1e-9, rtol=0)
+
+    (verdict,) = diagnose(case)
+    assert verdict.precision == "float32" and "cannot see into" in verdict.explanation, verdict.explanation
 
 
 def test_an_unseen_write_is_not_missed_through_a_view():

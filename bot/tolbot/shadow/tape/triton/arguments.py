@@ -1,6 +1,6 @@
 """Describes a Triton launch and its arguments without holding on to their tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,7 +39,12 @@ class Launch:
     grid: tuple[int, ...]
     interpreted: bool
     target: Target
-    # The `JITFunction`'s `params`, which say how the compiler types each argument. Empty if it was interpreted.
-    parameters: Sequence[Any]
+    # The types, such as "i64" or "constexpr", that the compiler gave to arguments. Any other has that of its value.
+    types: Mapping[str, str]
     # The real address of each storage, for a kernel that is given addresses as integers.
     addresses: Sequence[int]
+
+
+def is_one(value: object) -> bool:
+    """Returns whether this is the integer 1, of which the compiler makes a constant."""
+    return type(value) is int and value == 1

@@ -17,8 +17,8 @@ from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
 from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, TraceOptions
-from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
-from tolbot.shadow.tape.triton.targets import INTERPRETER, current_target
+from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer, is_one
+from tolbot.shadow.tape.triton.targets import INTERPRETER, Target, current_target
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.monkeypatch import Function, replace
 
@@ -64,7 +64,7 @@ class TritonLaunch(TracedKernel):
     """One launch of a Triton kernel. Its inputs are the whole storages that its arguments point into."""
 
     def __init__(self, call: Launch, op: Op, before: Sequence[Ref]) -> None:
-        self.name = call.function.__name__
+        self.name, self.target = call.function.__name__, call.target
         self._call, self._before = call, before
         self._after: list[Ref] = op.arguments["inputs"]
 
@@ -180,7 +180,12 @@ def _describe_compiled(fused_ops: FusedOps, compiled: Any, args: Sequence[Any]) 
         for index, name in enumerate(names)
         if name in given or (index,) in constants
     }
-    return _describe(fused_ops, source.fn, args[:3], (), {"num_warps": compiled.metadata.num_warps} | arguments)
+    described = _describe(fused_ops, source.fn, args[:3], (), {"num_warps": compiled.metadata.num_warps} | arguments)
+    if described:
+        described[0].types = {name: kind for name, kind in source.signature.items() if isinstance(kind, str)} | {
+            name: "constexpr" for index, name in enumerate(names) if (index,) in constants
+        }
+    return described
 
 
 def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
@@ -243,10 +248,17 @@ def _describe(fused_ops: FusedOps, kernel: Any, grid: Any, args: Any, kwargs: di
     flats = [
         storages.pop(key) for key in list(storages)
     ]  # Empty the dict: `detach` is recursive, so its closure outlives this call.
-    is_typed = not (interpreted or _why_opaque())  # Another release may lack what `current_target` asks for.
-    target, parameters = (current_target(kwargs), kernel.params) if is_typed else (INTERPRETER, ())
+    if interpreted or _why_opaque():  # Another release may lack what is asked of it below.
+        target, types = INTERPRETER if interpreted else Target(), {}
+    else:
+        target, types = current_target(kwargs), {p.name: _type_of(p, arguments[p.name]) for p in kernel.params}
     addresses = [flat.untyped_storage().data_ptr() for flat in flats]
-    return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted, target, parameters, addresses), flats
+    return Launch(kernel.fn, arguments, (*size, 1, 1)[:3], interpreted, target, types, addresses), flats
+
+
+def _type_of(parameter: Any, value: object) -> str:
+    """Returns the type that the compiler gives an argument, or "" for that of its value."""
+    return parameter.annotation_type or ("constexpr" if is_one(value) and not parameter.do_not_specialize else "")
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -55,8 +55,11 @@ class TracingBuilder(ProductBuilder):
         self.shares_output = False
         self._made_pointers = False
 
-    def _locate(self, pointers: Any, mask: Any) -> tuple[int, Any]:
-        """Returns the index of the storage, and the index in it of each unmasked element."""
+    def _locate(self, pointers: Any, mask: Any, *, loads: bool = False) -> tuple[int, Any]:
+        """Returns the index of the storage, and the index in it of each unmasked element.
+
+        Only a load may take integers for the bits of floats.
+        """
         self.steer(mask)
         self.spend(mask.data.size)
         addresses, declared = pointers.data[mask.data].astype(np.int64), pointers.get_element_ty()
@@ -72,11 +75,8 @@ class TracingBuilder(ProductBuilder):
             how = ", through a table of pointers" if storage_index == -1 and self._made_pointers else ""
             raise NoFloat64Error(f"it accesses memory outside its arguments{how}")
         held, wanted = self._dtypes[storage_index], dtype_of(declared)
-        if (
-            held != wanted
-            if held.is_floating_point or wanted
-            else held.itemsize != np.dtype(numpy_dtype(declared)).itemsize
-        ):
+        width = (wanted or np.dtype(numpy_dtype(declared))).itemsize
+        if held != wanted if held.is_floating_point or (wanted and not loads) else held.itemsize != width:
             raise NoFloat64Error(f"it reads {name_of(held)} memory as {declared}")
         return storage_index, (addresses - start) // held.itemsize
 
@@ -85,7 +85,8 @@ class TracingBuilder(ProductBuilder):
         return to_numpy(self._contents[storage_index]).view(numpy_dtype(declared))
 
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
-        declared, (storage_index, indices) = pointers.get_element_ty(), self._locate(pointers, _as_mask(mask))
+        declared = pointers.get_element_ty()
+        storage_index, indices = self._locate(pointers, _as_mask(mask), loads=True)
         active, shape = _as_mask(mask).data, pointers.data.shape
         if not declared.is_floating():
             values = np.full(shape, 0 if other is None else other.data, numpy_dtype(declared))
@@ -97,10 +98,15 @@ class TracingBuilder(ProductBuilder):
             return self.move(lambda x: x.expand(shape), other)
         element_indices = np.full(shape, indices[0])
         element_indices[active] = indices
-        at, earlier = torch.from_numpy(element_indices), self._stores.get((storage_index, int(indices[0])))
-        sources = [self.trace.inputs[storage_index], *filter(None, [earlier])]
-        node = self.step(lambda flat, *_: flat.take(at).double(), sources, loads=at, name="load")
-        loaded = self.handle(node, self._contents[storage_index].take(at), declared)
+        if self._dtypes[storage_index].is_floating_point:
+            at, earlier = torch.from_numpy(element_indices), self._stores.get((storage_index, int(indices[0])))
+            sources = [self.trace.inputs[storage_index], *filter(None, [earlier])]
+            node = self.step(lambda flat, *_: flat.take(at).double(), sources, loads=at, name="load")
+            loaded = self.handle(node, self._contents[storage_index].take(at), declared)
+        else:
+            integers = tl.core.get_int_dtype(declared.primitive_bitwidth, signed=True)
+            bits = TensorHandle(self._integers(storage_index, integers)[element_indices], integers)
+            loaded = self.create_bitcast(bits, declared)
         return loaded if active.all() else self.create_select(TensorHandle(active, tl.int1), loaded, other)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *_: Any) -> None:

@@ -18,7 +18,7 @@ from triton.runtime.jit import mangle_type
 
 from tolbot.shadow.tape.call_site import is_user_file
 from tolbot.shadow.tape.trace import NoFloat64Error, Trace
-from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer
+from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer, is_one
 from tolbot.shadow.tape.triton.builder import SEMANTIC
 from tolbot.shadow.tape.triton.language import tracing
 from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, TracingBuilder
@@ -79,23 +79,17 @@ def _programs(total: int, builder: TracingBuilder) -> Iterator[int]:
 
 
 def _arguments(call: Launch) -> inspect.BoundArguments:
-    """Returns a launch's arguments with the types that they really had.
-
-    The compiler follows annotations, and makes a constant of an integer that is 1. The interpreter does neither.
-    """
-    signature, compiled = inspect.signature(call.function), {p.name: p for p in call.parameters}
+    """Returns a launch's arguments with the types that they really had."""
+    signature = inspect.signature(call.function)
     arguments = signature.bind_partial()
     for name, value in call.arguments.items():
-        if "constexpr" in str(signature.parameters[name].annotation):
-            arguments.arguments[name] = value
-        else:
-            annotated = compiled[name].annotation_type if compiled else ""
-            specialized = bool(compiled) and not compiled[name].do_not_specialize
-            arguments.arguments[name] = _argument(value, call.interpreted, annotated, specialized)
+        declared = call.types.get(name, "")
+        is_constant = declared == "constexpr" or "constexpr" in str(signature.parameters[name].annotation)
+        arguments.arguments[name] = value if is_constant else _argument(value, call.interpreted, declared)
     return arguments
 
 
-def _argument(value: Any, interpreted: bool, annotated: str = "", specialized: bool = False) -> Any:
+def _argument(value: Any, interpreted: bool, annotated: str = "") -> Any:
     """Converts a launch argument to the tracer's value for it. A pointer gets a synthetic address."""
     if isinstance(value, Pointer):
         declared = tl.str_to_ty(annotated or value.type, None)
@@ -108,12 +102,10 @@ def _argument(value: Any, interpreted: bool, annotated: str = "", specialized: b
         made.handle = made.handle._replace(rounds_to_tf32=value.rounds_to_tf32)
         return made
     if isinstance(value, tuple):
-        items = [_argument(item, interpreted, specialized=not interpreted) for item in value]
+        items = [item if is_one(item) and not interpreted else _argument(item, interpreted) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if not isinstance(value, int if interpreted else int | float):
         return value
     if annotated.startswith("*"):
         return SEMANTIC.cast(SEMANTIC.scalar_constant(value, tl.uint64), tl.str_to_ty(annotated, None))
-    if specialized and not annotated and type(value) is int and value == 1:
-        return value
     return SEMANTIC.scalar_constant(value, tl.str_to_ty(annotated or mangle_type(value), None))
