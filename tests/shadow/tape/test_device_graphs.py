@@ -1,6 +1,7 @@
 """CUDA graphs, on a GPU and on a stand-in that defers its kernels and forbids copies while it captures."""
 
 from contextlib import contextmanager
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -143,6 +144,29 @@ def test_a_custom_operator_does_not_hide_a_graph(device):
     (verdict,) = verdicts_on(case, device)
 
     assert verdict.cause == "unverified" and "CUDA or NPU graph" in verdict.explanation, verdict.explanation
+
+
+def test_a_later_write_to_another_row_does_not_hide_a_graph(device):
+    def case():
+        x = torch.randn(64, device=device).bfloat16()
+        cache, graph = torch.zeros(4096, 64, dtype=torch.bfloat16, device=device), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            cache[1].copy_(x.float() * 0.3336)
+        graph.replay()
+        cache[0].add_(1)
+        close(cache[1], x)
+
+    (verdict,) = verdicts_on(case, device)
+
+    assert verdict.cause == "unverified" and "CUDA or NPU graph" in verdict.explanation, verdict.explanation
+
+
+def test_a_mock_of_a_devices_module_is_not_capturing(monkeypatch):
+    monkeypatch.setitem(vars(torch), "npu", MagicMock())
+    x = torch.randn(4096).bfloat16()
+    note_existing_tensors()
+
+    assert [verdict.cause for verdict in verdicts_on(lambda: close(x / 3, x), "cpu")] == ["rounding"]
 
 
 def test_eager_code_beside_a_graph_is_diagnosed_as_usual(device):

@@ -53,9 +53,7 @@ class Storages:
         self.ops: list[Op] = []
         self.budget, self.borrowed = budget, CopyOnWrite(budget, allowed=borrows)
         self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
-        # How many operators had been taped when a device graph last ran or was captured.
-        self._ops_before_graph: int | None = None
-        # Grows each time that happens.
+        # Grows whenever a device graph runs or is captured.
         self.device_graphs = 0
 
     def close(self) -> None:
@@ -67,11 +65,10 @@ class Storages:
 
         One of them may be the graph's output, and already hold the same result from an earlier replay.
         """
-        if self._ops_before_graph != len(self.ops):
+        if not self.device_graphs:
             for storage, version in list(self._current.items()):
                 if version.op.kind is Kind.DATA and storage in _preexisting:
                     del self._current[storage]
-        self._ops_before_graph = len(self.ops)
         self.device_graphs += 1
 
     def new_op(self, kind: Kind, name: str) -> Op:
@@ -117,7 +114,7 @@ class Storages:
         """Returns a `Ref` to the tensor's current values, taping them as a source if no operator explains them."""
         version = self.version(tensor)
         if version is None:
-            older = (tensor.untyped_storage() in _preexisting and self._ops_before_graph is None) or not tensor.numel()
+            older = (tensor.untyped_storage() in _preexisting and not self.device_graphs) or not tensor.numel()
             ref = self.add_source(tensor, Kind.DATA, "data") if older else self._unseen_write(tensor, None)
         elif _storage_dtype(tensor) != version.dtype:
             version = self.read(flat_view(tensor, version.dtype)).version  # An unseen kernel may have written to it.
@@ -134,8 +131,7 @@ class Storages:
 
     def _unseen_write(self, tensor: torch.Tensor, before: Version | None) -> Ref:
         """Tapes the tensor's contents as written by a kernel that bypassed the dispatcher."""
-        by_graph = self._ops_before_graph is not None and (not before or before.op.index < self._ops_before_graph)
-        ref = self.add_source(tensor, Kind.OPAQUE, DEVICE_GRAPH if by_graph else "an unseen kernel", before)
+        ref = self.add_source(tensor, Kind.OPAQUE, DEVICE_GRAPH if self.device_graphs else "an unseen kernel", before)
         self.ops[-1].reduced_precision = self.reduced_precision([tensor])
         return ref
 

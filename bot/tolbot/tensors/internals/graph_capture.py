@@ -8,8 +8,8 @@ def is_capturing() -> bool:
     for name in ("cuda", "npu"):
         module = vars(torch).get(name)
         try:
-            # Asking an uninitialised device would stop forks from using it.
-            if module and module.is_initialized() and module.is_current_stream_capturing():
+            # Asking an uninitialised device would stop forks from using it. Suites without one often mock its module.
+            if module and module.is_initialized() is True and module.is_current_stream_capturing() is True:
                 return True
         except (AttributeError, RuntimeError):  # It has no graphs, or has stopped working.
             continue
