@@ -66,6 +66,12 @@ def machine(tmp_path_factory):
     return folder
 
 
+def measuring_steps(root, *options):
+    done = CliRunner().invoke(app, ["init", "--repository", "acme/tolbot", "--commit", "1" * 40, *options])
+    assert done.exit_code == 0
+    return yaml.safe_load((root / ".github/workflows/accuracy.yml").read_text())["jobs"]["measure"]["steps"]
+
+
 def applies(step, matrix):
     """Evaluates a step's condition, which is a conjunction of the matrix's values and comparisons with them."""
     terms = [term.removeprefix("matrix.").split(" == ") for term in step.get("if", "").split(" && ") if term]
@@ -90,9 +96,8 @@ def test_a_hosted_runner_gets_a_supported_torch_and_the_test_extra(
     (tmp_path / "backend.py").write_text(BACKEND)
     requires = [f"Requires-Dist: {text}" for text in (*dependencies, "scipy; extra == 'test'")]
     wheel(tmp_path, "kernels", "1", "Provides-Extra: test", *requires)
-    assert CliRunner().invoke(app, ["init", "--repository", "acme/tolbot", "--commit", "1" * 40]).exit_code == 0
+    steps = measuring_steps(tmp_path)
     (matrix,) = json.loads(jobs.plan(load_settings(tmp_path)))
-    steps = yaml.safe_load((tmp_path / ".github/workflows/accuracy.yml").read_text())["jobs"]["measure"]["steps"]
 
     venv.create(tmp_path / "venv", symlinks=True)
     (exported := tmp_path / "exported").touch()
@@ -113,3 +118,13 @@ def test_a_hosted_runner_gets_a_supported_torch_and_the_test_extra(
             subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=environment | step.get("env", {}), check=True)
     found = metadata.distributions(path=[str(path) for path in tmp_path.glob("venv/lib/*/site-packages")])
     assert {one.name: one.version for one in found} == {"kernels": "1", "numpy": "1", "scipy": "1"} | expected
+
+
+def test_an_install_that_fails_without_a_conflict_is_not_repeated_without_the_cap(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "torch-cap.txt").touch()
+    steps = measuring_steps(tmp_path, "--install", "echo 'error: #1 $timed out' >&2; exit 7")
+    (step,) = (step for step in steps if "INSTALL" in step.get("env", {}))
+    environment = {"PATH": os.defpath, "RUNNER_TEMP": str(tmp_path), **step["env"]}
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (7, b"error: #1 $timed out\n")

@@ -96,7 +96,11 @@ jobs:
         # Without the cap, a package such as the newest torchvision would bring a newer torch.
         run: |
           if [ -f "$RUNNER_TEMP/torch-cap.txt" ]; then
-            PIP_CONSTRAINT="${PIP_CONSTRAINT:-} $RUNNER_TEMP/torch-cap.txt" bash -eo pipefail -c "$INSTALL" && exit
+            status=0
+            PIP_CONSTRAINT="${PIP_CONSTRAINT:-} $RUNNER_TEMP/torch-cap.txt" \
+              bash -eo pipefail -c "$INSTALL" 2>"$RUNNER_TEMP/install.log" || status=$?
+            cat "$RUNNER_TEMP/install.log" >&2
+            if [ "$status" = 0 ] || ! grep -q ResolutionImpossible "$RUNNER_TEMP/install.log"; then exit "$status"; fi
             echo "Trying again without the cap on torch, in case the project needs a newer one."
           fi
           bash -eo pipefail -c "$INSTALL"
