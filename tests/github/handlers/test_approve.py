@@ -317,6 +317,14 @@ def test_edits_to_the_file_need_a_reason_unless_they_tighten(bare, entries, stat
         assert bare.status(pull) == "success"
 
 
+def test_a_pull_request_cannot_run_on_fewer_ranks_than_the_base_asks_for(bare):
+    bare.install(on_a100(ranks=2), settings=SETTINGS + "ranks = 2\n")
+    fewer = bare.open(on_a100(), files={"pyproject.toml": SETTINGS})
+    assert bare.status(fewer) == "failure"
+    assert "settings ask for 2" in bare.comment(fewer)
+    assert bare.status(bare.open(on_a100(ranks=4))) == "success"
+
+
 def test_a_pull_request_is_judged_by_the_settings_of_the_base(bare):
     bare.install(BASE, on_ascend(), settings=SETTINGS + ASCEND)
     dropped = bare.open(BASE, files={"pyproject.toml": SETTINGS})

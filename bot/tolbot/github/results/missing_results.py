@@ -113,7 +113,7 @@ def _why_no_job(jobs: Sequence[WorkflowJob]) -> str:
 
 
 def _settings_mismatch(results: Results, target: Target | None) -> str | None:
-    """Returns how the results' root folder, device or mode differs from what is required, or None."""
+    """Returns how the results' root folder, device, mode or ranks differ from what is required, or None."""
     machine = results.run.machine
     if results.run.root:
         return f"pytest's root folder is not the one with {FILE_NAME}. Give pytest `--rootdir=.` in accuracy.yml"
@@ -121,4 +121,6 @@ def _settings_mismatch(results: Results, target: Target | None) -> str | None:
         return f"it ran on {machine.device}, and the base's settings ask for {target.device}"
     if target and results.run.mode != target.mode:
         return f"it ran in mode {results.run.mode}, and the base's settings ask for {target.mode}"
+    if target and results.run.ranks < target.ranks:
+        return f"it ran with `ranks = {results.run.ranks}`, and the base's settings ask for {target.ranks}"
     return None
