@@ -37,7 +37,7 @@ CUDA = DeviceSpec(
     # Chips are listed, since Intel's have names of the same form, such as b580 and a770.
     target_names=(
         r"cuda|gpu|nvidia|rtx|rocm|(a(2|10|16|30|40|[1458]00|[12456]000|[45]500)|b[123]00|g[abhv](10|[123]0[0-9])"
-        r"|h(20|[128]00)|l(2|4|20|40)|t(4|[46]00)|v100|mi[0-9]{2,3})(?![0-9])"
+        r"|h(20|[128]00)|l(2|4|20|40)|t(4|[14]0|[456]00|550)|v100|mi[0-9]{2,3})(?![0-9])"
     ),
     # The two settings under which cuBLAS is deterministic. The first is faster, the second takes less memory.
     environment={"CUBLAS_WORKSPACE_CONFIG": (":4096:8", ":16:8")},

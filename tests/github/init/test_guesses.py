@@ -56,6 +56,12 @@ INSTALLS = {
         },
         "ninja && --no-build-isolation --editable .",
     ),
+    "pinned extension": (
+        {"setup.py": "import torch", "pyproject.toml": "project.dependencies = ['torch==2', 'torchao']"}
+        | {"requirements.txt": ""},
+        "setuptools wheel torch==2 && --no-build-isolation --requirement requirements.txt"
+        " && --no-build-isolation --editable .",
+    ),
     "unreadable": ({"setup.py": "print 'old'", "setup.cfg": "no section"}, "--editable ."),
     "wrong types": ({"pyproject.toml": "project = 1\ndependency-groups = ['test']\ntool.uv = 2"}, "--editable ."),
     "nothing": ({"pyproject.toml": "[tool.ruff]"}, 'echo "Nothing to install"'),
@@ -119,7 +125,10 @@ def test_an_update_keeps_the_install_command_and_shows_the_guess(root):
     output = init("--update", *PINNED)
     assert re.search(r'command: echo "Nothing to install" That command was kept.* --group test', output)
     assert "Open a pull request" not in output
-    write(root, {".github/workflows/accuracy.yml": "mine"})
+    workflow = root / ".github/workflows/accuracy.yml"
+    workflow.write_text(workflow.read_text(), newline="\r\n")
+    assert "Install command" in init("--update", *PINNED)
+    workflow.write_text("mine")
     assert "Install command" not in init("--update", *PINNED)
 
 
@@ -138,7 +147,7 @@ def test_triton_is_installed_where_the_project_imports_it(root, files, wanted):
 
 
 def test_a_device_is_taken_only_from_a_known_name(root):
-    nvidia = "a10g a100-80gb a800 b200 gb10 gb200 gh200 h20 H100x8 l4 l40s t4 v100 rtx4090 gpu cuda-12"
+    nvidia = "a10g a100-80gb a800 b200 gb10 gb200 gh200 h20 H100x8 l4 l40s t4 t10 t550 v100 rtx4090 gpu cuda-12"
     assert {implied_device_and_mode(name)[0] for name in nvidia.split()} == {"cuda"}
     others = "b580 b570 b60 a770 a380 a310 xpu mps m4 v5e t3 h1"
     assert {implied_device_and_mode(name)[0] for name in others.split()} == {"auto"}

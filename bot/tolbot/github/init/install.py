@@ -21,6 +21,7 @@ _PIP = "python -m pip install --quiet"
 # Those for development often bring tools that no test needs, so they are taken only where there are none for tests.
 _NAMES = ({"test", "tests", "testing"}, {"dev", "develop", "development"})
 _REQUIREMENTS = ("*requirements*.txt", "requirements/*.txt", "test*/*requirements*.txt")
+_TORCH = re.compile(r"torch(?![\w.-])", re.IGNORECASE)
 
 
 class Install(NamedTuple):
@@ -50,14 +51,16 @@ def guess_install(root: Path) -> Install:
     ]
     arguments += [f"--group {name}" for name in groups]
     arguments += [shlex.join(packages) for packages in lists.values()]
+    own = ["--editable " + shlex.quote(f".[{','.join(extras)}]" if extras else ".")] if is_package else []
+    steps = [arguments + own]
     if _imports_torch(setup):
         # An extension has to be built against the torch that will load it, which pip's isolated build can't see.
+        # pip builds before it installs, so whatever may pin torch is installed beforehand.
         needed = _packages(table(pyproject, "build-system").get("requires", ["setuptools", "wheel"]))
-        first += [text for text in needed if not re.match(r"torch(?![\w.-])", text)]
-        arguments.append("--no-build-isolation")
-    if is_package:
-        arguments.append("--editable " + shlex.quote(f".[{','.join(extras)}]" if extras else "."))
-    commands = [f"{_PIP} {words}" for words in (shlex.join(first), " ".join(arguments)) if words]
+        first += [text for text in needed if not _TORCH.match(text)]
+        first += [text for text in _packages(table(pyproject, "project").get("dependencies")) if _TORCH.match(text)]
+        steps = [["--no-build-isolation", *step] for step in (arguments, own) if step]
+    commands = [f"{_PIP} {words}" for words in (shlex.join(first), *map(" ".join, steps)) if words]
     found = [*(f"the extra `{name}`" for name in extras), *(f"the group `{name}`" for name in groups), *files, *lists]
     return Install(" && ".join(commands) or 'echo "Nothing to install"', found, unread)
 

@@ -75,7 +75,7 @@ def set_up(
 
 
 def has_content(path: Path, text: str) -> bool:
-    return path.is_file() and read(path) == text
+    return path.is_file() and read_unix(path) == text
 
 
 def _add_targets(root: Path, file: str, targets: Mapping[str, Target]) -> str:
@@ -104,3 +104,8 @@ def _target_table(name: str, target: Target) -> str:
 
 def read(path: Path) -> str:
     return files.decode(files.read_bytes(path, settings.MAX_BYTES), str(path))
+
+
+def read_unix(path: Path) -> str:
+    """Reads a file with Unix line ends, since git may have given it others."""
+    return read(path).replace("\r\n", "\n")

@@ -7,7 +7,7 @@ from typing import get_args
 
 from tolbot.github.api.names import WorkflowKind
 from tolbot.github.init import workflows
-from tolbot.github.init.scaffold import read
+from tolbot.github.init.scaffold import read_unix
 from tolbot.github.init.workflows import Choices
 from tolbot.model import files
 
@@ -15,7 +15,7 @@ from tolbot.model import files
 def previous_choices(root: Path, guess: Choices) -> Choices:
     """Returns the choices that the existing accuracy workflow was written with, or `guess` if there is none."""
     path = root / guess.project.workflow_path()
-    return workflows.choices_in(_text(path), guess.project, guess) if path.is_file() else guess
+    return workflows.choices_in(read_unix(path), guess.project, guess) if path.is_file() else guess
 
 
 def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool) -> Iterator[str]:
@@ -24,7 +24,7 @@ def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool
     for kind in get_args(WorkflowKind):
         name = after.project.workflow_path(kind)
         path, new = root / name, wanted[name]
-        old = _text(path) if path.exists() else None
+        old = read_unix(path) if path.exists() else None
         if old == new:
             yield f"{name} is up to date."
             continue
@@ -35,8 +35,3 @@ def update_workflows(root: Path, before: Choices, after: Choices, *, force: bool
             yield f"{'Wrote' if old is None else 'Updated'} {name}."
         else:
             yield f"Kept {name}, which has been edited. Make the changes above yourself, or overwrite it with --force."
-
-
-def _text(path: Path) -> str:
-    """Reads a workflow with Unix line ends, since git may have given it others."""
-    return read(path).replace("\r\n", "\n")
