@@ -53,8 +53,9 @@ def test_operators_without_a_deterministic_implementation_are_a_note():
     assert "cumsum" in report.notes[-1]
 
 
-def shard(index, commit="a" * 40, mode="tf32", **stated):
+def shard(index, commit="a" * 40, mode="tf32", ranks=1, **stated):
     run = passing(f"t.py::{index}", shard=(index, 2), commit=commit, mode=mode)
+    run.run.ranks = ranks
     run.collection = SuiteCollection(**{"collected": 2, "selected": 2, "ids": "i", "code": "c"} | stated)
     return run
 
@@ -68,6 +69,7 @@ def shard(index, commit="a" * 40, mode="tf32", **stated):
         ([shard(1), shard(2, ids="j", selected=1)], "different tests"),
         ([shard(1), shard(2, code="d")], "different code"),
         ([shard(1), shard(2, mode="strict")], "modes"),
+        ([shard(1), shard(2, ranks=2)], "1 and 2 ranks"),
         ([shard(1, selected=3), shard(2, selected=3)], "2 of the 3"),
     ],
 )

@@ -34,7 +34,8 @@ def _collection_mismatches(runs: Sequence[Results]) -> Iterator[str]:
     stated = [(results, results.collection) for results in runs if results.collection]
     groups: dict[object, list[ResultsWithCollection]] = defaultdict(list)
     for results, collection in stated:
-        groups[results.run.shard[1], results.run.mode, collection.ids, collection.code].append((results, collection))
+        run = results.run
+        groups[run.shard[1], run.mode, run.ranks, collection.ids, collection.code].append((results, collection))
     for group in groups.values():
         (first, suite), count = group[0], group[0][0].run.shard[1]
         sizes = {results.run.shard: len(results.tests) - collection.unopened for results, collection in group}
@@ -52,6 +53,8 @@ def _describe_difference(shard: ResultsWithCollection, other_shard: ResultsWithC
     shards = "Shards {}/{} and {}/{}".format(*first.run.shard, *second.run.shard)
     if first.run.mode != second.run.mode:
         return f"{shards} ran in the modes {first.run.mode} and {second.run.mode}. {_ALL_AGAIN} in one mode."
+    if first.run.ranks != second.run.ranks:
+        return f"{shards} ran on {first.run.ranks} and {second.run.ranks} ranks. {_ALL_AGAIN} with the same `--ranks`."
     if ours.ids == theirs.ids:
         return f"{shards} ran different code: a source file was edited between them. {_ALL_AGAIN}."
     if ours.selected == theirs.selected:
