@@ -33,7 +33,7 @@ from tolbot.shadow.tape import imported_values, weights
 from tolbot.shadow.tape.budget import OverBudgetError
 from tolbot.shadow.tape.exported_integers import ExportedIntegers
 from tolbot.shadow.tape.kernels.traced import TracedKernel
-from tolbot.shadow.tape.ops import Kind, Ref, in_order
+from tolbot.shadow.tape.ops import Ref, in_order
 from tolbot.shadow.tape.recorder import OUT_OF_MEMORY, TapeRecorder
 from tolbot.tensors.dtypes import widened
 from tolbot.tensors.internals.modes import unobserved
@@ -93,7 +93,7 @@ class Analyzer:
         texts = call.site.sides if difference is call.direct_operands else call.site.operands
         sides = [operands.Side.of(*pair) for pair in zip(texts, refs, strict=True)]
         own = sides[0].ops ^ sides[1].ops
-        self.used_earlier_data |= any(op.kind is Kind.DATA and not (op.code or op.weight) for op in own)
+        self.used_earlier_data |= any(op.is_earlier_data for op in own)
         stored_side = call.stored_side if difference is call.compared else None
         question = Question(sides, call.site.functions, *_limit_of(call, difference, refs), stored_side)
         return self._verdict_on_a_sample(question) or self._verdict_of(self._case(self._checker, question))

@@ -1,5 +1,7 @@
 """Rules for operands that can't be traced back to inputs that both sides share."""
 
+from itertools import permutations
+
 import torch
 
 from tolbot.model.reasons import Reason
@@ -56,8 +58,8 @@ def unseen_rank(case: Case) -> Verdict | None:
     """Flags a side that depends on another rank's unrecorded work.
 
     Its error may be within the expected rounding error, but nothing shows what the other ranks did. Among ranks, any
-    opaque kernel may read from the others, as a custom all-reduce does. In a test that has started a process, any
-    unseen write may be that process's, and so may values that look stored.
+    opaque kernel may read from the others, as a custom all-reduce does, and a collective may have run at import. In a
+    test that has started a process, any unseen write may be that process's, and so may values that look stored.
     """
     among_ranks, stored = has_peers(), case.stored
     has_children = among_ranks or case.recording.has_children
@@ -70,6 +72,10 @@ def unseen_rank(case: Case) -> Verdict | None:
         if among_ranks or (has_children and not op.kernel):
             source = f"{case.text(index)} comes from {case.op_names.describe(op)}"
             return case.blame(op, Reason.UNSEEN_RANK, f"{source}, which may hold another process's unrecorded work")
+    for side, other in permutations(case.evidence.sides) if among_ranks else ():
+        if any(op.is_earlier_data for op in side.ops - other.ops):
+            message = f"only {side.text} uses a tensor from before the test, which may hold another rank's work"
+            return because(Reason.UNSEEN_RANK, message)
     if stored and has_children:
         is_typed_in = stored.in_source and all(op.kind is not Kind.OPAQUE for op in case.evidence.ops[stored.side])
         if not (among_ranks and is_typed_in):

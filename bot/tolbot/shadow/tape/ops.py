@@ -241,6 +241,11 @@ class Op:
         return self.kind is Kind.COMPUTED and not self.traits.moves
 
     @property
+    def is_earlier_data(self) -> bool:
+        """Returns whether it stands for a tensor, other than a weight, that was made before the tape began."""
+        return self.kind is Kind.DATA and not (self.code or self.weight)
+
+    @property
     def outputs(self) -> list[Ref]:
         return [*self.written, *filter(None, self.returned)]
 
