@@ -9,19 +9,18 @@ from itertools import takewhile
 
 from tolbot.model.errors import InputError
 
-# Each launcher's variables for a process's rank, and for the number of processes.
+# Each launcher's variables for a process's rank, and for the number of processes. Those of Slurm and PMI show nothing:
+# a shell that `srun --pty` has opened has them too.
 _LAUNCHERS = (
     ("torchrun", "RANK", "WORLD_SIZE"),
     ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("mpiexec", "PMI_RANK", "PMI_SIZE"),
 )
 
 
 def refuse_launcher(environment: Mapping[str, str], args: Sequence[str], *, is_a_shard: bool) -> None:
     """Raises if this process is one of several, with the command to run instead. `args` are tolbot's own.
 
-    A scheduler may also start one task for each shard. Those are no ranks.
+    `mpirun` may also start one process for each shard. Those are no ranks.
     """
     for launcher, rank, size in _LAUNCHERS[: 1 if is_a_shard else None]:
         count = environment.get(size, "")

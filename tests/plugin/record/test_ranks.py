@@ -39,16 +39,24 @@ def test_the_suite_goes_on_after_a_rank_was_left_waiting(run):
     assert (test.outcome, [check.calls for check in test.checks]) == ("passed", [2])
 
 
-@pytest.mark.parametrize(
-    "variables",
-    [
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-        ("PMI_RANK", "PMI_SIZE"),
-    ],
-)
-def test_a_scheduler_may_start_shards_but_not_ranks(variables):
+def test_ranks_that_a_shared_fixture_has_seeded_alike_draw_alike(run):
+    assert run[0]["test_passes_if_seeded_alike"].outcome == "passed"
+
+
+def test_exitfirst_counts_a_failure_on_another_rank(tmp_path):
+    project = project_of(tmp_path, SAMPLE)
+    options = ("--ranks", "2", "--no-diagnose", "--", "-x", "-k", "error__on_rank_1 or alike")
+    _, results = project.run(*options, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert [test.outcome for test in results.tests] == ["failed", "missing"]
+
+
+def test_mpirun_may_start_shards_but_not_ranks():
+    variables = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     with pytest.raises(InputError, match="`tolbot run --ranks 4 -- -k 'a or b'`"):
         refuse_launcher(dict.fromkeys(variables, "4"), ["run", "--", "-k", "a or b"], is_a_shard=False)
     refuse_launcher(dict.fromkeys(variables, "4"), ["run"], is_a_shard=True)
-    refuse_launcher(dict.fromkeys(variables, "1"), ["run"], is_a_shard=False)
+
+
+def test_a_shell_in_a_slurm_job_is_no_rank():
+    slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8", "PMI_RANK": "0", "PMI_SIZE": "8"}
+    refuse_launcher({**slurm, "RANK": "0", "WORLD_SIZE": "1"}, ["run"], is_a_shard=False)

@@ -24,7 +24,7 @@ class JournalPlugin:
     """Journals collection errors, and the start and the result of each test."""
 
     def __init__(self, job: Job, journal: JournalWriter, watch: WatchPlugin, seeder: Seeder, ranks: Ranks) -> None:
-        self._ranks = ranks
+        self._ranks, self._failures = ranks, 0
         self.job, self.journal, self._device = job, journal, watch.watcher.device
         self._check_failed_before = False
         self._tracker = tracker = seeder if isinstance(seeder, DrawTracker) else None
@@ -93,6 +93,9 @@ class JournalPlugin:
             return
         if result.failure and result.failure.kind == "crash":
             session.shouldstop = result.failure.message
+        self._failures += result.outcome == "failed"
+        if self._ranks.count > 1 and 0 < (session.config.option.maxfail or 0) <= self._failures:
+            session.shouldfail = f"stopping after {self._failures} failures"  # pytest counts only this rank's.
         self._ranks.order(session.shouldstop or session.shouldfail)
 
     def _note_attempt(self, test: WatchedTest) -> None:

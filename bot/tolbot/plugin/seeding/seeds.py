@@ -5,6 +5,7 @@ import random
 from collections.abc import Generator
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import takewhile
 from typing import Any
 
 import pytest
@@ -14,6 +15,7 @@ from tolbot.devices.base import Device
 from tolbot.plugin.seeding.autotuning import AutotunerChoices
 from tolbot.plugin.seeding.generators import UnseededGenerators
 from tolbot.plugin.seeding.hypothesis_seeds import HypothesisSeeds
+from tolbot.plugin.seeding.rank_seeds import CONFTEST, RankSeeds
 from tolbot.protocol.job import Job
 
 
@@ -25,13 +27,14 @@ class Seeder:
         # Replays draw other inputs by increasing this index.
         self.input_index = job.input_index if job else 0
         self.device: Device | None = None
-        # Ranks that set no seed draw different numbers, as under `torchrun`.
-        self._rank = f" on rank {job.rank}" if job and job.rank else ""
+        self._rank = RankSeeds(job.rank) if job and job.ranks > 1 else None
+        # The names of the running collector's or test's parents, and then those of its fixtures.
+        self._outer: list[str] = []
         self._numpy = import_module("numpy.random") if find_spec("numpy") else None
         self._hypothesis = HypothesisSeeds(job)
         self._autotuner = job and AutotunerChoices(job)
         self._test, self._generators = "", UnseededGenerators()
-        self.reseed("conftest")
+        self.reseed(CONFTEST)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
@@ -43,11 +46,12 @@ class Seeder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        self._outer = _outer_names(collector)
         self.reseed(f"collect {collector.nodeid}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        self._test = item.nodeid
+        self._test, self._outer = item.nodeid, _outer_names(item)
         self._hypothesis.seed(item, self.reseed(self._test), self.input_index)
         return (yield)
 
@@ -64,11 +68,11 @@ class Seeder:
 
     def reseed(self, name: str) -> int:
         """Seeds all generators from the run's seed, the input index and `name`. Returns the derived seed."""
-        name += self._rank
-        text = f"{self.seed} {self.input_index} {name}".encode(errors="replace")
+        rank = self._rank.suffix(name, takewhile(name.__ne__, self._outer)) if self._rank else ""
+        text = f"{self.seed} {self.input_index} {name}{rank}".encode(errors="replace")
         seed = int.from_bytes(hashlib.sha256(text).digest()[:4])
         if self._autotuner:
-            self._autotuner.scope = name
+            self._autotuner.scope = name + (self._rank.label if self._rank else "")
         random.seed(seed)
         self._generators.seed(seed)
         if self._numpy:
@@ -77,4 +81,11 @@ class Seeder:
             self.device.seed(seed)
         else:
             torch.manual_seed(seed)
+        if self._rank:
+            self._rank.note_seeded(name)
         return seed
+
+
+def _outer_names(node: pytest.Collector | pytest.Item) -> list[str]:
+    parents = [f"collect {parent.nodeid}" for parent in node.listchain()[:-1]]
+    return parents + [f"fixture {name}" for name in getattr(node, "fixturenames", ())]

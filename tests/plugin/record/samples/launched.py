@@ -80,6 +80,15 @@ def test_unverified__pickled():
         assert_close(objects[0].double(), total, atol=1e-7, rtol=1e-5)
 
 
+# A collective at import would leave such tensors.
+EXACT = torch.linspace(-2, 2, 512).double().exp()
+OFF = (EXACT * 1.001).bfloat16()
+
+
+def test_unverified__made_at_import():
+    assert_close(OFF.double(), EXACT, atol=1e-7, rtol=1e-5)
+
+
 def sharded_gradient(scale):
     torch.manual_seed(0)
     model, reference = (torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Tanh()) for _ in range(2))
@@ -108,6 +117,17 @@ def test_error__while_rank_0_waits():
     ranks._SECONDS_TO_END = 0
     assert not dist.get_rank(), "before the barrier"
     dist.barrier()
+
+
+@pytest.fixture(scope="module")
+def seeded_alike():
+    torch.manual_seed(5)
+
+
+def test_passes_if_seeded_alike(seeded_alike):
+    drawn = [torch.empty(8), torch.empty(8)]
+    dist.all_gather(drawn, torch.randn(8))
+    assert_close(*drawn)
 
 
 def test_passes():
