@@ -4,9 +4,9 @@ import gc
 import math
 from bisect import bisect_left
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tolbot.devices.base import Device
 from tolbot.shadow.tape.budget import Budget
@@ -24,7 +24,7 @@ REINTERPRETED = "a reinterpretation of bits"
 DEVICE_GRAPH = "a CUDA or NPU graph"
 _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Storages made before the test now running: at import, or by an earlier test into a cache.
-_preexisting: WeakSet[torch.UntypedStorage] = WeakSet()
+_preexisting: set[StorageWeakRef] = set()
 
 
 def note_existing_tensors() -> None:
@@ -32,9 +32,19 @@ def note_existing_tensors() -> None:
     gc.unfreeze()  # Frozen objects are not listed.
     things = gc.get_objects()
     gc.freeze()
+    _forget_freed()
     for thing in things:
         if type(thing) in (torch.Tensor, torch.nn.Parameter) and is_plain(thing):
-            _preexisting.add(thing.untyped_storage())
+            _preexisting.add(_key(thing))
+
+
+def _forget_freed() -> None:
+    _preexisting.difference_update([storage for storage in _preexisting if storage.expired()])
+
+
+def _key(tensor: torch.Tensor) -> StorageWeakRef:
+    """Returns a weak reference in C++. Python's dies on torch 2.9 once a collected cycle has held the storage."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -46,19 +56,20 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Storages:
-    """The tape's list of operators, and the current version of each live storage."""
+    """The tape's list of operators, and the current version of each storage."""
 
     def __init__(self, device: Device, budget: Budget, *, borrows: bool) -> None:
         self._device = device
         self.ops: list[Op] = []
         self.budget, self.borrowed = budget, CopyOnWrite(budget, allowed=borrows)
-        self._current: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
+        self._current: dict[StorageWeakRef, Version] = {}
         # Grows whenever a device graph runs or is captured.
         self.device_graphs = 0
 
     def close(self) -> None:
         """Marks this test's surviving storages as input data for later tests."""
-        _preexisting.update(self._current.keys())
+        _preexisting.update(self._current)
+        _forget_freed()
 
     def note_device_graph(self) -> None:
         """Notes that a device graph may have written anywhere. Tensors older than the test are no longer input data.
@@ -85,13 +96,15 @@ class Storages:
 
     def version(self, tensor: torch.Tensor) -> Version | None:
         """Returns the current version of the tensor's storage, or None if it is not on the tape."""
-        return self._current.get(tensor.untyped_storage())
+        return self._current.get(_key(tensor))
 
     def pointed_to(self, table: torch.Tensor) -> list[torch.Tensor]:
         """Returns a flat view of each taped storage that a value in this table of addresses points into."""
         addresses = sorted(value for value in table.tolist() if value >= _LOWEST_ADDRESS)
         found = []
-        for storage, version in self._current.items() if addresses else ():
+        for key, version in self._current.items() if addresses else ():
+            if (storage := torch.UntypedStorage._new_with_weak_ptr(key.cdata)) is None:
+                continue
             start = storage.data_ptr()
             if bisect_left(addresses, start) < bisect_left(addresses, start + storage.nbytes()):
                 found.append(flat_view(torch.empty(0, device=storage.device).set_(storage), version.dtype))
@@ -100,7 +113,7 @@ class Storages:
     def alias(self, tensor: torch.Tensor, version: Version) -> None:
         """Makes an existing version the current one of the tensor's storage, which has the same contents."""
         self._note_read(ref_to(flat_view(tensor), version))
-        self._current[tensor.untyped_storage()] = version
+        self._current[_key(tensor)] = version
 
     def add_source(self, tensor: torch.Tensor, kind: Kind, name: str, before: Version | None = None) -> Ref:
         """Tapes the tensor's contents as the output of a new op that has no kernel, such as input data."""
@@ -114,7 +127,7 @@ class Storages:
         """Returns a `Ref` to the tensor's current values, taping them as a source if no operator explains them."""
         version = self.version(tensor)
         if version is None:
-            older = (tensor.untyped_storage() in _preexisting and not self.device_graphs) or not tensor.numel()
+            older = (_key(tensor) in _preexisting and not self.device_graphs) or not tensor.numel()
             ref = self.add_source(tensor, Kind.DATA, "data") if older else self._unseen_write(tensor, None)
         elif _storage_dtype(tensor) != version.dtype:
             version = self.read(flat_view(tensor, version.dtype)).version  # An unseen kernel may have written to it.
@@ -162,7 +175,7 @@ class Storages:
         if version is None or version.op is not op:
             small = before is not None and _matches_version(tensor, before) and ref_to(tensor, before).is_small_view
             version = self._patched_version(before, op) if before and small else self._full_version(tensor, op, before)
-            self._current[tensor.untyped_storage()] = version
+            self._current[_key(tensor)] = version
             if small:
                 self._patch(tensor, version)
         elif version.patches:
