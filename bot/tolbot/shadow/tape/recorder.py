@@ -109,6 +109,9 @@ class TapeRecorder(TorchDispatchMode):
         if not types and schemas.is_composite(func, self._device.spec.dispatch_key):
             with self:  # In inference mode, composite operators arrive without being decomposed.
                 return func._op_dk(schemas.COMPOSITE, *args, **kwargs)
+        if not types and (equivalent := schemas.EQUIVALENTS.get(func._schema.name)):
+            with self:
+                return equivalent(*args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         finish: Callable[[Any], None] | None = None
         with self._guarded():

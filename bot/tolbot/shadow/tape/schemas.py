@@ -44,11 +44,19 @@ def python_kernel_key(func: Any, backend: str, given: dict[str, Any]) -> torch._
     if func.namespace in ("aten", "prims"):
         return None
     on_cpu = all(leaf.is_cpu for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor))
-    for key in ("CPU" if on_cpu else backend, "CompositeExplicitAutograd"):
+    for key in ("CPU" if on_cpu else backend, "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key):
             in_python = f"{func.name().replace('::', '/')}/{key}" in torch.library._impls
             return getattr(torch._C.DispatchKey, key) if in_python else None
     return None
+
+
+def _chunk_cat_mixed_dtype(tensors: list[torch.Tensor], dim: int, num_chunks: int, *, out: torch.Tensor) -> None:
+    torch._chunk_cat([tensor.to(out.dtype) for tensor in tensors], dim, num_chunks, out=out)
+
+
+# Operators in C++, outside aten, that only cast and move data. A recording runs these equivalents in their place.
+EQUIVALENTS = {"fsdp::chunk_cat_mixed_dtype": _chunk_cat_mixed_dtype}
 
 
 @cache
