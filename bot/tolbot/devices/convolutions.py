@@ -36,7 +36,13 @@ class ConvolutionDetector:
 
         with warnings.catch_warnings(action="ignore"):
             for name in _OPERATORS:
-                library.impl(name, partial(kernel, getattr(torch.ops.aten, name).default), _HOOK.name, with_keyset=True)
+                library.impl(
+                    name,
+                    partial(kernel, getattr(torch.ops.aten, name).default),
+                    _HOOK.name,
+                    with_keyset=True,
+                    allow_override=True,
+                )
 
     def is_still_strict(self) -> bool:
         """Returns whether only the flag for convolutions is on, and no convolution has run."""

@@ -60,7 +60,7 @@ def _install() -> torch.library.Library:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for flag, operators in (_MATMUL, _MATMULS), (_CONVOLUTION, _CONVOLUTIONS):
             for name, multiplicands in operators.items():
-                library.impl(name, _override(name, flag, multiplicands), "CPU", with_keyset=True)
+                library.impl(name, _override(name, flag, multiplicands), "CPU", with_keyset=True, allow_override=True)
     return library
 
 

@@ -48,5 +48,7 @@ def _hide(name: str) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for operator in ("empty.memory_format", "empty_strided"):
-            library.impl(operator, never_compiled(allocate), torch._C._dispatch_key_for_device(name))
+            library.impl(
+                operator, never_compiled(allocate), torch._C._dispatch_key_for_device(name), allow_override=True
+            )
     return library

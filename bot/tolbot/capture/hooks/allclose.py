@@ -50,4 +50,4 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
     stack.callback(require(library, "_destroy"))
     with warnings.catch_warnings(action="ignore"):
         for key in {"CPU", watcher.device.spec.dispatch_key}:
-            library.impl("allclose", never_compiled(kernel), key)
+            library.impl("allclose", never_compiled(kernel), key, allow_override=True)

@@ -24,7 +24,9 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         for key in {"CPU", watcher.device.spec.dispatch_key}:
             if torch._C._dispatch_has_kernel_for_dispatch_key("aten::equal", key):
                 original = require(torch.library, "get_kernel")("aten::equal", key)
-                library.impl("equal", never_compiled(_wrap(watcher, original)), key, with_keyset=True)
+                library.impl(
+                    "equal", never_compiled(_wrap(watcher, original)), key, with_keyset=True, allow_override=True
+                )
 
 
 def _wrap(watcher: Watcher, original: Any) -> Function:

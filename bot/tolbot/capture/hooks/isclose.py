@@ -57,7 +57,7 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         for backend in {"CPU", watcher.device.spec.dispatch_key}:
             has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend)
             hook = partial(never_compiled(kernel), _backend_kernel if has_kernel else decomposed)
-            library.impl("isclose", hook, f"Autograd{backend}")
+            library.impl("isclose", hook, f"Autograd{backend}", allow_override=True)
 
 
 def _backend_kernel(*arguments: object) -> object:
