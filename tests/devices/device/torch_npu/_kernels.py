@@ -116,6 +116,8 @@ if npu.fault not in (None, "start"):
 _aten, _own = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "DEF")
 _own.define("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
 _own.impl("npu_linear", _kernel(torch.nn.functional.linear, (0, 1)), "PrivateUse1")
+# torch 2.9 has no default for this key.
+_own.impl("npu_linear", torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 # Forward only, here.
 for _name in ("lstm", "gru"):
     _network = getattr(aten, _name).input
