@@ -64,7 +64,8 @@ def run(
     from tolbot.run.pipeline import Baseline, measure
     from tolbot.run.suite import current_commit, tolerances_by_test
 
-    refuse_launcher(os.environ, sys.argv[1:], is_a_shard=_parse_shard(shard) != (1, 1))
+    shard_pair = _parse_shard(shard)
+    refuse_launcher(os.environ, sys.argv[1:], is_a_shard=shard_pair != (1, 1))
     project = options.find_project(None)
     tolerances = load_tolerances(project.tolerances)
     bases = [load_results(path) for path in base or ()]
@@ -78,7 +79,7 @@ def run(
     target_settings = _find_target(target, project.settings, device)
     mode, ranks = mode or target_settings.mode, ranks or target_settings.ranks
     device = device or ("cpu" if mode == "emulated-tf32" else target_settings.device)
-    args, shard_pair = pytest_args or [], _parse_shard(shard)
+    args = pytest_args or []
     job = Job(
         args=args,
         device=device,

@@ -48,3 +48,8 @@ class Launch:
 def is_one(value: object) -> bool:
     """Returns whether this is the integer 1, of which the compiler makes a constant."""
     return type(value) is int and value == 1
+
+
+def tuple_like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """Returns the items as a tuple, a named one if `original` is."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)

@@ -17,7 +17,7 @@ from tolbot.shadow.tape.kernels.traced import TracedKernel
 from tolbot.shadow.tape.ops import Op, Ref
 from tolbot.shadow.tape.storages import flat_view, is_plain
 from tolbot.shadow.tape.trace import Node, NoFloat64Error, Trace, TraceOptions
-from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer, is_one
+from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer, is_one, tuple_like
 from tolbot.shadow.tape.triton.targets import INTERPRETER, Target, current_target
 from tolbot.tensors.internals.import_hooks import when_imported
 from tolbot.tensors.internals.monkeypatch import Function, replace
@@ -172,7 +172,7 @@ def _describe_compiled(fused_ops: FusedOps, compiled: Any, args: Sequence[Any]) 
     def in_force(path: tuple[int, ...], value: Any) -> Any:
         if path in constants or not isinstance(value, tuple):
             return constants.get(path, value)
-        return _like(value, [in_force((*path, index), item) for index, item in enumerate(value)])
+        return tuple_like(value, [in_force((*path, index), item) for index, item in enumerate(value)])
 
     given = dict(zip(source.signature, values, strict=False))
     arguments = {
@@ -186,10 +186,6 @@ def _describe_compiled(fused_ops: FusedOps, compiled: Any, args: Sequence[Any]) 
             name: "constexpr" for index, name in enumerate(names) if (index,) in constants
         }
     return described
-
-
-def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
 def _restoring_arguments(fused_ops: FusedOps, original: Function) -> Function:
@@ -222,7 +218,7 @@ def _describe(fused_ops: FusedOps, kernel: Any, grid: Any, args: Any, kwargs: di
 
     def detach(value: Any) -> Any:
         if isinstance(value, tuple):
-            return _like(value, [detach(item) for item in value])
+            return tuple_like(value, [detach(item) for item in value])
         if hasattr(value, "block_shape") and hasattr(value, "base"):
             rounds = getattr(value, "round_f32_to_tf32", False)
             return Descriptor(detach(value.base), value.shape, value.strides, value.block_shape, value.padding, rounds)

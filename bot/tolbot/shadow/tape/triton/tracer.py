@@ -18,7 +18,7 @@ from triton.runtime.jit import mangle_type
 
 from tolbot.shadow.tape.call_site import is_user_file
 from tolbot.shadow.tape.trace import NoFloat64Error, Trace
-from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer, is_one
+from tolbot.shadow.tape.triton.arguments import Descriptor, Launch, Pointer, is_one, tuple_like
 from tolbot.shadow.tape.triton.builder import SEMANTIC
 from tolbot.shadow.tape.triton.language import tracing
 from tolbot.shadow.tape.triton.memory import ADDRESS_BITS, TracingBuilder
@@ -103,7 +103,7 @@ def _argument(value: Any, interpreted: bool, annotated: str = "") -> Any:
         return made
     if isinstance(value, tuple):
         items = [item if is_one(item) and not interpreted else _argument(item, interpreted) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return tuple_like(value, items)
     if not isinstance(value, int if interpreted else int | float):
         return value
     if annotated.startswith("*"):
