@@ -18,7 +18,12 @@ LOGIC = because(Reason.TWINS_DIFFER, "they differ")
 
 
 def investigate(
-    error=lambda index: 0.02, verdict=lambda index: ROUNDING, bits=str, stop=lambda request: None, total=288
+    error=lambda index: 0.02,
+    verdict=lambda index: ROUNDING,
+    bits=str,
+    stop=lambda request: None,
+    total=288,
+    strictness=1,
 ):
     """Each argument says what a replay of that index shows. Returns the diagnosis and the requests."""
     test = case(check(error(0), digests=("0", "0")))
@@ -26,7 +31,7 @@ def investigate(
 
     def replay(request):
         size, hashes = error(request.input_index), (bits(request.input_index),) * 2
-        measured = check(size, atol=request.overrides.get(key, CODE).atol, digests=hashes)
+        measured = check(size, atol=request.overrides.get(key, CODE).atol / strictness, digests=hashes)
         measured.stats.total = total
         return Replay(
             result=case(measured),
@@ -134,10 +139,10 @@ def test_a_veto_on_another_input_stands():
 @pytest.mark.parametrize(
     ("errors", "total", "inputs", "confirmations", "shadowed"),
     [
-        ({2: 0.016}, 100_000, 5, 3, [0]),
+        ({2: 0.016}, 100_000, 3, 3, [0]),
         ({2: 0.016}, 288, 16, 8, [0, 2]),
-        ({4: 0.021}, 100_000, 7, 3, [0]),
-        ({2: 0.04}, 100_000, 8, 3, [0, 2]),
+        ({4: 0.021}, 100_000, 5, 3, [0]),
+        ({2: 0.04}, 100_000, 5, 3, [0, 2]),
         (dict.fromkeys(range(4, 24, 2), 0.035) | {2: 0.04}, 100_000, 16, 8, [0, 2]),
     ],
     ids=["steady", "few elements", "a new digit", "one outlier", "unsteady"],
@@ -148,9 +153,20 @@ def test_sizing_stops_once_the_tolerance_settles(errors, total, inputs, confirma
     assert [request.input_index for request in requests if request.shadow] == shadowed
 
 
-def test_a_bug_that_a_short_sizing_missed_is_found_in_confirming():
-    found, _ = investigate(lambda v: 0.2 if v == 6 else 0.02, lambda v: LOGIC if v == 6 else ROUNDING, total=100_000)
+def test_a_bug_on_the_last_input_of_a_short_sizing_is_found():
+    found, _ = investigate(lambda v: 0.2 if v == 5 else 0.02, lambda v: LOGIC if v == 5 else ROUNDING, total=100_000)
     assert (found.cause, found.proposed) == ("logic", None)
+
+
+@pytest.mark.parametrize(("errors", "tried"), [({}, [0]), ({2: 0.04}, [2, 0])])
+def test_the_comparator_tries_a_settled_tolerance_on_the_input_that_set_it(errors, tried):
+    _, requests = investigate(error=lambda index: errors.get(index, 0.015), total=100_000)
+    assert [request.input_index for request in requests if request.overrides] == tried
+
+
+def test_a_settled_tolerance_that_the_comparator_refuses_is_unconfirmed():
+    found, _ = investigate(error=lambda index: 0.04 if index == 2 else 0.015, total=100_000, strictness=2)
+    assert (found.cause, found.reasons, found.confirmations) == ("unverified", ["unconfirmed"], 0)
 
 
 def test_the_worst_failures_go_first_with_those_that_share_their_fixtures():

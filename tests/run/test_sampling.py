@@ -7,7 +7,7 @@ from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RequiredTolerance
 from tolbot.run.sampling import Sample, Sampling
 
-STEADY = [0.0100, 0.0102, 0.0099, 0.0101, 0.0098]
+STEADY = [0.0100, 0.0102, 0.0099, 0.0101, 0.0098, 0.0100]
 
 
 def sampled(errors, elements=512 * 512, stored_expected=False):
@@ -29,10 +29,10 @@ def test_steady_errors_on_large_results_end_sizing():
 @pytest.mark.parametrize(
     "sampling",
     [
-        pytest.param(sampled(STEADY[:4]), id="four inputs"),
+        pytest.param(sampled(STEADY[:5]), id="five inputs"),
         pytest.param(sampled(STEADY, elements=1000), id="small results"),
-        pytest.param(sampled([0.012, 0.004, 0.010, 0.003, 0.011]), id="scattered errors"),
-        pytest.param(sampled([0.0130, 0.0131, 0.0129, 0.0132, 0.0135]), id="the last input raised the digit"),
+        pytest.param(sampled([0.012, 0.004, 0.010, 0.003, 0.011, 0.005]), id="scattered errors"),
+        pytest.param(sampled([0.0130, 0.0131, 0.0129, 0.0135, 0.0132, 0.0130]), id="a late input raised the digit"),
     ],
 )
 def test_sizing_goes_on(sampling):

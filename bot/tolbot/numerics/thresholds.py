@@ -212,11 +212,11 @@ CANCELLATION_RATIO = 100
 OVERSIZED_RATIO = 10
 # How many inputs to size on, how many to confirm on, and how many rounds of that. A bug may show on one input in ten.
 SIZING_INPUTS, CONFIRMING_INPUTS, CONFIRMING_ROUNDS = 16, 8, 3
-# Sizing stops early if the errors are steady over this many inputs and elements. Then this many inputs confirm: a
-# 512×512 matmul.
-EARLY_STOP_INPUTS, EARLY_STOP_ELEMENTS, EARLY_STOP_CONFIRMING_INPUTS = 5, 250_000, 3
+# Sizing stops early if the errors are steady over this many inputs and elements, as a 512×512 matmul's are. The last
+# few of those inputs must leave the tolerance as it is, and so confirm it.
+EARLY_STOP_INPUTS, EARLY_STOP_ELEMENTS, EARLY_STOP_CONFIRMING_INPUTS = 6, 250_000, 3
 # Errors are steady if the tolerance is this many standard deviations above their mean, on a log scale. GPT-2's worst
-# logit in bfloat16 varies by a fifth, and a tolerance from five inputs then fails about as seldom as one from sixteen.
+# logit in bfloat16 varies by a fifth, and a tolerance from six inputs then fails about as seldom as one from sixteen.
 EARLY_STOP_SIGMAS = 3.5
 # Under `--seeds`, expected values depend on a test's seed if at least this many other inputs all fail, with this many
 # times the error of its own.

@@ -52,7 +52,7 @@ def _add_sizing(diagnosis: Diagnosis, check: Check, sampling: Sampling) -> None:
     """Fills in the proposed tolerance, and the inputs on which it was sized and confirmed."""
     samples, criterion = sampling.samples, criterion_of(check)
     diagnosis.proposed, diagnosis.confirmed = sampling.proposal(), sampling.confirmed
-    diagnosis.inputs, diagnosis.confirmations = len(samples), len(sampling.held_out)
+    diagnosis.inputs, diagnosis.confirmations = sampling.input_counts
     diagnosis.failing_inputs = sum(not sample.check.passed for sample in samples)
     diagnosis.faintest = _finite(samples[0].measured_requirement.min_peak)
     cap = LARGEST_RATIO if criterion is RATIO_RULE else math.inf

@@ -10,7 +10,7 @@ from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
 from tolbot.model.results import TestResult
-from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, EARLY_STOP_CONFIRMING_INPUTS, SIZING_INPUTS
+from tolbot.numerics.thresholds import CONFIRMING_INPUTS, CONFIRMING_ROUNDS, SIZING_INPUTS
 from tolbot.protocol.autotune import may_be_retuned
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest
 from tolbot.protocol.verdict import Verdict, because, more_severe
@@ -267,13 +267,18 @@ class Investigation:
         }
 
     def _confirm(self) -> Steps:
-        """Runs the real comparator under each proposal, on inputs that it was not sized on and on the run's own."""
+        """Runs the real comparator under each proposal, on inputs that it was not sized on and on the run's own.
+
+        A proposal that has settled has already held on such inputs, so it is tried on the one that set its size.
+        """
         for _ in range(CONFIRMING_ROUNDS):
             offers = {key: sampling for key, sampling in self._offers().items() if not sampling.worst.stats.nonfinite}
             proposals = {key: sampling.start_trial() for key, sampling in offers.items()}
-            varying = any(len(sampling.samples) > 1 for sampling in offers.values())
-            inputs = EARLY_STOP_CONFIRMING_INPUTS if _settled(offers.values()) else CONFIRMING_INPUTS
-            for input_index in [*islice(self._input_indices, inputs if varying else 0), 0] if offers else ():
+            if _settled(offers.values()):
+                others = sorted({_sizing_sample(sampling).input_index for sampling in offers.values()} - {0})
+            else:
+                others = list(islice(self._input_indices, CONFIRMING_INPUTS))
+            for input_index in [*others, 0] if offers else ():
                 replay = yield self._request(input_index, proposals)
                 own = {key: sampling.samples[0].operand_hashes for key, sampling in offers.items()}
                 if input_index == 0 and replay.reused_fixtures and not own.items() <= replay.operand_hashes.items():

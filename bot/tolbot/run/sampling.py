@@ -10,6 +10,7 @@ from tolbot.model.stats import Stats
 from tolbot.numerics.criteria import RATIO_RULE, RequiredTolerance
 from tolbot.numerics.sizing import is_purely_relative, round_up, shows_cancellation, size_tolerance
 from tolbot.numerics.thresholds import (
+    EARLY_STOP_CONFIRMING_INPUTS,
     EARLY_STOP_ELEMENTS,
     EARLY_STOP_INPUTS,
     EARLY_STOP_SIGMAS,
@@ -133,7 +134,7 @@ class Sampling:
     def settled(self) -> bool:
         """Returns whether sizing may stop early.
 
-        It may if the proposal is well above the scatter of the errors, and the last two inputs didn't change it.
+        It may if the proposal is well above the scatter of the errors, and the last inputs didn't change it.
         """
         samples, proposal = self.samples, self.proposal()
         if len(samples) < EARLY_STOP_INPUTS or any(sample.stats.nonfinite for sample in samples):
@@ -145,7 +146,14 @@ class Sampling:
             return False
         logarithms = [math.log(requirement / MARGIN) for requirement in requirements]
         clear = math.log(round_up(max(requirements))) >= fmean(logarithms) + EARLY_STOP_SIGMAS * stdev(logarithms)
-        return clear and self.proposal(len(samples) - 2) == proposal
+        return clear and self.proposal(len(samples) - EARLY_STOP_CONFIRMING_INPUTS) == proposal
+
+    @property
+    def input_counts(self) -> tuple[int, int]:
+        """Returns on how many inputs the proposal was sized, and on how many others it held."""
+        if self.confirmed and self.settled and not self.held_out:
+            return len(self.samples) - EARLY_STOP_CONFIRMING_INPUTS, EARLY_STOP_CONFIRMING_INPUTS
+        return len(self.samples), len(self.held_out)
 
     @property
     def own_input_covers_worst(self) -> bool:
