@@ -44,6 +44,8 @@ def agree(evidence: Evidence) -> bool:
 
     They must be equal up to float64's own rounding if both sides run one model, or a quantizer counts as rounding.
     """
+    if norm_of(_gap(evidence)).within(_last_bits(evidence)):
+        return True  # No allowance is smaller, and estimating one takes several more runs.
     must_be_equal = evidence.is_unquantized or run_same_model(evidence)
     return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _local_mismatch(evidence)
 
