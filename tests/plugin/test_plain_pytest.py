@@ -25,6 +25,15 @@ def test_loading_the_plugin_imports_nothing_heavy(tmp_path, tolerances):
     assert project.pytest().returncode == 0
 
 
+def test_pytest_does_not_compile_tolbot_again(tmp_path):
+    test = """
+        def test_a():
+            from tolbot.plugin import plain_pytest
+            assert type(plain_pytest.__loader__).__name__ == "SourceFileLoader"
+    """
+    assert Project(tmp_path, {"test_a.py": test}).pytest("-p", "tolbot").returncode == 0
+
+
 def test_an_entry_can_tighten_and_is_suspended_when_the_code_changes(tmp_path):
     project = Project(tmp_path, {"test_a.py": CLOSE})
     project.entries(

@@ -20,6 +20,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
     This also runs before pytest-cov starts.
     """
+    # pytest rewrites the assertions in a plugin's whole package. It would compile all of tolbot anew in each CI job.
+    getattr(early_config.pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("tolbot")
     options = early_config.known_args_namespace
     if options.tolbot_job:
         from tolbot.plugin.session import starting_job

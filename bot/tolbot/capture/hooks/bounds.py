@@ -9,8 +9,7 @@ import sys
 import unittest
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import lru_cache
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from tolbot.capture import bound_values, scores
 from tolbot.capture.hooks import ast_rewrite
 from tolbot.capture.hooks.common import is_watching, observe_assertion
 from tolbot.capture.sites.inequalities import bound_skipped_by
-from tolbot.capture.sites.syntax import Position, inequality_at, node_at
+from tolbot.capture.sites.syntax import Position, inequality_at, running_node
 from tolbot.capture.watcher import Iteration, Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import read_float, unobserved
@@ -148,7 +147,7 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
         sides, comparison = args[first : first + 2][::order], None
         if is_watching(watcher) and len(sides) == 2:
             frame = sys._getframe(1)
-            node = _call_at(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
+            node = running_node(frame)
             inequality = frame, node, sides, watcher.locator.code_kinds
             comparison = bound_values.comparison_of(*inequality) or scores.comparison_of(*inequality)
         if comparison is None:
@@ -164,9 +163,3 @@ def _wrap_assertion(watcher: Watcher, original: Function, first: int) -> Functio
         return observe_assertion(watcher, comparison, call)
 
     return assertion
-
-
-@lru_cache(maxsize=4096)
-def _call_at(code: CodeType, instruction: int, filename: str) -> ast.AST | None:
-    """Caches `node_at`. `filename` is part of the key because equal code objects may come from different files."""
-    return node_at(code, instruction)

@@ -133,8 +133,14 @@ def running_node(frame: FrameType) -> ast.AST | None:
 
 def node_at(code: CodeType, instruction: int) -> ast.AST | None:
     """Returns the call, comparison or statement that an instruction belongs to, or None if there is no source."""
+    return _node_at(code, instruction, code.co_filename)
+
+
+@lru_cache(maxsize=4096)
+def _node_at(code: CodeType, instruction: int, filename: str) -> ast.AST | None:
+    """`filename` is part of the key because equal code objects may come from different files."""
     line, end_line, column, end_column = next(islice(code.co_positions(), instruction // 2, None))
-    nodes = _nodes_by_last_line(code.co_filename).get(end_line or 0, [])
+    nodes = _nodes_by_last_line(filename).get(end_line or 0, [])
     # A method call that spans lines is reported from its name on, so only the end is dependable.
     ending_here = [node for node in nodes if node.end_col_offset == end_column]
     for node in ending_here:
