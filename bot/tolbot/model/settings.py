@@ -45,13 +45,25 @@ def parse_settings(data: bytes, source: str = "pyproject.toml") -> Settings:
         tool = tomllib.loads(text).get("tool", {})
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source}: is not valid TOML: {error}. Correct it there.") from None
+    table = tool.get("tolbot", {}) if isinstance(tool, dict) else {}
     try:
-        return msgspec.convert(tool.get("tolbot", {}) if isinstance(tool, dict) else {}, Settings)
+        return msgspec.convert(table, Settings)
     except msgspec.ValidationError as error:
-        raise _explain(str(error), text, source) from None
+        target = _first_bad_target(table["targets"]) if "at `$.targets[...]" in str(error) else None
+        raise _explain(str(error), text, source, target) from None
 
 
-def _explain(message: str, text: str, source: str) -> InputError:
+def _first_bad_target(targets: dict[str, Any]) -> str | None:
+    """Returns the name of the first target that is not valid. msgspec's messages leave a dict's keys out."""
+    for name, target in targets.items():
+        try:
+            msgspec.convert(target, Target)
+        except msgspec.ValidationError:
+            return name
+    return None
+
+
+def _explain(message: str, text: str, source: str, target: str | None) -> InputError:
     """Turns msgspec's validation message into an error that names the setting, its line and a remedy."""
     problem, _, path = message.partition(" - at ")
     if unknown := re.search(r"unknown field `(.*)`", problem):
@@ -64,8 +76,10 @@ def _explain(message: str, text: str, source: str) -> InputError:
         problem += f" (use one of: {', '.join(choices)})" if choices else ""
         problem = f"{problem}. Correct it, or remove it to use the default."
     start = re.search(r"^[ \t[]*(?:tool\W+)?tolbot\W*[].=]", text, re.MULTILINE)
-    found = re.compile(rf"^[^#\n]*?(?<![\w-]){re.escape(key)}(?![\w-])", re.MULTILINE).search(
-        text, start.start() if start else 0
-    )
-    line = text.count("\n", 0, found.start() if found else 0) + 1
-    return InputError(f"{source}:{line} ([tool.tolbot] {key}): {problem}")
+    keys = [key] if target is None else ["targets", target] + [key] * (key != "targets")
+    at = start.start() if start else 0
+    for part in keys:
+        found = re.compile(rf"^[^#\n]*?(?<![\w-]){re.escape(part)}(?![\w-])", re.MULTILINE).search(text, at)
+        at = found.start() if found else at
+    line = text.count("\n", 0, at) + 1
+    return InputError(f"{source}:{line} ([tool.tolbot] {'.'.join(keys)}): {problem}")
