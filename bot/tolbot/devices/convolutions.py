@@ -3,7 +3,6 @@
 A test that runs none is effectively in mode `strict`, as most are under plain pytest.
 """
 
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from tolbot.devices.base import Device
-from tolbot.tensors.internals.monkeypatch import never_compiled
+from tolbot.tensors.internals.monkeypatch import never_compiled, override_kernel
 
 # The operators that obey the flag for convolutions, as Python and compiled code call them.
 _OPERATORS = ("convolution", "_convolution", "convolution_backward", "_cudnn_rnn", "_cudnn_rnn_backward")
@@ -24,8 +23,6 @@ class ConvolutionDetector:
     def __init__(self, device: Device, stack: ExitStack) -> None:
         self.seen = False
         self._device = device
-        library = torch.library.Library("aten", "IMPL")
-        stack.callback(library._destroy)
         below = torch._C._dispatch_keyset_full_after(_HOOK)
 
         @never_compiled
@@ -34,15 +31,9 @@ class ConvolutionDetector:
                 self.seen |= first.dtype == torch.float32 and first.device.type == device.name
                 return operator.redispatch(keys & below, first, *args, **kwargs)
 
-        with warnings.catch_warnings(action="ignore"):
-            for name in _OPERATORS:
-                library.impl(
-                    name,
-                    partial(kernel, getattr(torch.ops.aten, name).default),
-                    _HOOK.name,
-                    with_keyset=True,
-                    allow_override=True,
-                )
+        for name in _OPERATORS:
+            hook = partial(kernel, getattr(torch.ops.aten, name).default)
+            override_kernel(stack, name, _HOOK.name, hook, with_keyset=True)
 
     def is_still_strict(self) -> bool:
         """Returns whether only the flag for convolutions is on, and no convolution has run."""

@@ -4,8 +4,8 @@ The CPU kernels themselves are overridden. A dispatch mode would be simpler, but
 """
 
 import threading
-import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from tolbot.devices import flags
 from tolbot.numerics.formats import FLOAT32, TF32
+from tolbot.tensors.internals.monkeypatch import override_kernel
 
 Kernel = Callable[..., Any]
 
@@ -28,7 +29,7 @@ _MATMULS = {
 # the truncation.
 _CONVOLUTIONS = {"_convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 
-_libraries: list[torch.library.Library] = []
+_installed: list[ExitStack] = []
 _thread = threading.local()
 
 
@@ -43,25 +44,23 @@ def truncate(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_emulated() -> bool:
-    return bool(_libraries)
+    return bool(_installed)
 
 
 def emulate(wanted: bool) -> None:
     """Installs or removes the emulation. While it is installed, PyTorch's TF32 flags govern it."""
-    if wanted and not _libraries:
-        _libraries.append(_install())
-    elif not wanted and _libraries:
-        _libraries.pop()._destroy()
+    if wanted and not _installed:
+        _installed.append(_install())
+    elif not wanted and _installed:
+        _installed.pop().close()
 
 
-def _install() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for flag, operators in (_MATMUL, _MATMULS), (_CONVOLUTION, _CONVOLUTIONS):
-            for name, multiplicands in operators.items():
-                library.impl(name, _override(name, flag, multiplicands), "CPU", with_keyset=True, allow_override=True)
-    return library
+def _install() -> ExitStack:
+    kernels = ExitStack()
+    for flag, operators in (_MATMUL, _MATMULS), (_CONVOLUTION, _CONVOLUTIONS):
+        for name, multiplicands in operators.items():
+            override_kernel(kernels, name, "CPU", _override(name, flag, multiplicands), with_keyset=True)
+    return kernels
 
 
 def _override(name: str, flag: int, multiplicands: tuple[int, ...]) -> Kernel:

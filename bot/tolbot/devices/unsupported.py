@@ -1,13 +1,13 @@
 """Keeps an accelerator that tolbot has no class for, such as MPS or XPU, from being recorded as the CPU."""
 
-import warnings
+from contextlib import ExitStack
 from functools import cache
 
 import torch
 
 from tolbot.model.device_specs import DEVICES
 from tolbot.model.errors import NothingMeasuredError
-from tolbot.tensors.internals.monkeypatch import never_compiled
+from tolbot.tensors.internals.monkeypatch import never_compiled, override_kernel
 
 
 def refuse_unsupported() -> None:
@@ -32,8 +32,8 @@ def _unsupported() -> str | None:
 
 
 @cache
-def _hide(name: str) -> torch.library.Library:
-    """Returns the library of kernels, which the cache keeps registered."""
+def _hide(name: str) -> ExitStack:
+    """Returns the owner of the kernels, which the cache keeps alive."""
     for module in (getattr(torch, name, None), getattr(torch.backends, name, None)):
         for query, answer in (("is_available", bool), ("device_count", int)):
             if hasattr(module, query):
@@ -45,10 +45,7 @@ def _hide(name: str) -> torch.library.Library:
             f"Skip the test unless `torch.{name}.is_available()`, or deselect it."
         )
 
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):
-        for operator in ("empty.memory_format", "empty_strided"):
-            library.impl(
-                operator, never_compiled(allocate), torch._C._dispatch_key_for_device(name), allow_override=True
-            )
-    return library
+    kernels = ExitStack()
+    for operator in ("empty.memory_format", "empty_strided"):
+        override_kernel(kernels, operator, torch._C._dispatch_key_for_device(name), never_compiled(allocate))
+    return kernels

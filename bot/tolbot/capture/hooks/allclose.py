@@ -4,7 +4,6 @@ A Python wrapper would break TorchScript, FX and `__torch_function__` tables.
 """
 
 import sys
-import warnings
 from contextlib import ExitStack
 
 import torch
@@ -14,7 +13,7 @@ from tolbot.capture.loops import all_true
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.monkeypatch import never_compiled, require
+from tolbot.tensors.internals.monkeypatch import never_compiled, override_kernel, require
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
@@ -46,8 +45,5 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
             return decide(code)
         return watcher.observe(Comparison("allclose", actual, expected, code, "allclose", equal_nan), decide, iteration)
 
-    library = torch.library.Library("aten", "IMPL")
-    stack.callback(require(library, "_destroy"))
-    with warnings.catch_warnings(action="ignore"):
-        for key in {"CPU", watcher.device.spec.dispatch_key}:
-            library.impl("allclose", never_compiled(kernel), key, allow_override=True)
+    for key in {"CPU", watcher.device.spec.dispatch_key}:
+        override_kernel(stack, "allclose", key, never_compiled(kernel))

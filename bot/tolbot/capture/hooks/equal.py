@@ -1,7 +1,6 @@
 """Hooks `torch.equal` and `Tensor.equal` at the kernel, like `allclose`. Entries don't apply to them."""
 
 import sys
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,20 +12,15 @@ from tolbot.capture.hooks.common import shapes_differ
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.monkeypatch import Function, never_compiled, require
+from tolbot.tensors.internals.monkeypatch import Function, never_compiled, override_kernel, require
 
 
 def install(watcher: Watcher, stack: ExitStack) -> None:
     equality.install(watcher, stack)
-    library = torch.library.Library("aten", "IMPL")
-    stack.callback(require(library, "_destroy"))
-    with warnings.catch_warnings(action="ignore"):
-        for key in {"CPU", watcher.device.spec.dispatch_key}:
-            if torch._C._dispatch_has_kernel_for_dispatch_key("aten::equal", key):
-                original = require(torch.library, "get_kernel")("aten::equal", key)
-                library.impl(
-                    "equal", never_compiled(_wrap(watcher, original)), key, with_keyset=True, allow_override=True
-                )
+    for key in {"CPU", watcher.device.spec.dispatch_key}:
+        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::equal", key):
+            original = require(torch.library, "get_kernel")("aten::equal", key)
+            override_kernel(stack, "equal", key, never_compiled(_wrap(watcher, original)), with_keyset=True)
 
 
 def _wrap(watcher: Watcher, original: Any) -> Function:

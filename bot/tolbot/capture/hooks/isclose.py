@@ -5,7 +5,6 @@ operators as without it.
 """
 
 import ast
-import warnings
 from contextlib import ExitStack
 from functools import partial
 
@@ -17,7 +16,7 @@ from tolbot.capture.sites.syntax import parent
 from tolbot.capture.watcher import Watcher
 from tolbot.model.entries import Tolerance
 from tolbot.tensors.internals.modes import unobserved
-from tolbot.tensors.internals.monkeypatch import Function, never_compiled, require
+from tolbot.tensors.internals.monkeypatch import Function, never_compiled, override_kernel, require
 
 _ISCLOSE = torch.ops.aten.isclose.default
 # A mask that is stored or returned may be changed before it is asserted.
@@ -51,13 +50,10 @@ def install(watcher: Watcher, stack: ExitStack) -> None:
         with unobserved():
             return masks[0].fill_(True) if passed else masks[0]
 
-    library = torch.library.Library("aten", "IMPL")
-    stack.callback(require(library, "_destroy"))
-    with warnings.catch_warnings(action="ignore"):
-        for backend in {"CPU", watcher.device.spec.dispatch_key}:
-            has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend)
-            hook = partial(never_compiled(kernel), _backend_kernel if has_kernel else decomposed)
-            library.impl("isclose", hook, f"Autograd{backend}", allow_override=True)
+    for backend in {"CPU", watcher.device.spec.dispatch_key}:
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::isclose", backend)
+        hook = partial(never_compiled(kernel), _backend_kernel if has_kernel else decomposed)
+        override_kernel(stack, "isclose", f"Autograd{backend}", hook)
 
 
 def _backend_kernel(*arguments: object) -> object:

@@ -1,6 +1,7 @@
 """Replaces private functions of other libraries, or says clearly that one is gone."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -29,6 +30,14 @@ def replace(stack: ExitStack, owner: object, name: str, wrap: Callable[[Function
     original = require(owner, name)
     setattr(owner, name, never_compiled(wrap(original)))
     stack.callback(setattr, owner, name, original)
+
+
+def override_kernel(stack: ExitStack, operator: str, key: str, kernel: Function, *, with_keyset: bool = False) -> None:
+    """Makes `kernel` an aten operator's kernel for a dispatch key, until `stack` closes or is freed."""
+    library = torch.library.Library("aten", "IMPL")
+    stack.callback(require(library, "_destroy"))
+    with warnings.catch_warnings(action="ignore"):
+        library.impl(operator, kernel, key, with_keyset=with_keyset, allow_override=True)
 
 
 def never_compiled(function: Function) -> Function:
