@@ -13,7 +13,8 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    project = project_of(tmp_path_factory.mktemp("ranks"), SAMPLE, {"test_continuous.py": CONTINUOUS.read_text()})
+    files = {"test_continuous.py": CONTINUOUS.read_text(), "seeds_at_import.py": "import torch; torch.manual_seed(7)"}
+    project = project_of(tmp_path_factory.mktemp("ranks"), SAMPLE, files)
     _, results = project.run(env=LOOPBACK)
     return project, by_name(results), findings_by_name(project.report())
 
@@ -51,6 +52,21 @@ def test_work_that_comes_back_from_another_process_is_named_as_the_reason(run):
 def test_a_failure_that_the_test_expects_is_no_check(run):
     test = run[1]["test_expects_a_failure"]
     assert (test.outcome, test.checks) == ("passed", [])
+
+
+@pytest.mark.parametrize("name", ["test_cannot_start_twice", "test_keeps_a_forkservers_seed"])
+def test_passes_as_under_plain_pytest(run, name):
+    assert run[1][name].outcome == "passed", run[1][name].failure
+
+
+def test_a_child_reports_its_failure_though_it_outlives_the_test_and_is_killed(run):
+    (finding,) = run[2]["test_checks_in_teardown_and_is_killed"]
+    assert (finding["check"], finding["max_abs"], finding["suggestion"]) == ("assert_close(x * 2, x)", 1, None)
+
+
+@pytest.mark.parametrize("where", ["pool", "grandchild"])
+def test_a_replay_does_not_hide_a_failure_that_no_process_reports(run, where):
+    assert {finding["cause"] for finding in run[2][f"test_fails_again_in_a_{where}"]} == {"logic", "error"}
 
 
 def test_plain_pytest_applies_entries_in_forked_and_spawned_ranks(run):

@@ -1,11 +1,14 @@
 """Watches the checks of a child process as the test's own process would, and reports them to it."""
 
 import marshal
+import os
 import pickle
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import takewhile
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ from tolbot.capture.watcher import Outcome, WatchedTest, Watcher
 from tolbot.devices.flags import allow_nondeterministic_algorithms
 from tolbot.devices.select import select_device
 from tolbot.model import files
+from tolbot.model.checks import CheckKey
 from tolbot.model.entries import Entry
 from tolbot.model.errors import TolbotError
 from tolbot.model.tolerances import Tolerances
@@ -32,6 +36,18 @@ from tolbot.protocol.trials import continues_on_failure
 
 # One rank's failure ends the others, so the failing rank waits this long for their reports.
 _SECONDS_FOR_OTHER_RANKS = 3.0
+# A seed that torch picks for itself has 64 random bits. One that a suite sets is below this.
+_SEED_LIMIT = 2**32
+
+
+def _stop_recording() -> None:
+    """Lets a failing check raise in a new fork, since nothing reports it. A `Child` begins a test of its own."""
+    if current.watcher and (test := current.watcher.test):
+        test.listeners, test.continue_on_failure = [], False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_recording)
 
 
 class Child:
@@ -43,7 +59,7 @@ class Child:
     def __init__(self, plan: ChildPlan, plan_file: Path | None = None) -> None:
         """Takes the plan for the running test. A worker that outlives it finds each test's plan in `plan_file`."""
         self._plan, self._plan_file = plan, plan_file
-        self._is_spawned = False
+        self._is_spawned = self._is_preloaded = False
         self._seeder: Seeder | None = None
         self._seed_offsets: SeedOffsets | None = None
 
@@ -74,6 +90,8 @@ class Child:
         device, code_kinds = select_device(plan.device), CodeKinds(plan.root, plan.settings.helpers)
         code_kinds.add_test_file(plan.file)
         if job:
+            self._is_preloaded = _has_a_forkservers_torch()
+            own_state = torch.get_rng_state() if self._is_preloaded and torch.initial_seed() < _SEED_LIMIT else None
             self._seeder = Seeder(job.seed, job)
             self._seeder.device = device
             device.configure(job.mode)
@@ -81,6 +99,8 @@ class Child:
                 allow_nondeterministic_algorithms()
             # Seed before the project is imported, so that a seed which it sets at import still holds.
             self._reseed()
+            if own_state is not None:
+                torch.set_rng_state(own_state)
         watcher = Watcher(Tolerances(), Locator(code_kinds), device)
         hooks.install(
             watcher, plan.settings.comparators, recording=bool(job), replaying=bool(job and job.serves_replays)
@@ -113,7 +133,8 @@ class Child:
     def _reseed(self) -> None:
         if self._seeder:
             self._seeder.input_index = self._input_index
-            self._seeder.reseed(f"child {self._plan.number} of {self._plan.test}")
+            which = "each child" if self._is_preloaded else f"child {self._plan.number}"
+            self._seeder.reseed(f"{which} of {self._plan.test}")
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -122,7 +143,7 @@ class Child:
         assert watcher
         self._seed()
         test = WatchedTest(plan.test, marshal.loads(plan.code), plan.expects_failure, overrides=plan.overrides)
-        test.parameters, test.continue_on_failure = plan.parameters, continues_on_failure(plan.request)
+        test.parameters = plan.parameters
         test.names.known += plan.names
         watcher.tolerances = _ExpiringTolerances(plan)
         with ExitStack() as stack:
@@ -139,7 +160,7 @@ class Child:
         plan = self._plan
         if self._seed_offsets:
             self._seed_offsets.input_index = self._input_index
-        if plan.job and not self._seeder:
+        if plan.job and (self._is_preloaded or not self._seeder):
             random.seed(f"{plan.job.seed} {self._input_index} child {plan.number} of {plan.test}")
 
     def _record(self, test: WatchedTest, watcher: Watcher, stack: ExitStack) -> None:
@@ -148,15 +169,23 @@ class Child:
         assert recorder
         report = ChildReport([], recorder.operand_hashes, test.metrics, required=required.by_check)
         report.seconds_to_start = time.monotonic() - plan.made_at
+        test.continue_on_failure = continues_on_failure(plan.request)
+        failed: set[CheckKey] = set()
 
-        def write() -> None:
+        def write(*, is_final: bool = True) -> None:
             report.checks, report.places = list(recorder.checks.values()), test.names.places()
             with suppress(OSError, TolbotError):  # The test may have ended.
                 files.write_atomically(plan.report_file, pickle.dumps(report))
-                plan.running_file.unlink(missing_ok=True)
+                if is_final:
+                    plan.running_file.unlink(missing_ok=True)
 
         def before_a_failure(outcome: Outcome) -> None:
-            if not (outcome.passed or test.continue_on_failure or outcome.site.discarded or plan.report_file.exists()):
+            if outcome.passed or outcome.site.discarded or outcome.key in failed:
+                return
+            failed.add(outcome.key)
+            if test.continue_on_failure:
+                write(is_final=False)  # The test may kill this process, which no longer ends by itself here.
+            elif not plan.report_file.exists():
                 write()
                 deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
                 while any(plan.folder.glob("*.running")) and time.monotonic() < deadline:
@@ -204,6 +233,11 @@ class _ExpiringTolerances(Tolerances):
 
     def for_test(self, test: str) -> list[Entry]:
         return super().for_test(test) if self.entries and self._folder.exists() else []
+
+
+def _has_a_forkservers_torch() -> bool:
+    """Returns whether a `forkserver` imported torch before it forked this process, so that its children draw alike."""
+    return {"multiprocessing.forkserver", "torch"} <= set(takewhile("tolbot".__ne__, list(sys.modules)))
 
 
 def _unpickle_process(child: Child, make: Callable[..., BaseProcess], args: tuple[Any, ...]) -> BaseProcess:

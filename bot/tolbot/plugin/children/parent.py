@@ -52,10 +52,12 @@ class ChildProcesses:
         self.folder: str | None = None
         self._watcher, self._settings = watcher, settings
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        # Children whose reports are yet to be read. The references are weak, since a process object keeps files open.
+        # The children that share the latest folder. The references are weak, since a process object keeps files open.
         self._started: list[tuple[weakref.ref[BaseProcess], ChildPlan]] = []
         self._reports: list[ChildReport] = []
-        self._count, self._gathered, self._pid = 0, 0, os.getpid()
+        # The numbers of those among them whose reports have been read.
+        self._read: set[int] = set()
+        self._count, self._pid = 0, os.getpid()
         self._workers: list[continuous.Worker] = []
         self._stack = stack
         replace(stack, BaseProcess, "start", self._wrap_start)
@@ -75,26 +77,28 @@ class ChildProcesses:
             continuous.reset(owner)
         self._workers = [worker for worker in self._workers if worker.owner in alive]
 
-    def gather(self) -> None:
-        """Passes the reports that are new since the last call to the `on_report` listeners."""
-        self._read_reports()
+    def gather(self, *, is_last: bool = False) -> None:
+        """Passes new reports to the `on_report` listeners. A child that still runs is left for the last call."""
+        self._read_reports(even_if_running=is_last)
         reports, self._reports = self._reports, []
         for listener in self.on_report if reports else ():
             listener(reports)
 
     def end(self) -> None:
         """Gathers the last reports and removes the children's files, at the end of a test."""
-        self.gather()
+        self.gather(is_last=True)
         if self._scratch:
             self._scratch.cleanup()
-        self._scratch, self._started, self._gathered, self._count = None, [], 0, 0
+        self._scratch, self._started, self._read, self._count = None, [], set(), 0
 
-    def _read_reports(self) -> None:
+    def _read_reports(self, *, even_if_running: bool = False) -> None:
         """Reads the reports in start order, so that the result doesn't depend on which child ended first."""
-        for _, plan in self._started[self._gathered :]:
-            with suppress(FileNotFoundError):
-                self._reports.append(pickle.loads(plan.report_file.read_bytes()))
-        self._gathered = len(self._started)
+        for process, plan in self._started:
+            is_final = even_if_running or _has_ended(process()) or not plan.running_file.exists()
+            if is_final and plan.number not in self._read:
+                self._read.add(plan.number)
+                with suppress(FileNotFoundError):
+                    self._reports.append(pickle.loads(plan.report_file.read_bytes()))
 
     def _next_folder(self) -> Path:
         """Returns the folder of the children that are running, or else removes theirs and makes a new one."""
@@ -103,13 +107,16 @@ class ChildProcesses:
         if self._started and os.getpid() == self._pid:  # A fork inherits this list, with itself in it.
             self._read_reports()
             shutil.rmtree(self._started[-1][1].folder, ignore_errors=True)
-            self._started, self._gathered = [], 0
+            self._started = []
         if not self._scratch:
             self._scratch = tempfile.TemporaryDirectory(prefix="tolbot-", dir=self.folder, ignore_cleanup_errors=True)
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
     def _wrap_start(self, original: Function) -> Function:
         def start(process: BaseProcess) -> None:
+            if not hasattr(process, "_target"):  # It has been started before, which `start` refuses.
+                original(process)
+                return
             owner = continuous.owner_of(process)
             test = self.test if owner else self._watcher.test  # A worker may go on to a test that is watched.
             if not (test and (owner or self._runs_test_code(process))) or self._failure_is_expected():
@@ -174,7 +181,10 @@ class ChildProcesses:
         )
         for listener in self.on_start:
             listener(plan)
-        plan.running_file.touch()
+        if os.getpid() == self._pid:
+            plan.running_file.touch()
+        else:
+            plan.recorder = None  # Only the test's own process reads reports.
         self._started.append((weakref.ref(process), plan))
         self._count += 1
         return plan

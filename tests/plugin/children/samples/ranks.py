@@ -1,6 +1,6 @@
 """Checks in child processes. A name gives the cause."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import subprocess
 import sys
@@ -12,6 +12,8 @@ import torch.distributed as dist
 import torch.distributed.tensor  # Else `assert_close` imports it in every forked rank of every replay.
 import torch.multiprocessing as mp
 from torch.testing import assert_close
+
+FORK = multiprocessing.get_context("fork")
 
 
 def on_two_ranks(work, folder, *args, method="fork"):
@@ -102,7 +104,66 @@ def test_logic__worst_rank(tmp_path):
 
 
 def test_logic__plain_process():
-    process = multiprocessing.get_context("fork").Process(target=worse_on_the_last, args=(0,))
+    run_in_a_fork(worse_on_the_last, 0)
+
+
+def run_in_a_fork(work, *args):
+    process = FORK.Process(target=work, args=args)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    return process
+
+
+def serve(link):
+    while True:
+        x = torch.tensor([link.recv()])
+        assert_close(x * 2, x)
+        link.send("done")
+
+
+@pytest.fixture
+def server():
+    ours, theirs = FORK.Pipe()
+    process = FORK.Process(target=serve, args=(theirs,))
+    process.start()
+    yield
+    ours.send(1.0)
+    is_alive = ours in multiprocessing.connection.wait([ours, process.sentinel])
+    process.kill()
+    process.join()
+    assert is_alive
+
+
+def test_checks_in_teardown_and_is_killed(server):
+    pass
+
+
+def test_fails_again_in_a_pool():
+    worse_on_the_last(0)
+    with FORK.Pool(1) as pool:
+        pool.map(worse_on_the_last, [1])
+
+
+def test_fails_again_in_a_grandchild():
+    worse_on_the_last(0)
+    run_in_a_fork(run_in_a_fork, worse_on_the_last, 1)
+
+
+def test_cannot_start_twice():
+    process = run_in_a_fork(lambda: None)
+    with pytest.raises(AssertionError, match="twice"):
+        process.start()
+
+
+def draws_from_seed_7():
+    assert torch.randn(()) == torch.randn((), generator=torch.Generator().manual_seed(7))
+
+
+def test_keeps_a_forkservers_seed():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["seeds_at_import"])
+    process = context.Process(target=draws_from_seed_7)
     process.start()
     process.join()
     assert process.exitcode == 0
