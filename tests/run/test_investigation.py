@@ -24,12 +24,15 @@ def investigate(
     stop=lambda request: None,
     total=288,
     strictness=1,
+    shadow_error=None,
 ):
     """Each argument says what a replay of that index shows. Returns the diagnosis and the requests."""
     test = case(check(error(0), digests=("0", "0")))
     key, requests = test.checks[0].key, []
 
     def replay(request):
+        if request.shadow and shadow_error:
+            return Replay(result=case(), error=shadow_error, operand_hashes={}, required={})
         size, hashes = error(request.input_index), (bits(request.input_index),) * 2
         measured = check(size, atol=request.overrides.get(key, CODE).atol / strictness, digests=hashes)
         measured.stats.total = total
@@ -167,6 +170,11 @@ def test_the_comparator_tries_a_settled_tolerance_on_the_input_that_set_it(error
 def test_a_settled_tolerance_that_the_comparator_refuses_is_unconfirmed():
     found, _ = investigate(error=lambda index: 0.04 if index == 2 else 0.015, total=100_000, strictness=2)
     assert (found.cause, found.reasons, found.confirmations) == ("unverified", ["unconfirmed"], 0)
+
+
+def test_an_exception_that_only_the_float64_replay_has_is_in_the_finding():
+    found, _ = investigate(shadow_error="RuntimeError: no dispatch modes")
+    assert (found.reasons, "RuntimeError: no dispatch modes" in found.explanation) == (["replay-failed"], True)
 
 
 def test_the_worst_failures_go_first_with_those_that_share_their_fixtures():

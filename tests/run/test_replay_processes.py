@@ -1,11 +1,16 @@
 """Replay processes that can't run side by side, don't start, or end early."""
 
+import math
 import socket
+from unittest.mock import Mock
 
 import pytest
 
+from support.builders import case, check
 from support.project import Project
 from support.samples import findings_by_name
+from tolbot.protocol.replays import Replay
+from tolbot.run.concurrency import Concurrency
 
 SUITE = """
     import torch
@@ -51,6 +56,23 @@ def test_processes_that_need_one_port_take_turns(tmp_path, where):
     assert len((tmp_path / "starts").read_text()) < 10  # Taking turns for each test would need over 12.
 
 
+@pytest.mark.parametrize(
+    ("outcome", "error", "reached", "takes_turns"),
+    [("skipped", None, 0, True), ("failed", "OSError", 1, True), ("failed", "OSError", 2, False)],
+    ids=["skips", "raises between its checks", "raises after them"],
+)
+def test_a_test_that_stops_short_beside_another_process_is_tried_alone(outcome, error, reached, takes_turns):
+    concurrency = Concurrency(math.inf, takes_turns=False)
+    own, other = concurrency.add(Mock()), concurrency.add(Mock())
+
+    def ask():
+        result = case(*[check()] * (2 if other.close.called else reached))
+        result.outcome = outcome
+        return Replay(result=result, error=error, operand_hashes={}, required={})
+
+    assert (len(concurrency.answer(own, ask, 2).result.checks), concurrency.takes_turns) == (2, takes_turns)
+
+
 def only_finding(folder, conftest, settings=""):
     files = {"conftest.py": IN_A_REPLAY + conftest, "test_a.py": SUITE, "pyproject.toml": f"[tool.tolbot]\n{settings}"}
     project = Project(folder, files)
@@ -64,12 +86,13 @@ def only_finding(folder, conftest, settings=""):
     ("conftest", "said"),
     [
         ("if REPLAY: raise OSError('no licence')", "OSError: no licence"),
+        ("if REPLAY: raise SystemExit('in use')", "SystemExit: in use"),
         ("def pytest_runtest_makereport(): assert not REPLAY, 'locked'", "AssertionError: locked"),
         ("def pytest_runtest_call(): REPLAY and pytest.exit('enough')", "Exit: enough"),
         ("def pytest_generate_tests(): 1 / (not REPLAY)", "ZeroDivisionError: division by zero"),
         ("def pytest_runtest_call(): REPLAY and (os._exit(7) if os.fork() else time.sleep(9e3))", "exit code 7"),
     ],
-    ids=["import", "hook", "exit", "collection", "beside a fork"],
+    ids=["import", "exit at import", "hook", "exit", "collection", "beside a fork"],
 )
 def test_the_finding_says_what_ended_a_replay(tmp_path, conftest, said):
     finding = only_finding(tmp_path, f"    {conftest}")

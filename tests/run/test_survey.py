@@ -27,6 +27,7 @@ def try_inputs(error, n=20, draws="unseeded", verdict=lambda index: ROUNDING, st
         index = request.input_index
         hashes = str(index), expected(index)
         result = case(check(error(index), atol=request.overrides.get(key, CODE).atol, digests=hashes))
+        result.checks[0].stats.total = 512 * 512
         if not getattr(request, "raises", False):
             result.outcome, result.failure = "passed", None
         return Replay(
@@ -69,6 +70,12 @@ def test_no_tolerance_is_confirmed_until_every_failing_input_is_shadowed():
 
     found = try_inputs(failing_on({3: 0.04, 9: 0.02}), stop=stop)[0].checks[0].diagnosis
     assert (found.reasons, found.confirmed, found.withheld) == (["unsized"], False, True)
+
+
+def test_only_inputs_that_the_survey_did_not_try_confirm_a_tolerance():
+    test, requests = try_inputs(lambda index: 0.011 if index == 3 else 0.0049, n=100)
+    fresh = {request.input_index for request in requests if request.input_index >= 100}
+    assert test.checks[0].diagnosis.confirmations == len(fresh) == 3
 
 
 def test_many_inputs_fit_a_results_file_and_all_set_the_size():

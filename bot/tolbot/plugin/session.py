@@ -45,7 +45,7 @@ def starting_job(config: pytest.Config, path: Path) -> Iterator[None]:
     config.pluginmanager.register(errors)
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         errors.end(error.__cause__ or error)
 
 

@@ -37,13 +37,16 @@ class Concurrency:
         """Returns whether using `replayer` now would mean stopping another process first."""
         return self.takes_turns and bool(self._others(replayer))
 
-    def answer(self, replayer: Replayer, ask: Callable[[], Replay | ReplayError]) -> Replay | ReplayError:
-        """Returns the result of `ask`. If the test failed to start, tries once more with no other process alive."""
+    def answer(self, replayer: Replayer, ask: Callable[[], Replay | ReplayError], checks: int) -> Replay | ReplayError:
+        """Returns the result of `ask`, for a test that has this many checks.
+
+        If the test did not get that far, this tries once more with no other process alive.
+        """
         if self.takes_turns:
             self._end_others(replayer)
         answer = ask()
         in_time = time.monotonic() < self._deadline
-        if not (_failed_to_start(replayer, answer) and self._others(replayer) and self._tries and in_time):
+        if not (_stopped_early(replayer, answer, checks) and self._others(replayer) and self._tries and in_time):
             return answer
         self._tries -= 1
         self._end_others(replayer)
@@ -51,7 +54,7 @@ class Concurrency:
             replayer.close()
         replayer.release()  # pytest keeps the error of a shared fixture until it is torn down.
         answer = ask()
-        self.takes_turns = not _failed_to_start(replayer, answer)
+        self.takes_turns = not _stopped_early(replayer, answer, checks)
         return answer
 
     def _others(self, replayer: Replayer) -> list[Replayer]:
@@ -63,8 +66,8 @@ class Concurrency:
             other.close()
 
 
-def _failed_to_start(replayer: Replayer, answer: Replay | ReplayError) -> bool:
-    """Returns whether the process failed before the test began, or the test raised before its first check."""
+def _stopped_early(replayer: Replayer, answer: Replay | ReplayError, checks: int) -> bool:
+    """Returns whether the process failed before the test began, or the test raised or skipped before its last check."""
     if isinstance(answer, ReplayError):
         return not replayer.entered_the_test
-    return bool(answer.error) and not answer.result.checks
+    return (bool(answer.error) or answer.result.outcome == "skipped") and len(answer.result.checks) < max(checks, 1)

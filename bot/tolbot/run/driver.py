@@ -234,7 +234,7 @@ class _Driver:
                 self._time_left(case)
         except OutOfBudgetError as error:
             return error
-        return self._concurrency.answer(replayer, ask)
+        return self._concurrency.answer(replayer, ask, len(case.test.checks))
 
     def _replay(self, case: Case, request: ReplayRequest, replayer: Replayer) -> Replay:
         if request.restores_files:

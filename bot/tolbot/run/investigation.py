@@ -26,6 +26,9 @@ Steps = Generator[ReplayRequest, Replay, None]
 class Investigation:
     """The diagnosis of one test: repeat it, shadow it, then size and confirm a tolerance for each failing check."""
 
+    # How many other inputs are drawn before sizing may stop.
+    _FIRST_DRAWS = 2
+
     def __init__(self, test: TestResult, base_tolerances: dict[CheckKey, Tolerance]) -> None:
         """Prepares to diagnose the failing checks, and those in `base_tolerances`, which pass only by a loosening."""
         self.test = test
@@ -186,14 +189,15 @@ class Investigation:
             }
             measured = {key: samples[key].check for key in hashes}
             try:
-                verdicts = (yield replace(self._request(input_index), shadow=hashes, measured=measured)).verdicts
+                replay = yield replace(self._request(input_index), shadow=hashes, measured=measured)
+                verdicts = verdicts_of(replay, hashes)
             except OutOfBudgetError:
                 raise
             except ReplayError as error:
                 verdicts = dict.fromkeys(hashes, error.verdict)
             late = {key for key, verdict in verdicts.items() if input_index and verdict.reason is Reason.OUT_OF_TIME}
             for key in hashes.keys() - late:
-                self._add_verdict(key, input_index, verdicts.get(key) or NOT_REACHED)
+                self._add_verdict(key, input_index, verdicts[key])
             if late:
                 raise OutOfBudgetError("diagnosis ran out of time (`diagnose-test-seconds` or `diagnose-seconds`)")
 
@@ -229,7 +233,7 @@ class Investigation:
 
     def _size(self) -> Steps:
         """Replays the test on other inputs, until the tolerances settle or there are `SIZING_INPUTS` of them."""
-        yield from self._draw(2)
+        yield from self._draw(self._FIRST_DRAWS)
         if self._with_fixed_inputs():
             # The inputs may be made at import. Only a fresh process can tell.
             self._from_import = True
@@ -382,6 +386,16 @@ def _call_count(replay: Replay, key: CheckKey) -> int:
     return sum(check.calls for check in replay.result.checks if check.key == key)
 
 
+def verdicts_of(shadow: Replay, keys: Iterable[CheckKey]) -> dict[CheckKey, Verdict]:
+    """Returns a shadow replay's verdict on each check. For one that it did not reach, that says what stopped it."""
+    verdicts = {}
+    for key in keys:
+        verdict = shadow.verdicts.get(key, _NOT_REACHED)
+        is_unreached = verdict.reason is Reason.NOT_REPRODUCED and not _call_count(shadow, key)
+        verdicts[key] = (is_unreached and _why_stopped(shadow)) or verdict
+    return verdicts
+
+
 def _why_stopped(replay: Replay) -> Verdict | None:
     """Returns a verdict that says what ended a replay before it reached a check, if an error or a skip did."""
     if replay.error:
@@ -392,7 +406,7 @@ def _why_stopped(replay: Replay) -> Verdict | None:
     return None
 
 
-NOT_REACHED = because(Reason.NOT_REPRODUCED, "the float64 replay did not reach the check")
+_NOT_REACHED = because(Reason.NOT_REPRODUCED, "the float64 replay did not reach the check")
 _UNREPEATABLE = because(
     Reason.UNREPEATABLE,
     "Two replays with the same seeds gave different bits. Look for a race, an unseeded generator, "

@@ -10,10 +10,11 @@ from tolbot.model.causes import Cause
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.reasons import Reason
 from tolbot.model.results import Failure, TestResult
+from tolbot.numerics.thresholds import EARLY_STOP_CONFIRMING_INPUTS
 from tolbot.protocol.replays import OutOfBudgetError, Replay, ReplayError, ReplayRequest, out_of_time
 from tolbot.protocol.verdict import Verdict, more_severe
 from tolbot.run.conclusion import conclude
-from tolbot.run.investigation import NOT_REACHED, Investigation, Steps, unsized
+from tolbot.run.investigation import Investigation, Steps, unsized, verdicts_of
 from tolbot.run.sampling import Sample
 from tolbot.run.seeds.survey import Survey, Trial
 from tolbot.run.ties import seek_ties
@@ -87,7 +88,7 @@ class WorstInputs:
                 measured={other: sample.check for other, sample in samples.items()},
             )
             try:
-                verdicts = (yield request).verdicts
+                verdicts = verdicts_of((yield request), samples)
             except OutOfBudgetError:
                 raise
             except ReplayError as error:
@@ -95,7 +96,7 @@ class WorstInputs:
             if any(verdict.reason is Reason.OUT_OF_TIME for verdict in verdicts.values()):
                 raise out_of_time("diagnose-test-seconds` or `diagnose-seconds")
             for other in samples:
-                self._verdicts[other][index] = verdicts.get(other) or NOT_REACHED
+                self._verdicts[other][index] = verdicts[other]
 
     def _holds_stored_values(self, key: CheckKey) -> bool:
         """Returns whether the tape shows stored values that the source didn't, and they are the same on each input.
@@ -158,6 +159,9 @@ class WorstInputs:
 
 class _SurveyedInvestigation(Investigation):
     """An investigation that starts with a survey's samples and verdicts. It knows `input_index` as input 0."""
+
+    # The survey's inputs can't confirm a tolerance, since it is sized on the worst of them.
+    _FIRST_DRAWS = EARLY_STOP_CONFIRMING_INPUTS
 
     def __init__(self, test: TestResult, survey: Survey, input_index: int, verdicts: Verdicts) -> None:
         super().__init__(test, {})
