@@ -105,6 +105,12 @@ def test_an_entry_does_not_move_onto_a_failure_without_a_diagnosis():
     assert moved([entry()], [b.case(covered(), id=OLD)], [b.case(b.failing(None), id="u.py::test_a")]) == [entry()]
 
 
+@pytest.mark.parametrize(("cause", "now"), [("logic", OLD), (None, OLD), ("rounding", "t.py::test_b")])
+def test_a_fault_keeps_the_entry_of_an_unmeasured_target_away_too(cause, now):
+    head = [b.case(b.failing(cause), id="t.py::test_b")]
+    assert [one.test for one in moved([entry(device="npu")], [b.case(b.check(), id=OLD)], head)] == [now]
+
+
 def test_no_move_fails_a_check_that_passes():
     tight, base = entry(atol=0.002), [b.case(b.check(0.001, atol=0.002, replaced=b.CODE), id=OLD)]
     assert moved([tight], base, [b.case(b.check(0.004), id="u.py::test_a")]) == [tight]

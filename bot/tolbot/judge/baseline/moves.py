@@ -79,7 +79,12 @@ def apply_moves(
     The runs are judged under the new entries, so that no move loosens a fault or fails a check that passes.
     """
     before = [judged for judged_test in judge_tests(runs, tolerances) for judged in judged_test.checks] if moves else []
-    refused = {id(move): _covers_message(move.fault, settings) for move in moves if move.fault}
+    faults = [judged for judged in before if _is_fault(judged, settings)]
+    refused = {
+        id(move): _covers_message(fault, settings)
+        for move in moves
+        if (fault := move.fault or _fault_on_another_target(move.new, faults, before))
+    }
     while True:
         new, made = _moved(tolerances, moves, refused)
         if not made:
@@ -101,8 +106,22 @@ def _why_harmful(was: JudgedCheck, now: JudgedCheck, settings: Settings) -> str 
         return None
     if was.passes and not now.passes:
         return f"{was.check.name} in {was.test.id} passes, and might fail after the move"
-    is_fault = (was.fails or not was.passes) and not _reported_cause(was, settings).is_rounding
-    return _covers_message(was, settings) if is_fault and now.tolerance.looser_than(was.tolerance) else None
+    is_covered = _is_fault(was, settings) and now.tolerance.looser_than(was.tolerance)
+    return _covers_message(was, settings) if is_covered else None
+
+
+def _is_fault(judged: JudgedCheck, settings: Settings) -> bool:
+    fails = judged.asserted and (judged.fails or not judged.passes)
+    return fails and not _reported_cause(judged, settings).is_rounding
+
+
+def _fault_on_another_target(
+    entry: Entry, faults: Sequence[JudgedCheck], checks: Sequence[JudgedCheck]
+) -> JudgedCheck | None:
+    """Returns a fault that the entry's check has on another target, if no run shows the check on the entry's own."""
+    anywhere = replace(entry, dtype=None, device=None, chip=None, mode=None)
+    fault = next((judged for judged in faults if not entry.waive and anywhere.reaches(judged.scope)), None)
+    return fault if fault and not any(entry.reaches(judged.scope) for judged in checks) else None
 
 
 def _covers_message(judged: JudgedCheck, settings: Settings) -> str:
