@@ -49,6 +49,7 @@ SCORES = {
     "isclose": ("assert numpy.isclose(0.944, ask(), rtol=0.01)", "0.01"),
     "delta": ("unittest.TestCase().assertAlmostEqual(ask(), 0.944, delta=0.01)", "0.01"),
     "distance": ("got = ask()\nassert abs(got - 0.944) < 0.01", "0.01"),
+    "tasks": ("for task in 'ab':\n    assert ask(task) >= 0.934", "0.934"),
     "file": (
         "limit = 0.934\nask()\ngot = json.loads(pathlib.Path('s.json').read_text())\nassert limit <= got",
         "0.934",
@@ -162,7 +163,8 @@ def test_every_edit_makes_its_test_pass_and_is_then_a_loosening_for_noise(measur
     applied = Project(shutil.copytree(project.root, tmp_path / "applied"))
     printed = applied.tolbot("apply", "results.json", "--in-code", "--base", base).stdout
     written = {(int(line), new) for line, new in re.findall(r"test_scores.py:(\d+): \S+ is now (\S+)", printed)}
-    assert len(written) >= len(edits) - 3 and written <= {(edit["line"], edit["new"]) for edit in edits}
+    assert len(written) >= len(edits) - 4 and written <= {(edit["line"], edit["new"]) for edit in edits}
+    assert re.search(r"test_tasks .* may limit other scores in the loop", printed)
     lines = (project.root / "test_scores.py").read_text().splitlines()
     for edit in edits:
         lines[edit["line"] - 1] = edit["new"].join(lines[edit["line"] - 1].rsplit(edit["old"], 1))

@@ -20,3 +20,5 @@ class SuiteCollection(Struct, kw_only=True, omit_defaults=True):
     filters: list[str] = []
     # How many of this file's `tests` are not a test, but a file or class that was skipped or could not be collected.
     unopened: Count = 0
+    # The files outside the suite that hold its plugins, fixtures or helpers. An installed one starts at its package.
+    support: list[str] = []

@@ -14,7 +14,7 @@ import pytest
 from support.project import Project
 
 SEED = 0
-FILES = 21
+FILES = 22
 SETTINGS = '[tool.tolbot]\nhelpers = ["operands"]\ndiagnose-seconds = 86400\ndiagnose-test-seconds = 86400\n'
 OPERANDS = """\
 import torch
@@ -36,6 +36,21 @@ def far():
 def compare(out, ref, tol):
     torch.testing.assert_close(out, ref, atol=tol, rtol=0)
 """
+# Library code hands a test's parameter to a second check.
+PLUGIN = {
+    "conftest.py": "pytest_plugins = ['lib.fixtures']",
+    "lib/fixtures.py": "import pytest\n@pytest.fixture\ndef limit(eps):\n    return eps",
+    "test_plugin.py": """\
+        import pytest
+        from operands import compare, rough, wrong
+
+        @pytest.mark.parametrize("eps", [1e-7], ids=["tight"])
+        def test_limits(eps, limit):
+            out, ref = rough()
+            compare(out, ref, eps)
+            compare(*wrong(), limit)
+        """,
+}
 START = "import functools, math, pytest, torch\nfrom operands import compare, exact, far, rough, wrong\n"
 CHECKS = [
     "torch.testing.assert_close(out, ref, atol={}, rtol=0)",
@@ -66,6 +81,7 @@ USES = {
     "bug by partial": "functools.partial(torch.testing.assert_close, atol={0}, rtol=0)(*wrong())",
     "bug in a closure": "def verify(out, ref):\n    {check}\nverify(*wrong())",
     "bug under a multiple": "torch.testing.assert_close(*wrong(), atol=2 * {0}, rtol=0)",
+    "bug by eval": "torch.testing.assert_close(*wrong(), atol=eval({0!r}), rtol=0)",
     "expected failure": "out, ref = far()\nwith pytest.raises(AssertionError):\n    {check}",
     "negated": "assert not torch.allclose(*far(), atol={0}, rtol=0)",
     "negated on the line": "assert torch.allclose(*rough(), 0, {0}) and not torch.allclose(*far(), 0, {0})",
@@ -163,12 +179,13 @@ def measured(tmp_path_factory):
         head |= sharing(rng, f"test_shared{index}", holder, use)
         plain += [f"test_shared{index}.py"] * (use == "rounding")
     head |= {f"test_listed{index}.py": listing(rng) for index in range(2)}
-    for name, text in head.items():
+    for name, text in (head | PLUGIN).items():
         project.write(name, text)
     _, results = project.run()
     passed = {lasting(test.id) for test in results.tests if test.outcome == "passed"}
     findings = project.report()["findings"]
     faults = {lasting(f["test"]) for f in findings if f["cause"] not in ("rounding", "reference", "stale")}
+    assert {"lib/fixtures.py", "operands.py"} <= set(results.collection.support)
     assert len(passed) > 2 and len(faults) > 5
     return project, passed, faults, plain
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from support import builders as b
 from tolbot.judge.edits.code_edits import edit_code
 from tolbot.judge.pipeline import judge
+from tolbot.model.collection import SuiteCollection
 from tolbot.model.entries import Tolerance
 from tolbot.model.spans import Edit, SourceSpan
 
@@ -28,8 +29,10 @@ def case(name, *checks, **fields):
     return b.case(*checks, id=f"{FILE}::{name}", **{"line": None} | fields)
 
 
-def edit(source, *tests, others=(), entries=(), **run):
+def edit(source, *tests, others=(), entries=(), support=(), **run):
     runs = [b.results(*tests, **run)]
+    if support:
+        runs[0].collection = SuiteCollection(collected=1, selected=1, ids="", code="", support=support)
     for test in tests if isinstance(source, str) else ():
         above = source.partition(f"def {test.id.partition('::')[2].partition('[')[0]}(")[0]
         for check in test.checks:
@@ -131,6 +134,10 @@ USES = {
     "def test_b():\n    assert matrix_rank(x, atol=TOL) == 2\n": ["shared"],
     "def test_b():\n    assert not allclose(x, y, atol=TOL)\n": ["shared"],
     "def test_b():\n    norm(x, eps=globals()['TOL'])\n": ["shared"],
+    "def test_b():\n    norm(x, eps=eval(text))\n": ["shared"],
+    "def test_b(request):\n    norm(x, eps=request.module.TOL)\n": ["shared"],
+    "@mark.xfail('TOL > 0.01')\ndef test_b(): ...\n": ["shared"],
+    "def test_b():\n    'Not under TOL.'\n    model.eval()(**vars(inputs))\n": [],
     "def test_b():\n    global TOL\n    TOL *= 2\n": ["shared"],
     "def test_b():\n    with raises(AssertionError):\n        test_a()\n": ["shared"],
     "close = partial(assert_close, atol=TOL)\n": ["shared"],
@@ -179,6 +186,9 @@ MORE_THAN_LIMITS = {
     "imported helper": "from helpers import norm\ndef test_a():\n    norm(x, y, 0.005)",
     "unknown helper": "def test_a(tools):\n    tools.check(x, y, 0.005)",
     "wrapped helper": f"@scaled\n{HELPER}def test_a():\n    check(x, y, 0.005)",
+    "locals": f"def test_a():\n    tol = 0.005\n    x = norm(**locals())\n    {CHECK}",
+    "wrapped test": "@scaled\n" + LISTED.format("", CHECK),
+    "hook": "def pytest_runtest_setup(item):\n    seed(item.callspec.params['tol'])\n" + LISTED.format("", CHECK),
     "same line": f"def test_a():\n    tol = 0.005\n    assert not allclose(x, z, atol=tol); {CHECK}",
     "operand": "def test_a():\n    tol = 0.005\n    assert_close(x, tol, atol=tol)",
     "closure": f"def test_a():\n    tol = 0.005\n    def verify():\n        {CHECK}\n    {CHECK}",
@@ -233,10 +243,15 @@ def test_a_file_that_was_never_collected_may_use_a_constant(text, expected):
 
 @pytest.mark.parametrize("other", [b.failing("logic", line=4), b.check(0.03, atol=0.1, replaced=b.CODE, line=4)])
 @pytest.mark.parametrize(
-    ("name", "edited"), [("test_a[1-0.005]", False), ("test_a[tol0.005]", False), ("test_a[one]", True)]
+    ("row", "name", "edited"),
+    [
+        ("(1, 0.005)", "test_a[1-0.005]", False),
+        ("(1, 0.005)", "test_a[1-5m]", False),  # As a hook may spell it.
+        ("param(1, 0.005, id='one')", "test_a[one]", True),
+    ],
 )
-def test_an_id_stays_if_a_fault_or_an_entry_depends_on_it(name, edited, other):
-    source = LISTED.format("", f"{CHECK}\n    assert_close(p, q)")
+def test_an_id_stays_if_a_fault_or_an_entry_depends_on_it(row, name, edited, other):
+    source = LISTED.replace("(1, 0.005)", row).format("", f"{CHECK}\n    assert_close(p, q)")
     test = case(name, rounding(source), replace(other, name="assert_close(p, q)"))
     assert bool(edit(source, test).files) is edited
 
@@ -341,8 +356,41 @@ def test_an_id_stays_if_another_test_or_another_device_has_it():
     source = source.partition(f"{mark}def test_b")[0]
     assert edit(source, own).files
     assert obstacles(edit(source, own, case("test_a[0.05]", b.check(line=9)))) == ["shared"]
-    for scope in (own.id, f"{FILE}::test_*[0.005]"):
+    for scope in (own.id, f"{FILE}::test_*[0.005]", f"{FILE}::test_a[npu-5m]", "*0.005*"):
         assert obstacles(edit(source, own, entries=[b.entry(test=scope, device="npu")])) == ["shared"]
+    pattern = b.entry(test=f"{FILE}::test_a[*]", device="npu")
+    assert edit(source, own, entries=[pattern]).files
+    assert not edit(source, own, entries=[replace(pattern, evidence={"measured_on": ["tol=0.005"]})]).files
+
+
+@pytest.mark.parametrize(
+    ("fields", "edited"),
+    [
+        ({}, False),
+        ({"test": f"{FILE}::test_a[npu]"}, False),
+        ({"test": f"{FILE}::test_b"}, True),
+        ({"check": "assert_close(p, q)"}, True),
+        ({"replaces": {"atol": 0.001, "rtol": 0}}, True),
+    ],
+)
+def test_no_edit_suspends_the_entry_of_another_target(fields, edited):
+    entry = b.entry(**{"test": f"{FILE}::test_a", "device": "npu", "replaces": b.CODE.fields()} | fields)
+    assert bool(edit(ONE, case("test_a", rounding(ONE)), entries=[entry]).files) is edited
+
+
+@pytest.mark.parametrize(
+    ("source", "library"),
+    [
+        (LISTED.format("", CHECK), "@fixture\ndef norm(tol):\n    return Norm(tol)"),
+        (f"tol = 0.005\ndef test_a():\n    {CHECK}", "@fixture\ndef norm(request):\n    Norm(request.module.tol)"),
+        (f"from kit.lib import *\n{ONE}", "def assert_close(x, y, atol, rtol):\n    same(x[y > atol], y, tol=atol)"),
+    ],
+    ids=["parameter", "constant", "helper"],
+)
+def test_library_code_that_served_the_run_is_read(source, library):
+    test, others = case("test_a", rounding(source)), {"src/kit/lib.py": library.encode()}
+    assert edit(source, test, others=others, support=["xdist/plugin.py"]).files
+    assert obstacles(edit(source, test, others=others, support=["kit/lib.py"])) == ["shared"]
 
 
 @pytest.mark.parametrize(("ids", "edited"), [("['5e-03']", True), ("lambda v: f'{v:.0e}'", False)])

@@ -4,13 +4,14 @@ A number changes only if each of its uses is the limit of a recorded check, and 
 Results may be untrusted. Whatever they hold, a file is only parsed, and one numeric literal becomes another.
 """
 
-import ast
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from enum import StrEnum
+from functools import cache
 from typing import NamedTuple
 
 from tolbot.judge.core.outcomes import JudgedCheck, judge_tests
@@ -20,6 +21,7 @@ from tolbot.judge.edits.python_source import UnreadableError, is_number
 from tolbot.judge.edits.source_index import Function, Place, ReadFile, SourceIndex, UnreadableFileError
 from tolbot.judge.edits.unseen_tests import UnseenTests, has_moved
 from tolbot.judge.policy.sensitivity import sensitivity_veto, why_too_wide
+from tolbot.model import patterns
 from tolbot.model.checks import Check
 from tolbot.model.entries import Entry, Tolerance
 from tolbot.model.findings import Finding
@@ -145,12 +147,14 @@ class _Editor:
     def __init__(
         self, runs: Sequence[Results], read: ReadFile, paths: Callable[[], Iterable[str]], entries: Sequence[Entry]
     ) -> None:
-        self._entries = entries
+        self._entries, self._entries_of = entries, cache(self._entries_that_may_apply)
+        self._ids: dict[str, set[str]] = defaultdict(set)
         self._checks_by_name: dict[object, list[JudgedCheck]] = defaultdict(list)
         self._governed: dict[SourceSpan, list[tuple[JudgedCheck, str]]] = defaultdict(list)
         self._indirectly_governed: dict[SourceSpan, JudgedCheck] = {}
         tests = judge_tests(runs, None)
         for judged_test in tests:
+            self._ids[NodeId(judged_test.test.id).function].add(judged_test.test.id)
             for judged in judged_test.checks:
                 self._checks_by_name[*judged_test.key, judged.check.name, judged.check.dtype].append(judged)
                 for component in judged.check.code_tolerance.fields():
@@ -159,7 +163,8 @@ class _Editor:
                 self._indirectly_governed.update(dict.fromkeys(judged.check.leans_on, judged))
         checks = [judged.check for judged_test in tests for judged in judged_test.checks]
         files = {NodeId(judged_test.test.id).file for judged_test in tests} | {number.file for number in self._governed}
-        self._sources = SourceIndex(read, paths, files)
+        support = {file for results in runs if results.collection for file in results.collection.support}
+        self._sources = SourceIndex(read, paths, files, support)
         self._unseen = UnseenTests(runs, tests, self._sources)
         self._unseen_for_scores = UnseenTests(runs, tests, self._sources, of_scores=True)
         self._uses = NumberUses(self._sources, self._unseen.by_function, {check.comparator for check in checks})
@@ -191,6 +196,7 @@ class _Editor:
         for number, group in groups.items():
             try:
                 self._guard_checks(number, float(texts[number]), group)
+                self._guard_entries(number)
                 with _blocking_if_unreadable():
                     self._guard_uses(number)
                     self._guard_ids(number, float(texts[number]))
@@ -247,6 +253,22 @@ class _Editor:
             self._require_seen(number, unseen.of_test(module, function) if is_test else unseen.of_fixture(module))
         if stray := next((use for use in uses if not self._limits.is_limit(use)), None):
             raise _stray_use_error(number, stray.path[0])
+        # A miss ends its loop and is never replayed, and the loop's other scores have their own noise.
+        loops = (use.loop for use in uses if any(judged.check.scores for judged, _ in self._governed[number]))
+        if loop := next(filter(None, loops), None):
+            why = f"may limit other scores in the loop at {loop}. Edit it by hand, or parametrize the test."
+            raise _BlockedError(Obstacle.SHARED, f"{_describe(number)} {why}")
+
+    def _guard_entries(self, number: SourceSpan) -> None:
+        """Raises `_BlockedError` if the edit may suspend an entry, as one for a target that these results lack."""
+        for judged, component in self._governed[number]:
+            for entry in self._entries_of(NodeId(judged.test.id).function):
+                is_for_the_check = Entry(test="*", check=entry.check, reason="").reaches(judged.scope)
+                replaced = (entry.replaces or {}).get(component, math.nan)
+                if is_for_the_check and math.isclose(replaced, judged.check.code_tolerance.fields()[component]):
+                    where = ", ".join(filter(None, entry.scope))
+                    why = f"may be what the entry for {where} replaces, so a new value would suspend that entry"
+                    raise _BlockedError(Obstacle.SHARED, f"{_describe(number)} {why}.")
 
     def _guard_ids(self, number: SourceSpan, value: float) -> None:
         """Raises `_BlockedError` if the edit may change a test id that matters.
@@ -257,31 +279,39 @@ class _Editor:
         assert node, "`request` has found it"
         in_id = re.compile(rf"(?<![\d.]){re.escape(str(node.value))}(?![\d.])")
         governed_ids = {judged.test.id for judged, _ in self._governed[number]}
-        for module, mark in self._uses.marks[node]:
+        for (module, mark), has_typed_id in self._uses.marks[node]:
             test = module.parents[mark]
-            assert isinstance(mark, ast.Call) and isinstance(test, Function), "Any other mark is stray"
+            assert isinstance(test, Function), "Any other mark is stray"
             self._require_seen(number, self._unseen_by(number).of_test(module, test))
-            ids = next((keyword.value for keyword in mark.keywords if keyword.arg == "ids"), None)
-            is_computed = ids and not isinstance(ids, ast.List | ast.Tuple) and ast.unparse(ids) not in ("str", "repr")
+            # A hook may spell the number in any way, so any case of the function may have it in its id.
             results = self._unseen.results_of(module, test)
-            renamed = [r for r in results if is_computed or in_id.search(NodeId(r.id).parameters)]
+            functions = dict.fromkeys(NodeId(result.id).function for result in results)
+            ungoverned = [result.id for result in results if result.id not in governed_ids]
             # pytest numbers the ids that are equal, so an id that the new value duplicates changes too.
-            new_ids = {in_id.sub(str(value), result.id) for result in renamed} - {result.id for result in renamed}
+            new_ids = {in_id.sub(str(value), test_id) for test_id in governed_ids}
             at_risk = [
-                *(r.id for r in renamed if r.id not in governed_ids or any(map(_depends_on_its_id, r.checks))),
-                *(r.id for r in results if r.id in new_ids),
+                *(result.id for result in results if any(map(_depends_on_its_id, result.checks))),
+                *(e.test for name in functions for e in self._entries_of(name) if _names_parameters(e, name)),
                 *(
-                    entry.test
-                    for entry in self._entries
-                    if (f"::{test.name}[" in entry.test or "*" in entry.test)
-                    and (in_id.search(NodeId(entry.test).in_file) or (is_computed and "*" not in entry.test))
+                    test_id
+                    for test_id in ungoverned
+                    if len(ungoverned) == len(results) or test_id in new_ids or in_id.search(NodeId(test_id).parameters)
                 ),
             ]
-            if at_risk:
+            if at_risk and not has_typed_id:
                 why = f"may be in the id {at_risk[0]}, which sets that test's seed and entries"
                 raise _BlockedError(
                     Obstacle.SHARED, f"{_describe(number)} {why}. Give the parameters a list of `ids=`."
                 )
+
+    def _entries_that_may_apply(self, function: str) -> list[Entry]:
+        """Returns the entries that may apply to a case of the test function, also one that only another target has."""
+        return [
+            entry
+            for entry in self._entries
+            if patterns.matches(entry.test.partition("[")[0], function)
+            or any(patterns.matches(entry.test, test_id) for test_id in self._ids[function] if "*" in entry.test)
+        ]
 
     def _unseen_by(self, number: SourceSpan) -> UnseenTests:
         is_of_scores = all(judged.check.scores for judged, _ in self._governed[number])
@@ -297,6 +327,11 @@ def _depends_on_its_id(check: Check) -> bool:
     """Returns whether the check has a fault that another seed could hide, or an entry that a new id would lose."""
     is_fault = not check.passed and not (check.diagnosis and check.diagnosis.effective_cause.is_rounding)
     return is_fault or check.origin == "entry"
+
+
+def _names_parameters(entry: Entry, function: str) -> bool:
+    """Returns whether the entry tells the function's cases apart, by their ids or by what it was measured on."""
+    return bool(entry.measured_on) or not patterns.matches(entry.test, f"{function}[]")
 
 
 def _new_literals(finding: Finding, judged: JudgedCheck) -> dict[str, str]:

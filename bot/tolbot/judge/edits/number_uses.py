@@ -21,6 +21,8 @@ _COMPARES = re.compile(
 _FIRST_MESSAGE = {"print": 0, "fail": 0, "assertTrue": 1, "assertFalse": 1}
 _ASSERTS_TWO = re.compile(r"assert(Not)?(Almost)?(Equal|Less|Greater|In)(Equal)?")
 _PASSES_ARGUMENTS_ON = re.compile(r"staticmethod|classmethod|torch\.(no_grad|inference_mode)(\(\))?")
+_MARK = re.compile(r"(\w+\.)?mark\.\w+|parametrize")
+_LOOP = ast.For | ast.AsyncFor | ast.While | ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 # An index or a key that cannot be read from the source.
 _ANY = ...
 
@@ -37,9 +39,19 @@ class Use(NamedTuple):
 
     path: tuple[Place, ...]
 
+    @property
+    def loop(self) -> Place | None:
+        """A loop that may repeat the use, if there is one."""
+        around = (Place(module, outer) for module, node in self.path for outer in module.ancestors(node))
+        return next((place for place in around if isinstance(place.node, _LOOP)), None)
+
 
 class _ParamIndex(int):
     """An index in `pytest.param(...)`."""
+
+
+class _NamedParamIndex(_ParamIndex):
+    """An index in `pytest.param(..., id="...")`."""
 
 
 class _Value(NamedTuple):
@@ -47,7 +59,7 @@ class _Value(NamedTuple):
 
     module: Module
     node: ast.AST
-    # The number's key in each container that it is in, innermost first.
+    # The number's key in each container that it is in, outermost first.
     keys: tuple[object, ...] = ()
     # The calls that have handed it to this function, outermost first.
     calls: tuple[Place, ...] = ()
@@ -74,8 +86,9 @@ class NumberUses:
     def __init__(self, sources: SourceIndex, tests: Collection[str], comparators: Collection[str]) -> None:
         """Takes the names of the test functions and of the comparators that the results hold."""
         self._sources, self._tests, self._comparators = sources, tests, comparators
-        # For each number that `of` has followed: the `parametrize` marks that it reaches.
-        self.marks: dict[ast.AST, list[Place]] = {}
+        # For each number that `of` has followed: the `parametrize` marks that it reaches, each with whether the ids of
+        # its rows there are typed in.
+        self.marks: dict[ast.AST, list[tuple[Place, bool]]] = {}
 
     def of(self, number: Place) -> list[Use]:
         """Returns every use of the number, or raises `StrayUseError`."""
@@ -93,9 +106,9 @@ class NumberUses:
                 raise StrayUseError(step.path[0] if isinstance(step, Use) else step.place)
             pending += [item for item in following if item not in seen]
             seen.update(following)
-        values = (item for item in seen if isinstance(item, _Value))
-        outers = {Place(item.module, item.module.parents[item.node]) for item in values}
-        self.marks[number.node] = sorted((item for item in outers if callee(item.node) == "parametrize"), key=str)
+        outers = ((item, item.module.parents[item.node]) for item in seen if isinstance(item, _Value))
+        marks = {(Place(rows.module, n), _has_typed_id(rows, n)) for rows, n in outers if callee(n) == "parametrize"}
+        self.marks[number.node] = sorted(marks, key=lambda mark: (str(mark[0]), mark[1]))
         return sorted(set(uses), key=lambda use: (use.path[0].module.path, use.path[0].line))
 
     def is_test(self, function: Function) -> bool:
@@ -152,11 +165,19 @@ class NumberUses:
             raise StrayUseError(target.place)
         if isinstance(holder, Function):
             yield from _reads(target, holder, node.id)
-        elif others := self._sources.elsewhere(module.path, node.id):
-            raise StrayUseError(others[0])
+        elif other := next(self._unfollowed_reads(module, node.id), None):
+            raise StrayUseError(other)
         else:
-            strings = (other for other in module.indirect.get(node.id, ()) if isinstance(other, ast.Constant))
-            yield from map(target.at, (*module.reads(None, node.id), *strings))
+            mentions = (*module.indirect.get(node.id, ()), *module.strings.get(node.id, ()))
+            yield from map(target.at, (*module.reads(None, node.id), *mentions))
+
+    def _unfollowed_reads(self, module: Module, name: str) -> Iterator[Place]:
+        """Yields where another file may read a module's variable, or any file may read it without naming it."""
+        yield from self._sources.elsewhere(module.path, name)
+        for other in (module, *self._sources.importers(module.path, name)):
+            yield from (Place(other, call) for call in other.reflections)
+        for other in self._sources.imported(module):  # pytest hands the module to its fixtures and hooks.
+            yield from (Place(other, node) for node in other.indirect.get(name, ()) if "module" in other.indirect)
 
     def _as_argument(self, value: _Value, call: ast.Call, key: object) -> Iterator[_Value | Use]:
         """Yields where the value goes as the argument of a call, at the position or keyword `key`."""
@@ -177,7 +198,8 @@ class NumberUses:
         elif name == "dict" and isinstance(key, str):
             yield value.at(call, key)
         elif name == "param" and isinstance(key, int):
-            yield value.at(call, _ParamIndex(key))
+            is_named = _is_text(_keyword(call, "id"))
+            yield value.at(call, _NamedParamIndex(key) if is_named else _ParamIndex(key))
         elif name == "parametrize" and key == 1:
             yield from self._as_parameter(value, call)
         else:
@@ -188,14 +210,17 @@ class NumberUses:
         module, test = rows.module, rows.module.parents[mark]
         texts = [node.value for node in ast.walk(mark.args[0]) if isinstance(node, ast.Constant)]
         names = re.findall(r"\w+", " ".join(map(str, texts)))
-        if not isinstance(test, Function) or not names or any(key.arg == "indirect" for key in mark.keywords):
+        if not isinstance(test, Function) or not names or _keyword(mark, "indirect"):
             raise StrayUseError(rows.place)
+        for decorator in test.decorator_list:  # Any but a mark may wrap the test, and read its arguments.
+            text = ast.unparse(getattr(decorator, "func", decorator))
+            if not (_MARK.fullmatch(text) or _PASSES_ARGUMENTS_ON.fullmatch(text)):
+                raise StrayUseError(Place(module, decorator))
         (row,) = rows.item(mark)
         is_a_row = len(names) > 1 or (row.keys and isinstance(row.keys[0], _ParamIndex))
         for index, name in enumerate(names):
             for cell in row.item(mark, index) if is_a_row else [row]:
-                # A fixture gets the test's parameter by its name.
-                if any(name in other.fixture_arguments for other in (module, *self._sources.imported(module))):
+                if any(name in other.parameters_taken for other in (module, *self._sources.imported(module))):
                     raise StrayUseError(rows.place)
                 yield from _reads(cell, test, name)
 
@@ -258,6 +283,9 @@ class NumberUses:
 
 def _reads(value: _Value, function: Function, name: str) -> Iterator[_Value]:
     """Yields each read of a function's variable. One in a nested function is stray, unless it is in a message."""
+    for call in value.module.reflections:
+        if value.module.enclosing_function(call) is function:
+            raise StrayUseError(Place(value.module, call))
     for node in value.module.reads(function, name):
         if value.module.enclosing_function(node) is not function and not _is_in_a_message(Place(value.module, node)):
             raise StrayUseError(Place(value.module, node))
@@ -272,6 +300,21 @@ def _parameters(helper: Place, call: ast.Call) -> dict[object, str]:
     names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
     by_position: dict[object, str] = dict(enumerate(names[_is_on_self(call) and not is_static :]))
     return by_position | {name: name for name in (*names, *(keyword.arg for keyword in function.args.kwonlyargs))}
+
+
+def _has_typed_id(rows: _Value, mark: ast.AST) -> bool:
+    """Returns whether the id of the number's row in a `parametrize` mark is a literal, and so can't hold the number."""
+    ids = _keyword(mark, "ids")
+    is_listed = isinstance(ids, ast.List | ast.Tuple) and all(map(_is_text, ids.elts))
+    return is_listed or any(isinstance(key, _NamedParamIndex) for key in rows.keys)
+
+
+def _keyword(call: ast.AST, name: str) -> ast.expr | None:
+    return next((keyword.value for keyword in getattr(call, "keywords", ()) if keyword.arg == name), None)
+
+
+def _is_text(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 def _is_on_self(call: ast.Call) -> bool:

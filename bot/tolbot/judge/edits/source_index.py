@@ -14,6 +14,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 ReadFile = Callable[[str], bytes | None]
 # What these modules define can be used in a file that doesn't name them.
 _SEEN_BY_ALL = ("conftest", "__init__")
+# The attributes through which pytest hands out a test's parameters by name.
+_LOOKS_PARAMETERS_UP = ("callspec", "funcargs", "getfixturevalue")
 
 
 class UnreadableFileError(Exception):
@@ -36,6 +38,10 @@ class Module:
         self.subclasses: dict[str, set[str]] = defaultdict(set)
         # The mentions of each name other than as a variable: attributes, `getattr` strings and `import ... as`.
         self.indirect: dict[str, list[ast.AST]] = defaultdict(list)
+        # The strings that hold each word, other than docstrings. pytest evaluates a mark's condition, for example.
+        self.strings: dict[str, list[ast.Constant]] = defaultdict(list)
+        # The calls that can read a variable without naming it, such as `eval` and `locals`.
+        self.reflections: list[ast.Call] = []
         # For each line, the first line of its statement.
         self.statement: dict[int, int] = {}
         self._owners: dict[ast.AST, Function | ast.Lambda | None] = {}
@@ -77,8 +83,13 @@ class Module:
                 self.subclasses[name].add(alias)
             case ast.Attribute(_, name):
                 self.indirect[name].append(node)
-            case ast.Constant(str(name)) if callee(parent).endswith("attr") or callee(getattr(parent, "value", node)):
-                self.indirect[name].append(node)
+            case ast.Constant(str(text)) if not isinstance(parent, ast.Expr):
+                if callee(parent).endswith("attr") or callee(getattr(parent, "value", node)):
+                    self.indirect[text].append(node)
+                for word in set(re.findall(r"\w+", text)):
+                    self.strings[word].append(node)
+            case ast.Call(ast.Name("eval" | "exec")) | ast.Call(ast.Name("locals" | "globals" | "vars"), []):
+                self.reflections.append(node)
 
     def enclosing_function(self, node: ast.AST) -> Function | ast.Lambda | None:
         """Returns the function whose body contains the node, or None."""
@@ -110,13 +121,15 @@ class Module:
         return isinstance(next(scopes, None), ast.ClassDef)
 
     @cached_property
-    def fixture_arguments(self) -> set[str]:
-        """The names of the parameters that the file's fixtures take, or may look up through `request`."""
+    def parameters_taken(self) -> set[str]:
+        """The names of the tests' parameters that the file's fixtures take, or that its functions may look up."""
         functions = (function for named in self.functions.values() for function in named)
-        fixtures = (f for f in functions if any("fixture" in ast.unparse(mark) for mark in f.decorator_list))
-        nodes = [node for fixture in fixtures for node in ast.walk(fixture)]
-        strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-        return strings | {node.arg for node in nodes if isinstance(node, ast.arg)}
+        fixtures = [f for f in functions if any("fixture" in ast.unparse(mark) for mark in f.decorator_list)]
+        lookups = (node for name in _LOOKS_PARAMETERS_UP for node in self.indirect.get(name, ()))
+        readers = {*fixtures, *filter(None, map(self.enclosing_function, lookups))}
+        constants = (node.value for reader in readers for node in ast.walk(reader) if isinstance(node, ast.Constant))
+        arguments = {node.arg for fixture in fixtures for node in ast.walk(fixture) if isinstance(node, ast.arg)}
+        return arguments | {value for value in constants if isinstance(value, str)}
 
 
 class Place(NamedTuple):
@@ -136,11 +149,15 @@ class Place(NamedTuple):
 class SourceIndex:
     """An index of the project's test code, which reads a file only once it is needed.
 
-    `files` lists all of the project's files, and `known` are those that the results name.
+    `files` lists all of the project's files, and `known` are those that the results name. `support` are those
+    that served the run from outside the suite, as in `SuiteCollection`.
     """
 
-    def __init__(self, read: ReadFile, files: Callable[[], Iterable[str]], known: Iterable[str]) -> None:
-        self._files, self._known = files, set(known)
+    def __init__(
+        self, read: ReadFile, files: Callable[[], Iterable[str]], known: Iterable[str], support: Iterable[str]
+    ) -> None:
+        self._files, self._known = cache(lambda: list(filter(is_project_python, files()))), set(known)
+        self._support_endings = tuple(f"/{file}" for file in support)
         self._read = cache(lambda file: read(file) if is_project_python(file) else None)
         self._parsed, self._words, self._importers = (
             cache(self._parse),
@@ -176,11 +193,11 @@ class SourceIndex:
         ]
 
     def _imported(self, module: Module) -> list[Module]:
-        """Returns the conftest files above it, and the test code that it or they import, directly or not."""
+        """Returns the conftest files above it, the support files, and the test code that any of these imports."""
         above = (
             f for f in self._test_code if stem(f) == "conftest" and module.path.startswith(f[: -len("conftest.py")])
         )
-        return [other for other in self._with_imports({module.path, *above}) if other is not module]
+        return [other for other in self._with_imports({module.path, *above, *self._support}) if other is not module]
 
     def _modules_named_by(self, words: frozenset[str]) -> list[Module]:
         """Returns the test code that an import statement with these words may load."""
@@ -223,7 +240,7 @@ class SourceIndex:
         """Returns the file and all test code that may import it, directly or not."""
         found, pending = {file}, [file]
         while pending:
-            if (name := stem(pending.pop())) in _SEEN_BY_ALL:
+            if (name := stem(next_file := pending.pop())) in _SEEN_BY_ALL or next_file in self._support:
                 return set(self._test_code)
             pending += self._files_by_word.get(name, set()) - found
             found.update(pending)
@@ -233,8 +250,13 @@ class SourceIndex:
     def _test_code(self) -> list[str]:
         """The files that may be test code, including those that the run never collected."""
         folders = {file.rpartition("/")[0] for file in self._known}
-        files = filter(is_project_python, self._files())
-        return sorted(file for file in files if "test" in file.lower() or file.rpartition("/")[0] in folders)
+        files = (file for file in self._files() if "test" in file.lower() or file.rpartition("/")[0] in folders)
+        return sorted({*files, *self._support})
+
+    @cached_property
+    def _support(self) -> set[str]:
+        """The support files. Where the run used an installed copy of one, the project may hold it in any folder."""
+        return {file for file in self._files() if f"/{file}".endswith(self._support_endings)}
 
     @cached_property
     def _files_by_word(self) -> dict[str, set[str]]:

@@ -10,6 +10,7 @@ import pytest
 
 from tolbot.model.collection import SuiteCollection
 from tolbot.model.node_id import NodeId
+from tolbot.plugin.record.support_files import support_files
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import Collected, JournalWriter, Renamed
 
@@ -48,20 +49,20 @@ class SelectionPlugin:
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
         yield
         wanted = self._job.remaining
         if wanted is None:
             index, count = self._job.shard
             wanted = {i.nodeid: self._positions.get(i, 0) for i in items if shard_of(i.nodeid, count) == index}
-            self._journal.write(Collected(wanted, self._describe(config, items)))
+            self._journal.write(Collected(wanted, self._describe(session, items)))
         else:
             renamed = self._renamed(items, wanted)
             self._journal.write(Renamed(renamed))
             wanted = wanted | dict.fromkeys(renamed, 0)
         self._positions.clear()
         if others := [item for item in items if item.nodeid not in wanted]:
-            config.hook.pytest_deselected(items=others)
+            session.config.hook.pytest_deselected(items=others)
             items[:] = [item for item in items if item.nodeid in wanted]
 
     def _renamed(self, items: list[pytest.Item], remaining: dict[str, int]) -> dict[str, str]:
@@ -76,7 +77,7 @@ class SelectionPlugin:
         }
         return {test: gone[position] for test, position in positions.items() if position in gone}
 
-    def _describe(self, config: pytest.Config, items: list[pytest.Item]) -> SuiteCollection:
+    def _describe(self, session: pytest.Session, items: list[pytest.Item]) -> SuiteCollection:
         """Summarises the collection: counts, hashes of the ids and the test files, and what was left out."""
         selected = {item.nodeid for item in items}
         left_out = {item.nodeid for item in self._positions} - selected
@@ -93,7 +94,8 @@ class SelectionPlugin:
             ids=hashlib.sha256("\0".join(sorted(selected)).encode(errors="replace")).hexdigest()[:16],
             code=code.hexdigest()[:16],
             left_out=dict(sorted(names.items())),
-            filters=_filters(config),
+            filters=_filters(session.config),
+            support=support_files(session, {item.path for item in (*items, *self._positions)}),
         )
 
 
