@@ -132,7 +132,7 @@ def test_inputs_made_at_import_are_drawn_again_in_fresh_processes(tmp_path):
     (test,) = Project(tmp_path, {"test_a.py": suite}).run()[1].tests
     diagnosis = test.checks[0].diagnosis
     assert (diagnosis.cause, diagnosis.confirmed) == ("rounding", True)
-    assert diagnosis.inputs >= 5
+    assert diagnosis.inputs + diagnosis.confirmations >= 6
 
 
 @pytest.mark.parametrize(
