@@ -60,6 +60,9 @@ ELEMENT_AGREE_RATIO = 0.5
 ESTIMATE_SAFETY_FACTOR = 64.0
 # Equal float64 results may differ by this many units of their last bit, as two orders of summation do.
 LAST_BIT_UNITS = 8
+# The last bits of a larger value excuse no other element's error. One that is also this many times the typical
+# mismatched value may stand for infinity: a mask of -1e4, or of `finfo.min`.
+HUGE_VALUE = 1e3
 # A side may be rounding on purpose if the float64 results are this many times further apart than the real ones, and
 # have more than this many elements.
 DELIBERATE_ROUNDING_RATIO, DELIBERATE_ROUNDING_ELEMENTS = 3, 16

@@ -44,6 +44,11 @@ def test_cause(name):
     assert (verdict.reason is None) == verdict.cause.is_rounding
 
 
+def test_a_mask_does_not_count_as_the_size_of_the_values():
+    verdict = verdict_on("test_rounding__beside_a_mask_of_finfo_min")
+    assert 1 < verdict.reference_rms < 10 and verdict.ulps > 0.1
+
+
 @pytest.mark.parametrize(
     ("name", "reason", "words"),
     [

@@ -90,6 +90,23 @@ def test_logic__wrong_only_where_values_are_small():
     torch.testing.assert_close(x.clamp(min=-5).exp(), x.float().exp().half())
 
 
+def masked_scores(factor, low, scale=1.0):
+    x, future = randn(16, 16), torch.ones(16, 16).triu(1).bool()
+    return ((scores.masked_fill(future, low) * scale).double() for scores in (x @ x * factor, x.double() @ x.double()))
+
+
+def test_rounding__beside_a_mask_of_finfo_min():
+    close(*masked_scores(1.0, torch.finfo().min), atol=1e-8)
+
+
+def test_logic__beside_a_mask_of_finfo_min():
+    close(*masked_scores(1.001, torch.finfo().min), atol=1e-8)
+
+
+def test_logic__beside_a_mask_that_is_rounded_too():
+    close(*masked_scores(1.001, -1e30, scale=0.3), atol=1e-8)
+
+
 def test_logic__small_row_never_written():
     x, w = rows_of_mixed_scale()
     close(without_last_row(x, w), x.float() @ w.float(), atol=1e-4)

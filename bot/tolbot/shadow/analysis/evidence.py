@@ -8,7 +8,7 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
-from tolbot.numerics.thresholds import DRAWS_BY_SIZE, LARGE_MODEL_WEIGHTS, MIN_DRAWS
+from tolbot.numerics.thresholds import DRAWS_BY_SIZE, HUGE_VALUE, LARGE_MODEL_WEIGHTS, MIN_DRAWS
 from tolbot.shadow.analysis.error_norms import (
     ErrorNorm,
     difference,
@@ -70,6 +70,21 @@ class Evidence:
             finite &= ~(self.float64_results[0].isnan() | self.float64_results[1].isnan())
         self.is_empty = not finite.any()
         self._ignored = None if finite.all() else ~finite
+        if (masks := self._mask_values()) is not None:
+            self._ignored = ~finite | masks
+
+    def _mask_values(self) -> torch.Tensor | None:
+        """Returns the elements that stand for infinity, which are left out too, or None if there are none.
+
+        They dwarf the mismatched elements, pass the check, and are equal in float64.
+        """
+        sizes = torch.maximum(*(real.abs().double() for real in self.real))
+        if not (sizes > HUGE_VALUE).any() or not self.failing.any():
+            return None
+        huge = ~self.failing & (sizes > HUGE_VALUE * sizes[self.failing].median().clamp(min=1))
+        if not (huge & sizes.isfinite()).any():
+            return None
+        return huge & (self.minus(*self.float64_results).abs() <= sizes * torch.finfo(torch.float32).eps)
 
     @cached_property
     def is_unquantized(self) -> bool:

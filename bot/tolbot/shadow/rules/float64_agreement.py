@@ -14,6 +14,7 @@ from tolbot.numerics.thresholds import (
     DIFFER_RATIO_IF_TRACED,
     ELEMENT_AGREE_RATIO,
     ESTIMATE_SAFETY_FACTOR,
+    HUGE_VALUE,
     LAST_BIT_UNITS,
     MIN_LITERAL_DIGITS,
     SIDE_ERROR_LIMITS,
@@ -44,7 +45,8 @@ def agree(evidence: Evidence) -> bool:
 
     They must be equal up to float64's own rounding if both sides run one model, or a quantizer counts as rounding.
     """
-    if norm_of(_gap(evidence)).within(_last_bits(evidence)):
+    gap = _gap(evidence)
+    if norm_of(gap).within(_last_bits(evidence)) and not _beyond_last_bits(evidence, gap).any():
         return True  # No allowance is smaller, and estimating one takes several more runs.
     must_be_equal = evidence.is_unquantized or run_same_model(evidence)
     return (not must_be_equal or _are_equal(evidence)) and _agree_as_a_whole(evidence) and not _local_mismatch(evidence)
@@ -124,7 +126,7 @@ def _local_mismatch(evidence: Evidence) -> _Mismatch | None:
     The rounding error of large elements must not excuse small ones.
     """
     gap = _gap(evidence)
-    unexplained = (gap > evidence.limit) & (gap > _last_bits(evidence).worst) & evidence.failing
+    unexplained = (gap > evidence.limit) & _beyond_last_bits(evidence, gap) & evidence.failing
     if not unexplained.any():
         return None
     by_constants = sum((elementwise_rms(draws) for draws in evidence.float64_gap_draws), torch.zeros_like(gap))
@@ -160,8 +162,16 @@ def _allowance(evidence: Evidence, share_of_rounding: float) -> ErrorNorm:
 
 
 def _last_bits(evidence: Evidence) -> ErrorNorm:
-    """Returns the size of a result's last bits: in float64, or in the dtype of a much wider opaque side."""
-    precision = min(bits(kernel_dtype(evidence.opaque(index), torch.float64)) for index in (0, 1))
-    return norm_of(evidence.minus(evidence.float64_results[0], torch.zeros(()))).scaled(
-        LAST_BIT_UNITS * 2.0**-precision
-    )
+    """Returns the size of a result's last bits."""
+    return norm_of(evidence.minus(evidence.float64_results[0], torch.zeros(()))).scaled(_last_bits_share(evidence))
+
+
+def _beyond_last_bits(evidence: Evidence, gap: torch.Tensor) -> torch.Tensor:
+    """Returns where the gap exceeds the last bits of the largest element. A huge one counts only for itself."""
+    sizes = evidence.minus(evidence.float64_results[0], torch.zeros(())).abs()
+    return gap > sizes.clamp(min=min(norm_of(sizes).worst, HUGE_VALUE)) * _last_bits_share(evidence)
+
+
+def _last_bits_share(evidence: Evidence) -> float:
+    """Returns a value's last bits as a share of it: in float64, or in the dtype of a much wider opaque side."""
+    return LAST_BIT_UNITS * 2.0 ** -min(bits(kernel_dtype(evidence.opaque(index), torch.float64)) for index in (0, 1))
