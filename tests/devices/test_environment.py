@@ -46,7 +46,7 @@ def test_an_inherited_value_stays_only_if_it_suits_the_run(mode, name, inherited
 
 @pytest.mark.parametrize("seed", [-1, 2**63])
 def test_python_starts_under_any_seed_and_the_variables_need_no_torch(tmp_path, seed):
-    script = "import sys, tolbot.run.environment, tolbot.devices.select; print(*sys.modules)"
+    script = "import sys, tolbot.run.environment, tolbot.devices.select, tolbot.plugin.session; print(*sys.modules)"
 
     done = Project(tmp_path).python("-c", script, env=environment("auto", "strict", seed, {}))
 

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,7 @@ class SessionPlugin:
         """Returns the plugins to register, either for serving replays or for recording a run."""
         from tolbot.plugin.lifecycle import WatchPlugin
         from tolbot.plugin.record.results_writer import JournalPlugin
+        from tolbot.plugin.record.support_files import support_files
 
         tolerances = load_tolerances(config.rootpath / FILE_NAME)
         watch = WatchPlugin(
@@ -153,7 +155,9 @@ class SessionPlugin:
         watch.children.folder, watch.children.seeder = self.job.folder, self.seeder
         watch.children.on_start.append(lambda plan: setattr(plan, "job", self.job))
         job_plugin = (
-            self._server.attach(watch, self.seeder) if self._server else SelectionPlugin(self.job, self.journal)
+            self._server.attach(watch, self.seeder)
+            if self._server
+            else SelectionPlugin(self.job, self.journal, partial(support_files, watch.watcher.locator.code_kinds))
         )
         listener = self._server or JournalPlugin(self.job, self.journal, watch, self.seeder, self._ranks)
         return [self.seeder, watch, listener.observer, listener, job_plugin]

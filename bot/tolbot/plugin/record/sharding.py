@@ -3,14 +3,14 @@
 import hashlib
 import zlib
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from tolbot.model.collection import SuiteCollection
 from tolbot.model.node_id import NodeId
-from tolbot.plugin.record.support_files import support_files
 from tolbot.protocol.job import Job
 from tolbot.protocol.journal import Collected, JournalWriter, Renamed
 
@@ -31,8 +31,10 @@ def ignore_last_run(config: pytest.Config, args: Iterable[str]) -> None:
 class SelectionPlugin:
     """Deselects the tests of other shards or, after a restart, those that have already run."""
 
-    def __init__(self, job: Job, journal: JournalWriter) -> None:
-        self._job, self._journal = job, journal
+    def __init__(
+        self, job: Job, journal: JournalWriter, support_files: Callable[[pytest.Session, set[Path]], list[str]]
+    ) -> None:
+        self._job, self._journal, self._support_files = job, journal, support_files
         # Each test that was collected, with its position among the parameters of its function.
         self._positions: dict[pytest.Item, int] = {}
 
@@ -95,7 +97,7 @@ class SelectionPlugin:
             code=code.hexdigest()[:16],
             left_out=dict(sorted(names.items())),
             filters=_filters(session.config),
-            support=support_files(session, {item.path for item in (*items, *self._positions)}),
+            support=self._support_files(session, {item.path for item in (*items, *self._positions)}),
         )
 
 

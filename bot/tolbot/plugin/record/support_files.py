@@ -7,17 +7,15 @@ from types import ModuleType
 
 import pytest
 
-from tolbot.capture.sites.code_kinds import is_stdlib_or_pytest
-from tolbot.plugin.lifecycle import WatchPlugin
+from tolbot.capture.sites.code_kinds import CodeKinds, is_stdlib_or_pytest
 
 
-def support_files(session: pytest.Session, test_files: Iterable[PurePath]) -> list[str]:
+def support_files(code_kinds: CodeKinds, session: pytest.Session, test_files: Iterable[PurePath]) -> list[str]:
     """Returns the files that hold plugins or fixtures, and the helpers whose paths don't show them to be test code.
 
     Test files and conftest files are left out, as are files outside the project that are not installed.
     """
     plugins = session.config.pluginmanager.get_plugins()
-    code_kinds = next(plugin for plugin in plugins if isinstance(plugin, WatchPlugin)).watcher.locator.code_kinds
     fixtures = getattr(getattr(session, "_fixturemanager", None), "_arg2fixturedefs", {})
     serving = {plugin.__name__ if isinstance(plugin, ModuleType) else type(plugin).__module__ for plugin in plugins}
     serving |= {getattr(fixture.func, "__module__", "") for named in fixtures.values() for fixture in named}
