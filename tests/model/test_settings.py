@@ -32,6 +32,11 @@ def test_settings_as_editors_save_them(encoding):
             ":8 ([tool.tolbot] targets.b.shards)",
             ">= 1",
         ),
+        (
+            '[tool.tolbot.targets.a]\nruns-on = ["cuda"]\nshards = 2\n[tool.tolbot.targets.cuda]\nshards = 0',
+            ":9 ([tool.tolbot] targets.cuda.shards)",
+            ">= 1",
+        ),
         ("[tool.tolbot.targets]\na = {}\nb = 3", ":7 ([tool.tolbot] targets.b)", "object"),
         ('[tool.tolbot.targets."a b"]', ":5 ([tool.tolbot] targets)", "regex"),
         ("timeout = 1\ntimeout = 2", ": is not valid TOML", "line 6"),

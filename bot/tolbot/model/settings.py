@@ -79,7 +79,9 @@ def _explain(message: str, text: str, source: str, target: str | None) -> InputE
     keys = [key] if target is None else ["targets", target] + [key] * (key != "targets")
     at = start.start() if start else 0
     for part in keys:
-        found = re.compile(rf"^[^#\n]*?(?<![\w-]){re.escape(part)}(?![\w-])", re.MULTILINE).search(text, at)
+        # In a table's header or as a key, not as a value: a target is often named after its device.
+        name = rf"[^#\n]*?(?<![\w-]){re.escape(part)}['\"]?[ \t]*"
+        found = re.compile(rf"^(?:[ \t]*\[{name}\]|{name}[.=])", re.MULTILINE).search(text, at)
         at = found.start() if found else at
     line = text.count("\n", 0, at) + 1
     return InputError(f"{source}:{line} ([tool.tolbot] {'.'.join(keys)}): {problem}")
