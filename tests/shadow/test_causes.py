@@ -63,6 +63,11 @@ def test_rounding_names_the_operator_its_line_and_both_errors(findings):
     assert (diagnosis["inputs"], diagnosis["confirmations"]) == (16, 8)
 
 
+def test_the_rounding_of_a_mask_gets_no_atol_that_would_blind_the_other_elements(findings):
+    proposed = findings["test_rounding__the_mask_fails_too"]["diagnosis"]["proposed"]
+    assert proposed["atol"] < 0.1 and 0 < proposed["rtol"] <= 0.02
+
+
 def test_a_test_that_seeds_itself_is_sized_on_distinct_inputs(findings):
     assert findings["test_rounding__random_operator_runs_once"]["diagnosis"]["inputs"] == 16
 

@@ -60,9 +60,10 @@ ELEMENT_AGREE_RATIO = 0.5
 ESTIMATE_SAFETY_FACTOR = 64.0
 # Equal float64 results may differ by this many units of their last bit, as two orders of summation do.
 LAST_BIT_UNITS = 8
-# The last bits of a larger value excuse no other element's error. One that is also this many times the typical
-# mismatched value may stand for infinity: a mask of -1e4, or of `finfo.min`.
+# The last bits of a larger value excuse no other element's error. It may stand for infinity, as a mask of -1e4 does.
 HUGE_VALUE = 1e3
+# A value this many times the ordinary or the chosen ones is a mask, whose rounding must excuse nothing.
+MASK_VALUE_RATIO = 100
 # A side may be rounding on purpose if the float64 results are this many times further apart than the real ones, and
 # have more than this many elements.
 DELIBERATE_ROUNDING_RATIO, DELIBERATE_ROUNDING_ELEMENTS = 3, 16
@@ -111,8 +112,6 @@ TIE_AGREE_RATIO = 1e-3
 # Of each ranked row, the values nearest to the chosen one are compared: at most this many in all, and between these
 # counts for each row. A vocabulary may have 150,000.
 MAX_RANKED_VALUES, RANKED_VALUES_PER_ROW = 1 << 19, (16, 2048)
-# A ranked value this many times the chosen ones is a mask, such as `finfo.min`, whose rounding must excuse nothing.
-MASK_VALUE_RATIO = 100
 # Values are compared before a softmax or a temperature if that brings the two sides this many times closer.
 EARLIER_VALUES_RATIO = 2
 # A stored token is a tie up to the first multiple of its gap's expected rounding error, and a fault above the second.

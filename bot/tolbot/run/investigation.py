@@ -205,6 +205,8 @@ class Investigation:
         """Records a verdict. One for another input can only make the check's existing verdict more severe."""
         earlier, sampling = self._verdicts.get(key), self._samplings[key]
         sampling.has_stored_operand |= verdict.has_stored_operand
+        if input_index == 0 and not verdict.truth_is_zero:
+            sampling.reference_rms = verdict.reference_rms
         if input_index == 0 or (earlier is None and verdict.cause.is_rounding):
             self._verdicts[key] = verdict
         elif earlier and (verdict.reason or not verdict.cause.is_rounding):

@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean, stdev
+
+from msgspec import structs
 
 from tolbot.model.checks import Check, CheckKey
 from tolbot.model.entries import Tolerance
@@ -15,8 +18,10 @@ from tolbot.numerics.thresholds import (
     EARLY_STOP_INPUTS,
     EARLY_STOP_SIGMAS,
     MARGIN,
+    MASK_VALUE_RATIO,
     MAX_RTOL,
     MAX_RTOL_SPREAD,
+    MAX_TOLERANCE_SHARE,
 )
 from tolbot.protocol.replays import Replay
 
@@ -69,6 +74,8 @@ class Sampling:
     # The indices of the inputs on which it did not.
     missed: list[int] = field(default_factory=list)
     has_stored_operand: bool = False
+    # The true result's RMS on the run's own input, without mask values.
+    reference_rms: float | None = None
     _trial_tolerance: Tolerance | None = None
     _passed_original: bool = False
 
@@ -178,4 +185,9 @@ class Sampling:
             [sample.required for sample in self.samples[:inputs] if not sample.stats.nonfinite],
         )
         relative = all(is_purely_relative(sample.check, self.against) for sample in self.samples[:inputs])
-        return size_tolerance(requirements, self.against, first.stats, stay_relative=relative) or self.against
+        size = partial(size_tolerance, requirements, self.against, stay_relative=relative)
+        proposal, rms = size(first.stats) or self.against, self.reference_rms
+        # An `atol` for the rounding of mask values would pass anything in the other elements.
+        if rms and MASK_VALUE_RATIO * rms < first.stats.expected_rms and proposal.atol > MAX_TOLERANCE_SHARE * rms:
+            return size(structs.replace(first.stats, expected_rms=rms)) or proposal
+        return proposal

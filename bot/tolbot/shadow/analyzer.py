@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tolbot.capture.watcher import Outcome
 from tolbot.model.entries import Tolerance
 from tolbot.model.reasons import Reason
-from tolbot.protocol.verdict import Verdict, because
+from tolbot.protocol.verdict import Verdict, because, more_severe
 from tolbot.shadow.analysis import operands
 from tolbot.shadow.analysis.bound_differences import Difference
 from tolbot.shadow.analysis.bound_operands import CheckCall
@@ -96,7 +96,18 @@ class Analyzer:
         self.used_earlier_data |= any(op.is_earlier_data for op in own)
         stored_side = call.stored_side if difference is call.compared else None
         question = Question(sides, call.site.functions, *_limit_of(call, difference, refs), stored_side)
-        return self._verdict_on_a_sample(question) or self._verdict_of(self._case(self._checker, question))
+        return self._verdict_on_a_sample(question) or self._verdict_on_all(question)
+
+    def _verdict_on_all(self, question: Question) -> Verdict:
+        """Judges all elements. Where masks are rounded too, the other elements must also be rounding by themselves."""
+        case = self._case(self._checker, question)
+        verdict = self._verdict_of(case)
+        if not (verdict.cause.is_rounding and case.evidence.includes_masks):
+            return verdict
+        del case  # Its float64 tensors would double the memory in use.
+        unmasked = self._verdict_of(self._case(self._checker, question._replace(without_masks=True)))
+        verdict.reference_rms = unmasked.reference_rms
+        return more_severe(verdict, unmasked)
 
     def _verdict_of(self, case: Case) -> Verdict:
         verdict = verdict_of(case)

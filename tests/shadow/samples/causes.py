@@ -107,6 +107,27 @@ def test_logic__beside_a_mask_that_is_rounded_too():
     close(*masked_scores(1.001, -1e30, scale=0.3), atol=1e-8)
 
 
+def test_rounding__each_side_masks_with_its_own_finfo_min():
+    x = randn(16, 16).to(BRAIN)
+    out, ref = (y @ y * 0.3 + torch.full_like(y, torch.finfo(y.dtype).min).triu(1) for y in (x, x.float()))
+    torch.testing.assert_close(out.float(), ref, atol=1e-5, rtol=4e-3)
+
+
+def test_rounding__the_mask_fails_too():
+    x, future = randn(16, 16).to(BRAIN), torch.ones(16, 16).triu(1).bool()
+    close((x @ x).masked_fill(future, -1e9), (x.float() @ x.float()).masked_fill(future, -1e9))
+
+
+def test_excess__beside_a_mask_that_fails_too():
+    x, mask = randn(16, 16), torch.full((16, 16), -1e4).triu(1)
+    close(unseen(lambda x: x @ x * 1.000003 + mask, x), x.double() @ x.double() + mask)
+
+
+def test_logic__stored_beside_a_mask():
+    out = F.silu(torch.tensor([-1.0, 0.0, 1.0, 2.0])).masked_fill(torch.arange(4) == 1, -(2.0**100))
+    close(out, torch.tensor([-0.2689414, -(2.0**100), 0.7310686, 1.7615942]))
+
+
 def test_logic__small_row_never_written():
     x, w = rows_of_mixed_scale()
     close(without_last_row(x, w), x.float() @ w.float(), atol=1e-4)

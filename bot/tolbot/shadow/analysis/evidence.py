@@ -8,7 +8,7 @@ import torch
 
 from tolbot.model.entries import Tolerance
 from tolbot.numerics.criteria import RATIO_RULE, criterion_of
-from tolbot.numerics.thresholds import DRAWS_BY_SIZE, HUGE_VALUE, LARGE_MODEL_WEIGHTS, MIN_DRAWS
+from tolbot.numerics.thresholds import DRAWS_BY_SIZE, LARGE_MODEL_WEIGHTS, MIN_DRAWS
 from tolbot.shadow.analysis.error_norms import (
     ErrorNorm,
     difference,
@@ -19,6 +19,7 @@ from tolbot.shadow.analysis.error_norms import (
 )
 from tolbot.shadow.analysis.execute import Buffers
 from tolbot.shadow.analysis.interpreter import Interpreter, RoundingConfig, decides_inside
+from tolbot.shadow.analysis.mask_values import find_masks
 from tolbot.shadow.analysis.op_check import OpChecker, OpStatus
 from tolbot.shadow.analysis.operands import Side
 from tolbot.shadow.analysis.python_scalars import numbers_in, scalar_uncertainty
@@ -43,6 +44,8 @@ class Evidence:
         checker: OpChecker,
         deadline: float,
         adopted: Collection[Op] = (),
+        *,
+        without_masks: bool = False,
     ) -> None:
         """Sets up the interpreters. `adopted` operators came from outside the tape, but count as data all the same."""
         self._adopted, self._deadline = adopted, deadline
@@ -70,21 +73,17 @@ class Evidence:
             finite &= ~(self.float64_results[0].isnan() | self.float64_results[1].isnan())
         self.is_empty = not finite.any()
         self._ignored = None if finite.all() else ~finite
-        if (masks := self._mask_values()) is not None:
-            self._ignored = ~finite | masks
+        # Whether the measurements take in mask values, whose rounding may hide an error in the other elements.
+        self.includes_masks = False
+        if (masks := find_masks(*self.real)) is not None:
+            left_out = masks if without_masks else masks & self._is_beyond_doubt()
+            self._ignored, self.includes_masks = ~finite | left_out, not torch.equal(left_out, masks)
 
-    def _mask_values(self) -> torch.Tensor | None:
-        """Returns the elements that stand for infinity, which are left out too, or None if there are none.
-
-        They dwarf the mismatched elements, pass the check, and are equal in float64.
-        """
-        sizes = torch.maximum(*(real.abs().double() for real in self.real))
-        if not (sizes > HUGE_VALUE).any() or not self.failing.any():
-            return None
-        huge = ~self.failing & (sizes > HUGE_VALUE * sizes[self.failing].median().clamp(min=1))
-        if not (huge & sizes.isfinite()).any():
-            return None
-        return huge & (self.minus(*self.float64_results).abs() <= sizes * torch.finfo(torch.float32).eps)
+    def _is_beyond_doubt(self) -> torch.Tensor:
+        """Returns the elements that pass, and are within an ulp in float64, as two dtypes' `finfo.min` are."""
+        precision = min(bits(torch.float32), *(bits(side.working_dtype) for side in self.sides))
+        gap = self.minus(*self.float64_results).abs()
+        return ~self.failing & (gap <= self.real[1].abs().double() * 2.0 ** (1 - precision))
 
     @cached_property
     def is_unquantized(self) -> bool:
@@ -105,8 +104,11 @@ class Evidence:
 
     def minus(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         """Subtracts two tensors of the operands' shape, giving zero at the elements that are left out."""
-        gap = difference(first, second)
-        return gap if self._ignored is None else gap.masked_fill(self._ignored, 0)
+        return self.measured_part(difference(first, second))
+
+    def measured_part(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor of the operands' shape, with zero at the elements that are left out."""
+        return values if self._ignored is None else values.masked_fill(self._ignored, 0)
 
     @cached_property
     def limit(self) -> torch.Tensor:
@@ -316,7 +318,7 @@ class Evidence:
 
     def result_rms(self, index: int) -> float:
         """Returns the RMS of a side's float64 result."""
-        return norm_of(self.minus(self.float64_results[index], torch.zeros_like(self.float64_results[index]))).rms
+        return norm_of(self.measured_part(self.float64_results[index])).rms
 
 
 def _stored_results(op: Op) -> list[torch.Tensor]:

@@ -73,7 +73,7 @@ def measure_opaque(evidence: Evidence, index: int, dtype: torch.dtype, other_dty
     ideal = evidence.deviation(
         other, RoundingConfig("ideal", "nearest", recast=recast, truncations=truncations)
     ).nan_to_num(0.0, 0.0, 0.0)
-    final_rounding = norm_of(evidence.spacing(index) / math.sqrt(12)).scaled(1, math.sqrt(3))
+    final_rounding = norm_of(evidence.measured_part(evidence.spacing(index)) / math.sqrt(12)).scaled(1, math.sqrt(3))
     # The other side's operators were each checked, so its real error is rounding too.
     least = final_rounding.at_least(norm_of(ideal)).at_least(norm_of(evidence.errors[other]))
     return OpaqueMeasurement(error, typical_norm(draws).at_least(least), least, [*draws, ideal], config, tf32_mismatch)

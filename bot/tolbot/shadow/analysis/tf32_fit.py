@@ -54,7 +54,7 @@ def fit_truncation(
     )
     real, expected = norm_of(error).rms, norm_of(emulated[truncation]).rms
     # A wrong scale factor shows in the remainder, even if it is far smaller than the truncation error.
-    factor = abs(scale_bias(error - emulated[truncation], evidence.float64_results[1 - index]))
+    factor = abs(scale_bias(error - emulated[truncation], evidence.measured_part(evidence.float64_results[1 - index])))
     scaled = (factor - TF32_MAX_SCALE_BIAS) * evidence.result_rms(
         1 - index
     ) > TF32_SCALE_BIAS_SIGMAS * remainder / math.sqrt(error.numel())

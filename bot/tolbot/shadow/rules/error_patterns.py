@@ -42,6 +42,7 @@ class ErrorPatterns:
     def __init__(self, evidence: Evidence, index: int, dtype: torch.dtype, measured: OpaqueMeasurement) -> None:
         self._evidence, self._kernel, self._other = evidence, index, 1 - index
         self._dtype, self._measured, self._error = dtype, measured, measured.error
+        self._truth = evidence.measured_part(evidence.float64_results[self._other])
         # The expected rounding error at each element.
         self._local_error = elementwise_rms(measured.draws).hypot(evidence.spacing(index) / math.sqrt(12))
         # Kernels work in float32 at least, where a fast form of `exp` may be off by an ulp.
@@ -69,7 +70,7 @@ class ErrorPatterns:
         """
         outside = all(op.name == OUTSIDE for op in self._evidence.opaque(self._kernel))
         constant = 2.0 ** -max(bits(self._dtype), FLOAT32.bits * outside)
-        truth, allowed = self._evidence.float64_results[self._other], SCALE_BIAS_HALF_ULPS * constant + self._inner_ulp
+        truth, allowed = self._truth, SCALE_BIAS_HALF_ULPS * constant + self._inner_ulp
         bias = scale_bias(self._error, truth)
         if abs(bias) <= allowed + SCALE_BIAS_RATIO * max(abs(scale_bias(draw, truth)) for draw in self._measured.draws):
             return None
@@ -88,7 +89,7 @@ class ErrorPatterns:
         )
         given = max((norm_of(widened(ref.real)).rms for op in data for ref in op.outputs if ref.inexact), default=1.0)
         # A correct kernel may cancel where the reference doesn't, as `1 + tanh(x)` and an FFT do.
-        median = float(evidence.float64_results[other].abs().nan_to_num(0.0, 0.0, 0.0).median())
+        median = float(self._truth.abs().nan_to_num(0.0, 0.0, 0.0).median())
         cancelled = CANCELLATION_ULPS * self._inner_ulp * min(evidence.result_rms(other), max(given, median, 1.0))
         beyond = (self._error.abs() - cancelled).masked_fill(~evidence.failing, 0)
         if not (beyond > ESTIMATE_SAFETY_FACTOR * self._local_error).any():
@@ -149,7 +150,7 @@ class ErrorPatterns:
         usual = usual.at_least(
             typical_norm([evidence.deviation(self._other, RoundingConfig("ideal", "nearest", recast=config.recast))])
         )
-        usual = usual.at_least(typical_norm([evidence.float64_results[self._other]]).scaled(self._inner_ulp / 2))
+        usual = usual.at_least(typical_norm([self._truth]).scaled(self._inner_ulp / 2))
         error = _robust_norm(evidence.minus(*evidence.float64_results))
         if error.within(usual.scaled(*UNUSUAL_ERROR_LIMITS)):
             return None

@@ -163,12 +163,12 @@ def _allowance(evidence: Evidence, share_of_rounding: float) -> ErrorNorm:
 
 def _last_bits(evidence: Evidence) -> ErrorNorm:
     """Returns the size of a result's last bits."""
-    return norm_of(evidence.minus(evidence.float64_results[0], torch.zeros(()))).scaled(_last_bits_share(evidence))
+    return norm_of(evidence.measured_part(evidence.float64_results[0])).scaled(_last_bits_share(evidence))
 
 
 def _beyond_last_bits(evidence: Evidence, gap: torch.Tensor) -> torch.Tensor:
     """Returns where the gap exceeds the last bits of the largest element. A huge one counts only for itself."""
-    sizes = evidence.minus(evidence.float64_results[0], torch.zeros(())).abs()
+    sizes = evidence.measured_part(evidence.float64_results[0]).abs()
     return gap > sizes.clamp(min=min(norm_of(sizes).worst, HUGE_VALUE)) * _last_bits_share(evidence)
 
 

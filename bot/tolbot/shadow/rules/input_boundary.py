@@ -36,6 +36,8 @@ class Question(NamedTuple):
     stored_side: int | None
     # Operators whose real results count as input data in any case, such as the choice of an earlier token.
     given: Collection[Op] = ()
+    # Leave out every mask value, even one that fails the check.
+    without_masks: bool = False
 
 
 class InputBoundary:
@@ -142,8 +144,16 @@ class InputBoundary:
         return op.kind is Kind.COMPUTED and self._checker.check(op).runs
 
     def _evidence(self, inputs: set[Op], sides: list[Side] | None = None) -> Evidence:
-        tolerance, inputs = self._question.tolerance, inputs.union(self._question.given)
-        return Evidence(sides or self._sides, tolerance, inputs, self._checker, self._deadline, self._adopted)
+        question = self._question
+        return Evidence(
+            sides or self._sides,
+            question.tolerance,
+            inputs.union(question.given),
+            self._checker,
+            self._deadline,
+            self._adopted,
+            without_masks=question.without_masks,
+        )
 
     def _case(self, evidence: Evidence, opaque: OpaqueSide | None = None, differs: bool = False) -> Case:
         sides, test_code, _, overshoot, *_ = self._question
