@@ -119,8 +119,10 @@ def _fault_on_another_target(
     entry: Entry, faults: Sequence[JudgedCheck], checks: Sequence[JudgedCheck]
 ) -> JudgedCheck | None:
     """Returns a fault that the entry's check has on another target, if no run shows the check on the entry's own."""
+    if entry.waive:
+        return None
     anywhere = replace(entry, dtype=None, device=None, chip=None, mode=None)
-    fault = next((judged for judged in faults if not entry.waive and anywhere.reaches(judged.scope)), None)
+    fault = next((judged for judged in faults if anywhere.reaches(judged.scope)), None)
     return fault if fault and not any(entry.reaches(judged.scope) for judged in checks) else None
 
 

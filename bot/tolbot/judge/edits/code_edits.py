@@ -254,8 +254,8 @@ class _Editor:
         if stray := next((use for use in uses if not self._limits.is_limit(use)), None):
             raise _stray_use_error(number, stray.path[0])
         # A miss ends its loop and is never replayed, and the loop's other scores have their own noise.
-        loops = (use.loop for use in uses if any(judged.check.scores for judged, _ in self._governed[number]))
-        if loop := next(filter(None, loops), None):
+        limits_a_score = any(judged.check.scores for judged, _ in self._governed[number])
+        if limits_a_score and (loop := next(filter(None, (use.loop for use in uses)), None)):
             why = f"may limit other scores in the loop at {loop}. Edit it by hand, or parametrize the test."
             raise _BlockedError(Obstacle.SHARED, f"{_describe(number)} {why}")
 
@@ -283,6 +283,8 @@ class _Editor:
             test = module.parents[mark]
             assert isinstance(test, Function), "Any other mark is stray"
             self._require_seen(number, self._unseen_by(number).of_test(module, test))
+            if has_typed_id:
+                continue
             # A hook may spell the number in any way, so any case of the function may have it in its id.
             results = self._unseen.results_of(module, test)
             functions = dict.fromkeys(NodeId(result.id).function for result in results)
@@ -298,7 +300,7 @@ class _Editor:
                     if len(ungoverned) == len(results) or test_id in new_ids or in_id.search(NodeId(test_id).parameters)
                 ),
             ]
-            if at_risk and not has_typed_id:
+            if at_risk:
                 why = f"may be in the id {at_risk[0]}, which sets that test's seed and entries"
                 raise _BlockedError(
                     Obstacle.SHARED, f"{_describe(number)} {why}. Give the parameters a list of `ids=`."

@@ -254,7 +254,7 @@ class Stability:
             min(self._side.working_dtype, self._conventional_dtype, key=bits),
         )
         spacing = ulp(exact.to(torch.complex128), dtype if self._side.ref.inexact else EXACT) / math.sqrt(12)
-        return self.evidence.minus(spacing, torch.zeros_like(spacing))
+        return self.evidence.measured_part(spacing)
 
     @cached_property
     def _input_error(self) -> torch.Tensor:
